@@ -1,0 +1,214 @@
+//! Real `mongod` deployments.
+
+use std::fs::OpenOptions;
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::process::Command;
+
+use bson::{Document, doc};
+use mongodb::Client;
+
+use super::{Process, eventually, find_tool, free_port};
+
+/// The password of every user made here.
+pub const PASSWORD: &str = "secret";
+const SET_NAME: &str = "rs0";
+
+/// What to start.
+#[derive(Clone, Copy, Debug)]
+pub struct Spec {
+    /// Members of the replica set; none for a standalone.
+    pub members: usize,
+    pub auth: bool,
+    /// A conda-forge version; by default, whichever `deploy/find-tool` finds.
+    pub version: Option<&'static str>,
+    pub cache_gb: f64,
+}
+
+impl Spec {
+    pub const STANDALONE: Self = Self {
+        members: 0,
+        auth: false,
+        version: None,
+        cache_gb: 0.5,
+    };
+    pub const AUTHENTICATED: Self = Self {
+        auth: true,
+        ..Self::replica_set(1)
+    };
+
+    pub const fn replica_set(members: usize) -> Self {
+        Self {
+            members,
+            ..Self::STANDALONE
+        }
+    }
+}
+
+/// A running deployment. It holds no driver client, so tests on different runtimes can share it.
+pub struct Upstream {
+    spec: Spec,
+    members: Vec<Member>,
+}
+
+impl Upstream {
+    /// Returns once the deployment takes writes.
+    pub async fn start(spec: Spec) -> Self {
+        let members: Vec<_> = (0..spec.members.max(1))
+            .map(|_| Member::spawn(spec))
+            .collect();
+        for member in &members {
+            member.listening().await;
+        }
+        let upstream = Self { spec, members };
+        let first = connect(&format!(
+            "mongodb://{}/?directConnection=true",
+            upstream.address()
+        ))
+        .await;
+        let admin = first.database("admin");
+        if spec.members > 0 {
+            let initiate = doc! { "replSetInitiate": upstream.set_config() };
+            admin.run_command(initiate).await.expect("initiate the set");
+            eventually("the set has a primary", async || {
+                let hello = admin.run_command(doc! { "hello": 1 }).await.expect("hello");
+                hello.get_bool("isWritablePrimary").unwrap_or(false)
+                    || hello
+                        .get_str("primary")
+                        .is_ok_and(|primary| primary != upstream.address())
+            })
+            .await;
+        }
+        if spec.auth {
+            let root = doc! { "createUser": "root", "pwd": PASSWORD, "roles": ["root"] };
+            admin
+                .run_command(root)
+                .await
+                .expect("create the first user");
+        }
+        upstream
+    }
+
+    pub fn spec(&self) -> Spec {
+        self.spec
+    }
+
+    pub fn set_name(&self) -> Option<&'static str> {
+        (self.spec.members > 0).then_some(SET_NAME)
+    }
+
+    /// `host:port` of the first member.
+    pub fn address(&self) -> &str {
+        &self.members[0].address
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &Process> {
+        self.members.iter().map(|member| &member.process)
+    }
+
+    /// The connection string, as root where there is authentication.
+    pub fn uri(&self) -> String {
+        let login = if self.spec.auth {
+            format!("root:{PASSWORD}@")
+        } else {
+            String::new()
+        };
+        let hosts: Vec<_> = self
+            .members
+            .iter()
+            .map(|member| member.address.as_str())
+            .collect();
+        let options = self.set_name().map(|name| format!("?replicaSet={name}"));
+        format!(
+            "mongodb://{login}{}/{}",
+            hosts.join(","),
+            options.unwrap_or_default()
+        )
+    }
+
+    /// A direct client with every right.
+    pub async fn client(&self) -> Client {
+        connect(&self.uri()).await
+    }
+
+    /// Creates a user in `database` with `roles` on it and [`PASSWORD`].
+    pub async fn create_user(&self, database: &str, name: &str, roles: &[&str]) {
+        let create = doc! { "createUser": name, "pwd": PASSWORD, "roles": roles, "mechanisms": ["SCRAM-SHA-256"] };
+        let database = self.client().await.database(database);
+        database.run_command(create).await.expect("create a user");
+    }
+
+    fn set_config(&self) -> Document {
+        let members = (0..).zip(&self.members);
+        let members: Vec<_> = members
+            .map(|(id, member)| doc! { "_id": id, "host": &member.address })
+            .collect();
+        let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 2000 };
+        doc! { "_id": SET_NAME, "members": members, "settings": settings }
+    }
+}
+
+struct Member {
+    process: Process,
+    address: String,
+}
+
+impl Member {
+    fn spawn(spec: Spec) -> Self {
+        let dir = tempfile::tempdir().expect("a data directory");
+        let port = free_port();
+        let mut command = Command::new(find_tool("mongod", spec.version));
+        command
+            .args([
+                "--dbpath",
+                ".",
+                "--bind_ip",
+                "127.0.0.1",
+                "--nounixsocket",
+                "--quiet",
+            ])
+            .args(["--port", &port.to_string()])
+            .args(["--wiredTigerCacheSizeGB", &spec.cache_gb.to_string()])
+            .args(["--setParameter", "enableTestCommands=1"])
+            .args(["--setParameter", "diagnosticDataCollectionEnabled=false"])
+            // The least allowed: unoptimised builds are slow to hash a password.
+            .args(["--setParameter", "scramSHA256IterationCount=5000"]);
+        if spec.members > 0 {
+            command.args(["--replSet", SET_NAME, "--oplogSize", "1024"]);
+        }
+        if spec.auth {
+            let mut options = OpenOptions::new();
+            let key = options
+                .write(true)
+                .create_new(true)
+                .mode(0o600)
+                .open(dir.path().join("key"));
+            key.and_then(|mut key| key.write_all(PASSWORD.as_bytes()))
+                .expect("write the key file");
+            command.args(["--auth", "--keyFile", "key"]);
+        }
+        Self {
+            process: Process::spawn(&mut command, dir),
+            address: format!("127.0.0.1:{port}"),
+        }
+    }
+
+    /// Asks the log, not the port, where somebody else's server could answer.
+    async fn listening(&self) {
+        eventually("mongod listens", async || {
+            assert!(
+                !self.process.has_exited(),
+                "mongod exited:\n{}",
+                self.process.last_words()
+            );
+            self.process.stdout().contains("Waiting for connections")
+        })
+        .await;
+    }
+}
+
+async fn connect(uri: &str) -> Client {
+    Client::with_uri_str(uri)
+        .await
+        .expect("a valid connection string")
+}

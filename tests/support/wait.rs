@@ -1,0 +1,27 @@
+//! Waiting on conditions.
+
+use std::time::{Duration, Instant};
+
+/// Long enough for a loaded machine; only a failing test waits it out.
+const PATIENCE: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(25);
+
+/// Polls until `condition` holds, and panics naming `what` if it never does.
+pub async fn eventually(what: &str, condition: impl AsyncFnMut() -> bool) {
+    eventually_within(PATIENCE, what, condition).await;
+}
+
+pub async fn eventually_within(
+    limit: Duration,
+    what: &str,
+    mut condition: impl AsyncFnMut() -> bool,
+) {
+    let deadline = Instant::now() + limit;
+    while !condition().await {
+        assert!(
+            Instant::now() < deadline,
+            "waited {limit:?} in vain until {what}"
+        );
+        tokio::time::sleep(POLL).await;
+    }
+}
