@@ -7,6 +7,7 @@ use std::process::Command;
 
 use bson::{Document, doc};
 use mongodb::Client;
+use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::{Process, eventually, find_tool, free_port};
 
@@ -54,6 +55,7 @@ pub struct Upstream {
 impl Upstream {
     /// Returns once the deployment takes writes.
     pub async fn start(spec: Spec) -> Self {
+        allow_many_files();
         let members: Vec<_> = (0..spec.members.max(1))
             .map(|_| Member::spawn(spec))
             .collect();
@@ -211,4 +213,12 @@ async fn connect(uri: &str) -> Client {
     Client::with_uri_str(uri)
         .await
         .expect("a valid connection string")
+}
+
+/// Every collection and index is an open file, and the usual soft limit is 1,024 or less.
+fn allow_many_files() {
+    let mut limit = getrlimit(Resource::Nofile);
+    // macOS reports no hard limit, yet refuses a soft one above this.
+    limit.current = limit.maximum.or(Some(10_240));
+    setrlimit(Resource::Nofile, limit).expect("raise the limit on open files");
 }
