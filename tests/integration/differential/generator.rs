@@ -1,0 +1,102 @@
+//! The mix of operations. The sibling modules add the parts: documents, filters, reads and writes.
+
+use std::collections::HashMap;
+
+use bson::{Bson, doc};
+
+use super::operation::{Operation, Statement, Write};
+use super::profile::Profile;
+use super::timeline::Timeline;
+use crate::fixture::{Dice, EVENTS};
+
+pub struct Generator {
+    pub dice: Dice,
+    pub profile: Profile,
+    pub timeline: Timeline,
+    /// Every `_id` given out. Its document may since have gone, or never have been stored.
+    pub ids: Vec<Bson>,
+    /// Likewise the serial numbers from which each unique field has had a value.
+    pub keys: HashMap<&'static str, Vec<i32>>,
+    /// The server is 8.0 or later, with `bulkWrite` and a sort in `update`.
+    pub has_8_0_writes: bool,
+    serial: i32,
+}
+
+impl Generator {
+    pub fn new(seed: u64, profile: Profile) -> Self {
+        Self {
+            dice: Dice::new(seed),
+            profile,
+            timeline: Timeline::new(profile.time),
+            ids: Vec::new(),
+            keys: HashMap::new(),
+            has_8_0_writes: false,
+            serial: 0,
+        }
+    }
+
+    /// A number not given before.
+    pub fn serial(&mut self) -> i32 {
+        self.serial += 1;
+        self.serial
+    }
+
+    /// An insert that starts in the newest period and ends in the next. Half the time it comes
+    /// between a write and its retry.
+    pub async fn roll(&mut self) -> Operation {
+        let retried = (!self.ids.is_empty() && self.dice.percent(50)).then(|| self.write());
+        let mut documents: Vec<_> = (0..2).map(|_| self.newest_document()).collect();
+        self.timeline.advance(&mut self.dice).await;
+        documents.extend((0..6).map(|_| self.newest_document()));
+        let insert = Write {
+            command: doc! { "insert": EVENTS, "documents": documents },
+            ..Write::default()
+        };
+        match retried.filter(|write| self.can_retry(write)) {
+            Some(write) => Operation::Retried {
+                write,
+                meanwhile: insert,
+            },
+            None => Operation::Single(Statement::Write(insert)),
+        }
+    }
+
+    pub fn operation(&mut self) -> Operation {
+        if self.profile.has_transactions() && self.dice.percent(8) {
+            let statements = (0..self.dice.within(1..6))
+                .map(|_| self.statement())
+                .collect();
+            return Operation::Transaction {
+                statements,
+                commit: self.dice.percent(75),
+            };
+        }
+        match self.statement() {
+            Statement::Write(write) if self.can_retry(&write) && self.dice.percent(15) => {
+                let command = doc! { "insert": EVENTS, "documents": [self.newest_document()] };
+                Operation::Retried {
+                    write,
+                    meanwhile: Write {
+                        command,
+                        ..Write::default()
+                    },
+                }
+            }
+            statement => Operation::Single(statement),
+        }
+    }
+
+    fn statement(&mut self) -> Statement {
+        match self.dice.below(20) {
+            0..5 => self.find(),
+            5..8 => self.aggregate(),
+            8 if self.dice.percent(50) => self.count(),
+            8 => self.distinct(),
+            _ => Statement::Write(self.write()),
+        }
+    }
+
+    fn can_retry(&self, write: &Write) -> bool {
+        self.profile.has_transactions() && !write.many
+    }
+}

@@ -1,0 +1,128 @@
+//! Seeded random operations go to a rolling collection and to the oracle, a plain collection from
+//! which the test deletes what has expired. Replies and contents must agree.
+//!
+//! `DIFFERENTIAL_SEED=7 DIFFERENTIAL_STEPS=3000 cargo test --test integration differential`
+//!
+//! With `MONGOD=$(deploy/find-tool mongod 8.0.23)` the writes include those that 8.0 added.
+
+mod compare;
+mod documents;
+mod filters;
+mod generator;
+mod operation;
+mod pair;
+mod pipelines;
+mod profile;
+mod ranking;
+mod reads;
+mod timeline;
+mod updates;
+mod values;
+mod writes;
+
+use bson::doc;
+
+use crate::fixture::{Commands, Reply, Server, setting};
+use generator::Generator;
+use pair::Pair;
+use profile::{Profile, Time};
+
+/// Rolls in the first half of a run, while history is being loaded.
+const ROLLS: u64 = 8;
+
+async fn agrees_with_the_oracle(profile: Profile) {
+    let seed = setting("DIFFERENTIAL_SEED", 1);
+    let steps = setting("DIFFERENTIAL_STEPS", 400);
+    let mut generator = Generator::new(seed, profile);
+    let scene = profile.scene(&mut generator).await;
+    let hello = scene.direct.ok(doc! { "hello": 1 }).await;
+    generator.has_8_0_writes = hello.number("maxWireVersion") >= Some(25);
+    let mut pair = Pair::new(&scene, profile).await;
+
+    for step in 0..steps {
+        if step == steps / 2 {
+            generator.timeline.reach_the_present();
+        }
+        let operation = if step % (steps / 2 / ROLLS).max(1) == 0 {
+            generator.roll().await
+        } else {
+            generator.operation()
+        };
+        if let Err(mismatch) = pair.check(&operation).await {
+            panic!(
+                "DIFFERENTIAL_SEED={seed} DIFFERENTIAL_STEPS={steps}, step {step}, {profile:?}\n{operation}\n{mismatch}"
+            );
+        }
+    }
+
+    let holders = scene.holders(doc! {}).await;
+    assert!(
+        holders.len() >= 5,
+        "the documents lie in too few periods to prove anything: {holders:?}"
+    );
+}
+
+#[tokio::test]
+async fn on_a_standalone() {
+    agrees_with_the_oracle(Profile::on(Server::Standalone)).await;
+}
+
+#[tokio::test]
+async fn on_a_standalone_with_unique_indexes() {
+    agrees_with_the_oracle(Profile {
+        constrained: true,
+        ..Profile::on(Server::Standalone)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn as_an_ordinary_user() {
+    agrees_with_the_oracle(Profile::on(Server::Authenticated)).await;
+}
+
+#[tokio::test]
+async fn as_an_ordinary_user_with_unique_indexes() {
+    agrees_with_the_oracle(Profile {
+        constrained: true,
+        ..Profile::on(Server::Authenticated)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn on_an_adopted_collection() {
+    let profile = Profile {
+        adopted: true,
+        constrained: true,
+        ..Profile::on(Server::Authenticated)
+    };
+    agrees_with_the_oracle(profile).await;
+}
+
+#[tokio::test]
+async fn rolling_with_the_clock() {
+    agrees_with_the_oracle(Profile {
+        time: Time::Seconds,
+        ..Profile::on(Server::Authenticated)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn with_the_time_in_the_id() {
+    agrees_with_the_oracle(Profile {
+        time: Time::ObjectIds,
+        ..Profile::on(Server::Authenticated)
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn placed_by_time() {
+    agrees_with_the_oracle(Profile {
+        placed_by_time: true,
+        ..Profile::on(Server::Authenticated)
+    })
+    .await;
+}

@@ -1,0 +1,284 @@
+//! Runs each operation through the proxy and on the oracle, and compares.
+
+use bson::{Bson, Document, doc};
+
+use super::compare::{
+    Mismatch, Verdict, difference, listed, same_multiset, same_reply, same_sequence,
+};
+use super::operation::{Operation, Statement, Write};
+use super::profile::{Profile, oracle};
+use super::ranking::Ranking;
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Session, code};
+
+/// Two clients, so that one can write between the other's write and its retry.
+pub struct Pair {
+    client: Client,
+    other: Client,
+}
+
+impl Pair {
+    pub async fn new(scene: &Scene, profile: Profile) -> Self {
+        Self {
+            client: Client::new(scene, profile).await,
+            other: Client::new(scene, profile).await,
+        }
+    }
+
+    pub async fn check(&mut self, operation: &Operation) -> Verdict {
+        match operation {
+            Operation::Single(statement @ Statement::Write(_)) => {
+                self.client.statement(statement).await?;
+            }
+            Operation::Single(read) => return self.client.statement(read).await.map(drop),
+            Operation::Retried { write, meanwhile } => {
+                let sent = self.client.write(write).await?;
+                self.other.write(meanwhile).await?;
+                self.client
+                    .retry(sent)
+                    .await
+                    .map_err(|mismatch| Mismatch::Wrong(format!("on the retry, {mismatch}")))?;
+            }
+            Operation::Transaction { statements, commit } => {
+                self.client.transaction(statements, *commit).await?
+            }
+        }
+        let everything = doc! { "find": EVENTS, "batchSize": 10_000 };
+        let contents = self.other.proxy_rows(everything.clone()).await?;
+        same_multiset(
+            "the contents",
+            &contents,
+            &self.other.oracle.rows(everything).await,
+        )
+    }
+}
+
+/// A session on each side, kept in step.
+struct Client {
+    proxy: Session,
+    oracle: Session,
+    namespace: String,
+    profile: Profile,
+}
+
+/// A write as each side got it.
+struct Sent {
+    to_proxy: Document,
+    to_oracle: Document,
+    failed: bool,
+}
+
+impl Client {
+    async fn new(scene: &Scene, profile: Profile) -> Self {
+        Self {
+            proxy: scene.app.session().await,
+            oracle: oracle(scene).session().await,
+            namespace: scene.namespace(),
+            profile,
+        }
+    }
+
+    /// Each statement may cost one attempt, for the move or the roll that it needs.
+    async fn transaction(&mut self, statements: &[Statement], commit: bool) -> Verdict {
+        for _ in 0..8 * statements.len() {
+            match self.attempt(statements, commit).await {
+                Err(Mismatch::Transient(_)) if self.proxy.in_transaction() => {
+                    self.proxy.abort().await;
+                    self.oracle.abort().await;
+                }
+                verdict => return verdict,
+            }
+        }
+        self.attempt(statements, commit).await
+    }
+
+    async fn attempt(&mut self, statements: &[Statement], commit: bool) -> Verdict {
+        self.proxy.begin();
+        self.oracle.begin();
+        for statement in statements {
+            // An error aborts the transaction, which the commit must then report.
+            if self.statement(statement).await? {
+                return same_code(&self.proxy.commit().await, &self.oracle.commit().await);
+            }
+        }
+        if commit {
+            same_reply(&self.proxy.commit().await, &self.oracle.commit().await)
+        } else {
+            same_reply(&self.proxy.abort().await, &self.oracle.abort().await)
+        }
+    }
+
+    /// Returns whether the statement failed, as it did on both sides.
+    async fn statement(&mut self, statement: &Statement) -> Verdict<bool> {
+        let command = match statement {
+            Statement::Write(write) => return Ok(self.write(write).await?.failed),
+            Statement::Find(command)
+            | Statement::Aggregate { command, .. }
+            | Statement::Count(command)
+            | Statement::Distinct(command) => command,
+        };
+        let proxy = self.proxy.drain(command.clone()).await;
+        let oracle = self.oracle.drain(command.clone()).await;
+        let (proxy_end, oracle_end) = (&proxy[proxy.len() - 1], &oracle[oracle.len() - 1]);
+        if proxy_end.code().is_some() || oracle_end.code().is_some() {
+            return same_reply(proxy_end, oracle_end).map(|()| true);
+        }
+        let expected: Vec<_> = oracle.iter().flat_map(Reply::batch).collect();
+        match statement {
+            Statement::Find(_) => {
+                let rows = self.batches(command, &proxy)?;
+                if rows.len() != expected.len() {
+                    return Err(Mismatch::new(
+                        "the numbers of rows differ",
+                        listed(&rows),
+                        listed(&expected),
+                    ));
+                }
+                Ranking::of(command, &mut self.oracle)
+                    .await
+                    .allows(command, &rows)
+            }
+            Statement::Aggregate { sorted: true, .. } => {
+                same_sequence(&self.batches(command, &proxy)?, &expected)
+            }
+            Statement::Aggregate { .. } => {
+                same_multiset("the results", &self.batches(command, &proxy)?, &expected)
+            }
+            Statement::Distinct(_) => same_multiset(
+                "the values",
+                proxy_end.list("values"),
+                oracle_end.list("values"),
+            ),
+            _ => same_reply(proxy_end, oracle_end),
+        }
+        .map(|()| false)
+    }
+
+    /// The rows of a cursor, whose batches must carry the logical name and keep to their size.
+    fn batches(&self, command: &Document, replies: &[Document]) -> Verdict<Vec<Document>> {
+        let size = command
+            .number("batchSize")
+            .or(command.number("cursor.batchSize"));
+        let mut rows = Vec::new();
+        for (position, reply) in replies.iter().enumerate() {
+            let batch = reply.batch();
+            let size = size.filter(|&size| size > 0 || position == 0);
+            if reply.text("cursor.ns") != Some(&self.namespace)
+                || size.is_some_and(|size| batch.len() as i64 > size)
+            {
+                return Err(Mismatch::Wrong(format!(
+                    "batch {position} is too long or misnamed: {reply}"
+                )));
+            }
+            rows.extend(batch);
+        }
+        Ok(rows)
+    }
+
+    async fn write(&mut self, write: &Write) -> Verdict<Sent> {
+        let mut command = write.command.clone();
+        if self.profile.has_transactions() && !self.proxy.in_transaction() && !write.many {
+            self.oracle.next_txn_number();
+            command.insert("txnNumber", self.proxy.next_txn_number());
+        }
+        let reply = self.proxy.run(command.clone()).await;
+        let mut sent = Sent {
+            to_proxy: command.clone(),
+            to_oracle: command,
+            failed: reply.code().is_some(),
+        };
+        let may_refuse = write.changes_key && !self.profile.has_transactions();
+        if may_refuse && reply.code().is_some_and(|code| code != code::DUPLICATE_KEY) {
+            // That it changed nothing shows when the contents are compared.
+            return Ok(sent);
+        }
+        if write.picks && !sent.failed {
+            self.pin_to_the_pick(&mut sent.to_oracle).await?;
+        }
+        self.settle(&reply, sent.to_oracle.clone()).await?;
+        Ok(sent)
+    }
+
+    async fn retry(&mut self, sent: Sent) -> Verdict {
+        let reply = self.proxy.run(sent.to_proxy).await;
+        self.settle(&reply, sent.to_oracle).await
+    }
+
+    /// Runs a write on the oracle, compares the replies, and deletes what has expired.
+    async fn settle(&mut self, reply: &Document, command: Document) -> Verdict {
+        same_reply(reply, &self.oracle.run(command).await)?;
+        if reply.code().is_none() || !self.oracle.in_transaction() {
+            let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
+            self.oracle
+                .run(doc! { "delete": EVENTS, "deletes": [expired] })
+                .await
+                .succeeded();
+        }
+        Ok(())
+    }
+
+    /// Finds which allowed match the proxy has changed, and narrows the write to that one.
+    async fn pin_to_the_pick(&mut self, command: &mut Document) -> Verdict {
+        let (statement, filter_field) = only_statement(command);
+        let filter = statement.get(filter_field).cloned().expect("a filter");
+        let mut query = statement.clone();
+        query.insert("filter", filter.clone());
+        let allowed = Ranking::of(&query, &mut self.oracle).await.best();
+        if allowed.is_empty() {
+            return Ok(());
+        }
+        let after = self.proxy_rows(doc! { "find": EVENTS }).await?;
+        let [pick] = &difference(&allowed, &after)[..] else {
+            return Err(Mismatch::new(
+                "not exactly one allowed match changed",
+                listed(&difference(&allowed, &after)),
+                listed(&allowed),
+            ));
+        };
+        statement.insert(
+            filter_field,
+            doc! { "$and": [filter, { "_id": pick.get("_id") }] },
+        );
+        Ok(())
+    }
+
+    async fn proxy_rows(&mut self, find: Document) -> Verdict<Vec<Document>> {
+        let replies = self.proxy.drain(find.clone()).await;
+        match replies.iter().find(|reply| reply.code().is_some()) {
+            Some(reply) if reply.is_transient() => Err(Mismatch::Transient(reply.clone())),
+            Some(reply) => Err(Mismatch::Wrong(format!(
+                "reading the contents failed: {reply}"
+            ))),
+            None => self.batches(&find, &replies),
+        }
+    }
+}
+
+/// For errors whose messages tell the history of a session, which is not the same on both sides.
+fn same_code(proxy: &Document, oracle: &Document) -> Verdict {
+    if (proxy.code(), proxy.list("errorLabels")) == (oracle.code(), oracle.list("errorLabels")) {
+        return Ok(());
+    }
+    Err(Mismatch::new(
+        "the commits after a failed statement differ",
+        proxy,
+        oracle,
+    ))
+}
+
+/// The statement of a write that has one, and the name of its filter.
+fn only_statement(command: &mut Document) -> (&mut Document, &'static str) {
+    let Some(field) = ["updates", "deletes"]
+        .into_iter()
+        .find(|&field| command.contains_key(field))
+    else {
+        return (command, "query");
+    };
+    let first = command
+        .get_array_mut(field)
+        .ok()
+        .and_then(|statements| statements.first_mut());
+    (
+        first.and_then(Bson::as_document_mut).expect("a statement"),
+        "q",
+    )
+}

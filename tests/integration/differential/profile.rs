@@ -1,0 +1,131 @@
+//! The kinds of collection that a run can have, and how each is set up.
+
+use bson::{DateTime, Document, doc};
+use mongodb::Database;
+
+use super::generator::Generator;
+use crate::fixture::{
+    Commands, DAY, EVENTS, HOUR, HOURLY, SECOND, Scene, Server, expiring_after, from_now, object_id,
+};
+
+pub const ORACLE_SUFFIX: &str = "_oracle";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Time {
+    /// Dates in `ts` and periods of an hour. Rolls end when the run reaches the present.
+    Hours,
+    /// Dates in `ts` and periods of a second. Rolls go on among updates of the time.
+    Seconds,
+    /// ObjectIds in `_id` and periods of an hour.
+    ObjectIds,
+}
+
+impl Time {
+    pub fn period(self) -> i64 {
+        if self == Self::Seconds { SECOND } else { HOUR }
+    }
+
+    /// Anything up to this time has expired.
+    pub fn edge(self) -> DateTime {
+        from_now(if self == Self::Seconds {
+            -900 * SECOND
+        } else {
+            -30 * DAY
+        })
+    }
+
+    pub fn expired_documents(self) -> Document {
+        match self {
+            Self::ObjectIds => doc! { "_id": { "$lte": object_id(self.edge(), 0) } },
+            _ => doc! { "ts": { "$lte": self.edge() } },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
+    pub server: Server,
+    pub time: Time,
+    /// Has a validator and a unique index of each kind.
+    pub constrained: bool,
+    /// Had documents before it had a rule.
+    pub adopted: bool,
+    /// Gives up uniqueness between periods and updates of the time, so the run tries neither.
+    pub placed_by_time: bool,
+}
+
+impl Profile {
+    pub fn on(server: Server) -> Self {
+        Self {
+            server,
+            time: Time::Hours,
+            constrained: false,
+            adopted: false,
+            placed_by_time: false,
+        }
+    }
+
+    pub fn has_transactions(self) -> bool {
+        !matches!(self.server, Server::Standalone)
+    }
+
+    /// Creates the rolling collection and its oracle.
+    pub async fn scene(self, generator: &mut Generator) -> Scene {
+        let mut commands = self.schema();
+        let mut scene = if self.adopted {
+            let documents: Vec<_> = (0..30).map(|_| generator.newest_document()).collect();
+            commands.push(doc! { "insert": EVENTS, "documents": documents });
+            Scene::without_rules(self.server).await
+        } else {
+            Scene::with_rule(self.server, &self.rule()).await
+        };
+        for command in commands {
+            scene.app.ok(command.clone()).await;
+            oracle(&scene).ok(command).await;
+        }
+        if self.adopted {
+            scene.config = scene.config_with(&self.rule());
+            scene.config.run_ok(&["apply", "--yes"]).await;
+        }
+        scene
+    }
+
+    fn rule(self) -> Vec<(&'static str, &'static str)> {
+        let mut rule = match self.time {
+            Time::Hours => HOURLY.to_vec(),
+            Time::Seconds => expiring_after("15min").to_vec(),
+            Time::ObjectIds => [HOURLY, &[("time_field", "_id")]].concat(),
+        };
+        rule.extend(self.placed_by_time.then_some(("placement", "time")));
+        rule
+    }
+
+    fn schema(self) -> Vec<Document> {
+        let mut create = doc! { "create": EVENTS };
+        let mut indexes = vec![
+            doc! { "name": "time", "key": { "ts": 1 } },
+            doc! { "name": "group", "key": { "g": 1, "n": -1 } },
+            doc! { "name": "value", "key": { "v": 1 } },
+        ];
+        if self.constrained {
+            create.insert("validator", doc! { "n": { "$gte": 0 } });
+            indexes.extend([
+                doc! { "name": "plain", "key": { "plain": 1 }, "unique": true },
+                doc! { "name": "compound", "key": { "pair.a": 1, "pair.b": -1 }, "unique": true },
+                doc! { "name": "sparse", "key": { "sparse": 1 }, "unique": true, "sparse": true },
+                doc! { "name": "multikey", "key": { "multikey": 1 }, "unique": true, "sparse": true },
+                doc! { "name": "partial", "key": { "partial": 1 }, "unique": true, "partialFilterExpression": { "active": true } },
+                doc! { "name": "collated", "key": { "collated": 1 }, "unique": true, "collation": { "locale": "en", "strength": 2 } },
+            ]);
+        }
+        vec![create, doc! { "createIndexes": EVENTS, "indexes": indexes }]
+    }
+}
+
+/// The oracle has the collection's name in another database, so one command fits both.
+pub fn oracle(scene: &Scene) -> Database {
+    scene
+        .direct
+        .client()
+        .database(&format!("{}{ORACLE_SUFFIX}", scene.name()))
+}
