@@ -5,3 +5,4 @@ mod fixture;
 mod support;
 
 mod differential;
+mod history;
