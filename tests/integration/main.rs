@@ -4,5 +4,20 @@ mod fixture;
 #[path = "../support/mod.rs"]
 mod support;
 
+mod access;
+mod adoption;
+mod cli;
 mod differential;
+mod expiry;
+mod handshake;
 mod history;
+mod metrics;
+mod moves;
+mod names;
+mod placement;
+mod proxies;
+mod retries;
+mod schema;
+mod transactions;
+mod uniqueness;
+mod wire;
