@@ -1,0 +1,227 @@
+//! This proxy's lease: renewing it, acknowledging changes under it, and hearing of them early.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bson::{DateTime, Document, doc};
+use futures_util::TryStreamExt;
+use mongodb::{
+    Collection,
+    options::{CollectionOptions, CursorType, ReadConcern, WriteConcern},
+};
+use serde::Deserialize;
+use tokio::time::{sleep, timeout};
+
+use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
+use crate::{route::ProxyId, value::Millis};
+
+/// A capped collection whose tail wakes every proxy. It is only a hint: renewals read the epoch.
+const SIGNALS: &str = "signals";
+
+/// What the other proxies see of one.
+#[derive(Deserialize)]
+pub struct LeaseRecord {
+    #[serde(rename = "_id")]
+    pub id: ProxyId,
+    pub renewed: DateTime,
+    millis: Millis,
+    pub(super) epoch: i64,
+    pub(super) behind: Vec<Behind>,
+}
+
+impl LeaseRecord {
+    pub fn is_live(&self, now: Millis) -> bool {
+        self.renewed.timestamp_millis() + self.millis > now
+    }
+}
+
+pub(super) struct Lease {
+    length: Duration,
+    origin: Instant,
+    /// Microseconds after `origin`.
+    valid_until: AtomicU64,
+    /// Counts the times that the lease was taken anew.
+    term: AtomicU64,
+}
+
+impl Lease {
+    pub fn new(length: Duration) -> Self {
+        Lease { length, origin: Instant::now(), valid_until: AtomicU64::new(0), term: AtomicU64::new(0) }
+    }
+
+    pub fn term(&self) -> Option<u64> {
+        let is_valid = (self.origin.elapsed().as_micros() as u64) < self.valid_until.load(SeqCst);
+        is_valid.then(|| self.term.load(SeqCst))
+    }
+
+    /// The last fifth of a lease goes unused, as the margin for clocks that disagree.
+    fn extend(&self, asked: Instant) {
+        if self.term().is_none() {
+            self.term.fetch_add(1, SeqCst);
+        }
+        self.valid_until.store((asked - self.origin + self.length * 4 / 5).as_micros() as u64, SeqCst);
+    }
+}
+
+impl Catalog {
+    /// Reads see the latest lease, and writes do not wait for a majority unless they ask to.
+    fn unreplicated<T: Send + Sync>(&self, name: &str) -> Collection<T> {
+        let options =
+            CollectionOptions::builder().read_concern(ReadConcern::local()).write_concern(WriteConcern::nodes(1));
+        self.db.collection_with_options(name, options.build())
+    }
+
+    pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
+        patiently(async { self.unreplicated("leases").find(doc! {}).await?.try_collect().await }).await
+    }
+
+    pub async fn live_proxies(&self) -> Result<Vec<ProxyId>> {
+        let now = self.upstream.now();
+        Ok(self.leases().await?.iter().filter(|lease| lease.is_live(now)).map(|lease| lease.id).collect())
+    }
+
+    pub fn lease_length(&self) -> Duration {
+        self.lease.length
+    }
+
+    /// Identifies the unbroken stretch of lease that this proxy is in; none without a lease.
+    pub fn term(&self) -> Option<u64> {
+        self.lease.term()
+    }
+
+    /// Waits until [`Catalog::keep_lease`] has taken the lease.
+    pub async fn await_lease(&self) {
+        while self.term().is_none() {
+            sleep(Duration::from_millis(5)).await;
+        }
+    }
+
+    /// Deletes a lease, unless it has been renewed since it was read.
+    pub async fn remove_lease(&self, lease: &LeaseRecord) -> Result<()> {
+        patiently(
+            self.unreplicated::<Document>("leases").delete_one(doc! { "_id": lease.id, "renewed": lease.renewed }),
+        )
+        .await
+        .map(drop)
+    }
+
+    /// Gives up the lease, so that no change waits for it. [`Catalog::keep_lease`] must have stopped.
+    pub async fn resign(&self) -> Result<()> {
+        self.lease.valid_until.store(0, SeqCst);
+        patiently(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
+    }
+
+    /// The epoch is read first: whatever it covers is then in the snapshot that pins are held against.
+    fn acknowledgement(&self) -> (i64, Vec<Behind>) {
+        (self.epoch.load(SeqCst), self.behind())
+    }
+
+    /// Takes or extends the lease.
+    ///
+    /// The lease is written before the catalog is read, and a change is stored before the leases
+    /// are read. So either this proxy sees the change, or the change waits for this proxy.
+    pub async fn renew(&self) -> Result<()> {
+        let asked = Instant::now();
+        let (epoch, behind) = self.acknowledgement();
+        let millis = self.lease.length.as_millis() as Millis;
+        let renewal = doc! {
+            "$set": { "millis": millis, "epoch": epoch, "behind": bson::serialize_to_bson(&behind)? },
+            "$currentDate": { "renewed": true },
+        };
+        patiently(self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true))
+            .await?;
+        self.follow().await?;
+        self.lease.extend(asked);
+        self.upstream.read_clock().await
+    }
+
+    /// Keeps the lease and acknowledges changes. Ends only if the catalog becomes unreadable for good.
+    pub async fn keep_lease(self: Arc<Self>) -> anyhow::Error {
+        let keep = async {
+            let mut failing = false;
+            loop {
+                let next_renewal = Instant::now() + self.lease.length / 4;
+                let outcome = async {
+                    self.renew().await?;
+                    self.acknowledge_until(next_renewal).await
+                };
+                match outcome.await {
+                    Ok(()) => failing = false,
+                    Err(error) if error.is::<NewerFormat>() => return error,
+                    Err(error) => {
+                        if !std::mem::replace(&mut failing, true) {
+                            tracing::warn!(
+                                "cannot renew the lease; until that works, each request reads the catalog: {error:#}"
+                            );
+                        }
+                        sleep(Duration::from_millis(200)).await;
+                    }
+                }
+            }
+        };
+        tokio::select! { error = keep => error, never = self.listen() => never }
+    }
+
+    async fn acknowledge_until(&self, end: Instant) -> Result<()> {
+        let mut said = None;
+        while let Some(left) = end.checked_duration_since(Instant::now()) {
+            let state = self.acknowledgement();
+            let pause = match state.1.iter().map(|behind| behind.level).min() {
+                Some(Level::Read) => Duration::from_millis(200),
+                Some(_) => Duration::from_millis(2),
+                None => left,
+            };
+            if said.as_ref() != Some(&state) {
+                let update = doc! { "$set": { "epoch": state.0, "behind": bson::serialize_to_bson(&state.1)? } };
+                patiently(self.unreplicated::<Document>("leases").update_one(doc! { "_id": self.id }, update)).await?;
+                said = Some(state);
+            }
+            timeout(pause.min(left), self.wake.notified()).await.ok();
+        }
+        Ok(())
+    }
+
+    pub(super) async fn signal(&self) {
+        // An insert would make the collection without its cap, so the first listener makes it.
+        if self.listening.load(SeqCst) {
+            patiently(self.unreplicated(SIGNALS).insert_one(doc! {})).await.ok();
+        }
+    }
+
+    async fn listen(&self) -> anyhow::Error {
+        loop {
+            if let Err(error) = self.tail().await {
+                tracing::debug!("not listening for changes: {error:#}");
+            }
+            sleep(Duration::from_millis(500)).await;
+        }
+    }
+
+    async fn tail(&self) -> Result<()> {
+        let signals = self.unreplicated::<Document>(SIGNALS);
+        if patiently(signals.find_one(doc! {})).await?.is_none() {
+            patiently(self.db.create_collection(SIGNALS).capped(true).size(16_384)).await.ok();
+            // A tailable cursor on an empty collection is dead at once.
+            patiently(signals.insert_one(doc! {})).await?;
+        }
+        self.listening.store(true, SeqCst);
+        let mut tail = patiently(
+            signals.find(doc! {}).cursor_type(CursorType::TailableAwait).max_await_time(Duration::from_secs(30)),
+        )
+        .await?;
+        while tail.try_next().await?.is_some() {
+            // Signals that came together need one look.
+            while futures_util::FutureExt::now_or_never(tail.try_next()).is_some_and(|next| matches!(next, Ok(Some(_))))
+            {
+            }
+            self.follow().await?;
+        }
+        Ok(())
+    }
+}

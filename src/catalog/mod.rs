@@ -1,0 +1,236 @@
+//! The catalog: every rolling collection's layout, stored in the database and cached under a lease.
+//!
+//! A change is stored, then announced by raising the epoch. It has *settled* once every proxy has
+//! acknowledged it or lost its lease. A request works from one [`Pin`]ned snapshot.
+
+mod lease;
+mod pin;
+mod settle;
+mod snapshot;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
+use bson::{Document, RawDocumentBuf, doc};
+use dashmap::DashMap;
+use futures_util::TryStreamExt;
+use mongodb::{
+    Collection, Database,
+    options::{DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
+};
+use tokio::sync::{Mutex, Notify, watch};
+
+use self::{lease::Lease, pin::Pins};
+pub use self::{
+    lease::LeaseRecord,
+    pin::{Level, Pin},
+    snapshot::Snapshot,
+};
+use crate::{
+    route::{FORMAT, Layout, Namespace, ProxyId, State},
+    upstream::{Upstream, refusal_of},
+    wire::Code,
+};
+
+/// How long one operation on the catalog may take.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the catalog's entry for {0} has format {1}, and this version reads up to {FORMAT}; upgrade mongoroll")]
+pub struct NewerFormat(String, i64);
+
+pub struct Catalog {
+    pub upstream: Arc<Upstream>,
+    pub id: ProxyId,
+    db: Database,
+    snapshot: ArcSwap<Snapshot>,
+    installed: watch::Sender<()>,
+    /// Every change announced up to this epoch is in the snapshot.
+    epoch: AtomicI64,
+    /// How many refreshes have begun, and the number of the last full one that succeeded.
+    refreshes: AtomicU64,
+    refreshed: Mutex<u64>,
+    lease: Lease,
+    /// Wakes the lease keeper when there may be something to acknowledge.
+    wake: Notify,
+    /// The collection of signals is known to exist.
+    listening: AtomicBool,
+    pins: Pins,
+    /// For each collection and level, the latest version known to have settled.
+    settled: DashMap<(Namespace, Level), i64>,
+}
+
+/// Bounds an operation that hangs while the database takes no writes.
+async fn patiently<T>(operation: impl IntoFuture<Output = mongodb::error::Result<T>>) -> Result<T> {
+    let outcome =
+        tokio::time::timeout(PATIENCE, operation.into_future()).await.context("the catalog does not answer")?;
+    Ok(outcome.map_err(|error| *error.kind)?)
+}
+
+impl Catalog {
+    /// Reads the catalog in database `name`. Until [`Catalog::keep_lease`] runs, nothing is written.
+    pub async fn open(upstream: Arc<Upstream>, name: &str, lease: Duration) -> Result<Arc<Self>> {
+        let options =
+            DatabaseOptions::builder().read_concern(ReadConcern::majority()).write_concern(WriteConcern::majority());
+        let catalog = Arc::new(Catalog {
+            db: upstream.client().database_with_options(name, options.build()),
+            upstream,
+            id: ProxyId::new(),
+            snapshot: ArcSwap::default(),
+            installed: watch::Sender::new(()),
+            epoch: AtomicI64::new(0),
+            refreshes: AtomicU64::new(0),
+            refreshed: Mutex::new(0),
+            lease: Lease::new(lease),
+            wake: Notify::new(),
+            listening: AtomicBool::new(false),
+            pins: Pins::default(),
+            settled: DashMap::new(),
+        });
+        // The first reading includes connecting, and so is too slow to be exact.
+        catalog.upstream.read_clock().await?;
+        catalog.upstream.read_clock().await?;
+        catalog.refresh().await?;
+        Ok(catalog)
+    }
+
+    /// The name of the database that holds the catalog.
+    pub fn name(&self) -> &str {
+        self.db.name()
+    }
+
+    fn layouts(&self) -> Collection<RawDocumentBuf> {
+        self.db.collection("collections")
+    }
+
+    /// What this proxy knows now, with no promise that it is current.
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.snapshot.load_full()
+    }
+
+    pub fn layout(&self, namespace: &Namespace) -> Option<Arc<Layout>> {
+        self.snapshot.load().layout(namespace).cloned()
+    }
+
+    /// Brings the snapshot up to date with everything stored before this call.
+    pub async fn refresh(&self) -> Result<()> {
+        let wanted = self.refreshes.load(SeqCst) + 1;
+        let mut refreshed = self.refreshed.lock().await;
+        if *refreshed >= wanted {
+            return Ok(());
+        }
+        let number = self.refreshes.fetch_add(1, SeqCst) + 1;
+        let (epoch, known) = (self.stored_epoch().await?, self.snapshot());
+        let layouts = self.layouts().clone_with_type::<Document>();
+        let versions: Vec<_> =
+            patiently(async { layouts.find(doc! {}).projection(doc! { "version": 1 }).await?.try_collect().await })
+                .await?;
+        let is_new = |entry: &&Document| {
+            let known = entry.get_str("_id").ok().and_then(|name| known.layout_named(name));
+            known.is_none_or(|layout| entry.get_i64("version").is_ok_and(|version| version > layout.version))
+        };
+        let changed: Vec<_> = versions.iter().filter(is_new).filter_map(|entry| entry.get("_id")).collect();
+        if !changed.is_empty() {
+            let filter = doc! { "_id": { "$in": changed } };
+            let stored: Vec<_> = patiently(async { self.layouts().find(filter).await?.try_collect().await }).await?;
+            self.install(&stored.iter().map(decode).collect::<Result<Vec<_>>>()?);
+        }
+        if self.epoch.swap(epoch, SeqCst) != epoch {
+            self.wake.notify_one();
+        }
+        *refreshed = number;
+        Ok(())
+    }
+
+    /// Refreshes if a change has been announced since the last refresh.
+    async fn follow(&self) -> Result<()> {
+        if self.stored_epoch().await? == self.epoch.load(SeqCst) { Ok(()) } else { self.refresh().await }
+    }
+
+    async fn stored_epoch(&self) -> Result<i64> {
+        let stored = patiently(self.db.collection::<Document>("state").find_one(doc! { "_id": "epoch" })).await?;
+        Ok(stored.and_then(|stored| stored.get_i64("value").ok()).unwrap_or(0))
+    }
+
+    /// Tells every proxy to read the catalog again. Gives the epoch that they will acknowledge.
+    pub async fn announce(&self) -> Result<i64> {
+        let state = self.db.collection::<Document>("state");
+        let raise = state.find_one_and_update(doc! { "_id": "epoch" }, doc! { "$inc": { "value": 1_i64 } });
+        let raised = patiently(raise.upsert(true).return_document(ReturnDocument::After)).await?;
+        self.signal().await;
+        Ok(raised.context("the epoch is missing")?.get_i64("value")?)
+    }
+
+    fn install(&self, layouts: &[Arc<Layout>]) {
+        self.snapshot.rcu(|snapshot| snapshot.with(layouts));
+        self.installed.send_replace(());
+    }
+
+    /// Waits until `namespace` has a later layout than `version`, or for `limit` at most.
+    pub async fn changed(&self, namespace: &Namespace, version: i64, limit: Duration) {
+        let mut installed = self.installed.subscribe();
+        let later = installed.wait_for(|()| self.layout(namespace).is_some_and(|layout| layout.version > version));
+        if tokio::time::timeout(limit, later).await.is_err() {
+            // A change that nobody had to wait for may not have been announced.
+            self.refresh().await.ok();
+        }
+    }
+
+    /// Lists a new rolling collection, unless another proxy just has.
+    pub async fn add(&self, layout: Layout) -> Result<()> {
+        let insert = crate::doc! { "insert": self.layouts().name(), "documents": crate::array![crate::value::Doc::at(encode(&layout)?.as_bytes())] };
+        match tokio::time::timeout(PATIENCE, self.upstream.run_durably(self.name(), insert)).await? {
+            Err(error) if !refusal_of(&error).is_some_and(|error| Code::DuplicateKey.is_in(error)) => Err(error),
+            _ => self.refresh().await,
+        }
+    }
+
+    /// Stores what `edit` makes of the latest layout, whose version it sees already raised.
+    /// `edit` runs again if another proxy was quicker. The change is not announced.
+    pub async fn change(
+        &self,
+        namespace: &Namespace,
+        mut edit: impl FnMut(&mut Layout) -> Result<()>,
+    ) -> Result<Arc<Layout>> {
+        loop {
+            let old = self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
+            let mut new = Layout { version: old.version + 1, ..Layout::clone(&old) };
+            edit(&mut new)?;
+            let unchanged = doc! { "_id": namespace.as_str(), "version": old.version };
+            if patiently(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
+                let new = Arc::new(new);
+                self.install(std::slice::from_ref(&new));
+                return Ok(new);
+            }
+            self.refresh().await?;
+            ensure!(
+                self.layout(namespace).is_some_and(|layout| layout.version > old.version),
+                "the catalog has lost its entry for {namespace}, or gone back in time; restore it"
+            );
+        }
+    }
+}
+
+fn encode(layout: &Layout) -> Result<RawDocumentBuf> {
+    Ok(bson::serialize_to_raw_document_buf(layout)?)
+}
+
+fn decode(stored: &RawDocumentBuf) -> Result<Arc<Layout>> {
+    let entry = crate::value::Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
+    let (name, format) = (entry.str("_id").unwrap_or_default(), entry.int("format").unwrap_or(0));
+    ensure!(format <= FORMAT.into(), NewerFormat(name.to_owned(), format));
+    let layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
+        .with_context(|| format!("the catalog's entry for {name} is damaged"))?;
+    ensure!(
+        layout.periods.iter().any(|period| period.state == State::Open),
+        "the catalog's entry for {name} has no open period"
+    );
+    Ok(Arc::new(layout))
+}

@@ -1,0 +1,47 @@
+//! Waiting until every proxy works from a version.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::{Catalog, Level};
+use crate::{route::Namespace, sabotage};
+
+impl Catalog {
+    /// Whether `version` is known to have settled at `level`.
+    pub fn is_settled(&self, namespace: &Namespace, version: i64, level: Level) -> bool {
+        self.settled.get(&(namespace.clone(), level)).is_some_and(|settled| *settled >= version)
+    }
+
+    /// Announces `version`, and waits up to `limit` until no proxy with a lease has work of `level`
+    /// on an earlier one. Says whether that came about. The caller must hold no such pin itself.
+    pub async fn settle(&self, namespace: &Namespace, version: i64, level: Level, limit: Duration) -> Result<bool> {
+        if self.is_settled(namespace, version, level) {
+            return Ok(true);
+        }
+        let epoch = self.announce().await?;
+        let started = Instant::now();
+        while !sabotage::removes("lease-wait") && self.is_awaited(namespace, version, level, epoch).await? {
+            if started.elapsed() > limit {
+                return Ok(false);
+            }
+            tokio::time::sleep((started.elapsed() / 4).min(Duration::from_millis(100))).await;
+        }
+        let mut settled = self.settled.entry((namespace.clone(), level)).or_insert(version);
+        *settled = version.max(*settled);
+        Ok(true)
+    }
+
+    /// Whether a proxy has yet to acknowledge `epoch`, or has work of `level` from before `version`.
+    pub async fn is_awaited(&self, namespace: &Namespace, version: i64, level: Level, epoch: i64) -> Result<bool> {
+        let blocks =
+            |behind: &[super::pin::Behind]| behind.iter().any(|behind| behind.blocks(namespace, version, level));
+        if blocks(&self.behind()) {
+            return Ok(true);
+        }
+        // The time is read first: a lease that had lapsed by then cannot be in use unseen.
+        let now = self.upstream.now();
+        let mut others = self.leases().await?.into_iter().filter(|lease| lease.id != self.id && lease.is_live(now));
+        Ok(others.any(|lease| lease.epoch < epoch || blocks(&lease.behind)))
+    }
+}

@@ -1,0 +1,204 @@
+//! One request in progress, and the layout that it works from.
+
+use std::{io, sync::Arc};
+
+use super::{Proxy, Result, transaction, unavailable};
+use crate::{
+    array,
+    catalog::{Level, Pin},
+    doc,
+    route::{Layout, Namespace, View},
+    upstream::{Exchange, Request, Role},
+    value::{Doc, DocBuf},
+    wire::{Code, Refusal},
+};
+
+pub struct Call<'a> {
+    pub proxy: &'a Proxy,
+    pub exchange: Exchange<'a>,
+    /// The pin under which the collection was found to be rolling, until the first scope takes it.
+    pin: Option<(Pin, Level)>,
+}
+
+/// A pinned layout.
+pub struct Scope {
+    pub view: View,
+    /// The same as the view's, but for a transaction, which keeps the layout that it began with.
+    pub current: Arc<Layout>,
+    pub pin: Pin,
+    /// Whether the data that the request sees were fixed before this scope, by a transaction.
+    is_fixed: bool,
+}
+
+impl<'a> Call<'a> {
+    pub fn new(proxy: &'a Proxy, exchange: Exchange<'a>) -> Self {
+        Call { proxy, exchange, pin: None }
+    }
+
+    pub fn request(&self) -> &'a Request<'a> {
+        self.exchange.request
+    }
+
+    pub fn namespace(&self) -> Namespace {
+        self.exchange.namespace.clone().unwrap_or_else(|| Namespace::new(self.request().db, "$cmd"))
+    }
+
+    pub async fn pin(&self, level: Level) -> Result<Pin, Refusal> {
+        self.proxy.catalog.pin(self.exchange.namespace.as_ref(), level).await.map_err(unavailable)
+    }
+
+    pub fn take_pin(&mut self) -> Option<Pin> {
+        self.pin.take().map(|(pin, _)| pin)
+    }
+
+    /// Makes `namespace` the request's collection, and says whether it rolls. If the request may
+    /// insert, an empty collection that a rule matches starts rolling now.
+    pub async fn turn_to(&mut self, namespace: Namespace, level: Level, may_insert: bool) -> Result<bool> {
+        (self.exchange.namespace, self.pin) = (Some(namespace.clone()), None);
+        let mut pin = self.pin(level).await?;
+        if level == Level::Write && pin.snapshot.layout(&namespace).is_none() {
+            if let Some(owner) = pin.snapshot.owner_of(&namespace) {
+                return Err(super::unsupported(format_args!(
+                    "a write to one of its periods; write to {}",
+                    owner.namespace
+                ))
+                .into());
+            }
+            if may_insert && self.proxy.roller.may_start(&namespace) {
+                drop(pin);
+                Box::pin(async {
+                    self.authorise_write().await?;
+                    Ok::<_, crate::upstream::Fault>(self.proxy.roller.start(&namespace).await.map_err(unavailable)?)
+                })
+                .await?;
+                pin = self.pin(level).await?;
+            }
+        }
+        let is_rolling = pin.snapshot.rolling(&namespace).is_some();
+        self.pin = Some((pin, level));
+        Ok(is_rolling)
+    }
+
+    /// Rewriting a malformed message could turn it into a well-formed one that means something else.
+    pub fn check_wellformed(&self) -> Result<(), Refusal> {
+        match self.request().message.is_valid() {
+            true => Ok(()),
+            false => Err(Code::InvalidBSON.refuse("the command is not valid BSON, or is nested more than 200 deep")),
+        }
+    }
+
+    /// Pins the collection's layout.
+    pub async fn scope(&mut self, level: Level) -> Result<Scope> {
+        if self.request().in_transaction() {
+            self.pin = None;
+            Box::pin(transaction::await_calm(self)).await;
+        }
+        let pin = match self.pin.take() {
+            Some((pin, held)) if held == level => pin,
+            _ => self.pin(level).await?,
+        };
+        let namespace = self.namespace();
+        let current = pin
+            .snapshot
+            .layout(&namespace)
+            .cloned()
+            .ok_or_else(|| Code::InternalError.refuse("the collection has left the catalog"))?;
+        let now = self.proxy.catalog.upstream.now();
+        let is_fixed = self.request().in_transaction() && !self.exchange.is_before_transaction();
+        let view = match self.request() {
+            request if request.in_transaction() => Box::pin(transaction::view(self, &current, now)).await?,
+            request if request.reads_snapshot() => View::new(current.clone(), now).without_zones(),
+            _ => View::new(current.clone(), now),
+        };
+        Ok(Scope { view, current, pin, is_fixed })
+    }
+
+    /// The latest layout, read from the catalog if the scope's lease does not vouch for the cache.
+    pub async fn latest(&self, scope: &Scope) -> Result<Arc<Layout>, Refusal> {
+        let catalog = &self.proxy.catalog;
+        if !catalog.covers(&scope.pin) {
+            Box::pin(catalog.refresh()).await.map_err(unavailable)?;
+        }
+        Ok(catalog.layout(&scope.current.namespace).unwrap_or_else(|| scope.current.clone()))
+    }
+
+    /// Whether what was read under `scope` stands; if not, it must be read again. An `exact` read
+    /// must not have missed a document that moved, or whose time changed, meanwhile.
+    pub async fn stands(&self, scope: &Scope, exact: bool) -> Result<bool, Refusal> {
+        let (read, latest) = (&scope.view.layout, self.latest(scope).await?);
+        if read.version == latest.version {
+            return Ok(true);
+        }
+        let in_transaction = self.request().in_transaction();
+        let shifts = latest.moves_since.is_some() || latest.periods.iter().any(|period| period.loose_since.is_some());
+        let outdated = read.shape != latest.shape && !scope.is_fixed && (in_transaction || (exact && shifts));
+        match !outdated && read.periods.iter().all(|period| latest.still_has(period)) {
+            false if in_transaction => Err(transaction::conflict("its periods changed")),
+            stands => Ok(stands),
+        }
+    }
+
+    /// Has the database confirm that the user may run `harmless`, a command of the request's kind
+    /// that changes nothing. `expected` are the errors that it gives to a user who may.
+    pub async fn authorise(&mut self, harmless: DocBuf, expected: &[i64]) -> Result<()> {
+        if self.proxy.catalog.upstream.is_anonymous {
+            return Ok(());
+        }
+        let reply = self.exchange.send(Role::Aside, harmless, None).await?;
+        match reply.is_ok() || reply.body().int("code").is_some_and(|code| expected.contains(&code)) {
+            true => Ok(()),
+            false => Err(Refusal(reply.body().to_buf()).into()),
+        }
+    }
+
+    /// Has the database confirm that the user may make the request's kind of write.
+    pub async fn authorise_write(&mut self) -> Result<()> {
+        let (namespace, request) = (self.namespace(), self.request());
+        let bulk_inserts = || request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has("insert")));
+        let harmless = match request.name == "insert" || bulk_inserts() {
+            true => doc! { "insert": namespace.collection(), "documents": array![super::write::refused_document()] },
+            false => {
+                doc! { "update": namespace.collection(), "updates": array![doc! { "q": super::write::no_match(), "u": doc! {} }] }
+            }
+        };
+        self.authorise(harmless, &[]).await
+    }
+
+    /// Lets the server say what is wrong with a request whose fields the proxy cannot read.
+    pub async fn malformed(&mut self) -> crate::upstream::Fault {
+        match self.exchange.forward().await {
+            Ok(reply) if reply.is_ok() => {
+                Code::BadValue.refuse("a field of the command has a type or value that mongoroll cannot read").into()
+            }
+            Ok(reply) => Refusal(reply.body().to_buf()).into(),
+            Err(error) => error.into(),
+        }
+    }
+
+    /// An error document with the logical name in place of each period's.
+    pub fn logical(&self, error: Doc) -> DocBuf {
+        let snapshot = self.proxy.catalog.snapshot();
+        let Some(message) = error.str("errmsg").filter(|message| message.contains("_p")) else { return error.to_buf() };
+        error.set(
+            "errmsg",
+            snapshot.in_db(self.exchange.db()).fold(message.to_owned(), |message, layout| layout.logical(&message)),
+        )
+    }
+
+    /// The reply to a request that failed.
+    pub async fn fail(&mut self, refusal: Refusal) -> io::Result<DocBuf> {
+        let request = self.request();
+        let refusal = match refusal {
+            refusal if request.is_retryable_write() => refusal.of_retryable_write(),
+            refusal if request.in_transaction() && Code::HostUnreachable.is_in(refusal.0.as_doc()) => {
+                refusal.transient()
+            }
+            refusal => refusal,
+        };
+        // The server has ended the transaction already if the error is its own.
+        if !refusal.0.as_doc().has("operationTime") {
+            self.exchange.abort_transaction().await?;
+        }
+        Ok(self.exchange.finish(self.logical(refusal.0.as_doc())))
+    }
+}

@@ -1,0 +1,236 @@
+//! Opening, continuing and killing the cursors that the proxy holds.
+
+use std::time::Instant;
+
+use super::{Answer, Call, Result, call::Scope};
+use crate::{
+    catalog::{Level, Pin},
+    cursor::{FIRST_BATCH, Lookup, Parked, Rows},
+    doc,
+    route::Namespace,
+    upstream::{Fault, Role},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
+    wire::{Code, Refusal},
+};
+
+/// A count in a command: absent, or a number from zero up. Anything else is `Err`.
+pub fn amount(doc: Doc, key: &str) -> Result<Option<i64>, ()> {
+    match doc.get(key).filter(|value| !matches!(value.tag, Tag::Null | Tag::Undefined)) {
+        None => Ok(None),
+        Some(value) => value.as_int().filter(|amount| *amount >= 0).map(Some).ok_or(()),
+    }
+}
+
+/// The size of the first batch of a command that has a `cursor` option.
+pub fn first_batch_size(command: Doc, default: usize) -> Result<usize, ()> {
+    Ok(amount(command.doc("cursor").unwrap_or(Doc::EMPTY), "batchSize")?.map_or(default, |size| size as usize))
+}
+
+/// How a read makes its first batch.
+pub struct Opening {
+    pub batch_size: usize,
+    pub single_batch: bool,
+    /// It must miss no document that moves, if it fits one batch.
+    pub exact: bool,
+}
+
+impl Default for Opening {
+    fn default() -> Self {
+        Opening { batch_size: FIRST_BATCH, single_batch: false, exact: false }
+    }
+}
+
+/// The level at which to read: once a read has had to start again, it holds changes back.
+pub fn level_of(attempt: usize) -> Level {
+    if attempt == 0 { Level::Read } else { Level::Write }
+}
+
+/// The reply with the first batch of `rows`. None if the read must start again.
+pub async fn open(call: &mut Call<'_>, scope: Scope, mut rows: Rows, opening: &Opening) -> Result<Option<DocBuf>> {
+    let batch = next_batch(call, &mut rows, opening.batch_size).await?;
+    let is_done = opening.single_batch || rows.is_done();
+    let stands = call.stands(&scope, opening.exact && is_done).await;
+    if is_done || !matches!(stands, Ok(true)) {
+        rows.close(&mut call.exchange).await?;
+    }
+    if !stands? {
+        return Ok(None);
+    }
+    let Scope { pin, .. } = scope;
+    pin.lower_to_read();
+    let namespace = call.namespace();
+    let id = if is_done { 0 } else { Box::pin(park(call, namespace.clone(), rows, Some(pin))).await? };
+    Ok(Some(reply(call, "firstBatch", &batch, id, &namespace)))
+}
+
+/// The reply with the first batch of rows that are already known.
+pub async fn open_ready(
+    call: &mut Call<'_>,
+    namespace: Namespace,
+    rows: Vec<DocBuf>,
+    batch_size: usize,
+) -> Result<DocBuf> {
+    let mut rows = Rows::Ready(rows.into());
+    let batch = rows.batch(&mut call.exchange, batch_size).await?;
+    let id = if rows.is_done() { 0 } else { park(call, namespace.clone(), rows, None).await? };
+    Ok(reply(call, "firstBatch", &batch, id, &namespace))
+}
+
+async fn next_batch(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result<ArrayBuf> {
+    let batch = rows.batch(&mut call.exchange, size).await;
+    if matches!(batch, Err(Fault::Refused(_))) {
+        Box::pin(rows.close(&mut call.exchange)).await?;
+    }
+    batch
+}
+
+fn reply(call: &Call, field: &str, batch: &ArrayBuf, id: i64, namespace: &Namespace) -> DocBuf {
+    let roomy = || DocBuf::with_capacity(batch.size() + 384);
+    let cursor = roomy().with(field, batch).with("id", id).with("ns", namespace.as_str());
+    roomy().with("cursor", cursor.with("atClusterTime", call.exchange.snapshot_time()))
+}
+
+fn transaction_of(call: &Call) -> Option<i64> {
+    call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
+}
+
+async fn park(call: &mut Call<'_>, namespace: Namespace, rows: Rows, pin: Option<Pin>) -> Result<i64> {
+    let parked = Parked {
+        namespace,
+        rows,
+        pin,
+        session: call.request().session.map(ValueBuf::new),
+        transaction: transaction_of(call),
+        read_concern: call.exchange.read_concern.clone(),
+        budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+        never_times_out: call.request().body().flag("noCursorTimeout"),
+    };
+    Ok(call.proxy.cursors.add(call.exchange.link.user().await?, parked))
+}
+
+/// Why `getMore` may not continue this cursor, with the server's codes.
+fn mismatch(call: &Call, id: i64, cursor: &Parked) -> Option<Refusal> {
+    let request = call.request();
+    let namespace = Namespace::new(request.db, request.body().str("collection").unwrap_or_default());
+    let other = |code, what| {
+        Some(Refusal::at_location(code, format!("Cannot run getMore on cursor {id}, which was created {what}")))
+    };
+    match (
+        (cursor.session.as_ref().map(ValueBuf::as_value), request.session),
+        (cursor.transaction, transaction_of(call)),
+    ) {
+        _ if namespace != cursor.namespace => Some(Code::Unauthorized.refuse(format!(
+            "Requested getMore on namespace '{namespace}', but cursor belongs to a different namespace {}",
+            cursor.namespace
+        ))),
+        ((None, Some(_)), _) => other(50736, "outside a session, in a session"),
+        ((Some(_), None), _) => other(50737, "in a session, without an lsid"),
+        ((Some(own), Some(given)), _) if own != given => {
+            Some(Code::Unauthorized.refuse("Cursor session id is not the same as the operation context's session id"))
+        }
+        (_, (None, Some(_))) => other(50739, "outside a transaction, in a transaction"),
+        (_, (Some(_), None)) => other(50740, "in a transaction, without a txnNumber"),
+        (_, (own, given)) if own != given => other(50741, "in another transaction"),
+        _ if request.max_time.is_some() => {
+            Some(Code::BadValue.refuse("cannot set maxTimeMS on getMore command for a non-awaitData cursor"))
+        }
+        _ => None,
+    }
+}
+
+pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
+    let (request, cursors) = (call.request(), &call.proxy.cursors);
+    let Some(id) = request.target.as_int().filter(|id| cursors.has(*id)) else { return Ok(Answer::Relay(None)) };
+    let Ok(size) = amount(request.body(), "batchSize") else { return Err(call.malformed().await) };
+    let mut cursor = match cursors.take(id, &call.exchange.link.user().await?) {
+        Lookup::Found(cursor) => cursor,
+        Lookup::InUse => return Err(Code::CursorInUse.refuse(format!("cursor id {id} is already in use")).into()),
+        Lookup::Foreign => {
+            return Err(Code::Unauthorized
+                .refuse(format!("cursor id {id} was not created by the authenticated user"))
+                .into());
+        }
+        Lookup::Unknown => return Ok(Answer::Relay(None)),
+    };
+    if let Some(refusal) = mismatch(call, id, &cursor) {
+        cursors.put_back(id, cursor);
+        return Err(refusal.into());
+    }
+    call.exchange.read_concern = cursor.read_concern.clone();
+    call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
+    let batch =
+        continue_rows(call, &mut cursor, size.filter(|size| *size > 0).map_or(usize::MAX, |size| size as usize)).await;
+    cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let namespace = cursor.namespace.clone();
+    let ended = if batch.is_err() || cursor.rows.is_done() { Some(cursor) } else { cursors.put_back(id, cursor) };
+    let id = if ended.is_some() {
+        cursors.remove(id);
+        0
+    } else {
+        id
+    };
+    if let (Some(mut cursor), false) = (ended, matches!(batch, Err(Fault::Io(_)))) {
+        cursor.rows.close(&mut call.exchange).await?;
+    }
+    Ok(Answer::Body(reply(call, "nextBatch", &batch?, id, &namespace)))
+}
+
+async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) -> Result<ArrayBuf> {
+    let unread = match &cursor.rows {
+        Rows::Merged(merge) => Some(merge.unread()),
+        Rows::Ready(_) => None,
+    };
+    let batch = cursor.rows.batch(&mut call.exchange, size).await?;
+    let catalog = &call.proxy.catalog;
+    if let (Some((layout, periods)), Some(pin)) = (unread, &cursor.pin) {
+        if catalog.term().is_none() {
+            catalog.refresh().await.map_err(super::unavailable)?;
+        }
+        // A period that was dropped before it was opened has read as empty.
+        let latest = catalog
+            .layout(&layout.namespace)
+            .filter(|latest| latest.version != pin.snapshot.version(&layout.namespace));
+        if latest.is_some_and(|latest| !periods.iter().all(|period| latest.still_has(&layout.periods[*period]))) {
+            return Err(Code::QueryPlanKilled
+                .refuse("collection dropped, or part of it expired more than ten minutes ago; run the query again")
+                .into());
+        }
+    }
+    Ok(batch)
+}
+
+pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
+    let (request, cursors) = (call.request(), &call.proxy.cursors);
+    let ids = request.body().array("cursors").values();
+    if !ids.clone().filter_map(Value::as_int).any(|id| cursors.has(id)) {
+        return Ok(Answer::Relay(None));
+    }
+    let (user, mut killed, mut others) = (call.exchange.link.user().await?, ArrayBuf::default(), ArrayBuf::default());
+    for (value, id) in ids.map(|value| (value, value.as_int().unwrap_or(0))) {
+        match cursors.take(id, &user) {
+            Lookup::Foreign | Lookup::Unknown => others.push(value),
+            found => {
+                cursors.remove(id);
+                killed.push(id);
+                if let Lookup::Found(mut cursor) = found {
+                    cursor.rows.close(&mut call.exchange).await?;
+                }
+            }
+        }
+    }
+    let reply = call.exchange.run(Role::Cursor, doc! { "killCursors": request.target, "cursors": others }).await?;
+    killed.extend(reply.body().array("cursorsKilled").values());
+    Ok(Answer::Body(reply.body().set("cursorsKilled", killed)))
+}
+
+/// Forgets the cursors of sessions that their user ends.
+pub async fn end_sessions(call: &mut Call<'_>) -> Result<Answer> {
+    if let Some(sessions) = call.request().target.as_array().filter(|_| call.proxy.cursors.count() > 0) {
+        let user = call.exchange.link.user().await?;
+        let ended: std::collections::HashSet<_> = sessions.values().map(|session| session.bytes).collect();
+        call.proxy.cursors.forget(|owner, cursor| {
+            *owner == user && cursor.session.as_ref().is_some_and(|id| ended.contains(id.as_value().bytes))
+        });
+    }
+    Ok(Answer::Relay(None))
+}

@@ -1,0 +1,171 @@
+//! `find`.
+
+use super::{
+    Call, Result,
+    cursors::{self, Opening, amount},
+};
+use crate::{
+    cursor::{FIRST_BATCH, Merge, Order, Scan, Selection},
+    doc,
+    route::{Period, Selector, View, pipeline::Window},
+    value::{Doc, DocBuf, Tag, Value},
+};
+
+/// A `find`, or the search for the document that a write is to change.
+pub struct Query<'a> {
+    pub filter: Doc<'a>,
+    pub projection: Doc<'a>,
+    pub window: Window,
+    /// Sort, hint, collation and whatever else each period gets unchanged.
+    pub arguments: DocBuf,
+}
+
+/// A document in a command: absent reads as empty. Anything else is `Err`.
+pub fn document<'a>(command: Doc<'a>, key: &str) -> Result<Doc<'a>, ()> {
+    match command.get(key).filter(|value| value.tag != Tag::Null) {
+        None => Ok(Doc::EMPTY),
+        Some(value) => value.as_doc().ok_or(()),
+    }
+}
+
+/// Whether a filter orders its matches by distance.
+fn is_near(filter: Doc) -> bool {
+    filter.iter().any(|(name, value)| match name {
+        b"$and" => value.as_array().is_some_and(|clauses| clauses.docs().any(is_near)),
+        _ => {
+            value.as_doc().is_some_and(|tests| tests.has("$near") || tests.has("$nearSphere") || tests.has("$geoNear"))
+        }
+    })
+}
+
+impl<'a> Query<'a> {
+    /// The query of a `find` command, and how it wants its first batch.
+    pub fn of_find(command: Doc<'a>, arguments: impl FnOnce(&[&str]) -> DocBuf) -> Result<(Self, Opening), ()> {
+        let batch_size = amount(command, "batchSize")?.map_or(FIRST_BATCH, |size| size as usize);
+        let window = Window {
+            skip: amount(command, "skip")?.unwrap_or(0),
+            limit: amount(command, "limit")?.filter(|limit| *limit > 0),
+        };
+        let arguments = arguments(&["filter", "projection", "skip", "limit", "batchSize", "singleBatch"]);
+        let query = Query {
+            filter: document(command, "filter")?,
+            projection: document(command, "projection")?,
+            window,
+            arguments,
+        };
+        Ok((query, Opening { batch_size, single_batch: command.flag("singleBatch"), exact: true }))
+    }
+
+    fn collation(&self) -> Option<Doc<'_>> {
+        self.arguments.as_doc().doc("collation").filter(|collation| !collation.is_empty())
+    }
+
+    pub fn selector(&self, view: &View) -> Selector<'a> {
+        Selector::new(&view.layout, self.filter, self.collation())
+    }
+
+    /// The sort, unless it is none or the natural one.
+    fn sort(&self) -> Option<Doc<'_>> {
+        self.arguments.as_doc().doc("sort").filter(|sort| !sort.is_empty() && !sort.has("$natural"))
+    }
+
+    fn is_backwards(&self) -> bool {
+        let natural = |key| self.arguments.as_doc().doc(key)?.int("$natural");
+        natural("sort").or(natural("hint")).is_some_and(|direction| direction < 0)
+    }
+
+    /// Whether some matches come before others, so that any will not do.
+    pub fn is_ordered(&self) -> bool {
+        self.sort().is_some() || self.is_backwards() || is_near(self.filter)
+    }
+
+    /// The matches in `periods`, one period after another.
+    pub fn merge_on(&self, view: &View, periods: &[&Period]) -> Merge {
+        Merge::new(view, periods, self.scan(self.projection.to_buf()), None, self.window)
+    }
+
+    fn scan(&self, projection: DocBuf) -> Scan {
+        let arguments =
+            self.arguments.clone().with("projection", (!projection.as_doc().is_empty()).then_some(projection));
+        Scan { selection: Selection::Filter(self.filter.to_buf()), arguments }
+    }
+
+    /// The merge that answers this. `recent` is for a query that takes any one match, when matches
+    /// gather in the open period.
+    pub fn merge(&self, view: &View, recent: bool) -> Merge {
+        let selector = self.selector(view);
+        let is_single = selector.is_point || (recent && !self.is_ordered());
+        let mut periods: Vec<&Period> =
+            if is_single { view.search_order(&selector, recent) } else { view.candidates(&selector) };
+        let mut projection = self.projection.to_buf();
+        let mut order = None;
+        let is_spread = periods.len() > 1 && !is_single;
+        if is_spread {
+            let collated = self.collation().is_some() || view.layout.template.collation().is_some();
+            let arguments = self.arguments.as_doc();
+            match self.sort() {
+                Some(sort) => {
+                    order = Some(Order::new(sort, collated, self.projection.is_empty() && !arguments.flag("returnKey")))
+                }
+                None if is_near(self.filter) => order = Some(Order::by_distance()),
+                None if self.is_backwards() => periods.reverse(),
+                None => {}
+            }
+        }
+        let moves = is_spread && view.layout.moves_since.is_some() && periods.iter().any(|period| period.is_closed());
+        let id = moves.then(|| IdProjection::of(self.projection));
+        if id == Some(IdProjection::Hidden) {
+            projection = self.projection.without(&["_id"]);
+        }
+        if let Some(key) = order.as_ref().and_then(Order::key_projection) {
+            projection.push(Order::KEY, doc! { "$meta": key });
+        }
+        let merge = Merge::new(view, &periods, self.scan(projection), order, self.window);
+        match id {
+            _ if is_single => merge.single(),
+            Some(IdProjection::Altered) | None => merge,
+            Some(id) => merge.despite_moves(id == IdProjection::Hidden),
+        }
+    }
+}
+
+/// What a projection does to `_id`, by which a moved document is recognised.
+#[derive(Clone, Copy, PartialEq)]
+enum IdProjection {
+    Kept,
+    Hidden,
+    Altered,
+}
+
+impl IdProjection {
+    fn of(projection: Doc) -> Self {
+        let is_switch = |value: Value| value.tag == Tag::Boolean || value.as_f64().is_some();
+        match projection.iter().find(|(path, _)| *path == b"_id" || path.starts_with(b"_id.")) {
+            None => IdProjection::Kept,
+            Some((b"_id", value)) if is_switch(value) => {
+                if value.is_truthy() {
+                    IdProjection::Kept
+                } else {
+                    IdProjection::Hidden
+                }
+            }
+            Some(_) => IdProjection::Altered,
+        }
+    }
+}
+
+pub async fn find(call: &mut Call<'_>) -> Result<DocBuf> {
+    let request = call.request();
+    let Ok((query, opening)) = Query::of_find(request.body(), |own| request.arguments(own)) else {
+        return Err(Box::pin(call.malformed()).await);
+    };
+    let mut attempt = 0;
+    loop {
+        let scope = call.scope(cursors::level_of(attempt)).await?;
+        let rows = query.merge(&scope.view, false).into();
+        if let Some(reply) = cursors::open(call, scope, rows, &opening).await? {
+            return Ok(reply);
+        }
+        attempt += 1;
+    }
+}

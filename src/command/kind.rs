@@ -1,0 +1,78 @@
+//! The commands that the proxy tells apart.
+
+use strum::{EnumCount, EnumIter, IntoStaticStr};
+
+/// A variant's name is its `command` label in the metrics.
+#[derive(Clone, Copy, PartialEq, Eq, EnumCount, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "camelCase")]
+pub enum Kind {
+    Hello,
+    /// It can log a user in or out.
+    Authenticate,
+    Find,
+    Aggregate,
+    Count,
+    Distinct,
+    GetMore,
+    KillCursors,
+    Insert,
+    Update,
+    Delete,
+    FindAndModify,
+    BulkWrite,
+    EndTransaction,
+    EndSessions,
+    ListCollections,
+    ListIndexes,
+    Create,
+    CreateIndexes,
+    DropIndexes,
+    CollMod,
+    Drop,
+    DropDatabase,
+    /// Its first field may be a string, but is no collection's name.
+    Unrelated,
+    /// Refused if its first field names a rolling collection.
+    Other,
+}
+
+impl Kind {
+    pub fn of(name: &str) -> Self {
+        match name {
+            "find" => Kind::Find,
+            "insert" => Kind::Insert,
+            "update" => Kind::Update,
+            "delete" => Kind::Delete,
+            "getMore" => Kind::GetMore,
+            "aggregate" => Kind::Aggregate,
+            "findAndModify" | "findandmodify" => Kind::FindAndModify,
+            "hello" | "isMaster" | "ismaster" => Kind::Hello,
+            "saslStart" | "saslContinue" | "authenticate" | "logout" => Kind::Authenticate,
+            "count" => Kind::Count,
+            "distinct" => Kind::Distinct,
+            "killCursors" => Kind::KillCursors,
+            "bulkWrite" => Kind::BulkWrite,
+            "commitTransaction" | "abortTransaction" => Kind::EndTransaction,
+            "endSessions" | "killSessions" => Kind::EndSessions,
+            "listCollections" => Kind::ListCollections,
+            "listIndexes" => Kind::ListIndexes,
+            "create" => Kind::Create,
+            "createIndexes" => Kind::CreateIndexes,
+            "dropIndexes" | "deleteIndexes" => Kind::DropIndexes,
+            "collMod" => Kind::CollMod,
+            "drop" => Kind::Drop,
+            "dropDatabase" => Kind::DropDatabase,
+            "ping" | "usersInfo" | "rolesInfo" | "getLog" | "configureFailPoint" => Kind::Unrelated,
+            _ if name.ends_with("User") || name.ends_with("Role") => Kind::Unrelated,
+            _ => Kind::Other,
+        }
+    }
+
+    pub(super) fn is_read(self) -> bool {
+        matches!(self, Kind::Find | Kind::Aggregate | Kind::Count | Kind::Distinct | Kind::ListIndexes | Kind::Other)
+    }
+
+    pub(super) fn may_insert(self) -> bool {
+        matches!(self, Kind::Insert | Kind::Update | Kind::FindAndModify)
+    }
+}

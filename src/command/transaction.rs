@@ -1,0 +1,148 @@
+//! Client transactions. One keeps the layouts that it began with, and never rolls or moves.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use dashmap::DashMap;
+
+use super::{Answer, Call, Result, unavailable};
+use crate::{
+    catalog::{Level, Pin},
+    route::{Layout, Namespace, Period, Slot, View},
+    upstream::Request,
+    value::Millis,
+    wire::{Code, Refusal},
+};
+
+/// Twice the server's default limit on a transaction's life.
+const ABANDONED_AFTER: Duration = Duration::from_secs(120);
+/// How long a transaction waits for a roll or a retirement to end before it touches the collection.
+const CALM_WAIT: Duration = Duration::from_secs(1);
+
+struct Transaction {
+    number: i64,
+    pin: Pin,
+    /// The layouts that were found to hold for this transaction's snapshot.
+    touched: Vec<Arc<Layout>>,
+    /// The periods that its writes would have rolled to.
+    wishes: Vec<(Namespace, Slot)>,
+    used: Instant,
+}
+
+/// By session.
+#[derive(Default)]
+pub struct Transactions(DashMap<Vec<u8>, Transaction>);
+
+fn key_of<'a>(request: &Request<'a>) -> Option<(&'a [u8], i64)> {
+    Some((request.session?.bytes, request.txn_number?.as_int()?))
+}
+
+impl Transactions {
+    pub fn expire(&self) {
+        self.0.retain(|_, transaction| transaction.used.elapsed() < ABANDONED_AFTER);
+    }
+
+    fn with<T>(&self, request: &Request, use_it: impl FnOnce(&mut Transaction) -> T) -> Option<T> {
+        let (session, number) = key_of(request)?;
+        let mut transaction = self.0.get_mut(session).filter(|transaction| transaction.number == number)?;
+        transaction.used = Instant::now();
+        Some(use_it(&mut transaction))
+    }
+
+    /// Notes a roll to make once the transaction has committed.
+    pub fn wish(&self, request: &Request, namespace: Namespace, slot: Slot) {
+        self.with(request, |transaction| {
+            if !transaction.wishes.contains(&(namespace.clone(), slot)) {
+                transaction.wishes.push((namespace, slot));
+            }
+        });
+    }
+}
+
+/// The error after which a driver runs the whole transaction again.
+pub fn conflict(cause: &str) -> Refusal {
+    Code::WriteConflict
+        .refuse(format!("the transaction met a change to a rolling collection: {cause}. Retry the transaction."))
+        .transient()
+}
+
+/// Pins the catalog for a transaction's first statement, whatever collection that is on.
+pub async fn begin(call: &Call<'_>) -> Result<()> {
+    let Some((session, number)) = key_of(call.request()) else { return Ok(()) };
+    let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
+    let transaction = Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now() };
+    let transactions = &call.proxy.transactions.0;
+    // The server will refuse an old number, and the newer transaction goes on.
+    if transactions.get(session).is_none_or(|other| other.number <= number) {
+        transactions.insert(session.to_vec(), transaction);
+    }
+    Ok(())
+}
+
+/// A transaction that has read a fenced period keeps the fence from being lifted, and so stalls
+/// that period's writers. Before it first touches a collection, it lets the fence go by.
+pub async fn await_calm(call: &Call<'_>) {
+    let (namespace, catalog, started) = (call.namespace(), &call.proxy.catalog, Instant::now());
+    let is_touched =
+        |transaction: &mut Transaction| transaction.touched.iter().any(|layout| layout.namespace == namespace);
+    if !call.exchange.is_before_transaction() && call.proxy.transactions.with(call.request(), is_touched) != Some(false)
+    {
+        return;
+    }
+    while let Some(layout) =
+        catalog.layout(&namespace).filter(|layout| layout.fencing || layout.periods.iter().any(Period::is_blocked))
+        && started.elapsed() < CALM_WAIT
+    {
+        catalog.changed(&namespace, layout.version, CALM_WAIT / 4).await;
+    }
+}
+
+/// The view in which a statement of a transaction works, given the `current` layout.
+pub async fn view(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Result<View> {
+    let is_first = call.exchange.is_before_transaction();
+    if is_first {
+        begin(call).await?;
+    }
+    let pinned = call.proxy.transactions.with(call.request(), |transaction| {
+        if let Some(layout) = transaction.touched.iter().find(|layout| layout.namespace == current.namespace) {
+            return Some(if layout.is_base_only() && current.is_base_only() { current } else { layout }.clone());
+        }
+        let layout = match transaction.pin.snapshot.layout(&current.namespace) {
+            _ if is_first || current.is_base_only() => current,
+            layout => layout.filter(|layout| layout.shape == current.shape)?,
+        };
+        transaction.touched.push(layout.clone());
+        Some(layout.clone())
+    });
+    let unknown = || {
+        Code::NoSuchTransaction
+            .refuse("this proxy has no such transaction in progress; all its statements must go through one proxy")
+            .transient()
+    };
+    let layout = pinned.ok_or_else(unknown)?.ok_or_else(|| conflict("it rolled since the transaction began"))?;
+    // The transaction itself may have changed times in a period that was loosened for it.
+    let loosened = current.periods.iter().any(|period| period.loose_since > Some(layout.version));
+    let view = View::new(layout, now);
+    Ok(if loosened { view.without_zones() } else { view })
+}
+
+/// Commits or aborts, and then makes the rolls that the transaction put off.
+pub async fn end(call: &mut Call<'_>) -> Result<Answer> {
+    let request = call.request();
+    let Some((session, number)) = key_of(request) else { return Ok(Answer::Relay(None)) };
+    let ended = call.proxy.transactions.0.remove_if(session, |_, transaction| transaction.number == number);
+    call.proxy.cursors.forget(|_, cursor| {
+        cursor.transaction == Some(number) && cursor.session.as_ref().map(|id| id.as_value().bytes) == Some(session)
+    });
+    let wishes = ended.map(|(_, transaction)| transaction.wishes).unwrap_or_default();
+    if wishes.is_empty() || request.name != "commitTransaction" {
+        return Ok(Answer::Relay(None));
+    }
+    let reply = call.exchange.forward().await?;
+    for (namespace, slot) in wishes.into_iter().filter(|_| reply.is_ok()) {
+        call.proxy.roller.reach(&namespace, slot).await;
+    }
+    Ok(Answer::Body(reply.body().to_buf()))
+}

@@ -1,0 +1,246 @@
+//! `update`, `delete` and `findAndModify`: runs the statements, and makes one reply of their outcomes.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Attempt,
+    many::Many,
+    moves::by_id,
+    no_match,
+    repair::{Added, repair},
+    statement::{Form, Outcome, Statement, numbering, statement_ids},
+    work::Work,
+    writer::{self, Writer, in_doubt},
+};
+use crate::{
+    command::{Call, Kind, Result},
+    doc,
+    route::{both, is_fence_error},
+    upstream::{Request, Role, accepted},
+    value::{ArrayBuf, Doc, DocBuf},
+    wire::{Code, MAX_DOCUMENT, Refusal},
+};
+
+/// Statements in one backend command. Those after an error are sent again.
+const RUN: usize = 1000;
+/// Past this many bytes of errors, the server too gives only their codes.
+const ERROR_BYTES: usize = 1 << 20;
+
+/// Whether a batch ends at its first error, as any does in a transaction.
+pub fn is_ordered(request: &Request) -> bool {
+    request.in_transaction() || request.body().get("ordered").is_none_or(|ordered| ordered.is_truthy())
+}
+
+/// An error as an entry of `writeErrors` has it.
+pub fn write_error(call: &Call, error: Doc) -> DocBuf {
+    call.logical(error.without(&["ok", "codeName", "$clusterTime", "operationTime"]).as_doc())
+}
+
+pub fn write_errors(call: &Call, errors: &BTreeMap<usize, DocBuf>) -> Option<ArrayBuf> {
+    let mut all = ArrayBuf::default();
+    for (at, error) in errors {
+        let error = if all.size() < ERROR_BYTES {
+            write_error(call, error.as_doc())
+        } else {
+            error.as_doc().only(&["code"]).with("errmsg", "")
+        };
+        all.push(doc! { "index": at }.and(error.as_doc()));
+    }
+    (!all.is_empty()).then_some(all)
+}
+
+/// Runs one statement to its end.
+pub async fn run(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>) -> Result<Outcome> {
+    if statement.multi && call.request().is_retryable_write() {
+        // The server refuses this, so it is sent where it can do no harm.
+        let command = statement.command(
+            call.namespace().collection(),
+            statement.entry(no_match().as_doc(), false),
+            work.options.as_doc(),
+            true,
+        );
+        return Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?);
+    }
+    let mut total = Outcome::default();
+    match attempt(call, work, statement).await? {
+        Many::Done(outcome) => total = outcome,
+        Many::OneByOne(ids) => {
+            for id in &ids {
+                let filter = both(statement.filter, Some(by_id(Some(id.as_value())).as_doc()));
+                let one = Statement { filter: filter.as_doc(), multi: false, upsert: false, ..*statement };
+                if let Many::Done(outcome) = attempt(call, work, &one).await? {
+                    total.add(outcome);
+                }
+                if let Some(error) = total.error {
+                    total = Outcome::failed(error);
+                    break;
+                }
+            }
+        }
+    }
+    if total.error.is_some() {
+        call.exchange.abort_transaction().await?;
+    }
+    Ok(total)
+}
+
+async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>) -> Result<Many> {
+    loop {
+        let scope = writer::scope(call).await?;
+        let mut writer = Writer { call, work, scope: &scope };
+        let attempt = if statement.multi {
+            Box::pin(writer.many(statement)).await
+        } else {
+            writer.one(statement).await.map(Many::Done)
+        };
+        drop(scope);
+        let mut undone = None;
+        if !work.doubts.is_empty() {
+            let added = match &attempt {
+                Ok(Many::Done(Outcome { upserted: Some(id), .. })) => Added::Upserted(id),
+                _ => Added::Nothing,
+            };
+            undone = Box::pin(repair(call, work, added)).await?.into_values().next();
+        }
+        let ended = match (undone, attempt) {
+            (Some(error), _) => Some(Many::Done(Outcome::failed(error))),
+            (None, Ok(done)) => Some(done),
+            (None, Err(stop)) => work.recover(call, stop).await?.map(|error| Many::Done(Outcome::failed(error))),
+        };
+        if let Some(ended) = ended {
+            work.next_statement();
+            return Ok(ended);
+        }
+    }
+}
+
+/// The sums of a batch.
+#[derive(Default)]
+struct Totals {
+    n: i64,
+    modified: i64,
+    upserted: ArrayBuf,
+    errors: BTreeMap<usize, DocBuf>,
+}
+
+pub async fn modify(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
+    let (request, form) = (call.request(), if kind == Kind::Delete { Form::Delete } else { Form::Update });
+    let entries = request.message.documents(form.list()).unwrap_or_default();
+    let parse = |ids: Vec<i32>| {
+        entries.iter().zip(ids).map(|(entry, id)| Statement::parse(form, *entry, id)).collect::<Option<Vec<_>>>()
+    };
+    let Some(statements) = statement_ids(request.body(), entries.len()).and_then(parse) else {
+        return Err(Box::pin(call.malformed()).await);
+    };
+    let mut work = Work::new(request.arguments(&[form.list(), "ordered", "stmtId", "stmtIds"]));
+    work.defers_concern = statements.len() > 1 || statements[0].multi;
+    let (mut totals, mut at) = (Totals::default(), 0);
+    while at < statements.len() && (totals.errors.is_empty() || !is_ordered(request)) {
+        if at + 1 < statements.len() {
+            let done = Box::pin(run_together(call, &mut work, &statements, at, &mut totals)).await?;
+            at += done;
+            if done > 0 {
+                continue;
+            }
+        }
+        let outcome = run(call, &mut work, &statements[at]).await?;
+        (totals.n, totals.modified) = (totals.n + outcome.n, totals.modified + outcome.modified);
+        totals.upserted.push(outcome.upserted.map(|id| doc! { "index": at, "_id": id }));
+        totals.errors.extend(outcome.error.map(|error| (at, error)));
+        at += 1;
+    }
+    await_concern(call, &work, form, statements[0].id).await?;
+    Ok(doc! {
+        "n": totals.n as usize,
+        "nModified": (form == Form::Update).then_some(totals.modified as usize),
+        "upserted": (!totals.upserted.is_empty()).then_some(totals.upserted),
+        "writeErrors": write_errors(call, &totals.errors),
+    })
+}
+
+/// Waits for the write concern of the writes that put it off. A write that changes nothing waits
+/// for all that the server has done.
+pub async fn await_concern(call: &mut Call<'_>, work: &Work, form: Form, id: i32) -> Result<()> {
+    if work.defers_concern && work.writes > 1 && !call.request().in_transaction() {
+        let entry = doc! { "q": no_match() };
+        let entry = if form == Form::Delete { entry.with("limit", 1) } else { entry.with("u", doc! {}) };
+        let ids = numbering(call.request().is_retryable_write(), [id].into_iter());
+        let command =
+            doc! { (form.name()): call.namespace().collection(), (form.list()): crate::array![entry], "stmtIds": ids };
+        call.exchange.run(Role::Write, command).await?;
+    }
+    Ok(())
+}
+
+/// Sends, in one command, the statements from `first` on that need only the open period. Gives how
+/// many of them have ended; the next one may need the full routine.
+async fn run_together(
+    call: &mut Call<'_>,
+    work: &mut Work,
+    statements: &[Statement<'_>],
+    first: usize,
+    totals: &mut Totals,
+) -> Result<usize> {
+    let scope = writer::scope(call).await?;
+    let attempt = Writer { call, work, scope: &scope }.together(&statements[first..], first, totals).await;
+    let stands =
+        call.proxy.catalog.covers(&scope.pin) || matches!(attempt, Ok(0) | Err(_)) || call.stands(&scope, true).await?;
+    drop(scope);
+    if !stands || !work.doubts.is_empty() {
+        repair(call, work, Added::Nothing).await?;
+        return Err(in_doubt().into());
+    }
+    match attempt {
+        Ok(done) => Ok(done),
+        Err(stop) => work.recover(call, stop).await.map(|_| 0),
+    }
+}
+
+impl Writer<'_, '_> {
+    async fn together(&mut self, statements: &[Statement<'_>], first: usize, totals: &mut Totals) -> Attempt<usize> {
+        let mut bytes = 0;
+        let fits = |entry: &DocBuf| {
+            bytes += entry.size();
+            bytes <= MAX_DOCUMENT
+        };
+        let entries: Vec<_> =
+            statements.iter().take(RUN).map_while(|statement| self.direct_entry(statement)).take_while(fits).collect();
+        if entries.len() < 2 || !self.call.proxy.catalog.covers(&self.scope.pin) {
+            return Ok(0);
+        }
+        let (form, open) = (statements[0].form, self.view().layout.open());
+        let ids = numbering(
+            self.call.request().is_retryable_write(),
+            statements[..entries.len()].iter().map(|statement| statement.id),
+        );
+        let command =
+            doc! { (form.name()): &open.name, "ordered": true, "stmtIds": ids }.and(self.work.options.as_doc());
+        let docs: Vec<_> = entries.iter().map(DocBuf::as_doc).collect();
+        let reply = accepted(self.write(open, form == Form::Update, command, Some((form.list(), &docs))).await?)?;
+        let (body, place) = (reply.body(), |entry: Doc| entry.int("index").unwrap_or(0) as usize);
+        totals.n += body.int("n").unwrap_or(0);
+        totals.modified += body.int("nModified").unwrap_or(0);
+        totals.upserted.extend(body.array("upserted").docs().map(|entry| entry.set("index", first + place(entry))));
+        let Some(error) = body.array("writeErrors").docs().next() else { return Ok(entries.len()) };
+        match (is_fence_error(error), self.in_transaction()) {
+            (true, true) => Err(self.blocked(Some(open))),
+            (is_fenced, false) if is_fenced || Code::DuplicateKey.is_in(error) => Ok(place(error)),
+            _ => {
+                totals.errors.insert(first + place(error), error.without(&["index"]));
+                Ok(place(error) + 1)
+            }
+        }
+    }
+}
+
+pub async fn find_and_modify(call: &mut Call<'_>) -> Result<DocBuf> {
+    let fields = call.request().arguments(&[]);
+    let Some(statement) = Statement::parse(Form::FindAndModify, fields.as_doc(), 0) else {
+        return Err(Box::pin(call.malformed()).await);
+    };
+    let outcome = run(call, &mut Work::default(), &statement).await?;
+    match (outcome.error, outcome.reply) {
+        (None, Some(reply)) => Ok(reply.body().to_buf()),
+        (error, _) => Err(Refusal(error.unwrap_or_default().as_doc().set("ok", 0.0)).into()),
+    }
+}

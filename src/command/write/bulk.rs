@@ -1,0 +1,145 @@
+//! `bulkWrite`, which MongoDB 8.0 added: writes to several collections in one command.
+
+use super::{
+    batch::{self, is_ordered, write_error},
+    insert::Insertion,
+    statement::{Form, Outcome, Statement, numbering, statement_ids},
+    work::Work,
+};
+use crate::{
+    catalog::Level,
+    command::{Answer, Call, Result, cursors},
+    doc,
+    route::Namespace,
+    upstream::{Role, accepted},
+    value::{Doc, DocBuf},
+};
+
+/// One of `ops`, as the older command has it.
+struct Operation<'a> {
+    namespace: &'a Namespace,
+    /// None for an insert.
+    form: Option<Form>,
+    /// The document, or the entry of `updates` or `deletes`.
+    entry: DocBuf,
+}
+
+impl<'a> Operation<'a> {
+    fn parse(op: Doc, namespaces: &'a [Namespace]) -> Option<Self> {
+        let (name, target) = op.first()?;
+        let entry = doc! { "q": op.get("filter") }.and(op.only(&["hint", "collation"]).as_doc());
+        let (form, entry) = match name {
+            b"insert" => (None, op.doc("document")?.to_buf()),
+            b"update" => {
+                let entry = entry.with("u", op.get("updateMods")).with("c", op.get("constants"));
+                (Some(Form::Update), entry.and(op.only(&["multi", "upsert", "arrayFilters", "sort"]).as_doc()))
+            }
+            b"delete" => (Some(Form::Delete), entry.with("limit", i32::from(!op.flag("multi")))),
+            _ => return None,
+        };
+        form.is_none_or(|form| Statement::parse(form, entry.as_doc(), 0).is_some()).then_some(())?;
+        Some(Operation { namespace: namespaces.get(usize::try_from(target.as_int()?).ok()?)?, form, entry })
+    }
+}
+
+pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
+    let request = call.request();
+    let names = request.message.documents("nsInfo").unwrap_or_default();
+    let namespaces: Vec<_> = names.iter().map_while(|entry| Namespace::parse(entry.str("ns")?)).collect();
+    if request.db != "admin" || !call.exchange.link.primary.has_bulk_write() {
+        return Ok(Answer::Relay(None));
+    }
+    // Held until the reply, so that none of the collections starts to roll under the request.
+    let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(crate::command::unavailable)?;
+    let concerns = |namespace: &Namespace| {
+        pin.snapshot.rolling(namespace).or(pin.snapshot.owner_of(namespace)).is_some()
+            || call.proxy.roller.may_start(namespace)
+    };
+    if !namespaces.iter().any(concerns) {
+        return Ok(Answer::Relay(Some(pin)));
+    }
+    drop(pin);
+    call.check_wellformed()?;
+    let ops = request.message.documents("ops").unwrap_or_default();
+    let operations: Option<Vec<_>> = ops.iter().map(|op| Operation::parse(*op, &namespaces)).collect();
+    let (Some(operations), Some(ids), Ok(batch_size)) =
+        (operations, statement_ids(request.body(), ops.len()), cursors::first_batch_size(request.body(), usize::MAX))
+    else {
+        return Err(call.malformed().await);
+    };
+
+    let mut outcomes: Vec<Outcome> = Vec::new();
+    let same_insert = |a: &Operation, b: &Operation| a.form.is_none() && b.form.is_none() && a.namespace == b.namespace;
+    for group in operations.chunk_by(same_insert) {
+        let ids = &ids[outcomes.len()..][..group.len()];
+        outcomes.extend(perform(call, group, ids).await?);
+        if is_ordered(request) && outcomes.last().is_some_and(|outcome| outcome.error.is_some()) {
+            break;
+        }
+    }
+
+    let (mut rows, mut errors, [mut inserted, mut matched, mut modified, mut upserted, mut deleted]) =
+        (Vec::new(), 0_usize, [0; 5]);
+    for (at, (operation, outcome)) in operations.iter().zip(&outcomes).enumerate() {
+        let is_update = operation.form == Some(Form::Update);
+        let (n, changed) = (outcome.n as usize, outcome.modified as usize);
+        *match operation.form {
+            None => &mut inserted,
+            Some(Form::Delete) => &mut deleted,
+            _ if outcome.upserted.is_some() => &mut upserted,
+            _ => &mut matched,
+        } += n;
+        (modified, errors) = (modified + changed, errors + usize::from(outcome.error.is_some()));
+        call.exchange.namespace = Some(operation.namespace.clone());
+        let error = outcome.error.as_ref().map(|error| write_error(call, error.as_doc()));
+        if error.is_some() || !request.body().flag("errorsOnly") {
+            let row = doc! { "ok": if error.is_some() { 0.0 } else { 1.0 }, "idx": at }
+                .and(error.unwrap_or_default().as_doc());
+            let id = outcome.upserted.as_ref().map(|id| doc! { "_id": id });
+            rows.push(row.with("n", n).with("nModified", is_update.then_some(changed)).with("upserted", id));
+        }
+    }
+    let reply = cursors::open_ready(call, Namespace::new("admin", "$cmd.bulkWrite"), rows, batch_size).await?;
+    let counts = doc! { "nErrors": errors, "nInserted": inserted, "nMatched": matched, "nModified": modified, "nUpserted": upserted, "nDeleted": deleted };
+    Ok(Answer::Body(reply.and(counts.as_doc())))
+}
+
+/// Runs one update or delete, or inserts into one collection. Ordered, it stops after an error.
+async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
+    let (request, Operation { namespace, form, entry }) = (call.request(), &group[0]);
+    let is_rolling = call.turn_to((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
+    let options = request.body().only(if form.is_some() {
+        &["let", "bypassDocumentValidation"]
+    } else {
+        &["bypassDocumentValidation"]
+    });
+    let (ordered, retryable) = (is_ordered(request), request.is_retryable_write());
+    if let Some(statement) = form.and_then(|form| Statement::parse(form, entry.as_doc(), ids[0])) {
+        if is_rolling {
+            return Ok(vec![batch::run(call, &mut Work::new(options), &statement).await?]);
+        }
+        let command = statement.command(namespace.collection(), entry.clone(), options.as_doc(), retryable);
+        return Ok(vec![Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?]);
+    }
+    let docs: Vec<_> = group.iter().map(|operation| operation.entry.as_doc()).collect();
+    let mut errors = if is_rolling {
+        let mut insertion = Insertion::new(&docs, ids, ordered);
+        insertion.run(call, &mut Work::new(options)).await?;
+        insertion.errors
+    } else {
+        let command = doc! { "insert": namespace.collection(), "ordered": ordered, "stmtIds": numbering(retryable, ids.iter().copied()) };
+        let reply = accepted(
+            call.exchange.send(Role::Write, command.and(options.as_doc()), Some(("documents", &docs))).await?,
+        )?;
+        reply
+            .body()
+            .array("writeErrors")
+            .docs()
+            .map(|error| (error.int("index").unwrap_or(0) as usize, error.without(&["index"])))
+            .collect()
+    };
+    let tried = errors.keys().next().filter(|_| ordered).map_or(docs.len(), |at| at + 1);
+    Ok((0..tried)
+        .map(|at| errors.remove(&at).map_or(Outcome { n: 1, ..Outcome::default() }, Outcome::failed))
+        .collect())
+}

@@ -1,0 +1,253 @@
+//! `insert`: probe the closed periods that may hold a key, then write to the open one.
+
+use std::collections::{BTreeMap, HashSet, VecDeque};
+
+use super::{
+    Attempt, no_match,
+    probe::Conflicts,
+    refused_document,
+    repair::{Added, repair},
+    statement::{numbering, statement_ids},
+    work::Work,
+    writer::{self, Writer},
+};
+use crate::{
+    command::{Call, Result},
+    doc,
+    route::{Home, Period, Placement, is_fence_error},
+    upstream::{Role, accepted},
+    value::{ArrayBuf, Doc, DocBuf},
+    wire::{Code, MAX_FRAME},
+};
+
+/// Leaves room in a message for the statement ids.
+const RUN_BYTES: usize = MAX_FRAME - (4 << 20);
+/// Bounds the work of ordering conflicts on several unique indexes.
+const RUN_WITH_KEYS: usize = 1000;
+
+/// A batch of documents on its way in. Positions are the client's throughout.
+pub struct Insertion<'d> {
+    docs: &'d [Doc<'d>],
+    ids: &'d [i32],
+    /// It ends at the first error.
+    ordered: bool,
+    pending: VecDeque<usize>,
+    /// Those that have met a duplicate key once, and are being tried again.
+    retried: HashSet<usize>,
+    /// Those of the last command that went in.
+    landed: Vec<usize>,
+    pub inserted: usize,
+    pub errors: BTreeMap<usize, DocBuf>,
+}
+
+impl<'d> Insertion<'d> {
+    pub fn new(docs: &'d [Doc<'d>], ids: &'d [i32], ordered: bool) -> Self {
+        let pending = (0..docs.len()).collect();
+        Insertion {
+            docs,
+            ids,
+            ordered,
+            pending,
+            retried: HashSet::new(),
+            landed: Vec::new(),
+            inserted: 0,
+            errors: BTreeMap::new(),
+        }
+    }
+
+    /// Takes documents, given in order, off the pending ones.
+    fn settle(&mut self, done: &[usize]) {
+        let Some(last) = done.last() else { return };
+        let reached = self.pending.partition_point(|at| at <= last);
+        let kept: Vec<_> = self.pending.drain(..reached).filter(|at| done.binary_search(at).is_err()).collect();
+        kept.into_iter().rev().for_each(|at| self.pending.push_front(at));
+    }
+
+    fn fail(&mut self, failures: Vec<(usize, DocBuf)>) {
+        self.settle(&failures.iter().map(|(at, _)| *at).collect::<Vec<_>>());
+        self.errors.extend(failures);
+        if self.ordered && !self.errors.is_empty() {
+            self.pending.clear();
+        }
+    }
+
+    pub async fn run(&mut self, call: &mut Call<'_>, work: &mut Work) -> Result<()> {
+        while !self.pending.is_empty() {
+            let scope = writer::scope(call).await?;
+            let attempt = Writer { call, work, scope: &scope }.insert(self).await;
+            drop(scope);
+            if !work.doubts.is_empty() {
+                let landed: Vec<_> = self.landed.iter().map(|at| self.docs[*at]).collect();
+                let undone = Box::pin(repair(call, work, Added::Documents(&landed))).await?;
+                self.inserted -= undone.len();
+                self.fail(undone.into_iter().map(|(place, error)| (self.landed[place], error)).collect());
+            }
+            match attempt {
+                Ok(()) => work.next_statement(),
+                Err(stop) => {
+                    let error = work.recover(call, stop).await?;
+                    self.fail(self.pending.front().copied().zip(error).into_iter().collect());
+                }
+            }
+        }
+        if !self.errors.is_empty() {
+            call.exchange.abort_transaction().await?;
+        }
+        Ok(())
+    }
+}
+
+pub async fn insert(call: &mut Call<'_>) -> Result<DocBuf> {
+    let request = call.request();
+    let docs = request.message.documents("documents").unwrap_or_default();
+    let Some(ids) = statement_ids(request.body(), docs.len()) else { return Err(Box::pin(call.malformed()).await) };
+    let mut insertion = Insertion::new(&docs, &ids, super::batch::is_ordered(request));
+    insertion.run(call, &mut Work::new(request.arguments(&["documents", "ordered", "stmtId", "stmtIds"]))).await?;
+    Ok(doc! { "n": insertion.inserted, "writeErrors": super::batch::write_errors(call, &insertion.errors) })
+}
+
+impl<'w> Writer<'w, '_> {
+    /// The next documents that go to one period.
+    fn next_run(&self, batch: &Insertion) -> Attempt<(&'w Period, Vec<usize>)> {
+        let (view, layout) = (self.view(), &self.view().layout);
+        let home_of = |at: &usize| view.home_of(batch.docs[*at]);
+        let home = self.settle_on(batch.pending.front().map_or(Home::In(layout.open()), home_of))?;
+        let belongs = |at: &usize| self.settle_on(home_of(at)).is_ok_and(|period| period.name == home.name);
+        let most = if layout.template.unique().len() > 1 && !self.rivals(home).is_empty() {
+            RUN_WITH_KEYS
+        } else {
+            usize::MAX
+        };
+        let mut bytes = 0;
+        let fits = |at: &usize| {
+            let is_first = bytes == 0;
+            bytes += batch.docs[*at].bytes().len();
+            is_first || bytes <= RUN_BYTES
+        };
+        let pending = batch.pending.iter().copied();
+        let run = match batch.ordered || layout.rule.placement == Placement::Current {
+            true => pending.take_while(belongs).take(most).take_while(fits).collect(),
+            false => pending.take(10 * RUN_WITH_KEYS).filter(belongs).take(most).take_while(fits).collect(),
+        };
+        Ok((home, run))
+    }
+
+    async fn insert(&mut self, batch: &mut Insertion<'_>) -> Attempt<()> {
+        batch.landed.clear();
+        let (home, mut run) = self.next_run(batch)?;
+        let mut docs: Vec<_> = run.iter().map(|at| batch.docs[*at]).collect();
+        let conflicts = self.conflicts(&docs, home, None).await?;
+        let mut duplicates = BTreeMap::new();
+        if !conflicts.is_empty() {
+            run.truncate(self.unentangled(&docs, &conflicts));
+            docs.truncate(run.len());
+            duplicates = Box::pin(self.duplicates(batch, &run, conflicts)).await?;
+        }
+        // The server refuses a stand-in where it would have refused the duplicate. So it still
+        // authorises the batch, keeps its order, and waits for the write concern.
+        let stand_in = (!duplicates.is_empty()).then(refused_document).unwrap_or_default();
+        duplicates.keys().for_each(|place| docs[*place] = stand_in.as_doc());
+        let ids = numbering(self.call.request().is_retryable_write(), run.iter().map(|at| batch.ids[*at]));
+        let command =
+            doc! { "insert": &home.name, "ordered": batch.ordered, "stmtIds": ids }.and(self.work.options.as_doc());
+        let reply = accepted(self.write(home, true, command, Some(("documents", &docs))).await?)?;
+
+        let errors =
+            reply.body().array("writeErrors").docs().filter_map(|error| Some((error.int("index")? as usize, error)));
+        let errors: BTreeMap<_, _> = errors.filter(|(place, _)| *place < run.len()).collect();
+        let tried = errors.keys().next().filter(|_| batch.ordered).map_or(run.len(), |place| place + 1);
+        batch.inserted += reply.body().int("n").unwrap_or(0) as usize;
+        batch.landed = (0..tried).filter(|place| !errors.contains_key(place)).map(|place| run[place]).collect();
+        batch.settle(&batch.landed.clone());
+
+        let may_have_expired = !self.in_transaction() && self.view().expired(home).is_some();
+        let (mut clashes, mut refused, mut is_fenced) = (Vec::new(), Vec::new(), false);
+        for (place, error) in errors {
+            match duplicates.remove(&place) {
+                Some(duplicate) => refused.push((run[place], duplicate)),
+                None if is_fence_error(error) => is_fenced = true,
+                None if may_have_expired && Code::DuplicateKey.is_in(error) => {
+                    clashes.push((run[place], error.without(&["index"])))
+                }
+                None => refused.push((run[place], error.without(&["index"]))),
+            }
+        }
+        batch.fail(refused);
+        if !clashes.is_empty() {
+            let suspects: Vec<_> =
+                clashes.iter().map(|(at, _)| at).chain(&run[tried..]).map(|at| batch.docs[*at]).collect();
+            let evicted = Box::pin(self.evict_for(home, &suspects)).await?;
+            // Another writer may have just deleted an expired holder, so each is tried twice at least.
+            clashes.retain(|(at, _)| !batch.retried.insert(*at) && !evicted);
+            batch.fail(clashes);
+        }
+        if is_fenced { Err(self.blocked(Some(home))) } else { Ok(()) }
+    }
+
+    /// How many of `docs` can go in one command. One whose conflict the server might not report
+    /// first, because an earlier one takes another of its keys, waits for the next.
+    fn unentangled(&self, docs: &[Doc], conflicts: &Conflicts) -> usize {
+        let indexes = self.view().layout.template.unique();
+        if indexes.len() == 1 {
+            return docs.len();
+        }
+        let keys: Vec<Vec<_>> = indexes.iter().map(|index| docs.iter().map(|doc| index.keys(*doc)).collect()).collect();
+        let is_entangled = |place: usize, rank: usize| {
+            let earlier = |keys: &[Vec<_>]| {
+                (0..place)
+                    .filter(|other| !conflicts.contains_key(other))
+                    .flat_map(|other| keys[other].clone())
+                    .collect::<Vec<_>>()
+            };
+            indexes[..=rank].iter().zip(&keys).any(|(index, keys)| {
+                earlier(keys).iter().any(|other| keys[place].iter().any(|key| index.may_equal(key, other)))
+            })
+        };
+        conflicts
+            .iter()
+            .find(|(place, conflict)| conflict.rank > 0 && is_entangled(**place, conflict.rank))
+            .map_or(docs.len(), |(place, _)| *place)
+    }
+
+    /// The errors of the conflicts that stand. A retry finds its own document, and one that fails
+    /// the validator gets that error first; the server is left to answer for both.
+    async fn duplicates(
+        &mut self,
+        batch: &Insertion<'_>,
+        run: &[usize],
+        mut conflicts: Conflicts<'_>,
+    ) -> Attempt<BTreeMap<usize, DocBuf>> {
+        conflicts.retain(|place, _| *place < run.len());
+        let layout = &self.view().layout;
+        if self.call.request().is_retryable_write() && !conflicts.is_empty() {
+            let updates: ArrayBuf = conflicts.keys().map(|_| doc! { "q": no_match(), "u": doc! {} }).collect();
+            let ids: ArrayBuf = conflicts.keys().map(|place| batch.ids[run[*place]]).collect();
+            let reply = self
+                .call
+                .exchange
+                .run(Role::EarlyWrite, doc! { "update": &layout.open().name, "updates": updates, "stmtIds": ids })
+                .await?;
+            let retried: HashSet<_> =
+                reply.body().array("retriedStmtIds").values().filter_map(|id| id.as_int()).collect();
+            conflicts.retain(|place, _| !retried.contains(&batch.ids[run[*place]].into()));
+        }
+        let validates = layout.altering.is_none() && !self.work.options.as_doc().flag("bypassDocumentValidation");
+        let validator = layout.template.strict_validator().filter(|_| validates);
+        let mut errors = BTreeMap::new();
+        for (place, conflict) in conflicts.iter().take(if batch.ordered { 1 } else { usize::MAX }) {
+            let doc = batch.docs[run[*place]];
+            // The validator sees the `_id` that the server adds.
+            let stored = doc.set(
+                "_id",
+                doc.get("_id").map_or_else(
+                    || crate::value::ValueBuf::new(bson::oid::ObjectId::new()),
+                    crate::value::ValueBuf::new,
+                ),
+            );
+            if self.satisfies(stored.as_doc(), validator, layout.template.collation()).await? {
+                errors.insert(*place, self.duplicate(conflict).await?);
+            }
+        }
+        Ok(errors)
+    }
+}

@@ -1,0 +1,86 @@
+//! Writes. Each statement is attempted under one pinned layout; whatever is in its way is a
+//! [`Stall`], which is cleared with no pin held, and then it is attempted again.
+
+mod batch;
+mod bulk;
+mod insert;
+mod many;
+mod moves;
+mod probe;
+mod repair;
+mod single;
+mod statement;
+mod work;
+mod writer;
+
+pub use self::{
+    batch::{find_and_modify, modify},
+    bulk::bulk,
+    insert::insert,
+};
+use crate::{array, doc, route::Slot, upstream::Fault, value::DocBuf, wire::Refusal};
+
+/// The server's `maxWriteBatchSize`.
+const MAX_BATCH: usize = 100_000;
+
+/// Why an attempt did not end with an outcome.
+enum Stop {
+    /// The whole command fails.
+    Fault(Fault),
+    /// This statement fails, with this write error.
+    Failed(DocBuf),
+    Stall(Stall),
+}
+
+enum Stall {
+    /// What the attempt had found is out of date.
+    Again,
+    /// Another transaction has the document.
+    Contended,
+    /// The layout of this version forbids the write, or the period of this name has a fence.
+    Blocked {
+        version: i64,
+        fenced: Option<String>,
+    },
+    Roll(Slot),
+    /// Times must be allowed to change in this period.
+    Loosen(String),
+    AllowMoves,
+    HoldMoves,
+}
+
+type Attempt<T> = Result<T, Stop>;
+
+impl From<Fault> for Stop {
+    fn from(fault: Fault) -> Self {
+        Stop::Fault(fault)
+    }
+}
+
+impl From<std::io::Error> for Stop {
+    fn from(error: std::io::Error) -> Self {
+        Stop::Fault(error.into())
+    }
+}
+
+impl From<Refusal> for Stop {
+    fn from(refusal: Refusal) -> Self {
+        Stop::Fault(refusal.into())
+    }
+}
+
+impl From<Stall> for Stop {
+    fn from(stall: Stall) -> Self {
+        Stop::Stall(stall)
+    }
+}
+
+/// A document that the server authorises, and then always refuses to insert.
+pub fn refused_document() -> DocBuf {
+    doc! { "_id": array![] }
+}
+
+/// A filter that matches nothing, reads nothing, and seeds no upsert.
+pub fn no_match() -> DocBuf {
+    doc! { "_id": doc! { "$in": array![] } }
+}

@@ -1,0 +1,162 @@
+//! Transactions of the proxy's own, under the client's rights: a move, a rehearsal, and the removal
+//! of expired holders. Change streams know them by their session, and leave them out.
+
+use super::{
+    Attempt, Stall, Stop,
+    statement::{Form, Statement},
+    writer::{Writer, for_statement},
+};
+use crate::{
+    array,
+    catalog::Level,
+    doc,
+    route::{Period, both, is_fence_error},
+    upstream::Role,
+    value::{Doc, DocBuf, Value},
+    wire::{Code, Refusal, Reply},
+};
+
+/// What a command failed with, as a whole or in its one statement.
+fn error_of(reply: &Reply) -> Option<Doc<'_>> {
+    if reply.is_ok() { reply.body().array("writeErrors").docs().next() } else { Some(reply.body()) }
+}
+
+pub fn by_id(id: Option<Value>) -> DocBuf {
+    doc! { "_id": doc! { "$eq": id } }
+}
+
+impl Writer<'_, '_> {
+    pub fn has_transactions(&self) -> bool {
+        self.call.exchange.link.primary.has_transactions()
+    }
+
+    /// Lets a reply in an own transaction pass, or ends the transaction and says why.
+    async fn check(&mut self, session: Doc<'_>, period: &Period, reply: Reply) -> Attempt<Reply> {
+        let Some(error) = error_of(&reply) else { return Ok(reply) };
+        self.call.exchange.end_own(session, "abortTransaction").await?;
+        let refusal = Refusal(doc! { "ok": 0.0 }.and(error.without(&["ok", "index", "errorLabels"]).as_doc()));
+        Err(match error {
+            _ if is_fence_error(error) => self.blocked(Some(period)),
+            _ if error.has("errorLabels") && !refusal.is_retryable() => Stall::Contended.into(),
+            _ => for_statement(refusal.into()),
+        })
+    }
+
+    async fn begin(&mut self, period: &Period, command: DocBuf) -> Attempt<(DocBuf, Reply)> {
+        self.admit(period, false)?;
+        let (session, reply) = self.call.exchange.begin_own(command).await?;
+        let reply = self.check(session.as_doc(), period, reply).await?;
+        Ok((session, reply))
+    }
+
+    async fn commit(&mut self, session: Doc<'_>, period: &Period) -> Attempt<()> {
+        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) {
+            self.call.exchange.end_own(session, "abortTransaction").await?;
+            return Err(Stall::Again.into());
+        }
+        let reply = self.call.exchange.end_own(session, "commitTransaction").await?;
+        self.check(session, period, reply).await.map(drop)
+    }
+
+    /// Stalls until every reader allows for moves and no `updateMany` holds them.
+    pub fn await_moves(&self) -> Attempt<()> {
+        let layout = &self.scope.current;
+        if !layout
+            .moves_since
+            .is_some_and(|since| self.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Write))
+        {
+            return Err(Stall::AllowMoves.into());
+        }
+        if layout.move_holds.is_empty() { Ok(()) } else { Err(self.blocked(None)) }
+    }
+
+    /// Moves a document, unchanged, from a closed period to the open one.
+    pub async fn move_to_open(&mut self, from: &Period, id: Option<Value<'_>>) -> Attempt<()> {
+        let (view, open) = (self.view(), self.view().layout.open());
+        let take = doc! { "findAndModify": &from.name, "query": view.live(from, by_id(id).as_doc()), "remove": true };
+        let (session, taken) = self.begin(from, take).await?;
+        let session = session.as_doc();
+        let Some(doc) = taken.body().doc("value") else {
+            self.call.exchange.end_own(session, "abortTransaction").await?;
+            return Err(Stall::Again.into());
+        };
+        let put = self
+            .call
+            .exchange
+            .continue_own(session, doc! { "insert": &open.name }, Some(("documents", &[doc])))
+            .await?;
+        match self.check(session, open, put).await {
+            // Whoever has its key there took it for expired.
+            Err(Stop::Failed(error))
+                if Code::DuplicateKey.is_in(error.as_doc()) && self.evict_named(open, error.as_doc()).await? =>
+            {
+                return Err(Stall::Again.into());
+            }
+            checked => checked?,
+        };
+        self.commit(session, open).await?;
+        metrics::counter!("mongoroll_moves_total").increment(1);
+        self.note_gain(open).await
+    }
+
+    /// The document that `statement` would leave in `period`, learnt by running it and aborting.
+    pub async fn rehearse(
+        &mut self,
+        statement: &Statement<'_>,
+        period: &Period,
+        filter: Doc<'_>,
+        upsert: bool,
+    ) -> Attempt<DocBuf> {
+        let (fields, options) = (statement.fields, self.work.options.as_doc());
+        let command = doc! {
+            "findAndModify": &period.name,
+            "query": self.view().live(period, filter),
+            "update": fields.get(if statement.form == Form::Update { "u" } else { "update" }),
+            "upsert": upsert,
+            "new": true,
+            "let": fields.get("c").filter(|_| !options.has("let")),
+        };
+        let shared = ["arrayFilters", "collation", "let", "bypassDocumentValidation"];
+        let command = command.and(fields.only(&shared).as_doc()).and(options.only(&shared).as_doc());
+        let (session, reply) = match self.begin(period, command).await {
+            Err(Stop::Failed(error)) => {
+                let message = error.as_doc().str("errmsg").map(|message| {
+                    message.replacen("during findAndModify", &format!("during {}", statement.form.name()), 1)
+                });
+                self.run_again_if_duplicate(period, error.as_doc()).await?;
+                return Err(Stop::Failed(error.as_doc().set("errmsg", message)));
+            }
+            begun => begun?,
+        };
+        self.call.exchange.end_own(session.as_doc(), "abortTransaction").await?;
+        reply.body().doc("value").map(Doc::to_buf).ok_or(Stall::Again.into())
+    }
+
+    /// Deletes the expired documents of `period` that match `filter`; `within` the client's transaction, or apart.
+    pub async fn delete_expired(
+        &mut self,
+        period: &Period,
+        filter: Doc<'_>,
+        collation: DocBuf,
+        within: bool,
+    ) -> Attempt<()> {
+        let Some(expired) =
+            self.view().layout.edge(period, self.view().now).and_then(|edge| self.view().layout.rule.expired_at(edge))
+        else {
+            return Ok(());
+        };
+        let entry = doc! { "q": both(filter, Some(expired.as_doc())), "limit": 0, "collation": collation };
+        let command = doc! { "delete": &period.name, "deletes": array![entry] };
+        if self.has_transactions() && !within {
+            let (session, _) = self.begin(period, command).await?;
+            return self.commit(session.as_doc(), period).await;
+        }
+        self.admit(period, false)?;
+        self.call
+            .exchange
+            .run(if within { Role::Write } else { Role::Aside }, command)
+            .await
+            .map(drop)
+            .map_err(for_statement)
+    }
+}

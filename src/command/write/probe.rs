@@ -1,0 +1,258 @@
+//! Uniqueness across periods: who holds a key, and clearing expired holders out of its way.
+//!
+//! Closed periods gain no keys, so one that is free there stays free, and the open period's own
+//! index settles every race.
+
+use std::collections::BTreeMap;
+
+use super::{
+    Attempt,
+    writer::{Writer, for_statement},
+};
+use crate::{
+    array,
+    cursor::drain,
+    doc,
+    route::{Key, Period, Placement, UniqueIndex, Wanted, both, compare_keys, pipeline},
+    sabotage,
+    upstream::Role,
+    value::{ArrayBuf, Doc, DocBuf, Value, compare, path},
+};
+
+/// Keys asked for in one command.
+const CHUNK: usize = 1000;
+
+/// A live document holds a key that another wants.
+pub struct Conflict<'d> {
+    /// The index's place among the unique ones. The server reports the first that is violated.
+    pub rank: usize,
+    key: Key<'d>,
+}
+
+/// By the place of the document that wants the key.
+pub type Conflicts<'d> = BTreeMap<usize, Conflict<'d>>;
+
+impl<'w> Writer<'w, '_> {
+    /// The periods whose keys the index of `home` does not guard. A transaction does not survive a
+    /// duplicate key, so it must also find the expired holders in `home` beforehand.
+    pub fn rivals(&self, home: &'w Period) -> Vec<&'w Period> {
+        let layout = &self.view().layout;
+        let is_guarded = layout.rule.placement == Placement::Current && !sabotage::removes("probe");
+        let closed = layout
+            .periods
+            .iter()
+            .filter(|period| is_guarded && period.is_closed() && self.view().may_hold_live(period));
+        closed.chain((self.in_transaction() && self.view().expired(home).is_some()).then_some(home)).collect()
+    }
+
+    /// Whether the zones alone show that no rival of `home` holds a key of `doc`.
+    pub fn is_free(&self, doc: Doc, home: &'w Period) -> bool {
+        let (view, rivals) = (self.view(), self.rivals(home));
+        view.layout.template.unique().iter().all(|index| {
+            let wanted = Wanted::new(view, index, &[doc]);
+            rivals.iter().all(|period| wanted.within(period).next().is_none())
+        })
+    }
+
+    /// The conflict that the server would report for each of `docs` that has one with a rival of
+    /// `home`. `own` is the `_id` of the document being updated, which is no rival to itself.
+    pub async fn conflicts<'d>(
+        &mut self,
+        docs: &[Doc<'d>],
+        home: &'w Period,
+        own: Option<Value<'_>>,
+    ) -> Attempt<Conflicts<'d>> {
+        let mut conflicts = Conflicts::new();
+        self.probe(docs, &self.rivals(home), own, &mut conflicts).await?;
+        if !self.in_transaction() && conflicts.values().any(|conflict| conflict.rank > 0) {
+            // The open period may hold a key that the server would have tried first.
+            let mut nearer = Conflicts::new();
+            self.probe(docs, &[home], own, &mut nearer).await?;
+            for (at, conflict) in nearer {
+                if conflicts.contains_key(&at) {
+                    self.keep_first(&mut conflicts, at, conflict);
+                }
+            }
+        }
+        Ok(conflicts)
+    }
+
+    fn keep_first<'d>(&self, conflicts: &mut Conflicts<'d>, at: usize, new: Conflict<'d>) {
+        let index = &self.view().layout.template.unique()[new.rank];
+        if conflicts
+            .get(&at)
+            .is_none_or(|old| new.rank.cmp(&old.rank).then_with(|| index.order(&new.key, &old.key)).is_lt())
+        {
+            conflicts.insert(at, new);
+        }
+    }
+
+    /// Looks for the keys of `docs` in `periods`. Expired holders are deleted.
+    pub async fn probe<'d>(
+        &mut self,
+        docs: &[Doc<'d>],
+        periods: &[&Period],
+        own: Option<Value<'_>>,
+        conflicts: &mut Conflicts<'d>,
+    ) -> Attempt<()> {
+        let view = self.view();
+        for (rank, index) in view
+            .layout
+            .template
+            .unique()
+            .iter()
+            .enumerate()
+            .skip(usize::from(own.is_some()))
+            .filter(|_| !periods.is_empty())
+        {
+            let wanted = Wanted::new(view, index, docs);
+            for period in periods {
+                let here: Vec<_> = wanted.within(period).collect();
+                for chunk in here.chunks(CHUNK) {
+                    for (key, at) in Box::pin(self.held(period, index, chunk, own)).await? {
+                        if Box::pin(self.satisfies(docs[*at], index.partial(), index.collation())).await? {
+                            self.keep_first(conflicts, *at, Conflict { rank, key: key.clone() });
+                        }
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Those of `wanted` that a live document of `period` holds.
+    async fn held<'k, 'd>(
+        &mut self,
+        period: &Period,
+        index: &UniqueIndex,
+        wanted: &[&'k (Key<'d>, usize)],
+        own: Option<Value<'_>>,
+    ) -> Attempt<Vec<&'k (Key<'d>, usize)>> {
+        let holders = self.holders(period, index, &wanted.iter().map(|(key, _)| key).collect::<Vec<_>>(), own).await?;
+        let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
+        taken.sort_by(compare_keys);
+        let mut held = Vec::new();
+        for entry @ (key, _) in wanted.iter().copied().filter(|_| !taken.is_empty()) {
+            let is_held = taken.binary_search_by(|other| compare_keys(other, key)).is_ok()
+                // Only the server knows which strings a collation makes equal.
+                || index.collation().is_some() && {
+                    let holders = self.holders(period, index, &[key], own).await?;
+                    holders.iter().flat_map(|holder| index.keys(holder.as_doc())).any(|other| index.may_equal(key, &other))
+                };
+            held.extend(is_held.then_some(entry));
+        }
+        Ok(held)
+    }
+
+    async fn holders(
+        &mut self,
+        period: &Period,
+        index: &UniqueIndex,
+        keys: &[&Key<'_>],
+        own: Option<Value<'_>>,
+    ) -> Attempt<Vec<DocBuf>> {
+        metrics::counter!("mongoroll_probes_total").increment(1);
+        let (view, filter) = (self.view(), index.holders_of(keys));
+        let roots: std::collections::BTreeSet<_> =
+            index.fields.iter().chain([&view.layout.rule.time_field]).map(|field| path::root(field)).collect();
+        let find = doc! {
+            "find": &period.name,
+            "filter": &filter,
+            "projection": roots.into_iter().map(|root| (root, 1)).collect::<DocBuf>(),
+            "collation": collation_of(index),
+            "batchSize": CHUNK + 1,
+        };
+        let mut holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
+        let found = holders.len();
+        holders.retain(|holder| view.is_live(period, holder.as_doc()));
+        if holders.len() < found {
+            self.delete_expired(period, filter.as_doc(), collation_of(index), self.in_transaction()).await?;
+        }
+        holders.retain(|holder| !holder.as_doc().get("_id").zip(own).is_some_and(|(id, own)| compare(id, own).is_eq()));
+        Ok(holders)
+    }
+
+    /// What `stages` make of `doc`, as the server evaluates them.
+    async fn evaluate(
+        &mut self,
+        doc: Doc<'_>,
+        stages: ArrayBuf,
+        collation: Option<Doc<'_>>,
+    ) -> Attempt<Option<DocBuf>> {
+        let mut pipeline = pipeline::from_rows(doc! { "$literal": array![doc] });
+        pipeline.extend(stages.as_doc().values());
+        let simple = doc! { "locale": "simple" };
+        let command = doc! { "aggregate": &self.view().layout.open().name, "pipeline": pipeline, "cursor": doc! {}, "collation": collation.unwrap_or(simple.as_doc()) };
+        Ok(drain(&mut self.call.exchange, command).await.map_err(for_statement)?.pop())
+    }
+
+    /// Whether `doc` matches `filter`, if there is one.
+    pub async fn satisfies(
+        &mut self,
+        doc: Doc<'_>,
+        filter: Option<Doc<'_>>,
+        collation: Option<Doc<'_>>,
+    ) -> Attempt<bool> {
+        let Some(filter) = filter else { return Ok(true) };
+        Ok(self.evaluate(doc, array![doc! { "$match": filter }, doc! { "$count": "n" }], collation).await?.is_some())
+    }
+
+    /// The write error for a conflict.
+    pub async fn duplicate(&mut self, conflict: &Conflict<'_>) -> Attempt<DocBuf> {
+        let layout = &self.view().layout;
+        let index = &layout.template.unique()[conflict.rank];
+        if index.collation().is_none() {
+            return Ok(index.duplicate(layout.namespace.as_str(), &conflict.key));
+        }
+        // The server reports strings by their collation keys, which are also their sort keys.
+        let names = || (0..).map(|at| format!("k{at}"));
+        let row: DocBuf = names().zip(&conflict.key).collect();
+        let sort: DocBuf = names().zip(&conflict.key).map(|(name, _)| (name, 1)).collect();
+        let stages = array![doc! { "$sort": sort }, doc! { "$project": doc! { "key": doc! { "$meta": "sortKey" } } }];
+        let sorted = self.evaluate(row.as_doc(), stages, index.collation()).await?.unwrap_or_default();
+        let keys = sorted.as_doc().array("key").values().chain(std::iter::repeat(Value::NULL));
+        let key = conflict.key.iter().zip(keys).map(|(own, sorted)| {
+            if own.is_collatable() && own.tag != crate::value::Tag::Array { sorted } else { *own }
+        });
+        Ok(index.duplicate(layout.namespace.as_str(), &key.collect()))
+    }
+
+    /// Deletes the expired holders in `period` of the keys of `docs`. Says whether there were any.
+    pub async fn evict_for(&mut self, period: &Period, docs: &[Doc<'_>]) -> Attempt<bool> {
+        let (view, mut evicted) = (self.view(), false);
+        for index in view.layout.template.unique() {
+            let wanted = Wanted::new(view, index, docs);
+            let keys: Vec<_> = wanted.within(period).map(|(key, _)| key).collect();
+            for chunk in keys.chunks(CHUNK) {
+                evicted |= self.evict(period, index.holders_of(chunk).as_doc(), collation_of(index)).await?;
+            }
+        }
+        Ok(evicted)
+    }
+
+    /// Deletes the expired holder in `period` of the key in a duplicate-key `error`, if there is one.
+    pub async fn evict_named(&mut self, period: &Period, error: Doc<'_>) -> Attempt<bool> {
+        let index = UniqueIndex::new(doc! { "key": error.get("keyPattern") }.as_doc());
+        let key: Key = error.doc("keyValue").unwrap_or(Doc::EMPTY).values().collect();
+        // A collation key cannot be searched for, so then all that has expired goes.
+        let is_searchable = !key.is_empty() && key.len() == index.fields.len() && !error.has("collation");
+        let filter = if is_searchable { index.holders_of(&[&key]) } else { DocBuf::new() };
+        self.evict(period, filter.as_doc(), collation_of(&index)).await
+    }
+
+    /// Runs outside the client's transaction, which the duplicate key has ended.
+    async fn evict(&mut self, period: &Period, filter: Doc<'_>, collation: DocBuf) -> Attempt<bool> {
+        let Some(expired) = self.view().expired(period) else { return Ok(false) };
+        let find = doc! { "find": &period.name, "filter": both(filter, Some(expired.as_doc())), "projection": doc! { "_id": 1 }, "limit": 1, "collation": &collation };
+        let found = self.call.exchange.run(Role::Aside, find).await.map_err(for_statement)?;
+        let any = found.body().doc("cursor").is_some_and(|cursor| !cursor.array("firstBatch").is_empty());
+        if any {
+            self.delete_expired(period, filter, collation, false).await?;
+        }
+        Ok(any)
+    }
+}
+
+fn collation_of(index: &UniqueIndex) -> DocBuf {
+    index.collation().map_or_else(|| doc! { "locale": "simple" }, Doc::to_buf)
+}

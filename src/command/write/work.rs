@@ -1,0 +1,173 @@
+//! What outlasts the attempts of one command, and the clearing of stalls between them.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bson::oid::ObjectId;
+
+use super::{Stall, Stop};
+use crate::{
+    catalog::{Catalog, Level},
+    command::{Call, Result, transaction, unavailable},
+    route::{Layout, MoveHold, Namespace, Period},
+    value::DocBuf,
+    wire::Code,
+};
+
+/// How long a write waits for a fence or a hold: twice the server's default limit on a transaction.
+const STALL_LIMIT: Duration = Duration::from_secs(120);
+/// How long a fence may stand unexplained before the roller is asked to look at it.
+const FENCE_PATIENCE: Duration = Duration::from_millis(250);
+
+#[derive(Default)]
+pub struct Work {
+    /// What every backend write gets: `let`, `bypassDocumentValidation` and the like.
+    pub options: DocBuf,
+    /// Only the first write and a last one wait for the write concern, and not each in between.
+    pub defers_concern: bool,
+    pub writes: usize,
+    /// A roll did not come in time, so the rest of the command goes to the open period.
+    pub roll_is_blocked: bool,
+    /// The statement has met a duplicate key once, and has been run again since.
+    pub met_duplicate: bool,
+    /// Periods that were written to while the lease did not vouch that they were open.
+    pub doubts: Vec<Period>,
+    pub hold: Option<Hold>,
+    stalled_since: Option<Instant>,
+    authorised: Option<Namespace>,
+}
+
+/// Keeps documents from moving until it is dropped.
+pub struct Hold {
+    catalog: Arc<Catalog>,
+    namespace: Namespace,
+    pub entry: MoveHold,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        let (catalog, namespace, entry) = (self.catalog.clone(), self.namespace.clone(), self.entry);
+        tokio::spawn(async move {
+            let release = |layout: &mut Layout| {
+                layout.move_holds.retain(|hold| *hold != entry);
+                Ok(())
+            };
+            while catalog.change(&namespace, release).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+            catalog.announce().await.ok();
+        });
+    }
+}
+
+impl Work {
+    pub fn new(options: DocBuf) -> Self {
+        Work { options, ..Work::default() }
+    }
+
+    /// Forgets the last statement.
+    pub fn next_statement(&mut self) {
+        (self.met_duplicate, self.stalled_since, self.hold) = (false, None, None);
+    }
+
+    /// How long the statement has been stalled.
+    pub fn stalled_for(&self) -> Duration {
+        self.stalled_since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    /// Clears the way for another attempt, or gives the write error that ends the statement.
+    pub async fn recover(&mut self, call: &mut Call<'_>, stop: Stop) -> Result<Option<DocBuf>> {
+        match stop {
+            Stop::Fault(fault) => Err(fault),
+            Stop::Failed(error) => Ok(Some(error)),
+            Stop::Stall(stall) => Box::pin(self.clear(call, stall)).await.map(|()| None),
+        }
+    }
+
+    async fn clear(&mut self, call: &mut Call<'_>, stall: Stall) -> Result<()> {
+        let (namespace, proxy) = (call.namespace(), call.proxy);
+        let waited = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
+        let patience = call.exchange.time_left()?.unwrap_or(STALL_LIMIT).min(STALL_LIMIT.saturating_sub(waited));
+        if patience.is_zero() {
+            let cause = "the write waited two minutes for maintenance of a rolling collection; see the proxies' logs";
+            return Err(Code::ExceededTimeLimit.refuse(cause).into());
+        }
+        // These cause work under the proxy's own rights.
+        if matches!(stall, Stall::Roll(_) | Stall::Loosen(_) | Stall::AllowMoves | Stall::HoldMoves)
+            && self.authorised.as_ref() != Some(&namespace)
+        {
+            call.authorise_write().await?;
+            self.authorised = Some(namespace.clone());
+        }
+        let catalog = &proxy.catalog;
+        let (version, level) = match stall {
+            Stall::Again => return Ok(()),
+            Stall::Contended | Stall::Blocked { .. }
+                if call.request().in_transaction() && !call.exchange.is_before_transaction() =>
+            {
+                return Err(transaction::conflict("a period that it writes to is closing").into());
+            }
+            Stall::Contended => {
+                tokio::time::sleep((waited / 4).min(Duration::from_millis(50))).await;
+                return Ok(());
+            }
+            Stall::Blocked { version, fenced } => {
+                if let Some(period) = fenced.filter(|_| waited > FENCE_PATIENCE) {
+                    proxy.roller.report_fence(&namespace, &period);
+                }
+                catalog.changed(&namespace, version, (waited + Duration::from_millis(5)).min(FENCE_PATIENCE)).await;
+                return Ok(());
+            }
+            Stall::Roll(slot) => {
+                self.roll_is_blocked = !proxy.roller.reach(&namespace, slot).await;
+                self.stalled_since = None;
+                return Ok(());
+            }
+            Stall::Loosen(name) => {
+                let since = |layout: &Layout| layout.period(&name).map_or(Some(0), |period| period.loose_since);
+                let loosen =
+                    |layout: &mut Layout, version| layout.edit(&name, |period| period.loose_since = Some(version));
+                (switch_on(catalog, &namespace, since, loosen).await?, Level::Seen)
+            }
+            Stall::AllowMoves => {
+                let allow = |layout: &mut Layout, version| layout.moves_since = Some(version);
+                (switch_on(catalog, &namespace, |layout| layout.moves_since, allow).await?, Level::Write)
+            }
+            Stall::HoldMoves => {
+                let entry = MoveHold { id: ObjectId::new(), proxy: catalog.id };
+                self.hold = Some(Hold { catalog: catalog.clone(), namespace: namespace.clone(), entry });
+                let held = catalog.change(&namespace, |layout| {
+                    layout.move_holds.push(entry);
+                    Ok(())
+                });
+                (held.await.map_err(unavailable)?.version, Level::Write)
+            }
+        };
+        if !catalog.settle(&namespace, version, level, patience).await.map_err(unavailable)? {
+            self.hold = None;
+        }
+        Ok(())
+    }
+}
+
+/// The version since which a switch that readers must know of is on. Turns it on if it is not.
+async fn switch_on(
+    catalog: &Catalog,
+    namespace: &Namespace,
+    since: impl Fn(&Layout) -> Option<i64>,
+    set: impl Fn(&mut Layout, i64),
+) -> Result<i64> {
+    if let Some(version) = catalog.layout(namespace).and_then(|layout| since(&layout)) {
+        return Ok(version);
+    }
+    let changed = catalog.change(namespace, |layout| {
+        if since(layout).is_none() {
+            set(layout, layout.version);
+            layout.reshape();
+        }
+        Ok(())
+    });
+    Ok(since(&*changed.await.map_err(unavailable)?).unwrap_or(0))
+}

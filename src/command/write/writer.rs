@@ -1,0 +1,171 @@
+//! One attempt at a write: the checks before and after each backend command.
+
+use super::{
+    Attempt, Stall, Stop,
+    statement::{Outcome, Statement},
+    work::Work,
+};
+use crate::{
+    catalog::Level,
+    command::{Call, Result, call::Scope, transaction},
+    route::{Home, Period, View, is_fence_error},
+    upstream::{Fault, Role},
+    value::{Doc, DocBuf},
+    wire::{Code, Refusal, Reply},
+};
+
+/// A retried upsert must say that it is one.
+const RETRY_WITHOUT_UPSERT: i64 = 40608;
+
+pub struct Writer<'w, 'a> {
+    pub call: &'w mut Call<'a>,
+    pub work: &'w mut Work,
+    pub scope: &'w Scope,
+}
+
+/// The error for a write that a pause of the proxy has left in doubt. No driver retries it.
+pub fn in_doubt() -> Refusal {
+    Code::InternalError.refuse("mongoroll was paused for longer than its lease during this write, which may or may not have taken effect; read the documents to see")
+}
+
+/// The scope for one attempt.
+pub async fn scope(call: &mut Call<'_>) -> Result<Scope> {
+    let scope = call.scope(Level::Write).await?;
+    let (pinned, current) = (&scope.view.layout, &scope.current);
+    if pinned.version != current.version
+        && (pinned.open().name != current.open().name || pinned.template != current.template)
+    {
+        return Err(transaction::conflict("it rolled since the transaction began").into());
+    }
+    Ok(scope)
+}
+
+impl<'w> Writer<'w, '_> {
+    pub fn view(&self) -> &'w View {
+        &self.scope.view
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.call.request().in_transaction()
+    }
+
+    pub fn blocked(&self, fenced: Option<&Period>) -> Stop {
+        Stall::Blocked { version: self.scope.current.version, fenced: fenced.map(|period| period.name.clone()) }.into()
+    }
+
+    /// The period that takes a document, once any roll that it calls for has been made or given up.
+    pub fn settle_on(&self, home: Home<'w>) -> Attempt<&'w Period> {
+        match home {
+            Home::In(period) => return Ok(period),
+            Home::New(slot) if self.in_transaction() => {
+                self.call.proxy.transactions.wish(self.call.request(), self.call.namespace(), slot)
+            }
+            Home::New(slot) if !self.work.roll_is_blocked => return Err(Stall::Roll(slot).into()),
+            Home::New(_) => {}
+        }
+        Ok(self.view().layout.open())
+    }
+
+    /// Stalls unless `period` may be written to now. A write that would pass the fence, or be cut
+    /// in two by it, says so in `must_not_meet_fence`.
+    pub fn admit(&self, period: &Period, must_not_meet_fence: bool) -> Attempt<()> {
+        let layout = &self.scope.current;
+        let now = if layout.version == self.view().layout.version { Some(period) } else { layout.period(&period.name) };
+        let meets_fence = |now: &Period| now.fenced || (layout.fencing && !now.is_closed());
+        match now {
+            Some(now) if !now.held && !(must_not_meet_fence && meets_fence(now)) => Ok(()),
+            _ => Err(self.blocked(None)),
+        }
+    }
+
+    /// Sends a write to `period`. One that `gains` can give it a new key or time.
+    pub async fn write(
+        &mut self,
+        period: &Period,
+        gains: bool,
+        command: DocBuf,
+        sequence: Option<(&str, &[Doc<'_>])>,
+    ) -> Attempt<Reply> {
+        self.admit(period, gains && command.as_doc().flag("bypassDocumentValidation") && !period.is_closed())?;
+        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) {
+            return Err(Stall::Again.into());
+        }
+        let role = if self.work.defers_concern && self.work.writes > 0 { Role::EarlyWrite } else { Role::Write };
+        self.work.writes += 1;
+        let reply = self.call.exchange.send(role, command, sequence).await?;
+        if gains {
+            self.note_gain(period).await?;
+        }
+        Ok(reply)
+    }
+
+    /// Remembers a period that has gained, if the proxy was away while it closed.
+    pub async fn note_gain(&mut self, period: &Period) -> Attempt<()> {
+        if !period.is_closed() && !self.call.proxy.catalog.covers(&self.scope.pin) {
+            let latest = self.call.latest(self.scope).await.map_err(|_| in_doubt())?;
+            if latest.period(&period.name).is_none_or(Period::is_closed) {
+                if self.in_transaction() {
+                    return Err(transaction::conflict("it rolled since the transaction began").into());
+                }
+                self.work.doubts.push(period.clone());
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs `statement` on the live documents of `period` that match `filter`.
+    pub async fn apply(
+        &mut self,
+        statement: &Statement<'_>,
+        period: &Period,
+        filter: Doc<'_>,
+        upsert: bool,
+    ) -> Attempt<Outcome> {
+        let filter = self.view().live(period, filter);
+        let mut outcome = self.send(statement, period, statement.entry(filter.as_doc(), upsert)).await?;
+        if outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT))
+            && statement.upsert
+        {
+            // The server has the first result on record, and writes nothing.
+            outcome = self.send(statement, period, statement.entry(filter.as_doc(), true)).await?;
+        }
+        if outcome.error.as_ref().is_some_and(|error| is_fence_error(error.as_doc())) {
+            return Err(if statement.multi { in_doubt().into() } else { self.blocked(Some(period)) });
+        }
+        // A delete passes the fence, so a period's survivors may have been copied before it came.
+        if statement.is_delete() && outcome.n > 0 && !self.call.proxy.catalog.covers(&self.scope.pin) {
+            let latest = self.call.latest(self.scope).await.map_err(|_| in_doubt())?;
+            if latest.period(&period.name).is_none_or(|now| now.held) {
+                return Err(in_doubt().into());
+            }
+        }
+        Ok(outcome)
+    }
+
+    async fn send(&mut self, statement: &Statement<'_>, period: &Period, entry: DocBuf) -> Attempt<Outcome> {
+        let command = statement.command(
+            &period.name,
+            entry,
+            self.work.options.as_doc(),
+            self.call.request().is_retryable_write(),
+        );
+        let reply = self.write(period, !statement.is_delete(), command, None).await?;
+        Ok(Outcome::read(statement.form, reply)?)
+    }
+}
+
+/// The failure of a read made for a statement is that statement's, as it would be without the read,
+/// unless it concerns the whole command.
+pub fn for_statement(fault: Fault) -> Stop {
+    let is_general = |refusal: &Refusal| {
+        let error = refusal.0.as_doc();
+        refusal.is_retryable()
+            || error.has("errorLabels")
+            || Code::Unauthorized.is_in(error)
+            || Code::MaxTimeMSExpired.is_in(error)
+    };
+    match fault {
+        Fault::Refused(refusal) if !is_general(&refusal) => Stop::Failed(refusal.0),
+        fault => fault.into(),
+    }
+}

@@ -1,0 +1,155 @@
+//! `proxy.toml`, read into validated settings and rules.
+
+mod rules;
+
+use std::{net::SocketAddr, path::Path, time::Duration};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use serde::Deserialize;
+
+pub use self::rules::Rules;
+use crate::route::Span;
+
+/// Not `Debug`: `upstream` may hold a password.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, default)]
+pub struct Config {
+    pub listen: String,
+    pub upstream: String,
+    pub metrics: String,
+    /// The `host:port` under which clients reach the listener.
+    pub advertise: Option<String>,
+    pub present_as: Option<PresentAs>,
+    /// The database that holds the catalog.
+    pub catalog: String,
+    lease: Span,
+    pub threads: usize,
+    #[serde(rename = "collection")]
+    pub rules: Rules,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PresentAs {
+    Router,
+    ReplicaSet,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Config {
+            listen: "127.0.0.1:27018".into(),
+            upstream: String::new(),
+            metrics: "127.0.0.1:9218".into(),
+            advertise: None,
+            present_as: None,
+            catalog: "mongoroll".into(),
+            lease: Span::Seconds(10),
+            threads: 1,
+            rules: Rules::default(),
+        }
+    }
+}
+
+impl Config {
+    /// Reads the file, then lets `MONGOROLL_*` variables override its top-level keys.
+    pub fn load(path: &Path) -> Result<Self> {
+        let read = || Self::parse(&std::fs::read_to_string(path)?, |name| std::env::var(name).ok());
+        read().with_context(|| format!("cannot use {}", path.display()))
+    }
+
+    pub fn parse(text: &str, environment: impl Fn(&str) -> Option<String>) -> Result<Self> {
+        // The parser's own message quotes the line, which may hold the password.
+        let mut config: Config = toml::from_str(text).map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+        })?;
+        for key in ["listen", "upstream", "metrics", "advertise", "present_as", "catalog", "lease", "threads"] {
+            let name = format!("MONGOROLL_{}", key.to_uppercase());
+            if let Some(value) = environment(&name) {
+                config.set(key, value).context(name)?;
+            }
+        }
+        ensure!(
+            !config.upstream.is_empty(),
+            "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string"
+        );
+        ensure!((1000..=300_000).contains(&config.lease.longest()), "`lease` must be from 1s to 5min");
+        ensure!((1..=256).contains(&config.threads), "`threads` must be from 1 to 256");
+        ensure!(
+            !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']),
+            "`catalog` must be the name of a database"
+        );
+        let port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        for (key, address) in [
+            ("listen", Some(&config.listen)),
+            ("metrics", Some(&config.metrics)),
+            ("advertise", config.advertise.as_ref()),
+        ] {
+            ensure!(address.is_none_or(port), "`{key}` must be host:port");
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, key: &str, value: String) -> Result<()> {
+        match key {
+            "listen" => self.listen = value,
+            "upstream" => self.upstream = value,
+            "metrics" => self.metrics = value,
+            "advertise" => self.advertise = Some(value),
+            "present_as" => self.present_as = Some(toml::Value::String(value).try_into()?),
+            "catalog" => self.catalog = value,
+            "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
+            _ => self.threads = value.parse()?,
+        }
+        Ok(())
+    }
+
+    pub fn lease(&self) -> Duration {
+        Duration::from_millis(self.lease.longest().unsigned_abs())
+    }
+
+    /// The address that the proxy gives clients as its own.
+    pub fn own_address(&self, listener: SocketAddr) -> String {
+        self.advertise.as_ref().map_or_else(|| listener.to_string(), |address| address.to_lowercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::route::Namespace;
+
+    const FILE: &str = "upstream = \"mongodb://127.0.0.1\"\n\n[[collection]]\nnamespace = \"app.e*\"\ntime_field = \"ts\"\nretention = \"30d\"\n";
+
+    fn error(text: &str) -> String {
+        format!("{:#}", Config::parse(text, |_| None).err().expect("an error"))
+    }
+
+    #[test]
+    fn file_saved_on_windows_reads_like_a_clean_one() {
+        let rule =
+            |text: &str| Config::parse(text, |_| None).unwrap().rules.find(&Namespace::new("app", "events")).cloned();
+        assert_eq!(rule(&format!("\u{feff}{}", FILE.replace('\n', "\r\n").replace("30d", "30 Days"))), rule(FILE));
+        assert_eq!(rule(FILE).unwrap().period.to_string(), "3d");
+    }
+
+    #[test]
+    fn errors_name_the_line_and_the_cause() {
+        assert!(error(&format!("{FILE}retension = 1\n")).starts_with("line 7: unknown field `retension`"));
+        assert!(error(&FILE.replace("30d", "30m")).starts_with("line 6: \"30m\" is ambiguous"));
+        assert!(error(&format!("{FILE}period = \"1s\"\n")).contains("max_periods"));
+        assert!(error(&format!("{FILE}stamp = true\n")).contains("`stamp` is not supported"));
+    }
+
+    #[test]
+    fn error_does_not_quote_the_password() {
+        assert!(!error("upstream = \"mongodb://u:hunter2@h").contains("hunter2"));
+    }
+
+    #[test]
+    fn environment_overrides_the_file() {
+        let environment = |name: &str| (name == "MONGOROLL_UPSTREAM").then(|| "mongodb://localhost:1".to_owned());
+        assert_eq!(Config::parse(FILE, environment).unwrap().upstream, "mongodb://localhost:1");
+    }
+}

@@ -1,0 +1,274 @@
+//! Reads several periods as one: in turn when unsorted, and interleaved when sorted.
+//!
+//! A period is opened only when its rows could come next, so a limit that the first period meets
+//! costs one command.
+
+use std::{
+    collections::{HashSet, VecDeque},
+    sync::Arc,
+};
+
+use super::{
+    Order, Scan, Selection, fits,
+    source::{Row, Source},
+};
+use crate::{
+    route::{Bound, Layout, Period, View, pipeline::Window},
+    upstream::{Exchange, Fault},
+    value::{ArrayBuf, DocBuf, compare},
+};
+
+/// The bytes of rows that one cursor aims to hold, over all its periods.
+const BUFFER: usize = 8 << 20;
+/// Rows asked of a period before the size of any is known.
+const FIRST_GUESS: usize = 1000;
+/// The most `_id`s remembered to tell a moved document from a new one.
+const REMEMBERED: usize = 200_000;
+
+pub struct Merge {
+    view: View,
+    scan: Scan,
+    order: Option<Order>,
+    /// What is left of it.
+    window: Window,
+    /// The only period's own server does the skipping.
+    delegated_skip: i64,
+    /// Periods not yet opened, by their place in the layout.
+    waiting: VecDeque<usize>,
+    /// Sources with a row or a cursor. Only the last can be out of rows, and its row comes next.
+    active: Vec<Source>,
+    /// Set while a document may be met in two periods.
+    seen: Option<HashSet<Vec<u8>>>,
+    /// Fields that the proxy asked for and the client did not.
+    hidden: Vec<&'static str>,
+    /// No more than one row can match.
+    is_single: bool,
+    row_size: Option<usize>,
+}
+
+impl Merge {
+    /// Unsorted, `periods` are read in the order given.
+    pub fn new(view: &View, periods: &[&Period], scan: Scan, order: Option<Order>, mut window: Window) -> Self {
+        let alone = periods.len() == 1 && matches!(scan.selection, Selection::Filter(_));
+        let mut merge = Merge {
+            view: view.clone(),
+            scan,
+            hidden: order.iter().filter_map(Order::key_projection).map(|_| Order::KEY).collect(),
+            order,
+            delegated_skip: if alone { std::mem::take(&mut window.skip) } else { 0 },
+            window,
+            waiting: periods.iter().map(|period| view.layout.position(period)).collect(),
+            active: Vec::new(),
+            seen: None,
+            is_single: false,
+            row_size: None,
+        };
+        if let Some((_, descending)) = merge.order.as_ref().and_then(Order::leading) {
+            let mut bounded: Vec<_> = merge.waiting.iter().map(|period| (*period, merge.bound(*period))).collect();
+            bounded.sort_by(|(_, a), (_, b)| match (a, b) {
+                (Some(a), Some(b)) if descending => compare(b.as_value(), a.as_value()),
+                (Some(a), Some(b)) => compare(a.as_value(), b.as_value()),
+                _ => a.is_some().cmp(&b.is_some()),
+            });
+            merge.waiting = bounded.into_iter().map(|(period, _)| period).collect();
+        }
+        merge
+    }
+
+    /// Ends at the first row, since no other can match.
+    pub fn single(self) -> Self {
+        Merge { is_single: true, ..self }
+    }
+
+    /// Makes the first batch exact while documents move. Periods are read oldest first, each before
+    /// the next, so a moving document is met at least once; repeats are dropped by `_id`.
+    pub fn despite_moves(mut self, hide_id: bool) -> Self {
+        if self.order.is_some() {
+            self.waiting.make_contiguous().sort_unstable();
+        } else if let (Some(&first), Some(&last)) = (self.waiting.front(), self.waiting.back()) {
+            // Read backwards, the newest period is read again at the end.
+            let periods = &self.view.layout.periods;
+            let open: Vec<_> =
+                self.waiting.iter().copied().filter(|period| first > last && !periods[*period].is_closed()).collect();
+            self.waiting.extend(open);
+        }
+        self.hidden.extend(hide_id.then_some("_id"));
+        Merge { seen: Some(HashSet::new()), ..self }
+    }
+
+    fn bound(&self, period: usize) -> Option<Bound<'_>> {
+        let order = self.order.as_ref().filter(|_| self.seen.is_none())?;
+        let (path, descending) = order.leading()?;
+        self.view
+            .bound(&self.view.layout.periods[period], path, descending)
+            .filter(|bound| order.trusts(bound.as_value()))
+    }
+
+    pub fn is_done(&self) -> bool {
+        self.window.limit == Some(0) || (self.waiting.is_empty() && self.active.is_empty())
+    }
+
+    /// The layout, and the places in it of the periods that are yet to be opened.
+    pub fn unread(&self) -> (Arc<Layout>, Vec<usize>) {
+        (self.view.layout.clone(), self.waiting.iter().copied().collect())
+    }
+
+    /// Whether the next period must be opened before a row can be given.
+    fn must_open(&self) -> bool {
+        let Some(&next) = self.waiting.front() else { return false };
+        match (self.active.last().and_then(|source| source.rows.front()), &self.order) {
+            (None, _) => true,
+            (Some(_), None) => false,
+            (Some(row), Some(order)) => {
+                !self.bound(next).is_some_and(|bound| order.precedes(row.key(), bound.as_value()))
+            }
+        }
+    }
+
+    /// Whether a sorted period must give all that the batch may need before the next is opened.
+    fn is_reading_ahead(&self) -> bool {
+        self.seen.is_some() && self.order.is_some() && !self.waiting.is_empty()
+    }
+
+    fn must_refill(&self) -> bool {
+        self.active.last().is_some_and(|source| source.rows.is_empty())
+    }
+
+    /// How many rows to ask a period for, when `wanted` more are to be given.
+    fn fetch_size(&self, wanted: usize) -> Option<usize> {
+        let needed = wanted.saturating_add(self.window.skip as usize);
+        let sharing = if self.order.is_some() { self.active.len() + self.waiting.len() } else { 1 };
+        let affordable = match self.row_size {
+            _ if self.is_reading_ahead() => usize::MAX,
+            Some(size) => (BUFFER / sharing.max(1) / size.max(1)).max(2),
+            None if sharing > 1 => FIRST_GUESS,
+            None => usize::MAX,
+        };
+        Some(needed.min(affordable).min(i32::MAX as usize))
+    }
+
+    /// Opens and refills sources until the next row is known, or there is none.
+    async fn prepare(&mut self, exchange: &mut Exchange<'_>, wanted: usize) -> Result<(), Fault> {
+        let keyed = self.order.as_ref().is_some_and(|order| order.is_keyed);
+        loop {
+            let size = self.fetch_size(wanted);
+            let source = if self.must_refill()
+                && let Some(mut source) = self.active.pop()
+            {
+                source.refill(exchange, size, keyed).await?;
+                source
+            } else if self.must_open()
+                && let Some(period) = self.waiting.pop_front()
+            {
+                self.open(exchange, period, size).await?
+            } else {
+                return Ok(());
+            };
+            self.row_size = source.row_size.or(self.row_size);
+            self.place(source);
+        }
+    }
+
+    async fn open(&mut self, exchange: &mut Exchange<'_>, period: usize, size: Option<usize>) -> Result<Source, Fault> {
+        // A repeat takes the place of no other row only if each period can fill the window alone.
+        let repeats = self.seen.as_ref().map_or(0, HashSet::len) as i64;
+        let limit = if self.is_single && self.delegated_skip == 0 {
+            Some(1)
+        } else {
+            self.window.end().map(|end| end.saturating_add(repeats))
+        };
+        let command = self.scan.command(
+            &self.view,
+            &self.view.layout.periods[period],
+            Window { skip: self.delegated_skip, limit },
+            size,
+        );
+        Source::open(exchange, period, command, self.order.as_ref().is_some_and(|order| order.is_keyed)).await
+    }
+
+    /// Puts a source where its next row belongs. Of equal rows the older comes first, or last going down.
+    fn place(&mut self, source: Source) {
+        let at = match (&self.order, source.rows.front()) {
+            (_, None) if !source.is_open() => return,
+            (Some(order), Some(row)) => {
+                let descending = order.leading().is_some_and(|(_, descending)| descending);
+                let comes_later = |other: &Source| {
+                    let age =
+                        if descending { source.period.cmp(&other.period) } else { other.period.cmp(&source.period) };
+                    other.rows.front().is_some_and(|next| order.compare(next.key(), row.key()).then(age).is_gt())
+                };
+                if self.active.last().is_none_or(comes_later) {
+                    self.active.len()
+                } else {
+                    self.active.partition_point(comes_later)
+                }
+            }
+            _ => self.active.len(),
+        };
+        self.active.insert(at, source);
+    }
+
+    /// Takes the next row, which [`Merge::prepare`] has found. None if it is a repeat or is skipped.
+    fn take(&mut self) -> Option<(usize, Row)> {
+        let mut source = self.active.pop()?;
+        let (period, row) = (source.period, source.rows.pop_front());
+        self.place(source);
+        let row = row?;
+        if self.is_single {
+            self.waiting.clear();
+        }
+        if let (Some(seen), Some(id)) = (&mut self.seen, row.doc().get("_id")) {
+            let id = [&[id.tag as u8], id.bytes].concat();
+            if if seen.len() < REMEMBERED { !seen.insert(id) } else { seen.contains(&id) } {
+                return None;
+            }
+        }
+        if self.window.skip > 0 {
+            self.window.skip -= 1;
+            return None;
+        }
+        self.window.limit = self.window.limit.map(|limit| limit - 1);
+        Some((period, row))
+    }
+
+    pub(super) async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
+        let mut batch = ArrayBuf::default();
+        // Even a request for no rows goes to the database, which alone can authorise it.
+        if self.active.is_empty()
+            && (count == 0 || self.window.limit == Some(0))
+            && let Some(period) = self.waiting.pop_front()
+        {
+            let source = self.open(exchange, period, Some(0)).await?;
+            self.place(source);
+        }
+        while batch.len() < count && !self.is_done() {
+            if self.must_refill() || self.must_open() {
+                self.prepare(exchange, count - batch.len()).await?;
+                batch.reserve(self.active.last().map_or(0, |source| source.rows.len() * source.row_size.unwrap_or(0)));
+            }
+            let next = self.active.last().and_then(|source| source.rows.front());
+            if next.is_some_and(|row| !fits(&batch, row.doc().bytes().len())) {
+                break;
+            }
+            match self.take() {
+                Some((_, row)) if self.hidden.is_empty() => batch.push(row.doc()),
+                Some((_, row)) => batch.push(row.doc().without(&self.hidden)),
+                None => {}
+            }
+        }
+        Ok(batch)
+    }
+
+    /// The first row and the period it is in.
+    pub async fn first(mut self, exchange: &mut Exchange<'_>) -> Result<Option<(usize, DocBuf)>, Fault> {
+        self.prepare(exchange, 1).await?;
+        Ok(self.take().map(|(period, row)| (period, row.doc().without(&self.hidden))))
+    }
+
+    pub(super) async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        for source in &mut self.active {
+            source.kill(exchange).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,91 @@
+//! The order in which sorted rows of several periods are merged.
+
+use std::cmp::Ordering;
+
+use crate::value::{Doc, DocBuf, Value, compare};
+
+pub struct Order {
+    /// The sort as the client gave it.
+    sort: DocBuf,
+    /// The keys are the server's, in [`Order::KEY`] of each row, and not the row's own fields.
+    pub(super) is_keyed: bool,
+    /// Strings sort by a collation, so a zone's bounds on them do not hold.
+    collated: bool,
+    /// The sort is on the documents' stored fields, which zones describe.
+    is_on_stored_fields: bool,
+}
+
+/// A sort by metadata, such as a text score, goes down.
+fn is_descending(direction: Value) -> bool {
+    direction.as_f64().is_none_or(|direction| direction < 0.0)
+}
+
+impl Order {
+    /// The field in which a row carries `{$meta: "sortKey"}`.
+    pub const KEY: &str = "__mongoroll_key";
+
+    /// The server is asked for its keys unless they are top-level fields of rows that come whole.
+    pub fn new(sort: Doc, collated: bool, rows_are_whole: bool) -> Self {
+        let is_plain = |(path, direction): (&[u8], Value)| !path.contains(&b'.') && direction.as_f64().is_some();
+        Order {
+            sort: sort.to_buf(),
+            is_keyed: collated || !rows_are_whole || !sort.iter().all(is_plain),
+            collated,
+            is_on_stored_fields: true,
+        }
+    }
+
+    /// Nearest first, as `$near` gives its matches.
+    pub fn by_distance() -> Self {
+        Order { sort: crate::doc! { (Self::KEY): 1 }, is_keyed: false, collated: false, is_on_stored_fields: false }
+    }
+
+    /// For a sort on fields that earlier stages may have computed.
+    pub fn unbounded(self) -> Self {
+        Order { is_on_stored_fields: false, ..self }
+    }
+
+    /// The metadata that each row must carry in [`Order::KEY`], if any.
+    pub fn key_projection(&self) -> Option<&'static str> {
+        if self.is_keyed { Some("sortKey") } else { self.sort.as_doc().has(Self::KEY).then_some("geoNearDistance") }
+    }
+
+    /// The first field and whether it descends, if it is a field of the documents.
+    pub(super) fn leading(&self) -> Option<(&[u8], bool)> {
+        let (path, direction) = self.sort.as_doc().first()?;
+        direction.as_f64().map(|_| (path, is_descending(direction)))
+    }
+
+    /// `key` is a row's [`Order::KEY`] if the order is keyed, and else the row.
+    fn part<'a>(&self, key: Doc<'a>, at: usize, path: &[u8], descending: bool) -> Value<'a> {
+        if self.is_keyed {
+            return key.values().nth(at).unwrap_or(Value::NULL);
+        }
+        let value = key.get(path).unwrap_or(Value::NULL);
+        let Some(array) = value.as_array() else { return value };
+        let by_value = |a: &Value, b: &Value| compare(*a, *b);
+        let end = if descending { array.values().max_by(by_value) } else { array.values().min_by(by_value) };
+        end.unwrap_or(Value::UNDEFINED)
+    }
+
+    pub(super) fn compare(&self, a: Doc, b: Doc) -> Ordering {
+        let mut fields = self.sort.as_doc().iter().enumerate().map(|(at, (path, direction))| {
+            let descending = is_descending(direction);
+            let order = compare(self.part(a, at, path, descending), self.part(b, at, path, descending));
+            if descending { order.reverse() } else { order }
+        });
+        fields.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+    }
+
+    pub(super) fn trusts(&self, bound: Value) -> bool {
+        self.is_on_stored_fields && !(self.collated && bound.is_collatable())
+    }
+
+    /// Whether the row with `key` comes before every row of a period that starts at `bound`.
+    pub(super) fn precedes(&self, key: Doc, bound: Value) -> bool {
+        self.leading().is_some_and(|(path, descending)| {
+            compare(self.part(key, 0, path, descending), bound)
+                == if descending { Ordering::Greater } else { Ordering::Less }
+        })
+    }
+}

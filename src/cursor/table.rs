@@ -1,0 +1,97 @@
+//! The open cursors of the whole process.
+
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use dashmap::DashMap;
+
+use super::Rows;
+use crate::{catalog::Pin, route::Namespace, value::ValueBuf};
+
+/// The server's idle limits: that of a cursor, and that of a session, which its cursors share.
+const IDLE: Duration = Duration::from_secs(10 * 60);
+const IDLE_IN_SESSION: Duration = Duration::from_secs(30 * 60);
+
+/// A cursor between two batches.
+pub struct Parked {
+    /// What the client knows it by.
+    pub namespace: Namespace,
+    pub rows: Rows,
+    /// Keeps its periods from being dropped.
+    pub pin: Option<Pin>,
+    pub session: Option<ValueBuf>,
+    pub transaction: Option<i64>,
+    pub read_concern: Option<ValueBuf>,
+    /// What is left of the `maxTimeMS` of the command that opened it.
+    pub budget: Option<Duration>,
+    pub never_times_out: bool,
+}
+
+struct Entry {
+    user: Bytes,
+    /// None while a `getMore` has it.
+    parked: Option<Parked>,
+    used: Instant,
+}
+
+pub enum Lookup {
+    Found(Parked),
+    InUse,
+    /// It is another user's.
+    Foreign,
+    Unknown,
+}
+
+#[derive(Default)]
+pub struct Cursors(DashMap<i64, Entry>);
+
+impl Cursors {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn has(&self, id: i64) -> bool {
+        self.0.contains_key(&id)
+    }
+
+    pub fn add(&self, user: Bytes, parked: Parked) -> i64 {
+        let id = rand::random_range(1..i64::MAX);
+        self.0.insert(id, Entry { user, parked: Some(parked), used: Instant::now() });
+        id
+    }
+
+    /// Lends a cursor out until [`Cursors::put_back`] or [`Cursors::remove`].
+    pub fn take(&self, id: i64, user: &Bytes) -> Lookup {
+        match self.0.get_mut(&id) {
+            None => Lookup::Unknown,
+            Some(entry) if entry.user != user => Lookup::Foreign,
+            Some(mut entry) => {
+                entry.used = Instant::now();
+                entry.parked.take().map_or(Lookup::InUse, Lookup::Found)
+            }
+        }
+    }
+
+    /// Gives the cursor back to the caller if it was killed meanwhile.
+    pub fn put_back(&self, id: i64, parked: Parked) -> Option<Parked> {
+        let Some(mut entry) = self.0.get_mut(&id) else { return Some(parked) };
+        (entry.parked, entry.used) = (Some(parked), Instant::now());
+        None
+    }
+
+    pub fn remove(&self, id: i64) {
+        self.0.remove(&id);
+    }
+
+    /// Forgets the cursors that `ended` picks. The server ends their backend cursors by itself.
+    pub fn forget(&self, ended: impl Fn(&Bytes, &Parked) -> bool) {
+        self.0.retain(|_, entry| !entry.parked.as_ref().is_some_and(|parked| ended(&entry.user, parked)));
+    }
+
+    pub fn expire(&self) {
+        self.0.retain(|_, entry| match &entry.parked {
+            Some(Parked { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,
+            _ => entry.used.elapsed() < IDLE_IN_SESSION,
+        });
+    }
+}

@@ -1,0 +1,251 @@
+//! Keeping every period like the base, whose options and indexes are the truth.
+
+use anyhow::Result;
+
+use super::{
+    Job,
+    collections::{create_indexes, failed_with},
+};
+use crate::{
+    array, doc,
+    route::{Alteration, Layout, Leftover, PARKED, Period, Placement, Template, UniqueIndex, View},
+    upstream::refusal_of,
+    value::{Doc, DocBuf, compare, path},
+    wire::{Code, Refusal},
+};
+
+/// The options of an index that `collMod` changes without a rebuild.
+const MODIFIABLE: [&str; 2] = ["hidden", "expireAfterSeconds"];
+/// The options of a collection, besides validation, that `collMod` changes.
+const IMAGES: &str = "changeStreamPreAndPostImages";
+
+/// Whether two documents have the same fields, in any order.
+fn same_fields(a: Doc, b: Doc) -> bool {
+    a.iter().count() == b.iter().count()
+        && a.iter().all(|(name, value)| b.get(name).is_some_and(|other| compare(value, other).is_eq()))
+}
+
+impl Job<'_> {
+    /// The base's template, with neither fence nor parking. `declared` are indexes as a client has
+    /// just asked for them.
+    pub(super) async fn read_template(&self, declared: &[DocBuf]) -> Result<Template> {
+        let (layout, base) = (self.layout()?, self.namespace.collection());
+        let found = match self.db()?.template(base).await? {
+            Some(found) => found,
+            None if layout.is_base_only() => return Ok(Template::default()),
+            None => return Ok(layout.template.clone()),
+        };
+        let unparked = |index: Doc| {
+            let mut known = declared.iter().map(DocBuf::as_doc).chain(layout.template.indexes());
+            let original =
+                known.find(|other| other.get("key") == index.get("key") && layout.rule.ttl_of(*other).is_some());
+            match original.filter(|_| layout.rule.ttl_of(index) == Some(PARKED.into())) {
+                Some(original) => index.set("expireAfterSeconds", original.get("expireAfterSeconds")),
+                None => index.to_buf(),
+            }
+        };
+        Ok(Template::new(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect()))
+    }
+
+    /// Readies the base for a client's command that will change or drop it.
+    pub async fn begin_alteration(&self, dropping: bool) -> Result<()> {
+        let (layout, base) = (self.layout()?, self.namespace.collection());
+        if !layout.is_base_only() {
+            self.ensure_base(&layout).await?;
+        }
+        while layout.leftovers.iter().any(|left| left.name == base) && !self.lower_fence(base).await? {}
+        self.change(|layout| if dropping { layout.altering = Some(Alteration::Drop) } else { layout.alter() })
+            .await
+            .map(drop)
+    }
+
+    pub(super) async fn ensure_base(&self, layout: &Layout) -> Result<()> {
+        let base = self.namespace.collection();
+        if self.db()?.describe(base).await?.is_none() {
+            let indexes = layout.template.secondary().map(|index| layout.rule.base_index(index));
+            self.db()?.create(base, layout.template.options.as_doc(), indexes).await?;
+        }
+        Ok(())
+    }
+
+    /// Finishes an alteration. If a period cannot take a new index, all lose it again, and this gives
+    /// the server's reason.
+    pub async fn conform(&self, declared: &[DocBuf]) -> Result<Option<Refusal>> {
+        let (layout, base) = (self.layout()?, self.namespace.collection());
+        if layout.altering == Some(Alteration::Drop) && self.db()?.describe(base).await?.is_none() {
+            self.drop_periods().await?;
+        }
+        let failure = match (self.follow_base(declared).await, &layout.altering) {
+            (Ok(()), _) => None,
+            (Err(error), Some(Alteration::Change { keep })) if refusal_of(&error).is_some() => {
+                for index in self.db()?.indexes(base).await? {
+                    if let Some(name) = index
+                        .as_doc()
+                        .str("name")
+                        .filter(|name| *name != "_id_" && !keep.iter().any(|kept| kept == name))
+                    {
+                        self.db()?.run(doc! { "dropIndexes": base, "index": name }).await?;
+                    }
+                }
+                self.follow_base(declared).await?;
+                Some(error.downcast()?)
+            }
+            (Err(error), _) => return Err(error),
+        };
+        self.change(|layout| layout.altering = None).await?;
+        Ok(failure)
+    }
+
+    async fn drop_periods(&self) -> Result<()> {
+        let base = self.namespace.collection();
+        let layout = self.change(|layout| {
+            let since = layout.version;
+            let periods = std::mem::replace(&mut layout.periods, vec![Period::base(&layout.namespace)]);
+            layout.leftovers.extend(periods.into_iter().map(|period| Leftover {
+                name: period.name,
+                uuid: period.uuid,
+                since,
+                deadline: 0,
+            }));
+            layout.leftovers.retain(|left| left.name != base);
+            layout.leftovers.iter_mut().for_each(|left| left.deadline = 0);
+            layout.rule = layout.next_rule.take().unwrap_or_else(|| layout.rule.clone());
+            (layout.template, layout.moves_since) = (Template::default(), None);
+            layout.reshape();
+        });
+        let layout = layout.await?;
+        self.settle().await?;
+        for left in &layout.leftovers {
+            // One that a transaction holds is hidden, and goes later.
+            self.discard(left).await?;
+        }
+        Ok(())
+    }
+
+    async fn follow_base(&self, declared: &[DocBuf]) -> Result<()> {
+        let template = self.read_template(declared).await?;
+        let layout = self.change(|layout| {
+            let keys = |template: &Template| {
+                template
+                    .unique()
+                    .iter()
+                    .map(|index| index.paths().map(str::to_owned).collect())
+                    .collect::<Vec<Vec<_>>>()
+            };
+            if keys(&layout.template) != keys(&template) {
+                layout.forget_zones(Period::is_closed);
+            }
+            layout.template = template.clone();
+        });
+        let layout = layout.await?;
+        // From here on every writer probes for a new unique key, so no duplicate slips past the check.
+        self.settle().await?;
+        if !layout.template.can_roll() {
+            return Ok(());
+        }
+        self.conform_indexes(
+            self.namespace.collection(),
+            layout.template.secondary().map(|index| layout.rule.base_index(index)).collect(),
+        )
+        .await?;
+        for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
+            self.conform_options(&layout, &period.name).await?;
+            self.conform_indexes(
+                &period.name,
+                layout.template.secondary().map(|index| layout.rule.period_index(index)).collect(),
+            )
+            .await?;
+        }
+        if let Some(Alteration::Change { keep }) =
+            layout.altering.as_ref().filter(|_| layout.rule.placement == Placement::Current && layout.periods.len() > 1)
+        {
+            for index in layout.template.unique()[1..]
+                .iter()
+                .filter(|index| !keep.iter().any(|kept| index.spec().str("name") == Some(kept)))
+            {
+                self.check_across_periods(index).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn conform_options(&self, layout: &Layout, name: &str) -> Result<()> {
+        let Some(found) = self.db()?.describe(name).await? else { return Ok(()) };
+        let wanted = |template: &Template| template.validation().with(IMAGES, template.options.as_doc().get(IMAGES));
+        let (found, mut options) = (wanted(&Template::new(found.options, Vec::new())), wanted(&layout.template));
+        if found != options {
+            if found.as_doc().has(IMAGES) && !options.as_doc().has(IMAGES) {
+                options.push(IMAGES, doc! { "enabled": false });
+            }
+            self.db()?.run(doc! { "collMod": name }.and(options.as_doc())).await?;
+        }
+        Ok(())
+    }
+
+    async fn conform_indexes(&self, name: &str, mut missing: Vec<DocBuf>) -> Result<()> {
+        let found = Template::new(DocBuf::new(), self.db()?.indexes(name).await?);
+        for index in found.secondary() {
+            let is_twin = |wanted: &DocBuf| {
+                let keeps_ttl = wanted.as_doc().has("expireAfterSeconds") || !index.has("expireAfterSeconds");
+                keeps_ttl
+                    && same_fields(wanted.as_doc().without(&MODIFIABLE).as_doc(), index.without(&MODIFIABLE).as_doc())
+            };
+            let Some(wanted) = missing.iter().position(is_twin).map(|at| missing.remove(at)) else {
+                self.db()?.run(doc! { "dropIndexes": name, "index": index.get("name") }).await?;
+                continue;
+            };
+            let (hidden, ttl) = (wanted.as_doc().flag("hidden"), wanted.as_doc().int("expireAfterSeconds"));
+            if (hidden, ttl) != (index.flag("hidden"), index.int("expireAfterSeconds")) {
+                let change = doc! { "name": index.get("name"), "hidden": hidden, "expireAfterSeconds": ttl };
+                self.db()?.run(doc! { "collMod": name, "index": change }).await?;
+            }
+        }
+        let Some(build) = create_indexes(name, self.layout()?.template.options.as_doc(), missing.into_iter()) else {
+            return Ok(());
+        };
+        match self.db()?.run(build.clone()).await {
+            Err(error) if failed_with(&error, Code::DuplicateKey) && self.purge(name).await? => {
+                self.db()?.run(build).await.map(drop)
+            }
+            outcome => outcome.map(drop),
+        }
+    }
+
+    /// Deletes all that has expired in one collection, since no unique key may see it. Says whether
+    /// there was any.
+    pub async fn purge(&self, name: &str) -> Result<bool> {
+        let (layout, now) = (self.layout()?, self.catalog.upstream.now());
+        let edge = layout.period(name).map_or(layout.rule.retention.edge(now), |period| layout.edge(period, now));
+        match edge.and_then(|edge| layout.rule.expired_at(edge)) {
+            Some(expired) => Ok(self.db()?.delete(name, expired.as_doc()).await? > 0),
+            None => Ok(false),
+        }
+    }
+
+    /// Gathers the keys of all periods under one index, so that the server itself finds a duplicate.
+    async fn check_across_periods(&self, index: &UniqueIndex) -> Result<()> {
+        let scratch = self.reserve(&format!("{}_pkeys", self.namespace.collection())).await?;
+        let view = View::new(self.layout()?, self.catalog.upstream.now());
+        let options = view.layout.template.options.as_doc().only(&["collation"]);
+        self.db()?
+            .create(&scratch, options.as_doc(), [index.spec().without(&["expireAfterSeconds"])].into_iter())
+            .await?;
+        let fields: DocBuf = index
+            .paths()
+            .map(path::root)
+            .collect::<std::collections::BTreeSet<_>>()
+            .into_iter()
+            .map(|root| (root, 1))
+            .collect();
+        for period in &view.layout.periods {
+            let pipeline = array![
+                doc! { "$match": view.live(period, Doc::EMPTY) },
+                doc! { "$project": &fields },
+                // A document that moved meanwhile is met twice.
+                doc! { "$merge": doc! { "into": &scratch, "whenMatched": "replace" } },
+            ];
+            self.db()?.run(doc! { "aggregate": &period.name, "pipeline": pipeline, "cursor": doc! {} }).await?;
+        }
+        Ok(())
+    }
+}

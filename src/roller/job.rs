@@ -1,0 +1,102 @@
+//! A job: one proxy's sole right to roll, retire or alter one collection.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use tokio::sync::OwnedMutexGuard;
+
+use super::{collections::Collections, plan::Step};
+use crate::{
+    catalog::{Catalog, Level},
+    route::{Layout, Namespace},
+};
+
+/// The right lasts as long as the lease. A job that is dropped half done is finished by whichever
+/// proxy next looks at the layout.
+pub struct Job<'a> {
+    pub(super) catalog: &'a Catalog,
+    pub(super) namespace: Namespace,
+    term: u64,
+    _turn: OwnedMutexGuard<()>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("another proxy has taken over")]
+struct Taken;
+
+impl<'a> Job<'a> {
+    /// None if a live proxy has the collection.
+    pub(super) async fn take(
+        catalog: &'a Catalog,
+        namespace: &Namespace,
+        turn: OwnedMutexGuard<()>,
+    ) -> Result<Option<Self>> {
+        let term = catalog.term().context("this proxy has no lease on the catalog")?;
+        let owner = catalog.layout(namespace).and_then(|layout| layout.owner);
+        if let Some(owner) = owner.filter(|owner| *owner != catalog.id)
+            && catalog.live_proxies().await?.contains(&owner)
+        {
+            return catalog.refresh().await.map(|()| None);
+        }
+        let claim = catalog.change(namespace, |layout| {
+            ensure!(layout.owner.is_none() || layout.owner == owner, Taken);
+            layout.owner = Some(catalog.id);
+            Ok(())
+        });
+        match claim.await {
+            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), term, _turn: turn })),
+            Err(error) if error.is::<Taken>() => Ok(None),
+            Err(error) => Err(error),
+        }
+    }
+
+    pub async fn release(self) -> Result<()> {
+        self.change(|layout| layout.owner = None).await?;
+        self.catalog.announce().await.map(drop)
+    }
+
+    pub fn layout(&self) -> Result<Arc<Layout>> {
+        self.catalog.layout(&self.namespace).filter(|layout| layout.owner == Some(self.catalog.id)).ok_or(Taken.into())
+    }
+
+    /// The database, for one command that only the owner may give.
+    pub(super) fn db(&self) -> Result<Collections<'_>> {
+        ensure!(self.catalog.term() == Some(self.term), "this proxy's lease lapsed during a job");
+        Ok(Collections::new(&self.catalog.upstream, self.namespace.db()))
+    }
+
+    pub async fn change(&self, mut edit: impl FnMut(&mut Layout)) -> Result<Arc<Layout>> {
+        let edit = |layout: &mut Layout| {
+            ensure!(layout.owner == Some(self.catalog.id), Taken);
+            edit(layout);
+            Ok(())
+        };
+        self.catalog.change(&self.namespace, edit).await
+    }
+
+    /// Waits up to `limit` until every write in flight knows `version`.
+    pub(super) async fn settle_within(&self, version: i64, limit: Duration) -> Result<bool> {
+        self.catalog.settle(&self.namespace, version, Level::Write, limit).await
+    }
+
+    /// Waits until every write in flight knows the layout as it is now.
+    pub(super) async fn settle(&self) -> Result<()> {
+        self.settle_within(self.layout()?.version, Duration::MAX).await.map(drop)
+    }
+
+    /// Says whether the step got through; if not, something is in its way for now.
+    pub(super) async fn perform(&self, step: &Step) -> Result<bool> {
+        tracing::debug!(namespace = %self.namespace, ?step);
+        match step {
+            Step::Conform => self.conform(&[]).await.map(|_| true),
+            Step::Lift(name) => self.lift(name).await,
+            Step::Heal(name) => self.heal(name).await,
+            Step::Measure(name) => self.measure(name).await.map(|()| true),
+            Step::Prepare(slot) => self.prepare(*slot).await.map(|()| true),
+            Step::Switch => self.switch().await,
+            Step::Drop(leftover) => self.discard(leftover).await,
+            Step::Review(name) => self.review(name).await,
+            Step::Release => Ok(true),
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! Maintenance under the proxy's own rights: roll, measure, carry, drop, and keep periods alike.
+//!
+//! There is no leader. [`plan`] reads from a layout what is due, any proxy may take the collection
+//! as a [`Job`] and do it, and every step can be finished by another proxy.
+
+mod collections;
+mod conform;
+mod job;
+mod measure;
+mod plan;
+mod proposal;
+mod retire;
+mod roll;
+mod sessions;
+
+use std::{
+    collections::{BTreeSet, HashMap},
+    mem::{Discriminant, discriminant},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use dashmap::DashMap;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use self::{
+    collections::Collections,
+    plan::{Step, Wishes},
+};
+pub use self::{
+    job::Job,
+    proposal::{Action, Proposal},
+};
+use crate::{
+    catalog::{Catalog, Level},
+    config::Rules,
+    route::{Layout, Namespace, Period, Placement, Rule, Slot, State},
+};
+
+const TICK: Duration = Duration::from_millis(250);
+/// How long a write waits for a roll that is slow but not known to be blocked.
+const ROLL_PATIENCE: Duration = Duration::from_secs(5);
+/// How many collections one proxy tends at a time.
+const CONCURRENT_JOBS: usize = 8;
+
+pub struct Roller {
+    pub catalog: Arc<Catalog>,
+    pub rules: Rules,
+    desks: DashMap<Namespace, Arc<Desk>>,
+    jobs: Semaphore,
+    /// Collections that match a rule but could not start by themselves, and when that was found.
+    declined: DashMap<Namespace, Instant>,
+    /// Configured rules that wait for `apply`.
+    waiting: DashMap<Namespace, Rule>,
+}
+
+/// This proxy's own state for one collection.
+#[derive(Default)]
+struct Desk {
+    /// Held for as long as a job runs.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    state: Mutex<DeskState>,
+}
+
+#[derive(Default)]
+struct DeskState {
+    wishes: Wishes,
+    /// A task is working through the steps.
+    tending: bool,
+    /// A roll is wanted and blocked, so writes do not wait for it.
+    stalled: bool,
+    /// Kinds of step that did not get through: until when they rest, and for how long they last did.
+    resting: HashMap<Discriminant<Step>, (Instant, Duration)>,
+}
+
+impl DeskState {
+    fn next_step(&mut self, layout: &Layout, now: i64) -> Option<Step> {
+        self.wishes.slots.retain(|slot| !plan::has_reached(layout, *slot));
+        self.stalled &= !self.wishes.slots.is_empty();
+        let is_ready =
+            |step: &Step| self.resting.get(&discriminant(step)).is_none_or(|(until, _)| *until <= Instant::now());
+        plan::due(layout, &self.wishes, now).into_iter().find(is_ready)
+    }
+
+    fn rest(&mut self, step: &Step) {
+        let (until, length) = self.resting.entry(discriminant(step)).or_insert((Instant::now(), TICK / 2));
+        *length = (*length * 2).min(Duration::from_secs(4));
+        *until = Instant::now() + *length;
+        self.stalled |= step.delays_roll();
+    }
+}
+
+impl Roller {
+    pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Arc<Self> {
+        Arc::new(Roller {
+            catalog,
+            rules,
+            desks: DashMap::new(),
+            jobs: Semaphore::new(CONCURRENT_JOBS),
+            declined: DashMap::new(),
+            waiting: DashMap::new(),
+        })
+    }
+
+    fn desk(&self, namespace: &Namespace) -> Arc<Desk> {
+        self.desks.entry(namespace.clone()).or_default().clone()
+    }
+
+    /// Tends every collection, for as long as it is polled.
+    pub async fn run(self: Arc<Self>) {
+        let tend = async {
+            loop {
+                for layout in self.catalog.snapshot().layouts() {
+                    self.tend(&layout.namespace);
+                }
+                tokio::time::sleep(TICK).await;
+            }
+        };
+        tokio::join!(tend, sessions::bury_dead_proxies(&self.catalog));
+    }
+
+    /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.
+    pub async fn quiesce(&self) {
+        tokio::time::timeout(ROLL_PATIENCE, self.jobs.acquire_many(CONCURRENT_JOBS as u32)).await.ok();
+        self.jobs.close();
+    }
+
+    /// Starts a task on `namespace` if something is due and none is running.
+    fn tend(self: &Arc<Self>, namespace: &Namespace) {
+        let desk = self.desk(namespace);
+        if self.catalog.term().is_none()
+            || self.next_step(&desk, namespace).is_none()
+            || std::mem::replace(&mut desk.state.lock().tending, true)
+        {
+            return;
+        }
+        let (roller, namespace) = (self.clone(), namespace.clone());
+        tokio::spawn(async move {
+            if let Err(error) = roller.work(&desk, &namespace).await {
+                metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
+                tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
+            }
+            desk.state.lock().tending = false;
+        });
+    }
+
+    fn next_step(&self, desk: &Desk, namespace: &Namespace) -> Option<Step> {
+        let layout = self.catalog.layout(namespace)?;
+        desk.state.lock().next_step(&layout, self.catalog.upstream.now())
+    }
+
+    async fn work(&self, desk: &Desk, namespace: &Namespace) -> Result<()> {
+        let Ok(_permit) = self.jobs.acquire().await else { return Ok(()) };
+        let Some(first) = self.next_step(desk, namespace) else { return Ok(()) };
+        // A cursor can hold a drop back for minutes, which is no reason to keep taking the collection.
+        if let Step::Drop(left) = &first
+            && left.deadline > self.catalog.upstream.now()
+            && self.catalog.is_awaited(namespace, left.since, Level::Read, 0).await?
+        {
+            desk.state.lock().rest(&first);
+            return Ok(());
+        }
+        let Some(job) = Job::take(&self.catalog, namespace, desk.turn.clone().lock_owned().await).await? else {
+            return Ok(());
+        };
+        let mut outcome = Ok(());
+        while outcome.is_ok()
+            && let Some(step) = self.next_step(desk, namespace).filter(|step| *step != Step::Release)
+        {
+            let done = job.perform(&step).await;
+            let mut state = desk.state.lock();
+            match &done {
+                Ok(true) => drop(state.resting.remove(&discriminant(&step))),
+                _ => state.rest(&step),
+            }
+            if let (Step::Heal(name), Ok(true)) = (&step, &done) {
+                state.wishes.fenced.remove(name);
+            }
+            outcome = done.map(drop);
+        }
+        outcome.and(job.release().await)
+    }
+
+    /// Asks for the period of `slot`, and waits for it unless the roll is blocked. Says whether it came.
+    pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot) -> bool {
+        let (desk, started) = (self.desk(namespace), Instant::now());
+        desk.state.lock().wishes.slots.insert(slot);
+        while let Some(layout) = self.catalog.layout(namespace) {
+            if plan::has_reached(&layout, slot) {
+                return true;
+            }
+            self.tend(namespace);
+            // Others read periods placed by time by name, so those are worth a dead proxy's lease.
+            let blocked = match layout.rule.placement {
+                Placement::Current => {
+                    desk.state.lock().stalled || layout.altering.is_some() || started.elapsed() > ROLL_PATIENCE
+                }
+                Placement::Time => started.elapsed() > ROLL_PATIENCE + self.catalog.lease_length(),
+            };
+            if blocked || self.catalog.term().is_none() || !layout.has_room() && layout.next().is_none() {
+                break;
+            }
+            self.catalog.changed(namespace, layout.version, Duration::from_millis(50)).await;
+        }
+        desk.state.lock().stalled = true;
+        false
+    }
+
+    /// Reports a fence that the catalog does not account for, as a restored dump can have.
+    pub fn report_fence(self: &Arc<Self>, namespace: &Namespace, period: &str) {
+        self.desk(namespace).state.lock().wishes.fenced.insert(period.to_owned());
+        self.tend(namespace);
+    }
+
+    /// Forgets what is known of a period that was written to after it had closed. If it had even been
+    /// dropped, and the write made it anew, it is listed again. Gives the version that says so.
+    pub async fn distrust(&self, namespace: &Namespace, period: &Period) -> Result<i64> {
+        let found = Collections::new(&self.catalog.upstream, namespace.db()).describe(&period.name).await?;
+        let now = self.catalog.upstream.now();
+        let changed = self.catalog.change(namespace, |layout| {
+            let is_listed = layout.period(&period.name).is_some() || layout.is_base(period);
+            if let Some(found) = found.as_ref().filter(|found| !is_listed && found.uuid != period.uuid) {
+                layout.leftovers.retain(|left| left.name != period.name);
+                layout.periods.insert(
+                    0,
+                    Period {
+                        closed_at: Some(now),
+                        ..Period::new(period.name.clone(), found.uuid, period.slot, State::Closed)
+                    },
+                );
+                layout.alter();
+            }
+            layout.forget_zones(|other| other.name == period.name);
+            Ok(())
+        });
+        Ok(changed.await?.version)
+    }
+
+    /// Takes `namespace` for a change by a client or an operator, with nothing left half done.
+    /// Waits for as long as another job runs.
+    pub async fn take(&self, namespace: &Namespace) -> Result<Job<'_>> {
+        loop {
+            let turn = self.desk(namespace).turn.clone().lock_owned().await;
+            if let Some(job) = Job::take(&self.catalog, namespace, turn).await? {
+                while let Some(step) = plan::unfinished(&*job.layout()?) {
+                    if !job.perform(&step).await? {
+                        tokio::time::sleep(TICK).await;
+                    }
+                }
+                return Ok(job);
+            }
+            self.catalog.changed(namespace, self.catalog.snapshot().version(namespace), TICK).await;
+        }
+    }
+
+    /// Does all that is due on `namespace` now, for a subcommand that will not stay.
+    async fn finish(&self, namespace: &Namespace, slots: BTreeSet<Slot>) -> Result<()> {
+        let desk = self.desk(namespace);
+        desk.state.lock().wishes.slots.extend(slots);
+        loop {
+            self.work(&desk, namespace).await?;
+            let is_done = |layout: Arc<Layout>| plan::unfinished(&layout).is_none() && layout.next_rule.is_none();
+            if self.catalog.layout(namespace).is_none_or(is_done) && desk.state.lock().wishes.slots.is_empty() {
+                return Ok(());
+            }
+            tokio::time::sleep(TICK).await;
+        }
+    }
+}

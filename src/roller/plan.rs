@@ -1,0 +1,123 @@
+//! What maintenance a layout is due. Pure.
+
+use std::collections::BTreeSet;
+
+use crate::{
+    route::{Layout, Leftover, Period, Placement, Slot, State},
+    value::Millis,
+};
+
+/// Nothing is destroyed until it has expired by every proxy's idea of the upstream's clock.
+pub const CLOCK_MARGIN: Millis = 500;
+
+/// What this proxy's requests have asked for.
+#[derive(Default)]
+pub struct Wishes {
+    pub slots: BTreeSet<Slot>,
+    /// Periods on which a write met a fence that the catalog does not account for.
+    pub fenced: BTreeSet<String>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    /// Make the periods follow the base.
+    Conform,
+    /// End a period's fence and hold.
+    Lift(String),
+    Heal(String),
+    Measure(String),
+    /// Make and list the next period.
+    Prepare(Slot),
+    /// Close the open period and open the next.
+    Switch,
+    Drop(Leftover),
+    /// Look at what has expired in a period, and retire or sweep it.
+    Review(String),
+    /// Nothing is due, but the collection has an owner, who may be dead.
+    Release,
+}
+
+impl Step {
+    pub fn delays_roll(&self) -> bool {
+        matches!(self, Step::Conform | Step::Lift(_) | Step::Prepare(_) | Step::Switch)
+    }
+}
+
+/// Whether a document of `slot` has its period, or one that is later.
+pub fn has_reached(layout: &Layout, slot: Slot) -> bool {
+    match layout.rule.placement {
+        Placement::Current => layout.open().slot.is_some_and(|open| open.end >= slot.end),
+        Placement::Time => layout.periods.iter().any(|period| period.state == State::Open && period.slot == Some(slot)),
+    }
+}
+
+/// The step that an interrupted job left, and that must come before any other.
+pub fn unfinished(layout: &Layout) -> Option<Step> {
+    if layout.fencing {
+        return Some(Step::Switch);
+    }
+    let blocked = layout.periods.iter().find(|period| period.is_blocked());
+    blocked.map(|period| Step::Lift(period.name.clone())).or(layout.altering.as_ref().map(|_| Step::Conform))
+}
+
+/// The most pressing step of each kind that is due, the most pressing first.
+pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
+    if let Some(step) = unfinished(layout) {
+        return vec![step];
+    }
+    let release = layout.owner.map(|_| Step::Release);
+    if !layout.template.can_roll() {
+        return release.into_iter().collect();
+    }
+    let first = |wanted: &dyn Fn(&Period) -> bool| {
+        layout.periods.iter().find(|period| wanted(period)).map(|period| period.name.clone())
+    };
+    let roll = match (layout.next(), &layout.next_rule) {
+        (Some(_), _) => Some(Step::Switch),
+        (None, Some(rule)) => layout.open().slot.or(rule.period.slot(now)).map(Step::Prepare),
+        (None, None) => wishes.slots.last().copied().filter(|_| layout.has_room()).map(Step::Prepare),
+    };
+    // A longer retention that waits for its roll already protects what it will keep.
+    let review = layout.next_rule.is_none().then(|| first(&|period| needs_review(layout, period, now))).flatten();
+    let steps = [
+        wishes.fenced.first().cloned().map(Step::Heal),
+        first(&|period| period.is_closed() && period.zone.is_none()).map(Step::Measure),
+        roll,
+        layout.leftovers.iter().min_by_key(|left| left.deadline).cloned().map(Step::Drop),
+        review.map(Step::Review),
+        release,
+    ];
+    steps.into_iter().flatten().collect()
+}
+
+fn needs_review(layout: &Layout, period: &Period, now: Millis) -> bool {
+    let is_empty = period.zone.as_ref().is_some_and(|zone| zone.is_empty());
+    match period.review_at {
+        _ if is_empty && layout.is_base(period) => false,
+        Some(at) => at <= now,
+        None => {
+            is_empty
+                || horizon(layout, period).is_some_and(|time| Some(time) <= layout.edge(period, now - CLOCK_MARGIN))
+        }
+    }
+}
+
+/// The time whose expiry makes `period` worth a look.
+fn horizon(layout: &Layout, period: &Period) -> Option<Millis> {
+    let end = period.slot.map(|slot| slot.end - 1);
+    match period.state {
+        State::Next => None,
+        State::Open if layout.rule.placement == Placement::Time => end.or(Some(Millis::MIN)),
+        State::Open => end,
+        State::Closed => {
+            let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
+            if period.slot.is_none() && !layout.is_base(period) {
+                return times.map(|times| times.earliest).or(period.loose_since.map(|_| closed_at));
+            }
+            // A time far beyond the period's own is a survivor's, and is not waited for.
+            let latest =
+                times.map(|times| times.latest).filter(|latest| *latest <= closed_at + layout.rule.period.longest());
+            latest.or(end).or(Some(closed_at))
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Expiry: retire a period whose documents have expired, carry its survivors, and drop it.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+
+use super::{Job, plan::CLOCK_MARGIN, roll::ACKNOWLEDGEMENT_WAIT};
+use crate::{
+    catalog::Level,
+    doc,
+    route::{Layout, Leftover, Period, Placement, State, both},
+    value::{ArrayBuf, Doc, DocBuf, Millis},
+};
+
+/// More survivors than this, by count or by size, are not worth holding writes for.
+const FEW: usize = 10_000;
+const FEW_BYTES: usize = 15 << 20;
+/// A period whose many survivors will have expired within this many period lengths is not swept.
+const PATIENCE_IN_PERIODS: Millis = 32;
+/// Documents swept from one period in a second.
+const SWEEP_RATE: i32 = 1000;
+/// How long a cursor or transaction can keep a retired period from being dropped.
+const PIN_LIMIT: Millis = 10 * 60_000;
+/// The longest pause between two looks at a period that could not be dropped.
+const REVIEW_PAUSE: Millis = 10 * 60_000;
+
+impl Job<'_> {
+    /// Only the period itself is asked what it holds: a zone is never trusted for destruction.
+    pub(super) async fn review(&self, name: &str) -> Result<bool> {
+        let layout = self.layout()?;
+        let Some(period) = layout.period(name) else { return Ok(true) };
+        let now = self.catalog.upstream.now();
+        let edge = layout.edge(period, now - CLOCK_MARGIN);
+        let by_time = layout.rule.placement == Placement::Time;
+        let mut pause = layout.rule.period.longest().min(REVIEW_PAUSE);
+        if period.state == State::Open && !by_time {
+            // Nobody has written for a whole retention. Only a closed period can be dropped.
+            if let Some(slot) = edge.and_then(|edge| layout.rule.period.slot(edge))
+                && self.db()?.has_match(name, Doc::EMPTY).await?
+                && layout.has_room()
+            {
+                return self.prepare(slot).await.map(|()| true);
+            }
+            pause = REVIEW_PAUSE;
+        } else {
+            let holds_survivors = period.slot.is_none() && (by_time || !layout.is_base(period));
+            let can_carry = !holds_survivors && !by_time && layout.room() > 0;
+            let survivors =
+                if by_time && holds_survivors { None } else { self.survivors(period, edge, can_carry).await? };
+            if let Some(survivors) = survivors {
+                return self.retire(period, edge, !survivors.is_empty()).await;
+            }
+            let patience = period.closed_at.map(|closed| closed + PATIENCE_IN_PERIODS * layout.rule.period.longest());
+            let will_go_whole = can_carry && patience > edge && self.survivors(period, patience, true).await?.is_some();
+            if !will_go_whole && self.sweep(period, edge, holds_survivors).await? {
+                pause = 1000;
+            }
+        }
+        self.change(|layout| layout.edit(name, |period| period.review_at = Some(now + pause))).await.map(|_| true)
+    }
+
+    /// The documents that are live at `edge`, in their order, if there are none, or few and `can_carry`.
+    async fn survivors(&self, period: &Period, edge: Option<Millis>, can_carry: bool) -> Result<Option<ArrayBuf>> {
+        let rule = &self.layout()?.rule;
+        let last = edge.and_then(|edge| rule.time_format.last_value_at(edge));
+        let live = doc! { (&rule.time_field): last.map(|last| doc! { "$not": doc! { "$lte": last } }) };
+        let mut survivors = ArrayBuf::default();
+        if !self.db()?.has_match(&period.name, live.as_doc()).await? {
+            return Ok(Some(survivors));
+        }
+        if !can_carry {
+            return Ok(None);
+        }
+        let scan = doc! { "find": &period.name, "filter": live, "hint": doc! { "$natural": 1 }, "limit": FEW + 1 };
+        let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
+        while let Some(row) = rows.try_next().await? {
+            survivors.push(row);
+            if survivors.len() > FEW || survivors.size() > FEW_BYTES {
+                return Ok(None);
+            }
+        }
+        Ok(Some(survivors))
+    }
+
+    /// Deletes one batch of expired documents. Says whether there may be more.
+    async fn sweep(&self, period: &Period, edge: Option<Millis>, as_planned: bool) -> Result<bool> {
+        let Some(expired) = edge.and_then(|edge| self.layout().ok()?.rule.expired_at(edge)) else { return Ok(false) };
+        let find =
+            doc! { "find": &period.name, "filter": &expired, "projection": doc! { "_id": 1 }, "limit": SWEEP_RATE };
+        let rows = self.db()?.rows(find).await?;
+        if !rows.is_empty() {
+            if !as_planned && period.review_at.is_none() {
+                tracing::warn!(namespace = %self.namespace, period = period.name, "too many documents outlive this period, so it is swept and not dropped");
+            }
+            let ids =
+                doc! { "_id": doc! { "$in": rows.iter().map(|row| row.as_doc().get("_id")).collect::<ArrayBuf>() } };
+            let swept = self.db()?.delete(&period.name, both(ids.as_doc(), Some(expired.as_doc())).as_doc()).await?;
+            metrics::counter!("mongoroll_swept_documents_total").increment(swept.unsigned_abs());
+        }
+        Ok(rows.len() == SWEEP_RATE as usize)
+    }
+
+    /// Takes `period` out of the layout. On any failure, the step that lifts holds undoes the rest.
+    async fn retire(&self, period: &Period, edge: Option<Millis>, carrying: bool) -> Result<bool> {
+        let layout = self.layout()?;
+        let mut leaving = vec![(period, edge)];
+        // The survivors of earlier periods come along, so that there is one small period and not many.
+        let at = layout.periods.iter().position(|other| other.name == period.name).unwrap_or(0);
+        if let Some(earlier) =
+            layout.periods[..at].last().filter(|earlier| carrying && earlier.slot.is_none() && !layout.is_base(earlier))
+        {
+            let edge = edge.max(earlier.floor);
+            if self.survivors(earlier, edge, true).await?.is_some_and(|survivors| survivors.len() <= FEW / 2) {
+                leaving.insert(0, (earlier, edge));
+            }
+        }
+        let is_leaving = |period: &Period| leaving.iter().any(|(other, _)| other.name == period.name);
+        // A hold must not be kept up while a dead proxy's lease runs out.
+        if !self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await? {
+            return Ok(false);
+        }
+        let heir = if carrying { Some(self.make_heir().await?) } else { None };
+        let held = self
+            .change(|layout| {
+                layout.periods.iter_mut().filter(|period| is_leaving(period)).for_each(|period| period.held = true)
+            })
+            .await?;
+        if !self.settle_within(held.version, ACKNOWLEDGEMENT_WAIT).await? {
+            return Ok(false);
+        }
+        for (period, edge) in &leaving {
+            if !self.raise_fence(&period.name).await? {
+                return Ok(false);
+            }
+            let Some(survivors) = self.survivors(period, *edge, carrying).await? else { return Ok(false) };
+            if let Some(heir) = heir.as_ref().filter(|_| !survivors.is_empty()) {
+                metrics::counter!("mongoroll_carried_documents_total").increment(survivors.len() as u64);
+                self.db()?.run(doc! { "insert": &heir.name, "documents": survivors }).await?;
+            }
+        }
+        let heir = match heir {
+            Some(heir) => Some(self.seal_heir(&layout, heir).await?),
+            None => None,
+        };
+        let deadline = self.catalog.upstream.now() + PIN_LIMIT;
+        self.change(|layout| {
+            if let Some(heir) = &heir {
+                layout.leftovers.retain(|left| left.name != heir.name);
+                let at = layout.periods.iter().position(&is_leaving).unwrap_or(0);
+                layout.periods.insert(at, heir.clone());
+                layout.reshape();
+            }
+            layout.periods.retain(|period| !is_leaving(period));
+            let since = layout.version;
+            layout.leftovers.extend(leaving.iter().map(|(period, _)| Leftover {
+                name: period.name.clone(),
+                uuid: period.uuid,
+                since,
+                deadline,
+            }));
+        })
+        .await
+        .map(|_| true)
+    }
+
+    /// An unlisted period for survivors. It has no validator yet, since they may be older than that.
+    async fn make_heir(&self) -> Result<Period> {
+        let name = self.reserve(&format!("{}_pkept", self.namespace.collection())).await?;
+        let uuid = self.create_period(&name).await?;
+        self.db()?.run(doc! { "collMod": &name, "validationLevel": "off" }).await?;
+        Ok(Period::new(name, Some(uuid), None, State::Closed))
+    }
+
+    /// It is listed as held, so that nobody writes to it while others still read the original.
+    async fn seal_heir(&self, layout: &Layout, heir: Period) -> Result<Period> {
+        self.db()?.run(doc! { "collMod": &heir.name }.and(layout.template.validation().as_doc())).await?;
+        let zone = Some(self.zone_of(layout, &heir.name).await?);
+        Ok(Period { zone, held: true, closed_at: Some(self.catalog.upstream.now()), ..heir })
+    }
+
+    /// Drops a leftover, or empties it if it is the base, once nothing reads it.
+    pub(super) async fn discard(&self, left: &Leftover) -> Result<bool> {
+        let is_overdue = left.deadline <= self.catalog.upstream.now();
+        let level = if is_overdue { Level::Write } else { Level::Read };
+        if left.since > 0
+            && !self.catalog.settle(&self.namespace, left.since, level, Duration::from_millis(250)).await?
+        {
+            return Ok(false);
+        }
+        let gone = match self.db()?.describe(&left.name).await? {
+            Some(_) if left.name == self.namespace.collection() => self.empty_base().await?,
+            Some(found) if left.uuid.is_none() || left.uuid == found.uuid => {
+                let uuid = found.uuid.filter(|_| left.uuid.is_some());
+                let checked = self.catalog.upstream.primary().await.checks_uuids();
+                self.db()?.run_briefly(doc! { "drop": &left.name, "collectionUUID": uuid.filter(|_| checked) }).await?
+            }
+            Some(_) => {
+                tracing::warn!(namespace = %self.namespace, period = left.name, "not dropped: the collection of that name is not the one that the catalog lists");
+                true
+            }
+            None => true,
+        };
+        if gone {
+            self.change(|layout| layout.leftovers.retain(|other| other.name != left.name)).await?;
+            if left.since > 0 {
+                metrics::counter!("mongoroll_periods_dropped_total").increment(1);
+                tracing::info!(namespace = %self.namespace, period = left.name, "dropped");
+            }
+        }
+        Ok(gone)
+    }
+
+    /// Puts an empty twin in the base's place, in one step.
+    async fn empty_base(&self) -> Result<bool> {
+        let (layout, base) = (self.layout()?, self.namespace.collection());
+        if !self.db()?.has_match(base, Doc::EMPTY).await? {
+            return self.lower_fence(base).await;
+        }
+        let template = self.read_template(&[]).await?;
+        let twin = self.reserve(&format!("{base}_pempty")).await?;
+        let indexes: Vec<DocBuf> = template.secondary().map(|index| layout.rule.base_index(index)).collect();
+        self.db()?.create(&twin, template.options.as_doc(), indexes.into_iter()).await?;
+        let from = self.namespace.sibling(&twin);
+        self.db()?
+            .run_briefly(doc! { "renameCollection": from.as_str(), "to": self.namespace.as_str(), "dropTarget": true })
+            .await
+    }
+}

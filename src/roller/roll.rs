@@ -1,0 +1,149 @@
+//! The roll: make the next period, fence the open one, switch, and lift the fence.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bson::Uuid;
+
+use super::Job;
+use crate::{
+    doc,
+    route::{Layout, Leftover, Period, Placement, Slot, State, fence, is_fence},
+    sabotage,
+};
+
+/// How long writes that must not meet a fence are kept waiting for other proxies to acknowledge it.
+pub(super) const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
+
+impl Job<'_> {
+    /// Lists a free name as a leftover, so that a collection made under it is hidden from clients,
+    /// and dropped if this job dies.
+    pub(super) async fn reserve(&self, stem: &str) -> Result<String> {
+        let layout = self.layout()?;
+        let mut name = stem.to_owned();
+        for suffix in 2.. {
+            if layout.hidden_names().all(|taken| taken != name) && self.db()?.describe(&name).await?.is_none() {
+                break;
+            }
+            name = format!("{stem}_{suffix}");
+        }
+        self.change(|layout| layout.leftovers.push(Leftover { name: name.clone(), uuid: None, since: 0, deadline: 0 }))
+            .await?;
+        Ok(name)
+    }
+
+    pub(super) async fn create_period(&self, name: &str) -> Result<Uuid> {
+        let layout = self.layout()?;
+        let indexes = layout.template.secondary().map(|index| layout.rule.period_index(index));
+        self.db()?.create(name, layout.period_options().as_doc(), indexes).await
+    }
+
+    pub(super) async fn prepare(&self, slot: Slot) -> Result<()> {
+        self.ensure_base(&*self.layout()?).await?;
+        // The base may have been changed around the proxy.
+        if self.read_template(&[]).await? != self.layout()?.template {
+            return self.change(Layout::alter).await.map(drop);
+        }
+        let layout = self.layout()?;
+        let name = self.reserve(&layout.rule.period_name(self.namespace.collection(), slot)).await?;
+        let next = Period::new(name.clone(), Some(self.create_period(&name).await?), Some(slot), State::Next);
+        self.change(|layout| {
+            layout.leftovers.retain(|left| left.name != name);
+            layout.periods.push(next.clone());
+            if layout.rule.placement == Placement::Time {
+                layout.periods.sort_by_key(|period| period.slot);
+            }
+            layout.fencing = layout.rule.placement == Placement::Current;
+            layout.reshape();
+        })
+        .await
+        .map(drop)
+    }
+
+    pub(super) async fn switch(&self) -> Result<bool> {
+        let layout = self.layout()?;
+        let closing = (layout.rule.placement == Placement::Current).then(|| layout.open().name.clone());
+        let ready = match &closing {
+            Some(open) => self.fence_open(open).await?,
+            None => self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await?,
+        };
+        let now = self.catalog.upstream.now();
+        self.change(|layout| {
+            layout.fencing = false;
+            if !ready {
+                return;
+            }
+            if let Some(open) = &closing {
+                layout.edit(open, |period| {
+                    (period.state, period.fenced, period.closed_at, period.review_at) =
+                        (State::Closed, true, Some(now), None)
+                });
+            }
+            if let Some(rule) = layout.next_rule.take() {
+                layout.lengthen(rule, now);
+            }
+            layout
+                .periods
+                .iter_mut()
+                .filter(|period| period.state == State::Next)
+                .for_each(|next| next.state = State::Open);
+        })
+        .await?;
+        if ready {
+            metrics::counter!("mongoroll_rolls_total").increment(1);
+            tracing::info!(namespace = %self.namespace, period = layout.next().map(|next| next.name.as_str()), "rolled");
+        }
+        Ok(ready)
+    }
+
+    /// Raises the fence on the open period once every reader includes the next. Says whether it is up.
+    async fn fence_open(&self, open: &str) -> Result<bool> {
+        if self.is_fenced(open).await? {
+            return Ok(true);
+        }
+        let mut layout = self.layout()?;
+        if !layout.fencing {
+            layout = self.change(|layout| layout.fencing = true).await?;
+        }
+        Ok(self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await?
+            && (sabotage::removes("fence") || self.raise_fence(open).await?))
+    }
+
+    async fn is_fenced(&self, name: &str) -> Result<bool> {
+        Ok(self.db()?.describe(name).await?.is_some_and(|period| is_fence(period.options.as_doc())))
+    }
+
+    /// Says whether the fence is up. An open transaction on the period keeps it down.
+    pub(super) async fn raise_fence(&self, name: &str) -> Result<bool> {
+        // The time limit can strike just after the command has taken effect.
+        Ok(self.db()?.run_briefly(doc! { "collMod": name }.and(fence().as_doc())).await?
+            || self.is_fenced(name).await?)
+    }
+
+    pub(super) async fn lower_fence(&self, name: &str) -> Result<bool> {
+        let validation = self.layout()?.template.validation();
+        Ok(!self.is_fenced(name).await?
+            || self.db()?.run_briefly(doc! { "collMod": name }.and(validation.as_doc())).await?)
+    }
+
+    /// Lets writes reach a period again, once none of them can take it for what it was before.
+    pub(super) async fn lift(&self, name: &str) -> Result<bool> {
+        self.settle().await?;
+        let lowered = self.lower_fence(name).await?;
+        if lowered {
+            self.change(|layout| layout.edit(name, |period| (period.fenced, period.held) = (false, false))).await?;
+            self.catalog.announce().await?;
+        }
+        Ok(lowered)
+    }
+
+    /// Deals with a fence that the catalog does not account for.
+    pub(super) async fn heal(&self, name: &str) -> Result<bool> {
+        let layout = self.layout()?;
+        match layout.period(name) {
+            Some(period) if period.state == State::Open && layout.next().is_some() => self.switch().await,
+            Some(_) => self.lift(name).await,
+            None => Ok(true),
+        }
+    }
+}

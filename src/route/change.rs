@@ -1,0 +1,137 @@
+//! What an update can do to the fields that routing depends on.
+//!
+//! The server runs every update. This only tells which paths one may write, and the values that it
+//! plainly assigns.
+
+use super::prune::equality;
+use crate::value::{Doc, DocBuf, Tag, Value, path};
+
+#[derive(Clone, Copy)]
+pub enum Change<'a> {
+    Delete,
+    Replace(Doc<'a>),
+    Operators(Doc<'a>),
+    Pipeline(Doc<'a>),
+}
+
+impl<'a> Change<'a> {
+    pub fn of_update(update: Value<'a>) -> Option<Self> {
+        if let Some(stages) = update.as_array() {
+            return Some(Change::Pipeline(stages));
+        }
+        let doc = update.as_doc()?;
+        let operators = doc.first().is_some_and(|(name, _)| name.starts_with(b"$"));
+        Some(if operators { Change::Operators(doc) } else { Change::Replace(doc) })
+    }
+
+    /// Whether this may change what `path` reaches in an existing document.
+    pub fn writes(self, path: &str) -> bool {
+        path::root(path) != "_id" && self.assigns(path, false)
+    }
+
+    fn assigns(self, path: &str, inserting: bool) -> bool {
+        let hits = |written: &[u8]| path::overlap(written, path.as_bytes());
+        let named = |value: Value| value.tag == Tag::String && hits(value.text());
+        match self {
+            Change::Delete => false,
+            Change::Replace(_) => true,
+            Change::Operators(operators) => operators.iter().any(|(operator, fields)| {
+                let mut fields = fields.as_doc().unwrap_or(Doc::EMPTY).iter();
+                (inserting || operator != b"$setOnInsert")
+                    && fields.any(|(field, value)| hits(field) || (operator == b"$rename" && named(value)))
+            }),
+            // Setting `a.b` in a pipeline turns a scalar `a` into a document, so only roots tell.
+            Change::Pipeline(stages) => {
+                stages.docs().filter_map(Doc::first).any(|(stage, spec)| match (stage, spec.nested()) {
+                    (b"$set" | b"$addFields", Some(fields)) => {
+                        fields.iter().any(|(field, _)| hits(path::split(field).0))
+                    }
+                    (b"$unset", Some(fields)) => fields.values().any(named),
+                    (b"$unset", None) => named(spec),
+                    _ => true,
+                })
+            }
+        }
+    }
+
+    /// A document that agrees at `paths` with what this makes of `before`.
+    /// `None` if a value there is computed.
+    pub fn applied_to(self, before: Doc, paths: &[&str]) -> Option<DocBuf> {
+        self.predict(before, paths, false)
+    }
+
+    /// A document that agrees at `paths` with the one that an upsert by `filter` inserts.
+    /// `None` if a value there is computed.
+    pub fn upserted_by(self, filter: Doc, paths: &[&str]) -> Option<DocBuf> {
+        self.predict(seed(DocBuf::new(), filter, paths)?.as_doc(), paths, true)
+    }
+
+    fn predict(self, before: Doc, paths: &[&str], inserting: bool) -> Option<DocBuf> {
+        // An `_id` cannot change, so once there is one the update's word on it does not matter.
+        let free = paths.iter().filter(|path| !(path::root(path) == "_id" && before.has("_id")));
+        match self {
+            Change::Replace(doc) if doc.has("_id") => Some(doc.to_buf()),
+            Change::Replace(doc) => Some(before.only(&["_id"]).and(doc)),
+            Change::Operators(operators) => {
+                let mut after = before.to_buf();
+                for (operator, fields) in operators.iter() {
+                    for (field, value) in fields.as_doc()?.iter() {
+                        let hits = |written: &[u8]| free.clone().any(|path| path::overlap(written, path.as_bytes()));
+                        after = match operator {
+                            b"$rename" if hits(value.text()) => return None,
+                            _ if !hits(field) => continue,
+                            b"$setOnInsert" if !inserting => continue,
+                            b"$set" | b"$setOnInsert" => path::assign(after.as_doc(), field, Some(value))?,
+                            b"$unset" => path::assign(after.as_doc(), field, None)?,
+                            _ => return None,
+                        };
+                    }
+                }
+                Some(after)
+            }
+            _ => (!free.clone().any(|path| self.assigns(path, inserting))).then(|| before.to_buf()),
+        }
+    }
+}
+
+/// Adds to `doc` the equalities of `filter` that reach `paths`, as the server seeds an upsert.
+fn seed(mut doc: DocBuf, filter: Doc, paths: &[&str]) -> Option<DocBuf> {
+    for (name, value) in filter.iter() {
+        let clauses = value.as_array().unwrap_or(Doc::EMPTY).docs();
+        if name == b"$and" || (name == b"$or" && clauses.clone().count() == 1) {
+            doc = clauses.into_iter().try_fold(doc, |doc, clause| seed(doc, clause, paths))?;
+        } else if paths.iter().any(|path| path::overlap(name, path.as_bytes())) {
+            match equality(value) {
+                Some(value) => doc = path::assign(doc.as_doc(), name, Some(value))?,
+                // The server turns some of these into equalities.
+                None if value.as_doc().is_some_and(|tests| tests.has("$in") || tests.has("$all")) => return None,
+                None => {}
+            }
+        }
+    }
+    Some(doc)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{array, doc, value::ValueBuf};
+
+    #[test]
+    fn only_updates_that_reach_a_path_write_it() {
+        let writes = |update: ValueBuf| Change::of_update(update.as_value()).unwrap().writes("m.ts");
+        assert!(writes(ValueBuf::new(doc! { "$rename": doc! { "x": "m" } })));
+        assert!(writes(ValueBuf::new(array![doc! { "$project": doc! { "x": 1 } }])));
+        assert!(!writes(ValueBuf::new(doc! { "$inc": doc! { "m.n": 1 }, "$setOnInsert": doc! { "m.ts": 1 } })));
+        assert!(!writes(ValueBuf::new(array![doc! { "$set": doc! { "n": "$m.ts" } }])));
+    }
+
+    #[test]
+    fn upsert_takes_its_keys_from_the_filter_and_the_update() {
+        let filter = doc! { "$and": array![doc! { "_id": doc! { "$eq": 7 } }], "n": 1 };
+        let set = doc! { "$setOnInsert": doc! { "a.k": "x" }, "$inc": doc! { "n": 1 } };
+        let predicted = Change::Operators(set.as_doc()).upserted_by(filter.as_doc(), &["_id", "a.k"]);
+        assert_eq!(predicted, Some(doc! { "_id": 7, "a": doc! { "k": "x" } }));
+        assert_eq!(Change::Operators(set.as_doc()).upserted_by(filter.as_doc(), &["n"]), None);
+    }
+}

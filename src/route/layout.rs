@@ -1,0 +1,281 @@
+//! A layout: one version of a rolling collection's entry in the catalog.
+
+use bson::{Uuid, oid::ObjectId};
+use serde::{Deserialize, Serialize};
+
+use super::{Namespace, Placement, Rule, Template, Zone};
+use crate::value::{DocBuf, Millis};
+
+/// The version of the stored format. A catalog with a later one is refused.
+pub const FORMAT: u32 = 1;
+
+/// Names one running proxy, or one run of a subcommand.
+pub type ProxyId = ObjectId;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Layout {
+    #[serde(rename = "_id")]
+    pub namespace: Namespace,
+    pub format: u32,
+    /// Counts every change.
+    pub version: i64,
+    /// The last version after which a read on an earlier one could miss a document.
+    pub shape: i64,
+    pub rule: Rule,
+    /// A rule with a longer retention, which takes over at the next roll.
+    pub next_rule: Option<Rule>,
+    pub template: Template,
+    /// Oldest first. Documents move only towards the end.
+    pub periods: Vec<Period>,
+    /// Collections that hold nothing that a new request needs, and are to be dropped.
+    pub leftovers: Vec<Leftover>,
+    /// The proxy that is rolling, retiring or altering this collection.
+    pub owner: Option<ProxyId>,
+    /// The fence may rise on the open period at any moment.
+    pub fencing: bool,
+    /// A client's command has changed the base, or is about to, and the periods must follow.
+    pub altering: Option<Alteration>,
+    /// The version since which documents may move. Reads of other collections need not allow for it.
+    pub moves_since: Option<i64>,
+    pub move_holds: Vec<MoveHold>,
+}
+
+/// The stretch of time that a period is named for, `start` included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot {
+    pub start: Millis,
+    pub end: Millis,
+}
+
+impl Slot {
+    pub fn holds(self, time: Millis) -> bool {
+        (self.start..self.end).contains(&time)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Announced: readers include it, writers do not use it yet.
+    Next,
+    Open,
+    Closed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Period {
+    /// The collection's name.
+    pub name: String,
+    pub uuid: Option<Uuid>,
+    /// None for the base, and for a period of survivors.
+    pub slot: Option<Slot>,
+    pub state: State,
+    pub closed_at: Option<Millis>,
+    /// Its fence may be up.
+    pub fenced: bool,
+    /// It is being retired, and writes to it must wait.
+    pub held: bool,
+    /// Times at or before this expired under an earlier, shorter retention.
+    pub floor: Option<Millis>,
+    pub zone: Option<Zone>,
+    /// The last version that made a measurement in progress worthless.
+    pub disturbed: i64,
+    /// The version since which times may be changed in place, so that the zone says nothing of them.
+    pub loose_since: Option<i64>,
+    /// When to look again at a period that was due but could not be dropped.
+    pub review_at: Option<Millis>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leftover {
+    pub name: String,
+    /// None for a collection that was being made, and has never been read.
+    pub uuid: Option<Uuid>,
+    /// The first version that does not read it.
+    pub since: i64,
+    /// When it is dropped even if a cursor or transaction still reads it.
+    pub deadline: Millis,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Alteration {
+    /// Indexes or options. If a period cannot build an index, only those named in `keep` stay.
+    Change {
+        keep: Vec<String>,
+    },
+    Drop,
+}
+
+/// One running `updateMany` that no move may overtake.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MoveHold {
+    pub id: ObjectId,
+    pub proxy: ProxyId,
+}
+
+impl Period {
+    pub fn new(name: String, uuid: Option<Uuid>, slot: Option<Slot>, state: State) -> Self {
+        Period {
+            name,
+            uuid,
+            slot,
+            state,
+            closed_at: None,
+            fenced: false,
+            held: false,
+            floor: None,
+            zone: None,
+            disturbed: 0,
+            loose_since: None,
+            review_at: None,
+        }
+    }
+
+    /// The base of `namespace`, as its only period.
+    pub fn base(namespace: &Namespace) -> Self {
+        Period::new(namespace.collection().to_owned(), None, None, State::Open)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Whether a write to it must wait.
+    pub fn is_blocked(&self) -> bool {
+        self.fenced || self.held
+    }
+}
+
+impl Layout {
+    /// A collection in which the base serves.
+    pub fn new(namespace: Namespace, rule: Rule, template: Template) -> Self {
+        Layout {
+            periods: vec![Period::base(&namespace)],
+            namespace,
+            format: FORMAT,
+            version: 1,
+            shape: 1,
+            rule,
+            next_rule: None,
+            template,
+            leftovers: Vec::new(),
+            owner: None,
+            fencing: false,
+            altering: None,
+            moves_since: None,
+            move_holds: Vec::new(),
+        }
+    }
+
+    /// The period that takes documents with no better place: the open one, or under
+    /// `placement = "time"` the base. The catalog refuses a layout that has none.
+    pub fn open(&self) -> &Period {
+        let mut open = self.periods.iter().filter(|period| period.state == State::Open);
+        let found = if self.rule.placement == Placement::Time { open.next() } else { open.next_back() };
+        found.unwrap_or(&self.periods[0])
+    }
+
+    pub fn next(&self) -> Option<&Period> {
+        self.periods.iter().rfind(|period| period.state == State::Next)
+    }
+
+    pub fn period(&self, name: &str) -> Option<&Period> {
+        self.periods.iter().rfind(|period| period.name == name)
+    }
+
+    /// The place in [`Layout::periods`] of a period borrowed from there.
+    pub fn position(&self, period: &Period) -> usize {
+        self.periods.element_offset(period).unwrap_or(0)
+    }
+
+    /// Applies `change` to the period of that name, if it is still listed.
+    pub fn edit(&mut self, name: &str, change: impl FnOnce(&mut Period)) {
+        self.periods.iter_mut().find(|period| period.name == name).map(change);
+    }
+
+    pub fn is_base(&self, period: &Period) -> bool {
+        period.name == self.namespace.collection()
+    }
+
+    /// Whether the base holds everything, so that the collection is a plain one but for expiry.
+    pub fn is_base_only(&self) -> bool {
+        matches!(&self.periods[..], [only] if self.is_base(only))
+    }
+
+    /// Every collection that belongs to this one and must not show, the base aside.
+    pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
+        let names = self.periods.iter().map(|period| &period.name).chain(self.leftovers.iter().map(|left| &left.name));
+        names.map(String::as_str).filter(|name| *name != self.namespace.collection())
+    }
+
+    /// `text` with the logical name in place of each period's.
+    pub fn logical(&self, text: &str) -> String {
+        let mut named: Vec<_> = self.hidden_names().filter(|name| text.contains(name)).collect();
+        named.sort_by_key(|name| std::cmp::Reverse(name.len()));
+        named.into_iter().fold(text.to_owned(), |text, name| text.replace(name, self.namespace.collection()))
+    }
+
+    /// How many more collections `max_periods` allows.
+    pub fn room(&self) -> usize {
+        self.rule.max_periods.saturating_sub(self.periods.len() + self.leftovers.len())
+    }
+
+    /// Whether another period may be made. One stays spare, for the survivors of one being retired.
+    pub fn has_room(&self) -> bool {
+        self.room() > 1
+    }
+
+    /// Takes a rule that keeps more, without bringing back what has expired in the periods so far.
+    pub fn lengthen(&mut self, rule: Rule, now: Millis) {
+        let (edge, by_time) = (self.rule.retention.edge(now), self.rule.placement == Placement::Time);
+        let takes_late_documents =
+            |period: &Period| if by_time { period.slot.is_none() } else { period.state == State::Next };
+        for period in self.periods.iter_mut().filter(|period| !takes_late_documents(period)) {
+            period.floor = period.floor.max(edge);
+        }
+        self.rule = rule;
+        // The base's TTL index may now have to be parked.
+        self.alter();
+    }
+
+    /// The options of a period. A clustered collection's expiry is the rule's job if it is by `_id`.
+    pub fn period_options(&self) -> DocBuf {
+        self.template.options.as_doc().without(if self.rule.time_field == "_id" {
+            &["expireAfterSeconds"]
+        } else {
+            &[]
+        })
+    }
+
+    /// Marks the periods as having to follow the base.
+    pub fn alter(&mut self) {
+        let keep = self.template.indexes().filter_map(|index| index.str("name")).map(str::to_owned).collect();
+        self.altering.get_or_insert(Alteration::Change { keep });
+    }
+
+    /// Forgets what was measured of the periods that `which` picks.
+    pub fn forget_zones(&mut self, which: impl Fn(&Period) -> bool) {
+        for period in self.periods.iter_mut().filter(|period| which(period)) {
+            (period.zone, period.disturbed) = (None, self.version);
+        }
+        self.reshape();
+    }
+
+    /// Whether the collection of that name still exists for a reader that began on an earlier version.
+    pub fn still_has(&self, period: &Period) -> bool {
+        let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
+        self.periods.iter().any(|other| same(&other.name, other.uuid))
+            || self.leftovers.iter().any(|left| same(&left.name, left.uuid))
+    }
+
+    /// Marks the change being made as one that reads in flight must not miss.
+    pub fn reshape(&mut self) {
+        self.shape = self.version;
+    }
+
+    /// The time at or before which a document of `period` has expired.
+    pub fn edge(&self, period: &Period, now: Millis) -> Option<Millis> {
+        self.rule.retention.edge(now).max(period.floor)
+    }
+}

@@ -1,0 +1,26 @@
+//! What a rolling collection consists of, and which of its periods a request needs. Pure.
+
+mod change;
+mod fence;
+mod layout;
+mod namespace;
+pub mod pipeline;
+mod prune;
+mod rule;
+mod span;
+mod template;
+mod unique;
+mod view;
+mod zone;
+
+pub use change::Change;
+pub use fence::{fence, is_fence, is_fence_error};
+pub use layout::{Alteration, FORMAT, Layout, Leftover, MoveHold, Period, ProxyId, Slot, State};
+pub use namespace::Namespace;
+pub use prune::Selector;
+pub use rule::{Placement, Retention, Rule};
+pub use span::Span;
+pub use template::{PARKED, Template};
+pub use unique::{Key, UniqueIndex, Wanted, compare_keys};
+pub use view::{Bound, Home, View, both};
+pub use zone::{Range, Times, Zone};

@@ -1,0 +1,179 @@
+//! Reads from a filter what it demands of the fields that zones describe.
+
+use std::cmp::Ordering;
+
+use smallvec::SmallVec;
+
+use super::{Layout, Period, Placement, View};
+use crate::value::{Doc, Millis, Tag, Value, compare};
+
+/// What a filter demands, as far as zones can tell. Whatever is not understood demands nothing.
+pub struct Selector<'a> {
+    demands: Demands<'a>,
+    /// The filter names a whole unique key, so at most one document matches.
+    pub is_point: bool,
+}
+
+type Demands<'a> = SmallVec<[Demand<'a>; 2]>;
+
+enum Demand<'a> {
+    /// One of these lists is met in full.
+    Any(Vec<Demands<'a>>),
+    /// The field has one of these values, which are sorted.
+    In(&'a [u8], Vec<Value<'a>>),
+    Compare(Comparison<'a>),
+}
+
+/// Each comparison stands alone: on an array, different elements can meet different ones.
+struct Comparison<'a> {
+    path: &'a [u8],
+    /// How the field must compare with the value.
+    wanted: Ordering,
+    or_equal: bool,
+    value: Value<'a>,
+    /// The value's time, if the path is the time field.
+    time: Option<Millis>,
+}
+
+/// The value that a filter's field must equal, if the condition says so.
+pub(super) fn equality(condition: Value<'_>) -> Option<Value<'_>> {
+    match operators(condition) {
+        Some(operators) => operators.get("$eq"),
+        None => (condition.tag != Tag::RegularExpression).then_some(condition),
+    }
+}
+
+fn operators(condition: Value<'_>) -> Option<Doc<'_>> {
+    let is_operator = |name: &[u8]| name.starts_with(b"$") && !matches!(name, b"$ref" | b"$id" | b"$db");
+    condition.as_doc().filter(|doc| doc.first().is_some_and(|(name, _)| is_operator(name)))
+}
+
+/// Whether matching this value means having it as a sort key.
+fn is_plain(value: Value) -> bool {
+    !matches!(value.tag, Tag::Array | Tag::Null | Tag::Undefined | Tag::RegularExpression | Tag::MinKey | Tag::MaxKey)
+}
+
+struct Reader<'l> {
+    layout: &'l Layout,
+    collated: bool,
+}
+
+impl Reader<'_> {
+    fn usable(&self, value: Value) -> bool {
+        is_plain(value) && !(self.collated && value.is_collatable())
+    }
+
+    fn read<'a>(&self, filter: Doc<'a>, demands: &mut Demands<'a>) {
+        for (name, condition) in filter.iter() {
+            let clauses = || condition.as_array().unwrap_or(Doc::EMPTY).docs();
+            match (name, operators(condition)) {
+                (b"$and", _) => clauses().for_each(|clause| self.read(clause, demands)),
+                (b"$or", _) => demands.push(Demand::Any(clauses().map(|clause| self.demands(clause)).collect())),
+                _ if !self.is_zoned(name) => {}
+                (_, None) => demands.extend(self.demand(name, b"$eq", condition)),
+                (_, Some(tests)) => {
+                    demands.extend(tests.iter().filter_map(|(test, value)| self.demand(name, test, value)))
+                }
+            }
+        }
+    }
+
+    fn demands<'a>(&self, filter: Doc<'a>) -> Demands<'a> {
+        let mut demands = Demands::new();
+        self.read(filter, &mut demands);
+        demands
+    }
+
+    fn is_zoned(&self, path: &[u8]) -> bool {
+        self.layout.zoned_paths().any(|zoned| zoned.as_bytes() == path)
+    }
+
+    fn demand<'a>(&self, path: &'a [u8], operator: &[u8], value: Value<'a>) -> Option<Demand<'a>> {
+        let (wanted, or_equal) = match operator {
+            b"$eq" => (Ordering::Equal, true),
+            b"$gt" => (Ordering::Greater, false),
+            b"$gte" => (Ordering::Greater, true),
+            b"$lt" => (Ordering::Less, false),
+            b"$lte" => (Ordering::Less, true),
+            b"$in" => {
+                let mut values: Vec<_> = value.as_array()?.values().collect();
+                values.sort_by(|a, b| compare(*a, *b));
+                return values.iter().all(|value| self.usable(*value)).then_some(Demand::In(path, values));
+            }
+            _ => return None,
+        };
+        let rule = &self.layout.rule;
+        let time = rule.time_format.read(value).filter(|_| path == rule.time_field.as_bytes());
+        self.usable(value).then_some(Demand::Compare(Comparison { path, wanted, or_equal, value, time }))
+    }
+}
+
+impl Layout {
+    /// The paths whose ranges a zone records.
+    pub fn zoned_paths(&self) -> impl Iterator<Item = &str> {
+        let keys = self.template.unique().iter().filter_map(|index| index.fields.first());
+        [&self.rule.time_field].into_iter().chain(keys).map(String::as_str)
+    }
+}
+
+impl<'a> Selector<'a> {
+    /// `collation` is the command's own, if it has one.
+    pub fn new(layout: &Layout, filter: Doc<'a>, collation: Option<Doc>) -> Self {
+        // Zones are measured under the collection's collation, and compared as bytes.
+        let reader = Reader { layout, collated: collation.is_some() || layout.template.collation().is_some() };
+        let names = |index: &super::UniqueIndex| {
+            let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
+            let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
+            let fixed = |field| value(field).is_some_and(|value| same_collation || !value.is_collatable());
+            // A multikey compound index allows two documents with the same values in other pairs.
+            let whole = index.fields.len() == 1 || index.fields.iter().all(|field| !field.contains('.'));
+            index.fields.iter().all(fixed) && whole && index.partial().is_none() && !index.spec().has("prepareUnique")
+        };
+        let is_point = layout.rule.placement == Placement::Current && layout.template.unique().iter().any(names);
+        Selector { demands: reader.demands(filter), is_point }
+    }
+
+    /// Whether `period` may hold a live document that matches.
+    pub fn admits(&self, view: &View, period: &Period) -> bool {
+        view.may_hold_live(period) && meets(&self.demands, view, period)
+    }
+
+    /// Whether the filter names a value whose zone singles out its period, as an ObjectId's does.
+    pub fn names_ordered_key(&self) -> bool {
+        self.demands.iter().any(|demand| {
+            matches!(demand, Demand::Compare(test) if test.wanted.is_eq() && !test.value.is_collatable() && test.value.tag != Tag::Binary)
+        })
+    }
+}
+
+fn meets(demands: &Demands, view: &View, period: &Period) -> bool {
+    demands.iter().all(|demand| match demand {
+        Demand::Any(clauses) => clauses.iter().any(|clause| meets(clause, view, period)),
+        Demand::In(path, values) => view.range(period, path).is_none_or(|(min, max)| {
+            let from_min = values.partition_point(|value| compare(*value, min).is_lt());
+            values.get(from_min).is_some_and(|value| compare(*value, max).is_le())
+        }),
+        Demand::Compare(test) => test.fits_times(view, period) && test.fits_range(view, period),
+    })
+}
+
+impl Comparison<'_> {
+    /// Whether something between bounds that compare with the value as `min` and `max` can pass.
+    fn fits(&self, min: impl Fn() -> Ordering, max: impl Fn() -> Ordering, or_equal: bool) -> bool {
+        let above = || if or_equal { max().is_ge() } else { max().is_gt() };
+        let below = || if or_equal { min().is_le() } else { min().is_lt() };
+        (self.wanted.is_lt() || above()) && (self.wanted.is_gt() || below())
+    }
+
+    fn fits_range(&self, view: &View, period: &Period) -> bool {
+        let range = view.range(period, self.path);
+        range
+            .is_none_or(|(min, max)| self.fits(|| compare(min, self.value), || compare(max, self.value), self.or_equal))
+    }
+
+    /// Many values share one time, so a strict comparison can still pass at the bound.
+    fn fits_times(&self, view: &View, period: &Period) -> bool {
+        let (Some(time), Some(known)) = (self.time, view.times(period)) else { return true };
+        known.times.is_some_and(|times| self.fits(|| times.earliest.cmp(&time), || times.latest.cmp(&time), true))
+    }
+}

@@ -1,0 +1,127 @@
+//! The base's options and indexes, which every period copies.
+
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Retention, Rule, Span, UniqueIndex, is_fence};
+use crate::{
+    doc,
+    value::{Doc, DocBuf},
+};
+
+/// The `expireAfterSeconds` that switches a TTL index off, for which the server has no option.
+pub const PARKED: i32 = i32::MAX;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Template {
+    /// As `listCollections` gives them.
+    pub options: DocBuf,
+    /// As the application made them: a parked index has its own `expireAfterSeconds` here.
+    indexes: Vec<DocBuf>,
+    #[serde(skip)]
+    unique: OnceLock<Vec<UniqueIndex>>,
+}
+
+impl PartialEq for Template {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.options, &self.indexes) == (&other.options, &other.indexes)
+    }
+}
+
+fn validation_of(options: Doc) -> DocBuf {
+    doc! {
+        "validator": options.doc("validator").unwrap_or(Doc::EMPTY),
+        "validationLevel": options.str("validationLevel").unwrap_or("strict"),
+        "validationAction": options.str("validationAction").unwrap_or("error"),
+    }
+}
+
+impl Template {
+    pub fn new(options: DocBuf, indexes: Vec<DocBuf>) -> Self {
+        Template { options, indexes, unique: OnceLock::new() }
+    }
+
+    /// Views, and capped, time-series and encrypted collections, are served as they are.
+    pub fn can_roll(&self) -> bool {
+        let options = self.options.as_doc();
+        !["viewOn", "capped", "timeseries", "encryptedFields"].iter().any(|option| options.flag(option))
+    }
+
+    pub fn indexes(&self) -> impl Iterator<Item = Doc<'_>> {
+        self.indexes.iter().map(DocBuf::as_doc)
+    }
+
+    pub fn index(&self, name: &str) -> Option<Doc<'_>> {
+        self.indexes().find(|index| index.str("name") == Some(name))
+    }
+
+    pub fn collation(&self) -> Option<Doc<'_>> {
+        self.options.as_doc().doc("collation")
+    }
+
+    /// The validator, if a document that fails it is refused.
+    pub fn strict_validator(&self) -> Option<Doc<'_>> {
+        let options = self.options.as_doc();
+        let lenient = options.str("validationLevel") == Some("off") || options.str("validationAction") == Some("warn");
+        options.doc("validator").filter(|_| !lenient)
+    }
+
+    /// The `collMod` options that give a collection this template's validation, and so lift a fence.
+    pub fn validation(&self) -> DocBuf {
+        validation_of(self.options.as_doc())
+    }
+
+    /// The base's `options` without a fence, or the defaults that lifting one leaves spelt out.
+    pub fn unfenced(&self, options: Doc) -> DocBuf {
+        const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
+        if !is_fence(options) && validation_of(options) != self.validation() {
+            return options.to_buf();
+        }
+        options.without(&VALIDATION).and(self.options.as_doc().only(&VALIDATION).as_doc())
+    }
+
+    /// Every unique index, `_id` first, in the order in which the server checks them.
+    pub fn unique(&self) -> &[UniqueIndex] {
+        self.unique.get_or_init(|| {
+            let id = doc! { "name": "_id_", "key": doc! { "_id": 1 }, "collation": self.collation() };
+            let others = self.secondary().filter(|index| index.flag("unique") || index.flag("prepareUnique"));
+            [id.as_doc()].into_iter().chain(others).map(UniqueIndex::new).collect()
+        })
+    }
+
+    /// The paths, other than `_id`, on which a unique key depends.
+    pub fn key_paths(&self) -> impl Iterator<Item = &str> + Clone {
+        self.unique()[1..].iter().flat_map(UniqueIndex::paths).filter(|path| *path != "_id")
+    }
+
+    /// The indexes that are not made with the collection.
+    pub fn secondary(&self) -> impl Iterator<Item = Doc<'_>> {
+        self.indexes().filter(|index| index.str("name") != Some("_id_") && !index.flag("clustered"))
+    }
+}
+
+impl Rule {
+    /// The `expireAfterSeconds` of a full TTL index on the time field, whose work the rule takes over.
+    pub fn ttl_of(&self, index: Doc) -> Option<i64> {
+        let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
+        let on_time = fields.next() == Some(self.time_field.as_bytes()) && fields.next().is_none();
+        index.int("expireAfterSeconds").filter(|_| on_time && !index.has("partialFilterExpression"))
+    }
+
+    /// Whether this index would delete what the rule keeps.
+    pub fn must_park(&self, index: Doc) -> bool {
+        let keeps = |seconds: i64| Retention::For(Span::Seconds(seconds.min(PARKED.into()))).covers(self.retention);
+        self.ttl_of(index).is_some_and(|seconds| seconds >= 0 && !keeps(seconds))
+    }
+
+    /// An index as the base carries it.
+    pub fn base_index(&self, index: Doc) -> DocBuf {
+        if self.must_park(index) { index.set("expireAfterSeconds", PARKED) } else { index.to_buf() }
+    }
+
+    /// An index as a period carries it.
+    pub fn period_index(&self, index: Doc) -> DocBuf {
+        index.without(if self.ttl_of(index).is_some() { &["ns", "expireAfterSeconds"] } else { &["ns"] })
+    }
+}

@@ -1,0 +1,59 @@
+//! The listener and its connections.
+
+mod connection;
+mod hello;
+mod tally;
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::net::TcpListener;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+pub use self::hello::Presentation;
+use self::tally::Tally;
+use crate::command::Proxy;
+
+/// How long requests in flight may take once the proxy is told to stop.
+const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+
+pub struct Server {
+    proxy: Proxy,
+    presentation: Presentation,
+    tally: Tally,
+    stopping: CancellationToken,
+}
+
+impl Server {
+    pub fn new(proxy: Proxy, presentation: Presentation) -> Arc<Self> {
+        Arc::new(Server { proxy, presentation, tally: Tally::new(), stopping: CancellationToken::new() })
+    }
+
+    /// Serves until `stop` completes, and then lets requests in flight finish.
+    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+        let connections = TaskTracker::new();
+        let accept = async {
+            loop {
+                match listener.accept().await {
+                    Ok((stream, peer)) => drop(connections.spawn(connection::serve(self.clone(), stream, peer))),
+                    Err(error) => {
+                        tracing::warn!("cannot accept a connection: {error}");
+                        tokio::time::sleep(Duration::from_millis(100)).await;
+                    }
+                }
+            }
+        };
+        let housekeep = async {
+            loop {
+                self.proxy.expire();
+                metrics::gauge!("mongoroll_connections").set(connections.len() as f64);
+                metrics::gauge!("mongoroll_cursors").set(self.proxy.cursors.count() as f64);
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        };
+        tokio::select! { () = accept => {}, () = housekeep => {}, () = stop => {} }
+        drop(listener);
+        self.stopping.cancel();
+        connections.close();
+        tokio::time::timeout(DRAIN_LIMIT, connections.wait()).await.ok();
+    }
+}

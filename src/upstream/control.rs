@@ -1,0 +1,71 @@
+//! Commands under the proxy's own rights.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use bson::RawDocumentBuf;
+use futures_util::{Stream, TryStreamExt};
+
+use super::Upstream;
+use crate::{
+    doc,
+    value::{Doc, DocBuf},
+    wire::Refusal,
+};
+
+fn owned(raw: &RawDocumentBuf) -> DocBuf {
+    Doc::at(raw.as_bytes()).unwrap_or(Doc::EMPTY).to_buf()
+}
+
+/// Keeps the server's own reply, where there was one, as a [`Refusal`].
+fn cause(error: mongodb::error::Error) -> anyhow::Error {
+    match error.server_response() {
+        Some(reply) => Refusal(owned(reply)).into(),
+        None => (*error.kind).into(),
+    }
+}
+
+/// The server's reply behind an error of [`Upstream::run`] and its kin.
+pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
+    error.downcast_ref::<Refusal>().map(|refusal| refusal.0.as_doc())
+}
+
+impl Upstream {
+    /// Runs a command. A write error or a write concern error fails it too.
+    pub async fn run(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
+        let command = RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?;
+        let reply = self.client.database(db).run_raw_command(command).await.map_err(cause)?;
+        let reply = owned(&RawDocumentBuf::try_from(reply)?);
+        let error = reply.as_doc().array("writeErrors").docs().next().or(reply.as_doc().doc("writeConcernError"));
+        match error {
+            Some(error) => Err(Refusal(doc! { "ok": 0.0 }.and(error)).into()),
+            None => Ok(reply),
+        }
+    }
+
+    /// Runs a command and waits until a majority has its effect.
+    pub async fn run_durably(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
+        self.run(db, command.with("writeConcern", doc! { "w": "majority" })).await
+    }
+
+    /// Runs a command that opens a cursor.
+    pub async fn stream(&self, db: &str, command: DocBuf) -> Result<impl Stream<Item = Result<DocBuf>> + use<>> {
+        let command = RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?;
+        let cursor = self.client.database(db).run_raw_cursor_command(command).await.map_err(cause)?;
+        Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| owned(&row)).map_err(cause))
+    }
+
+    /// All that a cursor gives, for results known to be small.
+    pub async fn rows(&self, db: &str, command: DocBuf) -> Result<Vec<DocBuf>> {
+        self.stream(db, command).await?.try_collect().await
+    }
+
+    /// Corrects [`Upstream::now`] by a reading of the upstream's clock.
+    pub async fn read_clock(&self) -> Result<()> {
+        let asked = Instant::now();
+        let hello = self.run("admin", doc! { "hello": 1 }).await?;
+        let time = hello.as_doc().get("localTime").and_then(|time| crate::value::TimeFormat::Date.read(time));
+        self.clock.observe(time.context("the upstream does not tell its time")?, asked, Instant::now());
+        Ok(())
+    }
+}

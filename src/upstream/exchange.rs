@@ -1,0 +1,237 @@
+//! The backend commands that serve one request. Sessions, concerns and deadlines are stamped here
+//! and nowhere else.
+
+use std::{
+    io,
+    time::{Duration, Instant},
+};
+
+use super::{Link, Request, request::is_ambient};
+use crate::{
+    doc,
+    route::Namespace,
+    value::{Doc, DocBuf, Value, ValueBuf},
+    wire::{Code, Refusal, Reply},
+};
+
+/// Why a request did not get its answer.
+pub enum Fault {
+    /// A socket failed, and the client's connection must close as a direct one would.
+    Io(io::Error),
+    Refused(Refusal),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Fault::Io(error)
+    }
+}
+
+impl From<Refusal> for Fault {
+    fn from(refusal: Refusal) -> Self {
+        Fault::Refused(refusal)
+    }
+}
+
+/// The reply, if the command succeeded.
+pub fn accepted(reply: Reply) -> Result<Reply, Refusal> {
+    if reply.is_ok() { Ok(reply) } else { Err(Refusal(reply.body().to_buf())) }
+}
+
+/// What a backend command is to the request, which decides how much of the envelope it carries.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Role {
+    /// It reads for the request: same session, transaction and read concern.
+    Read,
+    /// It writes for the request: all of the envelope.
+    Write,
+    /// It writes for the request, and a later command will wait for the write concern.
+    EarlyWrite,
+    /// It continues or closes a cursor.
+    Cursor,
+    /// It only has to come from the same user: no session.
+    Aside,
+}
+
+pub struct Exchange<'a> {
+    pub link: &'a mut Link,
+    pub request: &'a Request<'a>,
+    /// The collection being worked on, whose database need not be the request's.
+    pub namespace: Option<Namespace>,
+    /// The request's, or that of the command that opened the cursor being read.
+    pub read_concern: Option<ValueBuf>,
+    pub deadline: Option<Instant>,
+    /// The last reply, which has the highest cluster time since all come from one server.
+    last: Option<Reply>,
+    /// Whether a command has gone out in the request's session.
+    started: bool,
+    concern_error: Option<DocBuf>,
+}
+
+impl<'a> Exchange<'a> {
+    pub fn new(link: &'a mut Link, request: &'a Request<'a>) -> Self {
+        let budget = request.max_time.and_then(Value::as_int).filter(|millis| (1..=i32::MAX.into()).contains(millis));
+        let deadline = budget.map(|millis| Instant::now() + Duration::from_millis(millis.unsigned_abs()));
+        let read_concern = request.read_concern.map(ValueBuf::new);
+        Exchange {
+            link,
+            request,
+            namespace: None,
+            read_concern,
+            deadline,
+            last: None,
+            started: false,
+            concern_error: None,
+        }
+    }
+
+    pub fn db(&self) -> &str {
+        self.namespace.as_ref().map_or(self.request.db, Namespace::db)
+    }
+
+    /// Whether the request opens a transaction that the server has not yet heard of.
+    pub fn is_before_transaction(&self) -> bool {
+        self.request.start_transaction.is_some() && !self.started
+    }
+
+    /// The time left of `maxTimeMS`, if there is a limit.
+    pub fn time_left(&self) -> Result<Option<Duration>, Refusal> {
+        let left = |deadline: Instant| deadline.checked_duration_since(Instant::now());
+        let spent = || Code::MaxTimeMSExpired.refuse("operation exceeded time limit");
+        self.deadline.map(|deadline| left(deadline).ok_or_else(spent)).transpose()
+    }
+
+    fn stamp(&mut self, role: Role, mut command: DocBuf) -> Result<DocBuf, Refusal> {
+        let request = self.request;
+        let is_write = matches!(role, Role::Write | Role::EarlyWrite);
+        if role != Role::Aside {
+            command.push("lsid", request.session);
+            if is_write || request.in_transaction() {
+                command.push("txnNumber", request.txn_number);
+                command.push("autocommit", request.autocommit);
+            }
+            if !self.started {
+                command.push("startTransaction", request.start_transaction);
+            }
+            if role != Role::Cursor && !(self.started && request.in_transaction()) {
+                command.push("readConcern", &self.read_concern);
+            }
+        }
+        if is_write {
+            // The proxy needs to hear of a fence even when the client wants to hear nothing.
+            let unacknowledged =
+                request.write_concern.and_then(Value::as_doc).is_some_and(|concern| concern.int("w") == Some(0));
+            match unacknowledged || (role == Role::EarlyWrite && !request.in_transaction()) {
+                true => command.push("writeConcern", doc! { "w": 1 }),
+                false => command.push("writeConcern", request.write_concern),
+            }
+        }
+        if role != Role::Cursor {
+            // The first command gets the client's own value, so that the server judges it.
+            match self.last.is_none() && request.name != "getMore" {
+                true => command.push("maxTimeMS", request.max_time),
+                false => command.push("maxTimeMS", self.time_left()?.map(|left| left.as_millis() as i64 + 1)),
+            }
+        }
+        command.push("$db", self.db());
+        command.extend(request.body().iter().skip(1).filter(|(name, _)| is_ambient(name) && *name != b"$db"));
+        self.started |= role != Role::Aside;
+        Ok(command)
+    }
+
+    /// Sends a command, with a sequence of documents if it has one, and gives whatever comes back.
+    pub async fn send(
+        &mut self,
+        role: Role,
+        command: DocBuf,
+        sequence: Option<(&str, &[Doc<'_>])>,
+    ) -> Result<Reply, Fault> {
+        let command = self.stamp(role, command)?;
+        let reply = self.link.run(command.as_doc(), sequence).await?;
+        if role == Role::Write && self.concern_error.is_none() && reply.body().has("writeConcernError") {
+            self.concern_error = Some(reply.body().only(&["writeConcernError", "errorLabels"]));
+        }
+        if role == Role::Read && self.request.reads_snapshot() {
+            // Every period is read at the time that the server chose for the first.
+            let at = reply.body().doc("cursor").unwrap_or(reply.body()).get("atClusterTime");
+            let concern = self.read_concern.as_ref().and_then(|concern| concern.as_value().as_doc());
+            if let (Some(concern), Some(at)) = (concern, at) {
+                self.read_concern =
+                    Some(ValueBuf::new(concern.without(&["afterClusterTime"]).as_doc().set("atClusterTime", at)));
+            }
+        }
+        self.last = Some(reply.clone());
+        Ok(reply)
+    }
+
+    /// Sends the request as it is.
+    pub async fn forward(&mut self) -> io::Result<Reply> {
+        self.started = true;
+        self.link.send(&self.request.message.awaiting_reply()).await?;
+        Ok(Reply::parse(&self.link.receive().await?)?)
+    }
+
+    /// Sends a command that must succeed.
+    pub async fn run(&mut self, role: Role, command: DocBuf) -> Result<Reply, Fault> {
+        Ok(accepted(self.send(role, command, None).await?)?)
+    }
+
+    /// The time of the snapshot being read, once the server has chosen it.
+    pub fn snapshot_time(&self) -> Option<Value<'_>> {
+        self.read_concern.as_ref()?.as_value().as_doc()?.get("atClusterTime").filter(|_| self.request.reads_snapshot())
+    }
+
+    /// Ends the client's transaction, as the server does when a statement fails.
+    pub async fn abort_transaction(&mut self) -> io::Result<()> {
+        if self.request.in_transaction() && !self.is_before_transaction() {
+            let session = self.request.body().only(&["lsid", "txnNumber", "autocommit"]);
+            self.end_own(session.as_doc(), "abortTransaction").await?;
+        }
+        Ok(())
+    }
+
+    /// Starts a transaction of the proxy's own with `command`, under the client's rights. Gives the
+    /// fields that continue it.
+    pub async fn begin_own(&mut self, command: DocBuf) -> io::Result<(DocBuf, Reply)> {
+        let session = self.link.next_own_transaction();
+        let reply = self.continue_own(session.as_doc(), command.with("startTransaction", true), None).await?;
+        Ok((session, reply))
+    }
+
+    pub async fn continue_own(
+        &mut self,
+        session: Doc<'_>,
+        command: DocBuf,
+        sequence: Option<(&str, &[Doc<'_>])>,
+    ) -> io::Result<Reply> {
+        let command = command.and(session).with("$db", self.db());
+        self.link.run(command.as_doc(), sequence).await
+    }
+
+    /// Commits or aborts. The client's own write follows it in the oplog, and waits for both.
+    pub async fn end_own(&mut self, session: Doc<'_>, how: &str) -> io::Result<Reply> {
+        self.link
+            .run(doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session).as_doc(), None)
+            .await
+    }
+
+    /// Completes a reply with `ok`, the first write concern error and the latest cluster time.
+    pub fn finish(&self, mut body: DocBuf) -> DocBuf {
+        let own: smallvec::SmallVec<[&str; 4]> =
+            ["ok", "errorLabels", "$clusterTime"].into_iter().filter(|key| body.as_doc().has(key)).collect();
+        if let Some(error) = self.concern_error.as_ref().filter(|_| !body.as_doc().has("writeConcernError")) {
+            body = body.and(error.as_doc().without(&own).as_doc());
+        }
+        if !own.contains(&"ok") {
+            body.push("ok", 1.0);
+        }
+        if let Some(last) = self.last.as_ref().filter(|_| !own.contains(&"$clusterTime")) {
+            body.extend(
+                last.body()
+                    .iter()
+                    .filter(|(name, _)| matches!(*name, b"$clusterTime" | b"operationTime" | b"recoveryToken")),
+            );
+        }
+        body
+    }
+}

@@ -1,0 +1,130 @@
+//! Sockets that carry frames, and the one that a client connection has to the database.
+
+use std::{io, sync::LazyLock, time::Duration};
+
+use bson::Uuid;
+use bytes::{Buf, Bytes, BytesMut};
+use metrics::{Counter, counter};
+use mongodb::options::ServerAddress;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tokio_util::codec::Decoder;
+
+use super::Primary;
+use crate::{
+    doc,
+    route::ProxyId,
+    value::{Doc, DocBuf},
+    wire::{FrameCodec, Reply, encode_request},
+};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+
+static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
+
+pub struct Socket {
+    stream: TcpStream,
+    buffer: BytesMut,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream) -> io::Result<Self> {
+        stream.set_nodelay(true)?;
+        socket2::SockRef::from(&stream)
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
+        Ok(Socket { stream, buffer: BytesMut::new() })
+    }
+
+    /// The next frame. The peer hanging up is [`io::ErrorKind::UnexpectedEof`].
+    pub async fn read(&mut self) -> io::Result<Bytes> {
+        loop {
+            if let Some(frame) = FrameCodec.decode(&mut self.buffer)? {
+                return Ok(frame);
+            }
+            if self.stream.read_buf(&mut self.buffer).await? == 0 {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+        }
+    }
+
+    pub async fn write(&mut self, mut bytes: impl Buf) -> io::Result<()> {
+        self.stream.write_all_buf(&mut bytes).await
+    }
+}
+
+/// The first bytes of the id of every session in which a proxy moves or removes documents for its
+/// own ends, or of one proxy's. No driver makes such an id: the seventh byte is no UUID version.
+pub fn own_session_prefix(proxy: Option<ProxyId>) -> Vec<u8> {
+    let proxy = proxy.map(|id| id.bytes()[4..9].to_vec()).unwrap_or_default();
+    [&b"mroll\0\0"[..], &proxy].concat()
+}
+
+/// One client's socket to the database, authenticated as that client.
+pub struct Link {
+    socket: Socket,
+    pub primary: Primary,
+    /// Who the database says is logged in; asked when first needed.
+    user: Option<Bytes>,
+    own_session: Uuid,
+    own_transactions: i64,
+}
+
+impl Link {
+    pub async fn connect(primary: Primary, proxy: ProxyId) -> io::Result<Self> {
+        let ServerAddress::Tcp { host, port } = &primary.address else {
+            return Err(io::Error::other("the upstream must be a TCP address"));
+        };
+        let stream =
+            tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port.unwrap_or(27017)))).await??;
+        let (mut id, prefix) = (rand::random::<[u8; 16]>(), own_session_prefix(Some(proxy)));
+        id[..prefix.len()].copy_from_slice(&prefix);
+        Ok(Link {
+            socket: Socket::new(stream)?,
+            primary,
+            user: None,
+            own_session: Uuid::from_bytes(id),
+            own_transactions: 0,
+        })
+    }
+
+    pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
+        BACKEND_COMMANDS.increment(1);
+        self.socket.write(frame).await
+    }
+
+    pub async fn receive(&mut self) -> io::Result<Bytes> {
+        self.socket.read().await
+    }
+
+    /// Runs a complete command.
+    pub async fn run(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<Reply> {
+        self.send(&encode_request(body, sequence)).await?;
+        Ok(Reply::parse(&self.receive().await?)?)
+    }
+
+    /// Opaque bytes that are equal for connections logged in as the same user.
+    pub async fn user(&mut self) -> io::Result<Bytes> {
+        if let Some(user) = &self.user {
+            return Ok(user.clone());
+        }
+        let status = self.run(doc! { "connectionStatus": 1, "$db": "admin" }.as_doc(), None).await?;
+        let info = status
+            .body()
+            .doc("authInfo")
+            .ok_or_else(|| io::Error::other("the upstream does not say who is logged in"))?;
+        Ok(self.user.insert(Bytes::copy_from_slice(info.array("authenticatedUsers").bytes())).clone())
+    }
+
+    /// To be called for every command that can log in or out.
+    pub fn forget_user(&mut self) {
+        self.user = None;
+    }
+
+    /// The fields that put a command in a new transaction of the proxy's own.
+    pub(super) fn next_own_transaction(&mut self) -> DocBuf {
+        self.own_transactions += 1;
+        doc! { "lsid": doc! { "id": self.own_session }, "txnNumber": self.own_transactions, "autocommit": false }
+    }
+}

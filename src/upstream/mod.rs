@@ -1,0 +1,155 @@
+//! The database: where it is, what time it has, and the two ways to talk to it.
+//!
+//! A client's commands run on that client's own [`Link`], under its own rights. [`Upstream::run`]
+//! and its kin use the proxy's rights, and serve only the catalog and the roller.
+
+mod clock;
+mod control;
+mod exchange;
+mod link;
+mod request;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use mongodb::{
+    Client, ServerType,
+    event::{EventHandler, sdam::SdamEvent},
+    options::{ClientOptions, ReadPreference, ServerAddress, Tls},
+};
+use tokio::sync::watch;
+
+use self::clock::Clock;
+pub use self::{
+    control::refusal_of,
+    exchange::{Exchange, Fault, Role, accepted},
+    link::{Link, Socket, own_session_prefix},
+    request::Request,
+};
+use crate::value::Millis;
+
+/// MongoDB 5.0, the first to say which validator a document failed.
+const OLDEST_WIRE_VERSION: i32 = 13;
+
+#[derive(Debug, thiserror::Error)]
+#[error("the upstream is {0}, which this version does not support")]
+pub struct Unsupported(&'static str);
+
+/// The server that takes writes, and what it can do.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Primary {
+    address: ServerAddress,
+    pub kind: Kind,
+    wire_version: i32,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub enum Kind {
+    Standalone,
+    ReplicaSet(String),
+    Router,
+}
+
+impl Primary {
+    pub fn has_transactions(&self) -> bool {
+        self.kind != Kind::Standalone
+    }
+
+    /// Whether the `bulkWrite` command exists (8.0).
+    pub fn has_bulk_write(&self) -> bool {
+        self.wire_version >= 25
+    }
+
+    /// Whether `drop` can be told which incarnation of a collection is meant (6.0).
+    pub fn checks_uuids(&self) -> bool {
+        self.wire_version >= 17
+    }
+}
+
+pub struct Upstream {
+    client: Client,
+    /// The last server known to take writes.
+    primary: watch::Receiver<Option<Primary>>,
+    clock: Clock,
+    /// The proxy has no credentials, so it has no right that a client lacks.
+    pub is_anonymous: bool,
+}
+
+impl Upstream {
+    /// Starts watching the deployment. The database need not be up yet.
+    pub async fn new(connection_string: &str) -> Result<Self> {
+        let mut options = ClientOptions::parse(connection_string)
+            .await
+            .map_err(|error| *error.kind)
+            .context("`upstream` is not a MongoDB connection string")?;
+        ensure!(
+            !matches!(options.tls, Some(Tls::Enabled(_))),
+            "TLS to the upstream is not supported by this version; remove it from `upstream`"
+        );
+        let (found, primary) = watch::channel(None);
+        options.sdam_event_handler = Some(EventHandler::callback(move |event| follow(&found, &event)));
+        options.app_name = Some("mongoroll".into());
+        options.selection_criteria = Some(ReadPreference::Primary.into());
+        options.server_selection_timeout = Some(Duration::from_secs(5));
+        options.max_pool_size = Some(32);
+        (options.read_concern, options.write_concern) = (None, None);
+        let is_anonymous = options.credential.is_none();
+        Ok(Upstream { client: Client::with_options(options)?, primary, clock: Clock::new(), is_anonymous })
+    }
+
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
+    /// The last server known to take writes; waits until there has been one.
+    pub async fn primary(&self) -> Primary {
+        self.primary_where(|_| true).await
+    }
+
+    /// Waits until another server than `old` takes writes.
+    pub async fn successor(&self, old: &Primary) -> Primary {
+        self.primary_where(|new| new.address != old.address).await
+    }
+
+    async fn primary_where(&self, wanted: impl Fn(&Primary) -> bool) -> Primary {
+        let mut primary = self.primary.clone();
+        let found = primary
+            .wait_for(|primary| primary.as_ref().is_some_and(&wanted))
+            .await
+            .ok()
+            .and_then(|found| found.clone());
+        match found {
+            Some(primary) => primary,
+            None => std::future::pending().await,
+        }
+    }
+
+    /// Refuses a deployment on which the promises would not hold.
+    pub async fn check_supported(&self) -> Result<()> {
+        let primary = self.primary().await;
+        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 5.0"));
+        ensure!(primary.kind != Kind::Router, Unsupported("a sharded cluster"));
+        Ok(())
+    }
+
+    /// The upstream's time.
+    pub fn now(&self) -> Millis {
+        self.clock.now()
+    }
+}
+
+fn follow(found: &watch::Sender<Option<Primary>>, event: &SdamEvent) {
+    let SdamEvent::TopologyDescriptionChanged(change) = event else { return };
+    let writable = change.new_description.servers().into_values().find_map(|server| {
+        let kind = match server.server_type() {
+            ServerType::Standalone => Kind::Standalone,
+            ServerType::RsPrimary => Kind::ReplicaSet(server.replica_set_name()?.to_owned()),
+            ServerType::Mongos => Kind::Router,
+            _ => return None,
+        };
+        Some(Primary { address: server.address().clone(), kind, wire_version: server.max_wire_version()? })
+    });
+    if writable.is_some() {
+        found.send_if_modified(|known| std::mem::replace(known, writable.clone()) != writable);
+    }
+}

@@ -1,0 +1,98 @@
+//! A client's command: its name, its arguments, and the envelope that says how to run it.
+
+use crate::{
+    value::{Doc, DocBuf, Value},
+    wire::Message,
+};
+
+pub struct Request<'a> {
+    pub message: &'a Message<'a>,
+    pub name: &'a str,
+    /// The value of the first field, which names the collection if the command has one.
+    pub target: Value<'a>,
+    pub db: &'a str,
+    pub session: Option<Value<'a>>,
+    pub txn_number: Option<Value<'a>>,
+    pub autocommit: Option<Value<'a>>,
+    pub start_transaction: Option<Value<'a>>,
+    pub read_concern: Option<Value<'a>>,
+    pub write_concern: Option<Value<'a>>,
+    pub max_time: Option<Value<'a>>,
+}
+
+/// Fields that go unchanged on every backend command that a request causes.
+pub(super) fn is_ambient(name: &[u8]) -> bool {
+    name.starts_with(b"$") || matches!(name, b"comment" | b"apiVersion" | b"apiStrict" | b"apiDeprecationErrors")
+}
+
+fn is_envelope(name: &[u8]) -> bool {
+    is_ambient(name)
+        || matches!(
+            name,
+            b"lsid"
+                | b"txnNumber"
+                | b"autocommit"
+                | b"startTransaction"
+                | b"readConcern"
+                | b"writeConcern"
+                | b"maxTimeMS"
+        )
+}
+
+impl<'a> Request<'a> {
+    pub fn new(message: &'a Message<'a>) -> Self {
+        let mut fields = message.body.iter();
+        let (name, target) = fields.next().unwrap_or((b"", Value::NULL));
+        let mut request = Request {
+            message,
+            name: str::from_utf8(name).unwrap_or_default(),
+            target,
+            db: "",
+            session: None,
+            txn_number: None,
+            autocommit: None,
+            start_transaction: None,
+            read_concern: None,
+            write_concern: None,
+            max_time: None,
+        };
+        for (name, value) in fields {
+            match name {
+                b"$db" => request.db = value.as_str().unwrap_or_default(),
+                b"lsid" => request.session = Some(value),
+                b"txnNumber" => request.txn_number = Some(value),
+                b"autocommit" => request.autocommit = Some(value),
+                b"startTransaction" => request.start_transaction = Some(value),
+                b"readConcern" => request.read_concern = Some(value),
+                b"writeConcern" => request.write_concern = Some(value),
+                b"maxTimeMS" => request.max_time = Some(value),
+                _ => {}
+            }
+        }
+        request
+    }
+
+    pub fn body(&self) -> Doc<'a> {
+        self.message.body
+    }
+
+    /// The command's own fields, less its name, the envelope and those in `except`.
+    pub fn arguments(&self, except: &[&str]) -> DocBuf {
+        let wanted = |name: &[u8]| !is_envelope(name) && !except.iter().any(|key| key.as_bytes() == name);
+        self.body().iter().skip(1).filter(|(name, _)| wanted(name)).collect()
+    }
+
+    pub fn in_transaction(&self) -> bool {
+        self.autocommit.is_some()
+    }
+
+    pub fn is_retryable_write(&self) -> bool {
+        self.txn_number.is_some() && !self.in_transaction()
+    }
+
+    /// Whether it reads the data as they were at some time, outside a transaction.
+    pub fn reads_snapshot(&self) -> bool {
+        !self.in_transaction()
+            && self.read_concern.and_then(Value::as_doc).is_some_and(|concern| concern.str("level") == Some("snapshot"))
+    }
+}

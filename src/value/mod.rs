@@ -1,0 +1,16 @@
+//! BSON as raw bytes: reading, building, ordering, paths and times. Pure.
+//!
+//! The data path never decodes a document. It also meets strings that are not UTF-8 (collation
+//! keys) and needs an order, neither of which the `bson` crate offers.
+
+mod build;
+mod display;
+mod order;
+pub mod path;
+mod raw;
+mod time;
+
+pub use build::{ArrayBuf, Date, DocBuf, Put, ValueBuf};
+pub use order::compare;
+pub use raw::{Doc, MAX_DEPTH, Tag, Value};
+pub use time::{Millis, TimeFormat};

@@ -1,0 +1,83 @@
+//! The server's error codes, and error documents that the proxy makes itself.
+
+use crate::{
+    array, doc,
+    value::{Doc, DocBuf},
+};
+
+/// The codes that the proxy gives or acts on. A variant's name is the server's `codeName`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    InternalError = 1,
+    BadValue = 2,
+    HostUnreachable = 6,
+    Unauthorized = 13,
+    IllegalOperation = 20,
+    InvalidBSON = 22,
+    NamespaceNotFound = 26,
+    MaxTimeMSExpired = 50,
+    WriteConflict = 112,
+    CommandNotSupported = 115,
+    DocumentValidationFailure = 121,
+    QueryPlanKilled = 175,
+    NoSuchTransaction = 251,
+    ExceededTimeLimit = 262,
+    OperationNotSupportedInTransaction = 263,
+    CursorInUse = 292,
+    UnsupportedOpQueryCommand = 352,
+    DuplicateKey = 11000,
+}
+
+impl Code {
+    /// Whether an error document, or a failed reply, has this code.
+    pub fn is_in(self, error: Doc) -> bool {
+        error.int("code") == Some(self as i64)
+    }
+
+    pub fn refuse(self, message: impl Into<String>) -> Refusal {
+        Refusal(doc! { "ok": 0.0, "errmsg": message.into(), "code": self as i32, "codeName": format!("{self:?}") })
+    }
+}
+
+/// The body of a failed reply: the server's, or one made by [`Code::refuse`].
+#[derive(Clone, Debug)]
+pub struct Refusal(pub DocBuf);
+
+/// The codes after which drivers may retry a write.
+const RETRYABLE: [i64; 12] = [6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436];
+
+impl Refusal {
+    /// An error that the server knows only by its number.
+    pub fn at_location(code: i32, message: String) -> Self {
+        Refusal(doc! { "ok": 0.0, "errmsg": message, "code": code, "codeName": format!("Location{code}") })
+    }
+
+    /// Tells the driver to run the whole transaction again.
+    pub fn transient(self) -> Self {
+        self.labelled("TransientTransactionError")
+    }
+
+    /// Whether the cause is the server's state and not the request.
+    pub fn is_retryable(&self) -> bool {
+        self.0.as_doc().int("code").is_some_and(|code| RETRYABLE.contains(&code))
+    }
+
+    /// Adds the label that the server gives a retryable write, if the code is one that earns it.
+    pub fn of_retryable_write(self) -> Self {
+        if self.is_retryable() { self.labelled("RetryableWriteError") } else { self }
+    }
+
+    fn labelled(self, label: &str) -> Self {
+        if self.0.as_doc().has("errorLabels") { self } else { Refusal(self.0.with("errorLabels", array![label])) }
+    }
+}
+
+impl std::fmt::Display for Refusal {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        // A duplicate key's message quotes a document, which must not reach a log.
+        let message = self.0.as_doc().str("errmsg").unwrap_or("the command failed");
+        f.write_str(message.split(" dup key: ").next().unwrap_or(message))
+    }
+}
+
+impl std::error::Error for Refusal {}
