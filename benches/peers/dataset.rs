@@ -1,8 +1,9 @@
 //! The documents. Each is a function of its position, so a workload knows the right answers.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
 use bson::oid::ObjectId;
 use bson::{Bson, DateTime, Document, RawBson, RawDocumentBuf, doc, rawdoc};
-use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::command::Command;
 use crate::connection::Connection;
@@ -179,5 +180,6 @@ fn token(seed: u64) -> String {
 }
 
 fn random_text(seed: u64, stream: u64) -> String {
-    format!("{:032x}", xxh3_128_with_seed(&seed.to_le_bytes(), stream))
+    let half = |half: u8| BuildHasherDefault::<DefaultHasher>::new().hash_one((seed, stream, half));
+    format!("{:016x}{:016x}", half(0), half(1))
 }
