@@ -142,7 +142,7 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         }
         Kind::DropIndexes => (doc! { "dropIndexes": base, "index": "_id_" }, INVALID_OPTIONS),
         Kind::CollMod => (doc! { "collMod": base }, Code::NamespaceNotFound as i64),
-        _ => (doc! { "drop": format!("{base}_p{}", bson::oid::ObjectId::new()) }, Code::NamespaceNotFound as i64),
+        _ => (doc! { "drop": format!("{base}{}", bson::oid::ObjectId::new()) }, Code::NamespaceNotFound as i64),
     };
     call.authorise(harmless, &[expected, Code::NamespaceNotFound as i64]).await?;
     let change = request.body().doc("index").unwrap_or(Doc::EMPTY);
@@ -165,13 +165,8 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
 /// Makes the periods follow the base, and waits until every proxy knows.
 async fn finish(job: Job<'_>, declared: &[DocBuf]) -> Result<(), Refusal> {
     let failure = job.conform(declared).await.map_err(unavailable)?;
-    // The names of the collections involved are known only while the job lasts.
-    let layout = job.layout().map_err(unavailable)?;
     job.release().await.map_err(unavailable)?;
-    let logical = |Refusal(error): Refusal| {
-        Refusal(error.as_doc().set("errmsg", error.as_doc().str("errmsg").map(|message| layout.logical(message))))
-    };
-    failure.map(logical).map_or(Ok(()), Err)
+    failure.map_or(Ok(()), Err)
 }
 
 pub async fn drop_database(call: &mut Call<'_>) -> Result<Answer> {

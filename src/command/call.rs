@@ -147,6 +147,11 @@ impl<'a> Call<'a> {
         let reply = self.exchange.send(Role::Aside, harmless, None).await?;
         match reply.is_ok() || reply.body().int("code").is_some_and(|code| expected.contains(&code)) {
             true => Ok(()),
+            // The server's message would quote a command that the client never sent.
+            false if Code::Unauthorized.is_in(reply.body()) => {
+                let message = format!("not authorized on {} to execute command {}", self.exchange.db(), self.request().name);
+                Err(Code::Unauthorized.refuse(message).into())
+            }
             false => Err(Refusal(reply.body().to_buf()).into()),
         }
     }

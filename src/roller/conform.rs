@@ -88,11 +88,14 @@ impl Job<'_> {
                     }
                 }
                 self.follow_base(declared).await?;
-                Some(error.downcast()?)
+                let (Refusal(error), layout) = (error.downcast()?, self.layout()?);
+Some(Refusal(error.as_doc().set("errmsg", error.as_doc().str("errmsg").map(|message| layout.logical(message)))))
             }
             (Err(error), _) => return Err(error),
         };
-        self.change(|layout| layout.altering = None).await?;
+        for scratch in self.change(|layout| layout.altering = None).await?.leftovers.iter().filter(|left| left.uuid.is_none() && left.since == 0) {
+self.discard(scratch).await?;
+}
         Ok(failure)
     }
 

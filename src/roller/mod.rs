@@ -195,7 +195,9 @@ impl Roller {
             // Others read periods placed by time by name, so those are worth a dead proxy's lease.
             let blocked = match layout.rule.placement {
                 Placement::Current => {
-                    desk.state.lock().stalled || layout.altering.is_some() || started.elapsed() > ROLL_PATIENCE
+                    // An index build may have the collection for hours.
+let patience = if layout.altering.is_some() { ROLL_PATIENCE / 5 } else { ROLL_PATIENCE };
+desk.state.lock().stalled || started.elapsed() > patience
                 }
                 Placement::Time => started.elapsed() > ROLL_PATIENCE + self.catalog.lease_length(),
             };

@@ -8,7 +8,7 @@ use bson::Uuid;
 use super::Job;
 use crate::{
     doc,
-    route::{Layout, Leftover, Period, Placement, Slot, State, fence, is_fence},
+    route::{Leftover, Period, Placement, Slot, State, fence, is_fence},
     sabotage,
 };
 
@@ -40,9 +40,12 @@ impl Job<'_> {
 
     pub(super) async fn prepare(&self, slot: Slot) -> Result<()> {
         self.ensure_base(&*self.layout()?).await?;
-        // The base may have been changed around the proxy.
-        if self.read_template(&[]).await? != self.layout()?.template {
-            return self.change(Layout::alter).await.map(drop);
+        // The base may have been made just now, or changed around the proxy.
+        let (template, known) = (self.read_template(&[]).await?, self.layout()?);
+        if template != known.template {
+            let is_all = known.is_base_only() && template.can_roll() && template.secondary().next().is_none();
+            self.change(|layout| if is_all { layout.template = template.clone() } else { layout.alter() }).await?;
+            return Ok(());
         }
         let layout = self.layout()?;
         let name = self.reserve(&layout.rule.period_name(self.namespace.collection(), slot)).await?;
