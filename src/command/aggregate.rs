@@ -1,134 +1,285 @@
-//! `aggregate`.
+//! `aggregate`: on a rolling collection, on a view of one, or reading one from elsewhere.
 
 use super::{
-    Call, Result,
+    Answer, Call, Result,
+    call::Scope,
     cursors::{self, Opening},
     find::Query,
-    unsupported,
+    stats, stream, unsupported,
 };
 use crate::{
+    catalog::{Level, Pin, Snapshot},
     cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection},
     doc,
     route::{
-        Period, Selector, View,
-        pipeline::{self, Split, Window},
+        Namespace, Period, Retention, Selector, View, collation_or_simple,
+        pipeline::{self, Divided, Split, Window},
+        sources::{self, Sources},
     },
-    value::{ArrayBuf, Doc, DocBuf},
-    wire::MAX_DOCUMENT,
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf, compare},
+    wire::{Code, MAX_DOCUMENT},
 };
 
-pub async fn aggregate(call: &mut Call<'_>) -> Result<DocBuf> {
+/// A pipeline to run, whichever command asked for it.
+pub struct Aggregation<'a> {
+    /// The collection's name, or 1.
+    pub target: Value<'a>,
+    pub stages: Vec<Doc<'a>>,
+    /// Collation, hint and whatever else each period gets unchanged.
+    pub arguments: DocBuf,
+}
+
+pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
     let (request, command) = (call.request(), call.request().body());
-    let (Some(stages), Ok(batch_size), true) = (
-        request.message.documents("pipeline"),
-        cursors::first_batch_size(command, FIRST_BATCH),
-        command.doc("cursor").is_some(),
-    ) else {
+    let first = command.array("pipeline").docs().next().map_or(&b""[..], |stage| pipeline::parts(stage).0);
+    if first == b"$changeStream" {
+        return stream::open(call).await;
+    }
+    let namespace = Namespace::new(request.db, request.target.as_str().unwrap_or("$cmd.aggregate"));
+    let is_rolling = call.turn_to(namespace.clone(), Level::Read, false).await?;
+    let (snapshot, output) = (call.proxy.catalog.snapshot(), output_of(request.db, command.array("pipeline")));
+    let concerns = |name: &str| is_ours(&snapshot, &namespace.sibling(name));
+    let is_read =
+        concerns(namespace.collection()) || sources::named_in(command.array("pipeline")).into_iter().any(concerns);
+    let output_pin = match &output {
+        Some((target, merges)) => Some(admit_output(call, target, *merges).await?),
+        None => None,
+    };
+    if !is_read {
+        return Ok(Answer::Relay(output_pin));
+    }
+    call.check_wellformed()?;
+    let (Some(stages), Ok(batch_size)) =
+        (request.message.documents("pipeline"), cursors::first_batch_size(command, FIRST_BATCH))
+    else {
         return Err(call.malformed().await);
     };
-    let arguments = request.arguments(&["pipeline", "cursor"]);
-    let mut attempt = 0;
-    loop {
-        let scope = call.scope(cursors::level_of(attempt)).await?;
-        let (rows, exact) = plan(call, &scope.view, &stages, &arguments).await?;
-        if let Some(reply) =
-            cursors::open(call, scope, rows, &Opening { batch_size, exact, ..Opening::default() }).await?
-        {
-            return Ok(reply);
+    let aggregation = Aggregation {
+        target: request.target,
+        stages,
+        arguments: request.arguments(&["pipeline", "cursor", "explain"]),
+    };
+    if command.flag("explain") {
+        return super::explain::pipeline(call, &aggregation, doc! { "verbosity": "queryPlanner" })
+            .await
+            .map(Answer::Body);
+    }
+    if command.doc("cursor").is_none() {
+        return Err(call.malformed().await);
+    }
+    if is_rolling && matches!(first, b"$collStats" | b"$indexStats") {
+        return stats::stage(call, &aggregation, batch_size).await.map(Answer::Body);
+    }
+    let opening = Opening { batch_size, ..Opening::default() };
+    aggregation.open(call, opening, output.is_some()).await.map(Answer::Body)
+}
+
+fn is_ours(snapshot: &Snapshot, namespace: &Namespace) -> bool {
+    snapshot.rolling(namespace).is_some() || snapshot.view(namespace).is_some()
+}
+
+/// The collection that a pipeline writes to, and whether it merges into what is there.
+fn output_of(db: &str, stages: Doc) -> Option<(Namespace, bool)> {
+    let (target, merges) = match pipeline::parts(stages.docs().last()?) {
+        (b"$out", target) => (target, false),
+        (b"$merge", spec) => (spec.as_doc().and_then(|spec| spec.get("into")).unwrap_or(spec), true),
+        _ => return None,
+    };
+    let namespace = match target.as_doc() {
+        Some(target) => Namespace::new(target.str("db").unwrap_or(db), target.str("coll")?),
+        None => Namespace::new(db, target.as_str()?),
+    };
+    Some((namespace, merges))
+}
+
+/// Refuses output that the server would put in the base alone. The pin keeps the target from rolling.
+pub async fn admit_output(call: &Call<'_>, target: &Namespace, merges: bool) -> Result<Pin> {
+    let pin = call.proxy.catalog.pin(Some(target), Level::Write).await.map_err(super::unavailable)?;
+    let is_plain = pin
+        .snapshot
+        .rolling(target)
+        .is_none_or(|layout| layout.is_base_only() && (!merges || layout.rule.retention == Retention::Forever));
+    match is_plain && pin.snapshot.owner_of(target).is_none() {
+        true => Ok(pin),
+        false => {
+            Err(unsupported("writing a pipeline's output into it; write to a plain collection, or insert the rows")
+                .into())
         }
-        attempt += 1;
     }
 }
 
-/// The rows of a pipeline, and whether it reads a single document.
-async fn plan(call: &mut Call<'_>, view: &View, stages: &[Doc<'_>], arguments: &DocBuf) -> Result<(Rows, bool)> {
-    let filter = pipeline::leading_filter(stages);
-    let selector = Selector::new(&view.layout, filter.as_doc(), arguments.as_doc().doc("collation"));
-    let periods = view.candidates(&selector);
-    let merge = |periods: &[&Period], selection, order, window| {
-        Rows::from(Merge::new(view, periods, Scan { selection, arguments: arguments.clone() }, order, window))
-    };
-    let plain = |periods: &[&Period], selection| merge(periods, selection, None, Window::default());
-    if periods.len() == 1 {
-        return Ok((plain(&periods, Selection::Stages(stages.iter().collect())), false));
+/// A pipeline with every view expanded and every other rolling collection spelt out.
+pub struct Resolved {
+    /// The collection that it runs on, or 1.
+    pub root: ValueBuf,
+    /// The root's, if it rolls.
+    pub view: Option<View>,
+    pub stages: ArrayBuf,
+    pub arguments: DocBuf,
+    pub scopes: Vec<Scope>,
+}
+
+impl Aggregation<'_> {
+    /// The reply with the first batch. One that `writes` is never run twice.
+    pub async fn open(&self, call: &mut Call<'_>, mut opening: Opening, writes: bool) -> Result<DocBuf> {
+        for attempt in 0.. {
+            let resolved = self.resolve(call, cursors::level_of(attempt)).await?;
+            let rows;
+            (rows, opening.exact) = resolved.rows(call).await?;
+            match cursors::open(call, resolved.scopes, rows, &opening).await? {
+                Some(reply) => return Ok(reply),
+                None if writes => break,
+                None => {}
+            }
+        }
+        Err(Code::QueryPlanKilled
+            .refuse("part of the collection was dropped while the pipeline wrote its output; run it again")
+            .into())
     }
-    let on_rows = |rows: ArrayBuf, tail: &mut dyn Iterator<Item = Doc>| {
+
+    pub async fn resolve(&self, call: &mut Call<'_>, level: Level) -> Result<Resolved> {
+        let namespace = call.namespace();
+        let mut sources = Sources { in_transaction: call.request().in_transaction(), ..Sources::default() };
+        let (snapshot, stages, mut scopes) =
+            (call.proxy.catalog.snapshot(), self.stages.iter().collect::<ArrayBuf>(), Vec::new());
+        let mut pending: Vec<_> = sources::named_in(stages.as_doc()).into_iter().chain(self.target.as_str()).collect();
+        while let Some(name) = pending.pop() {
+            let source = namespace.sibling(name);
+            if sources.rolling.contains_key(name) || sources.views.contains_key(name) {
+            } else if let Some(view) = snapshot.view(&source).and_then(|view| view.doc("options")) {
+                pending.extend(sources::named_in(view.array("pipeline")).into_iter().chain(view.str("viewOn")));
+                sources.views.insert(name.to_owned(), view.to_buf());
+            } else if snapshot.rolling(&source).is_some() && call.turn_to(source, level, false).await? {
+                scopes.push(call.scope(level).await?);
+                sources.rolling.extend(scopes.last().map(|scope| (name.to_owned(), scope.view.clone())));
+            }
+            call.exchange.namespace = Some(namespace.clone());
+        }
+
+        let mut arguments = self.arguments.clone();
+        if let Some(view) = self.target.as_str().and_then(|name| sources.views.get(name)) {
+            // A view has its own collation, and does not inherit its collection's.
+            let own = collation_or_simple(view.as_doc().doc("collation"));
+            let given = self.arguments.as_doc().doc("collation").unwrap_or(Doc::EMPTY);
+            if !given.iter().all(|(name, value)| own.as_doc().get(name).is_some_and(|own| compare(own, value).is_eq()))
+            {
+                return Err(Code::OptionNotSupportedOnView.refuse("Cannot override a view's default collation").into());
+            }
+            arguments = arguments.as_doc().set("collation", own);
+        }
+        let (root, mut stages) = sources.expand(self.target.as_str().unwrap_or_default());
+        stages.extend(&self.stages);
+        Ok(Resolved {
+            root: if root.is_empty() { ValueBuf::new(self.target) } else { ValueBuf::new(root) },
+            view: sources.rolling.get(root).cloned(),
+            stages: sources.rewrite(&stages).map_err(unsupported)?,
+            arguments,
+            scopes,
+        })
+    }
+}
+
+impl Resolved {
+    /// The rows of a pipeline that needs nothing added.
+    pub fn prepared(&self, collection: ValueBuf, stages: ArrayBuf, arguments: DocBuf) -> Result<Rows> {
+        let view = &self
+            .scopes
+            .first()
+            .ok_or_else(|| {
+                Code::QueryPlanKilled.refuse("a collection or view that the pipeline reads has just been dropped")
+            })?
+            .view;
+        let scan = Scan { selection: Selection::Prepared(collection, stages), arguments };
+        Ok(Merge::new(view, &[view.layout.open()], scan, None, Window::default()).into())
+    }
+
+    /// The rows of `tail` run on `rows`.
+    pub fn on_rows(&self, view: &View, rows: ArrayBuf, tail: &[Doc]) -> Result<Rows> {
         let mut stages = pipeline::from_rows(doc! { "$literal": rows });
         stages.extend(tail);
-        let scan = Scan { selection: Selection::Prepared(stages), arguments: arguments.as_doc().without(&["hint"]) };
-        Rows::from(Merge::new(view, &[view.layout.open()], scan, None, Window::default()))
-    };
-    let leads_with_match = |stage: &&Doc| pipeline::parts(**stage).0 == b"$match";
-    if selector.is_point
-        && view.layout.moves_since.is_some()
-        && stages.first().is_some_and(|stage| leads_with_match(&stage))
-    {
-        // Its one document may be moving, which only a `find` allows for.
-        let query = Query {
-            filter: filter.as_doc(),
-            projection: Doc::EMPTY,
-            window: Window::default(),
-            arguments: arguments.as_doc().only(&["collation", "hint", "let"]),
-        };
-        let found = query.merge(view, false).first(&mut call.exchange).await?;
-        return Ok((
-            on_rows(
-                found.iter().map(|(_, doc)| doc).collect(),
-                &mut stages.iter().skip_while(leads_with_match).copied(),
-            ),
-            true,
-        ));
+        self.prepared(ValueBuf::new(&view.layout.open().name), stages, self.arguments.as_doc().without(&["hint"]))
     }
-    let rows = match pipeline::split(stages).map_err(unsupported)? {
-        Split::Merge { branch, sort: None, window } => merge(&periods, Selection::Stages(branch), None, window),
-        Split::Merge { mut branch, sort: Some(sort), window } => {
-            let collated = arguments.as_doc().has("collation") || view.layout.template.collation().is_some();
-            let names = || {
-                branch
-                    .as_doc()
-                    .docs()
-                    .map(|stage| pipeline::parts(stage).0)
-                    .filter(|name| !matches!(*name, b"$match" | b"$limit"))
-            };
-            let order = Order::new(sort.as_doc(), collated, names().last() == Some(b"$sort"));
-            let order = if names().next() == Some(b"$sort") { order } else { order.unbounded() };
-            branch.push(
-                order.key_projection().map(|key| doc! { "$addFields": doc! { (Order::KEY): doc! { "$meta": key } } }),
-            );
-            merge(&periods, Selection::Stages(branch), Some(order), window)
+
+    /// The result, and whether it comes from a single document.
+    pub async fn rows(&self, call: &mut Call<'_>) -> Result<(Rows, bool)> {
+        let (stages, arguments): (Vec<_>, _) = (self.stages.as_doc().docs().collect(), self.arguments.as_doc());
+        let Some(view) = &self.view else {
+            return Ok((self.prepared(self.root.clone(), self.stages.clone(), self.arguments.clone())?, false));
+        };
+        let filter = pipeline::leading_filter(&stages);
+        let selector = Selector::new(&view.layout, filter.as_doc(), arguments.doc("collation"));
+        let periods = view.candidates(&selector);
+        let merge = |periods: &[&Period], branch, order, window| {
+            Rows::from(Merge::new(
+                view,
+                periods,
+                Scan { selection: Selection::Stages(branch), arguments: self.arguments.clone() },
+                order,
+                window,
+            ))
+        };
+        let chain = |branch| merge(&periods, branch, None, Window::default());
+        if periods.len() == 1 {
+            return Ok((chain(self.stages.clone()), false));
         }
-        Split::Count { branch, window, shape, field } => {
-            let counts = gather(call, plain(&periods, Selection::Stages(branch))).await?;
-            let count = window.count(counts.as_doc().docs().filter_map(|row| row.int("n")).sum());
-            Rows::Ready((count > 0).then(|| shape.with(field, count as usize)).into_iter().collect())
+        let filters = stages.iter().take_while(|stage| pipeline::parts(**stage).0 == b"$match").count();
+        if selector.is_point && view.layout.moves_since.is_some() && filters > 0 {
+            // Its one document may be moving, which only a `find` allows for.
+            let arguments = arguments.only(&["collation", "hint", "let"]);
+            let query = Query { filter: filter.as_doc(), projection: Doc::EMPTY, window: Window::default(), arguments };
+            let found = query.merge(view, false).first(&mut call.exchange).await?;
+            return Ok((self.on_rows(view, found.iter().map(|(_, doc)| doc).collect(), &stages[filters..])?, true));
         }
-        Split::Tail { branch, tail } if call.request().in_transaction() || hint_selects(view, arguments.as_doc()) => {
-            on_rows(gather(call, plain(&periods, Selection::Stages(branch))).await?, &mut tail.as_doc().docs())
-        }
-        Split::Tail { branch, tail } => {
-            let mut stages = pipeline::union(view, &periods, branch.as_doc());
-            stages.extend(tail.as_doc().values());
-            plain(&periods[..1], Selection::Prepared(stages))
-        }
-    };
-    Ok((rows, false))
+        let collated = arguments.has("collation") || view.layout.template.collation().is_some();
+        let rows = match pipeline::split(&stages, collated).map_err(unsupported)? {
+            Split::Merge { mut branch, sort, window } => {
+                let order = sort.map(|sort| {
+                    Order::new(sort.keys.as_doc(), collated, sort.survives).on_stored_fields(sort.is_on_stored_fields)
+                });
+                let key = order.as_ref().and_then(Order::key_projection);
+                branch.push(key.map(|key| doc! { "$addFields": doc! { (Order::KEY): doc! { "$meta": key } } }));
+                merge(&periods, branch, order, window)
+            }
+            Split::Count { branch, window, shape, field } => {
+                let counts = gather(call, chain(branch)).await?;
+                let count = window.count(counts.as_doc().docs().filter_map(|row| row.int("n")).sum());
+                Rows::Ready((count > 0).then(|| shape.with(field, count as usize)).into_iter().collect())
+            }
+            Split::Server(Divided { branch, tail })
+                if call.request().in_transaction() || hint_selects(view, arguments) =>
+            {
+                self.on_rows(view, gather(call, chain(branch)).await?, &tail.as_doc().docs().collect::<Vec<_>>())?
+            }
+            Split::Server(Divided { branch, tail }) => {
+                let mut stages = pipeline::union(view, &periods, branch.as_doc());
+                stages.extend(tail.as_doc().values());
+                self.prepared(ValueBuf::new(&periods[0].name), stages, self.arguments.clone())?
+            }
+        };
+        Ok((rows, false))
+    }
 }
 
 /// Whether the hinted index leaves documents out. A union's hint reaches only its first period.
 fn hint_selects(view: &View, arguments: Doc) -> bool {
     let Some(hint) = arguments.get("hint") else { return false };
-    let mut indexes = view.layout.template.indexes().filter(|index| {
-        index.get("name") == Some(hint) || index.get("key").is_some_and(|key| crate::value::compare(key, hint).is_eq())
-    });
-    indexes.any(|index| index.flag("sparse") || index.has("partialFilterExpression"))
+    let is_hinted =
+        |index: &Doc| index.get("name") == Some(hint) || index.get("key").is_some_and(|key| compare(key, hint).is_eq());
+    view.layout
+        .template
+        .indexes()
+        .filter(is_hinted)
+        .any(|index| index.flag("sparse") || index.has("partialFilterExpression"))
 }
 
 /// All of `rows`, which must fit in one command.
-async fn gather(call: &mut Call<'_>, mut rows: Rows) -> Result<ArrayBuf> {
+pub async fn gather(call: &mut Call<'_>, mut rows: Rows) -> Result<ArrayBuf> {
     let all = rows.batch(&mut call.exchange, usize::MAX).await?;
-    if rows.is_done() && all.size() < MAX_DOCUMENT - call.request().body().bytes().len() {
+    if rows.is_done() && all.size() + call.request().body().bytes().len() < MAX_DOCUMENT {
         return Ok(all);
     }
     rows.close(&mut call.exchange).await?;
-    Err(unsupported("a pipeline that brings more than 16 MB together in a transaction, or under a hint of a partial index; narrow its $match, or run it outside the transaction").into())
+    let cause = "a pipeline that brings more than 16 MB together in a transaction, or under a hint of a partial index; \
+                 narrow its $match, or run it outside the transaction";
+    Err(unsupported(cause).into())
 }

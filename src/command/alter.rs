@@ -8,8 +8,8 @@ use crate::{
     array,
     catalog::Level,
     doc,
-    roller::Job,
-    route::{Layout, PARKED, Template},
+    roller::{Job, record_views},
+    route::{Alteration, Layout, PARKED, Template},
     upstream::Role,
     value::{ArrayBuf, Doc, DocBuf, compare},
     wire::{Code, Refusal},
@@ -17,7 +17,7 @@ use crate::{
 
 const INVALID_OPTIONS: i64 = 72;
 /// `dropDatabase` was given another value than 1.
-const NOT_ONE: [i64; 2] = [Code::IllegalOperation as i64, 5_255_100];
+const NOT_ONE: i64 = 5_255_100;
 
 /// The request as the base gets it, and the TTL indexes whose `expireAfterSeconds` it hides.
 struct Parked {
@@ -153,17 +153,22 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
     let job = call.proxy.roller.take(&namespace).await.map_err(unavailable)?;
     let layout = job.layout().map_err(unavailable)?;
     let Parked { command, declared } = park(call, kind, &layout);
-    job.begin_alteration(kind == Kind::Drop).await.map_err(unavailable)?;
+    job.begin_alteration(|base| (kind == Kind::Drop).then_some(Alteration::Drop { base }))
+        .await
+        .map_err(unavailable)?;
     let mut reply = call.exchange.send(Role::Write, command.clone(), None).await?;
     if Code::DuplicateKey.is_in(reply.body()) && job.purge(base).await.map_err(unavailable)? {
         reply = call.exchange.send(Role::Write, command, None).await?;
     }
     finish(job, &declared).await?;
+    if request.body().has("viewOn") || !layout.template.can_roll() {
+        record_views(&call.proxy.catalog, request.db).await.map_err(unavailable)?;
+    }
     Ok(Answer::Body(unpark(reply.body(), &layout, &declared)))
 }
 
 /// Makes the periods follow the base, and waits until every proxy knows.
-async fn finish(job: Job<'_>, declared: &[DocBuf]) -> Result<(), Refusal> {
+pub(super) async fn finish(job: Job<'_>, declared: &[DocBuf]) -> Result<(), Refusal> {
     let failure = job.conform(declared).await.map_err(unavailable)?;
     job.release().await.map_err(unavailable)?;
     failure.map_or(Ok(()), Err)
@@ -178,21 +183,35 @@ pub async fn drop_database(call: &mut Call<'_>) -> Result<Answer> {
         .filter(|layout| !changes_nothing(call, Kind::Drop, layout))
         .map(|layout| &layout.namespace)
         .collect();
-    if doomed.is_empty() || call.request().in_transaction() {
+    let has_views = snapshot.in_db(db).any(|layout| !layout.views.is_empty());
+    if (doomed.is_empty() && !has_views) || call.request().in_transaction() {
         return Ok(Answer::Relay(None));
     }
-    call.authorise(doc! { "dropDatabase": 2 }, &NOT_ONE).await?;
+    call.authorise(doc! { "dropDatabase": 2 }, &[NOT_ONE]).await?;
     // Taken in one order, so that two such commands cannot wait for each other.
     doomed.sort();
     let mut jobs = Vec::new();
     for namespace in doomed {
         let job = roller.take(namespace).await.map_err(unavailable)?;
-        job.begin_alteration(true).await.map_err(unavailable)?;
+        job.begin_alteration(|base| Some(Alteration::Drop { base })).await.map_err(unavailable)?;
         jobs.push(job);
     }
     let reply = call.exchange.forward().await?;
     for job in jobs {
         finish(job, &[]).await?;
+    }
+    if has_views {
+        record_views(&call.proxy.catalog, db).await.map_err(unavailable)?;
+    }
+    Ok(Answer::Body(reply.body().to_buf()))
+}
+
+/// Makes, changes or drops a view, and then tells every proxy which views read rolling collections.
+pub async fn alter_view(call: &mut Call<'_>) -> Result<Answer> {
+    call.take_pin();
+    let reply = call.exchange.forward().await?;
+    if reply.is_ok() {
+        record_views(&call.proxy.catalog, call.request().db).await.map_err(unavailable)?;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

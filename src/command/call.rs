@@ -5,7 +5,7 @@ use std::{io, sync::Arc};
 use super::{Proxy, Result, transaction, unavailable};
 use crate::{
     array,
-    catalog::{Level, Pin},
+    catalog::{Level, Pin, Snapshot},
     doc,
     route::{Layout, Namespace, View},
     upstream::{Exchange, Request, Role},
@@ -44,7 +44,22 @@ impl<'a> Call<'a> {
     }
 
     pub async fn pin(&self, level: Level) -> Result<Pin, Refusal> {
-        self.proxy.catalog.pin(self.exchange.namespace.as_ref(), level).await.map_err(unavailable)
+        let (catalog, namespace) = (&self.proxy.catalog, self.exchange.namespace.as_ref());
+        loop {
+            let pin = catalog.pin(namespace, level).await.map_err(unavailable)?;
+            let Some(renaming) = namespace.and_then(|namespace| pin.snapshot.renaming(namespace)).cloned() else {
+                return Ok(pin);
+            };
+            drop(pin);
+            self.exchange.time_left()?;
+            Box::pin(catalog.changed(&renaming.namespace, renaming.version, std::time::Duration::from_millis(100)))
+                .await;
+        }
+    }
+
+    /// The snapshot in which [`Call::turn_to`] looked.
+    pub fn snapshot(&self) -> Option<Arc<Snapshot>> {
+        self.pin.as_ref().map(|(pin, _)| pin.snapshot.clone())
     }
 
     pub fn take_pin(&mut self) -> Option<Pin> {
@@ -138,6 +153,15 @@ impl<'a> Call<'a> {
         }
     }
 
+    pub async fn all_stand(&self, scopes: &[Scope], exact: bool) -> Result<bool, Refusal> {
+        for scope in scopes {
+            if !self.stands(scope, exact).await? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Has the database confirm that the user may run `harmless`, a command of the request's kind
     /// that changes nothing. `expected` are the errors that it gives to a user who may.
     pub async fn authorise(&mut self, harmless: DocBuf, expected: &[i64]) -> Result<()> {
@@ -149,7 +173,8 @@ impl<'a> Call<'a> {
             true => Ok(()),
             // The server's message would quote a command that the client never sent.
             false if Code::Unauthorized.is_in(reply.body()) => {
-                let message = format!("not authorized on {} to execute command {}", self.exchange.db(), self.request().name);
+                let message =
+                    format!("not authorized on {} to execute command {}", self.exchange.db(), self.request().name);
                 Err(Code::Unauthorized.refuse(message).into())
             }
             false => Err(Refusal(reply.body().to_buf()).into()),

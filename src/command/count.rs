@@ -6,20 +6,29 @@ use crate::{
     cursor::drain,
     doc,
     route::{Selector, pipeline, pipeline::Window},
-    upstream::Role,
-    value::{ArrayBuf, DocBuf, Tag, ValueBuf, compare},
+    upstream::{Fault, Role},
+    value::{ArrayBuf, Doc, DocBuf, Tag, ValueBuf, compare},
     wire::{MAX_DOCUMENT, Refusal},
 };
 
+/// The skip and limit of a `count`, whose limit may be negative.
+pub fn count_window(command: Doc) -> Result<Window, ()> {
+    let limit = command
+        .get("limit")
+        .filter(|limit| limit.tag != Tag::Null)
+        .map(|limit| limit.as_int().ok_or(()))
+        .transpose()?;
+    Ok(Window {
+        skip: cursors::amount(command, "skip")?.unwrap_or(0),
+        limit: limit.map(i64::saturating_abs).filter(|limit| *limit > 0),
+    })
+}
+
 pub async fn count(call: &mut Call<'_>) -> Result<DocBuf> {
     let (request, command) = (call.request(), call.request().body());
-    let limit =
-        command.get("limit").filter(|limit| limit.tag != Tag::Null).map(|limit| limit.as_int().ok_or(())).transpose();
-    let (Ok(filter), Ok(skip), Ok(limit)) = (document(command, "query"), cursors::amount(command, "skip"), limit)
-    else {
+    let (Ok(filter), Ok(window)) = (document(command, "query"), count_window(command)) else {
         return Err(call.malformed().await);
     };
-    let window = Window { skip: skip.unwrap_or(0), limit: limit.map(i64::saturating_abs).filter(|limit| *limit > 0) };
     let mut attempt = 0;
     loop {
         let scope = call.scope(cursors::level_of(attempt)).await?;
@@ -28,14 +37,22 @@ pub async fn count(call: &mut Call<'_>) -> Result<DocBuf> {
         let mut total = 0;
         for period in scope.view.search_order(&selector, false) {
             let wanted = enough.map(|enough| enough - total);
-            if wanted.is_none_or(|wanted| wanted > 0) {
-                let count = doc! { "count": &period.name, "query": scope.view.live(period, filter), "limit": wanted };
+            let mut count = async |filter: Doc<'_>, limit: Option<i64>| {
+                let count = doc! { "count": &period.name, "query": filter, "limit": limit };
                 let reply = call
                     .exchange
                     .run(Role::Read, count.and(request.arguments(&["query", "skip", "limit"]).as_doc()))
                     .await?;
-                total += reply.body().int("n").unwrap_or(0);
-            }
+                Ok::<_, Fault>(reply.body().int("n").unwrap_or(0))
+            };
+            total += match (wanted, scope.view.expired(period)) {
+                (Some(0), _) => 0,
+                // The server knows how many documents there are without reading them.
+                (None, Some(expired)) if filter.is_empty() => {
+                    (count(filter, None).await? - count(expired.as_doc(), None).await?).max(0)
+                }
+                _ => count(scope.view.live(period, filter).as_doc(), wanted).await?,
+            };
         }
         if call.stands(&scope, selector.is_point).await? {
             return Ok(doc! { "n": window.count(total) as usize });

@@ -1,13 +1,13 @@
 //! Opening, continuing and killing the cursors that the proxy holds.
 
-use std::time::Instant;
+use std::{sync::Arc, time::Instant};
 
-use super::{Answer, Call, Result, call::Scope};
+use super::{Answer, Call, Result, call::Scope, stream};
 use crate::{
     catalog::{Level, Pin},
     cursor::{FIRST_BATCH, Lookup, Parked, Rows},
     doc,
-    route::Namespace,
+    route::{Layout, Namespace},
     upstream::{Fault, Role},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
     wire::{Code, Refusal},
@@ -46,34 +46,45 @@ pub fn level_of(attempt: usize) -> Level {
 }
 
 /// The reply with the first batch of `rows`. None if the read must start again.
-pub async fn open(call: &mut Call<'_>, scope: Scope, mut rows: Rows, opening: &Opening) -> Result<Option<DocBuf>> {
+pub async fn open(
+    call: &mut Call<'_>,
+    scopes: Vec<Scope>,
+    mut rows: Rows,
+    opening: &Opening,
+) -> Result<Option<DocBuf>> {
     let batch = next_batch(call, &mut rows, opening.batch_size).await?;
     let is_done = opening.single_batch || rows.is_done();
-    let stands = call.stands(&scope, opening.exact && is_done).await;
+    let stands = call.all_stand(&scopes, opening.exact && is_done).await;
     if is_done || !matches!(stands, Ok(true)) {
         rows.close(&mut call.exchange).await?;
     }
     if !stands? {
         return Ok(None);
     }
-    let Scope { pin, .. } = scope;
-    pin.lower_to_read();
-    let namespace = call.namespace();
-    let id = if is_done { 0 } else { Box::pin(park(call, namespace.clone(), rows, Some(pin))).await? };
-    Ok(Some(reply(call, "firstBatch", &batch, id, &namespace)))
+    let (namespace, mut id) = (call.namespace(), 0);
+    if !is_done {
+        scopes.iter().for_each(|scope| scope.pin.lower_to_read());
+        let pinned = scopes.into_iter().map(|scope| (scope.view.layout, scope.pin)).collect();
+        id = Box::pin(park(call, namespace.clone(), rows, pinned)).await?;
+    }
+    Ok(Some(reply(call, "firstBatch", &batch, id, &namespace, None)))
 }
 
-/// The reply with the first batch of rows that are already known.
-pub async fn open_ready(
+/// The reply with the first batch of rows that depend on no period.
+pub async fn open_unpinned(
     call: &mut Call<'_>,
     namespace: Namespace,
-    rows: Vec<DocBuf>,
+    mut rows: Rows,
     batch_size: usize,
 ) -> Result<DocBuf> {
-    let mut rows = Rows::Ready(rows.into());
     let batch = rows.batch(&mut call.exchange, batch_size).await?;
-    let id = if rows.is_done() { 0 } else { park(call, namespace.clone(), rows, None).await? };
-    Ok(reply(call, "firstBatch", &batch, id, &namespace))
+    let token = resume_token(&rows, &batch);
+    let id = if rows.is_done() { 0 } else { park(call, namespace.clone(), rows, Vec::new()).await? };
+    Ok(reply(call, "firstBatch", &batch, id, &namespace, token))
+}
+
+fn resume_token(rows: &Rows, batch: &ArrayBuf) -> Option<DocBuf> {
+    if let Rows::Stream(stream) = rows { stream.token_after(batch.as_doc()).map(Doc::to_buf) } else { None }
 }
 
 async fn next_batch(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result<ArrayBuf> {
@@ -84,9 +95,20 @@ async fn next_batch(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result
     batch
 }
 
-fn reply(call: &Call, field: &str, batch: &ArrayBuf, id: i64, namespace: &Namespace) -> DocBuf {
+fn reply(
+    call: &Call,
+    field: &str,
+    batch: &ArrayBuf,
+    id: i64,
+    namespace: &Namespace,
+    resume_token: Option<DocBuf>,
+) -> DocBuf {
     let roomy = || DocBuf::with_capacity(batch.size() + 384);
-    let cursor = roomy().with(field, batch).with("id", id).with("ns", namespace.as_str());
+    let cursor = roomy()
+        .with(field, batch)
+        .with("postBatchResumeToken", resume_token)
+        .with("id", id)
+        .with("ns", namespace.as_str());
     roomy().with("cursor", cursor.with("atClusterTime", call.exchange.snapshot_time()))
 }
 
@@ -94,11 +116,11 @@ fn transaction_of(call: &Call) -> Option<i64> {
     call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
 }
 
-async fn park(call: &mut Call<'_>, namespace: Namespace, rows: Rows, pin: Option<Pin>) -> Result<i64> {
+async fn park(call: &mut Call<'_>, namespace: Namespace, rows: Rows, pinned: Vec<(Arc<Layout>, Pin)>) -> Result<i64> {
     let parked = Parked {
         namespace,
         rows,
-        pin,
+        pinned,
         session: call.request().session.map(ValueBuf::new),
         transaction: transaction_of(call),
         read_concern: call.exchange.read_concern.clone(),
@@ -131,7 +153,7 @@ fn mismatch(call: &Call, id: i64, cursor: &Parked) -> Option<Refusal> {
         (_, (None, Some(_))) => other(50739, "outside a transaction, in a transaction"),
         (_, (Some(_), None)) => other(50740, "in a transaction, without a txnNumber"),
         (_, (own, given)) if own != given => other(50741, "in another transaction"),
-        _ if request.max_time.is_some() => {
+        _ if request.max_time.is_some() && !matches!(cursor.rows, Rows::Stream(_)) => {
             Some(Code::BadValue.refuse("cannot set maxTimeMS on getMore command for a non-awaitData cursor"))
         }
         _ => None,
@@ -140,7 +162,7 @@ fn mismatch(call: &Call, id: i64, cursor: &Parked) -> Option<Refusal> {
 
 pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     let (request, cursors) = (call.request(), &call.proxy.cursors);
-    let Some(id) = request.target.as_int().filter(|id| cursors.has(*id)) else { return Ok(Answer::Relay(None)) };
+    let Some(id) = request.target.as_int().filter(|id| cursors.has(*id)) else { return stream::relay_more(call).await };
     let Ok(size) = amount(request.body(), "batchSize") else { return Err(call.malformed().await) };
     let mut cursor = match cursors.take(id, &call.exchange.link.user().await?) {
         Lookup::Found(cursor) => cursor,
@@ -161,7 +183,8 @@ pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     let batch =
         continue_rows(call, &mut cursor, size.filter(|size| *size > 0).map_or(usize::MAX, |size| size as usize)).await;
     cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    let namespace = cursor.namespace.clone();
+    let (namespace, token) =
+        (cursor.namespace.clone(), batch.as_ref().ok().and_then(|batch| resume_token(&cursor.rows, batch)));
     let ended = if batch.is_err() || cursor.rows.is_done() { Some(cursor) } else { cursors.put_back(id, cursor) };
     let id = if ended.is_some() {
         cursors.remove(id);
@@ -172,28 +195,31 @@ pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     if let (Some(mut cursor), false) = (ended, matches!(batch, Err(Fault::Io(_)))) {
         cursor.rows.close(&mut call.exchange).await?;
     }
-    Ok(Answer::Body(reply(call, "nextBatch", &batch?, id, &namespace)))
+    Ok(Answer::Body(reply(call, "nextBatch", &batch?, id, &namespace, token)))
 }
 
 async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) -> Result<ArrayBuf> {
-    let unread = match &cursor.rows {
+    let unread = match &mut cursor.rows {
         Rows::Merged(merge) => Some(merge.unread()),
         Rows::Ready(_) => None,
+        Rows::Stream(stream) => {
+            call.exchange.deadline = None;
+            stream::advance(call, stream, size).await.map(|()| None)?
+        }
     };
     let batch = cursor.rows.batch(&mut call.exchange, size).await?;
-    let catalog = &call.proxy.catalog;
-    if let (Some((layout, periods)), Some(pin)) = (unread, &cursor.pin) {
-        if catalog.term().is_none() {
-            catalog.refresh().await.map_err(super::unavailable)?;
-        }
+    for (layout, _) in &cursor.pinned {
+        let latest = call.proxy.catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(super::unavailable)?;
+        let Some(latest) = latest.snapshot.layout(&layout.namespace).filter(|latest| latest.version != layout.version)
+        else {
+            continue;
+        };
         // A period that was dropped before it was opened has read as empty.
-        let latest = catalog
-            .layout(&layout.namespace)
-            .filter(|latest| latest.version != pin.snapshot.version(&layout.namespace));
-        if latest.is_some_and(|latest| !periods.iter().all(|period| latest.still_has(&layout.periods[*period]))) {
-            return Err(Code::QueryPlanKilled
-                .refuse("collection dropped, or part of it expired more than ten minutes ago; run the query again")
-                .into());
+        let only = unread.as_ref().filter(|(own, _)| cursor.pinned.len() == 1 && own.namespace == layout.namespace);
+        let is_needed = |at: usize| only.is_none_or(|(_, unread)| unread.contains(&at));
+        if layout.periods.iter().enumerate().any(|(at, period)| is_needed(at) && !latest.still_has(period)) {
+            let cause = "collection dropped, or part of it expired more than ten minutes ago; run the query again";
+            return Err(Code::QueryPlanKilled.refuse(cause).into());
         }
     }
     Ok(batch)

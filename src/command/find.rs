@@ -163,7 +163,7 @@ pub async fn find(call: &mut Call<'_>) -> Result<DocBuf> {
     loop {
         let scope = call.scope(cursors::level_of(attempt)).await?;
         let rows = query.merge(&scope.view, false).into();
-        if let Some(reply) = cursors::open(call, scope, rows, &opening).await? {
+        if let Some(reply) = cursors::open(call, vec![scope], rows, &opening).await? {
             return Ok(reply);
         }
         attempt += 1;

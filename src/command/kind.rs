@@ -30,6 +30,11 @@ pub enum Kind {
     CollMod,
     Drop,
     DropDatabase,
+    RenameCollection,
+    Explain,
+    /// `collStats` or `validate`.
+    CollStats,
+    DbStats,
     /// Its first field may be a string, but is no collection's name.
     Unrelated,
     /// Refused if its first field names a rolling collection.
@@ -62,6 +67,10 @@ impl Kind {
             "collMod" => Kind::CollMod,
             "drop" => Kind::Drop,
             "dropDatabase" => Kind::DropDatabase,
+            "renameCollection" => Kind::RenameCollection,
+            "explain" => Kind::Explain,
+            "collStats" | "collstats" | "validate" => Kind::CollStats,
+            "dbStats" | "dbstats" => Kind::DbStats,
             "ping" | "usersInfo" | "rolesInfo" | "getLog" | "configureFailPoint" => Kind::Unrelated,
             _ if name.ends_with("User") || name.ends_with("Role") => Kind::Unrelated,
             _ => Kind::Other,
@@ -69,7 +78,7 @@ impl Kind {
     }
 
     pub(super) fn is_read(self) -> bool {
-        matches!(self, Kind::Find | Kind::Aggregate | Kind::Count | Kind::Distinct | Kind::ListIndexes | Kind::Other)
+        matches!(self, Kind::Find | Kind::Count | Kind::Distinct | Kind::ListIndexes | Kind::CollStats)
     }
 
     pub(super) fn may_insert(self) -> bool {

@@ -3,7 +3,7 @@
 use super::{Answer, Call, Result, cursors, unavailable};
 use crate::{
     catalog::{Level, Snapshot},
-    cursor::drain,
+    cursor::{Rows, drain},
     doc,
     route::{Namespace, PARKED},
     value::{Doc, DocBuf},
@@ -40,7 +40,10 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
             *row = row.as_doc().set("options", layout.template.unfenced(options));
         }
     }
-    Ok(Answer::Body(cursors::open_ready(call, Namespace::new(db, "$cmd.listCollections"), rows, batch_size).await?))
+    Ok(Answer::Body(
+        cursors::open_unpinned(call, Namespace::new(db, "$cmd.listCollections"), Rows::Ready(rows.into()), batch_size)
+            .await?,
+    ))
 }
 
 pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
@@ -55,6 +58,6 @@ pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
         }
         _ => index.to_buf(),
     };
-    let rows = rows.iter().map(|row| as_made(row.as_doc())).collect();
-    Ok(Answer::Body(cursors::open_ready(call, call.namespace(), rows, batch_size).await?))
+    let rows: Vec<_> = rows.iter().map(|row| as_made(row.as_doc())).collect();
+    Ok(Answer::Body(cursors::open_unpinned(call, call.namespace(), Rows::Ready(rows.into()), batch_size).await?))
 }

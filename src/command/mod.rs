@@ -5,21 +5,26 @@ mod alter;
 mod call;
 mod count;
 mod cursors;
+mod explain;
 mod find;
 mod kind;
 mod listing;
+mod rename;
+mod stats;
+mod stream;
 mod transaction;
+mod view;
 mod write;
 
 use std::{io, sync::Arc};
 
 pub use self::kind::Kind;
-use self::{call::Call, transaction::Transactions};
+use self::{call::Call, stream::RelayedStreams, transaction::Transactions};
 use crate::{
     catalog::{Catalog, Level, Pin},
     cursor::Cursors,
     roller::Roller,
-    route::Namespace,
+    route::{Layout, Namespace, Retention},
     upstream::{Exchange, Fault, Link, Request},
     value::DocBuf,
     wire::{Code, Refusal},
@@ -31,6 +36,7 @@ pub struct Proxy {
     roller: Arc<Roller>,
     pub cursors: Cursors,
     transactions: Transactions,
+    relayed_streams: RelayedStreams,
 }
 
 pub enum Answer {
@@ -60,6 +66,7 @@ impl Proxy {
             roller,
             cursors: Cursors::default(),
             transactions: Transactions::default(),
+            relayed_streams: RelayedStreams::default(),
         }
     }
 
@@ -67,6 +74,7 @@ impl Proxy {
     pub fn expire(&self) {
         self.cursors.expire();
         self.transactions.expire();
+        self.relayed_streams.expire();
     }
 
     pub async fn answer(&self, link: &mut Link, request: &Request<'_>, kind: Kind) -> io::Result<Answer> {
@@ -94,19 +102,21 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::ListCollections => return Box::pin(listing::collections(call)).await,
         Kind::DropDatabase => return Box::pin(alter::drop_database(call)).await,
         Kind::BulkWrite => return Box::pin(write::bulk(call)).await,
+        Kind::Aggregate => return Box::pin(aggregate::aggregate(call)).await,
+        Kind::Explain => return Box::pin(explain::explain(call)).await,
+        Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
+        Kind::DbStats => return Box::pin(stats::database(call)).await,
+        Kind::Other => return Box::pin(unknown(call)).await,
         _ => {}
     }
     let Some(collection) = request.target.as_str() else { return Ok(Answer::Relay(None)) };
-    let level = if kind.is_read() { Level::Read } else { Level::Write };
-    let namespace = Namespace::new(request.db, collection);
-    let is_rolling = call.turn_to(namespace.clone(), level, kind.may_insert()).await?;
+    let (namespace, level) =
+        (Namespace::new(request.db, collection), if kind.is_read() { Level::Read } else { Level::Write });
     if kind == Kind::Drop {
         call.proxy.roller.reconsider(|declined| *declined == namespace);
-        // What has taken a rolling collection's name, but cannot roll, gives it back when dropped.
-        return Box::pin(alter::alter(call, kind)).await;
     }
-    if !is_rolling {
-        return Ok(Answer::Relay(call.take_pin().filter(|_| level == Level::Write)));
+    if !call.turn_to(namespace.clone(), level, kind.may_insert()).await? {
+        return not_rolling(call, kind, &namespace).await;
     }
     call.check_wellformed()?;
     // Boxed where rare, so that a connection's task stays small.
@@ -115,20 +125,60 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::Insert => Box::pin(write::insert(call)).await?,
         Kind::Update | Kind::Delete => Box::pin(write::modify(call, kind)).await?,
         Kind::FindAndModify => Box::pin(write::find_and_modify(call)).await?,
-        Kind::Aggregate => Box::pin(aggregate::aggregate(call)).await?,
         Kind::Count => Box::pin(count::count(call)).await?,
         Kind::Distinct => Box::pin(count::distinct(call)).await?,
+        Kind::CollStats => Box::pin(stats::collection(call)).await?,
         Kind::ListIndexes => return Box::pin(listing::indexes(call)).await,
-        Kind::Create | Kind::CreateIndexes | Kind::DropIndexes | Kind::CollMod => {
-            return Box::pin(alter::alter(call, kind)).await;
+        _ => return Box::pin(alter::alter(call, kind)).await,
+    };
+    Ok(Answer::Body(body))
+}
+
+/// A command on a collection that does not roll, but may be a view of one that does.
+async fn not_rolling(call: &mut Call<'_>, kind: Kind, namespace: &Namespace) -> Result<Answer> {
+    let Some(snapshot) = call.snapshot() else { return Ok(Answer::Relay(None)) };
+    let is_view = || snapshot.view(namespace).is_some();
+    match kind {
+        Kind::Find | Kind::Count | Kind::Distinct if is_view() => {
+            call.check_wellformed()?;
+            Box::pin(view::read(call, kind)).await.map(Answer::Body)
         }
-        _ => {
+        // What has taken a rolling collection's name, but cannot roll, gives it back when dropped.
+        Kind::Drop if snapshot.layout(namespace).is_some() => Box::pin(alter::alter(call, kind)).await,
+        Kind::Create | Kind::CollMod | Kind::Drop
+            if is_view()
+                || (call.request().body().has("viewOn") && snapshot.in_db(namespace.db()).next().is_some()) =>
+        {
+            Box::pin(alter::alter_view(call)).await
+        }
+        _ => Ok(Answer::Relay(call.take_pin().filter(|_| !kind.is_read()))),
+    }
+}
+
+/// A command that the proxy does not know is relayed only if the base is all that it could mean.
+async fn unknown(call: &mut Call<'_>) -> Result<Answer> {
+    let request = call.request();
+    let Some(target) = request.target.as_str() else { return Ok(Answer::Relay(None)) };
+    let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
+    // `mapReduce` names its output too.
+    let output =
+        request.body().get("out").and_then(|out| out.as_doc().map_or(Some(out), |out| out.values().next())?.as_str());
+    let named = [Some(target), output]
+        .into_iter()
+        .flatten()
+        .map(|name| Namespace::new(request.db, name))
+        .chain(Namespace::parse(target));
+    let is_plain = |layout: &Arc<Layout>| layout.is_base_only() && layout.rule.retention == Retention::Forever;
+    for namespace in named {
+        if pin.snapshot.view(&namespace).is_some()
+            || pin.snapshot.rolling(&namespace).is_some_and(|layout| !is_plain(layout))
+        {
             return Err(unsupported(format_args!(
                 "the command {}; run it on each period, on a direct connection",
                 request.name
             ))
             .into());
         }
-    };
-    Ok(Answer::Body(body))
+    }
+    Ok(Answer::Relay(None))
 }

@@ -52,6 +52,10 @@ impl Rules {
         self.0.iter().find(matches).map(|entry| &entry.rule).filter(|_| !namespace.is_internal())
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// Whether a rule could match a collection of `db`.
     pub fn reach(&self, db: &str) -> bool {
         self.0.iter().any(|entry| entry.db.matches(db))

@@ -108,9 +108,13 @@ impl Merge {
         self.window.limit == Some(0) || (self.waiting.is_empty() && self.active.is_empty())
     }
 
-    /// The layout, and the places in it of the periods that are yet to be opened.
+    /// The layout, and the places in it of the periods that may yet be opened.
     pub fn unread(&self) -> (Arc<Layout>, Vec<usize>) {
-        (self.view.layout.clone(), self.waiting.iter().copied().collect())
+        let layout = self.view.layout.clone();
+        match self.scan.selection {
+            Selection::Prepared(..) => (layout.clone(), (0..layout.periods.len()).collect()),
+            _ => (layout, self.waiting.iter().copied().collect()),
+        }
     }
 
     /// Whether the next period must be opened before a row can be given.

@@ -4,6 +4,7 @@
 mod merge;
 mod order;
 mod source;
+mod stream;
 mod table;
 
 use std::collections::VecDeque;
@@ -12,6 +13,7 @@ pub use self::{
     merge::Merge,
     order::Order,
     source::{Scan, Selection, drain},
+    stream::Stream,
     table::{Cursors, Lookup, Parked},
 };
 use crate::{
@@ -27,6 +29,7 @@ pub const FIRST_BATCH: usize = 101;
 pub enum Rows {
     Merged(Box<Merge>),
     Ready(VecDeque<DocBuf>),
+    Stream(Box<Stream>),
 }
 
 impl From<Merge> for Rows {
@@ -43,22 +46,23 @@ fn fits(batch: &ArrayBuf, size: usize) -> bool {
 impl Rows {
     /// The next `count` rows, or as many as one reply holds.
     pub async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
-        match self {
-            Rows::Merged(merge) => merge.batch(exchange, count).await,
-            Rows::Ready(rows) => {
-                let mut batch = ArrayBuf::default();
-                while batch.len() < count && rows.front().is_some_and(|row| fits(&batch, row.size())) {
-                    batch.push(rows.pop_front());
-                }
-                Ok(batch)
-            }
+        let rows = match self {
+            Rows::Merged(merge) => return merge.batch(exchange, count).await,
+            Rows::Ready(rows) => rows,
+            Rows::Stream(stream) => &mut stream.ready,
+        };
+        let mut batch = ArrayBuf::default();
+        while batch.len() < count && rows.front().is_some_and(|row| fits(&batch, row.size())) {
+            batch.push(rows.pop_front());
         }
+        Ok(batch)
     }
 
     pub fn is_done(&self) -> bool {
         match self {
             Rows::Merged(merge) => merge.is_done(),
             Rows::Ready(rows) => rows.is_empty(),
+            Rows::Stream(stream) => stream.id == 0 && stream.ready.is_empty(),
         }
     }
 
@@ -67,6 +71,7 @@ impl Rows {
         match self {
             Rows::Merged(merge) => merge.close(exchange).await,
             Rows::Ready(_) => Ok(()),
+            Rows::Stream(stream) => stream.close(exchange).await,
         }
     }
 }

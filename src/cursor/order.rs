@@ -2,7 +2,10 @@
 
 use std::cmp::Ordering;
 
-use crate::value::{Doc, DocBuf, Value, compare};
+use crate::{
+    route::pipeline::is_plain_sort,
+    value::{Doc, DocBuf, Value, compare},
+};
 
 pub struct Order {
     /// The sort as the client gave it.
@@ -26,10 +29,9 @@ impl Order {
 
     /// The server is asked for its keys unless they are top-level fields of rows that come whole.
     pub fn new(sort: Doc, collated: bool, rows_are_whole: bool) -> Self {
-        let is_plain = |(path, direction): (&[u8], Value)| !path.contains(&b'.') && direction.as_f64().is_some();
         Order {
             sort: sort.to_buf(),
-            is_keyed: collated || !rows_are_whole || !sort.iter().all(is_plain),
+            is_keyed: collated || !rows_are_whole || !is_plain_sort(sort),
             collated,
             is_on_stored_fields: true,
         }
@@ -40,9 +42,9 @@ impl Order {
         Order { sort: crate::doc! { (Self::KEY): 1 }, is_keyed: false, collated: false, is_on_stored_fields: false }
     }
 
-    /// For a sort on fields that earlier stages may have computed.
-    pub fn unbounded(self) -> Self {
-        Order { is_on_stored_fields: false, ..self }
+    /// Zones say nothing of fields that earlier stages may have computed.
+    pub fn on_stored_fields(self, is_on_stored_fields: bool) -> Self {
+        Order { is_on_stored_fields, ..self }
     }
 
     /// The metadata that each row must carry in [`Order::KEY`], if any.

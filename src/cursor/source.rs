@@ -9,7 +9,7 @@ use crate::{
     array, doc,
     route::{Period, View, pipeline, pipeline::Window},
     upstream::{Exchange, Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf, ValueBuf},
     wire::Reply,
 };
 
@@ -25,8 +25,8 @@ pub enum Selection {
     Filter(DocBuf),
     /// An `aggregate` on the period's live documents.
     Stages(ArrayBuf),
-    /// An `aggregate` that needs nothing added.
-    Prepared(ArrayBuf),
+    /// An `aggregate` on this collection, which needs nothing added and may read any period.
+    Prepared(ValueBuf, ArrayBuf),
 }
 
 impl Scan {
@@ -40,14 +40,17 @@ impl Scan {
                 command.extend([("skip", (window.skip > 0).then_some(window.skip)), ("limit", window.limit)]);
                 command.push("batchSize", batch);
             }
-            Selection::Stages(stages) | Selection::Prepared(stages) => {
+            Selection::Stages(stages) => {
                 command.push("aggregate", &period.name);
-                match self.selection {
-                    Selection::Stages(_) => command.push("pipeline", pipeline::on_live(view, period, stages.as_doc())),
-                    _ => command.push("pipeline", stages),
-                }
-                command.push("cursor", doc! { "batchSize": batch });
+                command.push("pipeline", pipeline::on_live(view, period, stages.as_doc()));
             }
+            Selection::Prepared(collection, stages) => {
+                command.push("aggregate", collection);
+                command.push("pipeline", stages);
+            }
+        }
+        if !matches!(self.selection, Selection::Filter(_)) {
+            command.push("cursor", doc! { "batchSize": batch });
         }
         command.and(self.arguments.as_doc())
     }

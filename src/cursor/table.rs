@@ -1,12 +1,19 @@
 //! The open cursors of the whole process.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use bytes::Bytes;
 use dashmap::DashMap;
 
 use super::Rows;
-use crate::{catalog::Pin, route::Namespace, value::ValueBuf};
+use crate::{
+    catalog::Pin,
+    route::{Layout, Namespace},
+    value::ValueBuf,
+};
 
 /// The server's idle limits: that of a cursor, and that of a session, which its cursors share.
 const IDLE: Duration = Duration::from_secs(10 * 60);
@@ -17,8 +24,8 @@ pub struct Parked {
     /// What the client knows it by.
     pub namespace: Namespace,
     pub rows: Rows,
-    /// Keeps its periods from being dropped.
-    pub pin: Option<Pin>,
+    /// The layouts that it reads, and the pins that keep their periods from being dropped.
+    pub pinned: Vec<(Arc<Layout>, Pin)>,
     pub session: Option<ValueBuf>,
     pub transaction: Option<i64>,
     pub read_concern: Option<ValueBuf>,

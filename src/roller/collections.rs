@@ -5,7 +5,7 @@ use bson::Uuid;
 
 use crate::{
     array, doc,
-    route::Template,
+    route::{Template, both},
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -95,9 +95,18 @@ impl<'a> Collections<'a> {
         self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
     }
 
-    pub async fn delete(self, name: &str, filter: Doc<'_>) -> Result<i64> {
-        let reply = self.run(doc! { "delete": name, "deletes": array![doc! { "q": filter, "limit": 0 }] }).await?;
-        Ok(reply.as_doc().int("n").unwrap_or(0))
+    /// Deletes up to `most` documents that match `expired`, with no change events. Gives how many it found.
+    pub async fn delete_expired(self, name: &str, expired: Doc<'_>, most: usize) -> Result<usize> {
+        let rows =
+            self.rows(doc! { "find": name, "filter": expired, "projection": doc! { "_id": 1 }, "limit": most }).await?;
+        if !rows.is_empty() {
+            let ids =
+                doc! { "_id": doc! { "$in": rows.iter().map(|row| row.as_doc().get("_id")).collect::<ArrayBuf>() } };
+            let entry = doc! { "q": both(ids.as_doc(), Some(expired)), "limit": 0 };
+            self.upstream.run_unseen(self.db, doc! { "delete": name, "deletes": array![entry] }).await?;
+            metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
+        }
+        Ok(rows.len())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Keeping every period like the base, whose options and indexes are the truth.
 
 use anyhow::Result;
+use bson::Uuid;
 
 use super::{
     Job,
@@ -8,7 +9,7 @@ use super::{
 };
 use crate::{
     array, doc,
-    route::{Alteration, Layout, Leftover, PARKED, Period, Placement, Template, UniqueIndex, View},
+    route::{Alteration, Layout, PARKED, Period, Placement, Template, UniqueIndex, View},
     upstream::refusal_of,
     value::{Doc, DocBuf, compare, path},
     wire::{Code, Refusal},
@@ -47,16 +48,24 @@ impl Job<'_> {
         Ok(Template::new(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect()))
     }
 
-    /// Readies the base for a client's command that will change or drop it.
-    pub async fn begin_alteration(&self, dropping: bool) -> Result<()> {
+    /// Readies the base for a client's command, and marks the alteration that `mark` makes of the
+    /// base's UUID. No mark stands for a change of indexes or options.
+    pub async fn begin_alteration(&self, mark: impl Fn(Option<Uuid>) -> Option<Alteration>) -> Result<()> {
         let (layout, base) = (self.layout()?, self.namespace.collection());
         if !layout.is_base_only() {
             self.ensure_base(&layout).await?;
         }
         while layout.leftovers.iter().any(|left| left.name == base) && !self.lower_fence(base).await? {}
-        self.change(|layout| if dropping { layout.altering = Some(Alteration::Drop) } else { layout.alter() })
-            .await
-            .map(drop)
+        let mark = mark(self.db()?.describe(base).await?.and_then(|base| base.uuid));
+        let marked = self.change(|layout| {
+            layout.altering = mark.clone();
+            layout.alter();
+        });
+        if marked.await?.renamed_to().is_some() { self.settle().await } else { Ok(()) }
+    }
+
+    async fn has_lost_base(&self, uuid: Option<Uuid>) -> Result<bool> {
+        Ok(self.db()?.describe(self.namespace.collection()).await?.is_none_or(|base| base.uuid != uuid))
     }
 
     pub(super) async fn ensure_base(&self, layout: &Layout) -> Result<()> {
@@ -72,8 +81,10 @@ impl Job<'_> {
     /// the server's reason.
     pub async fn conform(&self, declared: &[DocBuf]) -> Result<Option<Refusal>> {
         let (layout, base) = (self.layout()?, self.namespace.collection());
-        if layout.altering == Some(Alteration::Drop) && self.db()?.describe(base).await?.is_none() {
-            self.drop_periods().await?;
+        match &layout.altering {
+            Some(Alteration::Drop { base }) if self.has_lost_base(*base).await? => self.drop_periods().await?,
+            Some(Alteration::Rename { to, base }) if self.has_lost_base(*base).await? => self.follow_rename(to).await?,
+            _ => {}
         }
         let failure = match (self.follow_base(declared).await, &layout.altering) {
             (Ok(()), _) => None,
@@ -89,34 +100,26 @@ impl Job<'_> {
                 }
                 self.follow_base(declared).await?;
                 let (Refusal(error), layout) = (error.downcast()?, self.layout()?);
-Some(Refusal(error.as_doc().set("errmsg", error.as_doc().str("errmsg").map(|message| layout.logical(message)))))
+                Some(Refusal(
+                    error.as_doc().set("errmsg", error.as_doc().str("errmsg").map(|message| layout.logical(message))),
+                ))
             }
             (Err(error), _) => return Err(error),
         };
-        for scratch in self.change(|layout| layout.altering = None).await?.leftovers.iter().filter(|left| left.uuid.is_none() && left.since == 0) {
-self.discard(scratch).await?;
-}
+        for scratch in self
+            .change(|layout| layout.altering = None)
+            .await?
+            .leftovers
+            .iter()
+            .filter(|left| left.uuid.is_none() && left.since == 0)
+        {
+            self.discard(scratch).await?;
+        }
         Ok(failure)
     }
 
-    async fn drop_periods(&self) -> Result<()> {
-        let base = self.namespace.collection();
-        let layout = self.change(|layout| {
-            let since = layout.version;
-            let periods = std::mem::replace(&mut layout.periods, vec![Period::base(&layout.namespace)]);
-            layout.leftovers.extend(periods.into_iter().map(|period| Leftover {
-                name: period.name,
-                uuid: period.uuid,
-                since,
-                deadline: 0,
-            }));
-            layout.leftovers.retain(|left| left.name != base);
-            layout.leftovers.iter_mut().for_each(|left| left.deadline = 0);
-            layout.rule = layout.next_rule.take().unwrap_or_else(|| layout.rule.clone());
-            (layout.template, layout.moves_since) = (Template::default(), None);
-            layout.reshape();
-        });
-        let layout = layout.await?;
+    pub(super) async fn drop_periods(&self) -> Result<()> {
+        let layout = self.change(Layout::clear).await?;
         self.settle().await?;
         for left in &layout.leftovers {
             // One that a transaction holds is hidden, and goes later.
@@ -219,10 +222,12 @@ self.discard(scratch).await?;
     pub async fn purge(&self, name: &str) -> Result<bool> {
         let (layout, now) = (self.layout()?, self.catalog.upstream.now());
         let edge = layout.period(name).map_or(layout.rule.retention.edge(now), |period| layout.edge(period, now));
-        match edge.and_then(|edge| layout.rule.expired_at(edge)) {
-            Some(expired) => Ok(self.db()?.delete(name, expired.as_doc()).await? > 0),
-            None => Ok(false),
+        let Some(expired) = edge.and_then(|edge| layout.rule.expired_at(edge)) else { return Ok(false) };
+        let mut any = false;
+        while self.db()?.delete_expired(name, expired.as_doc(), super::retire::SWEEP_RATE).await? > 0 {
+            any = true;
         }
+        Ok(any)
     }
 
     /// Gathers the keys of all periods under one index, so that the server itself finds a duplicate.

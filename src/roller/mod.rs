@@ -9,9 +9,11 @@ mod job;
 mod measure;
 mod plan;
 mod proposal;
+mod rename;
 mod retire;
 mod roll;
 mod sessions;
+mod views;
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -32,6 +34,7 @@ use self::{
 pub use self::{
     job::Job,
     proposal::{Action, Proposal},
+    views::record_views,
 };
 use crate::{
     catalog::{Catalog, Level},
@@ -118,7 +121,7 @@ impl Roller {
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(tend, sessions::bury_dead_proxies(&self.catalog));
+        tokio::join!(tend, sessions::bury_dead_proxies(&self.catalog), views::watch(&self.catalog));
     }
 
     /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.
@@ -147,8 +150,12 @@ impl Roller {
     }
 
     fn next_step(&self, desk: &Desk, namespace: &Namespace) -> Option<Step> {
-        let layout = self.catalog.layout(namespace)?;
-        desk.state.lock().next_step(&layout, self.catalog.upstream.now())
+        let snapshot = self.catalog.snapshot();
+        // The job that renames another collection to this name changes this layout too.
+        let layout = snapshot
+            .layout(namespace)
+            .filter(|_| snapshot.renaming(namespace).is_none_or(|from| from.namespace == *namespace))?;
+        desk.state.lock().next_step(layout, self.catalog.upstream.now())
     }
 
     async fn work(&self, desk: &Desk, namespace: &Namespace) -> Result<()> {
@@ -196,8 +203,8 @@ impl Roller {
             let blocked = match layout.rule.placement {
                 Placement::Current => {
                     // An index build may have the collection for hours.
-let patience = if layout.altering.is_some() { ROLL_PATIENCE / 5 } else { ROLL_PATIENCE };
-desk.state.lock().stalled || started.elapsed() > patience
+                    let patience = if layout.altering.is_some() { ROLL_PATIENCE / 5 } else { ROLL_PATIENCE };
+                    desk.state.lock().stalled || started.elapsed() > patience
                 }
                 Placement::Time => started.elapsed() > ROLL_PATIENCE + self.catalog.lease_length(),
             };

@@ -9,7 +9,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::{Roller, collections::Collections, roll::ACKNOWLEDGEMENT_WAIT};
+use super::{Roller, collections::Collections, roll::ACKNOWLEDGEMENT_WAIT, views};
 use crate::{
     catalog::Level,
     doc,
@@ -218,6 +218,7 @@ impl Roller {
             layout.alter();
         }
         let must_park = layout.altering.is_some();
+        layout.views = views::reading(namespace, &views::list(&self.catalog, namespace.db()).await?);
         self.catalog.add(layout).await?;
         self.catalog.settle(namespace, 1, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
         if must_park { self.take(namespace).await?.release().await } else { Ok(()) }

@@ -9,7 +9,7 @@ use super::{Job, plan::CLOCK_MARGIN, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Leftover, Period, Placement, State, both},
+    route::{Layout, Leftover, Period, Placement, State},
     value::{ArrayBuf, Doc, DocBuf, Millis},
 };
 
@@ -19,7 +19,7 @@ const FEW_BYTES: usize = 15 << 20;
 /// A period whose many survivors will have expired within this many period lengths is not swept.
 const PATIENCE_IN_PERIODS: Millis = 32;
 /// Documents swept from one period in a second.
-const SWEEP_RATE: i32 = 1000;
+pub(super) const SWEEP_RATE: usize = 1000;
 /// How long a cursor or transaction can keep a retired period from being dropped.
 const PIN_LIMIT: Millis = 10 * 60_000;
 /// The longest pause between two looks at a period that could not be dropped.
@@ -86,19 +86,12 @@ impl Job<'_> {
     /// Deletes one batch of expired documents. Says whether there may be more.
     async fn sweep(&self, period: &Period, edge: Option<Millis>, as_planned: bool) -> Result<bool> {
         let Some(expired) = edge.and_then(|edge| self.layout().ok()?.rule.expired_at(edge)) else { return Ok(false) };
-        let find =
-            doc! { "find": &period.name, "filter": &expired, "projection": doc! { "_id": 1 }, "limit": SWEEP_RATE };
-        let rows = self.db()?.rows(find).await?;
-        if !rows.is_empty() {
-            if !as_planned && period.review_at.is_none() {
-                tracing::warn!(namespace = %self.namespace, period = period.name, "too many documents outlive this period, so it is swept and not dropped");
-            }
-            let ids =
-                doc! { "_id": doc! { "$in": rows.iter().map(|row| row.as_doc().get("_id")).collect::<ArrayBuf>() } };
-            let swept = self.db()?.delete(&period.name, both(ids.as_doc(), Some(expired.as_doc())).as_doc()).await?;
-            metrics::counter!("mongoroll_swept_documents_total").increment(swept.unsigned_abs());
+        let swept = self.db()?.delete_expired(&period.name, expired.as_doc(), SWEEP_RATE).await?;
+        if swept > 0 && !as_planned && period.review_at.is_none() {
+            let namespace = &self.namespace;
+            tracing::warn!(%namespace, period = period.name, "too many documents outlive this period, so it is swept and not dropped");
         }
-        Ok(rows.len() == SWEEP_RATE as usize)
+        Ok(swept == SWEEP_RATE)
     }
 
     /// Takes `period` out of the layout. On any failure, the step that lifts holds undoes the rest.

@@ -56,7 +56,7 @@ async fn abort_moves(catalog: &Catalog, lease: &LeaseRecord) -> Result<()> {
         doc! { "$project": doc! { "lsid": 1 } },
     ];
     let open = catalog.upstream.rows("admin", doc! { "aggregate": 1, "pipeline": pipeline, "cursor": doc! {} }).await?;
-    let prefix = own_session_prefix(Some(lease.id));
+    let prefix = own_session_prefix(lease.id);
     let is_its = |session: &crate::value::Doc| {
         session.get("id").and_then(|id| id.bytes.get(5..)).is_some_and(|id| id.starts_with(&prefix))
     };

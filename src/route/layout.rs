@@ -25,6 +25,8 @@ pub struct Layout {
     /// A rule with a longer retention, which takes over at the next roll.
     pub next_rule: Option<Rule>,
     pub template: Template,
+    /// The views that read it, directly or through other views, as `listCollections` gives them.
+    pub views: Vec<DocBuf>,
     /// Oldest first. Documents move only towards the end.
     pub periods: Vec<Period>,
     /// Collections that hold nothing that a new request needs, and are to be dropped.
@@ -101,10 +103,11 @@ pub struct Leftover {
 #[serde(rename_all = "snake_case")]
 pub enum Alteration {
     /// Indexes or options. If a period cannot build an index, only those named in `keep` stay.
-    Change {
-        keep: Vec<String>,
-    },
-    Drop,
+    Change { keep: Vec<String> },
+    /// The base, which has this UUID, is dropped or has another collection renamed over it.
+    Drop { base: Option<Uuid> },
+    /// Nothing reads or writes either name until the periods have followed the base.
+    Rename { to: Namespace, base: Option<Uuid> },
 }
 
 /// One running `updateMany` that no move may overtake.
@@ -158,6 +161,7 @@ impl Layout {
             shape: 1,
             rule,
             next_rule: None,
+            views: Vec::new(),
             template,
             leftovers: Vec::new(),
             owner: None,
@@ -265,8 +269,33 @@ impl Layout {
     /// Whether the collection of that name still exists for a reader that began on an earlier version.
     pub fn still_has(&self, period: &Period) -> bool {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
-        self.periods.iter().any(|other| same(&other.name, other.uuid))
-            || self.leftovers.iter().any(|left| same(&left.name, left.uuid))
+        let is_listed = self.periods.iter().any(|other| same(&other.name, other.uuid));
+        self.renamed_to().is_none()
+            && (is_listed || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > 0))
+    }
+
+    pub fn renamed_to(&self) -> Option<&Namespace> {
+        match &self.altering {
+            Some(Alteration::Rename { to, .. }) => Some(to),
+            _ => None,
+        }
+    }
+
+    /// Leaves the base as the only period, and marks all others to be dropped at once.
+    pub fn clear(&mut self) {
+        let periods = std::mem::replace(&mut self.periods, vec![Period::base(&self.namespace)]);
+        let since = self.version;
+        self.leftovers.extend(periods.into_iter().map(|period| Leftover {
+            name: period.name,
+            uuid: period.uuid,
+            since,
+            deadline: 0,
+        }));
+        self.leftovers.retain(|left| left.name != self.namespace.collection());
+        self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
+        self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
+        (self.template, self.moves_since) = (Template::default(), None);
+        self.reshape();
     }
 
     /// Marks the change being made as one that reads in flight must not miss.

@@ -1,12 +1,14 @@
 //! What a rolling collection consists of, and which of its periods a request needs. Pure.
 
 mod change;
+pub mod event;
 mod fence;
 mod layout;
 mod namespace;
 pub mod pipeline;
 mod prune;
 mod rule;
+pub mod sources;
 mod span;
 mod template;
 mod unique;
@@ -20,7 +22,7 @@ pub use namespace::Namespace;
 pub use prune::Selector;
 pub use rule::{Placement, Retention, Rule};
 pub use span::Span;
-pub use template::{PARKED, Template};
+pub use template::{PARKED, Template, collation_or_simple};
 pub use unique::{Key, UniqueIndex, Wanted, compare_keys};
 pub use view::{Bound, Home, View, both};
 pub use zone::{Range, Times, Zone};

@@ -3,7 +3,7 @@
 use super::{Period, View};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, path},
 };
 
 /// The field that carries a document's text score past a union, which drops the metadata.
@@ -14,11 +14,33 @@ const UNION_WIDTH: usize = 40;
 /// How the rows of several periods become the result.
 pub enum Split {
     /// The proxy merges, skips and limits. `sort` is set if the periods' rows come sorted.
-    Merge { branch: ArrayBuf, sort: Option<DocBuf>, window: Window },
+    Merge {
+        branch: ArrayBuf,
+        sort: Option<Sort>,
+        window: Window,
+    },
     /// Each period gives `{n}`. The result is `shape` with the sum, cut to the window, in `field`.
-    Count { branch: ArrayBuf, window: Window, shape: DocBuf, field: Vec<u8> },
-    /// The server runs `tail` on the rows of all periods.
-    Tail { branch: ArrayBuf, tail: ArrayBuf },
+    Count {
+        branch: ArrayBuf,
+        window: Window,
+        shape: DocBuf,
+        field: Vec<u8>,
+    },
+    Server(Divided),
+}
+
+pub struct Sort {
+    pub keys: DocBuf,
+    /// It follows nothing but filters, so zones bound it and the server can tell its keys.
+    pub is_on_stored_fields: bool,
+    /// The rows that leave the branch still have the fields sorted by.
+    pub survives: bool,
+}
+
+/// The server runs `tail` on the rows that `branch` gives in all periods.
+pub struct Divided {
+    pub branch: ArrayBuf,
+    pub tail: ArrayBuf,
 }
 
 /// The rows that skips and limits leave.
@@ -59,7 +81,7 @@ pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
     stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
 }
 
-fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
+pub(super) fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
     let (found, value) = parts(*stage?);
     value.as_doc().filter(|_| found == name.as_bytes())
 }
@@ -141,60 +163,122 @@ pub fn from_rows(rows: impl crate::value::Put) -> ArrayBuf {
     ]
 }
 
-/// The error names what cannot be split.
-pub fn split(stages: &[Doc]) -> Result<Split, &'static str> {
-    let near = argument(stages.first(), "$geoNear");
-    let head = usize::from(near.is_some());
-    let head = head + stages[head..].iter().take_while(|stage| is_per_document(**stage)).count();
-    let mut branch: ArrayBuf = stages[..head].iter().collect();
-    let rest = &stages[head..];
-    let sort = argument(rest.first(), "$sort");
-    let (mut window, mut picks, mut used) = (Window::default(), Vec::new(), usize::from(sort.is_some()));
-    while let Some(&stage) = rest.get(used) {
-        match window.then(stage) {
-            Some(narrower) => window = narrower,
-            None if only_picks(stage) => picks.push(stage),
-            None => break,
-        }
-        used += 1;
-    }
-    let limit = window.end().map(|end| doc! { "$limit": end.max(1) });
-    let sort_stage = sort.map(|sort| doc! { "$sort": sort });
-    if near.is_some() && sort.is_none() {
-        return Ok(nearest_first(branch.with(limit), rest));
-    }
-    if used == rest.len() {
-        branch.extend([sort_stage, limit]);
-        branch.extend(picks);
-        return Ok(Split::Merge { branch, sort: sort.map(Doc::to_buf), window });
-    }
-    if let ([last], None, true) = (&rest[used..], sort, picks.is_empty())
-        && let Some((shape, field)) = counter(*last)
-    {
-        return Ok(Split::Count { branch: branch.with(limit).with(doc! { "$count": "n" }), window, shape, field });
-    }
-    if limit.is_some() {
-        branch.extend([sort_stage, limit]);
-    } else if let Some((partial, total)) = argument(rest.first(), "$group").and_then(partial_group) {
-        let tail = total.into_iter().chain(rest[1..].iter().map(|stage| stage.to_buf())).collect();
-        return Ok(Split::Tail { branch: branch.with(partial), tail });
-    }
-    carry_score(branch, rest)
+/// A pipeline in its parts: per-document stages, then perhaps a sort, a window and picks of fields.
+struct Outline<'s, 'a> {
+    head: &'s [Doc<'a>],
+    /// All that follows the head.
+    rest: &'s [Doc<'a>],
+    sort: Option<Doc<'a>>,
+    window: Window,
+    picks: Vec<Doc<'a>>,
+    /// What follows those.
+    remainder: &'s [Doc<'a>],
 }
 
-/// Each period gives its rows nearest first, and so must their union.
-fn nearest_first(branch: ArrayBuf, rest: &[Doc]) -> Split {
-    let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
-    let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, doc! { "$unset": SCORE }];
-    tail.extend(rest);
-    Split::Tail { branch, tail }
+impl<'s, 'a> Outline<'s, 'a> {
+    fn of(stages: &'s [Doc<'a>]) -> Self {
+        let near = usize::from(argument(stages.first(), "$geoNear").is_some());
+        let (head, rest) =
+            stages.split_at(near + stages[near..].iter().take_while(|stage| is_per_document(**stage)).count());
+        let sort = argument(rest.first(), "$sort");
+        let (mut window, mut picks, mut remainder) =
+            (Window::default(), Vec::new(), &rest[usize::from(sort.is_some())..]);
+        while let [stage, later @ ..] = remainder {
+            match window.then(*stage) {
+                Some(narrower) => window = narrower,
+                None if only_picks(*stage) => picks.push(*stage),
+                None => break,
+            }
+            remainder = later;
+        }
+        Outline { head, rest, sort, window, picks, remainder }
+    }
+
+    /// Whether the rows must come nearest first.
+    fn is_by_distance(&self) -> bool {
+        self.sort.is_none() && argument(self.head.first(), "$geoNear").is_some()
+    }
+
+    /// The head, and the first rows of its order if the window ends.
+    fn branch(&self, sorted: bool) -> ArrayBuf {
+        let limit = self.window.end().map(|end| doc! { "$limit": end.max(1) });
+        let sort = self.sort.filter(|_| sorted || limit.is_some()).map(|sort| doc! { "$sort": sort });
+        self.head.iter().collect::<ArrayBuf>().with(sort).with(limit)
+    }
+}
+
+/// Whether a stage that only picks fields lets a top-level field through whole.
+fn keeps(pick: Doc, field: &[u8]) -> bool {
+    let (name, fields) = parts(pick);
+    let touches = |path: &[u8]| path::overlap(path, field);
+    let Some(fields) = fields.as_doc().filter(|_| name == b"$project") else {
+        return !fields
+            .as_array()
+            .map_or(touches(fields.text()), |paths| paths.values().any(|path| touches(path.text())));
+    };
+    match fields.iter().find(|(path, _)| touches(path)) {
+        Some((path, how)) => path == field && how.as_doc().is_none() && how.is_truthy(),
+        None => field == b"_id" || !fields.values().any(Value::is_truthy),
+    }
+}
+
+/// `collated` says whether strings sort by a collation. The error names what cannot be split.
+pub fn split(stages: &[Doc], collated: bool) -> Result<Split, &'static str> {
+    let outline = Outline::of(stages);
+    let Outline { window, picks, .. } = &outline;
+    let sort = outline.sort.map(|keys| Sort {
+        keys: keys.to_buf(),
+        is_on_stored_fields: outline.head.iter().all(|stage| parts(*stage).0 == b"$match"),
+        survives: keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field))),
+    });
+    // After any other stage than a filter, the server gives `{$meta: "sortKey"}` as an empty array.
+    let has_keys =
+        |sort: &Sort| sort.is_on_stored_fields || (sort.survives && !collated && is_plain_sort(sort.keys.as_doc()));
+    match outline.remainder {
+        _ if outline.is_by_distance() => {}
+        [] if sort.as_ref().is_none_or(has_keys) => {
+            let mut branch = outline.branch(true);
+            branch.extend(picks);
+            return Ok(Split::Merge { branch, sort, window: *window });
+        }
+        [last] if sort.is_none() && picks.is_empty() => {
+            if let Some((shape, field)) = counter(*last) {
+                let branch = outline.branch(false).with(doc! { "$count": "n" });
+                return Ok(Split::Count { branch, window: *window, shape, field });
+            }
+        }
+        _ => {}
+    }
+    divide(stages).map(Split::Server)
+}
+
+/// Whether a sort is on top-level fields, so that a row's keys can be read off it.
+pub fn is_plain_sort(sort: Doc) -> bool {
+    sort.iter().all(|(path, direction)| !path.contains(&b'.') && direction.as_f64().is_some())
+}
+
+/// Leaves to each period as much as can be done there. The error names what cannot be divided.
+pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
+    let outline = Outline::of(stages);
+    let (branch, rest) = (outline.branch(false), outline.rest);
+    if outline.is_by_distance() {
+        let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
+        let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, doc! { "$unset": SCORE }];
+        tail.extend(rest);
+        return Ok(Divided { branch, tail });
+    }
+    if let Some((partial, total)) = argument(rest.first(), "$group").and_then(partial_group) {
+        let tail = total.into_iter().chain(rest[1..].iter().map(|stage| stage.to_buf())).collect();
+        return Ok(Divided { branch: branch.with(partial), tail });
+    }
+    carry_score(branch, rest)
 }
 
 fn is_score(doc: Doc) -> bool {
     doc.str("$meta") == Some("textScore")
 }
 
-fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
+pub(super) fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
     found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
 }
 
@@ -211,10 +295,10 @@ fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
 }
 
 /// A tail that reads the text score from a field, for as long as that field cannot be seen.
-fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Split, &'static str> {
+fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static str> {
     let reads_score = |stage: &Doc| mentions((*stage).into(), &|value| value.as_doc().is_some_and(is_score));
     let Some(last) = rest.iter().rposition(reads_score) else {
-        return Ok(Split::Tail { branch, tail: rest.iter().collect() });
+        return Ok(Divided { branch, tail: rest.iter().collect() });
     };
     let reads_root =
         |stage: &Doc| mentions((*stage).into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT")));
@@ -247,7 +331,7 @@ fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Split, &'static str> {
     }
     tail.push(doc! { "$unset": SCORE });
     tail.extend(&rest[last + 1..]);
-    Ok(Split::Tail { branch: branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "textScore" } } }), tail })
+    Ok(Divided { branch: branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "textScore" } } }), tail })
 }
 
 /// If `stage` counts its input: the other fields of its one row, and the name of the count.

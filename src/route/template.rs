@@ -29,6 +29,11 @@ impl PartialEq for Template {
     }
 }
 
+/// A `collation` argument that keeps a command from inheriting its collection's.
+pub fn collation_or_simple(collation: Option<Doc>) -> DocBuf {
+    collation.map_or_else(|| doc! { "locale": "simple" }, Doc::to_buf)
+}
+
 fn validation_of(options: Doc) -> DocBuf {
     doc! {
         "validator": options.doc("validator").unwrap_or(Doc::EMPTY),

@@ -145,13 +145,12 @@ impl UniqueIndex {
         a.iter().zip(b).all(|(a, b)| compare(*a, *b).is_eq() || (collated && a.is_collatable() && b.is_collatable()))
     }
 
-    /// The server's write error for a second holder of `key`, whose strings are collation keys if
-    /// the index has a collation.
-    pub fn duplicate(&self, namespace: &str, key: &Key) -> DocBuf {
+    /// The server's write error for a second holder of `key`, whose strings may be collation keys.
+    pub fn duplicate(&self, namespace: &str, key: &Key, is_collated: bool) -> DocBuf {
         let collation = self.collation();
         let hex = |value: Value| {
             let digits = || value.text().iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-            (collation.is_some() && value.tag == Tag::String).then(digits)
+            (is_collated && value.tag == Tag::String).then(digits)
         };
         let fields = |write: fn(String) -> String| {
             let mut doc = DocBuf::new();

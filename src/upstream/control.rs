@@ -6,7 +6,9 @@ use anyhow::{Context, Result};
 use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 
-use super::Upstream;
+use mongodb::{ClientSession, action::Action};
+
+use super::{OWN_TRANSACTIONS, Upstream};
 use crate::{
     doc,
     value::{Doc, DocBuf},
@@ -33,8 +35,33 @@ pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
 impl Upstream {
     /// Runs a command. A write error or a write concern error fails it too.
     pub async fn run(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
-        let command = RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?;
-        let reply = self.client.database(db).run_raw_command(command).await.map_err(cause)?;
+        self.run_in(db, command, None).await
+    }
+
+    /// Runs a write that change streams through a proxy do not show.
+    pub async fn run_unseen(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
+        if !self.primary().await.has_transactions() {
+            return self.run(db, command).await;
+        }
+        // The driver cannot number a transaction, so this one is spelt out, in a session kept from it.
+        let mut unseen = self.unseen.lock().await;
+        let (session, number) = match &mut *unseen {
+            Some(unseen) => unseen,
+            none => none.insert((self.client.start_session().causal_consistency(false).await?, OWN_TRANSACTIONS)),
+        };
+        *number += 1;
+        let transaction = doc! { "txnNumber": *number, "autocommit": false };
+        let reply =
+            self.run_in(db, command.and(transaction.as_doc()).with("startTransaction", true), Some(session)).await?;
+        self.run_in("admin", doc! { "commitTransaction": 1 }.and(transaction.as_doc()), Some(session))
+            .await
+            .map(|_| reply)
+    }
+
+    async fn run_in(&self, db: &str, command: DocBuf, session: Option<&mut ClientSession>) -> Result<DocBuf> {
+        let (db, command) = (self.client.database(db), RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?);
+        let reply =
+            db.run_raw_command(command).optional(session, |run, session| run.session(session)).await.map_err(cause)?;
         let reply = owned(&RawDocumentBuf::try_from(reply)?);
         let error = reply.as_doc().array("writeErrors").docs().next().or(reply.as_doc().doc("writeConcernError"));
         match error {

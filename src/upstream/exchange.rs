@@ -117,7 +117,7 @@ impl<'a> Exchange<'a> {
                 command.push("readConcern", &self.read_concern);
             }
         }
-        if is_write {
+        if is_write || (role == Role::Read && request.name == "aggregate") {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
             let unacknowledged =
                 request.write_concern.and_then(Value::as_doc).is_some_and(|concern| concern.int("w") == Some(0));
@@ -148,7 +148,7 @@ impl<'a> Exchange<'a> {
     ) -> Result<Reply, Fault> {
         let command = self.stamp(role, command)?;
         let reply = self.link.run(command.as_doc(), sequence).await?;
-        if role == Role::Write && self.concern_error.is_none() && reply.body().has("writeConcernError") {
+        if role != Role::EarlyWrite && self.concern_error.is_none() && reply.body().has("writeConcernError") {
             self.concern_error = Some(reply.body().only(&["writeConcernError", "errorLabels"]));
         }
         if role == Role::Read && self.request.reads_snapshot() {

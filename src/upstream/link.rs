@@ -54,11 +54,13 @@ impl Socket {
     }
 }
 
-/// The first bytes of the id of every session in which a proxy moves or removes documents for its
-/// own ends, or of one proxy's. No driver makes such an id: the seventh byte is no UUID version.
-pub fn own_session_prefix(proxy: Option<ProxyId>) -> Vec<u8> {
-    let proxy = proxy.map(|id| id.bytes()[4..9].to_vec()).unwrap_or_default();
-    [&b"mroll\0\0"[..], &proxy].concat()
+/// Transactions in which a proxy moves or removes documents for its own ends are numbered from
+/// here, far beyond any driver's count. Change events carry the number, so streams can leave them out.
+pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
+
+/// The first bytes of the id of every session in which `proxy` runs those for a client.
+pub fn own_session_prefix(proxy: ProxyId) -> Vec<u8> {
+    proxy.bytes()[4..].to_vec()
 }
 
 /// One client's socket to the database, authenticated as that client.
@@ -78,14 +80,14 @@ impl Link {
         };
         let stream =
             tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port.unwrap_or(27017)))).await??;
-        let (mut id, prefix) = (rand::random::<[u8; 16]>(), own_session_prefix(Some(proxy)));
+        let (mut id, prefix) = (rand::random::<[u8; 16]>(), own_session_prefix(proxy));
         id[..prefix.len()].copy_from_slice(&prefix);
         Ok(Link {
             socket: Socket::new(stream)?,
             primary,
             user: None,
             own_session: Uuid::from_bytes(id),
-            own_transactions: 0,
+            own_transactions: OWN_TRANSACTIONS,
         })
     }
 

@@ -23,7 +23,7 @@ use self::clock::Clock;
 pub use self::{
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
-    link::{Link, Socket, own_session_prefix},
+    link::{Link, OWN_TRANSACTIONS, Socket, own_session_prefix},
     request::Request,
 };
 use crate::value::Millis;
@@ -71,6 +71,8 @@ pub struct Upstream {
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Primary>>,
     clock: Clock,
+    /// The session of [`Upstream::run_unseen`], and its last transaction's number.
+    unseen: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
     /// The proxy has no credentials, so it has no right that a client lacks.
     pub is_anonymous: bool,
 }
@@ -94,7 +96,13 @@ impl Upstream {
         options.max_pool_size = Some(32);
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
-        Ok(Upstream { client: Client::with_options(options)?, primary, clock: Clock::new(), is_anonymous })
+        Ok(Upstream {
+            client: Client::with_options(options)?,
+            primary,
+            clock: Clock::new(),
+            unseen: Default::default(),
+            is_anonymous,
+        })
     }
 
     pub fn client(&self) -> &Client {

@@ -12,17 +12,20 @@ pub enum Code {
     BadValue = 2,
     HostUnreachable = 6,
     Unauthorized = 13,
-    IllegalOperation = 20,
     InvalidBSON = 22,
     NamespaceNotFound = 26,
+    CursorNotFound = 43,
     MaxTimeMSExpired = 50,
     WriteConflict = 112,
     CommandNotSupported = 115,
     DocumentValidationFailure = 121,
+    OptionNotSupportedOnView = 167,
     QueryPlanKilled = 175,
     NoSuchTransaction = 251,
+    InvalidResumeToken = 260,
     ExceededTimeLimit = 262,
     OperationNotSupportedInTransaction = 263,
+    ChangeStreamFatalError = 280,
     CursorInUse = 292,
     UnsupportedOpQueryCommand = 352,
     DuplicateKey = 11000,
@@ -67,7 +70,7 @@ impl Refusal {
         if self.is_retryable() { self.labelled("RetryableWriteError") } else { self }
     }
 
-    fn labelled(self, label: &str) -> Self {
+    pub fn labelled(self, label: &str) -> Self {
         if self.0.as_doc().has("errorLabels") { self } else { Refusal(self.0.with("errorLabels", array![label])) }
     }
 }

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     catalog::Level,
     command::{Answer, Call, Result, cursors},
+    cursor::Rows,
     doc,
     route::Namespace,
     upstream::{Role, accepted},
@@ -99,7 +100,9 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
             rows.push(row.with("n", n).with("nModified", is_update.then_some(changed)).with("upserted", id));
         }
     }
-    let reply = cursors::open_ready(call, Namespace::new("admin", "$cmd.bulkWrite"), rows, batch_size).await?;
+    let reply =
+        cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into()), batch_size)
+            .await?;
     let counts = doc! { "nErrors": errors, "nInserted": inserted, "nMatched": matched, "nModified": modified, "nUpserted": upserted, "nDeleted": deleted };
     Ok(Answer::Body(reply.and(counts.as_doc())))
 }

@@ -13,20 +13,23 @@ use crate::{
     array,
     cursor::drain,
     doc,
-    route::{Key, Period, Placement, UniqueIndex, Wanted, both, compare_keys, pipeline},
+    route::{Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys, pipeline},
     sabotage,
     upstream::Role,
-    value::{ArrayBuf, Doc, DocBuf, Value, compare, path},
+    value::{Doc, DocBuf, Value, compare, path},
 };
 
 /// Keys asked for in one command.
 const CHUNK: usize = 1000;
+const SORT_KEY: &str = crate::cursor::Order::KEY;
 
 /// A live document holds a key that another wants.
 pub struct Conflict<'d> {
     /// The index's place among the unique ones. The server reports the first that is violated.
     pub rank: usize,
     key: Key<'d>,
+    /// Where the holder is.
+    period: String,
 }
 
 /// By the place of the document that wants the key.
@@ -111,7 +114,11 @@ impl<'w> Writer<'w, '_> {
                 for chunk in here.chunks(CHUNK) {
                     for (key, at) in Box::pin(self.held(period, index, chunk, own)).await? {
                         if Box::pin(self.satisfies(docs[*at], index.partial(), index.collation())).await? {
-                            self.keep_first(conflicts, *at, Conflict { rank, key: key.clone() });
+                            self.keep_first(
+                                conflicts,
+                                *at,
+                                Conflict { rank, key: key.clone(), period: period.name.clone() },
+                            );
                         }
                     }
                 }
@@ -172,21 +179,7 @@ impl<'w> Writer<'w, '_> {
         Ok(holders)
     }
 
-    /// What `stages` make of `doc`, as the server evaluates them.
-    async fn evaluate(
-        &mut self,
-        doc: Doc<'_>,
-        stages: ArrayBuf,
-        collation: Option<Doc<'_>>,
-    ) -> Attempt<Option<DocBuf>> {
-        let mut pipeline = pipeline::from_rows(doc! { "$literal": array![doc] });
-        pipeline.extend(stages.as_doc().values());
-        let simple = doc! { "locale": "simple" };
-        let command = doc! { "aggregate": &self.view().layout.open().name, "pipeline": pipeline, "cursor": doc! {}, "collation": collation.unwrap_or(simple.as_doc()) };
-        Ok(drain(&mut self.call.exchange, command).await.map_err(for_statement)?.pop())
-    }
-
-    /// Whether `doc` matches `filter`, if there is one.
+    /// Whether `doc` matches `filter`, if there is one. The server decides.
     pub async fn satisfies(
         &mut self,
         doc: Doc<'_>,
@@ -194,27 +187,36 @@ impl<'w> Writer<'w, '_> {
         collation: Option<Doc<'_>>,
     ) -> Attempt<bool> {
         let Some(filter) = filter else { return Ok(true) };
-        Ok(self.evaluate(doc, array![doc! { "$match": filter }, doc! { "$count": "n" }], collation).await?.is_some())
+        let stages = pipeline::from_rows(doc! { "$literal": array![doc] });
+        let command = doc! {
+            "aggregate": &self.view().layout.open().name,
+            "pipeline": stages.with(doc! { "$match": filter }).with(doc! { "$count": "n" }),
+            "cursor": doc! {},
+            "collation": collation_or_simple(collation),
+        };
+        Ok(!drain(&mut self.call.exchange, command).await.map_err(for_statement)?.is_empty())
     }
 
     /// The write error for a conflict.
     pub async fn duplicate(&mut self, conflict: &Conflict<'_>) -> Attempt<DocBuf> {
         let layout = &self.view().layout;
         let index = &layout.template.unique()[conflict.rank];
-        if index.collation().is_none() {
-            return Ok(index.duplicate(layout.namespace.as_str(), &conflict.key));
+        let mut holders = Vec::new();
+        if index.collation().is_some() {
+            // The server reports strings by their collation keys, which are also the holder's sort keys.
+            let find = doc! {
+                "find": &conflict.period,
+                "filter": index.holders_of(&[&conflict.key]),
+                "sort": index.spec().get("key"),
+                "projection": doc! { SORT_KEY: doc! { "$meta": "sortKey" } },
+                "collation": index.collation(),
+                "limit": 1,
+            };
+            holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
         }
-        // The server reports strings by their collation keys, which are also their sort keys.
-        let names = || (0..).map(|at| format!("k{at}"));
-        let row: DocBuf = names().zip(&conflict.key).collect();
-        let sort: DocBuf = names().zip(&conflict.key).map(|(name, _)| (name, 1)).collect();
-        let stages = array![doc! { "$sort": sort }, doc! { "$project": doc! { "key": doc! { "$meta": "sortKey" } } }];
-        let sorted = self.evaluate(row.as_doc(), stages, index.collation()).await?.unwrap_or_default();
-        let keys = sorted.as_doc().array("key").values().chain(std::iter::repeat(Value::NULL));
-        let key = conflict.key.iter().zip(keys).map(|(own, sorted)| {
-            if own.is_collatable() && own.tag != crate::value::Tag::Array { sorted } else { *own }
-        });
-        Ok(index.duplicate(layout.namespace.as_str(), &key.collect()))
+        let holder = holders.first().map(DocBuf::as_doc).filter(|holder| index.keys(*holder).len() == 1);
+        let collated = holder.map(|holder| holder.array(SORT_KEY).values().collect::<Key>());
+        Ok(index.duplicate(layout.namespace.as_str(), collated.as_ref().unwrap_or(&conflict.key), collated.is_some()))
     }
 
     /// Deletes the expired holders in `period` of the keys of `docs`. Says whether there were any.
@@ -254,5 +256,5 @@ impl<'w> Writer<'w, '_> {
 }
 
 fn collation_of(index: &UniqueIndex) -> DocBuf {
-    index.collation().map_or_else(|| doc! { "locale": "simple" }, Doc::to_buf)
+    collation_or_simple(index.collation())
 }

@@ -221,7 +221,7 @@ impl<'w> Writer<'w, '_> {
     ) -> Attempt<Option<DocBuf>> {
         let conflicts: Conflicts = self.conflicts(&[doc], home, own).await?;
         let Some(conflict) = conflicts.get(&0) else { return Ok(None) };
-        Ok(Some(during(statement.form, self.duplicate(conflict).await?.as_doc())))
+        Ok(Some(during(statement.form, own.is_some(), self.duplicate(conflict).await?.as_doc())))
     }
 
     /// Gives `error`, unless the statement is a retry of one that succeeded, or `filter` now matches
@@ -255,7 +255,7 @@ impl<'w> Writer<'w, '_> {
             self.probe(&[after.as_doc()], &closed, id, &mut conflicts).await?;
             if let Some(conflict) = conflicts.get(&0) {
                 let error = self.duplicate(conflict).await?;
-                return Err(Stop::Failed(during(statement.form, error.as_doc())));
+                return Err(Stop::Failed(during(statement.form, id.is_some(), error.as_doc())));
             }
         }
         Ok(outcome)
@@ -376,14 +376,12 @@ pub fn seeding(filter: Doc) -> DocBuf {
     both(filter, Some(doc! { "$nor": array![doc! { "_id": doc! { "$exists": true } }] }.as_doc()))
 }
 
-/// A duplicate-key error as an update reports it.
-fn during(form: Form, error: Doc) -> DocBuf {
-    let message = format!(
-        "Plan executor error during {} :: caused by :: {}",
-        form.name(),
-        error.str("errmsg").unwrap_or_default()
-    );
-    error.set("errmsg", message).with("codeName", "DuplicateKey")
+/// A duplicate-key error as the server words it for an update of an existing document, or an upsert.
+fn during(form: Form, is_update: bool, error: Doc) -> DocBuf {
+    let message = error.str("errmsg").unwrap_or_default();
+    let context = format!("Plan executor error during {} :: caused by :: ", form.name());
+    let has_context = is_update || form == Form::FindAndModify;
+    error.set("errmsg", [if has_context { &context } else { "" }, message].concat()).with("codeName", "DuplicateKey")
 }
 
 /// A filter that holds while the top-level fields under `paths` are as in `doc`, from which the

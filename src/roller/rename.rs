@@ -1,0 +1,81 @@
+//! Following a base that a client has renamed. The rule goes with it, as a TTL index would.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::{Job, record_views};
+use crate::{
+    catalog::Level,
+    doc,
+    route::{Layout, Leftover, Namespace, Period, Template},
+};
+
+impl Job<'_> {
+    /// Every part can be done again, since periods are known by their UUIDs.
+    pub(super) async fn follow_rename(&self, to: &Namespace) -> Result<()> {
+        let (from, catalog) = (self.layout()?, self.catalog);
+        if from.template == Template::default() && from.is_base_only() && catalog.layout(to).is_some() {
+            return Ok(());
+        }
+        catalog.add(Layout::new(to.clone(), from.rule.clone(), from.template.clone())).await?;
+        let is_ours =
+            |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
+        let target = catalog.change(to, |layout| {
+            layout.periods.retain(|period| !is_ours(period.uuid));
+            layout.clear();
+            Ok(())
+        });
+        let target = target.await?;
+        let mut periods = Vec::new();
+        for period in &from.periods {
+            let name =
+                if from.is_base(period) { to.collection().to_owned() } else { self.carry_over(period, to).await? };
+            // Versions are counted for each collection, so the switches are thrown anew.
+            periods.push(Period {
+                name,
+                loose_since: period.loose_since.map(|_| target.version),
+                disturbed: 0,
+                ..period.clone()
+            });
+        }
+        let stale_base = from.leftovers.iter().find(|left| left.name == self.namespace.collection());
+        let renamed = catalog.change(to, |layout| {
+            let emptied = stale_base.map(|left| Leftover {
+                name: to.collection().to_owned(),
+                since: layout.version,
+                ..left.clone()
+            });
+            layout.leftovers.extend(emptied);
+            (layout.rule, layout.next_rule) = (from.rule.clone(), from.next_rule.clone());
+            (layout.template, layout.periods) = (from.template.clone(), periods.clone());
+            layout.reshape();
+            Ok(())
+        });
+        catalog.settle(to, renamed.await?.version, Level::Seen, Duration::MAX).await?;
+        record_views(catalog, to.db()).await?;
+        self.change(|layout| {
+            layout.periods.clear();
+            layout.clear();
+        })
+        .await
+        .map(drop)
+    }
+
+    /// Gives a period the name that it has under `to`.
+    async fn carry_over(&self, period: &Period, to: &Namespace) -> Result<String> {
+        let stem =
+            [to.collection(), period.name.strip_prefix(self.namespace.collection()).unwrap_or(&period.name)].concat();
+        let mut name = stem.clone();
+        for suffix in 2.. {
+            match self.db()?.describe(&name).await? {
+                Some(found) if found.uuid == period.uuid => return Ok(name),
+                Some(_) => name = format!("{stem}_{suffix}"),
+                None => break,
+            }
+        }
+        let (old, new) = (self.namespace.sibling(&period.name), to.sibling(&name));
+        while !self.db()?.run_briefly(doc! { "renameCollection": old.as_str(), "to": new.as_str() }).await? {}
+        Ok(name)
+    }
+}

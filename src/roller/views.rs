@@ -1,0 +1,70 @@
+//! Recording which views read a rolling collection, so that no proxy lets one read the base alone.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::roll::ACKNOWLEDGEMENT_WAIT;
+use crate::{
+    catalog::{Catalog, Level},
+    doc,
+    route::{Namespace, sources},
+    value::{Doc, DocBuf},
+};
+
+pub(super) async fn list(catalog: &Catalog, db: &str) -> Result<Vec<DocBuf>> {
+    catalog.upstream.rows(db, doc! { "listCollections": 1, "filter": doc! { "type": "view" } }).await
+}
+
+/// Those of `views` that read `namespace`, directly or through each other, by name.
+pub(super) fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
+    let name = |view: &'_ DocBuf| view.as_doc().str("name").unwrap_or_default().to_owned();
+    let (mut read, mut found) = (BTreeSet::from([namespace.collection().to_owned()]), Vec::new());
+    let reads = |view: &DocBuf, read: &BTreeSet<String>| {
+        let options = view.as_doc().doc("options").unwrap_or(Doc::EMPTY);
+        let mut names = sources::named_in(options.array("pipeline")).into_iter().chain(options.str("viewOn"));
+        names.any(|name| read.contains(name))
+    };
+    while let Some(view) = views.iter().find(|view| !read.contains(&name(view)) && reads(view, &read)) {
+        read.insert(name(view));
+        found.push(view.as_doc().only(&["name", "options"]));
+    }
+    found.sort_by_key(name);
+    found
+}
+
+/// Brings the catalog up to date with the views of `db`, and waits until every proxy knows.
+pub async fn record_views(catalog: &Catalog, db: &str) -> Result<()> {
+    // Read in this order, a listing that another proxy has overtaken is noticed and made again.
+    let snapshot = catalog.snapshot();
+    let views = list(catalog, db).await?;
+    for known in snapshot.in_db(db) {
+        let views = reading(&known.namespace, &views);
+        if views != known.views {
+            let changed = catalog.change(&known.namespace, |layout| {
+                layout.views = views.clone();
+                Ok(())
+            });
+            let changed = changed.await?;
+            catalog
+                .settle(&known.namespace, changed.version, Level::Seen, ACKNOWLEDGEMENT_WAIT + catalog.lease_length())
+                .await?;
+            return Box::pin(record_views(catalog, db)).await;
+        }
+    }
+    Ok(())
+}
+
+/// Notices views that were made around the proxies, for as long as it is polled.
+pub(super) async fn watch(catalog: &Catalog) {
+    loop {
+        let snapshot = catalog.snapshot();
+        let dbs: BTreeSet<_> = snapshot.layouts().map(|layout| layout.namespace.db()).collect();
+        for db in dbs {
+            if let Err(error) = record_views(catalog, db).await {
+                tracing::debug!("cannot look for views in {db}: {error:#}");
+            }
+        }
+        tokio::time::sleep(catalog.lease_length() * 3).await;
+    }
+}

@@ -1,0 +1,182 @@
+//! Pipelines that read other collections: `$lookup`, `$unionWith`, `$graphLookup` and views.
+
+use std::collections::HashMap;
+
+use super::{
+    Selector, View,
+    pipeline::{self, Divided, argument, from_rows, mentions, parts},
+};
+use crate::{
+    array, doc,
+    value::{ArrayBuf, Doc, DocBuf, Value},
+};
+
+/// The server's own limit on views and on pipelines within pipelines.
+const MAX_NESTING: usize = 20;
+const ROWS: &str = "mongoroll_rows";
+
+type Rewritten<T> = Result<T, &'static str>;
+
+/// The collection that a stage reads, and the pipeline that it runs there.
+fn source_of(stage: Doc<'_>) -> Option<(&str, Doc<'_>)> {
+    let (name, spec) = parts(stage);
+    let inner = spec.as_doc().map_or(Doc::EMPTY, |spec| spec.array("pipeline"));
+    let collection = match name {
+        b"$unionWith" => spec.as_str().or_else(|| spec.as_doc()?.str("coll")),
+        b"$lookup" | b"$graphLookup" => spec.as_doc()?.str("from"),
+        _ => return None,
+    };
+    Some((collection.unwrap_or_default(), inner))
+}
+
+/// Every collection that `stages` read, at any depth.
+pub fn named_in(stages: Doc<'_>) -> Vec<&str> {
+    let mut names = Vec::new();
+    let mut pending = vec![stages];
+    while let Some(stages) = pending.pop() {
+        for stage in stages.docs() {
+            if let Some((name, inner)) = source_of(stage) {
+                names.push(name);
+                pending.push(inner);
+            }
+            pending
+                .extend(argument(Some(&stage), "$facet").into_iter().flat_map(Doc::values).filter_map(Value::as_array));
+        }
+    }
+    names
+}
+
+/// The rolling collections and the views over them that one request reads, by name.
+#[derive(Default)]
+pub struct Sources {
+    pub rolling: HashMap<String, View>,
+    /// Each view's `viewOn`, `pipeline` and `collation`.
+    pub views: HashMap<String, DocBuf>,
+    /// A transaction allows no `$unionWith`.
+    pub in_transaction: bool,
+}
+
+impl Sources {
+    /// The collection under all views of that name, and the stages that they put before a reader's.
+    pub fn expand<'s>(&'s self, mut name: &'s str) -> (&'s str, Vec<Doc<'s>>) {
+        let mut stages = Vec::new();
+        for _ in 0..MAX_NESTING {
+            let Some(view) = self.views.get(name).map(DocBuf::as_doc) else { break };
+            stages.splice(0..0, view.array("pipeline").docs());
+            name = view.str("viewOn").unwrap_or_default();
+        }
+        (name, stages)
+    }
+
+    /// `stages`, reading the live documents of all periods wherever they name a rolling collection.
+    /// The error names what cannot be rewritten.
+    pub fn rewrite(&self, stages: &[Doc]) -> Rewritten<ArrayBuf> {
+        self.rewrite_within(stages, 2 * MAX_NESTING)
+    }
+
+    fn rewrite_within(&self, stages: &[Doc], depth: usize) -> Rewritten<ArrayBuf> {
+        let depth = depth.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
+        let mut rewritten = ArrayBuf::default();
+        for &stage in stages {
+            if let Some(facets) = argument(Some(&stage), "$facet")
+                .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
+            {
+                let rewrite = |facet: Value| {
+                    self.rewrite_within(&facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(), depth)
+                };
+                let facets: Rewritten<DocBuf> =
+                    facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
+                rewritten.push(doc! { "$facet": facets? });
+            } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
+                rewritten.extend(self.rewrite_reader(stage, name, inner, depth)?);
+            } else {
+                rewritten.push(stage);
+            }
+        }
+        Ok(rewritten)
+    }
+
+    fn concerns(&self, name: &str, inner: Doc) -> bool {
+        [name]
+            .into_iter()
+            .chain(named_in(inner))
+            .any(|name| self.rolling.contains_key(name) || self.views.contains_key(name))
+    }
+
+    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, depth: usize) -> Rewritten<Vec<DocBuf>> {
+        let (kind, spec) = parts(stage);
+        let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
+        let (root, mut stages) = self.expand(name);
+        // The join must come after a view's own stages, where the server would put it before them.
+        let join = (kind == b"$lookup" && stages.iter().any(|stage| parts(*stage).0 != b"$match"))
+            .then(|| explicit_join(&mut spec))
+            .flatten();
+        stages.extend(join.as_ref().map(DocBuf::as_doc));
+        stages.extend(inner.docs());
+        let stages = self.rewrite_within(&stages, depth)?;
+        let reading = |collection: &str, stages: ArrayBuf| {
+            let from = doc! { (if kind == b"$unionWith" { "coll" } else { "from" }): (!collection.is_empty()).then_some(collection) };
+            doc! { kind: from.and(spec.as_doc()).with("pipeline", stages) }
+        };
+        let view = self.rolling.get(root);
+        if kind == b"$graphLookup" {
+            let only = view.filter(|view| stages.is_empty() && view.layout.periods.len() == 1);
+            let view =
+                only.ok_or("$graphLookup from it; copy what the search needs to a plain collection with $out")?;
+            let (period, restriction) =
+                (view.layout.open(), spec.as_doc().doc("restrictSearchWithMatch").unwrap_or(Doc::EMPTY));
+            return Ok(vec![
+                doc! { kind: spec.as_doc().set("restrictSearchWithMatch", view.live(period, restriction)).with("from", &period.name) },
+            ]);
+        }
+        let Some(view) = view else { return Ok(vec![reading(root, stages)]) };
+
+        let list: Vec<_> = stages.as_doc().docs().collect();
+        // The collation is the outer pipeline's, so strings prune nothing.
+        let periods =
+            view.candidates(&Selector::new(&view.layout, pipeline::leading_filter(&list).as_doc(), Some(Doc::EMPTY)));
+        if let [only] = periods[..] {
+            return Ok(vec![reading(&only.name, pipeline::on_live(view, only, stages.as_doc()))]);
+        }
+        let Divided { branch, tail } = pipeline::divide(&list)?;
+        if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
+            let mut union = pipeline::union(view, &periods, branch.as_doc());
+            union.extend(tail.as_doc().values());
+            return Ok(vec![reading(&periods[0].name, union)]);
+        }
+
+        // `localField` would filter only a union's first period, so each gets a `$lookup` of its own.
+        let (spec, variables) = (spec.as_doc(), spec.as_doc().doc("let").unwrap_or(Doc::EMPTY));
+        if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
+            return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs");
+        }
+        let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
+        let one = |(period, field): (&&super::Period, &String)| {
+            doc! { kind: spec.set("as", field).with("from", &period.name).with("pipeline", pipeline::on_live(view, period, branch.as_doc())) }
+        };
+        let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
+        let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
+        lookups.push(match spec.str("as") {
+            Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
+            _ => {
+                let mut stages = from_rows(format!("$${ROWS}"));
+                stages.extend(tail.as_doc().values());
+                let from = &view.layout.open().name;
+                doc! { kind: doc! { "from": from, "as": spec.get("as"), "let": variables.set(ROWS, rows), "pipeline": stages } }
+            }
+        });
+        lookups.push(doc! { "$unset": fields.iter().collect::<ArrayBuf>() });
+        Ok(lookups)
+    }
+}
+
+/// Takes `localField` and `foreignField` out of a `$lookup`, and gives the stage that does their work.
+fn explicit_join(spec: &mut DocBuf) -> Option<DocBuf> {
+    let (local, foreign) = (spec.as_doc().str("localField")?, spec.as_doc().str("foreignField")?);
+    let values = |path: String| doc! { "$cond": array![doc! { "$isArray": array![&path] }, &path, array![doc! { "$ifNull": array![&path, Value::NULL] }]] };
+    let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(format!("${foreign}"))] };
+    let variables =
+        spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(format!("${local}")));
+    *spec = spec.as_doc().without(&["localField", "foreignField", "let"]).with("let", variables);
+    Some(doc! { "$match": doc! { "$expr": doc! { "$gt": array![doc! { "$size": shared }, 0] } } })
+}
