@@ -13,8 +13,8 @@ use super::{Roller, collections::Collections, roll::ACKNOWLEDGEMENT_WAIT, views}
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Namespace, Placement, Rule, Template},
-    value::Doc,
+    route::{Home, Layout, Namespace, Placement, Rule, Slot, Template, View},
+    value::{Doc, Millis},
 };
 
 /// How long a collection that could not start by itself is served as it is before the next look.
@@ -130,7 +130,7 @@ impl Roller {
         let mut expiring = 0;
         let now = self.catalog.upstream.now();
         if let Some(expired) = rule.retention.edge(now).and_then(|edge| rule.expired_at(edge)).filter(|_| count) {
-            let view = crate::route::View::new(layout.clone(), now);
+            let view = View::new(layout.clone(), now);
             for period in &layout.periods {
                 let filter = if from.is_some() { view.live(period, expired.as_doc()) } else { expired.clone() };
                 let counted =
@@ -168,15 +168,26 @@ impl Roller {
             Action::Refuse(_) => bail!("{proposal}"),
             Action::Adopt { .. } => {
                 self.list(namespace, rule).await?;
-                slots.extend(
-                    rule.period.slot(self.catalog.upstream.now()).filter(|_| rule.placement == Placement::Current),
-                );
+                slots.extend(self.first_slot(namespace).await?);
             }
             Action::Change { .. } | Action::Shorten { .. } => {
                 self.change_rule(namespace, rule, proposal.needs_apply()).await?
             }
         }
         self.finish(namespace, slots).await
+    }
+
+    /// The period that follows an adopted base: that of the newest time in it, if it has any.
+    async fn first_slot(&self, namespace: &Namespace) -> Result<Option<Slot>> {
+        let layout = self.catalog.layout(namespace).filter(|layout| layout.rule.placement == Placement::Current);
+        let Some(view) = layout.map(|layout| View::new(layout, self.catalog.upstream.now())) else { return Ok(None) };
+        let (rule, mut newest) = (&view.layout.rule, None);
+        let dated = rule.expired_at(Millis::MAX);
+        let find = doc! { "find": namespace.collection(), "filter": dated, "sort": doc! { (&rule.time_field): -1 }, "limit": 1 };
+        for row in self.collections(namespace).rows(find).await? {
+            rule.each_time(row.as_doc(), |time| newest = newest.max(Some(time)));
+        }
+        Ok(if let Home::New(slot) = view.home_at(newest) { Some(slot) } else { None })
     }
 
     async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {

@@ -3,7 +3,7 @@
 //! The server runs every update. This only tells which paths one may write, and the values that it
 //! plainly assigns.
 
-use super::prune::equality;
+use super::{pipeline::parts, prune::equality};
 use crate::value::{Doc, DocBuf, Tag, Value, path};
 
 #[derive(Clone, Copy)]
@@ -22,6 +22,13 @@ impl<'a> Change<'a> {
         let doc = update.as_doc()?;
         let operators = doc.first().is_some_and(|(name, _)| name.starts_with(b"$"));
         Some(if operators { Change::Operators(doc) } else { Change::Replace(doc) })
+    }
+
+    /// The stages of a pipeline that has only those which an update may have, so that it is safe to run as a read.
+    pub fn reshaping_stages(self) -> Option<Doc<'a>> {
+        let Change::Pipeline(stages) = self else { return None };
+        let reshapes = |stage: Doc| matches!(parts(stage).0, b"$set" | b"$addFields" | b"$unset" | b"$project" | b"$replaceRoot" | b"$replaceWith");
+        stages.values().all(|stage| stage.as_doc().is_some_and(reshapes)).then_some(stages)
     }
 
     /// Whether this may change what `path` reaches in an existing document.

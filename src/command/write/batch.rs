@@ -102,10 +102,11 @@ async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
             };
             undone = Box::pin(repair(call, work, added)).await?.into_values().next();
         }
+        let failed = |error: DocBuf| Many::Done(Outcome::failed(statement.form.word(error.as_doc())));
         let ended = match (undone, attempt) {
-            (Some(error), _) => Some(Many::Done(Outcome::failed(error))),
+            (Some(error), _) => Some(failed(error)),
             (None, Ok(done)) => Some(done),
-            (None, Err(stop)) => work.recover(call, stop).await?.map(|error| Many::Done(Outcome::failed(error))),
+            (None, Err(stop)) => work.recover(call, stop).await?.map(failed),
         };
         if let Some(ended) = ended {
             work.next_statement();

@@ -120,11 +120,8 @@ impl Writer<'_, '_> {
         let command = command.and(fields.only(&shared).as_doc()).and(options.only(&shared).as_doc());
         let (session, reply) = match self.begin(period, command).await {
             Err(Stop::Failed(error)) => {
-                let message = error.as_doc().str("errmsg").map(|message| {
-                    message.replacen("during findAndModify", &format!("during {}", statement.form.name()), 1)
-                });
                 self.run_again_if_duplicate(period, error.as_doc()).await?;
-                return Err(Stop::Failed(error.as_doc().set("errmsg", message)));
+                return Err(Stop::Failed(error));
             }
             begun => begun?,
         };

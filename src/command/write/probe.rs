@@ -179,22 +179,19 @@ impl<'w> Writer<'w, '_> {
         Ok(holders)
     }
 
-    /// Whether `doc` matches `filter`, if there is one. The server decides.
-    pub async fn satisfies(
-        &mut self,
-        doc: Doc<'_>,
-        filter: Option<Doc<'_>>,
-        collation: Option<Doc<'_>>,
-    ) -> Attempt<bool> {
+    /// What the server makes of `doc` with `stages`.
+    pub async fn evaluate(&mut self, doc: Doc<'_>, stages: Doc<'_>, arguments: DocBuf) -> Attempt<Option<DocBuf>> {
+        let mut pipeline = pipeline::from_rows(doc! { "$literal": array![doc] });
+        pipeline.extend(stages.values());
+        let command = doc! { "aggregate": &self.view().layout.open().name, "pipeline": pipeline, "cursor": doc! {} };
+        Ok(drain(&mut self.call.exchange, command.and(arguments.as_doc())).await.map_err(for_statement)?.pop())
+    }
+
+    /// Whether `doc` matches `filter`, if there is one.
+    pub async fn satisfies(&mut self, doc: Doc<'_>, filter: Option<Doc<'_>>, collation: Option<Doc<'_>>) -> Attempt<bool> {
         let Some(filter) = filter else { return Ok(true) };
-        let stages = pipeline::from_rows(doc! { "$literal": array![doc] });
-        let command = doc! {
-            "aggregate": &self.view().layout.open().name,
-            "pipeline": stages.with(doc! { "$match": filter }).with(doc! { "$count": "n" }),
-            "cursor": doc! {},
-            "collation": collation_or_simple(collation),
-        };
-        Ok(!drain(&mut self.call.exchange, command).await.map_err(for_statement)?.is_empty())
+        let stages = array![doc! { "$match": filter }, doc! { "$count": "n" }];
+        Ok(self.evaluate(doc, stages.as_doc(), doc! { "collation": collation_or_simple(collation) }).await?.is_some())
     }
 
     /// The write error for a conflict.

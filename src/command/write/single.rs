@@ -7,7 +7,7 @@ use super::{
     moves::by_id,
     no_match,
     probe::Conflicts,
-    statement::{Form, Outcome, Statement},
+    statement::{Outcome, Statement},
     writer::{Writer, for_statement},
 };
 use crate::{
@@ -186,42 +186,42 @@ impl<'w> Writer<'w, '_> {
             let doc = match statement.change.upserted_by(statement.filter, &self.key_paths()) {
                 Some(doc) => doc,
                 None if self.in_transaction() => return self.apply_then_probe(statement, home, filter, None).await,
-                None => match self.foresee(statement, home, seeding(filter).as_doc(), true).await {
+                None => match self.foresee(statement, home, seeding(filter).as_doc(), None).await {
                     Err(Stop::Failed(error)) => return self.fail_unless_retry(statement, filter, error).await,
                     doc => doc?,
                 },
             };
-            if let Some(error) = self.duplicate_of(statement, doc.as_doc(), home, None).await? {
+            if let Some(error) = self.duplicate_of(doc.as_doc(), home, None).await? {
                 return self.fail_unless_retry(statement, filter, error).await;
             }
         }
         self.apply_judged(statement, home, filter, true).await
     }
 
-    async fn foresee(
-        &mut self,
-        statement: &Statement<'_>,
-        period: &Period,
-        filter: Doc<'_>,
-        upsert: bool,
-    ) -> Attempt<DocBuf> {
+    /// What a statement that computes its values makes of `before`, or upserts.
+    async fn foresee(&mut self, statement: &Statement<'_>, period: &Period, filter: Doc<'_>, before: Option<Doc<'_>>) -> Attempt<DocBuf> {
+        if let (Some(stages), Some(before)) = (statement.change.reshaping_stages(), before) {
+            let mut arguments = self.query(statement).arguments.as_doc().only(&["collation", "let"]);
+            if let Some(constants) = statement.fields.doc("c") {
+                let literal = constants.iter().map(|(name, value)| (name, doc! { "$literal": value })).collect::<DocBuf>();
+                arguments = arguments.as_doc().set("let", literal.and(arguments.as_doc().doc("let").unwrap_or(Doc::EMPTY)));
+            }
+            return self.evaluate(before, stages, arguments).await?.ok_or(Stall::Again.into());
+        }
         if !self.has_transactions() || self.in_transaction() {
             let cause = "an update that computes a unique key, or the time under `placement = \"time\"`, where it cannot be rehearsed in a transaction; give the value with $set, or use a replica set";
             return Err(Stop::Failed(unsupported(cause).0));
         }
-        self.rehearse(statement, period, filter, upsert).await
+        self.rehearse(statement, period, filter, before.is_none()).await
     }
 
-    async fn duplicate_of(
-        &mut self,
-        statement: &Statement<'_>,
-        doc: Doc<'_>,
+    async fn duplicate_of(&mut self, doc: Doc<'_>,
         home: &'w Period,
         own: Option<Value<'_>>,
     ) -> Attempt<Option<DocBuf>> {
         let conflicts: Conflicts = self.conflicts(&[doc], home, own).await?;
         let Some(conflict) = conflicts.get(&0) else { return Ok(None) };
-        Ok(Some(during(statement.form, own.is_some(), self.duplicate(conflict).await?.as_doc())))
+        self.duplicate(conflict).await.map(Some)
     }
 
     /// Gives `error`, unless the statement is a retry of one that succeeded, or `filter` now matches
@@ -254,8 +254,7 @@ impl<'w> Writer<'w, '_> {
             let closed: Vec<_> = self.rivals(period).into_iter().filter(|rival| rival.is_closed()).collect();
             self.probe(&[after.as_doc()], &closed, id, &mut conflicts).await?;
             if let Some(conflict) = conflicts.get(&0) {
-                let error = self.duplicate(conflict).await?;
-                return Err(Stop::Failed(during(statement.form, id.is_some(), error.as_doc())));
+                return Err(Stop::Failed(self.duplicate(conflict).await?));
             }
         }
         Ok(outcome)
@@ -287,16 +286,17 @@ impl<'w> Writer<'w, '_> {
         let (mut keys, mut probes_after) = (false, false);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
-            let after = match statement.change.applied_to(doc, &paths) {
+            let whole = || doc! { "$expr": doc! { "$eq": array!["$$ROOT", doc! { "$literal": doc }] } };
+let after = match statement.change.applied_to(doc, &paths) {
                 Some(after) => Some((after, unchanged(statement, doc, &paths))),
-                None if self.in_transaction() && layout.rule.placement == Placement::Current => None,
                 None if layout.rule.placement == Placement::Time && layout.is_base(period) => None,
-                None => match self.foresee(statement, period, filter.as_doc(), false).await {
+None if self.in_transaction() && layout.rule.placement == Placement::Current && statement.change.reshaping_stages().is_none() => None,
+None => match self.foresee(statement, period, filter.as_doc(), Some(doc)).await {
                     Err(Stop::Failed(error)) => {
                         return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                     }
                     after => {
-                        Some((after?, doc! { "$expr": doc! { "$eq": array!["$$ROOT", doc! { "$literal": doc }] } }))
+                        Some((after?, whole()))
                     }
                 },
             };
@@ -314,7 +314,7 @@ impl<'w> Writer<'w, '_> {
                     index.paths().any(|path| differs(&after, &[path])) || index.keys(doc) != index.keys(after.as_doc())
                 };
                 keys = layout.rule.placement == Placement::Current && layout.template.unique()[1..].iter().any(changed);
-                if keys && let Some(error) = self.duplicate_of(statement, after.as_doc(), open, id).await? {
+                if keys && let Some(error) = self.duplicate_of(after.as_doc(), open, id).await? {
                     return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                 }
             }
@@ -374,14 +374,6 @@ impl<'w> Writer<'w, '_> {
 /// A filter that seeds an upsert as `filter` does, and matches nothing.
 pub fn seeding(filter: Doc) -> DocBuf {
     both(filter, Some(doc! { "$nor": array![doc! { "_id": doc! { "$exists": true } }] }.as_doc()))
-}
-
-/// A duplicate-key error as the server words it for an update of an existing document, or an upsert.
-fn during(form: Form, is_update: bool, error: Doc) -> DocBuf {
-    let message = error.str("errmsg").unwrap_or_default();
-    let context = format!("Plan executor error during {} :: caused by :: ", form.name());
-    let has_context = is_update || form == Form::FindAndModify;
-    error.set("errmsg", [if has_context { &context } else { "" }, message].concat()).with("codeName", "DuplicateKey")
 }
 
 /// A filter that holds while the top-level fields under `paths` are as in `doc`, from which the
