@@ -29,7 +29,6 @@ use tokio::sync::{Mutex, Notify, watch};
 
 use self::{lease::Lease, pin::Pins};
 pub use self::{
-    lease::LeaseRecord,
     pin::{Level, Pin},
     snapshot::Snapshot,
 };

@@ -92,6 +92,10 @@ impl Job<'_> {
                 .for_each(|next| next.state = State::Open);
         })
         .await?;
+        if ready && sabotage::removes("fence") {
+            // What the fence guards against is a slow announcement.
+            tokio::time::sleep(Duration::from_millis(300)).await;
+        }
         if ready {
             metrics::counter!("mongoroll_rolls_total").increment(1);
             tracing::info!(namespace = %self.namespace, period = layout.next().map(|next| next.name.as_str()), "rolled");

@@ -2,13 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{
-    array,
-    catalog::{Catalog, LeaseRecord},
-    doc,
-    upstream::own_session_prefix,
-    value::ArrayBuf,
-};
+use crate::{array, catalog::Catalog, doc, upstream::OWN_TRANSACTIONS, value::ArrayBuf};
 
 /// Removes the leases and holds of dead proxies, for as long as it is polled.
 pub async fn bury_dead_proxies(catalog: &Catalog) {
@@ -36,37 +30,37 @@ async fn bury(catalog: &Catalog) -> Result<()> {
             catalog.announce().await?;
         }
     }
+    // One proxy is enough for this, and it is not needed where nothing has died and nothing moves.
+    let is_first = live.iter().all(|lease| lease.id >= catalog.id);
+    let may_be_stuck = !dead.is_empty() || (is_first && snapshot.layouts().any(|layout| layout.moves_since.is_some()));
+    if may_be_stuck && let Err(error) = abort_stuck_moves(catalog).await {
+        tracing::debug!("moves that were cut short are left to time out: {error:#}");
+    }
     for lease in &dead {
-        if let Err(error) = abort_moves(catalog, lease).await {
-            tracing::debug!("a dead proxy's moves are left to time out: {error:#}");
-        }
         catalog.remove_lease(lease).await?;
     }
     Ok(())
 }
 
 /// A move that was cut short keeps its document locked until the server's limit on transactions.
-async fn abort_moves(catalog: &Catalog, lease: &LeaseRecord) -> Result<()> {
+/// Aborting one that is merely slow makes it start again.
+async fn abort_stuck_moves(catalog: &Catalog) -> Result<()> {
     if !catalog.upstream.primary().await.has_transactions() {
         return Ok(());
     }
+    let stuck = doc! {
+        "transaction.parameters.txnNumber": doc! { "$gte": OWN_TRANSACTIONS },
+        "transaction.timeInactiveMicros": doc! { "$gt": catalog.lease_length().as_micros() as i64 / 2 },
+    };
     let pipeline = array![
         doc! { "$currentOp": doc! { "allUsers": true, "idleSessions": true } },
-        doc! { "$match": doc! { "transaction": doc! { "$exists": true } } },
-        doc! { "$project": doc! { "lsid": 1 } },
+        doc! { "$match": stuck },
+        doc! { "$project": doc! { "_id": 0, "lsid": 1 } },
     ];
-    let open = catalog.upstream.rows("admin", doc! { "aggregate": 1, "pipeline": pipeline, "cursor": doc! {} }).await?;
-    let prefix = own_session_prefix(lease.id);
-    let is_its = |session: &crate::value::Doc| {
-        session.get("id").and_then(|id| id.bytes.get(5..)).is_some_and(|id| id.starts_with(&prefix))
-    };
-    let patterns: ArrayBuf = open
-        .iter()
-        .filter_map(|row| row.as_doc().doc("lsid"))
-        .filter(is_its)
-        .map(|session| doc! { "lsid": session })
-        .collect();
-    // With no pattern, the command would kill every session.
+    let patterns =
+        catalog.upstream.rows("admin", doc! { "aggregate": 1, "pipeline": pipeline, "cursor": doc! {} }).await?;
+    // No pattern, or an empty one, would kill every session.
+    let patterns: ArrayBuf = patterns.iter().filter(|pattern| pattern.as_doc().has("lsid")).collect();
     if !patterns.is_empty() {
         catalog.upstream.run("admin", doc! { "killAllSessionsByPattern": patterns }).await?;
     }

@@ -40,7 +40,7 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
     let (catalog, activity) = (&server.proxy.catalog, Activity::default());
     let primary = catalog.upstream.primary().await;
     let talk = async {
-        let (client, link) = (Socket::new(stream)?, Link::connect(primary.clone(), catalog.id).await?);
+        let (client, link) = (Socket::new(stream)?, Link::connect(primary.clone()).await?);
         Connection { server: &server, client, link, replies: 0 }.run(&activity).await
     };
     let interrupt = async {

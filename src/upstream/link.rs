@@ -15,7 +15,6 @@ use tokio_util::codec::Decoder;
 use super::Primary;
 use crate::{
     doc,
-    route::ProxyId,
     value::{Doc, DocBuf},
     wire::{FrameCodec, Reply, encode_request},
 };
@@ -58,11 +57,6 @@ impl Socket {
 /// here, far beyond any driver's count. Change events carry the number, so streams can leave them out.
 pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 
-/// The first bytes of the id of every session in which `proxy` runs those for a client.
-pub fn own_session_prefix(proxy: ProxyId) -> Vec<u8> {
-    proxy.bytes()[4..].to_vec()
-}
-
 /// One client's socket to the database, authenticated as that client.
 pub struct Link {
     socket: Socket,
@@ -74,19 +68,17 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn connect(primary: Primary, proxy: ProxyId) -> io::Result<Self> {
+    pub async fn connect(primary: Primary) -> io::Result<Self> {
         let ServerAddress::Tcp { host, port } = &primary.address else {
             return Err(io::Error::other("the upstream must be a TCP address"));
         };
         let stream =
             tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port.unwrap_or(27017)))).await??;
-        let (mut id, prefix) = (rand::random::<[u8; 16]>(), own_session_prefix(proxy));
-        id[..prefix.len()].copy_from_slice(&prefix);
         Ok(Link {
             socket: Socket::new(stream)?,
             primary,
             user: None,
-            own_session: Uuid::from_bytes(id),
+            own_session: Uuid::new(),
             own_transactions: OWN_TRANSACTIONS,
         })
     }

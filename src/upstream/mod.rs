@@ -23,7 +23,7 @@ use self::clock::Clock;
 pub use self::{
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
-    link::{Link, OWN_TRANSACTIONS, Socket, own_session_prefix},
+    link::{Link, OWN_TRANSACTIONS, Socket},
     request::Request,
 };
 use crate::value::Millis;

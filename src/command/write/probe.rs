@@ -188,7 +188,12 @@ impl<'w> Writer<'w, '_> {
     }
 
     /// Whether `doc` matches `filter`, if there is one.
-    pub async fn satisfies(&mut self, doc: Doc<'_>, filter: Option<Doc<'_>>, collation: Option<Doc<'_>>) -> Attempt<bool> {
+    pub async fn satisfies(
+        &mut self,
+        doc: Doc<'_>,
+        filter: Option<Doc<'_>>,
+        collation: Option<Doc<'_>>,
+    ) -> Attempt<bool> {
         let Some(filter) = filter else { return Ok(true) };
         let stages = array![doc! { "$match": filter }, doc! { "$count": "n" }];
         Ok(self.evaluate(doc, stages.as_doc(), doc! { "collation": collation_or_simple(collation) }).await?.is_some())

@@ -199,12 +199,20 @@ impl<'w> Writer<'w, '_> {
     }
 
     /// What a statement that computes its values makes of `before`, or upserts.
-    async fn foresee(&mut self, statement: &Statement<'_>, period: &Period, filter: Doc<'_>, before: Option<Doc<'_>>) -> Attempt<DocBuf> {
+    async fn foresee(
+        &mut self,
+        statement: &Statement<'_>,
+        period: &Period,
+        filter: Doc<'_>,
+        before: Option<Doc<'_>>,
+    ) -> Attempt<DocBuf> {
         if let (Some(stages), Some(before)) = (statement.change.reshaping_stages(), before) {
             let mut arguments = self.query(statement).arguments.as_doc().only(&["collation", "let"]);
             if let Some(constants) = statement.fields.doc("c") {
-                let literal = constants.iter().map(|(name, value)| (name, doc! { "$literal": value })).collect::<DocBuf>();
-                arguments = arguments.as_doc().set("let", literal.and(arguments.as_doc().doc("let").unwrap_or(Doc::EMPTY)));
+                let literal =
+                    constants.iter().map(|(name, value)| (name, doc! { "$literal": value })).collect::<DocBuf>();
+                arguments =
+                    arguments.as_doc().set("let", literal.and(arguments.as_doc().doc("let").unwrap_or(Doc::EMPTY)));
             }
             return self.evaluate(before, stages, arguments).await?.ok_or(Stall::Again.into());
         }
@@ -215,7 +223,9 @@ impl<'w> Writer<'w, '_> {
         self.rehearse(statement, period, filter, before.is_none()).await
     }
 
-    async fn duplicate_of(&mut self, doc: Doc<'_>,
+    async fn duplicate_of(
+        &mut self,
+        doc: Doc<'_>,
         home: &'w Period,
         own: Option<Value<'_>>,
     ) -> Attempt<Option<DocBuf>> {
@@ -287,17 +297,20 @@ impl<'w> Writer<'w, '_> {
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
             let whole = || doc! { "$expr": doc! { "$eq": array!["$$ROOT", doc! { "$literal": doc }] } };
-let after = match statement.change.applied_to(doc, &paths) {
+            let after = match statement.change.applied_to(doc, &paths) {
                 Some(after) => Some((after, unchanged(statement, doc, &paths))),
                 None if layout.rule.placement == Placement::Time && layout.is_base(period) => None,
-None if self.in_transaction() && layout.rule.placement == Placement::Current && statement.change.reshaping_stages().is_none() => None,
-None => match self.foresee(statement, period, filter.as_doc(), Some(doc)).await {
+                None if self.in_transaction()
+                    && layout.rule.placement == Placement::Current
+                    && statement.change.reshaping_stages().is_none() =>
+                {
+                    None
+                }
+                None => match self.foresee(statement, period, filter.as_doc(), Some(doc)).await {
                     Err(Stop::Failed(error)) => {
                         return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                     }
-                    after => {
-                        Some((after?, whole()))
-                    }
+                    after => Some((after?, whole())),
                 },
             };
             probes_after = after.is_none() && layout.rule.placement == Placement::Current;

@@ -27,10 +27,15 @@ impl Form {
     /// An error that came from a probe or a search, as the server words it for this command.
     pub fn word(self, error: Doc) -> DocBuf {
         let message = error.str("errmsg").unwrap_or_default();
-        let inner = message.split_once(" :: caused by :: ").filter(|(context, _)| context.contains("xecutor error during"));
+        let inner =
+            message.split_once(" :: caused by :: ").filter(|(context, _)| context.contains("xecutor error during"));
         let is_duplicate = Code::DuplicateKey.is_in(error);
         let has_context = if is_duplicate { self == Form::FindAndModify } else { inner.is_some() };
-        let context = if has_context { format!("Plan executor error during {} :: caused by :: ", self.name()) } else { String::new() };
+        let context = if has_context {
+            format!("Plan executor error during {} :: caused by :: ", self.name())
+        } else {
+            String::new()
+        };
         let error = error.set("errmsg", context + inner.map_or(message, |(_, cause)| cause));
         if is_duplicate { error.as_doc().set("codeName", "DuplicateKey") } else { error }
     }
