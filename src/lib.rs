@@ -15,7 +15,7 @@
 //! | `roller` | roll, measure, carry, drop |
 //! | `admin` | metrics and health |
 //! | `route` | periods, zones, pruning, pipeline splits (pure) |
-//! | `value` | BSON order, paths, times (pure) |
+//! | [`value`] | BSON order, paths, times (pure) |
 //! | `wire` | frames and messages (pure) |
 //!
 //! The binary is the product; nothing here is a stable library interface.
@@ -31,5 +31,5 @@ mod route;
 mod sabotage;
 mod server;
 mod upstream;
-mod value;
+pub mod value;
 mod wire;

@@ -5,6 +5,7 @@
 
 mod collections;
 mod conform;
+mod enact;
 mod job;
 mod measure;
 mod plan;

@@ -1,29 +1,20 @@
 //! From the config to the catalog: what a rule would change, and whether that needs `apply`.
 
-use std::{
-    collections::BTreeSet,
-    fmt,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::BTreeSet, fmt};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 
-use super::{Roller, collections::Collections, roll::ACKNOWLEDGEMENT_WAIT, views};
+use super::{Roller, collections::Collections};
 use crate::{
-    catalog::Level,
     doc,
-    route::{Home, Layout, Namespace, Placement, Rule, Slot, Template, View},
-    value::{Doc, Millis},
+    route::{Layout, Namespace, Placement, Rule, Template, View},
+    value::Doc,
 };
-
-/// How long a collection that could not start by itself is served as it is before the next look.
-const DECLINED_FOR: Duration = Duration::from_secs(30);
 
 pub struct Proposal {
     pub namespace: Namespace,
     pub action: Action,
-    rule: Rule,
+    pub(super) rule: Rule,
 }
 
 pub enum Action {
@@ -70,7 +61,7 @@ impl fmt::Display for Proposal {
 }
 
 impl Roller {
-    fn collections<'a>(&'a self, namespace: &'a Namespace) -> Collections<'a> {
+    pub(super) fn collections<'a>(&'a self, namespace: &'a Namespace) -> Collections<'a> {
         Collections::new(&self.catalog.upstream, namespace.db())
     }
 
@@ -114,7 +105,7 @@ impl Roller {
         Ok(proposals)
     }
 
-    async fn propose(&self, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
+    pub(super) async fn propose(&self, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
         let Some(rule) = self.rule_for(&namespace).cloned() else { return Ok(None) };
         let (db, layout) = (self.collections(&namespace), self.catalog.layout(&namespace));
         let from = layout.as_ref().map(|layout| layout.next_rule.as_ref().unwrap_or(&layout.rule).clone());
@@ -157,147 +148,5 @@ impl Roller {
             Some(from) => Action::Shorten { from, expiring },
         };
         Ok(Some(Proposal { namespace, action, rule }))
-    }
-
-    /// Carries a proposal out, whether or not it [`Proposal::needs_apply`].
-    pub async fn apply(&self, proposal: &Proposal) -> Result<()> {
-        let Proposal { namespace, rule, .. } = proposal;
-        let mut slots = BTreeSet::new();
-        match proposal.action {
-            Action::Start => return Ok(()),
-            Action::Refuse(_) => bail!("{proposal}"),
-            Action::Adopt { .. } => {
-                self.list(namespace, rule).await?;
-                slots.extend(self.first_slot(namespace).await?);
-            }
-            Action::Change { .. } | Action::Shorten { .. } => {
-                self.change_rule(namespace, rule, proposal.needs_apply()).await?
-            }
-        }
-        self.finish(namespace, slots).await
-    }
-
-    /// The period that follows an adopted base: that of the newest time in it, if it has any.
-    async fn first_slot(&self, namespace: &Namespace) -> Result<Option<Slot>> {
-        let layout = self.catalog.layout(namespace).filter(|layout| layout.rule.placement == Placement::Current);
-        let Some(view) = layout.map(|layout| View::new(layout, self.catalog.upstream.now())) else { return Ok(None) };
-        let (rule, mut newest) = (&view.layout.rule, None);
-        let dated = rule.expired_at(Millis::MAX);
-        let find = doc! { "find": namespace.collection(), "filter": dated, "sort": doc! { (&rule.time_field): -1 }, "limit": 1 };
-        for row in self.collections(namespace).rows(find).await? {
-            rule.each_time(row.as_doc(), |time| newest = newest.max(Some(time)));
-        }
-        Ok(if let Home::New(slot) = view.home_at(newest) { Some(slot) } else { None })
-    }
-
-    async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {
-        let job = self.take(namespace).await?;
-        let (layout, base) = (job.layout()?, namespace.collection());
-        let is_empty = layout.is_base_only() && !job.db()?.has_match(base, Doc::EMPTY).await?;
-        let old = layout.next_rule.as_ref().unwrap_or(&layout.rule);
-        // Data may have arrived since the proposal was made.
-        let same_reading =
-            (&old.time_field, old.time_format, old.placement) == (&rule.time_field, rule.time_format, rule.placement);
-        if is_empty || same_reading && (approved || rule.retention.covers(old.retention)) {
-            let keeps_more = !is_empty && !layout.rule.retention.covers(rule.retention);
-            if keeps_more && rule.placement == Placement::Time {
-                job.purge(base).await?;
-            }
-            let now = self.catalog.upstream.now();
-            let changed = job.change(|layout| {
-                layout.next_rule = None;
-                layout.periods.iter_mut().for_each(|period| period.review_at = None);
-                match rule.placement {
-                    Placement::Current if keeps_more => layout.next_rule = Some(rule.clone()),
-                    Placement::Time if keeps_more => layout.lengthen(rule.clone(), now),
-                    _ => {
-                        layout.rule = rule.clone();
-                        layout.alter();
-                    }
-                }
-            });
-            self.catalog.settle(namespace, changed.await?.version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
-        }
-        job.release().await
-    }
-
-    /// Lists `namespace` in the catalog, with the base as its open period.
-    async fn list(&self, namespace: &Namespace, rule: &Rule) -> Result<()> {
-        let template = self.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();
-        let mut layout = Layout::new(namespace.clone(), rule.clone(), template);
-        if layout.template.indexes().any(|index| rule.must_park(index)) {
-            layout.alter();
-        }
-        let must_park = layout.altering.is_some();
-        layout.views = views::reading(namespace, &views::list(&self.catalog, namespace.db()).await?);
-        self.catalog.add(layout).await?;
-        self.catalog.settle(namespace, 1, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
-        if must_park { self.take(namespace).await?.release().await } else { Ok(()) }
-    }
-
-    /// Whether a write to `namespace`, which is not in the catalog, should [`Roller::start`] it.
-    pub fn may_start(&self, namespace: &Namespace) -> bool {
-        self.rule_for(namespace).is_some()
-            && self.declined.get(namespace).is_none_or(|when| when.elapsed() > DECLINED_FOR)
-    }
-
-    /// To be called when a collection may have lost its data.
-    pub fn reconsider(&self, namespace: impl Fn(&Namespace) -> bool) {
-        self.declined.retain(|declined, _| !namespace(declined));
-    }
-
-    /// Makes `namespace` roll, if it is absent or empty.
-    pub async fn start(&self, namespace: &Namespace) -> Result<()> {
-        let Some(proposal) = self.propose(namespace.clone(), false).await? else { return Ok(()) };
-        if matches!(proposal.action, Action::Start) {
-            return self.list(namespace, &proposal.rule).await;
-        }
-        // Its data may be those of a proxy that started it a moment ago.
-        self.catalog.refresh().await?;
-        if self.catalog.layout(namespace).is_none() && self.declined.insert(namespace.clone(), Instant::now()).is_none()
-        {
-            self.report(proposal);
-        }
-        Ok(())
-    }
-
-    /// Makes the safe changes that the config asks for, and reports the others. It does so once, so
-    /// that proxies with different configs do not undo each other's work for ever.
-    pub async fn reconcile(self: Arc<Self>) {
-        self.catalog.await_lease().await;
-        let attempt = || async {
-            for proposal in self.proposals(false).await? {
-                match proposal.action {
-                    Action::Start => {}
-                    Action::Change { .. } => self.apply(&proposal).await?,
-                    _ => self.report(proposal),
-                }
-            }
-            anyhow::Ok(())
-        };
-        while let Err(error) = attempt().await {
-            tracing::warn!("cannot yet compare the config with the catalog: {error:#}");
-            tokio::time::sleep(self.catalog.lease_length() / 2).await;
-        }
-    }
-
-    fn report(&self, proposal: Proposal) {
-        let namespace = &proposal.namespace;
-        match proposal.action {
-            Action::Adopt { .. } => {
-                tracing::warn!("{namespace} has data, and is served as it is until you run `mongoroll apply`")
-            }
-            Action::Shorten { .. } => {
-                tracing::warn!("{namespace} keeps its longer retention until you run `mongoroll apply`")
-            }
-            _ => return tracing::warn!("{proposal}"),
-        }
-        self.waiting.insert(proposal.namespace, proposal.rule);
-    }
-
-    /// How many of the changes reported as needing `apply` have not been made.
-    pub fn waiting(&self) -> usize {
-        self.waiting.retain(|namespace, rule| self.catalog.layout(namespace).is_none_or(|layout| layout.rule != *rule));
-        self.waiting.len()
     }
 }

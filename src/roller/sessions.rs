@@ -25,7 +25,10 @@ async fn bury(catalog: &Catalog) -> Result<()> {
             layout.move_holds.iter().filter(|hold| live.iter().all(|lease| lease.id != hold.proxy)).collect();
         if !orphans.is_empty() {
             catalog
-                .change(&layout.namespace, |layout| Ok(layout.move_holds.retain(|hold| !orphans.contains(&hold))))
+                .change(&layout.namespace, |layout| {
+                    layout.move_holds.retain(|hold| !orphans.contains(&hold));
+                    Ok(())
+                })
                 .await?;
             catalog.announce().await?;
         }

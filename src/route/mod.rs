@@ -5,6 +5,7 @@ pub mod event;
 mod fence;
 mod layout;
 mod namespace;
+mod period;
 pub mod pipeline;
 mod prune;
 mod rule;
@@ -17,8 +18,9 @@ mod zone;
 
 pub use change::Change;
 pub use fence::{fence, is_fence, is_fence_error};
-pub use layout::{Alteration, FORMAT, Layout, Leftover, MoveHold, Period, ProxyId, Slot, State};
+pub use layout::{Alteration, FORMAT, Layout, MoveHold, ProxyId};
 pub use namespace::Namespace;
+pub use period::{Leftover, Period, Slot, State};
 pub use prune::Selector;
 pub use rule::{Placement, Retention, Rule};
 pub use span::Span;

@@ -69,7 +69,7 @@ fn descend<'a, 'p>(value: Value<'a>, path: Option<&'p [u8]>) -> Reached<'a, 'p> 
         return Reached::End(None);
     };
     match child.as_array() {
-        Some(array) if !rest.is_some_and(|rest| array.get(split(rest).0).is_some()) => Reached::Array(array, rest),
+        Some(array) if rest.is_none_or(|rest| array.get(split(rest).0).is_none()) => Reached::Array(array, rest),
         _ => descend(child, rest),
     }
 }

@@ -15,6 +15,7 @@ mod metrics;
 mod moves;
 mod names;
 mod placement;
+mod properties;
 mod proxies;
 mod retries;
 mod schema;

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use super::{
     Attempt, Stall, Stop,
-    single::seeding,
     statement::{Outcome, Statement},
+    upsert::seeding,
     writer::{Writer, for_statement, in_doubt},
 };
 use crate::{

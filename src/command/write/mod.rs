@@ -3,13 +3,16 @@
 
 mod batch;
 mod bulk;
+mod foresight;
 mod insert;
+mod located;
 mod many;
 mod moves;
 mod probe;
 mod repair;
 mod single;
 mod statement;
+mod upsert;
 mod work;
 mod writer;
 

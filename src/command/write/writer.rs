@@ -73,7 +73,7 @@ impl<'w> Writer<'w, '_> {
         let now = if layout.version == self.view().layout.version { Some(period) } else { layout.period(&period.name) };
         let meets_fence = |now: &Period| now.fenced || (layout.fencing && !now.is_closed());
         match now {
-            Some(now) if !now.held && !(must_not_meet_fence && meets_fence(now)) => Ok(()),
+            Some(now) if !(now.held || (must_not_meet_fence && meets_fence(now))) => Ok(()),
             _ => Err(self.blocked(None)),
         }
     }

@@ -1,0 +1,145 @@
+//! Changing a document that has been located: move it if its time or a key changes, then apply.
+
+use std::time::Duration;
+
+use super::{
+    Attempt, Stall, Stop,
+    moves::by_id,
+    no_match,
+    single::Reach,
+    statement::{Outcome, Statement},
+    writer::Writer,
+};
+use crate::{
+    array,
+    catalog::Level,
+    command::{transaction, unsupported},
+    doc,
+    route::{Change, Period, Placement, UniqueIndex, both},
+    upstream::Fault,
+    value::{ArrayBuf, Doc, DocBuf, Value, path},
+    wire::Code,
+};
+
+/// How long a change of time waits for `updateMany`s to let it move, before it is made in place.
+const HOLD_PATIENCE: Duration = Duration::from_secs(1);
+
+impl<'w> Writer<'w, '_> {
+    /// Changes `doc`, which was found in `period`. Stalls if it is no longer as it was found.
+    pub async fn change(
+        &mut self,
+        statement: &Statement<'_>,
+        reach: Reach,
+        mut period: &'w Period,
+        doc: Doc<'_>,
+    ) -> Attempt<Outcome> {
+        let (view, id) = (self.view(), doc.get("_id"));
+        let (layout, open) = (&view.layout, view.layout.open());
+        let mut filter = both(statement.filter, Some(by_id(id).as_doc()));
+        let differs = |after: &DocBuf, paths: &[&str]| {
+            let paths: Vec<_> = paths.iter().map(|path| path.as_bytes()).collect();
+            path::index_keys(doc, &paths) != path::index_keys(after.as_doc(), &paths)
+        };
+        let time_field = layout.rule.time_field.as_str();
+        let time = reach.time
+            && statement.change.applied_to(doc, &[time_field]).is_none_or(|after| differs(&after, &[time_field]));
+        let (mut keys, mut probes_after) = (false, false);
+        if self.needs_foresight(reach) {
+            let paths = self.guarded_paths();
+            let whole = || doc! { "$expr": doc! { "$eq": array!["$$ROOT", doc! { "$literal": doc }] } };
+            let after = match statement.change.applied_to(doc, &paths) {
+                Some(after) => Some((after, unchanged(statement, doc, &paths))),
+                None if layout.rule.placement == Placement::Time && layout.is_base(period) => None,
+                None if self.in_transaction()
+                    && layout.rule.placement == Placement::Current
+                    && statement.change.reshaping_stages().is_none() =>
+                {
+                    None
+                }
+                None => match self.foresee(statement, period, filter.as_doc(), Some(doc)).await {
+                    Err(Stop::Failed(error)) => {
+                        return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
+                    }
+                    after => Some((after?, whole())),
+                },
+            };
+            probes_after = after.is_none() && layout.rule.placement == Placement::Current;
+            keys = probes_after;
+            if let Some((after, guard)) = after {
+                filter = both(filter.as_doc(), Some(guard.as_doc()));
+                if let (Placement::Time, Some(slot)) = (layout.rule.placement, period.slot)
+                    && !layout.rule.sole_time_of(after.as_doc()).is_some_and(|time| slot.holds(time))
+                {
+                    let cause = "an update that takes a document out of its period under `placement = \"time\"`; delete it and insert it again";
+                    return self.fail_unless_retry(statement, no_match().as_doc(), unsupported(cause).0).await;
+                }
+                let changed = |index: &UniqueIndex| {
+                    index.paths().any(|path| differs(&after, &[path])) || index.keys(doc) != index.keys(after.as_doc())
+                };
+                keys = layout.rule.placement == Placement::Current && layout.template.unique()[1..].iter().any(changed);
+                if keys && let Some(error) = self.duplicate_of(after.as_doc(), open, id).await? {
+                    return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
+                }
+            }
+        }
+        if period.is_closed() && (keys || time) {
+            period = match self.make_changeable(period, id, keys).await {
+                Err(Stop::Failed(error)) => return self.fail_unless_retry(statement, no_match().as_doc(), error).await,
+                period => period?,
+            };
+        }
+        let outcome = match probes_after {
+            true => self.apply_then_probe(statement, period, filter.as_doc(), id).await?,
+            false => self.apply_judged(statement, period, filter.as_doc(), false).await?,
+        };
+        if outcome.is_final() { Ok(outcome) } else { Err(Stall::Again.into()) }
+    }
+
+    /// The period in which a document of a closed one may get a new time, or new `keys`.
+    async fn make_changeable(&mut self, period: &'w Period, id: Option<Value<'_>>, keys: bool) -> Attempt<&'w Period> {
+        if keys && !self.has_transactions() {
+            return Err(Stop::Failed(unsupported("a change to a unique key of a document in a closed period, on a standalone server; use a replica set, or delete the document and insert it again").0));
+        }
+        let is_held_up = !self.scope.current.move_holds.is_empty() && self.work.stalled_for() > HOLD_PATIENCE;
+        if keys || (self.has_transactions() && !self.in_transaction() && !is_held_up) {
+            self.await_moves()?;
+            if self.in_transaction() {
+                self.call.exchange.abort_transaction().await?;
+                return match self.move_to_open(period, id).await {
+                    Ok(()) | Err(Stop::Stall(_)) => {
+                        Err(transaction::conflict("a document had to move to the open period first").into())
+                    }
+                    Err(stop) => Err(stop),
+                };
+            }
+            match self.move_to_open(period, id).await {
+                // The open period refuses it as it is, or the user may not delete.
+                Err(Stop::Failed(_)) if !keys => {}
+                Err(Stop::Fault(Fault::Refused(refusal))) if !keys && Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
+                moved => return moved.map(|()| self.view().layout.open()),
+            }
+        }
+        self.await_loosening(period).map(|()| period)
+    }
+
+    /// Stalls until no reader relies on the times in `period`.
+    pub fn await_loosening(&self, period: &Period) -> Attempt<()> {
+        let layout = &self.scope.current;
+        let since = layout.period(&period.name).ok_or_else(|| self.blocked(None))?.loose_since;
+        match since.is_some_and(|since| self.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Seen)) {
+            true => Ok(()),
+            false => Err(Stall::Loosen(period.name.clone()).into()),
+        }
+    }
+}
+
+/// A filter that holds while the top-level fields under `paths` are as in `doc`, from which the
+/// statement's result was predicted.
+fn unchanged(statement: &Statement, doc: Doc, paths: &[&str]) -> DocBuf {
+    let same = |root: &str| match doc.get(root) {
+        Some(value) => doc! { "$expr": doc! { "$eq": array![format!("${root}"), doc! { "$literal": value }] } },
+        None => doc! { root: doc! { "$exists": false } },
+    };
+    let tests: ArrayBuf = paths.iter().map(|path| path::root(path)).filter(|root| *root != "_id").map(same).collect();
+    doc! { "$and": (!tests.is_empty() && !matches!(statement.change, Change::Replace(_))).then_some(tests) }
+}

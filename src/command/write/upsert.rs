@@ -1,0 +1,58 @@
+//! The insert that ends an upsert which found nothing.
+
+use super::{
+    Attempt, Stop,
+    statement::{Outcome, Statement},
+    writer::Writer,
+};
+use crate::{
+    array, doc,
+    route::{Home, Placement, both},
+    value::{Doc, DocBuf},
+};
+
+/// A filter that seeds an upsert as `filter` does, and matches nothing.
+pub fn seeding(filter: Doc) -> DocBuf {
+    both(filter, Some(doc! { "$nor": array![doc! { "_id": doc! { "$exists": true } }] }.as_doc()))
+}
+
+impl<'w> Writer<'w, '_> {
+    /// Where the document of an upsert belongs, as far as can be told without running it.
+    fn upsert_home(&self, statement: &Statement) -> Home<'w> {
+        let (view, rule) = (self.view(), &self.view().layout.rule);
+        match statement.change.upserted_by(statement.filter, &[&rule.time_field]) {
+            Some(doc) => view.home_of(doc.as_doc()),
+            None => view.home_at((rule.placement == Placement::Current).then_some(view.now)),
+        }
+    }
+
+    /// Whether an upsert can go to the open period with no roll and no probe.
+    pub fn upserts_freely(&self, statement: &Statement) -> bool {
+        let open = self.view().layout.open();
+        self.settle_on(self.upsert_home(statement)).is_ok_and(|home| home.name == open.name)
+            && (self.rivals(open).is_empty()
+                || statement
+                    .change
+                    .upserted_by(statement.filter, &self.key_paths())
+                    .is_some_and(|doc| self.is_free(doc.as_doc(), open)))
+    }
+
+    /// The end of an upsert that has found no match in the other periods.
+    pub async fn upsert(&mut self, statement: &Statement<'_>, filter: Doc<'_>) -> Attempt<Outcome> {
+        let home = self.settle_on(self.upsert_home(statement))?;
+        if !self.rivals(home).is_empty() {
+            let doc = match statement.change.upserted_by(statement.filter, &self.key_paths()) {
+                Some(doc) => doc,
+                None if self.in_transaction() => return self.apply_then_probe(statement, home, filter, None).await,
+                None => match self.foresee(statement, home, seeding(filter).as_doc(), None).await {
+                    Err(Stop::Failed(error)) => return self.fail_unless_retry(statement, filter, error).await,
+                    doc => doc?,
+                },
+            };
+            if let Some(error) = self.duplicate_of(doc.as_doc(), home, None).await? {
+                return self.fail_unless_retry(statement, filter, error).await;
+            }
+        }
+        self.apply_judged(statement, home, filter, true).await
+    }
+}

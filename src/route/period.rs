@@ -1,0 +1,97 @@
+//! A period, as the catalog lists it.
+
+use bson::Uuid;
+use serde::{Deserialize, Serialize};
+
+use super::{Namespace, Zone};
+use crate::value::Millis;
+
+/// The stretch of time that a period is named for, `start` included.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Slot {
+    pub start: Millis,
+    pub end: Millis,
+}
+
+impl Slot {
+    pub fn holds(self, time: Millis) -> bool {
+        (self.start..self.end).contains(&time)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// Announced: readers include it, writers do not use it yet.
+    Next,
+    Open,
+    Closed,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Period {
+    /// The collection's name.
+    pub name: String,
+    pub uuid: Option<Uuid>,
+    /// None for the base, and for a period of survivors.
+    pub slot: Option<Slot>,
+    pub state: State,
+    pub closed_at: Option<Millis>,
+    /// Its fence may be up.
+    pub fenced: bool,
+    /// It is being retired, and writes to it must wait.
+    pub held: bool,
+    /// Times at or before this expired under an earlier, shorter retention.
+    pub floor: Option<Millis>,
+    pub zone: Option<Zone>,
+    /// The last version that made a measurement in progress worthless.
+    pub disturbed: i64,
+    /// The version since which times may be changed in place, so that the zone says nothing of them.
+    pub loose_since: Option<i64>,
+    /// When to look again at a period that was due but could not be dropped.
+    pub review_at: Option<Millis>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Leftover {
+    pub name: String,
+    /// None for a collection that was being made, and has never been read.
+    pub uuid: Option<Uuid>,
+    /// The first version that does not read it.
+    pub since: i64,
+    /// When it is dropped even if a cursor or transaction still reads it.
+    pub deadline: Millis,
+}
+
+impl Period {
+    pub fn new(name: String, uuid: Option<Uuid>, slot: Option<Slot>, state: State) -> Self {
+        Period {
+            name,
+            uuid,
+            slot,
+            state,
+            closed_at: None,
+            fenced: false,
+            held: false,
+            floor: None,
+            zone: None,
+            disturbed: 0,
+            loose_since: None,
+            review_at: None,
+        }
+    }
+
+    /// The base of `namespace`, as its only period.
+    pub fn base(namespace: &Namespace) -> Self {
+        Period::new(namespace.collection().to_owned(), None, None, State::Open)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state == State::Closed
+    }
+
+    /// Whether a write to it must wait.
+    pub fn is_blocked(&self) -> bool {
+        self.fenced || self.held
+    }
+}

@@ -1,0 +1,66 @@
+//! Carrying a text score past a union.
+
+use super::{Divided, argument, mentions, parts};
+use crate::{
+    doc,
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+};
+
+/// The field that carries a document's text score or distance past a union, which drops the metadata.
+pub const SCORE: &str = "__mongoroll_score";
+
+pub fn is_score(doc: Doc) -> bool {
+    doc.str("$meta") == Some("textScore")
+}
+
+fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
+    let Some(doc) = value.nested().filter(|_| value.tag != Tag::JavaScriptCodeWithScope) else {
+        return into.push(key, value);
+    };
+    if is_score(doc) {
+        return into.push(key, format!("${SCORE}"));
+    }
+    let mut copy = DocBuf::new();
+    doc.iter().for_each(|(key, value)| with_score_field(value, &mut copy, key));
+    into.push(key, Value { tag: value.tag, bytes: copy.as_doc().bytes() });
+}
+
+/// A tail that reads the text score from a field, for as long as that field cannot be seen.
+pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static str> {
+    let reads_score = |stage: &Doc| mentions((*stage).into(), &|value| value.as_doc().is_some_and(is_score));
+    let Some(last) = rest.iter().rposition(reads_score) else {
+        return Ok(Divided { branch, tail: rest.iter().collect() });
+    };
+    let reads_root =
+        |stage: &Doc| mentions((*stage).into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT")));
+    let keeps_score = |stage: &Doc| {
+        matches!(
+            parts(*stage).0,
+            b"$sort" | b"$skip" | b"$limit" | b"$match" | b"$addFields" | b"$set" | b"$unwind" | b"$lookup"
+        )
+    };
+    if !rest[..last].iter().all(keeps_score) || rest[..=last].iter().any(reads_root) || parts(rest[last]).0 == b"$facet"
+    {
+        return Err(
+            "a text score this late in the pipeline; copy it to a field with $addFields right after the $match",
+        );
+    }
+    let mut tail = ArrayBuf::default();
+    for stage in &rest[..=last] {
+        let mut rewritten = DocBuf::new();
+        match argument(Some(stage), "$sort") {
+            Some(keys) => {
+                let mut sort = DocBuf::new();
+                keys.iter().for_each(|(key, how)| {
+                    if how.as_doc().is_some_and(is_score) { sort.push(SCORE, -1) } else { sort.push(key, how) }
+                });
+                rewritten.push("$sort", sort);
+            }
+            None => stage.iter().for_each(|(name, value)| with_score_field(value, &mut rewritten, name)),
+        }
+        tail.push(rewritten);
+    }
+    tail.push(doc! { "$unset": SCORE });
+    tail.extend(&rest[last + 1..]);
+    Ok(Divided { branch: branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "textScore" } } }), tail })
+}
