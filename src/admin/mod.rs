@@ -49,6 +49,7 @@ impl Admin {
         describe_gauge!("mongoroll_connections", "Open client connections.");
         describe_gauge!("mongoroll_cursors", "Open cursors on rolling collections.");
         describe_gauge!("mongoroll_lease_held", "1 while this proxy has its lease on the catalog.");
+        describe_gauge!("mongoroll_key_filter_bytes", "Memory held by key filters.");
         describe_gauge!("mongoroll_periods", "Periods of a rolling collection.");
         describe_gauge!("mongoroll_period_limit_reached", "1 while max_periods keeps a collection from rolling.");
         describe_gauge!(

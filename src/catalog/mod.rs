@@ -3,6 +3,7 @@
 //! A change is stored, then announced by raising the epoch. It has *settled* once every proxy has
 //! acknowledged it or lost its lease. A request works from one [`Pin`]ned snapshot.
 
+mod filters;
 mod lease;
 mod pin;
 mod settle;
@@ -139,7 +140,7 @@ impl Catalog {
         if !changed.is_empty() {
             let filter = doc! { "_id": { "$in": changed } };
             let stored: Vec<_> = patiently(async { self.layouts().find(filter).await?.try_collect().await }).await?;
-            self.install(&stored.iter().map(decode).collect::<Result<Vec<_>>>()?);
+            self.install(&stored.iter().map(|stored| decode(stored, &self.snapshot())).collect::<Result<Vec<_>>>()?);
         }
         if self.epoch.swap(epoch, SeqCst) != epoch {
             self.wake.notify_one();
@@ -221,15 +222,18 @@ fn encode(layout: &Layout) -> Result<RawDocumentBuf> {
     Ok(bson::serialize_to_raw_document_buf(layout)?)
 }
 
-fn decode(stored: &RawDocumentBuf) -> Result<Arc<Layout>> {
+fn decode(stored: &RawDocumentBuf, known: &Snapshot) -> Result<Arc<Layout>> {
     let entry = crate::value::Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
     let (name, format) = (entry.str("_id").unwrap_or_default(), entry.int("format").unwrap_or(0));
     ensure!(format <= FORMAT.into(), NewerFormat(name.to_owned(), format));
-    let layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
+    let mut layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
         .with_context(|| format!("the catalog's entry for {name} is damaged"))?;
     ensure!(
         layout.periods.iter().any(|period| period.state == State::Open),
         "the catalog's entry for {name} has no open period"
     );
+    if let Some(old) = known.layout(&layout.namespace) {
+        filters::share(&mut layout, old);
+    }
     Ok(Arc::new(layout))
 }

@@ -238,13 +238,7 @@ impl Job<'_> {
         self.db()?
             .create(&scratch, options.as_doc(), [index.spec().without(&["expireAfterSeconds"])].into_iter())
             .await?;
-        let fields: DocBuf = index
-            .paths()
-            .map(path::root)
-            .collect::<std::collections::BTreeSet<_>>()
-            .into_iter()
-            .map(|root| (root, 1))
-            .collect();
+        let fields = path::projection(index.paths());
         for period in &view.layout.periods {
             let pipeline = array![
                 doc! { "$match": view.live(period, Doc::EMPTY) },

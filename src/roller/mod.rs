@@ -122,7 +122,12 @@ impl Roller {
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(tend, sessions::bury_dead_proxies(&self.catalog), views::watch(&self.catalog));
+        tokio::join!(
+            tend,
+            sessions::bury_dead_proxies(&self.catalog),
+            views::watch(&self.catalog),
+            self.catalog.load_filters()
+        );
     }
 
     /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.

@@ -31,11 +31,12 @@ impl Job<'_> {
         for period in &from.periods {
             let name =
                 if from.is_base(period) { to.collection().to_owned() } else { self.carry_over(period, to).await? };
-            // Versions are counted for each collection, so the switches are thrown anew.
+            // Versions and key filters belong to one collection, so what depends on them is made anew.
             periods.push(Period {
                 name,
                 loose_since: period.loose_since.map(|_| target.version),
                 disturbed: 0,
+                zone: None,
                 ..period.clone()
             });
         }

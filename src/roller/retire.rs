@@ -195,8 +195,9 @@ impl Job<'_> {
             None => true,
         };
         if gone {
-            self.change(|layout| layout.leftovers.retain(|other| other.name != left.name)).await?;
+            let layout = self.change(|layout| layout.leftovers.retain(|other| other.name != left.name)).await?;
             if left.since > 0 {
+                self.catalog.discard_filters(&layout).await?;
                 metrics::counter!("mongoroll_periods_dropped_total").increment(1);
                 tracing::info!(namespace = %self.namespace, period = left.name, "dropped");
             }

@@ -3,6 +3,7 @@
 mod change;
 pub mod event;
 mod fence;
+mod filter;
 mod layout;
 mod namespace;
 mod period;
@@ -18,6 +19,7 @@ mod zone;
 
 pub use change::Change;
 pub use fence::{fence, is_fence, is_fence_error};
+pub use filter::{Bits, KeyFilter, bits_for, hash_key};
 pub use layout::{Alteration, FORMAT, Layout, MoveHold, ProxyId};
 pub use namespace::Namespace;
 pub use period::{Leftover, Period, Slot, State};
@@ -25,6 +27,6 @@ pub use prune::Selector;
 pub use rule::{Placement, Retention, Rule};
 pub use span::Span;
 pub use template::{PARKED, Template, collation_or_simple};
-pub use unique::{Key, UniqueIndex, Wanted, compare_keys};
+pub use unique::{Claim, Key, UniqueIndex, Wanted, compare_keys};
 pub use view::{Bound, Home, View, both};
 pub use zone::{Range, Times, Zone};

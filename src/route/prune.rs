@@ -4,12 +4,14 @@ use std::cmp::Ordering;
 
 use smallvec::SmallVec;
 
-use super::{Layout, Period, Placement, View};
+use super::{Layout, Period, Placement, View, hash_key};
 use crate::value::{Doc, Millis, Tag, Value, compare};
 
 /// What a filter demands, as far as zones can tell. Whatever is not understood demands nothing.
 pub struct Selector<'a> {
     demands: Demands<'a>,
+    /// For each unique index whose key the filter confines: its place, and the hashes of the keys allowed.
+    keys: SmallVec<[(usize, SmallVec<[u64; 1]>); 1]>,
     /// The filter names a whole unique key, so at most one document matches.
     pub is_point: bool,
 }
@@ -121,28 +123,42 @@ impl<'a> Selector<'a> {
     pub fn new(layout: &Layout, filter: Doc<'a>, collation: Option<Doc>) -> Self {
         // Zones are measured under the collection's collation, and compared as bytes.
         let reader = Reader { layout, collated: collation.is_some() || layout.template.collation().is_some() };
-        let names = |index: &super::UniqueIndex| {
-            let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
-            let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
-            let fixed = |field| value(field).is_some_and(|value| same_collation || !value.is_collatable());
+        let mut selector = Selector { demands: reader.demands(filter), keys: SmallVec::new(), is_point: false };
+        for (place, index) in layout.template.unique().iter().enumerate() {
             // A multikey compound index allows two documents with the same values in other pairs.
-            let whole = index.fields.len() == 1 || index.fields.iter().all(|field| !field.contains('.'));
-            index.fields.iter().all(fixed) && whole && index.partial().is_none() && !index.spec().has("prepareUnique")
-        };
-        let is_point = layout.rule.placement == Placement::Current && layout.template.unique().iter().any(names);
-        Selector { demands: reader.demands(filter), is_point }
+            if index.fields.len() > 1 && index.fields.iter().any(|field| field.contains('.')) {
+                continue;
+            }
+            let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
+            if let Some(key) = index.fields.iter().map(value).collect::<Option<SmallVec<[_; 2]>>>() {
+                let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
+                let is_unique = index.partial().is_none()
+                    && !index.spec().has("prepareUnique")
+                    && layout.rule.placement == Placement::Current;
+                selector.is_point |= is_unique && (same_collation || !key.iter().any(|value| value.is_collatable()));
+                if key.iter().all(|value| reader.usable(*value)) {
+                    selector.keys.push((place, [hash_key(&key)].into()));
+                }
+            } else if let [field] = &index.fields[..] {
+                let hashes = selector.demands.iter().find_map(|demand| match demand {
+                    Demand::In(path, values) if *path == field.as_bytes() => {
+                        Some(values.iter().map(|value| hash_key(&[*value])).collect())
+                    }
+                    _ => None,
+                });
+                selector.keys.extend(hashes.map(|hashes| (place, hashes)));
+            }
+        }
+        selector
     }
 
     /// Whether `period` may hold a live document that matches.
     pub fn admits(&self, view: &View, period: &Period) -> bool {
-        view.may_hold_live(period) && meets(&self.demands, view, period)
-    }
-
-    /// Whether the filter names a value whose zone singles out its period, as an ObjectId's does.
-    pub fn names_ordered_key(&self) -> bool {
-        self.demands.iter().any(|demand| {
-            matches!(demand, Demand::Compare(test) if test.wanted.is_eq() && !test.value.is_collatable() && test.value.tag != Tag::Binary)
-        })
+        let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
+            let fields = &view.layout.template.unique()[*place].fields;
+            hashes.iter().any(|hash| view.may_hold_key(period, fields, *hash))
+        };
+        meets(&self.demands, view, period) && view.may_hold_live(period) && self.keys.iter().all(may_hold)
     }
 }
 

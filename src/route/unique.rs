@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{Period, View, both};
+use super::{Period, View, both, hash_key};
 use crate::{
     array, doc,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value, compare, path},
@@ -17,35 +17,50 @@ pub fn compare_keys(a: &Key, b: &Key) -> Ordering {
     a.iter().zip(b).map(|(a, b)| compare(*a, *b)).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
 }
 
-/// The keys of one index that some documents want, each with its document's place.
+/// The keys of one index that some documents want.
 pub struct Wanted<'v, 'd> {
     view: &'v View,
-    first_field: &'v str,
-    /// In order, to be held against a zone's range.
-    bounded: Vec<(Key<'d>, usize)>,
-    /// Those of which a range says nothing.
-    unbounded: Vec<(Key<'d>, usize)>,
+    index: &'v UniqueIndex,
+    /// In order, to be held against a zone's range, each with its hash.
+    bounded: Vec<(Claim<'d>, u64)>,
+    /// Those of which a zone says nothing.
+    unbounded: Vec<Claim<'d>>,
 }
+
+/// A key, and the place of the document that wants it.
+pub type Claim<'d> = (Key<'d>, usize);
 
 impl<'v, 'd> Wanted<'v, 'd> {
     pub fn new(view: &'v View, index: &'v UniqueIndex, docs: &[Doc<'d>]) -> Self {
         let collated = index.collation().is_some() || view.layout.template.collation().is_some();
         let is_bounded =
             |value: &Value| !(matches!(value.tag, Tag::Null | Tag::Undefined) || (collated && value.is_collatable()));
-        let keys = docs.iter().enumerate().flat_map(|(at, doc)| index.keys(*doc).into_iter().map(move |key| (key, at)));
-        let (mut bounded, unbounded): (Vec<_>, _) = keys.partition(|(key, _)| key.first().is_some_and(is_bounded));
-        bounded.sort_by(|(a, _), (b, _)| compare(a[0], b[0]));
-        Wanted { view, first_field: index.fields.first().map_or("", String::as_str), bounded, unbounded }
+        let mut wanted = Wanted { view, index, bounded: Vec::with_capacity(docs.len()), unbounded: Vec::new() };
+        for (at, doc) in docs.iter().enumerate() {
+            for key in index.keys(*doc) {
+                match key.first().is_some_and(is_bounded) {
+                    true => {
+                        let hash = hash_key(&key);
+                        wanted.bounded.push(((key, at), hash));
+                    }
+                    false => wanted.unbounded.push((key, at)),
+                }
+            }
+        }
+        wanted.bounded.sort_by(|((a, _), _), ((b, _), _)| compare(a[0], b[0]));
+        wanted
     }
 
     /// Those that `period` may hold.
-    pub fn within(&self, period: &Period) -> impl Iterator<Item = &(Key<'d>, usize)> {
-        let mut keys = &self.bounded[..];
-        if let Some((min, max)) = self.view.range(period, self.first_field.as_bytes()) {
-            keys = &keys[..keys.partition_point(|(key, _)| compare(key[0], max).is_le())];
-            keys = &keys[keys.partition_point(|(key, _)| compare(key[0], min).is_lt())..];
+    pub fn within(&self, period: &Period) -> impl Iterator<Item = &Claim<'d>> {
+        let (mut claims, fields) = (&self.bounded[..], &self.index.fields);
+        if let Some((min, max)) = fields.first().and_then(|field| self.view.range(period, field.as_bytes())) {
+            claims = &claims[..claims.partition_point(|((key, _), _)| compare(key[0], max).is_le())];
+            claims = &claims[claims.partition_point(|((key, _), _)| compare(key[0], min).is_lt())..];
         }
-        keys.iter().chain(&self.unbounded)
+        let is_exact = self.index.collation().is_none();
+        let passed = claims.iter().filter(move |(_, hash)| !is_exact || self.view.may_hold_key(period, fields, *hash));
+        passed.map(|(claim, _)| claim).chain(&self.unbounded)
     }
 }
 
@@ -95,6 +110,11 @@ impl UniqueIndex {
         self.spec().str("name") == Some("_id_")
     }
 
+    /// The keys that the index would hold for `doc` if it were neither partial nor sparse.
+    pub fn all_keys<'a>(&self, doc: Doc<'a>) -> impl Iterator<Item = Vec<Option<Value<'a>>>> {
+        path::index_keys(doc, &self.fields.iter().map(String::as_bytes).collect::<Vec<_>>()).into_iter()
+    }
+
     /// The keys of `doc`, if a partial index covers it.
     pub fn keys<'a>(&self, doc: Doc<'a>) -> Vec<Key<'a>> {
         if self.is_id() {
@@ -103,9 +123,8 @@ impl UniqueIndex {
                 doc.get("_id").filter(|id| !matches!(id.tag, Tag::Array | Tag::RegularExpression | Tag::Undefined));
             return id.map(|id| vec![id]).into_iter().collect();
         }
-        let paths: Vec<_> = self.fields.iter().map(String::as_bytes).collect();
         let sparse = self.spec().flag("sparse");
-        let keys = path::index_keys(doc, &paths).into_iter().filter(|key| !sparse || key.iter().any(Option::is_some));
+        let keys = self.all_keys(doc).filter(|key| !sparse || key.iter().any(Option::is_some));
         keys.map(|key| key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect()).collect()
     }
 

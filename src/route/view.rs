@@ -84,6 +84,16 @@ impl View {
         Some((range.min.as_value(), range.max.as_value()))
     }
 
+    /// Whether `period` may hold the key with this hash, in the index on `fields`.
+    pub fn may_hold_key(&self, period: &Period, fields: &[String], hash: u64) -> bool {
+        let filter = period
+            .zone
+            .as_ref()
+            .filter(|_| self.trusts_zones)
+            .and_then(|zone| zone.filters.iter().find(|filter| filter.fields == fields));
+        filter.and_then(|filter| filter.bits.get()).is_none_or(|bits| bits.contains_hash(hash))
+    }
+
     /// The first sort key that `path` can have in `period`, going up or down, if known.
     pub fn bound<'p>(&self, period: &'p Period, path: &[u8], descending: bool) -> Option<Bound<'p>> {
         let rule = &self.layout.rule;
@@ -142,7 +152,8 @@ impl View {
         if selector.is_point || recent {
             let closed = periods.iter().filter(|period| period.is_closed()).count();
             let open = periods[closed..].to_vec();
-            if recent || moves || !selector.names_ordered_key() {
+            // A zone that singles out one period is seldom wrong, unless the document has moved.
+            if recent || moves || closed > 1 {
                 periods.reverse();
                 periods.extend(open.into_iter().filter(|_| moves));
             } else {

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::KeyFilter;
 use crate::value::{Millis, ValueBuf};
 
 /// Bounds on a closed period's documents. They stay true because a closed period gains nothing.
@@ -13,6 +14,7 @@ pub struct Zone {
     pub undated: bool,
     /// The time field, `_id`, and the first field of each unique index.
     pub ranges: Vec<Range>,
+    pub filters: Vec<KeyFilter>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -46,6 +46,27 @@ pub fn compare(a: Value, b: Value) -> Ordering {
     }
 }
 
+/// Calls `write` with bytes that are the same for values that [`compare`] holds equal, and seldom else.
+pub fn write_canonical(value: Value, write: &mut impl FnMut(&[u8])) {
+    write(&[rank(value.tag)]);
+    match value.tag {
+        Tag::Double | Tag::Int32 | Tag::Int64 | Tag::Decimal128 => {
+            let float = value.as_f64().filter(|float| !float.is_nan());
+            // Adding zero turns -0 into 0.
+            write(&float.map_or(u64::MAX, |float| (float + 0.0).to_bits()).to_le_bytes());
+        }
+        Tag::EmbeddedDocument | Tag::Array => {
+            for (name, value) in value.nested().unwrap_or(Doc::EMPTY).iter() {
+                write(name);
+                write_canonical(value, write);
+            }
+            write(&[0]);
+        }
+        Tag::JavaScriptCodeWithScope => write(value.text()),
+        _ => write(value.bytes),
+    }
+}
+
 fn documents(a: Value, b: Value) -> Ordering {
     let [mut a, mut b] = [a, b].map(|value| value.nested().unwrap_or(Doc::EMPTY).iter());
     loop {

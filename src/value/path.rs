@@ -15,6 +15,11 @@ pub fn root(path: &str) -> &str {
     path.split('.').next().unwrap_or(path)
 }
 
+/// The projection that keeps all that `paths` can reach.
+pub fn projection<'a>(paths: impl Iterator<Item = &'a str>) -> DocBuf {
+    paths.map(root).collect::<std::collections::BTreeSet<_>>().into_iter().map(|root| (root, 1)).collect()
+}
+
 fn is_position(segment: &[u8]) -> bool {
     !segment.is_empty() && segment.iter().all(u8::is_ascii_digit)
 }

@@ -13,7 +13,7 @@ use crate::{
     array,
     cursor::drain,
     doc,
-    route::{Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys, pipeline},
+    route::{Claim, Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys, pipeline},
     sabotage,
     upstream::Role,
     value::{Doc, DocBuf, Value, compare, path},
@@ -132,9 +132,9 @@ impl<'w> Writer<'w, '_> {
         &mut self,
         period: &Period,
         index: &UniqueIndex,
-        wanted: &[&'k (Key<'d>, usize)],
+        wanted: &[&'k Claim<'d>],
         own: Option<Value<'_>>,
-    ) -> Attempt<Vec<&'k (Key<'d>, usize)>> {
+    ) -> Attempt<Vec<&'k Claim<'d>>> {
         let holders = self.holders(period, index, &wanted.iter().map(|(key, _)| key).collect::<Vec<_>>(), own).await?;
         let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
         taken.sort_by(compare_keys);
@@ -160,12 +160,11 @@ impl<'w> Writer<'w, '_> {
     ) -> Attempt<Vec<DocBuf>> {
         metrics::counter!("mongoroll_probes_total").increment(1);
         let (view, filter) = (self.view(), index.holders_of(keys));
-        let roots: std::collections::BTreeSet<_> =
-            index.fields.iter().chain([&view.layout.rule.time_field]).map(|field| path::root(field)).collect();
+        let paths = index.fields.iter().chain([&view.layout.rule.time_field]).map(String::as_str);
         let find = doc! {
             "find": &period.name,
             "filter": &filter,
-            "projection": roots.into_iter().map(|root| (root, 1)).collect::<DocBuf>(),
+            "projection": path::projection(paths),
             "collation": collation_of(index),
             "batchSize": CHUNK + 1,
         };

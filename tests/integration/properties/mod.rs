@@ -3,7 +3,7 @@
 mod values;
 
 use bson::{Bson, DateTime, Document, doc};
-use mongoroll::value::{Doc, compare};
+use mongoroll::value::{Doc, Value, compare, write_canonical};
 use proptest::prelude::*;
 use proptest::sample::select;
 
@@ -45,7 +45,18 @@ async fn values_compare_as_the_server_compares_them() {
             answer.number("order"),
             "{pair:?}"
         );
+        // A key filter that told equal values apart would say that a present key is absent.
+        assert!(
+            compare(a, b).is_ne() || canonical(a) == canonical(b),
+            "{pair:?}"
+        );
     }
+}
+
+fn canonical(value: Value) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    write_canonical(value, &mut |part| bytes.extend_from_slice(part));
+    bytes
 }
 
 /// A time in the hour of one of the periods.
