@@ -124,7 +124,15 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         || (request.in_transaction() && (layout.is_base_only() || kind != Kind::CreateIndexes))
     {
         let parked = park(call, kind, &layout);
-        let reply = call.exchange.send(Role::Write, parked.command, None).await?;
+        let mut reply = call.exchange.send(Role::Write, parked.command.clone(), None).await?;
+        if kind == Kind::Create && Code::NamespaceExists.is_in(reply.body()) && !request.in_transaction() {
+            // Making it again with the same options succeeds, but a lifted fence leaves two defaults spelt out.
+            let defaults = doc! { "validationLevel": "strict", "validationAction": "error" };
+            let unsaid = defaults.as_doc().iter().filter(|(name, _)| request.body().get(name).is_none());
+            let again =
+                call.exchange.send(Role::Write, parked.command.and(unsaid.collect::<DocBuf>().as_doc()), None).await?;
+            reply = if again.is_ok() { again } else { reply };
+        }
         return Ok(Answer::Body(unpark(reply.body(), &layout, &parked.declared)));
     }
     drop(pin);

@@ -9,13 +9,14 @@ use crate::{
     doc,
     route::{Layout, Namespace, View},
     upstream::{Exchange, Request, Role},
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, ValueBuf, compare},
     wire::{Code, Refusal},
 };
 
 pub struct Call<'a> {
     pub proxy: &'a Proxy,
     pub exchange: Exchange<'a>,
+    pub transaction: Option<transaction::Key>,
     /// The pin under which the collection was found to be rolling, until the first scope takes it.
     pin: Option<(Pin, Level)>,
 }
@@ -32,7 +33,7 @@ pub struct Scope {
 
 impl<'a> Call<'a> {
     pub fn new(proxy: &'a Proxy, exchange: Exchange<'a>) -> Self {
-        Call { proxy, exchange, pin: None }
+        Call { proxy, exchange, transaction: None, pin: None }
     }
 
     pub fn request(&self) -> &'a Request<'a> {
@@ -122,7 +123,20 @@ impl<'a> Call<'a> {
         let is_fixed = self.request().in_transaction() && !self.exchange.is_before_transaction();
         let view = match self.request() {
             request if request.in_transaction() => Box::pin(transaction::view(self, &current, now)).await?,
-            request if request.reads_snapshot() => View::new(current.clone(), now).without_zones(),
+            request if request.reads_snapshot() => {
+                let carried = current.carried_at.as_ref().map(ValueBuf::as_value);
+                if self
+                    .exchange
+                    .snapshot_time()
+                    .zip(carried)
+                    .is_some_and(|(read, carried)| compare(read, carried).is_lt())
+                {
+                    let cause =
+                        "documents have been copied out of an expiring period since this snapshot; start a new one";
+                    return Err(Code::SnapshotTooOld.refuse(cause).into());
+                }
+                View::new(current.clone(), now).without_zones()
+            }
             _ => View::new(current.clone(), now),
         };
         Ok(Scope { view, current, pin, is_fixed })
@@ -147,7 +161,8 @@ impl<'a> Call<'a> {
         let in_transaction = self.request().in_transaction();
         let shifts = latest.moves_since.is_some() || latest.periods.iter().any(|period| period.loose_since.is_some());
         let outdated = read.shape != latest.shape && !scope.is_fixed && (in_transaction || (exact && shifts));
-        match !outdated && read.periods.iter().all(|period| latest.still_has(period)) {
+        match !outdated && read.periods.iter().all(|period| latest.still_has(period, self.proxy.catalog.upstream.now()))
+        {
             false if in_transaction => Err(transaction::conflict("its periods changed")),
             stands => Ok(stands),
         }
@@ -219,7 +234,7 @@ impl<'a> Call<'a> {
     pub async fn fail(&mut self, refusal: Refusal) -> io::Result<DocBuf> {
         let request = self.request();
         let refusal = match refusal {
-            refusal if request.is_retryable_write() => refusal.of_retryable_write(),
+            refusal if request.is_retryable_write() && !self.exchange.write_failed => refusal.of_retryable_write(),
             refusal if request.in_transaction() && Code::HostUnreachable.is_in(refusal.0.as_doc()) => {
                 refusal.transient()
             }

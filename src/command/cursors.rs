@@ -217,7 +217,12 @@ async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) ->
         // A period that was dropped before it was opened has read as empty.
         let only = unread.as_ref().filter(|(own, _)| cursor.pinned.len() == 1 && own.namespace == layout.namespace);
         let is_needed = |at: usize| only.is_none_or(|(_, unread)| unread.contains(&at));
-        if layout.periods.iter().enumerate().any(|(at, period)| is_needed(at) && !latest.still_has(period)) {
+        if layout
+            .periods
+            .iter()
+            .enumerate()
+            .any(|(at, period)| is_needed(at) && !latest.still_has(period, call.proxy.catalog.upstream.now()))
+        {
             let cause = "collection dropped, or part of it expired more than ten minutes ago; run the query again";
             return Err(Code::QueryPlanKilled.refuse(cause).into());
         }

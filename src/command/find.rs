@@ -112,7 +112,7 @@ impl<'a> Query<'a> {
                 None => {}
             }
         }
-        let moves = is_spread && view.layout.moves_since.is_some() && periods.iter().any(|period| period.is_closed());
+        let moves = is_spread && view.moves_among(&periods) && !self.arguments.as_doc().flag("returnKey");
         let id = moves.then(|| IdProjection::of(self.projection));
         if id == Some(IdProjection::Hidden) {
             projection = self.projection.without(&["_id"]);

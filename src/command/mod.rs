@@ -47,10 +47,12 @@ pub enum Answer {
 
 type Result<T, E = Fault> = std::result::Result<T, E>;
 
+const UNSUPPORTED: &str = "mongoroll cannot run this on a rolling collection: ";
+
 /// The refusal for what cannot be answered rightly.
 fn unsupported(what: impl std::fmt::Display) -> Refusal {
     metrics::counter!("mongoroll_refusals_total").increment(1);
-    Code::CommandNotSupported.refuse(format!("mongoroll cannot run this on a rolling collection: {what}"))
+    Code::CommandNotSupported.refuse(format!("{UNSUPPORTED}{what}"))
 }
 
 /// The refusal for a failure of the proxy's own connection to the database, which a retry may outlast.
@@ -79,17 +81,27 @@ impl Proxy {
 
     pub async fn answer(&self, link: &mut Link, request: &Request<'_>, kind: Kind) -> io::Result<Answer> {
         let mut call = Call::new(self, Exchange::new(link, request));
-        match dispatch(&mut call, kind).await {
-            Ok(Answer::Body(body)) => Ok(Answer::Body(call.exchange.finish(body))),
-            Ok(relay) => Ok(relay),
-            Err(Fault::Refused(refusal)) => Ok(Answer::Body(call.fail(refusal).await?)),
-            Err(Fault::Io(error)) => Err(error),
+        let body = match dispatch(&mut call, kind).await {
+            Ok(Answer::Body(body)) => call.exchange.finish(body),
+            Ok(Answer::Relay(_pin)) if request.start_transaction.is_some() => {
+                Box::pin(call.exchange.forward()).await?.body().to_buf()
+            }
+            Ok(relay) => return Ok(relay),
+            Err(Fault::Refused(refusal)) => Box::pin(call.fail(refusal)).await?,
+            Err(Fault::Io(error)) => return Err(error),
+        };
+        if request.in_transaction() && Code::Unauthorized.is_in(body.as_doc()) {
+            transaction::refused(&call);
         }
+        Ok(Answer::Body(body))
     }
 }
 
 async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
     let request = call.request();
+    if request.in_transaction() {
+        call.transaction = Box::pin(transaction::key_of(call)).await?;
+    }
     if request.start_transaction.is_some() {
         Box::pin(transaction::begin(call)).await?;
     }

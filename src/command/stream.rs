@@ -104,9 +104,11 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
     }
     let splits = |stage: Doc| stage.has("$changeStreamSplitLargeEvent");
     let mut own = ArrayBuf::default();
-    if let Watched::Collection(namespace) = &watched {
-        own.push(event::narrowing(namespace.collection()));
-    }
+    own.push(match &watched {
+        Watched::Collection(namespace) => Some(event::narrowing(namespace.collection())),
+        Watched::Database(_) => None,
+        Watched::Cluster => Some(doc! { "$match": doc! { "ns.db": doc! { "$ne": call.proxy.catalog.name() } } }),
+    });
     if stages.as_doc().docs().any(splits) {
         if stages.len() > 1 {
             return Err(unsupported(

@@ -11,8 +11,7 @@ use super::{Answer, Call, Result, unavailable};
 use crate::{
     catalog::{Level, Pin},
     route::{Layout, Namespace, Period, Slot, View},
-    upstream::Request,
-    value::Millis,
+    value::{Millis, ValueBuf},
     wire::{Code, Refusal},
 };
 
@@ -20,6 +19,9 @@ use crate::{
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 /// How long a transaction waits for a roll or a retirement to end before it touches the collection.
 const CALM_WAIT: Duration = Duration::from_secs(1);
+
+/// More than the server accepts.
+const LONGEST_SESSION_ID: usize = 256;
 
 struct Transaction {
     number: i64,
@@ -31,34 +33,51 @@ struct Transaction {
     used: Instant,
 }
 
-/// By session.
+/// By user and session, as the server has them.
 #[derive(Default)]
 pub struct Transactions(DashMap<Vec<u8>, Transaction>);
-
-fn key_of<'a>(request: &Request<'a>) -> Option<(&'a [u8], i64)> {
-    Some((request.session?.bytes, request.txn_number?.as_int()?))
-}
 
 impl Transactions {
     pub fn expire(&self) {
         self.0.retain(|_, transaction| transaction.used.elapsed() < ABANDONED_AFTER);
     }
+}
 
-    fn with<T>(&self, request: &Request, use_it: impl FnOnce(&mut Transaction) -> T) -> Option<T> {
-        let (session, number) = key_of(request)?;
-        let mut transaction = self.0.get_mut(session).filter(|transaction| transaction.number == number)?;
-        transaction.used = Instant::now();
-        Some(use_it(&mut transaction))
-    }
+/// What the request's transaction is kept under, and its number.
+pub type Key = (Vec<u8>, i64);
 
-    /// Notes a roll to make once the transaction has committed.
-    pub fn wish(&self, request: &Request, namespace: Namespace, slot: Slot) {
-        self.with(request, |transaction| {
-            if !transaction.wishes.contains(&(namespace.clone(), slot)) {
-                transaction.wishes.push((namespace, slot));
-            }
-        });
+pub async fn key_of(call: &mut Call<'_>) -> Result<Option<Key>> {
+    let (user, request) = (call.exchange.link.user().await?, call.request());
+    let session = request.session.filter(|session| session.bytes.len() <= LONGEST_SESSION_ID);
+    Ok(session
+        .map(|session| [&user, session.bytes].concat())
+        .zip(request.txn_number.and_then(|number| number.as_int())))
+}
+
+fn with<T>(call: &Call, use_it: impl FnOnce(&mut Transaction) -> T) -> Option<T> {
+    let (key, number) = call.transaction.as_ref()?;
+    let mut transaction = call.proxy.transactions.0.get_mut(key).filter(|transaction| transaction.number == *number)?;
+    transaction.used = Instant::now();
+    Some(use_it(&mut transaction))
+}
+
+fn remove(call: &Call) -> Option<Transaction> {
+    let (key, number) = call.transaction.as_ref()?;
+    Some(call.proxy.transactions.0.remove_if(key, |_, transaction| transaction.number == *number)?.1)
+}
+
+/// Notes a roll to make once the transaction has committed.
+pub fn wish(call: &Call, slot: Slot) {
+    let wish = (call.namespace(), slot);
+    with(call, |transaction| transaction.wishes.extend((!transaction.wishes.contains(&wish)).then_some(wish)));
+}
+
+/// A statement that the user may not run leaves the transaction open, but must have no effect here.
+pub fn refused(call: &Call) {
+    if call.request().start_transaction.is_some() {
+        remove(call);
     }
+    with(call, |transaction| transaction.wishes.clear());
 }
 
 /// The error after which a driver runs the whole transaction again.
@@ -70,13 +89,13 @@ pub fn conflict(cause: &str) -> Refusal {
 
 /// Pins the catalog for a transaction's first statement, whatever collection that is on.
 pub async fn begin(call: &Call<'_>) -> Result<()> {
-    let Some((session, number)) = key_of(call.request()) else { return Ok(()) };
+    let Some((key, number)) = call.transaction.clone() else { return Ok(()) };
     let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
     let transaction = Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now() };
     let transactions = &call.proxy.transactions.0;
     // The server will refuse an old number, and the newer transaction goes on.
-    if transactions.get(session).is_none_or(|other| other.number <= number) {
-        transactions.insert(session.to_vec(), transaction);
+    if transactions.get(&key).is_none_or(|other| other.number <= number) {
+        transactions.insert(key, transaction);
     }
     Ok(())
 }
@@ -87,8 +106,7 @@ pub async fn await_calm(call: &Call<'_>) {
     let (namespace, catalog, started) = (call.namespace(), &call.proxy.catalog, Instant::now());
     let is_touched =
         |transaction: &mut Transaction| transaction.touched.iter().any(|layout| layout.namespace == namespace);
-    if !call.exchange.is_before_transaction() && call.proxy.transactions.with(call.request(), is_touched) != Some(false)
-    {
+    if !call.exchange.is_before_transaction() && with(call, is_touched) != Some(false) {
         return;
     }
     while let Some(layout) =
@@ -105,7 +123,7 @@ pub async fn view(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Result
     if is_first {
         begin(call).await?;
     }
-    let pinned = call.proxy.transactions.with(call.request(), |transaction| {
+    let pinned = with(call, |transaction| {
         if let Some(layout) = transaction.touched.iter().find(|layout| layout.namespace == current.namespace) {
             return Some(if layout.is_base_only() && current.is_base_only() { current } else { layout }.clone());
         }
@@ -131,12 +149,12 @@ pub async fn view(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Result
 /// Commits or aborts, and then makes the rolls that the transaction put off.
 pub async fn end(call: &mut Call<'_>) -> Result<Answer> {
     let request = call.request();
-    let Some((session, number)) = key_of(request) else { return Ok(Answer::Relay(None)) };
-    let ended = call.proxy.transactions.0.remove_if(session, |_, transaction| transaction.number == number);
-    call.proxy.cursors.forget(|_, cursor| {
-        cursor.transaction == Some(number) && cursor.session.as_ref().map(|id| id.as_value().bytes) == Some(session)
+    let (session, number) = (request.session.map(ValueBuf::new), request.txn_number.and_then(|number| number.as_int()));
+    let user = call.exchange.link.user().await?;
+    call.proxy.cursors.forget(|owner, cursor| {
+        number.is_some() && cursor.transaction == number && cursor.session == session && *owner == user
     });
-    let wishes = ended.map(|(_, transaction)| transaction.wishes).unwrap_or_default();
+    let wishes = remove(call).map(|transaction| transaction.wishes).unwrap_or_default();
     if wishes.is_empty() || request.name != "commitTransaction" {
         return Ok(Answer::Relay(None));
     }

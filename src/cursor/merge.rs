@@ -22,8 +22,8 @@ use crate::{
 const BUFFER: usize = 8 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
-/// The most `_id`s remembered to tell a moved document from a new one.
-const REMEMBERED: usize = 200_000;
+/// The most `_id`s remembered to tell a moved document from a new one: more than one batch has.
+const REMEMBERED: usize = 1_000_000;
 
 pub struct Merge {
     view: View,
@@ -39,6 +39,8 @@ pub struct Merge {
     active: Vec<Source>,
     /// Set while a document may be met in two periods.
     seen: Option<HashSet<Vec<u8>>>,
+    /// How many periods at the end of `waiting` are there for the second time.
+    second_looks: usize,
     /// Fields that the proxy asked for and the client did not.
     hidden: Vec<&'static str>,
     /// No more than one row can match.
@@ -60,6 +62,7 @@ impl Merge {
             waiting: periods.iter().map(|period| view.layout.position(period)).collect(),
             active: Vec::new(),
             seen: None,
+            second_looks: 0,
             is_single: false,
             row_size: None,
         };
@@ -90,10 +93,19 @@ impl Merge {
             let periods = &self.view.layout.periods;
             let open: Vec<_> =
                 self.waiting.iter().copied().filter(|period| first > last && !periods[*period].is_closed()).collect();
+            self.second_looks = open.len();
             self.waiting.extend(open);
         }
         self.hidden.extend(hide_id.then_some("_id"));
         Merge { seen: Some(HashSet::new()), ..self }
+    }
+
+    /// A result that is longer than one batch need not be exact, and must not be remembered whole.
+    fn stop_tracking(&mut self) {
+        if let Some(first_looks) = self.waiting.len().checked_sub(self.second_looks) {
+            self.waiting.truncate(first_looks);
+            (self.seen, self.second_looks) = (None, 0);
+        }
     }
 
     fn bound(&self, period: usize) -> Option<Bound<'_>> {
@@ -223,8 +235,11 @@ impl Merge {
         }
         if let (Some(seen), Some(id)) = (&mut self.seen, row.doc().get("_id")) {
             let id = [&[id.tag as u8], id.bytes].concat();
-            if if seen.len() < REMEMBERED { !seen.insert(id) } else { seen.contains(&id) } {
+            if !seen.insert(id) {
                 return None;
+            }
+            if seen.len() > REMEMBERED {
+                self.stop_tracking();
             }
         }
         if self.window.skip > 0 {
@@ -260,6 +275,7 @@ impl Merge {
                 None => {}
             }
         }
+        self.stop_tracking();
         Ok(batch)
     }
 

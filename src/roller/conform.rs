@@ -162,13 +162,8 @@ impl Job<'_> {
             )
             .await?;
         }
-        if let Some(Alteration::Change { keep }) =
-            layout.altering.as_ref().filter(|_| layout.rule.placement == Placement::Current && layout.periods.len() > 1)
-        {
-            for index in layout.template.unique()[1..]
-                .iter()
-                .filter(|index| !keep.iter().any(|kept| index.spec().str("name") == Some(kept)))
-            {
+        if layout.rule.placement == Placement::Current && layout.periods.len() > 1 {
+            for index in layout.template.unique().iter().filter(|index| !layout.has_verified(index)) {
                 self.check_across_periods(index).await?;
             }
         }

@@ -82,6 +82,19 @@ impl Roller {
         job.release().await
     }
 
+    /// Deletes what a period's floor hides, so that it needs the floor no longer.
+    pub async fn remove_floor(&self, namespace: &Namespace, period: &str) -> Result<()> {
+        let job = self.take(namespace).await?;
+        job.purge(period).await?;
+        job.change(|layout| {
+            let version = layout.version;
+            layout.edit(period, |period| (period.floor, period.loose_since) = (None, Some(version)));
+            layout.reshape();
+        })
+        .await?;
+        job.release().await
+    }
+
     /// Lists `namespace` in the catalog, with the base as its open period.
     async fn list(&self, namespace: &Namespace, rule: &Rule) -> Result<()> {
         let template = self.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();

@@ -41,6 +41,7 @@ use crate::{
     catalog::{Catalog, Level},
     config::Rules,
     route::{Layout, Namespace, Period, Placement, Rule, Slot, State},
+    value::Doc,
 };
 
 const TICK: Duration = Duration::from_millis(250);
@@ -81,11 +82,18 @@ struct DeskState {
 
 impl DeskState {
     fn next_step(&mut self, layout: &Layout, now: i64) -> Option<Step> {
-        self.wishes.slots.retain(|slot| !plan::has_reached(layout, *slot));
+        self.wishes_for(layout).slots.retain(|slot| !plan::has_reached(layout, *slot));
         self.stalled &= !self.wishes.slots.is_empty();
         let is_ready =
             |step: &Step| self.resting.get(&discriminant(step)).is_none_or(|(until, _)| *until <= Instant::now());
         plan::due(layout, &self.wishes, now).into_iter().find(is_ready)
+    }
+
+    fn wishes_for(&mut self, layout: &Layout) -> &mut Wishes {
+        if self.wishes.cleared < layout.cleared {
+            self.wishes = Wishes { cleared: layout.cleared, ..Wishes::default() };
+        }
+        &mut self.wishes
     }
 
     fn rest(&mut self, step: &Step) {
@@ -199,11 +207,11 @@ impl Roller {
     /// Asks for the period of `slot`, and waits for it unless the roll is blocked. Says whether it came.
     pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot) -> bool {
         let (desk, started) = (self.desk(namespace), Instant::now());
-        desk.state.lock().wishes.slots.insert(slot);
         while let Some(layout) = self.catalog.layout(namespace) {
             if plan::has_reached(&layout, slot) {
                 return true;
             }
+            desk.state.lock().wishes_for(&layout).slots.insert(slot);
             self.tend(namespace);
             // Others read periods placed by time by name, so those are worth a dead proxy's lease.
             let blocked = match layout.rule.placement {
@@ -230,13 +238,22 @@ impl Roller {
     }
 
     /// Forgets what is known of a period that was written to after it had closed. If it had even been
-    /// dropped, and the write made it anew, it is listed again. Gives the version that says so.
+    /// dropped or emptied, it is listed again. Gives the version that says so.
     pub async fn distrust(&self, namespace: &Namespace, period: &Period) -> Result<i64> {
-        let found = Collections::new(&self.catalog.upstream, namespace.db()).describe(&period.name).await?;
+        let db = Collections::new(&self.catalog.upstream, namespace.db());
+        let (found, has_data) = (db.describe(&period.name).await?, db.has_match(&period.name, Doc::EMPTY).await?);
         let now = self.catalog.upstream.now();
         let changed = self.catalog.change(namespace, |layout| {
-            let is_listed = layout.period(&period.name).is_some() || layout.is_base(period);
-            if let Some(found) = found.as_ref().filter(|found| !is_listed && found.uuid != period.uuid) {
+            let is_retired = |uuid| {
+                layout
+                    .leftovers
+                    .iter()
+                    .any(|left| left.name == period.name && (left.uuid == uuid || layout.is_base(period)))
+            };
+            if let Some(found) = found
+                .as_ref()
+                .filter(|found| has_data && layout.period(&period.name).is_none() && !is_retired(found.uuid))
+            {
                 layout.leftovers.retain(|left| left.name != period.name);
                 layout.periods.insert(
                     0,

@@ -3,16 +3,15 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    route::{Layout, Leftover, Period, Placement, Slot, State},
+    route::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, Slot, State},
     value::Millis,
 };
-
-/// Nothing is destroyed until it has expired by every proxy's idea of the upstream's clock.
-pub const CLOCK_MARGIN: Millis = 500;
 
 /// What this proxy's requests have asked for.
 #[derive(Default)]
 pub struct Wishes {
+    /// The [`Layout::cleared`] under which they were made. A roll must not bring a dropped collection back.
+    pub cleared: i64,
     pub slots: BTreeSet<Slot>,
     /// Periods on which a write met a fence that the catalog does not account for.
     pub fenced: BTreeSet<String>,

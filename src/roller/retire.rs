@@ -5,12 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::TryStreamExt;
 
-use super::{Job, plan::CLOCK_MARGIN, roll::ACKNOWLEDGEMENT_WAIT};
+use super::{Job, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Leftover, Period, Placement, State},
-    value::{ArrayBuf, Doc, DocBuf, Millis},
+    route::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, State},
+    value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
 /// More survivors than this, by count or by size, are not worth holding writes for.
@@ -120,8 +120,11 @@ impl Job<'_> {
             })
             .await?;
         if !self.settle_within(held.version, ACKNOWLEDGEMENT_WAIT).await? {
-            return Ok(false);
+            // Nothing has been done yet, so the writes that wait need not also wait for the slow one.
+            self.change(|layout| layout.periods.iter_mut().for_each(|period| period.held = false)).await?;
+            return self.catalog.announce().await.map(|_| false);
         }
+        let mut carried_at = None;
         for (period, edge) in &leaving {
             if !self.raise_fence(&period.name).await? {
                 return Ok(false);
@@ -129,7 +132,8 @@ impl Job<'_> {
             let Some(survivors) = self.survivors(period, *edge, carrying).await? else { return Ok(false) };
             if let Some(heir) = heir.as_ref().filter(|_| !survivors.is_empty()) {
                 metrics::counter!("mongoroll_carried_documents_total").increment(survivors.len() as u64);
-                self.db()?.run(doc! { "insert": &heir.name, "documents": survivors }).await?;
+                let copied = self.db()?.run(doc! { "insert": &heir.name, "documents": survivors }).await?;
+                carried_at = copied.as_doc().get("operationTime").map(ValueBuf::new);
             }
         }
         let heir = match heir {
@@ -142,6 +146,7 @@ impl Job<'_> {
                 layout.leftovers.retain(|left| left.name != heir.name);
                 let at = layout.periods.iter().position(&is_leaving).unwrap_or(0);
                 layout.periods.insert(at, heir.clone());
+                layout.carried_at = carried_at.clone().or(layout.carried_at.take());
                 layout.reshape();
             }
             layout.periods.retain(|period| !is_leaving(period));

@@ -3,11 +3,14 @@
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{Leftover, Namespace, Period, Placement, Rule, State, Template};
-use crate::value::{DocBuf, Millis};
+use super::{Leftover, Namespace, Period, Placement, Rule, State, Template, UniqueIndex};
+use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
 pub const FORMAT: u32 = 1;
+
+/// Nothing is destroyed until its time has come by every proxy's idea of the upstream's clock.
+pub const CLOCK_MARGIN: Millis = 500;
 
 /// Names one running proxy, or one run of a subcommand.
 pub type ProxyId = ObjectId;
@@ -40,6 +43,10 @@ pub struct Layout {
     /// The version since which documents may move. Reads of other collections need not allow for it.
     pub moves_since: Option<i64>,
     pub move_holds: Vec<MoveHold>,
+    /// The cluster time at which survivors were last carried. An earlier snapshot would not find them.
+    pub carried_at: Option<ValueBuf>,
+    /// The version at which the collection was last dropped.
+    pub cleared: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -79,6 +86,8 @@ impl Layout {
             altering: None,
             moves_since: None,
             move_holds: Vec::new(),
+            carried_at: None,
+            cleared: 0,
         }
     }
 
@@ -177,11 +186,18 @@ impl Layout {
     }
 
     /// Whether the collection of that name still exists for a reader that began on an earlier version.
-    pub fn still_has(&self, period: &Period) -> bool {
+    pub fn still_has(&self, period: &Period, now: Millis) -> bool {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
         let is_listed = self.periods.iter().any(|other| same(&other.name, other.uuid));
         self.renamed_to().is_none()
-            && (is_listed || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > 0))
+            && (is_listed
+                || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > now + CLOCK_MARGIN))
+    }
+
+    /// Whether all periods are known to obey a unique index. Writers obey it sooner.
+    pub fn has_verified(&self, index: &UniqueIndex) -> bool {
+        let is_old = |keep: &[String]| keep.iter().any(|name| index.spec().str("name") == Some(name));
+        index.is_id() || !matches!(&self.altering, Some(Alteration::Change { keep }) if !is_old(keep))
     }
 
     pub fn renamed_to(&self) -> Option<&Namespace> {
@@ -204,13 +220,18 @@ impl Layout {
         self.leftovers.retain(|left| left.name != self.namespace.collection());
         self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
-        (self.template, self.moves_since) = (Template::default(), None);
+        (self.template, self.moves_since, self.cleared) = (Template::default(), None, self.version);
         self.reshape();
     }
 
     /// Marks the change being made as one that reads in flight must not miss.
     pub fn reshape(&mut self) {
         self.shape = self.version;
+    }
+
+    /// Whether `period` hides times that the rule alone would keep.
+    pub fn has_floor(&self, period: &Period, now: Millis) -> bool {
+        period.floor > self.rule.retention.edge(now)
     }
 
     /// The time at or before which a document of `period` has expired.

@@ -20,7 +20,7 @@ mod zone;
 pub use change::Change;
 pub use fence::{fence, is_fence, is_fence_error};
 pub use filter::{Bits, KeyFilter, bits_for, hash_key};
-pub use layout::{Alteration, FORMAT, Layout, MoveHold, ProxyId};
+pub use layout::{Alteration, CLOCK_MARGIN, FORMAT, Layout, MoveHold, ProxyId};
 pub use namespace::Namespace;
 pub use period::{Leftover, Period, Slot, State};
 pub use prune::Selector;

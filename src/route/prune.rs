@@ -132,7 +132,8 @@ impl<'a> Selector<'a> {
             let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
             if let Some(key) = index.fields.iter().map(value).collect::<Option<SmallVec<[_; 2]>>>() {
                 let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
-                let is_unique = index.partial().is_none()
+                let is_unique = layout.has_verified(index)
+                    && index.partial().is_none()
                     && !index.spec().has("prepareUnique")
                     && layout.rule.placement == Placement::Current;
                 selector.is_point |= is_unique && (same_collation || !key.iter().any(|value| value.is_collatable()));

@@ -141,6 +141,11 @@ impl View {
         periods
     }
 
+    /// Whether a document may move from one of `periods` to another. The open one may have closed by now.
+    pub fn moves_among(&self, periods: &[&Period]) -> bool {
+        self.layout.moves_since.is_some() && periods.len() > 1
+    }
+
     /// The candidates in the order in which to look for one document.
     ///
     /// Any match will do, so the oldest is taken, as a plain collection would. If there can be only
@@ -148,7 +153,7 @@ impl View {
     /// Where documents move, the open period comes last as well.
     pub fn search_order(&self, selector: &Selector, recent: bool) -> Vec<&Period> {
         let mut periods = self.candidates(selector);
-        let moves = self.layout.moves_since.is_some() && periods.iter().any(|period| period.is_closed());
+        let moves = self.moves_among(&periods);
         if selector.is_point || recent {
             let closed = periods.iter().filter(|period| period.is_closed()).count();
             let open = periods[closed..].to_vec();

@@ -66,6 +66,8 @@ pub struct Exchange<'a> {
     /// Whether a command has gone out in the request's session.
     started: bool,
     concern_error: Option<DocBuf>,
+    /// The last command was a write that failed as a whole, so the server has labelled its error.
+    pub write_failed: bool,
 }
 
 impl<'a> Exchange<'a> {
@@ -82,6 +84,7 @@ impl<'a> Exchange<'a> {
             last: None,
             started: false,
             concern_error: None,
+            write_failed: false,
         }
     }
 
@@ -117,7 +120,15 @@ impl<'a> Exchange<'a> {
                 command.push("readConcern", &self.read_concern);
             }
         }
-        if is_write || (role == Role::Read && request.name == "aggregate") {
+        let has_output = || {
+            command
+                .as_doc()
+                .array("pipeline")
+                .docs()
+                .last()
+                .is_some_and(|stage| stage.has("$out") || stage.has("$merge"))
+        };
+        if is_write || (request.write_concern.is_some() && has_output()) {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
             let unacknowledged =
                 request.write_concern.and_then(Value::as_doc).is_some_and(|concern| concern.int("w") == Some(0));
@@ -160,6 +171,7 @@ impl<'a> Exchange<'a> {
                     Some(ValueBuf::new(concern.without(&["afterClusterTime"]).as_doc().set("atClusterTime", at)));
             }
         }
+        self.write_failed = matches!(role, Role::Write | Role::EarlyWrite) && !reply.is_ok();
         self.last = Some(reply.clone());
         Ok(reply)
     }

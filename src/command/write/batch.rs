@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use super::{
     Attempt,
     many::Many,
-    moves::by_id,
     no_match,
     repair::{Added, repair},
     statement::{Form, Outcome, Statement, numbering, statement_ids},
@@ -15,7 +14,7 @@ use super::{
 use crate::{
     command::{Call, Kind, Result},
     doc,
-    route::{both, is_fence_error},
+    route::{Change, is_fence_error},
     upstream::{Request, Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT, Refusal},
@@ -51,13 +50,14 @@ pub fn write_errors(call: &Call, errors: &BTreeMap<usize, DocBuf>) -> Option<Arr
 
 /// Runs one statement to its end.
 pub async fn run(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>) -> Result<Outcome> {
-    if statement.multi && call.request().is_retryable_write() {
+    let is_single_only = matches!(statement.change, Change::Replace(_)) || statement.fields.has("sort");
+    if statement.multi && (is_single_only || call.request().is_retryable_write()) {
         // The server refuses this, so it is sent where it can do no harm.
         let command = statement.command(
             call.namespace().collection(),
             statement.entry(no_match().as_doc(), false),
             work.options.as_doc(),
-            true,
+            call.request().is_retryable_write(),
         );
         return Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?);
     }
@@ -66,7 +66,7 @@ pub async fn run(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
         Many::Done(outcome) => total = outcome,
         Many::OneByOne(ids) => {
             for id in &ids {
-                let filter = both(statement.filter, Some(by_id(Some(id.as_value())).as_doc()));
+                let filter = statement.pinned_to(Some(id.as_value()));
                 let one = Statement { filter: filter.as_doc(), multi: false, upsert: false, ..*statement };
                 if let Many::Done(outcome) = attempt(call, work, &one).await? {
                     total.add(outcome);

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Attempt, Stall, Stop,
-    moves::by_id,
-    no_match,
+    Attempt, Stall, Stop, no_match,
     single::Reach,
     statement::{Outcome, Statement},
     writer::Writer,
@@ -15,7 +13,7 @@ use crate::{
     catalog::Level,
     command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, UniqueIndex, both},
+    route::{Change, Period, Placement, State, UniqueIndex, both},
     upstream::Fault,
     value::{ArrayBuf, Doc, DocBuf, Value, path},
     wire::Code,
@@ -23,6 +21,8 @@ use crate::{
 
 /// How long a change of time waits for `updateMany`s to let it move, before it is made in place.
 const HOLD_PATIENCE: Duration = Duration::from_secs(1);
+
+const BYPASS: &str = "bypassDocumentValidation";
 
 impl<'w> Writer<'w, '_> {
     /// Changes `doc`, which was found in `period`. Stalls if it is no longer as it was found.
@@ -35,7 +35,11 @@ impl<'w> Writer<'w, '_> {
     ) -> Attempt<Outcome> {
         let (view, id) = (self.view(), doc.get("_id"));
         let (layout, open) = (&view.layout, view.layout.open());
-        let mut filter = both(statement.filter, Some(by_id(id).as_doc()));
+        if period.state == State::Next {
+            // The roll is further on than this proxy knows, and the open period's keys are not probed.
+            return Err(self.blocked(None));
+        }
+        let mut filter = statement.pinned_to(id);
         let differs = |after: &DocBuf, paths: &[&str]| {
             let paths: Vec<_> = paths.iter().map(|path| path.as_bytes()).collect();
             path::index_keys(doc, &paths) != path::index_keys(after.as_doc(), &paths)
@@ -68,7 +72,10 @@ impl<'w> Writer<'w, '_> {
             if let Some((after, guard)) = after {
                 filter = both(filter.as_doc(), Some(guard.as_doc()));
                 if let (Placement::Time, Some(slot)) = (layout.rule.placement, period.slot)
-                    && !layout.rule.sole_time_of(after.as_doc()).is_some_and(|time| slot.holds(time))
+                    && !layout.rule.sole_time_of(after.as_doc()).is_some_and(|time| {
+                        slot.holds(time)
+                            && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(view.now))
+                    })
                 {
                     let cause = "an update that takes a document out of its period under `placement = \"time\"`; delete it and insert it again";
                     return self.fail_unless_retry(statement, no_match().as_doc(), unsupported(cause).0).await;
@@ -83,7 +90,15 @@ impl<'w> Writer<'w, '_> {
             }
         }
         if period.is_closed() && (keys || time) {
-            period = match self.make_changeable(period, id, keys).await {
+            period = match self
+                .make_changeable(
+                    period,
+                    id,
+                    keys,
+                    statement.fields.flag(BYPASS) || self.work.options.as_doc().flag(BYPASS),
+                )
+                .await
+            {
                 Err(Stop::Failed(error)) => return self.fail_unless_retry(statement, no_match().as_doc(), error).await,
                 period => period?,
             };
@@ -96,7 +111,13 @@ impl<'w> Writer<'w, '_> {
     }
 
     /// The period in which a document of a closed one may get a new time, or new `keys`.
-    async fn make_changeable(&mut self, period: &'w Period, id: Option<Value<'_>>, keys: bool) -> Attempt<&'w Period> {
+    async fn make_changeable(
+        &mut self,
+        period: &'w Period,
+        id: Option<Value<'_>>,
+        keys: bool,
+        bypass: bool,
+    ) -> Attempt<&'w Period> {
         if keys && !self.has_transactions() {
             return Err(Stop::Failed(unsupported("a change to a unique key of a document in a closed period, on a standalone server; use a replica set, or delete the document and insert it again").0));
         }
@@ -105,14 +126,14 @@ impl<'w> Writer<'w, '_> {
             self.await_moves()?;
             if self.in_transaction() {
                 self.call.exchange.abort_transaction().await?;
-                return match self.move_to_open(period, id).await {
+                return match self.move_to_open(period, id, bypass).await {
                     Ok(()) | Err(Stop::Stall(_)) => {
                         Err(transaction::conflict("a document had to move to the open period first").into())
                     }
                     Err(stop) => Err(stop),
                 };
             }
-            match self.move_to_open(period, id).await {
+            match self.move_to_open(period, id, bypass).await {
                 // The open period refuses it as it is, or the user may not delete.
                 Err(Stop::Failed(_)) if !keys => {}
                 Err(Stop::Fault(Fault::Refused(refusal))) if !keys && Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
@@ -125,7 +146,15 @@ impl<'w> Writer<'w, '_> {
     /// Stalls until no reader relies on the times in `period`.
     pub fn await_loosening(&self, period: &Period) -> Attempt<()> {
         let layout = &self.scope.current;
-        let since = layout.period(&period.name).ok_or_else(|| self.blocked(None))?.loose_since;
+        let now = layout.period(&period.name).ok_or_else(|| self.blocked(None))?;
+        if layout.has_floor(period, self.view().now) {
+            return Err(if now.floor.is_some() {
+                Stall::RemoveFloor(period.name.clone()).into()
+            } else {
+                self.blocked(None)
+            });
+        }
+        let since = now.loose_since;
         match since.is_some_and(|since| self.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Seen)) {
             true => Ok(()),
             false => Err(Stall::Loosen(period.name.clone()).into()),

@@ -61,12 +61,7 @@ impl Writer<'_, '_> {
         }
         let is_held = self.work.hold.as_ref().is_some_and(|hold| self.scope.current.move_holds.contains(&hold.entry));
         // A transaction's snapshot holds every document still.
-        if !statement.is_delete()
-            && view.layout.moves_since.is_some()
-            && periods.iter().any(|period| period.is_closed())
-            && !is_held
-            && !self.in_transaction()
-        {
+        if !statement.is_delete() && view.moves_among(&periods) && !is_held && !self.in_transaction() {
             return Err(Stall::HoldMoves.into());
         }
         for period in &periods {
@@ -83,13 +78,20 @@ impl Writer<'_, '_> {
                 return Ok(Many::Done(Outcome { error: total.error, ..Outcome::default() }));
             }
         }
-        if !self.call.proxy.catalog.covers(&self.scope.pin) && !self.call.stands(self.scope, true).await? {
+        if !self.call.proxy.catalog.covers(&self.scope.pin) && !self.was_undisturbed().await? {
             return Err(if total.n > 0 { in_doubt().into() } else { Stall::Again.into() });
         }
         if total.n == 0 && statement.upsert {
             total = self.upsert(statement, seeding(statement.filter).as_doc()).await?;
         }
         Ok(Many::Done(total))
+    }
+
+    /// Whether no document can have moved under a statement that ran without a lease.
+    async fn was_undisturbed(&self) -> Attempt<bool> {
+        let latest = self.call.latest(self.scope).await?;
+        let is_held = self.work.hold.as_ref().is_none_or(|hold| latest.move_holds.contains(&hold.entry));
+        Ok(is_held && self.call.stands(self.scope, true).await?)
     }
 
     async fn matching_ids(&mut self, query: Query<'_>) -> Attempt<Vec<ValueBuf>> {

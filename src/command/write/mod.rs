@@ -48,6 +48,8 @@ enum Stall {
     Roll(Slot),
     /// Times must be allowed to change in this period.
     Loosen(String),
+    /// A time set in place must not fall under this period's floor.
+    RemoveFloor(String),
     AllowMoves,
     HoldMoves,
 }

@@ -9,6 +9,7 @@ use super::{
 use crate::{
     array,
     catalog::Level,
+    command::UNSUPPORTED,
     doc,
     route::{Period, both, is_fence_error},
     upstream::Role,
@@ -50,7 +51,12 @@ impl Writer<'_, '_> {
     }
 
     async fn commit(&mut self, session: Doc<'_>, period: &Period) -> Attempt<()> {
-        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) {
+        // Nobody waits for a proxy without a lease, so a hold may have settled since it looked.
+        let catalog = &self.call.proxy.catalog;
+        if catalog.has_lapsed(&self.scope.pin)
+            || (!catalog.covers(&self.scope.pin)
+                && self.call.latest(self.scope).await?.version != self.scope.current.version)
+        {
             self.call.exchange.end_own(session, "abortTransaction").await?;
             return Err(Stall::Again.into());
         }
@@ -71,8 +77,9 @@ impl Writer<'_, '_> {
     }
 
     /// Moves a document, unchanged, from a closed period to the open one.
-    pub async fn move_to_open(&mut self, from: &Period, id: Option<Value<'_>>) -> Attempt<()> {
+    pub async fn move_to_open(&mut self, from: &Period, id: Option<Value<'_>>, bypass: bool) -> Attempt<()> {
         let (view, open) = (self.view(), self.view().layout.open());
+        self.admit(open, bypass)?;
         let take = doc! { "findAndModify": &from.name, "query": view.live(from, by_id(id).as_doc()), "remove": true };
         let (session, taken) = self.begin(from, take).await?;
         let session = session.as_doc();
@@ -83,7 +90,11 @@ impl Writer<'_, '_> {
         let put = self
             .call
             .exchange
-            .continue_own(session, doc! { "insert": &open.name }, Some(("documents", &[doc])))
+            .continue_own(
+                session,
+                doc! { "insert": &open.name, "bypassDocumentValidation": bypass.then_some(true) },
+                Some(("documents", &[doc])),
+            )
             .await?;
         match self.check(session, open, put).await {
             // Whoever has its key there took it for expired.
@@ -91,6 +102,10 @@ impl Writer<'_, '_> {
                 if Code::DuplicateKey.is_in(error.as_doc()) && self.evict_named(open, error.as_doc()).await? =>
             {
                 return Err(Stall::Again.into());
+            }
+            Err(Stop::Failed(error)) if Code::DocumentValidationFailure.is_in(error.as_doc()) => {
+                let cause = "a change to a unique key of an old document that fails the validator; make it valid first";
+                return Err(Stop::Failed(Code::CommandNotSupported.refuse(format!("{UNSUPPORTED}{cause}")).0));
             }
             checked => checked?,
         };

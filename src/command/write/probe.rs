@@ -168,11 +168,12 @@ impl<'w> Writer<'w, '_> {
             "collation": collation_of(index),
             "batchSize": CHUNK + 1,
         };
-        let mut holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
-        let found = holders.len();
-        holders.retain(|holder| view.is_live(period, holder.as_doc()));
-        if holders.len() < found {
+        let mut holders = drain(&mut self.call.exchange, find.clone()).await.map_err(for_statement)?;
+        if holders.iter().any(|holder| !view.is_live(period, holder.as_doc())) {
             self.delete_expired(period, filter.as_doc(), collation_of(index), self.in_transaction()).await?;
+            // One may have had its time extended in between.
+            holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
+            holders.retain(|holder| view.is_live(period, holder.as_doc()));
         }
         holders.retain(|holder| !holder.as_doc().get("_id").zip(own).is_some_and(|(id, own)| compare(id, own).is_eq()));
         Ok(holders)

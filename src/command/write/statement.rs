@@ -1,10 +1,11 @@
 //! One update, delete or `findAndModify`, and what came of it.
 
+use super::moves::by_id;
 use crate::{
     array, doc,
-    route::Change,
+    route::{Change, both},
     upstream::accepted,
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
     wire::{Code, Refusal, Reply},
 };
 
@@ -90,6 +91,19 @@ impl<'a> Statement<'a> {
 
     pub fn is_delete(&self) -> bool {
         matches!(self.change, Change::Delete)
+    }
+
+    /// The statement's filter, narrowed to one document.
+    pub fn pinned_to(&self, id: Option<Value>) -> DocBuf {
+        // Under the statement's collation, another document's `_id` may equal this one.
+        let exactly = id.filter(|id| id.tag == Tag::String && self.fields.has("collation")).map(|id| {
+            let (own, given) =
+                (doc! { "$convert": doc! { "input": "$_id", "to": "string", "onError": "" } }, doc! { "$literal": id });
+            let starts =
+                |text: &DocBuf, with: &DocBuf| doc! { "$eq": array![doc! { "$indexOfBytes": array![text, with] }, 0] };
+            doc! { "$and": array![starts(&own, &given), starts(&given, &own)] }
+        });
+        both(self.filter, Some(by_id(id).with("$expr", exactly).as_doc()))
     }
 
     /// The statement's own fields, with another filter and perhaps no upsert.

@@ -95,8 +95,10 @@ impl Work {
             return Err(Code::ExceededTimeLimit.refuse(cause).into());
         }
         // These cause work under the proxy's own rights.
-        if matches!(stall, Stall::Roll(_) | Stall::Loosen(_) | Stall::AllowMoves | Stall::HoldMoves)
-            && self.authorised.as_ref() != Some(&namespace)
+        if matches!(
+            stall,
+            Stall::Roll(_) | Stall::Loosen(_) | Stall::RemoveFloor(_) | Stall::AllowMoves | Stall::HoldMoves
+        ) && self.authorised.as_ref() != Some(&namespace)
         {
             call.authorise_write().await?;
             self.authorised = Some(namespace.clone());
@@ -130,6 +132,9 @@ impl Work {
                 let loosen =
                     |layout: &mut Layout, version| layout.edit(&name, |period| period.loose_since = Some(version));
                 (switch_on(catalog, &namespace, since, loosen).await?, Level::Seen)
+            }
+            Stall::RemoveFloor(name) => {
+                return Ok(proxy.roller.remove_floor(&namespace, &name).await.map_err(unavailable)?);
             }
             Stall::AllowMoves => {
                 let allow = |layout: &mut Layout, version| layout.moves_since = Some(version);

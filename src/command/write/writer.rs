@@ -57,9 +57,7 @@ impl<'w> Writer<'w, '_> {
     pub fn settle_on(&self, home: Home<'w>) -> Attempt<&'w Period> {
         match home {
             Home::In(period) => return Ok(period),
-            Home::New(slot) if self.in_transaction() => {
-                self.call.proxy.transactions.wish(self.call.request(), self.call.namespace(), slot)
-            }
+            Home::New(slot) if self.in_transaction() => transaction::wish(self.call, slot),
             Home::New(slot) if !self.work.roll_is_blocked => return Err(Stall::Roll(slot).into()),
             Home::New(_) => {}
         }
