@@ -18,8 +18,8 @@ use crate::{
     value::{ArrayBuf, DocBuf, compare},
 };
 
-/// The bytes of rows that one cursor aims to hold, over all its periods.
-const BUFFER: usize = 8 << 20;
+/// The bytes of rows that one cursor aims to hold over all its periods, and to give in a later batch.
+const BUFFER: usize = 4 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
 /// The most `_id`s remembered to tell a moved document from a new one: more than one batch has.
@@ -45,6 +45,7 @@ pub struct Merge {
     hidden: Vec<&'static str>,
     /// No more than one row can match.
     is_single: bool,
+    has_begun: bool,
     row_size: Option<usize>,
 }
 
@@ -63,7 +64,7 @@ impl Merge {
             active: Vec::new(),
             seen: None,
             second_looks: 0,
-            is_single: false,
+            is_single: false, has_begun: false,
             row_size: None,
         };
         if let Some((_, descending)) = merge.order.as_ref().and_then(Order::leading) {
@@ -260,7 +261,8 @@ impl Merge {
             let source = self.open(exchange, period, Some(0)).await?;
             self.place(source);
         }
-        while batch.len() < count && !self.is_done() {
+        let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
+while batch.len() < count && batch.size() < most && !self.is_done() {
             if self.must_refill() || self.must_open() {
                 self.prepare(exchange, count - batch.len()).await?;
                 batch.reserve(self.active.last().map_or(0, |source| source.rows.len() * source.row_size.unwrap_or(0)));
