@@ -33,7 +33,11 @@ impl Generator {
             0 | 1 => vec![doc! { "$match": self.filter() }],
             2 => vec![doc! { "$addFields": { "n": { "$add": ["$n", "$g"] } } }],
             // A later match or sort on `ts` no longer speaks of the stored time.
-            3 => vec![doc! { "$set": { "ts": self.timeline.past(&mut self.dice) } }],
+            // It reads the old value: where an unread field ends up depends on the server's plan.
+            3 => {
+                let time = self.timeline.past(&mut self.dice);
+                vec![doc! { "$set": { "ts": { "$cond": [{ "$isArray": "$ts" }, "$ts", time] } } }]
+            }
             4 => vec![doc! { "$unset": self.dice.pick(&["ts", "v"]) }],
             5 => vec![
                 doc! { "$sort": self.total_sort() },

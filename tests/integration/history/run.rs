@@ -16,6 +16,7 @@ use crate::fixture::{Dice, EVENTS, SECOND, Scene, Server, expiring_after, now_mi
 
 /// For each proxy. The busy ones race each other. The idle ones are free to send a request while
 /// their proxy is paused, so it wakes to requests for keys that others have taken since.
+/// Every other client is late. Such a client asks for no roll, and so writes on through one.
 const BUSY_CLIENTS: usize = 2;
 const IDLE_CLIENTS: usize = 8;
 
@@ -91,7 +92,11 @@ impl Plan {
             self.seed,
         );
         while !over.get() {
-            worker.step().await;
+            if number.is_multiple_of(2) {
+                worker.step().await;
+            } else {
+                worker.step_late().await;
+            }
             worker.think(if busy { 15 } else { 1_000 }).await;
         }
         worker

@@ -12,6 +12,8 @@ use crate::fixture::{Commands, DAY, Dice, EVENTS, Reply, Scene, code, from_now, 
 
 /// Milliseconds between slots.
 const SLOT: i64 = 25;
+/// How far late clients are behind: more than a period, and less than the retention.
+const LATENESS: i64 = 1_500;
 
 /// Counters are undated at first, and so stay in the base until their first increment.
 pub async fn prepare(scene: &Scene) {
@@ -75,6 +77,16 @@ impl Worker {
                     .await
             }
             _ => self.read_all_counters().await,
+        }
+    }
+
+    /// Races for slots of an earlier period, which lie between those of punctual clients.
+    pub async fn step_late(&mut self) {
+        let slot = (now_millis() - LATENESS) / SLOT * SLOT + 1;
+        if self.dice.percent(80) {
+            self.claim(slot).await;
+        } else {
+            self.read_claim(slot).await;
         }
     }
 
