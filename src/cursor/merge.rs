@@ -15,7 +15,7 @@ use super::{
 use crate::{
     route::{Bound, Layout, Period, View, pipeline::Window},
     upstream::{Exchange, Fault},
-    value::{ArrayBuf, DocBuf, compare},
+    value::{ArrayBuf, Doc, DocBuf, Value, compare},
 };
 
 /// The bytes of rows that one cursor aims to hold over all its periods, and to give in a later batch.
@@ -64,11 +64,16 @@ impl Merge {
             active: Vec::new(),
             seen: None,
             second_looks: 0,
-            is_single: false, has_begun: false,
+            is_single: false,
+            has_begun: false,
             row_size: None,
         };
         if let Some((_, descending)) = merge.order.as_ref().and_then(Order::leading) {
             let mut bounded: Vec<_> = merge.waiting.iter().map(|period| (*period, merge.bound(*period))).collect();
+            // Periods are nearly in order already, which the sort notices.
+            if descending {
+                bounded.reverse();
+            }
             bounded.sort_by(|(_, a), (_, b)| match (a, b) {
                 (Some(a), Some(b)) if descending => compare(b.as_value(), a.as_value()),
                 (Some(a), Some(b)) => compare(a.as_value(), b.as_value()),
@@ -130,16 +135,15 @@ impl Merge {
         }
     }
 
+    /// Whether `row` comes before all that the periods not yet opened can have.
+    fn is_clear(&self, row: Row) -> bool {
+        let (Some(&next), Some(order)) = (self.waiting.front(), &self.order) else { return true };
+        self.bound(next).is_some_and(|bound| order.precedes(row.key, bound.as_value()))
+    }
+
     /// Whether the next period must be opened before a row can be given.
     fn must_open(&self) -> bool {
-        let Some(&next) = self.waiting.front() else { return false };
-        match (self.active.last().and_then(|source| source.rows.front()), &self.order) {
-            (None, _) => true,
-            (Some(_), None) => false,
-            (Some(row), Some(order)) => {
-                !self.bound(next).is_some_and(|bound| order.precedes(row.key(), bound.as_value()))
-            }
-        }
+        !self.waiting.is_empty() && !self.active.last().and_then(Source::next).is_some_and(|row| self.is_clear(row))
     }
 
     /// Whether a sorted period must give all that the batch may need before the next is opened.
@@ -148,7 +152,7 @@ impl Merge {
     }
 
     fn must_refill(&self) -> bool {
-        self.active.last().is_some_and(|source| source.rows.is_empty())
+        self.active.last().is_some_and(|source| source.left() == 0)
     }
 
     /// How many rows to ask a period for, when `wanted` more are to be given.
@@ -205,14 +209,14 @@ impl Merge {
 
     /// Puts a source where its next row belongs. Of equal rows the older comes first, or last going down.
     fn place(&mut self, source: Source) {
-        let at = match (&self.order, source.rows.front()) {
+        let at = match (&self.order, source.next()) {
             (_, None) if !source.is_open() => return,
             (Some(order), Some(row)) => {
                 let descending = order.leading().is_some_and(|(_, descending)| descending);
                 let comes_later = |other: &Source| {
                     let age =
                         if descending { source.period.cmp(&other.period) } else { other.period.cmp(&source.period) };
-                    other.rows.front().is_some_and(|next| order.compare(next.key(), row.key()).then(age).is_gt())
+                    other.next().is_some_and(|next| order.compare(next.key, row.key).then(age).is_gt())
                 };
                 if self.active.last().is_none_or(comes_later) {
                     self.active.len()
@@ -225,30 +229,44 @@ impl Merge {
         self.active.insert(at, source);
     }
 
-    /// Takes the next row, which [`Merge::prepare`] has found. None if it is a repeat or is skipped.
-    fn take(&mut self) -> Option<(usize, Row)> {
-        let mut source = self.active.pop()?;
-        let (period, row) = (source.period, source.rows.pop_front());
-        self.place(source);
-        let row = row?;
+    /// Takes the next row, which [`Merge::prepare`] has found, and gives it with its period to `emit`
+    /// unless it is a repeat or is skipped.
+    fn take(&mut self, emit: impl FnOnce(usize, Doc, &[&str])) {
+        let Some(source) = self.active.last() else { return };
+        let Some(Row { doc, .. }) = source.next() else { return };
+        let remember = |(seen, id): (&mut HashSet<_>, Value)| seen.insert([&[id.tag as u8], id.bytes].concat());
+        let is_new = self.seen.as_mut().and_then(|seen| Some((seen, doc.get("_id")?))).is_none_or(remember);
+        let is_given = is_new && self.window.skip == 0;
+        if is_given {
+            emit(source.period, doc, &self.hidden);
+        }
+        self.window.skip -= i64::from(is_new && !is_given);
+        self.advance(1, usize::from(is_given));
+        if self.seen.as_ref().is_some_and(|seen| seen.len() > REMEMBERED) {
+            self.stop_tracking();
+        }
+    }
+
+    /// Takes a period's whole batch as it came, if all of it is next and needs no change.
+    fn take_whole(&mut self, count: usize) -> Option<ArrayBuf> {
+        let [source] = &self.active[..] else { return None };
+        let ((batch, last), rows) = (source.untouched()?, source.left());
+        let is_plain = self.hidden.is_empty() && self.seen.is_none() && self.window.skip == 0;
+        let is_wanted = rows <= count && self.window.limit.is_none_or(|limit| rows as i64 <= limit);
+        let whole = (is_plain && is_wanted && self.is_clear(last)).then(|| ArrayBuf::copy_of(batch, rows))?;
+        self.advance(rows, rows);
+        Some(whole)
+    }
+
+    fn advance(&mut self, taken: usize, given: usize) {
+        if let Some(mut source) = self.active.pop() {
+            source.advance(taken);
+            self.place(source);
+        }
+        self.window.limit = self.window.limit.map(|limit| limit - given as i64);
         if self.is_single {
             self.waiting.clear();
         }
-        if let (Some(seen), Some(id)) = (&mut self.seen, row.doc().get("_id")) {
-            let id = [&[id.tag as u8], id.bytes].concat();
-            if !seen.insert(id) {
-                return None;
-            }
-            if seen.len() > REMEMBERED {
-                self.stop_tracking();
-            }
-        }
-        if self.window.skip > 0 {
-            self.window.skip -= 1;
-            return None;
-        }
-        self.window.limit = self.window.limit.map(|limit| limit - 1);
-        Some((period, row))
     }
 
     pub(super) async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
@@ -262,20 +280,22 @@ impl Merge {
             self.place(source);
         }
         let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
-while batch.len() < count && batch.size() < most && !self.is_done() {
+        while batch.len() < count && batch.size() < most && !self.is_done() {
             if self.must_refill() || self.must_open() {
                 self.prepare(exchange, count - batch.len()).await?;
-                batch.reserve(self.active.last().map_or(0, |source| source.rows.len() * source.row_size.unwrap_or(0)));
+                if batch.is_empty()
+                    && let Some(whole) = self.take_whole(count)
+                {
+                    batch = whole;
+                    continue;
+                }
             }
-            let next = self.active.last().and_then(|source| source.rows.front());
-            if next.is_some_and(|row| !fits(&batch, row.doc().bytes().len())) {
+            if self.active.last().and_then(Source::next).is_some_and(|row| !fits(&batch, row.doc.bytes().len())) {
                 break;
             }
-            match self.take() {
-                Some((_, row)) if self.hidden.is_empty() => batch.push(row.doc()),
-                Some((_, row)) => batch.push(row.doc().without(&self.hidden)),
-                None => {}
-            }
+            self.take(
+                |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(doc.without(hidden)) },
+            );
         }
         self.stop_tracking();
         Ok(batch)
@@ -284,7 +304,9 @@ while batch.len() < count && batch.size() < most && !self.is_done() {
     /// The first row and the period it is in.
     pub async fn first(mut self, exchange: &mut Exchange<'_>) -> Result<Option<(usize, DocBuf)>, Fault> {
         self.prepare(exchange, 1).await?;
-        Ok(self.take().map(|(period, row)| (period, row.doc().without(&self.hidden))))
+        let mut first = None;
+        self.take(|period, doc, hidden| first = Some((period, doc.without(hidden))));
+        Ok(first)
     }
 
     pub(super) async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {

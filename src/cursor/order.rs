@@ -4,12 +4,11 @@ use std::cmp::Ordering;
 
 use crate::{
     route::pipeline::is_plain_sort,
-    value::{Doc, DocBuf, Value, compare},
+    value::{Doc, Value, compare},
 };
 
 pub struct Order {
-    /// The sort as the client gave it.
-    sort: DocBuf,
+    fields: Vec<Field>,
     /// The keys are the server's, in [`Order::KEY`] of each row, and not the row's own fields.
     pub(super) is_keyed: bool,
     /// Strings sort by a collation, so a zone's bounds on them do not hold.
@@ -18,9 +17,10 @@ pub struct Order {
     is_on_stored_fields: bool,
 }
 
-/// A sort by metadata, such as a text score, goes down.
-fn is_descending(direction: Value) -> bool {
-    direction.as_f64().is_none_or(|direction| direction < 0.0)
+struct Field {
+    /// None for metadata, such as a text score, which sorts downwards.
+    path: Option<Vec<u8>>,
+    descending: bool,
 }
 
 impl Order {
@@ -29,17 +29,17 @@ impl Order {
 
     /// The server is asked for its keys unless they are top-level fields of rows that come whole.
     pub fn new(sort: Doc, collated: bool, rows_are_whole: bool) -> Self {
-        Order {
-            sort: sort.to_buf(),
-            is_keyed: collated || !rows_are_whole || !is_plain_sort(sort),
-            collated,
-            is_on_stored_fields: true,
-        }
+        let field = |(path, direction): (&[u8], Value)| Field {
+            path: direction.as_f64().map(|_| path.to_vec()),
+            descending: direction.as_f64().is_none_or(|direction| direction < 0.0),
+        };
+        let is_keyed = collated || !rows_are_whole || !is_plain_sort(sort);
+        Order { fields: sort.iter().map(field).collect(), is_keyed, collated, is_on_stored_fields: true }
     }
 
     /// Nearest first, as `$near` gives its matches.
     pub fn by_distance() -> Self {
-        Order { sort: crate::doc! { (Self::KEY): 1 }, is_keyed: false, collated: false, is_on_stored_fields: false }
+        Order::new(crate::doc! { (Self::KEY): 1 }.as_doc(), false, true).on_stored_fields(false)
     }
 
     /// Zones say nothing of fields that earlier stages may have computed.
@@ -49,13 +49,13 @@ impl Order {
 
     /// The metadata that each row must carry in [`Order::KEY`], if any.
     pub fn key_projection(&self) -> Option<&'static str> {
-        if self.is_keyed { Some("sortKey") } else { self.sort.as_doc().has(Self::KEY).then_some("geoNearDistance") }
+        let is_by_distance = self.leading().is_some_and(|(path, _)| path == Self::KEY.as_bytes());
+        if self.is_keyed { Some("sortKey") } else { is_by_distance.then_some("geoNearDistance") }
     }
 
     /// The first field and whether it descends, if it is a field of the documents.
     pub(super) fn leading(&self) -> Option<(&[u8], bool)> {
-        let (path, direction) = self.sort.as_doc().first()?;
-        direction.as_f64().map(|_| (path, is_descending(direction)))
+        self.fields.first().and_then(|field| Some((field.path.as_deref()?, field.descending)))
     }
 
     /// `key` is a row's [`Order::KEY`] if the order is keyed, and else the row.
@@ -71,8 +71,8 @@ impl Order {
     }
 
     pub(super) fn compare(&self, a: Doc, b: Doc) -> Ordering {
-        let mut fields = self.sort.as_doc().iter().enumerate().map(|(at, (path, direction))| {
-            let descending = is_descending(direction);
+        let mut fields = self.fields.iter().enumerate().map(|(at, field)| {
+            let (path, descending) = (field.path.as_deref().unwrap_or_default(), field.descending);
             let order = compare(self.part(a, at, path, descending), self.part(b, at, path, descending));
             if descending { order.reverse() } else { order }
         });

@@ -1,7 +1,5 @@
 //! One backend cursor, and the command that opens it on a period.
 
-use std::collections::VecDeque;
-
 use bytes::Bytes;
 
 use super::Order;
@@ -9,7 +7,7 @@ use crate::{
     array, doc,
     route::{Period, View, pipeline, pipeline::Window},
     upstream::{Exchange, Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
     wire::Reply,
 };
 
@@ -56,20 +54,11 @@ impl Scan {
     }
 }
 
-pub(super) struct Row {
-    doc: Bytes,
-    key: Option<Bytes>,
-}
-
-impl Row {
-    pub fn doc(&self) -> Doc<'_> {
-        Doc::at(&self.doc).unwrap_or(Doc::EMPTY)
-    }
-
+#[derive(Clone, Copy)]
+pub(super) struct Row<'a> {
+    pub doc: Doc<'a>,
     /// What [`Order`] compares.
-    pub fn key(&self) -> Doc<'_> {
-        Doc::at(self.key.as_ref().unwrap_or(&self.doc)).unwrap_or(Doc::EMPTY)
-    }
+    pub key: Doc<'a>,
 }
 
 pub(super) struct Source {
@@ -78,7 +67,11 @@ pub(super) struct Source {
     /// Zero once the server has no more.
     id: i64,
     collection: String,
-    pub rows: VecDeque<Row>,
+    /// The array of the last batch.
+    batch: Bytes,
+    /// Where in it each row and its key start.
+    rows: Vec<(u32, u32)>,
+    taken: usize,
     /// The mean size of the rows of the last batch that had any.
     pub row_size: Option<usize>,
 }
@@ -90,7 +83,15 @@ impl Source {
     }
 
     fn from_reply(period: usize, reply: &Reply, keyed: bool) -> Self {
-        let mut source = Source { period, id: 0, collection: String::new(), rows: VecDeque::new(), row_size: None };
+        let mut source = Source {
+            period,
+            id: 0,
+            collection: String::new(),
+            batch: Bytes::new(),
+            rows: Vec::new(),
+            taken: 0,
+            row_size: None,
+        };
         source.take(reply, "firstBatch", keyed);
         source
     }
@@ -101,10 +102,36 @@ impl Source {
         if self.id != 0 && self.collection.is_empty() {
             self.collection = cursor.str("ns").and_then(|ns| ns.split_once('.')).unwrap_or_default().1.to_owned();
         }
-        let key = |doc: Doc| Some(reply.share(doc.get(Order::KEY)?.nested()?));
         let batch = cursor.array(field);
-        self.rows.extend(batch.docs().map(|doc| Row { doc: reply.share(doc), key: keyed.then(|| key(doc)).flatten() }));
-        self.row_size = batch.bytes().len().checked_div(self.rows.len()).or(self.row_size);
+        let offset = |doc: Doc| (doc.bytes().as_ptr().addr() - batch.bytes().as_ptr().addr()) as u32;
+        let key = |doc| if keyed { Doc::get(doc, Order::KEY).and_then(Value::nested).unwrap_or(doc) } else { doc };
+        self.rows.clear();
+        self.rows.extend(batch.docs().map(|doc| (offset(doc), offset(key(doc)))));
+        (self.batch, self.taken) = (reply.share(batch), 0);
+        self.row_size = self.batch.len().checked_div(self.rows.len()).or(self.row_size);
+    }
+
+    fn row(&self, at: usize) -> Option<Row<'_>> {
+        let (doc, key) = *self.rows.get(at)?;
+        Some(Row { doc: Doc::at(&self.batch[doc as usize..])?, key: Doc::at(&self.batch[key as usize..])? })
+    }
+
+    pub fn next(&self) -> Option<Row<'_>> {
+        self.row(self.taken)
+    }
+
+    /// How many rows it has ready.
+    pub fn left(&self) -> usize {
+        self.rows.len() - self.taken
+    }
+
+    pub fn advance(&mut self, rows: usize) {
+        self.taken += rows;
+    }
+
+    /// The batch as the server sent it, and its last row, if no row has been taken.
+    pub fn untouched(&self) -> Option<(Doc<'_>, Row<'_>)> {
+        Doc::at(&self.batch).zip(self.row(self.rows.len().checked_sub(1)?)).filter(|_| self.taken == 0)
     }
 
     pub fn is_open(&self) -> bool {
@@ -136,8 +163,12 @@ impl Source {
 /// Every row of the cursor that `command` opens, for results known to be small.
 pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<DocBuf>, Fault> {
     let mut source = Source::open(exchange, 0, command, false).await?;
-    while source.is_open() {
+    let mut rows = Vec::new();
+    loop {
+        rows.extend(Doc::at(&source.batch).unwrap_or(Doc::EMPTY).docs().map(Doc::to_buf));
+        if !source.is_open() {
+            return Ok(rows);
+        }
         source.refill(exchange, None, false).await?;
     }
-    Ok(source.rows.iter().map(|row| row.doc().to_buf()).collect())
 }

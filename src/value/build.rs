@@ -162,8 +162,9 @@ impl ArrayBuf {
         self
     }
 
-    pub fn reserve(&mut self, bytes: usize) {
-        self.doc.0.reserve(bytes);
+    /// A copy of an array that has `length` elements.
+    pub fn copy_of(array: Doc, length: usize) -> Self {
+        ArrayBuf { doc: array.to_buf(), length }
     }
 
     pub fn len(&self) -> usize {
@@ -207,8 +208,13 @@ impl ValueBuf {
         ValueBuf(DocBuf::with_capacity(24).with("", value))
     }
 
+    #[inline]
     pub fn as_value(&self) -> Value<'_> {
-        self.0.as_doc().first().map_or(Value::NULL, |(_, value)| value)
+        // A length, the type, an empty name, the value and a terminator.
+        match &self.0.0[..] {
+            [_, _, _, _, tag, 0, bytes @ .., _] => Tag::from(*tag).map_or(Value::NULL, |tag| Value { tag, bytes }),
+            _ => Value::NULL,
+        }
     }
 }
 

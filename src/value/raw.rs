@@ -121,7 +121,7 @@ pub struct Elements<'a>(&'a [u8]);
 impl<'a> Iterator for Elements<'a> {
     type Item = (&'a [u8], Value<'a>);
 
-    #[inline]
+    #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let (&tag, rest) = self.0.split_first()?;
         let tag = Tag::from(tag)?;
@@ -211,6 +211,7 @@ impl<'a> Value<'a> {
         match self.tag {
             Tag::Boolean => self.bytes != [0],
             Tag::Null | Tag::Undefined => false,
+            Tag::Double => f64::from_le_bytes(self.fixed()) != 0.0,
             _ => self.as_f64() != Some(0.0),
         }
     }
