@@ -29,21 +29,15 @@ async fn main() -> Result<()> {
     for second in 1..=MOST_SECONDS {
         for _ in 0..EVENTS_PER_SECOND {
             pace.tick().await;
-            events
-                .insert_one(doc! { "ts": DateTime::now(), "second": second })
-                .await?;
+            events.insert_one(doc! { "ts": DateTime::now(), "second": second }).await?;
         }
         let written = second * EVENTS_PER_SECOND;
         let visible = events.count_documents(doc! {}).await?;
         let oldest = oldest_age(&events).await?.as_secs_f64();
 
         let periods = periods(&storage).await?;
-        let made = periods
-            .difference(&known)
-            .map(|name| format!("  made {name}"));
-        let gone = known
-            .difference(&periods)
-            .map(|name| format!("  dropped {name}"));
+        let made = periods.difference(&known).map(|name| format!("  made {name}"));
+        let gone = known.difference(&periods).map(|name| format!("  dropped {name}"));
         let changes: String = made.chain(gone).collect();
         println!("{written:7}  {visible:7}  {oldest:4.1} s{changes}");
         dropped += known.difference(&periods).count();
@@ -66,8 +60,5 @@ async fn oldest_age(events: &Collection<Document>) -> Result<Duration> {
 
 async fn periods(storage: &Database) -> Result<BTreeSet<String>> {
     let names = storage.list_collection_names().await?;
-    Ok(names
-        .into_iter()
-        .filter(|name| name.starts_with("events_p"))
-        .collect())
+    Ok(names.into_iter().filter(|name| name.starts_with("events_p")).collect())
 }

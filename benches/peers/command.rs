@@ -43,20 +43,11 @@ pub struct Command {
 
 impl Command {
     pub fn new(body: Document) -> Self {
-        Self {
-            database: DATABASE,
-            body,
-            sequence: None,
-            role: Role::Plain,
-            expect: Expect::Success,
-        }
+        Self { database: DATABASE, body, sequence: None, role: Role::Plain, expect: Expect::Success }
     }
 
     pub fn admin(body: Document) -> Self {
-        Self {
-            database: "admin",
-            ..Self::new(body)
-        }
+        Self { database: "admin", ..Self::new(body) }
     }
 
     pub fn expecting(self, expect: Expect) -> Self {
@@ -82,10 +73,7 @@ impl Command {
     }
 
     pub fn upsert(collection: &str, filter: Document, update: Document) -> Self {
-        Self::update(
-            collection,
-            doc! { "q": filter, "u": update, "upsert": true },
-        )
+        Self::update(collection, doc! { "q": filter, "u": update, "upsert": true })
     }
 
     pub fn update_many(collection: &str, filter: Document, update: Document, count: u64) -> Self {
@@ -130,12 +118,7 @@ impl Command {
         Self::write("update", collection, "updates", vec![raw(&statement)])
     }
 
-    fn write(
-        name: &str,
-        collection: &str,
-        field: &'static str,
-        statements: Vec<RawDocumentBuf>,
-    ) -> Self {
+    fn write(name: &str, collection: &str, field: &'static str, statements: Vec<RawDocumentBuf>) -> Self {
         Self {
             role: Role::RetryableWrite,
             expect: Expect::Written(statements.len() as u64),

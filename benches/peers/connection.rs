@@ -32,17 +32,14 @@ impl Connection {
     pub fn open(address: &str) -> Self {
         let stream = TcpStream::connect(address).expect("connect");
         stream.set_nodelay(true).expect("set TCP_NODELAY");
-        stream
-            .set_read_timeout(Some(PATIENCE))
-            .expect("set a timeout");
+        stream.set_read_timeout(Some(PATIENCE)).expect("set a timeout");
         let mut connection = Self {
             stream: BufReader::with_capacity(64 * 1024, stream),
             session: raw(&doc! { "id": Uuid::new() }),
             txn_number: 0,
             reply: Vec::new(),
         };
-        let client =
-            doc! { "driver": { "name": "peers", "version": "1" }, "os": { "type": "Linux" } };
+        let client = doc! { "driver": { "name": "peers", "version": "1" }, "os": { "type": "Linux" } };
         connection.run(Command::admin(doc! { "hello": 1, "client": client }));
         connection
     }
@@ -75,18 +72,12 @@ impl Connection {
             body.append(cstr!("$clusterTime"), time);
         }
         body.append(cstr!("$db"), command.database);
-        Request {
-            bytes: frame(&body, command.sequence),
-            expect: command.expect,
-        }
+        Request { bytes: frame(&body, command.sequence), expect: command.expect }
     }
 
     /// Sends a request, reads its cursor to the end, and panics unless the answer is right.
     pub fn send(&mut self, request: &Request) {
-        self.stream
-            .get_mut()
-            .write_all(&request.bytes)
-            .expect("send");
+        self.stream.get_mut().write_all(&request.bytes).expect("send");
         self.receive();
         let reply = self.reply();
         match &request.expect {
@@ -94,15 +85,14 @@ impl Connection {
             Expect::Value => assert!(reply.get_document("value").is_ok(), "{}", show(reply)),
             Expect::Written(count) => {
                 let counts = |field| reply.get_i32(field).ok().map(|n| n as u64 == *count);
-                let right = counts("n") == Some(true)
-                    && (counts("nModified") != Some(false) || has(reply, "upserted"));
+                let right = counts("n") == Some(true) && (counts("nModified") != Some(false) || has(reply, "upserted"));
                 assert!(right, "{count} should be written: {}", show(reply));
             }
             Expect::Found { count, first } => {
                 let found = self.batch("firstBatch").get_document(0);
                 let found = found.unwrap_or_else(|_| panic!("{} was not found", show(first)));
-                let right = (first.iter().flatten())
-                    .all(|(key, value)| found.get(key).is_ok_and(|field| field == Some(value)));
+                let right =
+                    (first.iter().flatten()).all(|(key, value)| found.get(key).is_ok_and(|field| field == Some(value)));
                 assert!(right, "expected {}, found {}", show(first), show(found));
                 assert_eq!(self.drain_cursor(), *count, "documents found");
             }
@@ -118,9 +108,7 @@ impl Connection {
             }
             let namespace = self.cursor().get_str("ns").expect("a namespace");
             let collection = &namespace[DATABASE.len() + 1..];
-            let more = self.encode(Command::new(
-                doc! { "getMore": id, "collection": collection },
-            ));
+            let more = self.encode(Command::new(doc! { "getMore": id, "collection": collection }));
             self.send(&more);
             count += self.batch("nextBatch").into_iter().count();
         }
@@ -130,19 +118,13 @@ impl Connection {
         let mut length = [0; 4];
         self.stream.read_exact(&mut length).expect("a reply");
         self.reply.resize(u32::from_le_bytes(length) as usize, 0);
-        self.stream
-            .read_exact(&mut self.reply[4..])
-            .expect("a whole reply");
+        self.stream.read_exact(&mut self.reply[4..]).expect("a whole reply");
         let reply = self.reply();
-        let succeeded =
-            reply
-                .iter()
-                .flatten()
-                .fold(None, |so_far, field| match (field.0.as_str(), field.1) {
-                    ("ok", ok) => so_far.or(Some(ok == RawBsonRef::Double(1.0))),
-                    ("writeErrors" | "writeConcernError", _) => Some(false),
-                    _ => so_far,
-                });
+        let succeeded = reply.iter().flatten().fold(None, |so_far, field| match (field.0.as_str(), field.1) {
+            ("ok", ok) => so_far.or(Some(ok == RawBsonRef::Double(1.0))),
+            ("writeErrors" | "writeConcernError", _) => Some(false),
+            _ => so_far,
+        });
         assert!(succeeded == Some(true), "a command failed: {}", show(reply));
     }
 

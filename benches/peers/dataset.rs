@@ -64,11 +64,7 @@ impl Dataset {
             name,
             shape,
             per_period: scaled(per_period).next_multiple_of(SERVICES),
-            text: (0..)
-                .flat_map(|n| random_text(n, 0).into_bytes())
-                .take(text_bytes)
-                .map(char::from)
-                .collect(),
+            text: (0..).flat_map(|n| random_text(n, 0).into_bytes()).take(text_bytes).map(char::from).collect(),
             now_ms: DateTime::now().timestamp_millis(),
         }
     }
@@ -130,9 +126,7 @@ impl Dataset {
     }
 
     pub fn new_documents(&self, count: usize) -> Vec<RawDocumentBuf> {
-        (0..count)
-            .map(|_| self.new_document(DateTime::now()))
-            .collect()
+        (0..count).map(|_| self.new_document(DateTime::now())).collect()
     }
 
     /// Creates the indexes and inserts the history, oldest first.

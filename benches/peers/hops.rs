@@ -9,8 +9,7 @@ use crate::command::Command;
 use crate::connection::Connection;
 use crate::support::{Process, eventually, find_tool, free_port};
 
-pub const INSTALL_HAPROXY: &str =
-    "haproxy is not on PATH; install it, as with `apt install haproxy`";
+pub const INSTALL_HAPROXY: &str = "haproxy is not on PATH; install it, as with `apt install haproxy`";
 
 pub struct Server {
     pub address: String,
@@ -59,23 +58,11 @@ impl Server {
         let port = free_port().to_string();
         let mut command = process::Command::new(find_tool(program, None));
         command
-            .args([
-                "--bind_ip",
-                "127.0.0.1",
-                "--port",
-                &port,
-                "--nounixsocket",
-                "--quiet",
-            ])
+            .args(["--bind_ip", "127.0.0.1", "--port", &port, "--nounixsocket", "--quiet"])
             .args(["--setParameter", "diagnosticDataCollectionEnabled=false"])
             .args(arguments);
         let process = Process::spawn(&mut command, tempfile::tempdir().expect("a directory"));
-        Self::once_it_says(
-            "Waiting for connections",
-            format!("127.0.0.1:{port}"),
-            process,
-        )
-        .await
+        Self::once_it_says("Waiting for connections", format!("127.0.0.1:{port}"), process).await
     }
 
     async fn once_it_says(words: &str, address: String, process: Process) -> Self {
@@ -99,17 +86,9 @@ impl Cluster {
     pub async fn start(cache_gb: f64) -> Self {
         let config = Server::replica_set("configsvr", 0.25).await;
         let shard = Server::replica_set("shardsvr", cache_gb).await;
-        let mongos = Server::mongo(
-            "mongos",
-            &[&format!("--configdb=configsvr/{}", config.address)],
-        )
-        .await;
+        let mongos = Server::mongo("mongos", &[&format!("--configdb=configsvr/{}", config.address)]).await;
         let add_shard = doc! { "addShard": format!("shardsvr/{}", shard.address) };
         Connection::open(&mongos.address).run(Command::admin(add_shard));
-        Self {
-            mongos,
-            shard,
-            _config: config,
-        }
+        Self { mongos, shard, _config: config }
     }
 }

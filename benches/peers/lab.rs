@@ -31,18 +31,11 @@ impl Lab {
     }
 
     pub async fn with_rule(retention: &str, period: &str) -> Self {
-        let spec = Spec {
-            cache_gb: CACHE_GB,
-            ..Spec::replica_set(1)
-        };
+        let spec = Spec { cache_gb: CACHE_GB, ..Spec::replica_set(1) };
         let upstream = Upstream::start(spec).await;
         let config = Config::new(&upstream.uri(), "mongoroll").rule(
             &format!("{DATABASE}.{ROLLING}*"),
-            &[
-                ("time_field", "ts"),
-                ("retention", retention),
-                ("period", period),
-            ],
+            &[("time_field", "ts"), ("retention", retention), ("period", period)],
         );
         Self {
             haproxy: Server::haproxy(upstream.address()).await,
@@ -89,11 +82,7 @@ impl Lab {
     pub fn load_rolling(&self, dataset: &Dataset) {
         dataset.load(self.proxy.address(), &self.rolling(dataset).collection);
         let periods = self.periods(dataset);
-        assert_eq!(
-            periods.len() as u64,
-            PERIODS,
-            "the data lies in {periods:?}"
-        );
+        assert_eq!(periods.len() as u64, PERIODS, "the data lies in {periods:?}");
     }
 
     /// The collections that hold the rolling collection's documents, oldest first.
@@ -102,9 +91,7 @@ impl Lab {
         let pattern = format!("^{}(_p|$)", self.rolling(dataset).collection);
         let list = doc! { "listCollections": 1, "filter": { "name": { "$regex": pattern } } };
         let reply = connection.run(Command::new(list));
-        let listed = reply
-            .get_document("cursor")
-            .and_then(|cursor| cursor.get_array("firstBatch"));
+        let listed = reply.get_document("cursor").and_then(|cursor| cursor.get_array("firstBatch"));
         let mut names: Vec<String> = (listed.expect("a listing").iter())
             .filter_map(|entry| Some(entry.as_document()?.get_str("name").ok()?.into()))
             .collect();
@@ -119,25 +106,17 @@ impl Lab {
     /// Waits out the checkpoint, and whatever the proxy still has to learn about its periods.
     pub async fn settle(&self) {
         const GLANCE: Duration = Duration::from_millis(500);
-        self.connect_directly()
-            .run(Command::admin(doc! { "fsync": 1 }));
-        eventually_within(
-            Duration::from_secs(600),
-            "the servers are idle",
-            async || {
-                let clocks = [self.mongod(), self.proxy.process()].map(CpuClock::start);
-                tokio::time::sleep(GLANCE).await;
-                clocks.iter().all(|clock| clock.elapsed() < GLANCE / 10)
-            },
-        )
+        self.connect_directly().run(Command::admin(doc! { "fsync": 1 }));
+        eventually_within(Duration::from_secs(600), "the servers are idle", async || {
+            let clocks = [self.mongod(), self.proxy.process()].map(CpuClock::start);
+            tokio::time::sleep(GLANCE).await;
+            clocks.iter().all(|clock| clock.elapsed() < GLANCE / 10)
+        })
         .await;
     }
 
     /// How many commands the proxy has sent upstream.
     pub async fn backend_commands(&self) -> f64 {
-        self.proxy
-            .metrics()
-            .await
-            .total("mongoroll_backend_commands_total")
+        self.proxy.metrics().await.total("mongoroll_backend_commands_total")
     }
 }

@@ -24,9 +24,9 @@ const DEFAULT_GROUPS: [&str; 4] = ["hop", "ingest", "writes", "reads"];
 const SLOW_GROUPS: [&str; 1] = ["memory"];
 
 static SCALE: LazyLock<f64> = LazyLock::new(|| match std::env::var("BENCH_SCALE") {
-    Ok(text) => (text.parse().ok())
-        .filter(|scale| *scale > 0.0)
-        .expect("BENCH_SCALE must be a positive number, such as 0.1"),
+    Ok(text) => {
+        (text.parse().ok()).filter(|scale| *scale > 0.0).expect("BENCH_SCALE must be a positive number, such as 0.1")
+    }
     Err(_) => 1.0,
 });
 
@@ -37,18 +37,13 @@ fn scaled(count: u64) -> u64 {
 #[tokio::main]
 async fn main() -> ExitCode {
     // Cargo passes flags meant for its own harness, such as `--bench`.
-    let mut chosen: Vec<_> = (std::env::args().skip(1))
-        .filter(|argument| !argument.starts_with('-'))
-        .collect();
+    let mut chosen: Vec<_> = (std::env::args().skip(1)).filter(|argument| !argument.starts_with('-')).collect();
     if chosen.is_empty() {
         chosen = DEFAULT_GROUPS.map(String::from).into();
     }
     let known = [DEFAULT_GROUPS.as_slice(), &SLOW_GROUPS].concat();
     if let Some(name) = chosen.iter().find(|name| !known.contains(&name.as_str())) {
-        eprintln!(
-            "no group is called {name}; choose from {}",
-            known.join(", ")
-        );
+        eprintln!("no group is called {name}; choose from {}", known.join(", "));
         return ExitCode::FAILURE;
     }
 

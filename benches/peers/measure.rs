@@ -12,8 +12,8 @@ use crate::hops::Server;
 use crate::procfs::CpuClock;
 use crate::support::Process;
 
-const ROUNDS: usize = 7;
-const ROUND: Duration = Duration::from_millis(200);
+const ROUNDS: usize = 21;
+const ROUND: Duration = Duration::from_millis(100);
 
 /// A way to reach a collection.
 #[derive(Clone)]
@@ -26,11 +26,7 @@ pub struct Peer<'a> {
 
 impl<'a> Peer<'a> {
     pub fn behind(hop: &'a Server, collection: &str) -> Self {
-        Self {
-            address: &hop.address,
-            collection: collection.into(),
-            hop: Some(&hop.process),
-        }
+        Self { address: &hop.address, collection: collection.into(), hop: Some(&hop.process) }
     }
 }
 
@@ -48,10 +44,7 @@ impl<'a> Workload<'a> {
     }
 
     pub fn of_several(commands: impl Fn(&str, u64) -> Vec<Command> + 'a) -> Self {
-        Self {
-            operation: Box::new(commands),
-            supply: u64::MAX,
-        }
+        Self { operation: Box::new(commands), supply: u64::MAX }
     }
 
     /// For an operation that uses its document up: `n` stays below `supply`.
@@ -77,9 +70,7 @@ impl Figures {
 
 /// The figures of each peer, in order.
 pub fn compare(connections: usize, peers: &[(&Peer, &Workload)]) -> Vec<Figures> {
-    let mut runners: Vec<_> = (peers.iter())
-        .map(|(peer, workload)| Runner::new(peer, workload, connections))
-        .collect();
+    let mut runners: Vec<_> = (peers.iter()).map(|(peer, workload)| Runner::new(peer, workload, connections)).collect();
     let counts: Vec<_> = runners.iter_mut().map(Runner::warm_up).collect();
     let mut rounds = vec![Vec::new(); peers.len()];
     for round in 0..ROUNDS {
@@ -114,9 +105,7 @@ impl<'a> Runner<'a> {
         Self {
             peer,
             workload,
-            connections: (0..connections)
-                .map(|_| Connection::open(peer.address))
-                .collect(),
+            connections: (0..connections).map(|_| Connection::open(peer.address)).collect(),
             operations: 0,
         }
     }
@@ -155,9 +144,7 @@ impl<'a> Runner<'a> {
             let threads: Vec<_> = (self.connections.iter_mut().zip(&scripts))
                 .map(|(connection, script)| scope.spawn(|| play(connection, script, &ready)))
                 .collect();
-            (threads.into_iter())
-                .map(|thread| thread.join().expect("only right answers"))
-                .collect()
+            (threads.into_iter()).map(|thread| thread.join().expect("only right answers")).collect()
         });
         let cpu = clock.map_or(Duration::ZERO, |clock| clock.elapsed());
         let start = spans.iter().map(|span| span.0).min().expect("a connection");

@@ -22,8 +22,7 @@ impl CpuClock {
     }
 
     pub fn elapsed(&self) -> Duration {
-        let spent = thread_times(self.pid)
-            .map(|(thread, time)| time - self.start.get(&thread).unwrap_or(&0));
+        let spent = thread_times(self.pid).map(|(thread, time)| time - self.start.get(&thread).unwrap_or(&0));
         Duration::from_nanos(spent.sum())
     }
 }
@@ -54,9 +53,7 @@ pub fn hardware() -> String {
 
 fn megabytes(path: &str, name: &str) -> f64 {
     let kibibytes = field(path, name).and_then(|value| value.strip_suffix(" kB")?.parse().ok());
-    kibibytes
-        .map(|size: f64| size * 1024.0 / 1e6)
-        .expect("a size")
+    kibibytes.map(|size: f64| size * 1024.0 / 1e6).expect("a size")
 }
 
 fn field(path: &str, name: &str) -> Option<String> {

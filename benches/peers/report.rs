@@ -25,12 +25,7 @@ pub fn print_setting() {
 fn version(program: impl AsRef<OsStr>, flag: &str) -> Option<String> {
     let output = Command::new(program).arg(flag).output().ok()?;
     let text = String::from_utf8(output.stdout).ok()?;
-    Some(
-        text.split_whitespace()
-            .nth(2)?
-            .trim_start_matches('v')
-            .into(),
-    )
+    Some(text.split_whitespace().nth(2)?.trim_start_matches('v').into())
 }
 
 /// Starts a table whose first column names the work and whose others hold figures.

@@ -36,6 +36,7 @@ pub use self::{
 use crate::{
     route::{FORMAT, Layout, Namespace, ProxyId, State},
     upstream::{Upstream, refusal_of},
+    value::Doc,
     wire::Code,
 };
 
@@ -185,7 +186,8 @@ impl Catalog {
 
     /// Lists a new rolling collection, unless another proxy just has.
     pub async fn add(&self, layout: Layout) -> Result<()> {
-        let insert = crate::doc! { "insert": self.layouts().name(), "documents": crate::array![crate::value::Doc::at(encode(&layout)?.as_bytes())] };
+        let documents = crate::array![Doc::at(encode(&layout)?.as_bytes())];
+        let insert = crate::doc! { "insert": self.layouts().name(), "documents": documents };
         match tokio::time::timeout(PATIENCE, self.upstream.run_durably(self.name(), insert)).await? {
             Err(error) if !refusal_of(&error).is_some_and(|error| Code::DuplicateKey.is_in(error)) => Err(error),
             _ => self.refresh().await,
@@ -223,7 +225,7 @@ fn encode(layout: &Layout) -> Result<RawDocumentBuf> {
 }
 
 fn decode(stored: &RawDocumentBuf, known: &Snapshot) -> Result<Arc<Layout>> {
-    let entry = crate::value::Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
+    let entry = Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
     let (name, format) = (entry.str("_id").unwrap_or_default(), entry.int("format").unwrap_or(0));
     ensure!(format <= FORMAT.into(), NewerFormat(name.to_owned(), format));
     let mut layout: Layout = bson::deserialize_from_slice(stored.as_bytes())

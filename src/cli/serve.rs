@@ -44,7 +44,10 @@ pub async fn serve(config: &Config, upstream: Arc<Upstream>) -> Result<()> {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     });
 
-    let roller = tokio::select! { roller = connect_patiently(config, upstream.clone()) => roller?, () = &mut stop => return Ok(()) };
+    let roller = tokio::select! {
+        roller = connect_patiently(config, upstream.clone()) => roller?,
+        () = &mut stop => return Ok(()),
+    };
     let presentation = Presentation::new(config, listener.local_addr()?, &upstream.primary().await.kind)?;
     super::leased(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.

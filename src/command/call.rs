@@ -203,7 +203,10 @@ impl<'a> Call<'a> {
         let harmless = match request.name == "insert" || bulk_inserts() {
             true => doc! { "insert": namespace.collection(), "documents": array![super::write::refused_document()] },
             false => {
-                doc! { "update": namespace.collection(), "updates": array![doc! { "q": super::write::no_match(), "u": doc! {} }] }
+                doc! {
+                    "update": namespace.collection(),
+                    "updates": array![doc! { "q": super::write::no_match(), "u": doc! {} }],
+                }
             }
         };
         self.authorise(harmless, &[]).await

@@ -90,7 +90,12 @@ pub async fn distinct(call: &mut Call<'_>) -> Result<DocBuf> {
             stages.extend(
                 array![doc! { "$group": doc! { "_id": "$v" } }, doc! { "$sort": doc! { "_id": 1 } }].as_doc().values(),
             );
-            let group = doc! { "aggregate": &layout.open().name, "pipeline": stages, "cursor": doc! {}, "collation": command.get("collation") };
+            let group = doc! {
+                "aggregate": &layout.open().name,
+                "pipeline": stages,
+                "cursor": doc! {},
+                "collation": command.get("collation"),
+            };
             let rows = drain(&mut call.exchange, group).await?;
             values = rows.iter().filter_map(|row| row.as_doc().doc("_id")?.get("v")).map(ValueBuf::new).collect();
         }

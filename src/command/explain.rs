@@ -108,5 +108,8 @@ fn verdicts(view: &View, selector: &Selector, plans: &[(&String, DocBuf)]) -> Do
         let plan = plans.iter().find(|(name, _)| **name == period.name).map_or(Doc::EMPTY, |(_, plan)| plan.as_doc());
         doc! { "name": &period.name, "kept": kept, "reason": reason }.and(plan)
     };
-    doc! { "namespace": view.layout.namespace.as_str(), "periods": view.layout.periods.iter().map(verdict).collect::<ArrayBuf>() }
+    doc! {
+        "namespace": view.layout.namespace.as_str(),
+        "periods": view.layout.periods.iter().map(verdict).collect::<ArrayBuf>(),
+    }
 }

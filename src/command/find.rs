@@ -8,7 +8,7 @@ use crate::{
     cursor::{FIRST_BATCH, Merge, Order, Scan, Selection},
     doc,
     route::{Period, Selector, View, pipeline::Window},
-    value::{Doc, DocBuf, Tag, Value},
+    value::{Doc, DocBuf, Tag},
 };
 
 /// A `find`, or the search for the document that a write is to change.
@@ -139,10 +139,9 @@ enum IdProjection {
 
 impl IdProjection {
     fn of(projection: Doc) -> Self {
-        let is_switch = |value: Value| value.tag == Tag::Boolean || value.as_f64().is_some();
         match projection.iter().find(|(path, _)| *path == b"_id" || path.starts_with(b"_id.")) {
             None => IdProjection::Kept,
-            Some((b"_id", value)) if is_switch(value) => {
+            Some((b"_id", value)) if value.is_switch() => {
                 if value.is_truthy() {
                     IdProjection::Kept
                 } else {

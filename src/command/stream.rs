@@ -134,7 +134,8 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
         ["resumeAfter", "startAfter"].into_iter().find_map(|key| Some((key, Mark::take_off(options.doc(key)?)?)));
     if let Some((key, (mark, token))) = &marked {
         if *mark == Mark::Invalidate && *key == "resumeAfter" {
-            let cause = "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate notification";
+            let cause = "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate \
+                         notification";
             return Err(Code::InvalidResumeToken.refuse(cause).into());
         }
         start = start.as_doc().set(key, token);
@@ -182,11 +183,12 @@ pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, batch_size: usize
     let patience =
         Duration::from_millis(call.request().max_time.and_then(Value::as_int).unwrap_or(1000).unsigned_abs());
     while stream.ready.is_empty() && stream.id != 0 {
+        let left = patience.saturating_sub(started.elapsed());
         let command = doc! {
             "getMore": stream.id,
             "collection": Stream::BACKEND,
             "batchSize": (batch_size != usize::MAX).then_some(batch_size),
-            "maxTimeMS": call.request().max_time.map(|_| patience.saturating_sub(started.elapsed()).as_millis() as i64 + 1),
+            "maxTimeMS": call.request().max_time.map(|_| left.as_millis() as i64 + 1),
         };
         let reply = call.exchange.run(Role::Cursor, command).await?;
         // Events that were all left out are no reason to answer early.

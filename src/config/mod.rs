@@ -120,7 +120,13 @@ mod tests {
     use super::*;
     use crate::route::Namespace;
 
-    const FILE: &str = "upstream = \"mongodb://127.0.0.1\"\n\n[[collection]]\nnamespace = \"app.e*\"\ntime_field = \"ts\"\nretention = \"30d\"\n";
+    const FILE: &str = r#"upstream = "mongodb://127.0.0.1"
+
+[[collection]]
+namespace = "app.e*"
+time_field = "ts"
+retention = "30d"
+"#;
 
     fn error(text: &str) -> String {
         format!("{:#}", Config::parse(text, |_| None).err().expect("an error"))

@@ -109,7 +109,8 @@ impl TryFrom<Table> for Entry {
         };
         if needed as usize > max_periods {
             return refuse(format!(
-                "a retention of {} needs {needed} periods of {period}, and `max_periods` is {max_periods}; lengthen `period` or raise `max_periods`",
+                "a retention of {} needs {needed} periods of {period}, and `max_periods` is {max_periods}; lengthen \
+                 `period` or raise `max_periods`",
                 table.retention
             ));
         }

@@ -13,7 +13,8 @@ use super::{
     source::{Row, Source},
 };
 use crate::{
-    route::{Bound, Layout, Period, View, pipeline::Window},
+    doc,
+    route::{Bound, Layout, Period, View, pipeline, pipeline::Window},
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf, Value, compare},
 };
@@ -24,6 +25,11 @@ const BUFFER: usize = 4 << 20;
 const FIRST_GUESS: usize = 1000;
 /// The most `_id`s remembered to tell a moved document from a new one: more than one batch has.
 const REMEMBERED: usize = 1_000_000;
+
+/// A period with fewer rows than this costs more in its round trip than in its rows.
+const FEW_ROWS: usize = 100;
+/// The most periods in one union.
+const UNION: usize = 32;
 
 pub struct Merge {
     view: View,
@@ -46,6 +52,10 @@ pub struct Merge {
     /// No more than one row can match.
     is_single: bool,
     has_begun: bool,
+    /// How many periods in a row have had few rows, or none.
+    sparse: usize,
+    /// Periods that were opened as part of a union, which the server reads when it comes to them.
+    united: Vec<usize>,
     row_size: Option<usize>,
 }
 
@@ -66,10 +76,18 @@ impl Merge {
             second_looks: 0,
             is_single: false,
             has_begun: false,
+            sparse: 0,
+            united: Vec::new(),
             row_size: None,
         };
-        if let Some((_, descending)) = merge.order.as_ref().and_then(Order::leading) {
-            let mut bounded: Vec<_> = merge.waiting.iter().map(|period| (*period, merge.bound(*period))).collect();
+        merge.sort_waiting();
+        merge
+    }
+
+    /// Puts the periods in the order in which their rows can first come, those with no bound first.
+    fn sort_waiting(&mut self) {
+        if let Some((_, descending)) = self.order.as_ref().and_then(Order::leading) {
+            let mut bounded: Vec<_> = self.waiting.iter().map(|period| (*period, self.bound(*period))).collect();
             // Periods are nearly in order already, which the sort notices.
             if descending {
                 bounded.reverse();
@@ -79,9 +97,8 @@ impl Merge {
                 (Some(a), Some(b)) => compare(a.as_value(), b.as_value()),
                 _ => a.is_some().cmp(&b.is_some()),
             });
-            merge.waiting = bounded.into_iter().map(|(period, _)| period).collect();
+            self.waiting = bounded.into_iter().map(|(period, _)| period).collect();
         }
-        merge
     }
 
     /// Ends at the first row, since no other can match.
@@ -108,9 +125,10 @@ impl Merge {
 
     /// A result that is longer than one batch need not be exact, and must not be remembered whole.
     fn stop_tracking(&mut self) {
-        if let Some(first_looks) = self.waiting.len().checked_sub(self.second_looks) {
+        if let Some(first_looks) = self.waiting.len().checked_sub(self.second_looks).filter(|_| self.seen.is_some()) {
             self.waiting.truncate(first_looks);
             (self.seen, self.second_looks) = (None, 0);
+            self.sort_waiting();
         }
     }
 
@@ -131,7 +149,7 @@ impl Merge {
         let layout = self.view.layout.clone();
         match self.scan.selection {
             Selection::Prepared(..) => (layout.clone(), (0..layout.periods.len()).collect()),
-            _ => (layout, self.waiting.iter().copied().collect()),
+            _ => (layout, self.waiting.iter().chain(&self.united).copied().collect()),
         }
     }
 
@@ -198,13 +216,44 @@ impl Merge {
         } else {
             self.window.end().map(|end| end.saturating_add(repeats))
         };
-        let command = self.scan.command(
-            &self.view,
-            &self.view.layout.periods[period],
-            Window { skip: self.delegated_skip, limit },
-            size,
-        );
-        Source::open(exchange, period, command, self.order.as_ref().is_some_and(|order| order.is_keyed)).await
+        let (first, united) = (&self.view.layout.periods[period], self.united.len());
+        let command =
+            match self.union_from(period, limit).filter(|_| self.has_begun && !exchange.request.in_transaction()) {
+                Some((stages, more)) => {
+                    let command = self.scan.union_command(first, stages, size);
+                    self.united.extend(self.waiting.drain(..more));
+                    command
+                }
+                None => self.scan.command(&self.view, first, Window { skip: self.delegated_skip, limit }, size),
+            };
+        let source =
+            Source::open(exchange, period, command, self.order.as_ref().is_some_and(|order| order.is_keyed)).await?;
+        let periods = 1 + self.united.len() - united;
+        self.sparse = if !source.is_open() && source.left() < FEW_ROWS * periods { self.sparse + periods } else { 0 };
+        Ok(source)
+    }
+
+    /// Once periods have turned out to have few rows each: the pipeline that reads `first` and some
+    /// of those that wait in one round trip, and how many of those. A limit may be met soon, so then
+    /// the unions grow by steps.
+    fn union_from(&self, first: usize, limit: Option<i64>) -> Option<(ArrayBuf, usize)> {
+        // One sparse period proves little: the open one often is, having only just begun.
+        let wanted = if limit.is_some() { self.sparse.saturating_sub(1) * 8 } else { self.sparse * UNION };
+        let branch = (wanted > 0 && !self.is_single && self.second_looks == 0).then(|| self.scan.branch(limit))??;
+        let more = wanted.min(UNION - 1).min(self.waiting.len()).min(BUFFER / branch.size());
+        let periods: Vec<_> = [&first]
+            .into_iter()
+            .chain(self.waiting.iter().take(more))
+            .map(|at| &self.view.layout.periods[*at])
+            .collect();
+        let mut stages = pipeline::union(&self.view, &periods, branch.as_doc());
+        if let Some(order) = &self.order {
+            // The server's sort of a union uses no index, so it needs a limit to stay cheap.
+            stages.push(order.stage().filter(|_| limit.is_some())?);
+        }
+        // Repeats are dropped afterwards, so they must not use the limit up.
+        let limit = limit.filter(|_| self.seen.is_none()).map(|limit| doc! { "$limit": limit.max(1) });
+        (more > 0).then(|| (stages.with(limit), more))
     }
 
     /// Puts a source where its next row belongs. Of equal rows the older comes first, or last going down.

@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{
     route::pipeline::is_plain_sort,
-    value::{Doc, Value, compare},
+    value::{Doc, DocBuf, Value, compare},
 };
 
 pub struct Order {
@@ -51,6 +51,13 @@ impl Order {
     pub fn key_projection(&self) -> Option<&'static str> {
         let is_by_distance = self.leading().is_some_and(|(path, _)| path == Self::KEY.as_bytes());
         if self.is_keyed { Some("sortKey") } else { is_by_distance.then_some("geoNearDistance") }
+    }
+
+    /// The `$sort` that gives this order, if rows carry their own keys.
+    pub(super) fn stage(&self) -> Option<DocBuf> {
+        let keys =
+            self.fields.iter().filter_map(|field| Some((field.path.as_ref()?, if field.descending { -1 } else { 1 })));
+        self.key_projection().is_none().then(|| crate::doc! { "$sort": keys.collect::<DocBuf>() })
     }
 
     /// The first field and whether it descends, if it is a field of the documents.

@@ -28,6 +28,38 @@ pub enum Selection {
 }
 
 impl Scan {
+    /// The stages that do to one period what the scan does, if it can be part of a `$unionWith`.
+    /// That takes no hint, and no operator or projection that only `find` has.
+    pub fn branch(&self, limit: Option<i64>) -> Option<ArrayBuf> {
+        let arguments = self.arguments.as_doc();
+        if !arguments.without(&["sort", "projection", "collation", "let", "allowDiskUse"]).as_doc().is_empty() {
+            return None;
+        }
+        let filter = match &self.selection {
+            Selection::Filter(filter) => filter.as_doc(),
+            Selection::Stages(stages) => return Some(stages.clone()),
+            Selection::Prepared(..) => return None,
+        };
+        let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
+        let only_picks =
+            projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
+        let has_where = pipeline::mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$where")));
+        (only_picks && !has_where && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
+            let stages = array![doc! { "$match": filter }, sort.map(|sort| doc! { "$sort": sort })];
+            stages.with(limit.map(|limit| doc! { "$limit": limit })).with(projection.map(|fields| {
+                doc! {
+                    "$project": fields,
+                }
+            }))
+        })
+    }
+
+    /// The command that runs `stages`, a union that starts on `first`.
+    pub fn union_command(&self, first: &Period, stages: ArrayBuf, batch: Option<usize>) -> DocBuf {
+        let command = doc! { "aggregate": &first.name, "pipeline": stages, "cursor": doc! { "batchSize": batch } };
+        command.with("allowDiskUse", true).and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())
+    }
+
     /// A pipeline has its window built in; a `find` is given one.
     pub fn command(&self, view: &View, period: &Period, window: Window, batch: Option<usize>) -> DocBuf {
         let mut command = DocBuf::with_capacity(512);

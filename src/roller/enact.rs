@@ -44,7 +44,12 @@ impl Roller {
         let Some(view) = layout.map(|layout| View::new(layout, self.catalog.upstream.now())) else { return Ok(None) };
         let (rule, mut newest) = (&view.layout.rule, None);
         let dated = rule.expired_at(Millis::MAX);
-        let find = doc! { "find": namespace.collection(), "filter": dated, "sort": doc! { (&rule.time_field): -1 }, "limit": 1 };
+        let find = doc! {
+            "find": namespace.collection(),
+            "filter": dated,
+            "sort": doc! { (&rule.time_field): -1 },
+            "limit": 1,
+        };
         for row in self.collections(namespace).rows(find).await? {
             rule.each_time(row.as_doc(), |time| newest = newest.max(Some(time)));
         }

@@ -76,6 +76,10 @@ struct DeskState {
     tending: bool,
     /// A roll is wanted and blocked, so writes do not wait for it.
     stalled: bool,
+    /// `max_periods` was reached when the layout was last looked at.
+    is_full: bool,
+    /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
+    owed_to_expiry: u8,
     /// Kinds of step that did not get through: until when they rest, and for how long they last did.
     resting: HashMap<Discriminant<Step>, (Instant, Duration)>,
 }
@@ -83,10 +87,20 @@ struct DeskState {
 impl DeskState {
     fn next_step(&mut self, layout: &Layout, now: i64) -> Option<Step> {
         self.wishes_for(layout).slots.retain(|slot| !plan::has_reached(layout, *slot));
+        if !std::mem::replace(&mut self.is_full, !layout.has_room()) && self.is_full {
+            tracing::warn!(
+                namespace = %layout.namespace,
+                "`max_periods` is reached, so rolling stops; raise it or lengthen `period`"
+            );
+        }
         self.stalled &= !self.wishes.slots.is_empty();
         let is_ready =
             |step: &Step| self.resting.get(&discriminant(step)).is_none_or(|(until, _)| *until <= Instant::now());
-        plan::due(layout, &self.wishes, now).into_iter().find(is_ready)
+        let mut steps = plan::due(layout, &self.wishes, now);
+        if self.owed_to_expiry > 0 {
+            steps.sort_by_key(|step| matches!(step, Step::Prepare(_) | Step::Release));
+        }
+        steps.into_iter().find(is_ready)
     }
 
     fn wishes_for(&mut self, layout: &Layout) -> &mut Wishes {
@@ -94,6 +108,20 @@ impl DeskState {
             self.wishes = Wishes { cleared: layout.cleared, ..Wishes::default() };
         }
         &mut self.wishes
+    }
+
+    fn record(&mut self, step: &Step, got_through: bool) {
+        if !got_through {
+            return self.rest(step);
+        }
+        self.resting.remove(&discriminant(step));
+        match step {
+            Step::Heal(name) => drop(self.wishes.fenced.remove(name)),
+            // Twice what one period takes, so that a backlog shrinks.
+            Step::Switch => self.owed_to_expiry = 4,
+            Step::Review(_) | Step::Drop(_) => self.owed_to_expiry = self.owed_to_expiry.saturating_sub(1),
+            _ => {}
+        }
     }
 
     fn rest(&mut self, step: &Step) {
@@ -191,14 +219,7 @@ impl Roller {
             && let Some(step) = self.next_step(desk, namespace).filter(|step| *step != Step::Release)
         {
             let done = job.perform(&step).await;
-            let mut state = desk.state.lock();
-            match &done {
-                Ok(true) => drop(state.resting.remove(&discriminant(&step))),
-                _ => state.rest(&step),
-            }
-            if let (Step::Heal(name), Ok(true)) = (&step, &done) {
-                state.wishes.fenced.remove(name);
-            }
+            desk.state.lock().record(&step, matches!(done, Ok(true)));
             outcome = done.map(drop);
         }
         outcome.and(job.release().await)

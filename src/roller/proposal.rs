@@ -138,11 +138,13 @@ impl Roller {
                     != (&rule.time_field, rule.time_format, rule.placement) =>
             {
                 Action::Refuse(
-                    "`time_field`, `time_format` and `placement` cannot change while there are data; copy them through the proxy to a collection with the new rule",
+                    "`time_field`, `time_format` and `placement` cannot change while there are data; copy them \
+                     through the proxy to a collection with the new rule",
                 )
             }
             Some(from) if rule.placement == Placement::Time && from.period != rule.period => Action::Refuse(
-                "`period` cannot change under `placement = \"time\"`; copy the data through the proxy to a collection with the new rule",
+                "`period` cannot change under `placement = \"time\"`; copy the data through the proxy to a \
+                 collection with the new rule",
             ),
             Some(from) if rule.retention.covers(from.retention) => Action::Change { from },
             Some(from) => Action::Shorten { from, expiring },

@@ -89,7 +89,11 @@ impl Job<'_> {
         let swept = self.db()?.delete_expired(&period.name, expired.as_doc(), SWEEP_RATE).await?;
         if swept > 0 && !as_planned && period.review_at.is_none() {
             let namespace = &self.namespace;
-            tracing::warn!(%namespace, period = period.name, "too many documents outlive this period, so it is swept and not dropped");
+            tracing::warn!(
+                %namespace,
+                period = period.name,
+                "too many documents outlive this period, so it is swept and not dropped"
+            );
         }
         Ok(swept == SWEEP_RATE)
     }
@@ -194,7 +198,11 @@ impl Job<'_> {
                 self.db()?.run_briefly(doc! { "drop": &left.name, "collectionUUID": uuid.filter(|_| checked) }).await?
             }
             Some(_) => {
-                tracing::warn!(namespace = %self.namespace, period = left.name, "not dropped: the collection of that name is not the one that the catalog lists");
+                tracing::warn!(
+                    namespace = %self.namespace,
+                    period = left.name,
+                    "not dropped: the collection of that name is not the one that the catalog lists"
+                );
                 true
             }
             None => true,

@@ -98,7 +98,11 @@ impl Job<'_> {
         }
         if ready {
             metrics::counter!("mongoroll_rolls_total").increment(1);
-            tracing::info!(namespace = %self.namespace, period = layout.next().map(|next| next.name.as_str()), "rolled");
+            tracing::info!(
+                namespace = %self.namespace,
+                period = layout.next().map(|next| next.name.as_str()),
+                "rolled"
+            );
         }
         Ok(ready)
     }

@@ -25,7 +25,11 @@ pub fn narrowing(collection: &str) -> DocBuf {
     let escaped: String =
         collection.chars().flat_map(|c| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c])).collect();
     let named = doc! { "ns.coll": doc! { "$regex": format!(r"^{escaped}({SUFFIX})?\z") } };
-    doc! { "$match": doc! { "$or": crate::array![named, doc! { "to.coll": collection }, doc! { "operationType": "invalidate" }] } }
+    doc! {
+        "$match": doc! {
+            "$or": crate::array![named, doc! { "to.coll": collection }, doc! { "operationType": "invalidate" }],
+        },
+    }
 }
 
 /// The event as the application sees it; none if maintenance made it. `rolls` tells whether a

@@ -15,6 +15,12 @@ use crate::{
 const MAX_NESTING: usize = 20;
 const ROWS: &str = "mongoroll_rows";
 
+#[derive(Clone, Copy)]
+struct Nesting {
+    left: usize,
+    in_facet: bool,
+}
+
 type Rewritten<T> = Result<T, &'static str>;
 
 /// The collection that a stage reads, and the pipeline that it runs there.
@@ -71,24 +77,28 @@ impl Sources {
     /// `stages`, reading the live documents of all periods wherever they name a rolling collection.
     /// The error names what cannot be rewritten.
     pub fn rewrite(&self, stages: &[Doc]) -> Rewritten<ArrayBuf> {
-        self.rewrite_within(stages, 2 * MAX_NESTING)
+        self.rewrite_within(stages, Nesting { left: 2 * MAX_NESTING, in_facet: false })
     }
 
-    fn rewrite_within(&self, stages: &[Doc], depth: usize) -> Rewritten<ArrayBuf> {
-        let depth = depth.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
+    fn rewrite_within(&self, stages: &[Doc], nesting: Nesting) -> Rewritten<ArrayBuf> {
+        let left = nesting.left.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
+        let nesting = Nesting { left, ..nesting };
         let mut rewritten = ArrayBuf::default();
         for &stage in stages {
             if let Some(facets) = argument(Some(&stage), "$facet")
                 .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
             {
                 let rewrite = |facet: Value| {
-                    self.rewrite_within(&facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(), depth)
+                    self.rewrite_within(
+                        &facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(),
+                        Nesting { left, in_facet: true },
+                    )
                 };
                 let facets: Rewritten<DocBuf> =
                     facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
                 rewritten.push(doc! { "$facet": facets? });
             } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
-                rewritten.extend(self.rewrite_reader(stage, name, inner, depth)?);
+                rewritten.extend(self.rewrite_reader(stage, name, inner, nesting)?);
             } else {
                 rewritten.push(stage);
             }
@@ -103,7 +113,7 @@ impl Sources {
             .any(|name| self.rolling.contains_key(name) || self.views.contains_key(name))
     }
 
-    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, depth: usize) -> Rewritten<Vec<DocBuf>> {
+    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Rewritten<Vec<DocBuf>> {
         let (kind, spec) = parts(stage);
         let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
         let (root, mut stages) = self.expand(name);
@@ -113,9 +123,11 @@ impl Sources {
             .flatten();
         stages.extend(join.as_ref().map(DocBuf::as_doc));
         stages.extend(inner.docs());
-        let stages = self.rewrite_within(&stages, depth)?;
+        let stages = self.rewrite_within(&stages, nesting)?;
         let reading = |collection: &str, stages: ArrayBuf| {
-            let from = doc! { (if kind == b"$unionWith" { "coll" } else { "from" }): (!collection.is_empty()).then_some(collection) };
+            let from = doc! {
+                (if kind == b"$unionWith" { "coll" } else { "from" }): (!collection.is_empty()).then_some(collection),
+            };
             doc! { kind: from.and(spec.as_doc()).with("pipeline", stages) }
         };
         let view = self.rolling.get(root);
@@ -125,9 +137,8 @@ impl Sources {
                 only.ok_or("$graphLookup from it; copy what the search needs to a plain collection with $out")?;
             let (period, restriction) =
                 (view.layout.open(), spec.as_doc().doc("restrictSearchWithMatch").unwrap_or(Doc::EMPTY));
-            return Ok(vec![
-                doc! { kind: spec.as_doc().set("restrictSearchWithMatch", view.live(period, restriction)).with("from", &period.name) },
-            ]);
+            let spec = spec.as_doc().set("restrictSearchWithMatch", view.live(period, restriction));
+            return Ok(vec![doc! { kind: spec.with("from", &period.name) }]);
         }
         let Some(view) = view else { return Ok(vec![reading(root, stages)]) };
 
@@ -152,17 +163,37 @@ impl Sources {
         }
         let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
         let one = |(period, field): (&&super::Period, &String)| {
-            doc! { kind: spec.set("as", field).with("from", &period.name).with("pipeline", pipeline::on_live(view, period, branch.as_doc())) }
+            let stages = pipeline::on_live(view, period, branch.as_doc());
+            doc! { kind: spec.set("as", field).with("from", &period.name).with("pipeline", stages) }
         };
         let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
         let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
         lookups.push(match spec.str("as") {
             Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
             _ => {
-                let mut stages = from_rows(format!("$${ROWS}"));
+                let (rows_variable, any) = (format!("$${ROWS}"), array![doc! { "$limit": 1 }]);
+                let mut stages = match nesting.in_facet {
+                    false => from_rows(rows_variable),
+                    true if self.in_transaction => {
+                        return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
+    move it out of the $facet");
+                    }
+                    // No $facet may stand in another. If there are rows, some period has a document to put them on.
+                    true => pipeline::with_rows(
+                        pipeline::union(view, &periods, any.as_doc()).with(doc! { "$limit": 1 }),
+                        rows_variable,
+                    ),
+                };
                 stages.extend(tail.as_doc().values());
-                let from = &view.layout.open().name;
-                doc! { kind: doc! { "from": from, "as": spec.get("as"), "let": variables.set(ROWS, rows), "pipeline": stages } }
+                let from = &periods[0].name;
+                doc! {
+                    kind: doc! {
+                        "from": from,
+                        "as": spec.get("as"),
+                        "let": variables.set(ROWS, rows),
+                        "pipeline": stages,
+                    },
+                }
             }
         });
         lookups.push(doc! { "$unset": fields.iter().collect::<ArrayBuf>() });
@@ -173,7 +204,15 @@ impl Sources {
 /// Takes `localField` and `foreignField` out of a `$lookup`, and gives the stage that does their work.
 fn explicit_join(spec: &mut DocBuf) -> Option<DocBuf> {
     let (local, foreign) = (spec.as_doc().str("localField")?, spec.as_doc().str("foreignField")?);
-    let values = |path: String| doc! { "$cond": array![doc! { "$isArray": array![&path] }, &path, array![doc! { "$ifNull": array![&path, Value::NULL] }]] };
+    let values = |path: String| {
+        doc! {
+            "$cond": array![
+                doc! { "$isArray": array![&path] },
+                &path,
+                array![doc! { "$ifNull": array![&path, Value::NULL] }],
+            ],
+        }
+    };
     let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(format!("${foreign}"))] };
     let variables =
         spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(format!("${local}")));

@@ -103,7 +103,8 @@ impl FromStr for Span {
         let known = UNITS.iter().find(|(names, _)| names.contains(&unit));
         let (Some((_, unit)), false) = (known, number.is_empty()) else {
             return Err(format!(
-                "\"{text}\" is not a length of time: write a whole number and a unit, as in 90s, 15min, 6h, 30d, 2w, 6mo or 1y"
+                "\"{text}\" is not a length of time: write a whole number and a unit, as in 90s, 15min, 6h, 30d, \
+                 2w, 6mo or 1y"
             ));
         };
         let times = |size: &i64, most| number.parse::<i64>().ok()?.checked_mul(*size).filter(|total| *total <= most);

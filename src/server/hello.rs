@@ -34,7 +34,8 @@ impl Presentation {
             (Kind::Standalone, wish) => {
                 ensure!(
                     wish.is_none(),
-                    "the upstream is a standalone server, which has no transactions or retryable writes to offer; remove `present_as`"
+                    "the upstream is a standalone server, which has no transactions or retryable writes to offer; \
+                     remove `present_as`"
                 );
                 Role::Standalone
             }

@@ -216,6 +216,11 @@ impl<'a> Value<'a> {
         }
     }
 
+    /// Whether, in a projection, this just includes or excludes a field.
+    pub fn is_switch(self) -> bool {
+        self.tag == Tag::Boolean || self.as_f64().is_some()
+    }
+
     /// Whether a collation can change how this value compares.
     pub fn is_collatable(self) -> bool {
         matches!(self.tag, Tag::String | Tag::Symbol | Tag::EmbeddedDocument | Tag::Array)

@@ -21,11 +21,7 @@ async fn password_is_never_printed() {
     scene.fill(1).await;
 
     let process = scene.proxy.process();
-    for output in [
-        process.stdout(),
-        process.stderr(),
-        scene.config.run_ok(&["status"]).await,
-    ] {
+    for output in [process.stdout(), process.stderr(), scene.config.run_ok(&["status"]).await] {
         assert!(!output.contains(crate::support::PASSWORD), "{output}");
     }
 }
@@ -39,17 +35,11 @@ async fn faulty_rule_is_refused_with_its_cause() {
         ("period", "1s", &["max_periods"]),
         ("placement", "anywhere", &["current", "time"]),
     ] {
-        let output = scene
-            .config_with(&[HOURLY, &[(key, value)]].concat())
-            .run(&["check"])
-            .await;
+        let output = scene.config_with(&[HOURLY, &[(key, value)]].concat()).run(&["check"]).await;
 
         let message = String::from_utf8_lossy(&output.stderr);
         assert!(!output.status.success(), "{key} = {value:?} was accepted");
-        assert!(
-            expected.iter().all(|word| message.contains(word)),
-            "{key} = {value:?}: {message}"
-        );
+        assert!(expected.iter().all(|word| message.contains(word)), "{key} = {value:?}: {message}");
     }
 }
 
@@ -58,16 +48,8 @@ async fn environment_overrides_the_file() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(1).await;
 
-    let config = scene
-        .config
-        .clone()
-        .set("catalog", "unused")
-        .env("MONGOROLL_CATALOG", &format!("catalog_of_{}", scene.name()));
+    let config =
+        scene.config.clone().set("catalog", "unused").env("MONGOROLL_CATALOG", &format!("catalog_of_{}", scene.name()));
 
-    assert!(
-        config
-            .run_ok(&["status", "--json"])
-            .await
-            .contains(&scene.home(0).await)
-    );
+    assert!(config.run_ok(&["status", "--json"]).await.contains(&scene.home(0).await));
 }

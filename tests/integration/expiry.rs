@@ -3,8 +3,8 @@
 use bson::{Bson, DateTime, bson, doc};
 
 use crate::fixture::{
-    Commands, DAY, EVENTS, Reply, SECOND, Scene, Server, code, expired, expiring_after, from_now,
-    hours_ago, now_millis, until,
+    Commands, DAY, EVENTS, Reply, SECOND, Scene, Server, code, expired, expiring_after, from_now, hours_ago,
+    now_millis, until,
 };
 use crate::support::eventually;
 
@@ -14,15 +14,8 @@ const CLOCK_ERROR: i64 = 100;
 /// Closes the open period by writing the present time in a later second, and waits for the drop.
 async fn outlive(scene: &Scene, period: &str) {
     until(from_now(SECOND)).await;
-    scene
-        .app
-        .insert(doc! { "ts": DateTime::now() })
-        .await
-        .succeeded();
-    eventually("the period is dropped", async || {
-        !scene.periods().await.iter().any(|name| name == period)
-    })
-    .await;
+    scene.app.insert(doc! { "ts": DateTime::now() }).await.succeeded();
+    eventually("the period is dropped", async || !scene.periods().await.iter().any(|name| name == period)).await;
 }
 
 #[tokio::test]
@@ -30,20 +23,13 @@ async fn document_is_visible_exactly_until_its_retention_ends() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(1).await;
     let expiry = now_millis() + 1_500;
-    scene
-        .app
-        .insert(doc! { "_id": 9, "ts": DateTime::from_millis(expiry - 30 * DAY) })
-        .await
-        .succeeded();
+    scene.app.insert(doc! { "_id": 9, "ts": DateTime::from_millis(expiry - 30 * DAY) }).await.succeeded();
     scene.roll().await;
 
     eventually("the document expires", async || {
         let began = now_millis();
         let visible = scene.app.ids(doc! { "_id": 9 }).await == [9];
-        assert!(
-            visible || now_millis() >= expiry - CLOCK_ERROR,
-            "it expired early"
-        );
+        assert!(visible || now_millis() >= expiry - CLOCK_ERROR, "it expired early");
         assert!(!visible || began <= expiry + CLOCK_ERROR, "it expired late");
         !visible
     })
@@ -54,17 +40,9 @@ async fn document_is_visible_exactly_until_its_retention_ends() {
 async fn expired_document_on_disk_is_seen_by_no_command() {
     let scene = Scene::hourly(Server::ReplicaSet).await;
     scene.fill(1).await;
-    scene
-        .app
-        .insert(doc! { "_id": 8, "ts": expired(), "gone": true })
-        .await
-        .succeeded();
+    scene.app.insert(doc! { "_id": 8, "ts": expired(), "gone": true }).await.succeeded();
     scene.roll().await;
-    scene
-        .app
-        .insert(doc! { "_id": 9, "ts": [from_now(DAY), expired()], "gone": true })
-        .await
-        .succeeded();
+    scene.app.insert(doc! { "_id": 9, "ts": [from_now(DAY), expired()], "gone": true }).await.succeeded();
     let gone = doc! { "gone": true };
     let revive = doc! { "$set": { "ts": hours_ago(1) } };
 
@@ -72,32 +50,9 @@ async fn expired_document_on_disk_is_seen_by_no_command() {
     assert_eq!(scene.events().estimated_document_count().await.unwrap(), 1);
     assert_eq!(scene.events().count_documents(doc! {}).await.unwrap(), 1);
     assert_eq!(scene.events().distinct("gone", doc! {}).await.unwrap(), []);
-    assert_eq!(
-        scene
-            .events()
-            .find_one_and_update(gone.clone(), revive.clone())
-            .await
-            .unwrap(),
-        None
-    );
-    assert_eq!(
-        scene
-            .events()
-            .update_many(gone.clone(), revive)
-            .await
-            .unwrap()
-            .matched_count,
-        0
-    );
-    assert_eq!(
-        scene
-            .events()
-            .delete_many(gone)
-            .await
-            .unwrap()
-            .deleted_count,
-        0
-    );
+    assert_eq!(scene.events().find_one_and_update(gone.clone(), revive.clone()).await.unwrap(), None);
+    assert_eq!(scene.events().update_many(gone.clone(), revive).await.unwrap().matched_count, 0);
+    assert_eq!(scene.events().delete_many(gone).await.unwrap().deleted_count, 0);
 }
 
 #[tokio::test]
@@ -107,11 +62,7 @@ async fn positional_update_hits_the_matched_element_of_an_array_of_times() {
     let document = doc! { "_id": 9, "ts": [hours_ago(300), hours_ago(301)], "tags": ["a", "b"] };
     scene.app.insert(document).await.succeeded();
 
-    scene
-        .app
-        .update_one(doc! { "tags": "b" }, doc! { "$set": { "tags.$": "c" } })
-        .await
-        .succeeded();
+    scene.app.update_one(doc! { "tags": "b" }, doc! { "$set": { "tags.$": "c" } }).await.succeeded();
 
     assert_eq!(scene.app.ids(doc! { "tags": ["a", "c"] }).await, [9]);
 }
@@ -123,91 +74,39 @@ async fn expired_periods_are_dropped_whole_and_no_request_fails() {
 
     eventually("three periods are dropped", async || {
         let time = DateTime::now();
-        scene
-            .app
-            .insert(doc! { "_id": written.len() as i64, "ts": time })
-            .await
-            .succeeded();
+        scene.app.insert(doc! { "_id": written.len() as i64, "ts": time }).await.succeeded();
         written.push(time);
         let found = scene.app.ids(doc! {}).await;
         let edge = from_now(CLOCK_ERROR - 2 * SECOND);
-        let alive: Vec<_> =
-            (written.partition_point(|&time| time <= edge) as i64..written.len() as i64).collect();
-        assert!(
-            found.ends_with(&alive),
-            "found {found:?} while {alive:?} live"
-        );
-        scene
-            .proxy
-            .metrics()
-            .await
-            .total("mongoroll_periods_dropped_total")
-            >= 3.0
+        let alive: Vec<_> = (written.partition_point(|&time| time <= edge) as i64..written.len() as i64).collect();
+        assert!(found.ends_with(&alive), "found {found:?} while {alive:?} live");
+        scene.proxy.metrics().await.total("mongoroll_periods_dropped_total") >= 3.0
     })
     .await;
 
     assert_eq!(scene.holders(doc! { "_id": 0 }).await, [""; 0]);
     let deletes = doc! { "op": "d", "ns": { "$regex": format!("^{}\\.", scene.name()) } };
     let oplog = scene.direct.client().database("local");
-    assert_eq!(
-        oplog
-            .ok(doc! { "count": "oplog.rs", "query": deletes })
-            .await
-            .number("n"),
-        Some(0)
-    );
+    assert_eq!(oplog.ok(doc! { "count": "oplog.rs", "query": deletes }).await.number("n"), Some(0));
 }
 
 async fn survivors_outlive_their_period(server: Server) {
     let scene = Scene::with_rule(server, &expiring_after("1s")).await;
-    scene
-        .app
-        .create_index(
-            "key",
-            doc! { "key": { "key": 1 }, "unique": true, "sparse": true },
-        )
-        .await
-        .succeeded();
-    let times = [
-        bson!(DateTime::now()),
-        Bson::Null,
-        bson!("soon"),
-        bson!(from_now(DAY)),
-        bson!([]),
-    ];
-    let documents = (0..)
-        .zip(times)
-        .map(|(id, time)| doc! { "_id": id, "key": id, "ts": time });
+    scene.app.create_index("key", doc! { "key": { "key": 1 }, "unique": true, "sparse": true }).await.succeeded();
+    let times = [bson!(DateTime::now()), Bson::Null, bson!("soon"), bson!(from_now(DAY)), bson!([])];
+    let documents = (0..).zip(times).map(|(id, time)| doc! { "_id": id, "key": id, "ts": time });
     let documents: Vec<_> = documents.chain([doc! { "_id": 5, "key": 5 }]).collect();
     scene.events().insert_many(&documents).await.unwrap();
 
     outlive(&scene, &scene.home(1).await).await;
 
-    assert_eq!(
-        scene.app.find(doc! { "key": { "$exists": true } }).await,
-        documents[1..]
-    );
-    assert_eq!(
-        scene.app.insert(doc! { "_id": 1 }).await.code(),
-        Some(code::DUPLICATE_KEY)
-    );
-    assert_eq!(
-        scene.app.insert(doc! { "key": 2 }).await.code(),
-        Some(code::DUPLICATE_KEY)
-    );
+    assert_eq!(scene.app.find(doc! { "key": { "$exists": true } }).await, documents[1..]);
+    assert_eq!(scene.app.insert(doc! { "_id": 1 }).await.code(), Some(code::DUPLICATE_KEY));
+    assert_eq!(scene.app.insert(doc! { "key": 2 }).await.code(), Some(code::DUPLICATE_KEY));
     // As a task queue does when the task ends.
-    let dated = scene
-        .app
-        .update_one(
-            doc! { "_id": 1 },
-            doc! { "$set": { "ts": DateTime::now() } },
-        )
-        .await;
+    let dated = scene.app.update_one(doc! { "_id": 1 }, doc! { "$set": { "ts": DateTime::now() } }).await;
     assert_eq!(dated.number("nModified"), Some(1), "{dated}");
-    eventually("the survivor expires", async || {
-        scene.app.ids(doc! { "_id": 1 }).await.is_empty()
-    })
-    .await;
+    eventually("the survivor expires", async || scene.app.ids(doc! { "_id": 1 }).await.is_empty()).await;
 }
 
 #[tokio::test]
@@ -223,22 +122,11 @@ async fn survivors_outlive_their_period_on_a_replica_set() {
 #[tokio::test]
 async fn time_extended_in_place_saves_the_document_from_the_drop() {
     let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("4s")).await;
-    scene
-        .events()
-        .insert_many([0, 1].map(|id| doc! { "_id": id, "ts": from_now(-2 * SECOND) }))
-        .await
-        .unwrap();
+    scene.events().insert_many([0, 1].map(|id| doc! { "_id": id, "ts": from_now(-2 * SECOND) })).await.unwrap();
     let period = scene.home(0).await;
-    scene
-        .app
-        .insert(doc! { "ts": DateTime::now() })
-        .await
-        .succeeded();
+    scene.app.insert(doc! { "ts": DateTime::now() }).await.succeeded();
 
-    let extended = scene
-        .events()
-        .update_many(doc! { "_id": 0 }, doc! { "$set": { "ts": from_now(DAY) } })
-        .await;
+    let extended = scene.events().update_many(doc! { "_id": 0 }, doc! { "$set": { "ts": from_now(DAY) } }).await;
     assert_eq!(extended.unwrap().modified_count, 1);
     outlive(&scene, &period).await;
 
@@ -256,16 +144,9 @@ async fn open_cursor_outlives_the_expiry_of_a_period_it_has_yet_to_read() {
         Bson::Null,
         DateTime::now().into(),
     ];
-    let documents = (0..)
-        .zip(times)
-        .map(|(id, time)| doc! { "_id": id, "undated": time == Bson::Null, "ts": time });
+    let documents = (0..).zip(times).map(|(id, time)| doc! { "_id": id, "undated": time == Bson::Null, "ts": time });
     scene.events().insert_many(documents).await.unwrap();
-    let mut cursor = scene
-        .events()
-        .find(doc! { "undated": true })
-        .batch_size(1)
-        .await
-        .unwrap();
+    let mut cursor = scene.events().find(doc! { "undated": true }).batch_size(1).await.unwrap();
 
     // Nothing should happen, so there is no condition to wait on: the drop is due a second before.
     until(from_now(4 * SECOND)).await;
@@ -279,19 +160,11 @@ async fn open_cursor_outlives_the_expiry_of_a_period_it_has_yet_to_read() {
 
 #[tokio::test]
 async fn with_no_retention_the_field_is_the_time_of_expiry() {
-    let scene = Scene::with_rule(
-        Server::ReplicaSet,
-        &[("time_field", "session.expires"), ("retention", "0s")],
-    )
-    .await;
-    let documents = (0..)
-        .zip([-SECOND, DAY])
-        .map(|(id, left)| doc! { "_id": id, "session": { "expires": from_now(left) } });
+    let scene = Scene::with_rule(Server::ReplicaSet, &[("time_field", "session.expires"), ("retention", "0s")]).await;
+    let documents =
+        (0..).zip([-SECOND, DAY]).map(|(id, left)| doc! { "_id": id, "session": { "expires": from_now(left) } });
 
-    scene
-        .app
-        .ok(doc! { "insert": EVENTS, "documents": documents.collect::<Vec<_>>() })
-        .await;
+    scene.app.ok(doc! { "insert": EVENTS, "documents": documents.collect::<Vec<_>>() }).await;
 
     assert_eq!(scene.app.ids(doc! {}).await, [1]);
 }

@@ -11,11 +11,9 @@ async fn listing_shows_the_logical_name_alone() {
     // A name like a period's that the catalog does not list is the application's own.
     scene.app.ok(doc! { "create": "events_p19990101" }).await;
 
-    for options in [
-        doc! {},
-        doc! { "nameOnly": true, "authorizedCollections": true },
-        doc! { "cursor": { "batchSize": 1 } },
-    ] {
+    for options in
+        [doc! {}, doc! { "nameOnly": true, "authorizedCollections": true }, doc! { "cursor": { "batchSize": 1 } }]
+    {
         let mut command = doc! { "listCollections": 1 };
         command.extend(options);
         let rows = scene.app.rows(command).await;
@@ -34,26 +32,11 @@ async fn no_reply_names_a_period() {
     let failing = doc! { "$expr": { "$divide": [1, "$n"] } };
     let commands = [
         (doc! { "find": EVENTS, "batchSize": 1 }, None),
-        (
-            doc! { "find": EVENTS, "filter": { "_id": 2 }, "batchSize": 0 },
-            None,
-        ),
-        (
-            doc! { "aggregate": EVENTS, "pipeline": [{ "$sortByCount": "$_id" }], "cursor": { "batchSize": 1 } },
-            None,
-        ),
-        (
-            doc! { "listIndexes": EVENTS, "cursor": { "batchSize": 0 } },
-            None,
-        ),
-        (
-            doc! { "find": EVENTS, "hint": "absent" },
-            Some(code::BAD_VALUE),
-        ),
-        (
-            doc! { "find": EVENTS, "filter": &failing },
-            Some(code::BAD_VALUE),
-        ),
+        (doc! { "find": EVENTS, "filter": { "_id": 2 }, "batchSize": 0 }, None),
+        (doc! { "aggregate": EVENTS, "pipeline": [{ "$sortByCount": "$_id" }], "cursor": { "batchSize": 1 } }, None),
+        (doc! { "listIndexes": EVENTS, "cursor": { "batchSize": 0 } }, None),
+        (doc! { "find": EVENTS, "hint": "absent" }, Some(code::BAD_VALUE)),
+        (doc! { "find": EVENTS, "filter": &failing }, Some(code::BAD_VALUE)),
         (
             doc! { "update": EVENTS, "updates": [{ "q": {}, "u": { "$inc": { "n": 1 } }, "hint": "absent" }] },
             Some(code::BAD_VALUE),
@@ -76,10 +59,7 @@ async fn no_reply_names_a_period() {
         let replies = scene.app.session().await.drain(command.clone()).await;
         assert_eq!(replies[0].code(), expected, "{command} gave {}", replies[0]);
         for reply in replies {
-            assert!(
-                !reply.to_string().contains("events_p"),
-                "{command} gave {reply}"
-            );
+            assert!(!reply.to_string().contains("events_p"), "{command} gave {reply}");
         }
     }
 }
@@ -92,14 +72,7 @@ async fn data_that_spells_a_period_name_is_not_rewritten() {
     let document = doc! { "_id": &name, "ns": &name, "errmsg": &name };
     scene.app.insert(document.clone()).await.succeeded();
 
-    assert_eq!(
-        scene
-            .app
-            .insert(document.clone())
-            .await
-            .text("writeErrors.0.keyValue._id"),
-        Some(&*name)
-    );
+    assert_eq!(scene.app.insert(document.clone()).await.text("writeErrors.0.keyValue._id"), Some(&*name));
     assert_eq!(scene.app.find(doc! { "_id": name }).await, [document]);
 }
 
@@ -107,10 +80,7 @@ async fn data_that_spells_a_period_name_is_not_rewritten() {
 async fn collection_without_a_rule_passes_through() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(2).await;
-    scene
-        .app
-        .ok(doc! { "insert": "plain", "documents": [{ "_id": 1, "ts": expired() }] })
-        .await;
+    scene.app.ok(doc! { "insert": "plain", "documents": [{ "_id": 1, "ts": expired() }] }).await;
 
     for command in [
         doc! { "find": "plain" },
@@ -118,47 +88,29 @@ async fn collection_without_a_rule_passes_through() {
         doc! { "count": "plain" },
         doc! { "noSuchCommand": "plain" },
     ] {
-        assert_eq!(
-            scene.app.reply(command.clone()).await,
-            scene.direct.reply(command).await
-        );
+        assert_eq!(scene.app.reply(command.clone()).await, scene.direct.reply(command).await);
     }
     assert_eq!(scene.holders(doc! { "ts": expired() }).await, ["plain"]);
 }
 
 #[tokio::test]
 async fn pattern_covers_later_collections_but_no_period() {
-    let scene = Scene::configured(Server::Standalone, |config, database| {
-        config.rule(&format!("{database}.*"), HOURLY)
-    })
-    .await;
+    let scene =
+        Scene::configured(Server::Standalone, |config, database| config.rule(&format!("{database}.*"), HOURLY)).await;
 
     scene.fill(3).await;
 
-    assert!(
-        scene
-            .periods()
-            .await
-            .iter()
-            .all(|name| name.matches("_p").count() == 1)
-    );
+    assert!(scene.periods().await.iter().all(|name| name.matches("_p").count() == 1));
     assert_eq!(scene.app.collections().await, [EVENTS]);
 }
 
 #[tokio::test]
 async fn capped_collection_is_never_rolled() {
     let scene = Scene::hourly(Server::Standalone).await;
-    scene
-        .app
-        .ok(doc! { "create": EVENTS, "capped": true, "size": 65_536 })
-        .await;
+    scene.app.ok(doc! { "create": EVENTS, "capped": true, "size": 65_536 }).await;
 
     for id in 0..2 {
-        scene
-            .app
-            .insert(doc! { "_id": id, "ts": scene.next_hour() })
-            .await
-            .succeeded();
+        scene.app.insert(doc! { "_id": id, "ts": scene.next_hour() }).await.succeeded();
     }
 
     assert_eq!(scene.holders(doc! {}).await, [EVENTS]);
@@ -169,14 +121,8 @@ async fn command_that_would_see_only_the_base_is_refused() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(2).await;
 
-    let reply = scene
-        .app
-        .reply(doc! { "convertToCapped": EVENTS, "size": 65_536 })
-        .await;
+    let reply = scene.app.reply(doc! { "convertToCapped": EVENTS, "size": 65_536 }).await;
 
-    assert!(
-        reply.code().is_some() && reply.text("errmsg").unwrap().contains("convertToCapped"),
-        "{reply}"
-    );
+    assert!(reply.code().is_some() && reply.text("errmsg").unwrap().contains("convertToCapped"), "{reply}");
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1]);
 }

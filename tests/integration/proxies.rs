@@ -2,9 +2,7 @@
 
 use bson::{DateTime, doc};
 
-use crate::fixture::{
-    Commands, HOURLY, Reply, SECOND, Scene, Server, code, expiring_after, from_now,
-};
+use crate::fixture::{Commands, HOURLY, Reply, SECOND, Scene, Server, code, expiring_after, from_now};
 use crate::support::{Signal, Spec, eventually};
 
 #[tokio::test]
@@ -16,13 +14,8 @@ async fn proxy_without_the_rule_routes_by_the_catalog() {
     scene.fill(3).await;
 
     assert_eq!(old.ids(doc! {}).await, [0, 1, 2]);
-    assert_eq!(
-        old.insert(doc! { "_id": 0 }).await.code(),
-        Some(code::DUPLICATE_KEY)
-    );
-    old.insert(doc! { "_id": 3, "ts": scene.next_hour() })
-        .await
-        .succeeded();
+    assert_eq!(old.insert(doc! { "_id": 0 }).await.code(), Some(code::DUPLICATE_KEY));
+    old.insert(doc! { "_id": 3, "ts": scene.next_hour() }).await.succeeded();
     assert!(scene.home(3).await > scene.home(2).await);
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1, 2, 3]);
 }
@@ -35,13 +28,8 @@ async fn proxies_with_different_rules_give_the_same_answers() {
     let (_proxy, new) = scene.another_proxy(&config).await;
 
     for (id, app) in (2..6).zip([&new, &scene.app].repeat(2)) {
-        app.insert(doc! { "_id": id, "ts": scene.next_hour() })
-            .await
-            .succeeded();
-        assert_eq!(
-            app.insert(doc! { "_id": id - 1 }).await.code(),
-            Some(code::DUPLICATE_KEY)
-        );
+        app.insert(doc! { "_id": id, "ts": scene.next_hour() }).await.succeeded();
+        assert_eq!(app.insert(doc! { "_id": id - 1 }).await.code(), Some(code::DUPLICATE_KEY));
     }
 
     for app in [&new, &scene.app] {
@@ -52,20 +40,14 @@ async fn proxies_with_different_rules_give_the_same_answers() {
 #[tokio::test]
 async fn successor_of_a_killed_proxy_serves_its_data_and_drops_its_periods() {
     let mut scene = Scene::with_rule(Server::Standalone, &expiring_after("4s")).await;
-    let documents = [
-        doc! { "_id": 0, "ts": from_now(-2 * SECOND) },
-        doc! { "_id": 1 },
-        doc! { "_id": 2, "ts": DateTime::now() },
-    ];
+    let documents =
+        [doc! { "_id": 0, "ts": from_now(-2 * SECOND) }, doc! { "_id": 1 }, doc! { "_id": 2, "ts": DateTime::now() }];
     scene.events().insert_many(documents).await.unwrap();
     let period = scene.home(0).await;
 
     scene.replace_proxy(scene.config.clone()).await;
 
-    eventually("the period is dropped", async || {
-        !scene.periods().await.contains(&period)
-    })
-    .await;
+    eventually("the period is dropped", async || !scene.periods().await.contains(&period)).await;
     assert_eq!(scene.app.ids(doc! { "_id": { "$lt": 2 } }).await, [1]);
 }
 
@@ -75,33 +57,18 @@ async fn proxy_paused_beyond_its_lease_answers_waiting_requests_by_the_new_layou
     scene.fill(2).await;
     let (sleeper, stale) = scene.another_proxy(&scene.config).await;
     // Three at once, so that each request below finds a connection open.
-    tokio::join!(
-        stale.find(doc! {}),
-        stale.find(doc! {}),
-        stale.find(doc! {})
-    );
+    tokio::join!(stale.find(doc! {}), stale.find(doc! {}), stale.find(doc! {}));
     sleeper.process().signal(Signal::STOP);
 
     let mut id = 10;
     let open = scene.home(1).await;
     eventually("the others roll without it", async || {
         id += 1;
-        scene
-            .app
-            .insert(doc! { "_id": id, "ts": scene.next_hour() })
-            .await
-            .succeeded();
+        scene.app.insert(doc! { "_id": id, "ts": scene.next_hour() }).await.succeeded();
         id > 12 && scene.home(id).await > open
     })
     .await;
-    scene
-        .app
-        .update_one(
-            doc! { "_id": 0 },
-            doc! { "$set": { "ts": DateTime::now() } },
-        )
-        .await
-        .succeeded();
+    scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "ts": DateTime::now() } }).await.succeeded();
     let (duplicate, moved, updated, ()) = tokio::join!(
         stale.insert(doc! { "_id": id }),
         stale.ids(doc! { "_id": 0 }),

@@ -2,9 +2,7 @@
 
 use bson::{Document, doc};
 
-use crate::fixture::{
-    Commands, EVENTS, Reply, Scene, Server, Wire, code, hours_ago, new_session_id,
-};
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Wire, code, hours_ago, new_session_id};
 use crate::support::Spec;
 
 const OWN_SERVER: Server = Server::Private(Spec::replica_set(1));
@@ -14,32 +12,14 @@ const OWN_SERVER: Server = Server::Private(Spec::replica_set(1));
 fn writes(scene: &Scene) -> Vec<(Document, &'static str, i64)> {
     let increment = |id: i32| doc! { "q": { "_id": id }, "u": { "$inc": { "n": 1 } } };
     let upsert = doc! { "q": { "_id": 20, "n": 0 }, "u": { "$inc": { "n": 1 } }, "upsert": true };
-    let documents: Vec<_> = (10..12)
-        .map(|id| doc! { "_id": id, "n": 0, "ts": scene.next_hour() })
-        .collect();
+    let documents: Vec<_> = (10..12).map(|id| doc! { "_id": id, "n": 0, "ts": scene.next_hour() }).collect();
     let touch = doc! { "$inc": { "n": 1 }, "$set": { "ts": hours_ago(1) } };
     let writes = [
         (doc! { "insert": EVENTS, "documents": documents }, "n", 2),
-        (
-            doc! { "update": EVENTS, "updates": [increment(0), increment(1), increment(0)] },
-            "nModified",
-            3,
-        ),
-        (
-            doc! { "update": EVENTS, "updates": [increment(99), upsert] },
-            "upserted.0.index",
-            1,
-        ),
-        (
-            doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": { "$in": [2, 3] } }, "limit": 1 }] },
-            "n",
-            1,
-        ),
-        (
-            doc! { "findAndModify": EVENTS, "query": { "_id": 1 }, "update": touch },
-            "value.n",
-            1,
-        ),
+        (doc! { "update": EVENTS, "updates": [increment(0), increment(1), increment(0)] }, "nModified", 3),
+        (doc! { "update": EVENTS, "updates": [increment(99), upsert] }, "upserted.0.index", 1),
+        (doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": { "$in": [2, 3] } }, "limit": 1 }] }, "n", 1),
+        (doc! { "findAndModify": EVENTS, "query": { "_id": 1 }, "update": touch }, "value.n", 1),
     ];
     let retryable = writes.map(|(mut command, field, result)| {
         command.extend(doc! { "lsid": new_session_id(), "txnNumber": 1_i64 });
@@ -73,11 +53,7 @@ async fn write_through(fail_point: Document) {
             }
         };
         admin.ok(off.clone()).await;
-        assert_eq!(
-            reply.clone().succeeded().number(field),
-            Some(result),
-            "{command} gave {reply}"
-        );
+        assert_eq!(reply.clone().succeeded().number(field), Some(result), "{command} gave {reply}");
     }
 
     assert!(interruptions > 0, "the fail point never reached the client");
@@ -85,10 +61,7 @@ async fn write_through(fail_point: Document) {
 }
 
 fn fail_command(mut data: Document) -> Document {
-    data.insert(
-        "failCommands",
-        ["insert", "update", "delete", "findAndModify"].to_vec(),
-    );
+    data.insert("failCommands", ["insert", "update", "delete", "findAndModify"].to_vec());
     doc! { "configureFailPoint": "failCommand", "mode": { "times": 2 }, "data": data }
 }
 
@@ -111,10 +84,7 @@ async fn write_applies_once_after_a_retryable_error() {
 #[tokio::test]
 async fn write_applies_once_after_a_retryable_write_concern_error() {
     let error = doc! { "code": 91, "errmsg": "shutting down" };
-    write_through(fail_command(
-        doc! { "writeConcernError": error, "errorLabels": ["RetryableWriteError"] },
-    ))
-    .await;
+    write_through(fail_command(doc! { "writeConcernError": error, "errorLabels": ["RetryableWriteError"] })).await;
 }
 
 #[tokio::test]
@@ -144,14 +114,15 @@ async fn retry_after_later_rolls_and_through_another_proxy_returns_the_first_res
 async fn same_insert_under_a_new_number_is_a_duplicate_and_no_retry() {
     let scene = Scene::hourly(Server::Authenticated).await;
     let mut session = scene.app.session().await;
-    let mut insert = doc! { "insert": EVENTS, "documents": [{ "_id": 0, "ts": scene.next_hour() }], "txnNumber": session.next_txn_number() };
+    let mut insert = doc! {
+        "insert": EVENTS,
+        "documents": [{ "_id": 0, "ts": scene.next_hour() }],
+        "txnNumber": session.next_txn_number(),
+    };
     session.run(insert.clone()).await.succeeded();
     scene.roll().await;
 
-    assert_eq!(
-        session.run(insert.clone()).await.succeeded().number("n"),
-        Some(1)
-    );
+    assert_eq!(session.run(insert.clone()).await.succeeded().number("n"), Some(1));
     insert.insert("txnNumber", session.next_txn_number());
     assert_eq!(session.run(insert).await.code(), Some(code::DUPLICATE_KEY));
 }
@@ -161,14 +132,17 @@ async fn retry_returns_the_first_result_when_nothing_matches_any_more() {
     let scene = Scene::hourly(Server::Authenticated).await;
     scene.fill(3).await;
     let mut session = scene.app.session().await;
-    let remove = doc! { "findAndModify": EVENTS, "query": {}, "sort": { "_id": 1 }, "remove": true, "txnNumber": session.next_txn_number() };
+    let remove = doc! {
+        "findAndModify": EVENTS,
+        "query": {},
+        "sort": { "_id": 1 },
+        "remove": true,
+        "txnNumber": session.next_txn_number(),
+    };
     let first = session.run(remove.clone()).await.succeeded();
     scene.events().delete_many(doc! {}).await.unwrap();
 
-    assert_eq!(
-        session.run(remove).await.succeeded().at("value"),
-        first.at("value")
-    );
+    assert_eq!(session.run(remove).await.succeeded().at("value"), first.at("value"));
 }
 
 #[tokio::test]
@@ -178,15 +152,8 @@ async fn unmet_write_concern_is_reported_for_a_split_batch() {
     scene.fill(3).await;
     let all = doc! { "q": {}, "u": { "$inc": { "n": 1 } }, "multi": true };
 
-    let reply = scene
-        .app
-        .reply(doc! { "update": EVENTS, "updates": [all], "writeConcern": { "w": 2 } })
-        .await;
+    let reply = scene.app.reply(doc! { "update": EVENTS, "updates": [all], "writeConcern": { "w": 2 } }).await;
 
-    assert_eq!(
-        reply.number("writeConcernError.code"),
-        Some(UNSATISFIABLE_WRITE_CONCERN),
-        "{reply}"
-    );
+    assert_eq!(reply.number("writeConcernError.code"), Some(UNSATISFIABLE_WRITE_CONCERN), "{reply}");
     assert_eq!(reply.number("nModified"), Some(3));
 }

@@ -12,11 +12,7 @@ async fn stored_index(scene: &Scene, name: &str) -> Vec<Option<Document>> {
     let mut found = Vec::new();
     for period in scene.holders(doc! {}).await {
         let indexes = scene.direct.rows(doc! { "listIndexes": period }).await;
-        found.push(
-            indexes
-                .into_iter()
-                .find(|index| index.text("name") == Some(name)),
-        );
+        found.push(indexes.into_iter().find(|index| index.text("name") == Some(name)));
     }
     found
 }
@@ -26,17 +22,11 @@ async fn configured_collection_is_absent_until_the_application_makes_it() {
     let scene = Scene::hourly(Server::Standalone).await;
 
     assert_eq!(scene.app.find(doc! {}).await, []);
-    assert_eq!(
-        scene.app.reply(doc! { "listIndexes": EVENTS }).await.code(),
-        Some(code::NAMESPACE_NOT_FOUND)
-    );
+    assert_eq!(scene.app.reply(doc! { "listIndexes": EVENTS }).await.code(), Some(code::NAMESPACE_NOT_FOUND));
     assert_eq!(scene.app.collections().await, [""; 0]);
 
     scene.fill(1).await;
-    let again = scene
-        .app
-        .reply(doc! { "create": EVENTS, "collation": { "locale": "fr" } })
-        .await;
+    let again = scene.app.reply(doc! { "create": EVENTS, "collation": { "locale": "fr" } }).await;
     assert_eq!(again.code(), Some(code::NAMESPACE_EXISTS));
 }
 
@@ -45,27 +35,14 @@ async fn index_reaches_past_and_later_periods_and_is_dropped_from_all() {
     let scene = Scene::hourly(Server::Authenticated).await;
     scene.fill(2).await;
 
-    let created = scene
-        .app
-        .create_index("n", doc! { "key": { "n": -1 }, "sparse": true })
-        .await
-        .succeeded();
+    let created = scene.app.create_index("n", doc! { "key": { "n": -1 }, "sparse": true }).await.succeeded();
     scene.spread([doc! { "_id": 2 }]).await;
 
-    assert_eq!(
-        (
-            created.number("numIndexesBefore"),
-            created.number("numIndexesAfter")
-        ),
-        (Some(1), Some(2))
-    );
+    assert_eq!((created.number("numIndexesBefore"), created.number("numIndexesAfter")), (Some(1), Some(2)));
     let expected = doc! { "v": 2, "key": { "n": -1 }, "name": "n", "sparse": true };
     assert_eq!(stored_index(&scene, "n").await, vec![Some(expected); 3]);
 
-    scene
-        .app
-        .ok(doc! { "dropIndexes": EVENTS, "index": "n" })
-        .await;
+    scene.app.ok(doc! { "dropIndexes": EVENTS, "index": "n" }).await;
     scene.spread([doc! { "_id": 3 }]).await;
     assert_eq!(stored_index(&scene, "n").await, vec![None; 4]);
 }
@@ -77,21 +54,14 @@ async fn index_created_during_rolls_reaches_every_period() {
     let names = ["a", "b", "c"];
     let create = async {
         for name in names {
-            scene
-                .app
-                .create_index(name, doc! { "key": { name: 1 } })
-                .await
-                .succeeded();
+            scene.app.create_index(name, doc! { "key": { name: 1 } }).await.succeeded();
         }
     };
 
     tokio::join!(create, scene.keep_rolling(6));
 
     for name in names {
-        assert!(
-            stored_index(&scene, name).await.iter().all(Option::is_some),
-            "a period lacks {name}"
-        );
+        assert!(stored_index(&scene, name).await.iter().all(Option::is_some), "a period lacks {name}");
     }
 }
 
@@ -99,45 +69,22 @@ async fn index_created_during_rolls_reaches_every_period() {
 async fn ttl_index_is_echoed_as_created_but_runs_on_no_period() {
     let scene = Scene::hourly(Server::Standalone).await;
     let ttl = |seconds: i32| doc! { "key": { "ts": 1 }, "expireAfterSeconds": seconds };
-    scene
-        .app
-        .create_index("ttl", ttl(2_592_000))
-        .await
-        .succeeded();
+    scene.app.create_index("ttl", ttl(2_592_000)).await.succeeded();
     scene.fill(2).await;
 
     let listed = scene.app.rows(doc! { "listIndexes": EVENTS }).await;
 
-    assert_eq!(
-        listed[1..],
-        [doc! { "v": 2, "key": { "ts": 1 }, "name": "ttl", "expireAfterSeconds": 2_592_000 }]
-    );
-    assert_eq!(
-        stored_index(&scene, "ttl").await,
-        vec![Some(doc! { "v": 2, "key": { "ts": 1 }, "name": "ttl" }); 2]
-    );
-    scene
-        .app
-        .create_index("ttl", ttl(2_592_000))
-        .await
-        .succeeded();
-    assert_eq!(
-        scene.app.create_index("ttl", ttl(60)).await.code(),
-        Some(code::INDEX_OPTIONS_CONFLICT)
-    );
+    assert_eq!(listed[1..], [doc! { "v": 2, "key": { "ts": 1 }, "name": "ttl", "expireAfterSeconds": 2_592_000 }]);
+    assert_eq!(stored_index(&scene, "ttl").await, vec![Some(doc! { "v": 2, "key": { "ts": 1 }, "name": "ttl" }); 2]);
+    scene.app.create_index("ttl", ttl(2_592_000)).await.succeeded();
+    assert_eq!(scene.app.create_index("ttl", ttl(60)).await.code(), Some(code::INDEX_OPTIONS_CONFLICT));
 }
 
 #[tokio::test]
 async fn dropped_collection_is_gone_and_starts_afresh() {
     let scene = Scene::hourly(Server::Authenticated).await;
-    scene
-        .app
-        .create_index("key", doc! { "key": { "key": 1 }, "unique": true })
-        .await
-        .succeeded();
-    scene
-        .spread((0..3).map(|id| doc! { "_id": id, "key": id }))
-        .await;
+    scene.app.create_index("key", doc! { "key": { "key": 1 }, "unique": true }).await.succeeded();
+    scene.spread((0..3).map(|id| doc! { "_id": id, "key": id })).await;
     let (_proxy, other) = scene.another_proxy(&scene.config).await;
     assert_eq!(other.ids(doc! {}).await, [0, 1, 2]);
 
@@ -145,10 +92,7 @@ async fn dropped_collection_is_gone_and_starts_afresh() {
 
     assert_eq!(scene.direct.collections().await, [""; 0]);
     assert_eq!(other.find(doc! {}).await, []);
-    other
-        .insert(doc! { "_id": 0, "key": 0, "ts": scene.next_hour() })
-        .await
-        .succeeded();
+    other.insert(doc! { "_id": 0, "key": 0, "ts": scene.next_hour() }).await.succeeded();
     scene.spread([doc! { "_id": 1, "key": 0 }]).await;
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1]);
 }
@@ -168,38 +112,21 @@ async fn dropped_database_starts_afresh() {
 #[tokio::test]
 async fn default_collation_holds_across_periods() {
     let scene = Scene::hourly(Server::Standalone).await;
-    scene
-        .app
-        .ok(doc! { "create": EVENTS, "collation": { "locale": "en", "strength": 2 } })
-        .await;
-    scene
-        .spread(["B", "c", "a"].map(|id| doc! { "_id": id }))
-        .await;
+    scene.app.ok(doc! { "create": EVENTS, "collation": { "locale": "en", "strength": 2 } }).await;
+    scene.spread(["B", "c", "a"].map(|id| doc! { "_id": id })).await;
 
     let sorted = scene.app.find(doc! {}).await;
 
-    assert_eq!(
-        sorted
-            .iter()
-            .filter_map(|row| row.text("_id"))
-            .collect::<Vec<_>>(),
-        ["a", "B", "c"]
-    );
+    assert_eq!(sorted.iter().filter_map(|row| row.text("_id")).collect::<Vec<_>>(), ["a", "B", "c"]);
     assert_eq!(scene.app.find(doc! { "_id": "b" }).await.len(), 1);
-    assert_eq!(
-        scene.app.insert(doc! { "_id": "b" }).await.code(),
-        Some(code::DUPLICATE_KEY)
-    );
+    assert_eq!(scene.app.insert(doc! { "_id": "b" }).await.code(), Some(code::DUPLICATE_KEY));
 }
 
 #[tokio::test]
 async fn validator_refuses_the_invalid_and_only_those_while_periods_roll() {
     let scene = Scene::hourly(Server::ReplicaSet).await;
     let validator = doc! { "n": { "$not": { "$lt": 0 } } };
-    scene
-        .app
-        .ok(doc! { "create": EVENTS, "validator": &validator })
-        .await;
+    scene.app.ok(doc! { "create": EVENTS, "validator": &validator }).await;
     scene.fill(1).await;
     let rolling = Cell::new(true);
     let roller = async {
@@ -209,28 +136,13 @@ async fn validator_refuses_the_invalid_and_only_those_while_periods_roll() {
     let writer = async || {
         while rolling.get() {
             scene.app.insert(doc! { "n": 1 }).await.succeeded();
-            scene
-                .app
-                .update_one(doc! { "_id": 0 }, doc! { "$inc": { "n": 1 } })
-                .await
-                .succeeded();
+            scene.app.update_one(doc! { "_id": 0 }, doc! { "$inc": { "n": 1 } }).await.succeeded();
             for refusal in [
                 scene.app.insert(doc! { "n": -1 }).await,
-                scene
-                    .app
-                    .update_one(doc! { "_id": 0 }, doc! { "$set": { "n": -1 } })
-                    .await,
+                scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "n": -1 } }).await,
             ] {
-                assert_eq!(
-                    refusal.code(),
-                    Some(code::DOCUMENT_VALIDATION_FAILURE),
-                    "{refusal}"
-                );
-                assert_eq!(
-                    refusal.text("writeErrors.0.errInfo.details.operatorName"),
-                    Some("$not"),
-                    "{refusal}"
-                );
+                assert_eq!(refusal.code(), Some(code::DOCUMENT_VALIDATION_FAILURE), "{refusal}");
+                assert_eq!(refusal.text("writeErrors.0.errInfo.details.operatorName"), Some("$not"), "{refusal}");
             }
         }
     };
@@ -245,26 +157,12 @@ async fn validator_refuses_the_invalid_and_only_those_while_periods_roll() {
 #[tokio::test]
 async fn document_that_bypassed_the_validator_can_still_move() {
     let scene = Scene::hourly(Server::ReplicaSet).await;
-    scene
-        .app
-        .ok(doc! { "create": EVENTS, "validator": { "n": { "$ne": -1 } } })
-        .await;
+    scene.app.ok(doc! { "create": EVENTS, "validator": { "n": { "$ne": -1 } } }).await;
     let invalid = doc! { "_id": 0, "n": -1, "ts": scene.next_hour() };
-    scene
-        .events()
-        .insert_one(invalid)
-        .bypass_document_validation(true)
-        .await
-        .unwrap();
+    scene.events().insert_one(invalid).bypass_document_validation(true).await.unwrap();
     scene.roll().await;
 
-    let mended = scene
-        .app
-        .update_one(
-            doc! { "_id": 0 },
-            doc! { "$set": { "n": 1, "ts": scene.next_hour() } },
-        )
-        .await;
+    let mended = scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "n": 1, "ts": scene.next_hour() } }).await;
 
     assert_eq!(mended.succeeded().number("nModified"), Some(1));
 }

@@ -22,10 +22,8 @@ impl Metrics {
         self.0.lines().filter_map(move |line| {
             let (series, value) = line.rsplit_once(' ')?;
             let (metric, present) = series.split_once('{').unwrap_or((series, ""));
-            let carries =
-                |(key, value): &(&str, &str)| present.contains(&format!("{key}=\"{value}\""));
-            (metric == name && labels.iter().all(carries))
-                .then(|| value.parse().expect("a sample value"))
+            let carries = |(key, value): &(&str, &str)| present.contains(&format!("{key}=\"{value}\""));
+            (metric == name && labels.iter().all(carries)).then(|| value.parse().expect("a sample value"))
         })
     }
 }
@@ -34,19 +32,10 @@ impl Metrics {
 pub async fn http_get(address: &str, path: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(address).await.expect("connect for HTTP");
     let request = format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n");
-    stream
-        .write_all(request.as_bytes())
-        .await
-        .expect("send the request");
+    stream.write_all(request.as_bytes()).await.expect("send the request");
     let mut response = String::new();
-    stream
-        .read_to_string(&mut response)
-        .await
-        .expect("read the response");
+    stream.read_to_string(&mut response).await.expect("read the response");
     let (head, body) = response.split_once("\r\n\r\n").expect("an HTTP response");
-    let status = head
-        .split(' ')
-        .nth(1)
-        .and_then(|status| status.parse().ok());
+    let status = head.split(' ').nth(1).and_then(|status| status.parse().ok());
     (status.expect("an HTTP status"), body.into())
 }

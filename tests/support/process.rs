@@ -45,11 +45,7 @@ impl Process {
             .process_group(0)
             .spawn()
             .expect("start the watcher");
-        Self {
-            child,
-            watcher,
-            dir,
-        }
+        Self { child, watcher, dir }
     }
 
     pub fn id(&self) -> u32 {
@@ -118,10 +114,6 @@ pub fn find_tool(name: &str, version: Option<&str>) -> PathBuf {
         .args(version)
         .output()
         .expect("run deploy/find-tool");
-    assert!(
-        found.status.success(),
-        "{}",
-        String::from_utf8_lossy(&found.stderr)
-    );
+    assert!(found.status.success(), "{}", String::from_utf8_lossy(&found.stderr));
     std::path::absolute(String::from_utf8_lossy(&found.stdout).trim_end()).expect("a path")
 }

@@ -19,15 +19,11 @@ pub struct Config {
 impl Config {
     /// No rules, and any free ports.
     pub fn new(upstream: &str, catalog: &str) -> Self {
-        Self {
-            keys: toml::Table::new(),
-            rules: Vec::new(),
-            env: Vec::new(),
-        }
-        .set("listen", "127.0.0.1:0")
-        .set("metrics", "127.0.0.1:0")
-        .set("upstream", upstream)
-        .set("catalog", catalog)
+        Self { keys: toml::Table::new(), rules: Vec::new(), env: Vec::new() }
+            .set("listen", "127.0.0.1:0")
+            .set("metrics", "127.0.0.1:0")
+            .set("upstream", upstream)
+            .set("catalog", catalog)
     }
 
     /// Sets a top-level key.
@@ -64,10 +60,7 @@ impl Config {
         let output = self.run(args).await;
         let stdout = String::from_utf8_lossy(&output.stdout);
         let stderr = String::from_utf8_lossy(&output.stderr);
-        assert!(
-            output.status.success(),
-            "mongoroll {args:?} failed:\n{stdout}{stderr}"
-        );
+        assert!(output.status.success(), "mongoroll {args:?} failed:\n{stdout}{stderr}");
         stdout.into_owned()
     }
 
@@ -82,11 +75,7 @@ impl Config {
                 command.env_remove(name);
             }
         }
-        command
-            .args(args)
-            .arg("--config")
-            .arg(path)
-            .envs(self.env.clone());
+        command.args(args).arg("--config").arg(path).envs(self.env.clone());
         (command, dir)
     }
 }
@@ -104,11 +93,7 @@ impl Proxy {
         let (mut command, dir) = config.command(&["serve"]);
         let process = Process::spawn(&mut command, dir);
         eventually("the proxy announces itself", async || {
-            assert!(
-                !process.has_exited(),
-                "the proxy exited:\n{}",
-                process.last_words()
-            );
+            assert!(!process.has_exited(), "the proxy exited:\n{}", process.last_words());
             process.stdout().contains("/metrics\n")
         })
         .await;
@@ -119,11 +104,7 @@ impl Proxy {
         };
         let uri = announced("Connect with ").into();
         let metrics_address = announced("Metrics at http://").replace("/metrics", "");
-        Self {
-            process,
-            uri,
-            metrics_address,
-        }
+        Self { process, uri, metrics_address }
     }
 
     /// The connection string that the proxy printed.
@@ -133,14 +114,8 @@ impl Proxy {
 
     /// `host:port` of the listener.
     pub fn address(&self) -> &str {
-        let authority = self
-            .uri
-            .split('/')
-            .nth(2)
-            .expect("a host in the connection string");
-        authority
-            .rsplit_once('@')
-            .map_or(authority, |(_, address)| address)
+        let authority = self.uri.split('/').nth(2).expect("a host in the connection string");
+        authority.rsplit_once('@').map_or(authority, |(_, address)| address)
     }
 
     pub fn process(&self) -> &Process {
@@ -149,9 +124,7 @@ impl Proxy {
 
     /// A client that does not log in.
     pub async fn client(&self) -> Client {
-        Client::with_uri_str(&self.uri)
-            .await
-            .expect("a valid connection string")
+        Client::with_uri_str(&self.uri).await.expect("a valid connection string")
     }
 
     /// Status and body of a page on the metrics listener.
@@ -167,11 +140,7 @@ impl Proxy {
 impl Drop for Proxy {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!(
-                "--- proxy at {} ---\n{}",
-                self.address(),
-                self.process.last_words()
-            );
+            eprintln!("--- proxy at {} ---\n{}", self.address(), self.process.last_words());
         }
     }
 }

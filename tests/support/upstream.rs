@@ -27,22 +27,11 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub const STANDALONE: Self = Self {
-        members: 0,
-        auth: false,
-        version: None,
-        cache_gb: 0.5,
-    };
-    pub const AUTHENTICATED: Self = Self {
-        auth: true,
-        ..Self::replica_set(1)
-    };
+    pub const STANDALONE: Self = Self { members: 0, auth: false, version: None, cache_gb: 0.5 };
+    pub const AUTHENTICATED: Self = Self { auth: true, ..Self::replica_set(1) };
 
     pub const fn replica_set(members: usize) -> Self {
-        Self {
-            members,
-            ..Self::STANDALONE
-        }
+        Self { members, ..Self::STANDALONE }
     }
 }
 
@@ -56,18 +45,12 @@ impl Upstream {
     /// Returns once the deployment takes writes.
     pub async fn start(spec: Spec) -> Self {
         allow_many_files();
-        let members: Vec<_> = (0..spec.members.max(1))
-            .map(|_| Member::spawn(spec))
-            .collect();
+        let members: Vec<_> = (0..spec.members.max(1)).map(|_| Member::spawn(spec)).collect();
         for member in &members {
             member.listening().await;
         }
         let upstream = Self { spec, members };
-        let first = connect(&format!(
-            "mongodb://{}/?directConnection=true",
-            upstream.address()
-        ))
-        .await;
+        let first = connect(&format!("mongodb://{}/?directConnection=true", upstream.address())).await;
         let admin = first.database("admin");
         if spec.members > 0 {
             let initiate = doc! { "replSetInitiate": upstream.set_config() };
@@ -75,18 +58,13 @@ impl Upstream {
             eventually("the set has a primary", async || {
                 let hello = admin.run_command(doc! { "hello": 1 }).await.expect("hello");
                 hello.get_bool("isWritablePrimary").unwrap_or(false)
-                    || hello
-                        .get_str("primary")
-                        .is_ok_and(|primary| primary != upstream.address())
+                    || hello.get_str("primary").is_ok_and(|primary| primary != upstream.address())
             })
             .await;
         }
         if spec.auth {
             let root = doc! { "createUser": "root", "pwd": PASSWORD, "roles": ["root"] };
-            admin
-                .run_command(root)
-                .await
-                .expect("create the first user");
+            admin.run_command(root).await.expect("create the first user");
         }
         upstream
     }
@@ -110,22 +88,10 @@ impl Upstream {
 
     /// The connection string, as root where there is authentication.
     pub fn uri(&self) -> String {
-        let login = if self.spec.auth {
-            format!("root:{PASSWORD}@")
-        } else {
-            String::new()
-        };
-        let hosts: Vec<_> = self
-            .members
-            .iter()
-            .map(|member| member.address.as_str())
-            .collect();
+        let login = if self.spec.auth { format!("root:{PASSWORD}@") } else { String::new() };
+        let hosts: Vec<_> = self.members.iter().map(|member| member.address.as_str()).collect();
         let options = self.set_name().map(|name| format!("?replicaSet={name}"));
-        format!(
-            "mongodb://{login}{}/{}",
-            hosts.join(","),
-            options.unwrap_or_default()
-        )
+        format!("mongodb://{login}{}/{}", hosts.join(","), options.unwrap_or_default())
     }
 
     /// A direct client with every right.
@@ -142,9 +108,7 @@ impl Upstream {
 
     fn set_config(&self) -> Document {
         let members = (0..).zip(&self.members);
-        let members: Vec<_> = members
-            .map(|(id, member)| doc! { "_id": id, "host": &member.address })
-            .collect();
+        let members: Vec<_> = members.map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
         let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 2000 };
         doc! { "_id": SET_NAME, "members": members, "settings": settings }
     }
@@ -161,14 +125,7 @@ impl Member {
         let port = free_port();
         let mut command = Command::new(find_tool("mongod", spec.version));
         command
-            .args([
-                "--dbpath",
-                ".",
-                "--bind_ip",
-                "127.0.0.1",
-                "--nounixsocket",
-                "--quiet",
-            ])
+            .args(["--dbpath", ".", "--bind_ip", "127.0.0.1", "--nounixsocket", "--quiet"])
             .args(["--port", &port.to_string()])
             .args(["--wiredTigerCacheSizeGB", &spec.cache_gb.to_string()])
             .args(["--setParameter", "enableTestCommands=1"])
@@ -180,29 +137,17 @@ impl Member {
         }
         if spec.auth {
             let mut options = OpenOptions::new();
-            let key = options
-                .write(true)
-                .create_new(true)
-                .mode(0o600)
-                .open(dir.path().join("key"));
-            key.and_then(|mut key| key.write_all(PASSWORD.as_bytes()))
-                .expect("write the key file");
+            let key = options.write(true).create_new(true).mode(0o600).open(dir.path().join("key"));
+            key.and_then(|mut key| key.write_all(PASSWORD.as_bytes())).expect("write the key file");
             command.args(["--auth", "--keyFile", "key"]);
         }
-        Self {
-            process: Process::spawn(&mut command, dir),
-            address: format!("127.0.0.1:{port}"),
-        }
+        Self { process: Process::spawn(&mut command, dir), address: format!("127.0.0.1:{port}") }
     }
 
     /// Asks the log, not the port, where somebody else's server could answer.
     async fn listening(&self) {
         eventually("mongod listens", async || {
-            assert!(
-                !self.process.has_exited(),
-                "mongod exited:\n{}",
-                self.process.last_words()
-            );
+            assert!(!self.process.has_exited(), "mongod exited:\n{}", self.process.last_words());
             self.process.stdout().contains("Waiting for connections")
         })
         .await;
@@ -210,9 +155,7 @@ impl Member {
 }
 
 async fn connect(uri: &str) -> Client {
-    Client::with_uri_str(uri)
-        .await
-        .expect("a valid connection string")
+    Client::with_uri_str(uri).await.expect("a valid connection string")
 }
 
 /// Every collection and index is an open file, and the usual soft limit is 1,024 or less.

@@ -19,33 +19,18 @@ pub async fn run() {
     lab.load(&[&events]).await;
 
     let haproxy = lab.plain(&events);
-    let direct = Peer {
-        address: lab.upstream.address(),
-        hop: None,
-        ..haproxy.clone()
-    };
+    let direct = Peer { address: lab.upstream.address(), hop: None, ..haproxy.clone() };
     let mongos = Peer::behind(&cluster.mongos, events.name);
     let rolling = lab.rolling(&events);
-    let relayed = Peer {
-        collection: events.name.into(),
-        ..rolling.clone()
-    };
+    let relayed = Peer { collection: events.name.into(), ..rolling.clone() };
 
     let find = Workload::new(|name, n| Command::find_one(name, events.by_id(events.any(n))));
     let latest = Workload::new(|name, _| {
         Command::new(doc! { "find": name, "filter": {}, "sort": { "ts": -1 }, "limit": 50 })
-            .expecting(Expect::found(
-                50,
-                doc! { "ts": events.time(events.len() - 1) },
-            ))
+            .expecting(Expect::found(50, doc! { "ts": events.time(events.len() - 1) }))
     });
-    let update = Workload::new(|name, n| {
-        Command::update_one(
-            name,
-            events.by_id(events.any(n)),
-            doc! { "$inc": { "hits": 1 } },
-        )
-    });
+    let update =
+        Workload::new(|name, n| Command::update_one(name, events.by_id(events.any(n)), doc! { "$inc": { "hits": 1 } }));
     let insert = Workload::new(|name, _| Command::insert(name, events.new_documents(1)));
     let rows = [
         ("Relay (find on a plain collection)", &relayed, &find),
@@ -62,15 +47,7 @@ pub async fn run() {
              them in one collection.",
             events.per_period
         ),
-        &[
-            "Connections",
-            "Direct",
-            "HAProxy",
-            "mongos",
-            "mongoroll",
-            "÷ HAProxy",
-            "÷ mongos",
-        ],
+        &["Connections", "Direct", "HAProxy", "mongos", "mongoroll", "÷ HAProxy", "÷ mongos"],
     );
     let mut cpu_rows = Vec::new();
     for (work, proxy, workload) in rows {
@@ -87,14 +64,7 @@ pub async fn run() {
     print_table(
         "CPU of the hop per operation, µs",
         "User and system time of the process in between, in the same rounds.",
-        &[
-            "Connections",
-            "HAProxy",
-            "mongos",
-            "mongoroll",
-            "÷ HAProxy",
-            "÷ mongos",
-        ],
+        &["Connections", "HAProxy", "mongos", "mongoroll", "÷ HAProxy", "÷ mongos"],
     );
     for (work, figures) in cpu_rows {
         print_row(&work, &with_ratios(figures));

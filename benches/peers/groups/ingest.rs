@@ -56,13 +56,7 @@ pub async fn run() {
             period * RETENTION,
             period * MEASURED,
         ),
-        &[
-            "Inserted/s",
-            "Removed/s",
-            "Backlog",
-            "p99 of a batch, ms",
-            "mongod CPU per insert, µs",
-        ],
+        &["Inserted/s", "Removed/s", "Backlog", "p99 of a batch, ms", "mongod CPU per insert, µs"],
     );
     let mut ratios = Vec::new();
     for (events, late_share) in [("In order", 0.0), ("5% late", 0.05)] {
@@ -83,33 +77,17 @@ pub async fn run() {
         let ttl = measure("TTL index", Expiry::TtlIndex).await;
         let by_hand = measure("rolling by hand", Expiry::ByHand).await;
         let proxy = measure("mongoroll", Expiry::Proxy).await;
-        let [to_inserts, to_removals, to_hand] = [
-            ttl.inserted_per_second,
-            ttl.removed_per_second,
-            by_hand.inserted_per_second,
-        ]
-        .map(|rate| proxy.inserted_per_second / rate);
-        ratios.push((
-            events,
-            [
-                to_inserts,
-                to_removals,
-                to_hand,
-                proxy.p99_millis / ttl.p99_millis,
-            ],
-        ));
+        let [to_inserts, to_removals, to_hand] =
+            [ttl.inserted_per_second, ttl.removed_per_second, by_hand.inserted_per_second]
+                .map(|rate| proxy.inserted_per_second / rate);
+        ratios.push((events, [to_inserts, to_removals, to_hand, proxy.p99_millis / ttl.p99_millis]));
     }
 
     print_table(
         "Steady ingest: mongoroll to its peers",
         "A TTL collection that removes less than it takes is not steady: it grows without bound. \
          The rate that it could keep up lies between its inserts and its removals.",
-        &[
-            "÷ TTL's inserts",
-            "÷ TTL's removals",
-            "÷ rolling by hand",
-            "p99 ÷ TTL's",
-        ],
+        &["÷ TTL's inserts", "÷ TTL's removals", "÷ rolling by hand", "p99 ÷ TTL's"],
     );
     for (events, figures) in ratios {
         print_row(events, &figures);
@@ -142,8 +120,7 @@ impl Run {
             run.lab.connect_directly().run(Command::admin(every_second));
             ttl = Some((period * RETENTION).as_secs() as i64);
         }
-        Connection::open(run.peer().address)
-            .run(Shape::Event.create_indexes(&run.collection(0), ttl));
+        Connection::open(run.peer().address).run(Shape::Event.create_indexes(&run.collection(0), ttl));
         run.start = Instant::now();
         run
     }
@@ -160,22 +137,14 @@ impl Run {
             sleep_until(window.end);
             let (stored, server) = (self.stored(), server.elapsed());
 
-            let batches: Vec<_> = (writers.into_iter())
-                .flat_map(|writer| writer.join().expect("only right answers"))
-                .collect();
-            let sent_in = |span: Range<Instant>| {
-                batches
-                    .iter()
-                    .filter(move |batch| span.contains(&batch.sent))
-            };
+            let batches: Vec<_> =
+                (writers.into_iter()).flat_map(|writer| writer.join().expect("only right answers")).collect();
+            let sent_in = |span: Range<Instant>| batches.iter().filter(move |batch| span.contains(&batch.sent));
             let documents = |span| (sent_in(span).count() * BATCH) as f64;
             let inserted = documents(window.clone());
             let removed = stored_before + inserted - stored;
             let in_flight = (2 * CONNECTIONS * BATCH) as f64;
-            assert!(
-                removed > in_flight,
-                "nothing expired during the measurement"
-            );
+            assert!(removed > in_flight, "nothing expired during the measurement");
             let live = documents(window.end - self.period * RETENTION..window.end);
             let seconds = (self.period * MEASURED).as_secs_f64();
             let millis = sent_in(window.clone()).map(|batch| batch.took.as_secs_f64() * 1e3);
@@ -194,18 +163,12 @@ impl Run {
         let mut connection = Connection::open(self.peer().address);
         let mut batches = Vec::new();
         while Instant::now() < end {
-            let documents = (0..BATCH)
-                .map(|_| self.events.new_document(self.event_time()))
-                .collect();
-            let collection =
-                self.collection(self.start.elapsed().div_duration_f64(self.period) as u32);
+            let documents = (0..BATCH).map(|_| self.events.new_document(self.event_time())).collect();
+            let collection = self.collection(self.start.elapsed().div_duration_f64(self.period) as u32);
             let request = connection.encode(Command::insert(&collection, documents));
             let sent = Instant::now();
             connection.send(&request);
-            batches.push(Batch {
-                sent,
-                took: sent.elapsed(),
-            });
+            batches.push(Batch { sent, took: sent.elapsed() });
         }
         batches
     }
@@ -213,11 +176,7 @@ impl Run {
     /// A late event may be as old as the retention.
     fn event_time(&self) -> DateTime {
         let late = rand::random_bool(self.late_share);
-        let age = if late {
-            rand::random_range(Duration::ZERO..self.period * RETENTION)
-        } else {
-            Duration::ZERO
-        };
+        let age = if late { rand::random_range(Duration::ZERO..self.period * RETENTION) } else { Duration::ZERO };
         DateTime::now().saturating_add_millis(-(age.as_millis() as i64))
     }
 
@@ -252,12 +211,7 @@ impl Run {
     }
 
     fn stored(&self) -> f64 {
-        match self
-            .lab
-            .connect_directly()
-            .run(Command::new(doc! { "dbStats": 1 }))
-            .get("objects")
-        {
+        match self.lab.connect_directly().run(Command::new(doc! { "dbStats": 1 })).get("objects") {
             Some(&Bson::Int64(count)) => count as f64,
             other => panic!("dbStats counts {other:?} objects"),
         }

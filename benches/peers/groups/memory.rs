@@ -21,37 +21,19 @@ pub async fn run() {
     let aggregate = |pipeline| Command::aggregate(&name, pipeline);
     let newest = doc! { "ts": events.time(events.len() - 1) };
     let first_user = doc! { "user": 0_i64 };
-    let project_and_sort = vec![
-        doc! { "$project": { "user": 1, "ts": 1 } },
-        doc! { "$sort": { "user": 1 } },
-    ];
+    let project_and_sort = vec![doc! { "$project": { "user": 1, "ts": 1 } }, doc! { "$sort": { "user": 1 } }];
     let group = vec![doc! { "$group": { "_id": "$user", "n": { "$sum": 1 } } }];
     let per_user = Expect::found(events.per_period, doc! { "n": PERIODS as i32 });
     let rows = [
-        (
-            "Scan sorted by time",
-            scan(doc! { "ts": -1 }),
-            everything(newest),
-        ),
-        (
-            "Scan sorted by another field",
-            scan(doc! { "user": 1 }),
-            everything(first_user.clone()),
-        ),
-        (
-            "`$project`, then `$sort`",
-            aggregate(project_and_sort),
-            everything(first_user),
-        ),
+        ("Scan sorted by time", scan(doc! { "ts": -1 }), everything(newest)),
+        ("Scan sorted by another field", scan(doc! { "user": 1 }), everything(first_user.clone())),
+        ("`$project`, then `$sort`", aggregate(project_and_sort), everything(first_user)),
         ("`$group` by user", aggregate(group), per_user),
     ];
 
     print_table(
         "Resident memory of the proxy, MB",
-        &format!(
-            "{} events in {PERIODS} periods, and a new proxy for each row.",
-            events.len()
-        ),
+        &format!("{} events in {PERIODS} periods, and a new proxy for each row.", events.len()),
         &["Before", "Peak"],
     );
     for (work, command, answer) in rows {
@@ -60,9 +42,6 @@ pub async fn run() {
         let mut connection = Connection::open(lab.proxy.address());
         let request = connection.encode(command.expecting(answer));
         connection.send(&request);
-        print_row(
-            work,
-            &[before, peak_resident_megabytes(lab.proxy.process())],
-        );
+        print_row(work, &[before, peak_resident_megabytes(lab.proxy.process())]);
     }
 }

@@ -103,7 +103,14 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     let reply =
         cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into()), batch_size)
             .await?;
-    let counts = doc! { "nErrors": errors, "nInserted": inserted, "nMatched": matched, "nModified": modified, "nUpserted": upserted, "nDeleted": deleted };
+    let counts = doc! {
+        "nErrors": errors,
+        "nInserted": inserted,
+        "nMatched": matched,
+        "nModified": modified,
+        "nUpserted": upserted,
+        "nDeleted": deleted,
+    };
     Ok(Answer::Body(reply.and(counts.as_doc())))
 }
 
@@ -130,7 +137,11 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         insertion.run(call, &mut Work::new(options)).await?;
         insertion.errors
     } else {
-        let command = doc! { "insert": namespace.collection(), "ordered": ordered, "stmtIds": numbering(retryable, ids.iter().copied()) };
+        let command = doc! {
+            "insert": namespace.collection(),
+            "ordered": ordered,
+            "stmtIds": numbering(retryable, ids.iter().copied()),
+        };
         let reply = accepted(
             call.exchange.send(Role::Write, command.and(options.as_doc()), Some(("documents", &docs))).await?,
         )?;

@@ -47,7 +47,8 @@ impl<'w> Writer<'w, '_> {
             return self.evaluate(before, stages, arguments).await?.ok_or(Stall::Again.into());
         }
         if !self.has_transactions() || self.in_transaction() {
-            let cause = "an update that computes a unique key, or the time under `placement = \"time\"`, where it cannot be rehearsed in a transaction; give the value with $set, or use a replica set";
+            let cause = "an update that computes a unique key, or the time under `placement = \"time\"`, where it \
+                         cannot be rehearsed in a transaction; give the value with $set, or use a replica set";
             return Err(Stop::Failed(unsupported(cause).0));
         }
         self.rehearse(statement, period, filter, before.is_none()).await

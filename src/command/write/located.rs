@@ -77,7 +77,8 @@ impl<'w> Writer<'w, '_> {
                             && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(view.now))
                     })
                 {
-                    let cause = "an update that takes a document out of its period under `placement = \"time\"`; delete it and insert it again";
+                    let cause = "an update that takes a document out of its period under `placement = \"time\"`; \
+                                 delete it and insert it again";
                     return self.fail_unless_retry(statement, no_match().as_doc(), unsupported(cause).0).await;
                 }
                 let changed = |index: &UniqueIndex| {
@@ -119,7 +120,13 @@ impl<'w> Writer<'w, '_> {
         bypass: bool,
     ) -> Attempt<&'w Period> {
         if keys && !self.has_transactions() {
-            return Err(Stop::Failed(unsupported("a change to a unique key of a document in a closed period, on a standalone server; use a replica set, or delete the document and insert it again").0));
+            return Err(Stop::Failed(
+                unsupported(
+                    "a change to a unique key of a document in a closed period, on a \
+                standalone server; use a replica set, or delete the document and insert it again",
+                )
+                .0,
+            ));
         }
         let is_held_up = !self.scope.current.move_holds.is_empty() && self.work.stalled_for() > HOLD_PATIENCE;
         if keys || (self.has_transactions() && !self.in_transaction() && !is_held_up) {

@@ -112,7 +112,8 @@ impl Writer<'_, '_> {
     /// that it can go in one command with its neighbours.
     pub fn direct_entry(&self, statement: &Statement) -> Option<DocBuf> {
         let (view, reach, open) = (self.view(), self.reach(statement), self.view().layout.open());
-        let is_direct = matches!(view.candidates(&self.query(statement).selector(view))[..], [only] if only.name == open.name)
+        let periods = view.candidates(&self.query(statement).selector(view));
+        let is_direct = matches!(periods[..], [only] if only.name == open.name)
             && self.roll_for(reach).is_ok()
             && !self.needs_foresight(reach)
             && (!statement.upsert || self.upserts_freely(statement))

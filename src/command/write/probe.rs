@@ -140,12 +140,15 @@ impl<'w> Writer<'w, '_> {
         taken.sort_by(compare_keys);
         let mut held = Vec::new();
         for entry @ (key, _) in wanted.iter().copied().filter(|_| !taken.is_empty()) {
-            let is_held = taken.binary_search_by(|other| compare_keys(other, key)).is_ok()
+            let mut is_held = taken.binary_search_by(|other| compare_keys(other, key)).is_ok();
+            if !is_held && index.collation().is_some() {
                 // Only the server knows which strings a collation makes equal.
-                || index.collation().is_some() && {
-                    let holders = self.holders(period, index, &[key], own).await?;
-                    holders.iter().flat_map(|holder| index.keys(holder.as_doc())).any(|other| index.may_equal(key, &other))
-                };
+                let holders = self.holders(period, index, &[key], own).await?;
+                is_held = holders
+                    .iter()
+                    .flat_map(|holder| index.keys(holder.as_doc()))
+                    .any(|other| index.may_equal(key, &other));
+            }
             held.extend(is_held.then_some(entry));
         }
         Ok(held)
@@ -247,7 +250,13 @@ impl<'w> Writer<'w, '_> {
     /// Runs outside the client's transaction, which the duplicate key has ended.
     async fn evict(&mut self, period: &Period, filter: Doc<'_>, collation: DocBuf) -> Attempt<bool> {
         let Some(expired) = self.view().expired(period) else { return Ok(false) };
-        let find = doc! { "find": &period.name, "filter": both(filter, Some(expired.as_doc())), "projection": doc! { "_id": 1 }, "limit": 1, "collation": &collation };
+        let find = doc! {
+            "find": &period.name,
+            "filter": both(filter, Some(expired.as_doc())),
+            "projection": doc! { "_id": 1 },
+            "limit": 1,
+            "collation": &collation,
+        };
         let found = self.call.exchange.run(Role::Aside, find).await.map_err(for_statement)?;
         let any = found.body().doc("cursor").is_some_and(|cursor| !cursor.array("firstBatch").is_empty());
         if any {

@@ -34,7 +34,11 @@ pub enum Added<'a> {
 pub async fn repair(call: &mut Call<'_>, work: &mut Work, added: Added<'_>) -> Result<BTreeMap<usize, DocBuf>> {
     let mut undone = BTreeMap::new();
     for period in std::mem::take(&mut work.doubts) {
-        tracing::warn!(namespace = %call.namespace(), period = period.name, "wrote to a period that closed while this proxy had no lease; repairing");
+        tracing::warn!(
+            namespace = %call.namespace(),
+            period = period.name,
+            "wrote to a period that closed while this proxy had no lease; repairing"
+        );
         let relisted = call.proxy.roller.distrust(&call.namespace(), &period).await.map_err(|_| in_doubt())?;
         call.proxy
             .catalog

@@ -25,7 +25,10 @@ pub struct Writer<'w, 'a> {
 
 /// The error for a write that a pause of the proxy has left in doubt. No driver retries it.
 pub fn in_doubt() -> Refusal {
-    Code::InternalError.refuse("mongoroll was paused for longer than its lease during this write, which may or may not have taken effect; read the documents to see")
+    Code::InternalError.refuse(
+        "mongoroll was paused for longer than its lease during this write, which may or may \
+                                not have taken effect; read the documents to see",
+    )
 }
 
 /// The scope for one attempt.

@@ -8,7 +8,7 @@ pub use self::split::{Divided, Split, divide, is_plain_sort, split};
 use super::{Period, View};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Value},
+    value::{ArrayBuf, Doc, DocBuf, Put, Value},
 };
 
 /// A pipeline holds 200 stages on some builds, so larger unions are nested.
@@ -97,16 +97,18 @@ pub fn union(view: &View, periods: &[&Period], branch: Doc) -> ArrayBuf {
 
 /// Stages that turn any collection into the documents of the array that `rows` evaluates to.
 /// Unlike `$documents`, they run on every version and keep the collection's collation.
-pub fn from_rows(rows: impl crate::value::Put) -> ArrayBuf {
-    array![
-        doc! { "$match": doc! { "_id": doc! { "$in": array![] } } },
-        doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } },
-        doc! { "$project": doc! { "row": rows } },
-        doc! { "$unwind": "$row" },
-        doc! { "$replaceRoot": doc! { "newRoot": "$row" } },
-    ]
+pub fn from_rows(rows: impl Put) -> ArrayBuf {
+    let nothing = doc! { "$match": doc! { "_id": doc! { "$in": array![] } } };
+    with_rows(array![nothing, doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } }], rows)
 }
 
-pub(super) fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
+/// `stages`, which give one document, and then those that replace it by `rows`.
+pub fn with_rows(stages: ArrayBuf, rows: impl Put) -> ArrayBuf {
+    let stages = stages.with(doc! { "$project": doc! { "row": rows } }).with(doc! { "$unwind": "$row" });
+    stages.with(doc! { "$replaceRoot": doc! { "newRoot": "$row" } })
+}
+
+/// Whether `found` holds for `value` or anything in it.
+pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
     found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
 }

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, path},
+    value::{ArrayBuf, Doc, DocBuf, Value, path},
 };
 
 /// How the rows of several periods become the result.
@@ -62,8 +62,7 @@ fn is_per_document(stage: Doc) -> bool {
 
 /// Whether a stage only picks fields. It cannot fail, so it may run on rows that are then cut.
 fn only_picks(stage: Doc) -> bool {
-    let is_pick =
-        |value: Value| value.tag == Tag::Boolean || value.as_f64().is_some() || value.as_doc().is_some_and(is_score);
+    let is_pick = |value: Value| value.is_switch() || value.as_doc().is_some_and(is_score);
     match parts(stage) {
         (b"$project", fields) => fields.as_doc().is_some_and(|fields| fields.values().all(is_pick)),
         (name, _) => name == b"$unset",

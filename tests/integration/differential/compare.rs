@@ -9,14 +9,8 @@ use super::profile::ORACLE_SUFFIX;
 use crate::fixture::Reply;
 
 /// Fields that place a reply in the oplog, and say nothing of the outcome.
-const BOOKKEEPING: [&str; 6] = [
-    "$clusterTime",
-    "operationTime",
-    "opTime",
-    "electionId",
-    "retriedStmtIds",
-    "retriedStmtId",
-];
+const BOOKKEEPING: [&str; 6] =
+    ["$clusterTime", "operationTime", "opTime", "electionId", "retriedStmtIds", "retriedStmtId"];
 
 pub type Verdict<T = ()> = Result<T, Mismatch>;
 
@@ -42,9 +36,7 @@ impl fmt::Display for Mismatch {
 }
 
 pub fn bytes(value: impl Into<Bson>) -> Vec<u8> {
-    doc! { "": value.into() }
-        .to_vec()
-        .expect("an encodable value")
+    doc! { "": value.into() }.to_vec().expect("an encodable value")
 }
 
 pub fn same_reply(proxy: &Document, oracle: &Document) -> Verdict {
@@ -54,11 +46,7 @@ pub fn same_reply(proxy: &Document, oracle: &Document) -> Verdict {
     } else if proxy.is_transient() {
         Err(Mismatch::Transient(proxy))
     } else {
-        Err(Mismatch::new(
-            "the replies differ",
-            exact(&proxy),
-            exact(&oracle),
-        ))
+        Err(Mismatch::new("the replies differ", exact(&proxy), exact(&oracle)))
     }
 }
 
@@ -67,26 +55,15 @@ pub fn same_multiset<T: Clone + Into<Bson>>(what: &str, proxy: &[T], oracle: &[T
     if extra.is_empty() && missing.is_empty() {
         return Ok(());
     }
-    Err(Mismatch::new(
-        &format!("{what} differ; each side alone has"),
-        listed(&extra),
-        listed(&missing),
-    ))
+    Err(Mismatch::new(&format!("{what} differ; each side alone has"), listed(&extra), listed(&missing)))
 }
 
 pub fn same_sequence(proxy: &[Document], oracle: &[Document]) -> Verdict {
     same_multiset("the results", proxy, oracle)?;
-    match proxy
-        .iter()
-        .zip(oracle)
-        .enumerate()
-        .find(|(_, (ours, theirs))| bytes(ours) != bytes(theirs))
-    {
-        Some((position, (ours, theirs))) => Err(Mismatch::new(
-            &format!("the order differs at {position}"),
-            ours,
-            theirs,
-        )),
+    match proxy.iter().zip(oracle).enumerate().find(|(_, (ours, theirs))| bytes(ours) != bytes(theirs)) {
+        Some((position, (ours, theirs))) => {
+            Err(Mismatch::new(&format!("the order differs at {position}"), ours, theirs))
+        }
         None => Ok(()),
     }
 }
@@ -106,36 +83,25 @@ pub fn difference<T: Clone + Into<Bson>>(left: &[T], right: &[T]) -> Vec<T> {
 }
 
 pub fn listed<T: Clone + Into<Bson>>(values: &[T]) -> String {
-    let first: Vec<_> = values
-        .iter()
-        .take(4)
-        .map(|value| exact(&value.clone().into()))
-        .collect();
+    let first: Vec<_> = values.iter().take(4).map(|value| exact(&value.clone().into())).collect();
     format!("{} [{}]", values.len(), first.join(",\n        "))
 }
 
 /// Shows numeric types, which `Display` hides.
 fn exact(value: &impl fmt::Debug) -> String {
-    format!("{value:?}")
-        .replace("Document(", "(")
-        .replace("String(", "(")
-        .replace("Array(", "(")
+    format!("{value:?}").replace("Document(", "(").replace("String(", "(").replace("Array(", "(")
 }
 
 /// A write's reply, or a part of it, with its own fields in order and the oracle's namespace renamed.
 fn outcome(reply: &Document) -> Document {
-    let fields = reply
-        .iter()
-        .filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
+    let fields = reply.iter().filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
     let fields = fields.map(|(name, value)| {
         let value = match (name.as_str(), value) {
             ("errmsg", Bson::String(message)) => message.replace(ORACLE_SUFFIX, "").into(),
             ("cursor", Bson::Document(cursor)) => outcome(cursor).into(),
-            ("writeErrors" | "firstBatch", Bson::Array(errors)) => errors
-                .iter()
-                .filter_map(Bson::as_document)
-                .map(outcome)
-                .collect(),
+            ("writeErrors" | "firstBatch", Bson::Array(errors)) => {
+                errors.iter().filter_map(Bson::as_document).map(outcome).collect()
+            }
             _ => value.clone(),
         };
         (name.clone(), value)

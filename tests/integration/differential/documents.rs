@@ -39,9 +39,7 @@ impl Generator {
                 let field = self.dice.pick(&KEYS);
                 document.insert(field, self.known_key(field));
             }
-            3 if self.profile.constrained && self.dice.percent(30) => {
-                document.extend(doc! { "n": -1 })
-            }
+            3 if self.profile.constrained && self.dice.percent(30) => document.extend(doc! { "n": -1 }),
             // Missing is a key too.
             4 if self.dice.percent(30) => drop(document.remove("plain")),
             _ => {}
@@ -113,10 +111,7 @@ impl Generator {
 
     /// A value that the field's index takes for one given out before.
     pub fn known_key(&mut self, field: &'static str) -> Bson {
-        let serial = self
-            .keys
-            .get(field)
-            .map_or(0, |serials| self.dice.pick(serials));
+        let serial = self.keys.get(field).map_or(0, |serials| self.dice.pick(serials));
         self.key(field, serial)
     }
 
@@ -133,11 +128,7 @@ impl Generator {
     /// No two are equal under any collation, so `_id` always breaks a tie.
     fn new_id(&mut self, time: DateTime) -> Bson {
         let serial = self.serial();
-        let dated = if self.profile.time == Time::ObjectIds {
-            90
-        } else {
-            30
-        };
+        let dated = if self.profile.time == Time::ObjectIds { 90 } else { 30 };
         let id = match self.dice.below(8) {
             _ if self.dice.percent(dated) => object_id(time, serial as u64).into(),
             0..3 => serial.into(),

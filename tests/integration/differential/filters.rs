@@ -16,11 +16,7 @@ impl Generator {
             2 => doc! { "$and": [self.filter(), self.condition()] },
             3 | 4 => doc! { "$or": [self.condition(), self.condition()] },
             5 => doc! { "$nor": [self.condition()] },
-            6 => self
-                .condition()
-                .into_iter()
-                .chain(self.condition())
-                .collect(),
+            6 => self.condition().into_iter().chain(self.condition()).collect(),
             _ => self.condition(),
         }
     }
@@ -57,10 +53,7 @@ impl Generator {
             &["g", "n"],
             &["x", "_id"],
         ]);
-        fields
-            .iter()
-            .map(|&field| (field.into(), self.direction()))
-            .collect()
+        fields.iter().map(|&field| (field.into(), self.direction())).collect()
     }
 
     /// A sort without ties.
@@ -97,12 +90,8 @@ impl Generator {
 
     /// Sometimes adds a hint to a command or statement.
     pub fn hint(&mut self, target: &mut Document) {
-        let hints: [Bson; 4] = [
-            "time".into(),
-            "_id_".into(),
-            doc! { "g": 1, "n": -1 }.into(),
-            doc! { "$natural": 1 }.into(),
-        ];
+        let hints: [Bson; 4] =
+            ["time".into(), "_id_".into(), doc! { "g": 1, "n": -1 }.into(), doc! { "$natural": 1 }.into()];
         if self.dice.percent(12) {
             target.insert("hint", self.dice.pick(&hints));
         }
@@ -136,11 +125,7 @@ impl Generator {
 
     fn time_condition(&mut self) -> Document {
         let dice = &mut self.dice;
-        let (comparison, time, other) = (
-            dice.pick(&COMPARISONS),
-            self.timeline.past(dice),
-            self.timeline.any(dice),
-        );
+        let (comparison, time, other) = (dice.pick(&COMPARISONS), self.timeline.past(dice), self.timeline.any(dice));
         match dice.below(12) {
             0 | 1 => doc! { "$gte": time.min(other), "$lt": time.max(other) },
             // Only an array can satisfy both.

@@ -48,39 +48,22 @@ impl Generator {
         let mut documents: Vec<_> = (0..2).map(|_| self.newest_document()).collect();
         self.timeline.advance(&mut self.dice).await;
         documents.extend((0..6).map(|_| self.newest_document()));
-        let insert = Write {
-            command: doc! { "insert": EVENTS, "documents": documents },
-            ..Write::default()
-        };
+        let insert = Write { command: doc! { "insert": EVENTS, "documents": documents }, ..Write::default() };
         match retried.filter(|write| self.can_retry(write)) {
-            Some(write) => Operation::Retried {
-                write,
-                meanwhile: insert,
-            },
+            Some(write) => Operation::Retried { write, meanwhile: insert },
             None => Operation::Single(Statement::Write(insert)),
         }
     }
 
     pub fn operation(&mut self) -> Operation {
         if self.profile.has_transactions() && self.dice.percent(8) {
-            let statements = (0..self.dice.within(1..6))
-                .map(|_| self.statement())
-                .collect();
-            return Operation::Transaction {
-                statements,
-                commit: self.dice.percent(75),
-            };
+            let statements = (0..self.dice.within(1..6)).map(|_| self.statement()).collect();
+            return Operation::Transaction { statements, commit: self.dice.percent(75) };
         }
         match self.statement() {
             Statement::Write(write) if self.can_retry(&write) && self.dice.percent(15) => {
                 let command = doc! { "insert": EVENTS, "documents": [self.newest_document()] };
-                Operation::Retried {
-                    write,
-                    meanwhile: Write {
-                        command,
-                        ..Write::default()
-                    },
-                }
+                Operation::Retried { write, meanwhile: Write { command, ..Write::default() } }
             }
             statement => Operation::Single(statement),
         }

@@ -43,11 +43,8 @@ async fn agrees_with_the_oracle(profile: Profile) {
         if step == steps / 2 {
             generator.timeline.reach_the_present();
         }
-        let operation = if step % (steps / 2 / ROLLS).max(1) == 0 {
-            generator.roll().await
-        } else {
-            generator.operation()
-        };
+        let operation =
+            if step % (steps / 2 / ROLLS).max(1) == 0 { generator.roll().await } else { generator.operation() };
         if let Err(mismatch) = pair.check(&operation).await {
             panic!(
                 "DIFFERENTIAL_SEED={seed} DIFFERENTIAL_STEPS={steps}, step {step}, {profile:?}\n{operation}\n{mismatch}"
@@ -56,10 +53,7 @@ async fn agrees_with_the_oracle(profile: Profile) {
     }
 
     let holders = scene.holders(doc! {}).await;
-    assert!(
-        holders.len() >= 5,
-        "the documents lie in too few periods to prove anything: {holders:?}"
-    );
+    assert!(holders.len() >= 5, "the documents lie in too few periods to prove anything: {holders:?}");
 }
 
 #[tokio::test]
@@ -69,11 +63,7 @@ async fn on_a_standalone() {
 
 #[tokio::test]
 async fn on_a_standalone_with_unique_indexes() {
-    agrees_with_the_oracle(Profile {
-        constrained: true,
-        ..Profile::on(Server::Standalone)
-    })
-    .await;
+    agrees_with_the_oracle(Profile { constrained: true, ..Profile::on(Server::Standalone) }).await;
 }
 
 #[tokio::test]
@@ -83,46 +73,26 @@ async fn as_an_ordinary_user() {
 
 #[tokio::test]
 async fn as_an_ordinary_user_with_unique_indexes() {
-    agrees_with_the_oracle(Profile {
-        constrained: true,
-        ..Profile::on(Server::Authenticated)
-    })
-    .await;
+    agrees_with_the_oracle(Profile { constrained: true, ..Profile::on(Server::Authenticated) }).await;
 }
 
 #[tokio::test]
 async fn on_an_adopted_collection() {
-    let profile = Profile {
-        adopted: true,
-        constrained: true,
-        ..Profile::on(Server::Authenticated)
-    };
+    let profile = Profile { adopted: true, constrained: true, ..Profile::on(Server::Authenticated) };
     agrees_with_the_oracle(profile).await;
 }
 
 #[tokio::test]
 async fn rolling_with_the_clock() {
-    agrees_with_the_oracle(Profile {
-        time: Time::Seconds,
-        ..Profile::on(Server::Authenticated)
-    })
-    .await;
+    agrees_with_the_oracle(Profile { time: Time::Seconds, ..Profile::on(Server::Authenticated) }).await;
 }
 
 #[tokio::test]
 async fn with_the_time_in_the_id() {
-    agrees_with_the_oracle(Profile {
-        time: Time::ObjectIds,
-        ..Profile::on(Server::Authenticated)
-    })
-    .await;
+    agrees_with_the_oracle(Profile { time: Time::ObjectIds, ..Profile::on(Server::Authenticated) }).await;
 }
 
 #[tokio::test]
 async fn placed_by_time() {
-    agrees_with_the_oracle(Profile {
-        placed_by_time: true,
-        ..Profile::on(Server::Authenticated)
-    })
-    .await;
+    agrees_with_the_oracle(Profile { placed_by_time: true, ..Profile::on(Server::Authenticated) }).await;
 }

@@ -62,9 +62,7 @@ impl fmt::Display for Operation {
             }
             Self::Transaction { statements, commit } => {
                 writeln!(f, "in a transaction:")?;
-                statements
-                    .iter()
-                    .try_for_each(|statement| writeln!(f, "  {statement}"))?;
+                statements.iter().try_for_each(|statement| writeln!(f, "  {statement}"))?;
                 write!(f, "then {}", if *commit { "commit" } else { "abort" })
             }
         }

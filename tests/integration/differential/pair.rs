@@ -2,9 +2,7 @@
 
 use bson::{Bson, Document, doc};
 
-use super::compare::{
-    Mismatch, Verdict, difference, listed, same_multiset, same_reply, same_sequence,
-};
+use super::compare::{Mismatch, Verdict, difference, listed, same_multiset, same_reply, same_sequence};
 use super::operation::{Operation, Statement, Write};
 use super::profile::{Profile, oracle};
 use super::ranking::Ranking;
@@ -18,10 +16,7 @@ pub struct Pair {
 
 impl Pair {
     pub async fn new(scene: &Scene, profile: Profile) -> Self {
-        Self {
-            client: Client::new(scene, profile).await,
-            other: Client::new(scene, profile).await,
-        }
+        Self { client: Client::new(scene, profile).await, other: Client::new(scene, profile).await }
     }
 
     pub async fn check(&mut self, operation: &Operation) -> Verdict {
@@ -38,17 +33,11 @@ impl Pair {
                     .await
                     .map_err(|mismatch| Mismatch::Wrong(format!("on the retry, {mismatch}")))?;
             }
-            Operation::Transaction { statements, commit } => {
-                self.client.transaction(statements, *commit).await?
-            }
+            Operation::Transaction { statements, commit } => self.client.transaction(statements, *commit).await?,
         }
         let everything = doc! { "find": EVENTS, "batchSize": 10_000 };
         let contents = self.other.proxy_rows(everything.clone()).await?;
-        same_multiset(
-            "the contents",
-            &contents,
-            &self.other.oracle.rows(everything).await,
-        )
+        same_multiset("the contents", &contents, &self.other.oracle.rows(everything).await)
     }
 }
 
@@ -127,27 +116,13 @@ impl Client {
             Statement::Find(_) => {
                 let rows = self.batches(command, &proxy)?;
                 if rows.len() != expected.len() {
-                    return Err(Mismatch::new(
-                        "the numbers of rows differ",
-                        listed(&rows),
-                        listed(&expected),
-                    ));
+                    return Err(Mismatch::new("the numbers of rows differ", listed(&rows), listed(&expected)));
                 }
-                Ranking::of(command, &mut self.oracle)
-                    .await
-                    .allows(command, &rows)
+                Ranking::of(command, &mut self.oracle).await.allows(command, &rows)
             }
-            Statement::Aggregate { sorted: true, .. } => {
-                same_sequence(&self.batches(command, &proxy)?, &expected)
-            }
-            Statement::Aggregate { .. } => {
-                same_multiset("the results", &self.batches(command, &proxy)?, &expected)
-            }
-            Statement::Distinct(_) => same_multiset(
-                "the values",
-                proxy_end.list("values"),
-                oracle_end.list("values"),
-            ),
+            Statement::Aggregate { sorted: true, .. } => same_sequence(&self.batches(command, &proxy)?, &expected),
+            Statement::Aggregate { .. } => same_multiset("the results", &self.batches(command, &proxy)?, &expected),
+            Statement::Distinct(_) => same_multiset("the values", proxy_end.list("values"), oracle_end.list("values")),
             _ => same_reply(proxy_end, oracle_end),
         }
         .map(|()| false)
@@ -155,19 +130,13 @@ impl Client {
 
     /// The rows of a cursor, whose batches must carry the logical name and keep to their size.
     fn batches(&self, command: &Document, replies: &[Document]) -> Verdict<Vec<Document>> {
-        let size = command
-            .number("batchSize")
-            .or(command.number("cursor.batchSize"));
+        let size = command.number("batchSize").or(command.number("cursor.batchSize"));
         let mut rows = Vec::new();
         for (position, reply) in replies.iter().enumerate() {
             let batch = reply.batch();
             let size = size.filter(|&size| size > 0 || position == 0);
-            if reply.text("cursor.ns") != Some(&self.namespace)
-                || size.is_some_and(|size| batch.len() as i64 > size)
-            {
-                return Err(Mismatch::Wrong(format!(
-                    "batch {position} is too long or misnamed: {reply}"
-                )));
+            if reply.text("cursor.ns") != Some(&self.namespace) || size.is_some_and(|size| batch.len() as i64 > size) {
+                return Err(Mismatch::Wrong(format!("batch {position} is too long or misnamed: {reply}")));
             }
             rows.extend(batch);
         }
@@ -181,11 +150,7 @@ impl Client {
             command.insert("txnNumber", self.proxy.next_txn_number());
         }
         let reply = self.proxy.run(command.clone()).await;
-        let mut sent = Sent {
-            to_proxy: command.clone(),
-            to_oracle: command,
-            failed: reply.code().is_some(),
-        };
+        let mut sent = Sent { to_proxy: command.clone(), to_oracle: command, failed: reply.code().is_some() };
         let may_refuse = write.changes_key && !self.profile.has_transactions();
         if may_refuse && reply.code().is_some_and(|code| code != code::DUPLICATE_KEY) {
             // That it changed nothing shows when the contents are compared.
@@ -208,10 +173,7 @@ impl Client {
         same_reply(reply, &self.oracle.run(command).await)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {
             let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
-            self.oracle
-                .run(doc! { "delete": EVENTS, "deletes": [expired] })
-                .await
-                .succeeded();
+            self.oracle.run(doc! { "delete": EVENTS, "deletes": [expired] }).await.succeeded();
         }
         Ok(())
     }
@@ -234,10 +196,7 @@ impl Client {
                 listed(&allowed),
             ));
         };
-        statement.insert(
-            filter_field,
-            doc! { "$and": [filter, { "_id": pick.get("_id") }] },
-        );
+        statement.insert(filter_field, doc! { "$and": [filter, { "_id": pick.get("_id") }] });
         Ok(())
     }
 
@@ -245,9 +204,7 @@ impl Client {
         let replies = self.proxy.drain(find.clone()).await;
         match replies.iter().find(|reply| reply.code().is_some()) {
             Some(reply) if reply.is_transient() => Err(Mismatch::Transient(reply.clone())),
-            Some(reply) => Err(Mismatch::Wrong(format!(
-                "reading the contents failed: {reply}"
-            ))),
+            Some(reply) => Err(Mismatch::Wrong(format!("reading the contents failed: {reply}"))),
             None => self.batches(&find, &replies),
         }
     }
@@ -258,27 +215,14 @@ fn same_code(proxy: &Document, oracle: &Document) -> Verdict {
     if (proxy.code(), proxy.list("errorLabels")) == (oracle.code(), oracle.list("errorLabels")) {
         return Ok(());
     }
-    Err(Mismatch::new(
-        "the commits after a failed statement differ",
-        proxy,
-        oracle,
-    ))
+    Err(Mismatch::new("the commits after a failed statement differ", proxy, oracle))
 }
 
 /// The statement of a write that has one, and the name of its filter.
 fn only_statement(command: &mut Document) -> (&mut Document, &'static str) {
-    let Some(field) = ["updates", "deletes"]
-        .into_iter()
-        .find(|&field| command.contains_key(field))
-    else {
+    let Some(field) = ["updates", "deletes"].into_iter().find(|&field| command.contains_key(field)) else {
         return (command, "query");
     };
-    let first = command
-        .get_array_mut(field)
-        .ok()
-        .and_then(|statements| statements.first_mut());
-    (
-        first.and_then(Bson::as_document_mut).expect("a statement"),
-        "q",
-    )
+    let first = command.get_array_mut(field).ok().and_then(|statements| statements.first_mut());
+    (first.and_then(Bson::as_document_mut).expect("a statement"), "q")
 }

@@ -39,14 +39,8 @@ impl Generator {
                 vec![doc! { "$set": { "ts": { "$cond": [{ "$isArray": "$ts" }, "$ts", time] } } }]
             }
             4 => vec![doc! { "$unset": self.dice.pick(&["ts", "v"]) }],
-            5 => vec![
-                doc! { "$sort": self.total_sort() },
-                doc! { "$skip": self.dice.within(0..15) },
-            ],
-            _ => vec![
-                doc! { "$sort": self.total_sort() },
-                doc! { "$limit": self.dice.within(1..50) },
-            ],
+            5 => vec![doc! { "$sort": self.total_sort() }, doc! { "$skip": self.dice.within(0..15) }],
+            _ => vec![doc! { "$sort": self.total_sort() }, doc! { "$limit": self.dice.within(1..50) }],
         }
     }
 
@@ -56,14 +50,7 @@ impl Generator {
         let unsorted = match self.dice.below(16) {
             0 | 1 => return (vec![sort, doc! { "$project": { "s": 1, "ts": 1 } }], true),
             2 => {
-                return (
-                    vec![
-                        self.group(),
-                        doc! { "$sort": { "count": -1, "_id": 1 } },
-                        doc! { "$limit": 4 },
-                    ],
-                    true,
-                );
+                return (vec![self.group(), doc! { "$sort": { "count": -1, "_id": 1 } }, doc! { "$limit": 4 }], true);
             }
             3 | 4 => vec![self.group()],
             5 => vec![doc! { "$count": "total" }],
@@ -73,20 +60,20 @@ impl Generator {
                 doc! { "$limit": 30 },
                 doc! { "$group": { "_id": 1, "n": { "$sum": 1 } } },
             ],
-            7 => vec![
-                doc! { "$unwind": "$tags" },
-                doc! { "$sortByCount": "$tags" },
-            ],
+            7 => vec![doc! { "$unwind": "$tags" }, doc! { "$sortByCount": "$tags" }],
             8 => vec![
                 sort,
-                doc! { "$group": { "_id": "$g", "first": { "$first": "$_id" }, "last": { "$last": "$s" }, "all": { "$push": "$n" } } },
+                doc! {
+                    "$group": {
+                        "_id": "$g",
+                        "first": { "$first": "$_id" },
+                        "last": { "$last": "$s" },
+                        "all": { "$push": "$n" },
+                    },
+                },
             ],
-            9 => vec![
-                doc! { "$bucket": { "groupBy": "$n", "boundaries": [0, 5, 10], "default": "more" } },
-            ],
-            10 => vec![
-                doc! { "$facet": { "total": [{ "$count": "n" }], "top": [sort, { "$limit": 3 }] } },
-            ],
+            9 => vec![doc! { "$bucket": { "groupBy": "$n", "boundaries": [0, 5, 10], "default": "more" } }],
+            10 => vec![doc! { "$facet": { "total": [{ "$count": "n" }], "top": [sort, { "$limit": 3 }] } }],
             11 => vec![doc! { "$setWindowFields": {
                 "partitionBy": "$g",
                 "sortBy": { "_id": 1 },
@@ -98,13 +85,8 @@ impl Generator {
                 doc! { "$lookup": { "from": EVENTS, "localField": "n", "foreignField": "g", "as": "peers" } },
                 doc! { "$project": { "peers": { "$size": "$peers" }, "sum": { "$sum": "$peers.n" } } },
             ],
-            13 => vec![
-                doc! { "$unionWith": { "coll": EVENTS, "pipeline": [{ "$match": self.filter() }] } },
-            ],
-            14 => vec![
-                doc! { "$sample": { "size": 7 } },
-                doc! { "$count": "sampled" },
-            ],
+            13 => vec![doc! { "$unionWith": { "coll": EVENTS, "pipeline": [{ "$match": self.filter() }] } }],
+            14 => vec![doc! { "$sample": { "size": 7 } }, doc! { "$count": "sampled" }],
             _ => vec![],
         };
         (unsorted, false)

@@ -4,9 +4,7 @@ use bson::{DateTime, Document, doc};
 use mongodb::Database;
 
 use super::generator::Generator;
-use crate::fixture::{
-    Commands, DAY, EVENTS, HOUR, HOURLY, SECOND, Scene, Server, expiring_after, from_now, object_id,
-};
+use crate::fixture::{Commands, DAY, EVENTS, HOUR, HOURLY, SECOND, Scene, Server, expiring_after, from_now, object_id};
 
 pub const ORACLE_SUFFIX: &str = "_oracle";
 
@@ -27,11 +25,7 @@ impl Time {
 
     /// Anything up to this time has expired.
     pub fn edge(self) -> DateTime {
-        from_now(if self == Self::Seconds {
-            -900 * SECOND
-        } else {
-            -30 * DAY
-        })
+        from_now(if self == Self::Seconds { -900 * SECOND } else { -30 * DAY })
     }
 
     pub fn expired_documents(self) -> Document {
@@ -56,13 +50,7 @@ pub struct Profile {
 
 impl Profile {
     pub fn on(server: Server) -> Self {
-        Self {
-            server,
-            time: Time::Hours,
-            constrained: false,
-            adopted: false,
-            placed_by_time: false,
-        }
+        Self { server, time: Time::Hours, constrained: false, adopted: false, placed_by_time: false }
     }
 
     pub fn has_transactions(self) -> bool {
@@ -114,8 +102,18 @@ impl Profile {
                 doc! { "name": "compound", "key": { "pair.a": 1, "pair.b": -1 }, "unique": true },
                 doc! { "name": "sparse", "key": { "sparse": 1 }, "unique": true, "sparse": true },
                 doc! { "name": "multikey", "key": { "multikey": 1 }, "unique": true, "sparse": true },
-                doc! { "name": "partial", "key": { "partial": 1 }, "unique": true, "partialFilterExpression": { "active": true } },
-                doc! { "name": "collated", "key": { "collated": 1 }, "unique": true, "collation": { "locale": "en", "strength": 2 } },
+                doc! {
+                    "name": "partial",
+                    "key": { "partial": 1 },
+                    "unique": true,
+                    "partialFilterExpression": { "active": true },
+                },
+                doc! {
+                    "name": "collated",
+                    "key": { "collated": 1 },
+                    "unique": true,
+                    "collation": { "locale": "en", "strength": 2 },
+                },
             ]);
         }
         vec![create, doc! { "createIndexes": EVENTS, "indexes": indexes }]
@@ -124,8 +122,5 @@ impl Profile {
 
 /// The oracle has the collection's name in another database, so one command fits both.
 pub fn oracle(scene: &Scene) -> Database {
-    scene
-        .direct
-        .client()
-        .database(&format!("{}{ORACLE_SUFFIX}", scene.name()))
+    scene.direct.client().database(&format!("{}{ORACLE_SUFFIX}", scene.name()))
 }

@@ -18,29 +18,20 @@ impl Ranking {
                 sort.insert("_id", direction);
             }
             let mut command = doc! { "find": EVENTS, "sort": sort, "projection": projection };
-            let kept = find
-                .iter()
-                .filter(|(name, _)| ["filter", "collation", "hint"].contains(&name.as_str()));
+            let kept = find.iter().filter(|(name, _)| ["filter", "collation", "hint"].contains(&name.as_str()));
             command.extend(kept.map(|(name, value)| (name.clone(), value.clone())));
             oracle.rows(command).await
         };
         // `s` is in no index, so the `_id` comes from the document, with its type.
         let forwards = sorted(1, doc! { "s": 1 }).await;
         let backwards = sorted(-1, doc! { "s": 1 }).await;
-        let rows = sorted(
-            1,
-            find.get_document("projection").cloned().unwrap_or_default(),
-        )
-        .await;
+        let rows = sorted(1, find.get_document("projection").cloned().unwrap_or_default()).await;
 
         let mut runs = Vec::new();
         let mut start = 0;
         while start < rows.len() {
             let last = bytes(&backwards[start]);
-            let length = 1 + forwards[start..]
-                .iter()
-                .position(|row| bytes(row) == last)
-                .expect("a reversed run");
+            let length = 1 + forwards[start..].iter().position(|row| bytes(row) == last).expect("a reversed run");
             runs.push(rows[start..start + length].to_vec());
             start += length;
         }
@@ -62,15 +53,8 @@ impl Ranking {
             let (taken, rest) = rows.split_at(rows.len().min(run.len() - skipped));
             let strangers = difference(taken, run);
             if !strangers.is_empty() {
-                let what = format!(
-                    "rows {position}..{} are not among those that tie there",
-                    position + taken.len()
-                );
-                return Err(Mismatch::new(
-                    &what,
-                    listed(&strangers),
-                    listed(&difference(run, taken)),
-                ));
+                let what = format!("rows {position}..{} are not among those that tie there", position + taken.len());
+                return Err(Mismatch::new(&what, listed(&strangers), listed(&difference(run, taken))));
             }
             position += taken.len();
             rows = rest;

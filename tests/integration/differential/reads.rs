@@ -8,11 +8,7 @@ use crate::fixture::EVENTS;
 
 impl Generator {
     pub fn find(&mut self) -> Statement {
-        let filter = if self.dice.percent(15) {
-            self.pinned_filter()
-        } else {
-            self.filter()
-        };
+        let filter = if self.dice.percent(15) { self.pinned_filter() } else { self.filter() };
         let mut command = doc! { "find": EVENTS, "filter": filter };
         if self.dice.percent(70) {
             command.insert("sort", self.sort());

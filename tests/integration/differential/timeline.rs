@@ -19,11 +19,7 @@ pub struct Timeline {
 impl Timeline {
     pub fn new(time: Time) -> Self {
         let first = (now_millis() / time.period() - HISTORY) * time.period();
-        Self {
-            time,
-            periods: vec![first],
-            at_present: false,
-        }
+        Self { time, periods: vec![first], at_present: false }
     }
 
     pub fn reach_the_present(&mut self) {
@@ -38,18 +34,14 @@ impl Timeline {
     pub async fn advance(&mut self, dice: &mut Dice) {
         let period = self.time.period();
         if !self.at_present {
-            self.periods
-                .push(self.newest_period() + period * i64::from(dice.within(1..3)));
+            self.periods.push(self.newest_period() + period * i64::from(dice.within(1..3)));
         } else if self.time == Time::Seconds {
             let next = (now_millis() / period + 1) * period;
             until(DateTime::from_millis(next)).await;
             self.periods.push(next);
         }
         let clearance = self.periods[0] - self.time.edge().timestamp_millis();
-        assert!(
-            clearance > 120 * SECOND,
-            "the run is about to outlast its retention; take fewer steps"
-        );
+        assert!(clearance > 120 * SECOND, "the run is about to outlast its retention; take fewer steps");
     }
 
     pub fn newest(&self, dice: &mut Dice) -> DateTime {
@@ -66,16 +58,8 @@ impl Timeline {
         let first = self.periods[0];
         match dice.below(12) {
             0 | 1 => self.past(dice),
-            2 => DateTime::from_millis(dice.pick(&[
-                first - 31 * DAY,
-                first - 400 * DAY,
-                0,
-                -DAY,
-                i64::MIN + 1,
-            ])),
-            3 if self.at_present => {
-                DateTime::from_millis(dice.pick(&[first + 4 * DAY, first + 900 * DAY, i64::MAX]))
-            }
+            2 => DateTime::from_millis(dice.pick(&[first - 31 * DAY, first - 400 * DAY, 0, -DAY, i64::MIN + 1])),
+            3 if self.at_present => DateTime::from_millis(dice.pick(&[first + 4 * DAY, first + 900 * DAY, i64::MAX])),
             _ => self.newest(dice),
         }
     }

@@ -15,22 +15,15 @@ pub struct Change {
 
 impl From<Bson> for Change {
     fn from(update: Bson) -> Self {
-        Self {
-            update,
-            options: doc! {},
-            changes_key: false,
-        }
+        Self { update, options: doc! {}, changes_key: false }
     }
 }
 
 impl Generator {
     /// An update that fails on no document and changes every one.
     pub fn sure_change(&mut self) -> Change {
-        let mut change = if self.may_write_time() && self.dice.percent(50) {
-            self.time_change()
-        } else {
-            self.plain_change()
-        };
+        let mut change =
+            if self.may_write_time() && self.dice.percent(50) { self.time_change() } else { self.plain_change() };
         let mark = self.serial();
         match &mut change.update {
             Bson::Array(stages) => stages.push(bson!({ "$set": { "mark": mark } })),
@@ -43,10 +36,7 @@ impl Generator {
     /// Any update, for one determined document. It may fail, or change nothing.
     pub fn change(&mut self) -> Change {
         match self.dice.below(12) {
-            0..3 if self.profile.constrained => Change {
-                changes_key: true,
-                ..self.key_change().into()
-            },
+            0..3 if self.profile.constrained => Change { changes_key: true, ..self.key_change().into() },
             3 if self.may_write_time() => self.replacement(),
             4..8 if self.may_write_time() => self.time_change(),
             8 => self
@@ -64,10 +54,7 @@ impl Generator {
     }
 
     pub fn replacement(&mut self) -> Change {
-        Change {
-            changes_key: self.profile.constrained,
-            ..Bson::from(self.timed_body()).into()
-        }
+        Change { changes_key: self.profile.constrained, ..Bson::from(self.timed_body()).into() }
     }
 
     pub fn may_write_time(&self) -> bool {
@@ -85,9 +72,7 @@ impl Generator {
                 options: doc! { "arrayFilters": [{ "tag": { "$gte": word } }] },
                 ..bson!({ "$set": { "tags.$[tag]": "a" } }).into()
             },
-            5 if self.timeline.at_present() => {
-                bson!([{ "$set": { "n": { "$add": ["$n", "$g"] } } }]).into()
-            }
+            5 if self.timeline.at_present() => bson!([{ "$set": { "n": { "$add": ["$n", "$g"] } } }]).into(),
             _ => bson!({ "$inc": { "n": 1 } }).into(),
         }
     }
@@ -115,7 +100,9 @@ impl Generator {
             1 => bson!({ "$set": { "active": self.dice.percent(70) } }),
             2 => bson!({ "$addToSet": { "multikey": self.dice.pick(&self.keys["plain"]) } }),
             3 => {
-                bson!({ "$inc": { "plain": self.dice.pick(&self.keys["plain"]) - self.dice.pick(&self.keys["plain"]) } })
+                bson!(
+                    { "$inc": { "plain": self.dice.pick(&self.keys["plain"]) - self.dice.pick(&self.keys["plain"]) } }
+                )
             }
             4 if self.timeline.at_present() => {
                 bson!([{ "$set": { "collated": { "$concat": ["key", { "$toString": "$n" }] } } }])

@@ -7,9 +7,7 @@ use bson::{Binary, Bson, DateTime, JavaScriptCodeWithScope, Regex, Timestamp, bs
 use crate::fixture::Dice;
 
 /// Words that collations order and equate differently.
-pub const WORDS: [&str; 10] = [
-    "", "a", "A", "á", "b", "B", "item10", "item9", "Zebra", "éclair",
-];
+pub const WORDS: [&str; 10] = ["", "a", "A", "á", "b", "B", "item10", "item9", "Zebra", "éclair"];
 
 /// A value that a filter can compare with and that no rule reads as a time.
 pub fn comparable(dice: &mut Dice) -> Bson {
@@ -33,21 +31,13 @@ pub fn comparable(dice: &mut Dice) -> Bson {
             decimal("1E+400"),
         ]),
         4 | 5 => dice.pick(&WORDS).into(),
-        6 => dice.pick(&[
-            bson!({}),
-            bson!({ "a": 1 }),
-            bson!({ "a": "A", "b": 2 }),
-            bson!({ "b": [1] }),
-        ]),
+        6 => dice.pick(&[bson!({}), bson!({ "a": 1 }), bson!({ "a": "A", "b": 2 }), bson!({ "b": [1] })]),
         7 => dice.pick(&[Bson::Null, bson!(true), bson!(false)]),
         8 => Bson::Binary(Binary {
             subtype: dice.pick(&[BinarySubtype::Generic, BinarySubtype::UserDefined(0x80)]),
             bytes: vec![dice.pick(&[0, 255]); dice.below(3)],
         }),
-        _ => Bson::Timestamp(Timestamp {
-            time: dice.pick(&[1, u32::MAX]),
-            increment: 1,
-        }),
+        _ => Bson::Timestamp(Timestamp { time: dice.pick(&[1, u32::MAX]), increment: 1 }),
     }
 }
 
@@ -76,13 +66,9 @@ fn decimal(text: &str) -> Bson {
 }
 
 fn rare() -> [Bson; 8] {
-    let regex = Regex {
-        pattern: "^a".try_into().expect("a pattern"),
-        options: "i".try_into().expect("options"),
-    };
+    let regex = Regex { pattern: "^a".try_into().expect("a pattern"), options: "i".try_into().expect("options") };
     // The crate offers no other way to make this deprecated type.
-    let pointer =
-        serde_json::json!({ "$dbPointer": { "$ref": "a.b", "$id": { "$oid": "0".repeat(24) } } });
+    let pointer = serde_json::json!({ "$dbPointer": { "$ref": "a.b", "$id": { "$oid": "0".repeat(24) } } });
     [
         Bson::MinKey,
         Bson::MaxKey,
@@ -90,10 +76,7 @@ fn rare() -> [Bson; 8] {
         Bson::Symbol("b".into()),
         Bson::RegularExpression(regex),
         Bson::JavaScriptCode("f()".into()),
-        Bson::JavaScriptCodeWithScope(JavaScriptCodeWithScope {
-            code: "g()".into(),
-            scope: doc! { "a": 1 },
-        }),
+        Bson::JavaScriptCodeWithScope(JavaScriptCodeWithScope { code: "g()".into(), scope: doc! { "a": 1 } }),
         serde_json::from_value(pointer).expect("a pointer"),
     ]
 }

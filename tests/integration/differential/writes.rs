@@ -16,8 +16,7 @@ struct Update {
 
 impl Update {
     fn statement(self) -> Document {
-        let mut statement =
-            doc! { "q": self.filter, "u": self.change.update, "upsert": self.upsert };
+        let mut statement = doc! { "q": self.filter, "u": self.change.update, "upsert": self.upsert };
         statement.extend(self.change.options);
         statement
     }
@@ -44,17 +43,11 @@ impl Generator {
     fn update_one(&mut self) -> Write {
         let update = self.pinned_update();
         let changes_key = update.change.changes_key;
-        Write {
-            command: doc! { "update": EVENTS, "updates": [update.statement()] },
-            changes_key,
-            ..Write::default()
-        }
+        Write { command: doc! { "update": EVENTS, "updates": [update.statement()] }, changes_key, ..Write::default() }
     }
 
     fn updates(&mut self) -> Write {
-        self.batch("update", "updates", |generator| {
-            generator.update_for_a_batch().statement()
-        })
+        self.batch("update", "updates", |generator| generator.update_for_a_batch().statement())
     }
 
     /// One that may not be refused, since the oracle could not follow half a batch.
@@ -88,29 +81,15 @@ impl Generator {
         let many = self.dice.percent(55);
         let change = self.sure_change();
         let wide = !many || !self.timeline.at_present();
-        let filter = if wide {
-            self.filter()
-        } else {
-            self.narrow_filter()
-        };
-        let mut statement = Update {
-            filter,
-            change,
-            upsert: false,
-        }
-        .statement();
+        let filter = if wide { self.filter() } else { self.narrow_filter() };
+        let mut statement = Update { filter, change, upsert: false }.statement();
         statement.insert("multi", many);
         if self.has_8_0_writes && !many && self.dice.percent(60) {
             statement.insert("sort", self.sort());
         }
         self.collate(&mut statement);
         self.hint(&mut statement);
-        Write {
-            command: doc! { "update": EVENTS, "updates": [statement] },
-            picks: !many,
-            many,
-            ..Write::default()
-        }
+        Write { command: doc! { "update": EVENTS, "updates": [statement] }, picks: !many, many, ..Write::default() }
     }
 
     fn find_and_modify(&mut self) -> Write {
@@ -121,18 +100,10 @@ impl Generator {
                 command.insert("sort", self.sort());
             }
             self.collate(&mut command);
-            Update {
-                filter: self.filter(),
-                change: self.sure_change(),
-                upsert: false,
-            }
+            Update { filter: self.filter(), change: self.sure_change(), upsert: false }
         } else if self.dice.percent(30) {
             command.insert("sort", self.total_sort());
-            Update {
-                filter: self.filter(),
-                change: self.change(),
-                upsert: false,
-            }
+            Update { filter: self.filter(), change: self.change(), upsert: false }
         } else {
             self.pinned_update()
         };
@@ -142,73 +113,39 @@ impl Generator {
         }
         if self.dice.percent(15) {
             command.insert("remove", true);
-            return Write {
-                command,
-                picks,
-                ..Write::default()
-            };
+            return Write { command, picks, ..Write::default() };
         }
         command.extend(doc! { "update": update.change.update, "upsert": update.upsert, "new": self.dice.percent(50) });
         command.extend(update.change.options);
-        Write {
-            command,
-            picks,
-            changes_key: update.change.changes_key,
-            ..Write::default()
-        }
+        Write { command, picks, changes_key: update.change.changes_key, ..Write::default() }
     }
 
     fn deletes(&mut self) -> Write {
-        self.batch(
-            "delete",
-            "deletes",
-            |generator| doc! { "q": generator.pinned_filter(), "limit": 1 },
-        )
+        self.batch("delete", "deletes", |generator| doc! { "q": generator.pinned_filter(), "limit": 1 })
     }
 
     fn delete_by_filter(&mut self) -> Write {
         let many = self.dice.percent(50);
-        let filter = if many {
-            self.narrow_filter()
-        } else {
-            self.filter()
-        };
+        let filter = if many { self.narrow_filter() } else { self.filter() };
         let mut statement = doc! { "q": filter, "limit": i32::from(!many) };
         self.collate(&mut statement);
-        Write {
-            command: doc! { "delete": EVENTS, "deletes": [statement] },
-            picks: !many,
-            many,
-            ..Write::default()
-        }
+        Write { command: doc! { "delete": EVENTS, "deletes": [statement] }, picks: !many, many, ..Write::default() }
     }
 
     fn pinned_update(&mut self) -> Update {
         if self.dice.percent(35) {
             self.upsert()
         } else {
-            Update {
-                filter: self.pinned_filter(),
-                change: self.change(),
-                upsert: false,
-            }
+            Update { filter: self.pinned_filter(), change: self.change(), upsert: false }
         }
     }
 
     /// Always names the `_id`, since each side would make up a different one.
     fn upsert(&mut self) -> Update {
-        let id = if self.dice.percent(50) {
-            self.known_id()
-        } else {
-            self.any_new_id()
-        };
+        let id = if self.dice.percent(50) { self.known_id() } else { self.any_new_id() };
         let mut filter = doc! { "_id": id };
         if self.may_write_time() && self.dice.percent(20) {
-            return Update {
-                filter,
-                change: self.replacement(),
-                upsert: true,
-            };
+            return Update { filter, change: self.replacement(), upsert: true };
         }
         let mut on_insert = self.body();
         let mut update = doc! { "$inc": { "n": on_insert.remove("n") } };
@@ -224,43 +161,25 @@ impl Generator {
             if self.dice.percent(50) {
                 on_insert.insert("collated", self.known_key("collated"));
             } else {
-                on_insert.extend(std::mem::replace(
-                    &mut filter,
-                    doc! { "plain": self.known_key("plain") },
-                ));
+                on_insert.extend(std::mem::replace(&mut filter, doc! { "plain": self.known_key("plain") }));
                 on_insert.remove("plain");
             }
         }
         update.insert("$setOnInsert", on_insert);
-        Update {
-            filter,
-            change: Bson::from(update).into(),
-            upsert: true,
-        }
+        Update { filter, change: Bson::from(update).into(), upsert: true }
     }
 
     /// Ends the batch at a statement that may leave an expired document, since the oracle is only
     /// rid of those between commands.
-    fn batch(
-        &mut self,
-        name: &str,
-        field: &str,
-        mut statement: impl FnMut(&mut Self) -> Document,
-    ) -> Write {
+    fn batch(&mut self, name: &str, field: &str, mut statement: impl FnMut(&mut Self) -> Document) -> Write {
         let mut statements: Vec<Bson> = Vec::new();
         for _ in 0..self.dice.within(1..7) {
-            if statements
-                .last()
-                .is_some_and(|last| self.timeline.mentions_expired(last))
-            {
+            if statements.last().is_some_and(|last| self.timeline.mentions_expired(last)) {
                 break;
             }
             statements.push(statement(self).into());
         }
         let command = doc! { name: EVENTS, field: statements, "ordered": self.dice.percent(50) };
-        Write {
-            command,
-            ..Write::default()
-        }
+        Write { command, ..Write::default() }
     }
 }

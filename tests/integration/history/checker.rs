@@ -40,21 +40,11 @@ pub fn check(history: &[Event]) -> Vec<Violation> {
             Outcome::Claimed { slot, .. } | Outcome::ReadClaim { slot, .. } => {
                 slots.entry(slot).or_default().push(event)
             }
-            Outcome::Failed(ref what) => {
-                violations.push(Violation::Failed(format!("at {}: {what}", event.ended)))
-            }
+            Outcome::Failed(ref what) => violations.push(Violation::Failed(format!("at {}: {what}", event.ended))),
         }
     }
-    violations.extend(
-        counters
-            .values()
-            .filter_map(|events| check_counter(events).err()),
-    );
-    violations.extend(
-        slots
-            .iter()
-            .filter_map(|(&slot, events)| check_slot(slot, events).err()),
-    );
+    violations.extend(counters.values().filter_map(|events| check_counter(events).err()));
+    violations.extend(slots.iter().filter_map(|(&slot, events)| check_slot(slot, events).err()));
     violations
 }
 
@@ -65,12 +55,8 @@ fn check_counter(events: &[&Event]) -> Result<(), Violation> {
     let mut sightings = Vec::new();
     for &event in events {
         match &event.outcome {
-            &Outcome::Incremented {
-                value: Some(value), ..
-            } => increments.push((value, event)),
-            Outcome::ReadCounter { values, .. } if values.len() == 1 => {
-                sightings.push((values[0], event))
-            }
+            &Outcome::Incremented { value: Some(value), .. } => increments.push((value, event)),
+            Outcome::ReadCounter { values, .. } if values.len() == 1 => sightings.push((values[0], event)),
             Outcome::ReadCounter { values, .. } if values.len() > 1 => {
                 return Err(wrong("a counter exists twice", &[event]));
             }
@@ -78,29 +64,16 @@ fn check_counter(events: &[&Event]) -> Result<(), Violation> {
         }
     }
     increments.sort_by_key(|&(value, _)| value);
-    if let Some((_, (_, event))) = (1..)
-        .zip(&increments)
-        .find(|(expected, (value, _))| value != expected)
-    {
+    if let Some((_, (_, event))) = (1..).zip(&increments).find(|(expected, (value, _))| value != expected) {
         return Err(wrong("an increment was lost or doubled", &[event]));
     }
-    let making = |value: i64| {
-        increments
-            .get(usize::try_from(value - 1).ok()?)
-            .map(|&(_, event)| event)
-    };
+    let making = |value: i64| increments.get(usize::try_from(value - 1).ok()?).map(|&(_, event)| event);
     for &(value, event) in sightings.iter().chain(&increments) {
         if value > 0 && making(value).is_none_or(|increment| increment.began > event.ended) {
-            return Err(wrong(
-                "a counter shows an increment that nobody made",
-                &[event],
-            ));
+            return Err(wrong("a counter shows an increment that nobody made", &[event]));
         }
         if let Some(next) = making(value + 1).filter(|next| next.ended < event.began) {
-            return Err(wrong(
-                "an acknowledged increment was not seen",
-                &[event, next],
-            ));
+            return Err(wrong("an acknowledged increment was not seen", &[event, next]));
         }
     }
     Ok(())
@@ -112,46 +85,31 @@ fn check_slot(slot: i64, events: &[&Event]) -> Result<(), Violation> {
     let alive = |event: &Event| event.ended < expiry - CLOCK_ERROR;
     let dead = |event: &Event| event.began > expiry + CLOCK_ERROR;
     let wins = events.iter().filter_map(|&event| match event.outcome {
-        Outcome::Claimed {
-            token, won: true, ..
-        } => Some((token, event)),
+        Outcome::Claimed { token, won: true, .. } => Some((token, event)),
         _ => None,
     });
     let wins: Vec<_> = wins.collect();
-    let sure_wins: Vec<_> = wins
-        .iter()
-        .map(|&(_, win)| win)
-        .filter(|win| alive(win))
-        .collect();
+    let sure_wins: Vec<_> = wins.iter().map(|&(_, win)| win).filter(|win| alive(win)).collect();
     if sure_wins.len() > 1 {
         return Err(wrong("a key was stored twice", &sure_wins));
     }
     for &event in events {
         let mut wins_so_far = wins.iter().filter(|(_, win)| win.began <= event.ended);
         let fault = match &event.outcome {
-            Outcome::Claimed { won: false, .. } if dead(event) => {
-                "an expired document blocked its key"
-            }
-            Outcome::Claimed { won: false, .. } if wins_so_far.next().is_none() => {
-                "a key that nobody held was refused"
-            }
+            Outcome::Claimed { won: false, .. } if dead(event) => "an expired document blocked its key",
+            Outcome::Claimed { won: false, .. } if wins_so_far.next().is_none() => "a key that nobody held was refused",
             Outcome::ReadClaim { tokens, .. } => match tokens[..] {
                 [] if alive(event) && wins.iter().any(|(_, win)| win.ended < event.began) => {
                     "a live document was missed"
                 }
                 [_] if dead(event) => "an expired document was seen",
-                [seen] if !wins_so_far.any(|&(token, _)| token == seen) => {
-                    "a refused write was seen"
-                }
+                [seen] if !wins_so_far.any(|&(token, _)| token == seen) => "a refused write was seen",
                 [_, _, ..] => "a key exists twice",
                 _ => continue,
             },
             _ => continue,
         };
-        let evidence: Vec<_> = [event]
-            .into_iter()
-            .chain(wins.iter().map(|&(_, win)| win))
-            .collect();
+        let evidence: Vec<_> = [event].into_iter().chain(wins.iter().map(|&(_, win)| win)).collect();
         return Err(wrong(fault, &evidence));
     }
     Ok(())
@@ -159,40 +117,11 @@ fn check_slot(slot: i64, events: &[&Event]) -> Result<(), Violation> {
 
 #[test]
 fn each_kind_of_wrong_answer_is_named() {
-    let at = |began, outcome| Event {
-        began,
-        ended: began + 1,
-        outcome,
-    };
+    let at = |began, outcome| Event { began, ended: began + 1, outcome };
     let increment = |began, value| at(began, Outcome::Incremented { counter: 0, value });
-    let count = |began, values: &[i64]| {
-        at(
-            began,
-            Outcome::ReadCounter {
-                counter: 0,
-                values: values.into(),
-            },
-        )
-    };
-    let claim = |began, token, won| {
-        at(
-            began,
-            Outcome::Claimed {
-                slot: 0,
-                token,
-                won,
-            },
-        )
-    };
-    let read = |began, tokens: &[i64]| {
-        at(
-            began,
-            Outcome::ReadClaim {
-                slot: 0,
-                tokens: tokens.into(),
-            },
-        )
-    };
+    let count = |began, values: &[i64]| at(began, Outcome::ReadCounter { counter: 0, values: values.into() });
+    let claim = |began, token, won| at(began, Outcome::Claimed { slot: 0, token, won });
+    let read = |began, tokens: &[i64]| at(began, Outcome::ReadClaim { slot: 0, tokens: tokens.into() });
     let late = 2 * RETENTION;
 
     let sound = [
@@ -211,10 +140,7 @@ fn each_kind_of_wrong_answer_is_named() {
         (increment(30, None), "a live counter was missed"),
         (count(30, &[1, 1]), "a counter exists twice"),
         (count(30, &[0]), "an acknowledged increment was not seen"),
-        (
-            count(30, &[2]),
-            "a counter shows an increment that nobody made",
-        ),
+        (count(30, &[2]), "a counter shows an increment that nobody made"),
         (claim(30, 4, true), "a key was stored twice"),
         (claim(0, 4, false), "a key that nobody held was refused"),
         (claim(late, 4, false), "an expired document blocked its key"),

@@ -36,46 +36,34 @@ impl Client {
             target: target.clone(),
             home,
             wires: target.addresses.iter().map(|_| None).collect(),
-            patience: if impatient && target.retryable_writes {
-                Duration::from_millis(900)
-            } else {
-                GIVE_UP / 2
-            },
+            patience: if impatient && target.retryable_writes { Duration::from_millis(900) } else { GIVE_UP / 2 },
             session: new_session_id(),
             txn_number: 0,
         }
     }
 
     pub async fn read(&mut self, command: Document) -> Document {
-        self.persist(command, |reply| {
-            reply
-                .code()
-                .is_some_and(|code| code::RETRYABLE.contains(&code))
-        })
-        .await
+        self.persist(command, |reply| reply.code().is_some_and(|code| code::RETRYABLE.contains(&code))).await
     }
 
     pub async fn write(&mut self, mut command: Document) -> Document {
         if self.target.retryable_writes {
             self.txn_number += 1;
-            command.extend(doc! { "lsid": &self.session, "txnNumber": self.txn_number, "writeConcern": { "w": "majority" } });
+            command.extend(
+                doc! { "lsid": &self.session, "txnNumber": self.txn_number, "writeConcern": { "w": "majority" } },
+            );
         }
-        self.persist(command, |reply| reply.has_label("RetryableWriteError"))
-            .await
+        self.persist(command, |reply| reply.has_label("RetryableWriteError")).await
     }
 
     async fn persist(&mut self, command: Document, retryable: fn(&Document) -> bool) -> Document {
         let deadline = Instant::now() + GIVE_UP;
         let mut proxy = self.home;
         loop {
-            let reply =
-                tokio::time::timeout(self.patience, self.attempt(proxy, command.clone())).await;
+            let reply = tokio::time::timeout(self.patience, self.attempt(proxy, command.clone())).await;
             match reply.ok().flatten() {
                 Some(reply) if !retryable(&reply) => return reply,
-                last => assert!(
-                    Instant::now() < deadline,
-                    "no proxy answers {command}; last came {last:?}"
-                ),
+                last => assert!(Instant::now() < deadline, "no proxy answers {command}; last came {last:?}"),
             }
             proxy = (proxy + 1) % self.wires.len();
             tokio::time::sleep(BACKOFF).await;
@@ -86,9 +74,7 @@ impl Client {
     async fn attempt(&mut self, proxy: usize, command: Document) -> Option<Document> {
         let mut wire = match self.wires[proxy].take() {
             Some(wire) => wire,
-            None => Wire::connect(&self.target.addresses[proxy], &self.target.database)
-                .await
-                .ok()?,
+            None => Wire::connect(&self.target.addresses[proxy], &self.target.database).await.ok()?,
         };
         let reply = wire.try_run(command).await.ok()?;
         self.wires[proxy] = Some(wire);

@@ -27,19 +27,14 @@ impl Fleet {
     pub async fn start(config: &Config) -> Self {
         let mut proxies = Vec::new();
         for _ in 0..PROXIES {
-            let config = config
-                .clone()
-                .set("listen", &format!("127.0.0.1:{}", free_port()));
+            let config = config.clone().set("listen", &format!("127.0.0.1:{}", free_port()));
             proxies.push((Proxy::start(&config).await, config));
         }
         Self(proxies)
     }
 
     pub fn addresses(&self) -> Vec<String> {
-        self.0
-            .iter()
-            .map(|(proxy, _)| proxy.address().into())
-            .collect()
+        self.0.iter().map(|(proxy, _)| proxy.address().into()).collect()
     }
 
     /// Returns when the fault is over.
@@ -57,10 +52,8 @@ impl Fleet {
                 let admin = scene.direct.client().database("admin");
                 // Refused while no secondary has caught up.
                 let step_down = doc! { "replSetStepDown": 3, "secondaryCatchUpPeriodSecs": 2 };
-                eventually("the primary steps down", async || {
-                    admin.reply(step_down.clone()).await.code().is_none()
-                })
-                .await;
+                eventually("the primary steps down", async || admin.reply(step_down.clone()).await.code().is_none())
+                    .await;
             }
         }
     }

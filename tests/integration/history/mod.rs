@@ -19,21 +19,9 @@ use run::Plan;
 
 async fn holds(server: Server, faults: &'static [Fault]) {
     let seed = setting("HISTORY_SEED", 1);
-    let plan = Plan {
-        server,
-        faults,
-        seed,
-        seconds: setting("HISTORY_SECONDS", 12),
-        lease: "1s",
-        sabotage: None,
-    };
+    let plan = Plan { server, faults, seed, seconds: setting("HISTORY_SECONDS", 12), lease: "1s", sabotage: None };
     let outcome = plan.run().await;
-    let violations: Vec<_> = outcome
-        .violations
-        .iter()
-        .take(10)
-        .map(ToString::to_string)
-        .collect();
+    let violations: Vec<_> = outcome.violations.iter().take(10).map(ToString::to_string).collect();
     assert!(
         violations.is_empty(),
         "HISTORY_SEED={seed}: {} violations, first\n{}\nfaults:\n{}",
@@ -41,21 +29,12 @@ async fn holds(server: Server, faults: &'static [Fault]) {
         violations.join("\n"),
         outcome.faults.join("\n"),
     );
-    assert!(
-        outcome.periods_dropped >= 2,
-        "only {} periods were dropped",
-        outcome.periods_dropped
-    );
+    assert!(outcome.periods_dropped >= 2, "only {} periods were dropped", outcome.periods_dropped);
 }
 
 #[tokio::test]
 async fn survives_kills_pauses_and_elections_on_a_replica_set() {
-    let faults = &[
-        Fault::Kill,
-        Fault::PauseBeyondLease,
-        Fault::StepDown,
-        Fault::Pause,
-    ];
+    let faults = &[Fault::Kill, Fault::PauseBeyondLease, Fault::StepDown, Fault::Pause];
     holds(Server::Private(Spec::replica_set(3)), faults).await;
 }
 
@@ -84,10 +63,7 @@ mod catches {
                 sabotage: Some(safeguard),
             };
             let violations = plan.run().await.violations;
-            if violations
-                .iter()
-                .any(|violation| !matches!(violation, Violation::Failed(_)))
-            {
+            if violations.iter().any(|violation| !matches!(violation, Violation::Failed(_))) {
                 return;
             }
         }

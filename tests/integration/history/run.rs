@@ -41,9 +41,8 @@ impl Plan {
     pub async fn run(self) -> Report {
         let retention = format!("{}s", RETENTION / SECOND);
         let scene = Scene::configured(self.server, |config, database| {
-            let config = config
-                .set("lease", self.lease)
-                .rule(&format!("{database}.{EVENTS}"), &expiring_after(&retention));
+            let config =
+                config.set("lease", self.lease).rule(&format!("{database}.{EVENTS}"), &expiring_after(&retention));
             match self.sabotage {
                 Some(safeguard) => config.env("MONGOROLL_SABOTAGE", safeguard),
                 None => config,
@@ -61,8 +60,7 @@ impl Plan {
 
         let over = Cell::new(false);
         let mut periods = BTreeSet::new();
-        let clients = (0..PROXIES * (BUSY_CLIENTS + IDLE_CLIENTS))
-            .map(|number| self.client(number, &target, &over));
+        let clients = (0..PROXIES * (BUSY_CLIENTS + IDLE_CLIENTS)).map(|number| self.client(number, &target, &over));
         let faults = async {
             let faults = self.cause_faults(&mut fleet, &scene, &mut periods).await;
             over.set(true);
@@ -72,25 +70,14 @@ impl Plan {
         fleet.assert_alive();
         join_all(workers.iter_mut().take(PROXIES).map(Worker::audit)).await;
 
-        let history: Vec<_> = workers
-            .into_iter()
-            .flat_map(|worker| worker.history)
-            .collect();
+        let history: Vec<_> = workers.into_iter().flat_map(|worker| worker.history).collect();
         let remaining = scene.periods().await.into_iter().collect();
-        Report {
-            violations: check(&history),
-            faults,
-            periods_dropped: periods.difference(&remaining).count(),
-        }
+        Report { violations: check(&history), faults, periods_dropped: periods.difference(&remaining).count() }
     }
 
     async fn client(self, number: usize, target: &Target, over: &Cell<bool>) -> Worker {
         let busy = number < PROXIES * BUSY_CLIENTS;
-        let mut worker = Worker::new(
-            Client::new(target, number % PROXIES, busy),
-            number as u64,
-            self.seed,
-        );
+        let mut worker = Worker::new(Client::new(target, number % PROXIES, busy), number as u64, self.seed);
         while !over.get() {
             if number.is_multiple_of(2) {
                 worker.step().await;
@@ -103,12 +90,7 @@ impl Plan {
     }
 
     /// Returns what was done and when, and notes the periods that it sees in between.
-    async fn cause_faults(
-        self,
-        fleet: &mut Fleet,
-        scene: &Scene,
-        periods: &mut BTreeSet<String>,
-    ) -> Vec<String> {
+    async fn cause_faults(self, fleet: &mut Fleet, scene: &Scene, periods: &mut BTreeSet<String>) -> Vec<String> {
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let mut dice = Dice::new(self.seed);
         let mut log = Vec::new();
@@ -120,10 +102,7 @@ impl Plan {
             }
             let (victim, began) = (dice.below(PROXIES), now_millis());
             fleet.suffer(fault, victim, scene).await;
-            log.push(format!(
-                "{began}..{}: {fault:?}, proxy {victim}",
-                now_millis()
-            ));
+            log.push(format!("{began}..{}: {fault:?}, proxy {victim}", now_millis()));
         }
         log
     }

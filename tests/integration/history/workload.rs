@@ -17,18 +17,9 @@ const LATENESS: i64 = 1_500;
 
 /// Counters are undated at first, and so stay in the base until their first increment.
 pub async fn prepare(scene: &Scene) {
-    scene
-        .app
-        .create_index("key", doc! { "key": { "key": 1 }, "unique": true })
-        .await
-        .succeeded();
-    let counters: Vec<_> = (0..COUNTERS)
-        .map(|id| doc! { "_id": id, "key": id, "n": 0 })
-        .collect();
-    scene
-        .app
-        .ok(doc! { "insert": EVENTS, "documents": counters })
-        .await;
+    scene.app.create_index("key", doc! { "key": { "key": 1 }, "unique": true }).await.succeeded();
+    let counters: Vec<_> = (0..COUNTERS).map(|id| doc! { "_id": id, "key": id, "n": 0 }).collect();
+    scene.app.ok(doc! { "insert": EVENTS, "documents": counters }).await;
 }
 
 pub struct Worker {
@@ -50,32 +41,19 @@ impl Worker {
 
     /// Rests for up to `millis`.
     pub async fn think(&mut self, millis: usize) {
-        tokio::time::sleep(std::time::Duration::from_millis(
-            self.dice.below(millis) as u64
-        ))
-        .await;
+        tokio::time::sleep(std::time::Duration::from_millis(self.dice.below(millis) as u64)).await;
     }
 
     pub async fn step(&mut self) {
         // Low numbers are hot; the highest go untouched for many periods.
-        let counter = (0..4)
-            .map(|_| self.dice.below(COUNTERS as usize) as i64)
-            .min()
-            .unwrap_or(0);
-        let age = if self.dice.percent(70) {
-            0
-        } else {
-            self.dice.below(RETENTION as usize + 1_000) as i64
-        };
+        let counter = (0..4).map(|_| self.dice.below(COUNTERS as usize) as i64).min().unwrap_or(0);
+        let age = if self.dice.percent(70) { 0 } else { self.dice.below(RETENTION as usize + 1_000) as i64 };
         let slot = (now_millis() - age) / SLOT * SLOT;
         match self.dice.below(20) {
             0..10 => self.claim(slot).await,
             10..13 => self.read_claim(slot).await,
             13..17 => self.increment(counter).await,
-            17 | 18 => {
-                self.read_counters(counter..=counter, doc! { "_id": counter })
-                    .await
-            }
+            17 | 18 => self.read_counters(counter..=counter, doc! { "_id": counter }).await,
             _ => self.read_all_counters().await,
         }
     }
@@ -103,8 +81,7 @@ impl Worker {
         self.last_token += 1;
         let token = self.last_token;
         // One of the two unique fields holds the slot, and the other the token, which is unique anyway.
-        let mut fields =
-            doc! { "_id": token, "key": token, "token": token, "ts": DateTime::from_millis(slot) };
+        let mut fields = doc! { "_id": token, "key": token, "token": token, "ts": DateTime::from_millis(slot) };
         let upsert = self.dice.percent(35);
         let command = if upsert {
             fields.remove(field_of(slot));
@@ -117,16 +94,8 @@ impl Worker {
         let began = now_millis();
         let reply = self.client.write(command.clone()).await;
         let outcome = match reply.code() {
-            None => Outcome::Claimed {
-                slot,
-                token,
-                won: !upsert || reply.contains_key("upserted"),
-            },
-            Some(code::DUPLICATE_KEY) if !upsert => Outcome::Claimed {
-                slot,
-                token,
-                won: false,
-            },
+            None => Outcome::Claimed { slot, token, won: !upsert || reply.contains_key("upserted") },
+            Some(code::DUPLICATE_KEY) if !upsert => Outcome::Claimed { slot, token, won: false },
             Some(_) => failure(&command, &reply),
         };
         self.record(began, outcome);
@@ -138,15 +107,11 @@ impl Worker {
             update.insert("$set", doc! { "ts": from_now(DAY) });
         }
         let filter = doc! { self.dice.pick(&["_id", "key"]): counter };
-        let command =
-            doc! { "findAndModify": EVENTS, "query": filter, "update": update, "new": true };
+        let command = doc! { "findAndModify": EVENTS, "query": filter, "update": update, "new": true };
         let began = now_millis();
         let reply = self.client.write(command.clone()).await;
         let outcome = match reply.code() {
-            None => Outcome::Incremented {
-                counter,
-                value: reply.number("value.n"),
-            },
+            None => Outcome::Incremented { counter, value: reply.number("value.n") },
             Some(_) => failure(&command, &reply),
         };
         self.record(began, outcome);
@@ -161,8 +126,7 @@ impl Worker {
 
     /// In one batch, for which the contract makes no exception.
     async fn read_all_counters(&mut self) {
-        self.read_counters(0..=COUNTERS - 1, doc! { "n": { "$ne": Bson::Null } })
-            .await;
+        self.read_counters(0..=COUNTERS - 1, doc! { "n": { "$ne": Bson::Null } }).await;
     }
 
     async fn read_counters(&mut self, counters: std::ops::RangeInclusive<i64>, filter: Document) {
@@ -189,11 +153,7 @@ impl Worker {
     }
 
     fn record(&mut self, began: i64, outcome: Outcome) {
-        self.history.push(Event {
-            began,
-            ended: now_millis(),
-            outcome,
-        });
+        self.history.push(Event { began, ended: now_millis(), outcome });
     }
 }
 
