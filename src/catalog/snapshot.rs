@@ -69,8 +69,10 @@ impl Snapshot {
         next.layouts.extend(newer.map(|layout| (layout.namespace.clone(), layout.clone())));
         let named =
             |layout: &Layout, view: &DocBuf| layout.namespace.sibling(view.as_doc().str("name").unwrap_or_default());
-        let views =
-            next.layouts().flat_map(|layout| layout.views.iter().map(|view| (named(layout, view), view.clone())));
+        let views = next
+            .layouts()
+            .filter(|layout| layout.template.can_roll())
+            .flat_map(|layout| layout.views.iter().map(|view| (named(layout, view), view.clone())));
         next.views = views.collect();
         next.renames = next.layouts().filter(|layout| layout.renamed_to().is_some()).cloned().collect();
         next

@@ -208,7 +208,12 @@ impl Resolved {
         };
         let filter = pipeline::leading_filter(&stages);
         let selector = Selector::new(&view.layout, filter.as_doc(), arguments.doc("collation"));
-        let periods = view.candidates(&selector);
+        let mut periods = view.candidates(&selector);
+        let is_backwards =
+            arguments.doc("hint").and_then(|hint| hint.int("$natural")).is_some_and(|direction| direction < 0);
+        if is_backwards {
+            periods.reverse();
+        }
         let merge = |periods: &[&Period], branch, order, window| {
             Rows::from(Merge::new(
                 view,
@@ -246,7 +251,10 @@ impl Resolved {
                 Rows::Ready((count > 0).then(|| shape.with(field, count as usize)).into_iter().collect())
             }
             Split::Server(Divided { branch, tail })
-                if call.request().in_transaction() || hint_selects(view, arguments) =>
+                if call.request().in_transaction()
+                    || is_backwards
+                    || hint_selects(view, arguments)
+                    || !pipeline::fits(&periods, &branch) =>
             {
                 self.on_rows(view, gather(call, chain(branch)).await?, &tail.as_doc().docs().collect::<Vec<_>>())?
             }
@@ -279,7 +287,7 @@ pub async fn gather(call: &mut Call<'_>, mut rows: Rows) -> Result<ArrayBuf> {
         return Ok(all);
     }
     rows.close(&mut call.exchange).await?;
-    let cause = "a pipeline that brings more than 16 MB together in a transaction, or under a hint of a partial index; \
+    let cause = "a pipeline that brings more than 16 MB together in a transaction, under a hint, or with a very large filter; \
                  narrow its $match, or run it outside the transaction";
     Err(unsupported(cause).into())
 }

@@ -3,6 +3,8 @@
 //! The client's command runs on the base, which gives the real answer. The periods then follow,
 //! under a mark in the catalog that lets another proxy finish the work.
 
+use std::time::Duration;
+
 use super::{Answer, Call, Kind, Result, unavailable, unsupported};
 use crate::{
     array,
@@ -104,12 +106,13 @@ fn changes_nothing(call: &Call, kind: Kind, layout: &Layout) -> bool {
     let is_made = |index: Doc| {
         index
             .str("name")
+            .filter(|name| layout.has_built(name))
             .and_then(|name| layout.template.index(name))
             .is_some_and(|made| made.int("expireAfterSeconds") != Some(PARKED.into()))
     };
     match kind {
         Kind::Create => exists,
-        Kind::CreateIndexes => call.request().body().array("indexes").docs().all(is_made) && layout.altering.is_none(),
+        Kind::CreateIndexes => call.request().body().array("indexes").docs().all(is_made),
         Kind::Drop => !exists && layout.owner.is_none(),
         _ => false,
     }
@@ -158,7 +161,10 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         return Err(unsupported("converting an index to or from unique; drop the index and create it again").into());
     }
 
-    let job = call.proxy.roller.take(&namespace).await.map_err(unavailable)?;
+    let turn =
+        tokio::time::timeout(call.exchange.time_left()?.unwrap_or(Duration::MAX), call.proxy.roller.take(&namespace));
+    let job =
+        turn.await.map_err(|_| Code::MaxTimeMSExpired.refuse("operation exceeded time limit"))?.map_err(unavailable)?;
     let layout = job.layout().map_err(unavailable)?;
     let Parked { command, declared } = park(call, kind, &layout);
     job.begin_alteration(|base| (kind == Kind::Drop).then_some(Alteration::Drop { base }))

@@ -1,6 +1,8 @@
 //! Opening, continuing and killing the cursors that the proxy holds.
 
-use std::{sync::Arc, time::Instant};
+use std::{collections::HashSet, sync::Arc, time::Instant};
+
+use bytes::Bytes;
 
 use super::{Answer, Call, Result, call::Scope, stream};
 use crate::{
@@ -254,14 +256,16 @@ pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
     Ok(Answer::Body(reply.body().set("cursorsKilled", killed)))
 }
 
-/// Forgets the cursors of sessions that their user ends.
-pub async fn end_sessions(call: &mut Call<'_>) -> Result<Answer> {
-    if let Some(sessions) = call.request().target.as_array().filter(|_| call.proxy.cursors.count() > 0) {
+/// Forgets the cursors of sessions that their user ends, and keeps those of sessions that are refreshed.
+pub async fn tend_sessions(call: &mut Call<'_>) -> Result<Answer> {
+    let (request, cursors) = (call.request(), &call.proxy.cursors);
+    if let Some(sessions) = request.target.as_array().filter(|_| cursors.count() > 0) {
         let user = call.exchange.link.user().await?;
-        let ended: std::collections::HashSet<_> = sessions.values().map(|session| session.bytes).collect();
-        call.proxy.cursors.forget(|owner, cursor| {
-            *owner == user && cursor.session.as_ref().is_some_and(|id| ended.contains(id.as_value().bytes))
-        });
+        let named: HashSet<_> = sessions.values().map(|session| session.bytes).collect();
+        let is_named = |owner: &Bytes, cursor: &Parked| {
+            *owner == user && cursor.session.as_ref().is_some_and(|id| named.contains(id.as_value().bytes))
+        };
+        if request.name == "refreshSessions" { cursors.refresh(is_named) } else { cursors.forget(is_named) }
     }
     Ok(Answer::Relay(None))
 }

@@ -21,7 +21,7 @@ pub enum Kind {
     FindAndModify,
     BulkWrite,
     EndTransaction,
-    EndSessions,
+    Sessions,
     ListCollections,
     ListIndexes,
     Create,
@@ -58,7 +58,7 @@ impl Kind {
             "killCursors" => Kind::KillCursors,
             "bulkWrite" => Kind::BulkWrite,
             "commitTransaction" | "abortTransaction" => Kind::EndTransaction,
-            "endSessions" | "killSessions" => Kind::EndSessions,
+            "endSessions" | "killSessions" | "refreshSessions" => Kind::Sessions,
             "listCollections" => Kind::ListCollections,
             "listIndexes" => Kind::ListIndexes,
             "create" => Kind::Create,
@@ -79,6 +79,11 @@ impl Kind {
 
     pub(super) fn is_read(self) -> bool {
         matches!(self, Kind::Find | Kind::Count | Kind::Distinct | Kind::ListIndexes | Kind::CollStats)
+    }
+
+    /// Whether the server stops it when its client hangs up.
+    pub fn dies_with_client(self) -> bool {
+        matches!(self, Kind::Find | Kind::Aggregate | Kind::Count | Kind::Distinct)
     }
 
     pub(super) fn may_insert(self) -> bool {

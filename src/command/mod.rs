@@ -109,7 +109,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::Unrelated | Kind::Hello | Kind::Authenticate => return Ok(Answer::Relay(None)),
         Kind::GetMore => return Box::pin(cursors::get_more(call)).await,
         Kind::KillCursors => return Box::pin(cursors::kill(call)).await,
-        Kind::EndSessions => return Box::pin(cursors::end_sessions(call)).await,
+        Kind::Sessions => return Box::pin(cursors::tend_sessions(call)).await,
         Kind::EndTransaction => return Box::pin(transaction::end(call)).await,
         Kind::ListCollections => return Box::pin(listing::collections(call)).await,
         Kind::DropDatabase => return Box::pin(alter::drop_database(call)).await,

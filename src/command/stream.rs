@@ -18,7 +18,7 @@ use crate::{
         event::{self, Mark},
         pipeline::{self, Window},
     },
-    upstream::{OWN_TRANSACTIONS, Role},
+    upstream::{Fault, OWN_TRANSACTIONS, Role},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
     wire::{Code, MAX_DOCUMENT, Reply},
 };
@@ -177,6 +177,14 @@ async fn begin(call: &mut Call<'_>, stream: &Stream, start: DocBuf, batch_size: 
     call.exchange.run(Role::Read, command.and(stream.arguments.as_doc().without(&["collation"]).as_doc())).await
 }
 
+/// Lets the driver resume after a failure of the proxy's own commands that a failover can cause.
+fn resumable(fault: Fault) -> Fault {
+    match fault {
+        Fault::Refused(refusal) if refusal.is_retryable() => refusal.labelled("ResumableChangeStreamError").into(),
+        fault => fault,
+    }
+}
+
 /// Waits for the next events, unless some are ready.
 pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, batch_size: usize) -> Result<()> {
     let started = Instant::now();
@@ -192,7 +200,7 @@ pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, batch_size: usize
         };
         let reply = call.exchange.run(Role::Cursor, command).await?;
         // Events that were all left out are no reason to answer early.
-        if !take(call, stream, &reply).await? || started.elapsed() > patience {
+        if !take(call, stream, &reply).await.map_err(resumable)? || started.elapsed() > patience {
             break;
         }
     }

@@ -25,10 +25,13 @@ fn stage(name: &str, argument: Doc) -> Option<DocBuf> {
 
 pub async fn read(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
     let (request, command) = (call.request(), call.request().body());
+    let hint = command
+        .get("hint")
+        .or(command.get("sort").filter(|sort| sort.as_doc().is_some_and(|sort| sort.has("$natural"))));
     let aggregation = |stages| Aggregation {
         target: request.target,
         stages,
-        arguments: command.only(&["collation", "hint", "let", "allowDiskUse"]),
+        arguments: command.only(&["collation", "let", "allowDiskUse"]).with("hint", hint),
     };
     if kind == Kind::Find {
         let Ok((query, opening)) = Query::of_find(command, |_| DocBuf::new()) else {

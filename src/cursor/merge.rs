@@ -21,6 +21,8 @@ use crate::{
 
 /// The bytes of rows that one cursor aims to hold over all its periods, and to give in a later batch.
 const BUFFER: usize = 4 << 20;
+/// The bytes of rows that a sorted read holds at most to be exact while documents move.
+const READ_AHEAD: usize = 32 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
 /// The most `_id`s remembered to tell a moved document from a new one: more than one batch has.
@@ -205,6 +207,12 @@ impl Merge {
             };
             self.row_size = source.row_size.or(self.row_size);
             self.place(source);
+            if self.is_reading_ahead()
+                && self.active.iter().map(|source| source.left() * source.row_size.unwrap_or(0)).sum::<usize>()
+                    > READ_AHEAD
+            {
+                self.stop_tracking();
+            }
         }
     }
 

@@ -95,6 +95,15 @@ impl Cursors {
         self.0.retain(|_, entry| !entry.parked.as_ref().is_some_and(|parked| ended(&entry.user, parked)));
     }
 
+    /// Restarts the idle time of the cursors that `wanted` picks.
+    pub fn refresh(&self, wanted: impl Fn(&Bytes, &Parked) -> bool) {
+        for mut entry in
+            self.0.iter_mut().filter(|entry| entry.parked.as_ref().is_some_and(|parked| wanted(&entry.user, parked)))
+        {
+            entry.used = Instant::now();
+        }
+    }
+
     pub fn expire(&self) {
         self.0.retain(|_, entry| match &entry.parked {
             Some(Parked { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,

@@ -163,7 +163,7 @@ impl Job<'_> {
             .await?;
         }
         if layout.rule.placement == Placement::Current && layout.periods.len() > 1 {
-            for index in layout.template.unique().iter().filter(|index| !layout.has_verified(index)) {
+            for index in layout.template.unique().iter().filter(|index| !layout.has_built(index.name())) {
                 self.check_across_periods(index).await?;
             }
         }

@@ -3,7 +3,7 @@
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{Leftover, Namespace, Period, Placement, Rule, State, Template, UniqueIndex};
+use super::{Leftover, Namespace, Period, Placement, Rule, State, Template};
 use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
@@ -194,10 +194,14 @@ impl Layout {
                 || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > now + CLOCK_MARGIN))
     }
 
-    /// Whether all periods are known to obey a unique index. Writers obey it sooner.
-    pub fn has_verified(&self, index: &UniqueIndex) -> bool {
-        let is_old = |keep: &[String]| keep.iter().any(|name| index.spec().str("name") == Some(name));
-        index.is_id() || !matches!(&self.altering, Some(Alteration::Change { keep }) if !is_old(keep))
+    /// Whether every period is known to have the template's index of that name, and to obey it.
+    /// Writers obey a unique one sooner.
+    pub fn has_built(&self, index: &str) -> bool {
+        index == "_id_"
+            || !matches!(
+                &self.altering,
+                Some(Alteration::Change { keep }) if keep.iter().all(|name| name != index)
+            )
     }
 
     pub fn renamed_to(&self) -> Option<&Namespace> {

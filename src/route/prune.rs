@@ -132,7 +132,7 @@ impl<'a> Selector<'a> {
             let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
             if let Some(key) = index.fields.iter().map(value).collect::<Option<SmallVec<[_; 2]>>>() {
                 let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
-                let is_unique = layout.has_verified(index)
+                let is_unique = layout.has_built(index.name())
                     && index.partial().is_none()
                     && !index.spec().has("prepareUnique")
                     && layout.rule.placement == Placement::Current;

@@ -8,11 +8,14 @@ use super::{
 };
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Value},
+    value::{ArrayBuf, Doc, DocBuf, Value, path},
+    wire::MAX_DOCUMENT,
 };
 
 /// The server's own limit on views and on pipelines within pipelines.
 const MAX_NESTING: usize = 20;
+const TOO_LARGE: &str = "a pipeline that exceeds 16 MB once it is repeated for each period; nest it less deeply, or \
+                         narrow it by time";
 const ROWS: &str = "mongoroll_rows";
 
 #[derive(Clone, Copy)]
@@ -84,7 +87,10 @@ impl Sources {
         let left = nesting.left.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
         let nesting = Nesting { left, ..nesting };
         let mut rewritten = ArrayBuf::default();
-        for &stage in stages {
+        for stage in pipeline::hoisted(stages) {
+            if rewritten.size() > MAX_DOCUMENT {
+                return Err(TOO_LARGE);
+            }
             if let Some(facets) = argument(Some(&stage), "$facet")
                 .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
             {
@@ -118,9 +124,10 @@ impl Sources {
         let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
         let (root, mut stages) = self.expand(name);
         // The join must come after a view's own stages, where the server would put it before them.
-        let join = (kind == b"$lookup" && stages.iter().any(|stage| parts(*stage).0 != b"$match"))
-            .then(|| explicit_join(&mut spec))
-            .flatten();
+        let foreign = spec.as_doc().str("foreignField").filter(|_| kind == b"$lookup").map(path::root);
+        let is_reshaped =
+            foreign.is_some_and(|field| !stages.iter().all(|stage| pipeline::leaves_alone(*stage, field.as_bytes())));
+        let join = if is_reshaped { explicit_join(&mut spec)? } else { None };
         stages.extend(join.as_ref().map(DocBuf::as_doc));
         stages.extend(inner.docs());
         let stages = self.rewrite_within(&stages, nesting)?;
@@ -150,6 +157,9 @@ impl Sources {
             return Ok(vec![reading(&only.name, pipeline::on_live(view, only, stages.as_doc()))]);
         }
         let Divided { branch, tail } = pipeline::divide(&list)?;
+        if !pipeline::fits(&periods, &branch) {
+            return Err(TOO_LARGE);
+        }
         if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
             let mut union = pipeline::union(view, &periods, branch.as_doc());
             union.extend(tail.as_doc().values());
@@ -202,20 +212,36 @@ impl Sources {
 }
 
 /// Takes `localField` and `foreignField` out of a `$lookup`, and gives the stage that does their work.
-fn explicit_join(spec: &mut DocBuf) -> Option<DocBuf> {
-    let (local, foreign) = (spec.as_doc().str("localField")?, spec.as_doc().str("foreignField")?);
-    let values = |path: String| {
+fn explicit_join(spec: &mut DocBuf) -> Rewritten<Option<DocBuf>> {
+    let Some((local, foreign)) = spec.as_doc().str("localField").zip(spec.as_doc().str("foreignField")) else {
+        return Ok(None);
+    };
+    if [local, foreign].iter().any(|path| path::has_position(path) || path.matches('.').count() > 1) {
+        return Err("a $lookup from a view that computes the joined field, by a path with a position or of three \
+                    parts; $set it to a top-level field first");
+    }
+    let listed = |value: &str, missing: DocBuf| {
         doc! {
-            "$cond": array![
-                doc! { "$isArray": array![&path] },
-                &path,
-                array![doc! { "$ifNull": array![&path, Value::NULL] }],
-            ],
+            "$cond": array![doc! { "$isArray": array![value] }, value, array![missing]],
         }
     };
-    let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(format!("${foreign}"))] };
-    let variables =
-        spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(format!("${local}")));
+    let values = |path: &str| {
+        let value = format!("${path}");
+        let list = listed(&value, doc! { "$ifNull": array![&value, Value::NULL] });
+        // A path through an array of documents that hold arrays gives a list of lists.
+        let flat = doc! {
+            "$concatArrays": array!["$$value", listed("$$this", doc! { "$ifNull": array!["$$this", Value::NULL] })],
+        };
+        if path.contains('.') {
+            doc! {
+                "$reduce": doc! { "input": list, "initialValue": array![], "in": flat },
+            }
+        } else {
+            list
+        }
+    };
+    let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(foreign)] };
+    let variables = spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(local));
     *spec = spec.as_doc().without(&["localField", "foreignField", "let"]).with("let", variables);
-    Some(doc! { "$match": doc! { "$expr": doc! { "$gt": array![doc! { "$size": shared }, 0] } } })
+    Ok(Some(doc! { "$match": doc! { "$expr": doc! { "$gt": array![doc! { "$size": shared }, 0] } } }))
 }

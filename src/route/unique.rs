@@ -67,6 +67,7 @@ impl<'v, 'd> Wanted<'v, 'd> {
 #[derive(Clone, Debug)]
 pub struct UniqueIndex {
     spec: DocBuf,
+    name: String,
     pub fields: Vec<String>,
     /// The paths that decide whether a partial index covers a document.
     conditions: Vec<String>,
@@ -86,7 +87,7 @@ impl UniqueIndex {
         let (mut fields, mut conditions) = (Vec::new(), Vec::new());
         filter_paths(spec.doc("key").unwrap_or(Doc::EMPTY), &mut fields);
         filter_paths(spec.doc("partialFilterExpression").unwrap_or(Doc::EMPTY), &mut conditions);
-        UniqueIndex { spec: spec.to_buf(), fields, conditions }
+        UniqueIndex { spec: spec.to_buf(), name: spec.str("name").unwrap_or_default().to_owned(), fields, conditions }
     }
 
     pub fn spec(&self) -> Doc<'_> {
@@ -106,8 +107,12 @@ impl UniqueIndex {
         self.fields.iter().chain(&self.conditions).map(String::as_str)
     }
 
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
     pub fn is_id(&self) -> bool {
-        self.spec().str("name") == Some("_id_")
+        self.name == "_id_"
     }
 
     /// The keys that the index would hold for `doc` if it were neither partial nor sparse.
@@ -183,7 +188,7 @@ impl UniqueIndex {
         };
         let message = format!(
             "E11000 duplicate key error collection: {namespace} index: {}{} dup key: {}",
-            self.spec().str("name").unwrap_or_default(),
+            self.name,
             collation.map(|collation| format!(" collation: {collation}")).unwrap_or_default(),
             fields(|digits| format!("CollationKey(0x{digits})")).as_doc(),
         );

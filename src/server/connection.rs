@@ -99,12 +99,17 @@ impl Connection<'_> {
         if kind == Kind::Authenticate {
             self.link.forget_user();
         }
+        let stoppable = kind.dies_with_client() && !message.more_to_come();
         loop {
             let started = Instant::now();
-            let body = match self.server.proxy.answer(&mut self.link, request, kind).await? {
+            let body = match self
+                .client
+                .while_connected(stoppable, self.server.proxy.answer(&mut self.link, request, kind))
+                .await?
+            {
                 Answer::Body(body) => body,
                 Answer::Relay(pin) => {
-                    let succeeded = self.relay(message, pin).await?;
+                    let succeeded = self.relay(message, pin, stoppable).await?;
                     self.server.tally.record(kind, Route::Relayed, started, succeeded);
                     return Ok(());
                 }
@@ -125,11 +130,11 @@ impl Connection<'_> {
 
     /// Passes a request and its replies on as they are, and says whether it succeeded. `held` is
     /// dropped when the database has answered, so that a slow client holds nothing back.
-    async fn relay<T>(&mut self, message: &Message<'_>, mut held: Option<T>) -> io::Result<bool> {
+    async fn relay<T>(&mut self, message: &Message<'_>, mut held: Option<T>, stoppable: bool) -> io::Result<bool> {
         self.link.send(message.frame).await?;
         let (mut more, mut succeeded) = (!message.more_to_come(), true);
         while more {
-            let frame = self.link.receive().await?;
+            let frame = self.client.while_connected(stoppable, self.link.receive()).await?;
             held.take();
             let reply = Message::parse(&frame)?;
             (more, succeeded) = (reply.more_to_come(), reply.body.flag("ok"));

@@ -48,6 +48,16 @@ impl Socket {
         }
     }
 
+    /// Runs `work`, unless the peer hangs up first and that `matters`.
+    pub async fn while_connected<T>(&self, matters: bool, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        let mut next = [0];
+        tokio::select! {
+            biased;
+            outcome = work => outcome,
+            Ok(0) | Err(_) = self.stream.peek(&mut next), if matters => Err(io::ErrorKind::UnexpectedEof.into()),
+        }
+    }
+
     pub async fn write(&mut self, mut bytes: impl Buf) -> io::Result<()> {
         self.stream.write_all_buf(&mut bytes).await
     }

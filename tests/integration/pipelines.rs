@@ -35,6 +35,62 @@ async fn text_search_ranks_across_periods() {
 }
 
 #[tokio::test]
+async fn pipeline_inside_a_union_keeps_its_own_text_score() {
+    let twins = Twins::filled(Server::Standalone).await;
+    twins.both(doc! { "insert": "users", "documents": [{ "_id": 50, "text": "red" }] }).await;
+    for name in [EVENTS, "users"] {
+        twins.both(doc! { "createIndexes": name, "indexes": [{ "key": { "text": "text" }, "name": "text" }] }).await;
+    }
+    let scored = vec![
+        doc! { "$match": { "$text": { "$search": "red" } } },
+        doc! { "$set": { "score": { "$meta": "textScore" } } },
+    ];
+    let rest = vec![
+        doc! { "$unionWith": { "coll": "users", "pipeline": &scored } },
+        doc! { "$sort": { "score": -1, "_id": 1 } },
+    ];
+    twins.same_pipeline(EVENTS, [scored, rest].concat()).await;
+}
+
+#[tokio::test]
+async fn pipeline_too_large_to_repeat_is_answered_or_refused_at_once() {
+    let twins = Twins::filled(Server::Standalone).await;
+    let many: Vec<_> = (0..400_000).collect();
+    twins
+        .same_pipeline(
+            EVENTS,
+            [
+                doc! { "$match": { "n": { "$in": many } } },
+                doc! {
+                    "$group": { "_id": null, "n": { "$max": "$n" } },
+                },
+            ],
+        )
+        .await;
+
+    let nest = |inner, _| vec![doc! { "$lookup": { "from": EVENTS, "as": "inner", "pipeline": inner } }];
+    let reply = twins
+        .scene
+        .app
+        .reply(doc! {
+            "aggregate": "users",
+            "pipeline": (0..18).fold(vec![], nest),
+            "cursor": {},
+        })
+        .await;
+    assert_eq!(reply.code(), Some(NOT_SUPPORTED));
+}
+
+#[tokio::test]
+async fn natural_order_can_be_reversed() {
+    let twins = Twins::filled(Server::Standalone).await;
+    twins.both(doc! { "create": "view", "viewOn": EVENTS, "pipeline": [] }).await;
+    twins.same_rows(doc! { "find": "view", "sort": { "$natural": -1 }, "limit": 5 }).await;
+    let all = doc! { "$group": { "_id": null, "ids": { "$push": "$_id" } } };
+    twins.same_rows(doc! { "aggregate": EVENTS, "pipeline": [all], "hint": { "$natural": -1 }, "cursor": {} }).await;
+}
+
+#[tokio::test]
 async fn nearest_come_first_across_periods() {
     let twins = Twins::filled(Server::Standalone).await;
     twins.both(doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "at": "2d" }, "name": "at" }] }).await;

@@ -4,7 +4,7 @@ mod group;
 mod score;
 mod split;
 
-pub use self::split::{Divided, Split, divide, is_plain_sort, split};
+pub use self::split::{Divided, Split, divide, hoisted, is_plain_sort, leaves_alone, split};
 use super::{Period, View};
 use crate::{
     array, doc,
@@ -83,6 +83,11 @@ pub fn on_live(view: &View, period: &Period, stages: Doc) -> ArrayBuf {
     let mut pipeline = array![head];
     pipeline.extend(stages.values().skip(replaced));
     pipeline
+}
+
+/// Whether one command can hold `branch` once for each of `periods`, with room for the rest.
+pub fn fits(periods: &[&Period], branch: &ArrayBuf) -> bool {
+    periods.len() * (branch.size() + 256) < crate::wire::MAX_DOCUMENT * 3 / 4
 }
 
 /// The stages that run `branch` on each of `periods`, to be run on the first of them.

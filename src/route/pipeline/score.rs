@@ -27,7 +27,11 @@ fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
 
 /// A tail that reads the text score from a field, for as long as that field cannot be seen.
 pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static str> {
-    let reads_score = |stage: &Doc| mentions((*stage).into(), &|value| value.as_doc().is_some_and(is_score));
+    // A pipeline inside a stage has its own score.
+    let reads_score = |stage: &Doc| {
+        !matches!(parts(*stage).0, b"$lookup" | b"$unionWith")
+            && mentions((*stage).into(), &|value| value.as_doc().is_some_and(is_score))
+    };
     let Some(last) = rest.iter().rposition(reads_score) else {
         return Ok(Divided { branch, tail: rest.iter().collect() });
     };
@@ -56,6 +60,7 @@ pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static s
                 });
                 rewritten.push("$sort", sort);
             }
+            None if !reads_score(stage) => rewritten = stage.to_buf(),
             None => stage.iter().for_each(|(name, value)| with_score_field(value, &mut rewritten, name)),
         }
         tail.push(rewritten);

@@ -11,6 +11,9 @@ use crate::{
     value::{ArrayBuf, Doc, DocBuf, Value, path},
 };
 
+/// The most stages that one is moved past.
+const HOIST: usize = 32;
+
 /// How the rows of several periods become the result.
 pub enum Split {
     /// The proxy merges, skips and limits. `sort` is set if the periods' rows come sorted.
@@ -126,6 +129,35 @@ fn keeps(pick: Doc, field: &[u8]) -> bool {
         Some((path, how)) => path == field && how.as_doc().is_none() && how.is_truthy(),
         None => field == b"_id" || !fields.values().any(Value::is_truthy),
     }
+}
+
+/// Whether a filter on a top-level field gives the same before `stage` as after it.
+pub fn leaves_alone(stage: Doc, field: &[u8]) -> bool {
+    match parts(stage) {
+        (b"$match" | b"$sort", _) => true,
+        (b"$set" | b"$addFields", fields) => {
+            fields.as_doc().is_some_and(|fields| fields.iter().all(|(path, _)| !path::overlap(path, field)))
+        }
+        _ => only_picks(stage) && keeps(stage, field),
+    }
+}
+
+/// `stages` with filters before the sort that they follow, and limits before stages that give one
+/// row for each. The server does the same, and each period can then stop early.
+pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
+    let mut ordered: Vec<Doc> = Vec::with_capacity(stages.len());
+    for &stage in stages {
+        let passes = |earlier: &&Doc| match (parts(stage), parts(**earlier).0) {
+            ((b"$match", filter), b"$sort") => filter.as_doc().is_some_and(|filter| !filter.has("$text")),
+            ((b"$limit" | b"$skip", _), name) => {
+                matches!(name, b"$set" | b"$addFields" | b"$project" | b"$unset" | b"$lookup")
+            }
+            _ => false,
+        };
+        let passed = ordered.iter().rev().take(HOIST).take_while(passes).count();
+        ordered.insert(ordered.len() - passed, stage);
+    }
+    ordered
 }
 
 /// `collated` says whether strings sort by a collation. The error names what cannot be split.
