@@ -16,7 +16,8 @@ use crate::roller::Roller;
 const BUCKETS: [f64; 12] = [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.05, 0.25, 1.0, 5.0, 30.0];
 
 /// Counters without labels, which show as zero from the start.
-const COUNTERS: [(&str, &str); 9] = [
+const COUNTERS: [(&str, &str); 10] = [
+    ("mongoroll_connections_refused_total", "Connections closed because max_connections was reached."),
     ("mongoroll_backend_commands_total", "Commands sent to the database for clients."),
     ("mongoroll_probes_total", "Searches of a period for the holder of a unique key."),
     ("mongoroll_moves_total", "Documents moved to the open period."),

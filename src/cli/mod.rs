@@ -71,7 +71,7 @@ fn run(cli: Cli) -> Result<()> {
     runtime.worker_threads(config.threads).enable_all().build()?.block_on(async {
         let upstream = Arc::new(Upstream::new(&config.upstream).await?);
         match cli.command {
-            Command::Serve => serve::serve(&config, upstream).await,
+            Command::Serve => serve::serve(&cli.config, &config, upstream).await,
             Command::Check => apply::check(&*connect(&config, upstream).await?).await,
             Command::Apply { yes } => apply::apply(&*connect(&config, upstream).await?, yes).await,
             Command::Status { json } => status::status(&connect(&config, upstream).await?.catalog, json).await,

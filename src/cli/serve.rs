@@ -1,12 +1,13 @@
 //! `mongoroll serve`.
 
-use std::{sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
 };
+use tokio_rustls::TlsAcceptor;
 
 use crate::{
     admin::Admin,
@@ -15,7 +16,7 @@ use crate::{
     config::Config,
     roller::Roller,
     server::{Presentation, Server},
-    upstream::{Unsupported, Upstream},
+    upstream::{Unsupported, Upstream, tls},
 };
 
 async fn bind(key: &str, address: &str) -> Result<TcpListener> {
@@ -35,7 +36,27 @@ async fn connect_patiently(config: &Config, upstream: Arc<Upstream>) -> Result<A
     }
 }
 
-pub async fn serve(config: &Config, upstream: Arc<Upstream>) -> Result<()> {
+fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
+    config.tls_cert.as_ref().map(|chain| tls::acceptor(chain, config.tls_key.as_ref().unwrap_or(chain))).transpose()
+}
+
+/// Takes the rules and the certificate from the file, or neither.
+fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) -> Result<()> {
+    let config = Config::load(path)?;
+    ensure!(
+        config.runs_like(running),
+        "only rules and certificates can be reloaded; restart the proxy to change \
+                                        another key"
+    );
+    server.tls.store(acceptor(&config)?.map(Arc::new));
+    roller.rules.store(Arc::new(config.rules));
+    roller.reconsider(|_| true);
+    tokio::spawn(roller.clone().reconcile());
+    Ok(())
+}
+
+pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Result<()> {
+    let (tls, mut hangup) = (acceptor(config)?, signal(SignalKind::hangup())?);
     let (listener, metrics) = (bind("listen", &config.listen).await?, bind("metrics", &config.metrics).await?);
     let (admin, metrics_address) = (Admin::install()?, metrics.local_addr()?);
     tokio::spawn(admin.clone().serve(metrics));
@@ -54,8 +75,20 @@ pub async fn serve(config: &Config, upstream: Arc<Upstream>) -> Result<()> {
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(roller.clone().reconcile())).await.ok();
         admin.set_ready(roller.clone());
         println!("Connect with {}\nMetrics at http://{metrics_address}/metrics", presentation.connection_string());
-        let server = Server::new(Proxy::new(roller.clone()), presentation);
-        tokio::select! { () = server.serve(listener, stop) => {}, () = roller.clone().run() => {} }
+        let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config.max_connections);
+        let reloads = async {
+            while hangup.recv().await.is_some() {
+                match reload(path, config, &roller, &server) {
+                    Ok(()) => tracing::info!("reloaded {}", path.display()),
+                    Err(error) => tracing::error!("kept the old rules and certificate: {error:#}"),
+                }
+            }
+        };
+        tokio::select! {
+            () = server.clone().serve(listener, stop) => {},
+            () = roller.clone().run() => {},
+            () = reloads => {},
+        }
         roller.quiesce().await;
         Ok(())
     })

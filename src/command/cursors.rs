@@ -15,6 +15,8 @@ use crate::{
     wire::{Code, Refusal},
 };
 
+const MAX_CURSORS: usize = 20_000;
+
 /// A count in a command: absent, or a number from zero up. Anything else is `Err`.
 pub fn amount(doc: Doc, key: &str) -> Result<Option<i64>, ()> {
     match doc.get(key).filter(|value| !matches!(value.tag, Tag::Null | Tag::Undefined)) {
@@ -118,7 +120,17 @@ fn transaction_of(call: &Call) -> Option<i64> {
     call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
 }
 
-async fn park(call: &mut Call<'_>, namespace: Namespace, rows: Rows, pinned: Vec<(Arc<Layout>, Pin)>) -> Result<i64> {
+async fn park(
+    call: &mut Call<'_>,
+    namespace: Namespace,
+    mut rows: Rows,
+    pinned: Vec<(Arc<Layout>, Pin)>,
+) -> Result<i64> {
+    if call.proxy.cursors.count() >= MAX_CURSORS {
+        rows.close(&mut call.exchange).await?;
+        let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
+        return Err(Code::ExceededMemoryLimit.refuse(cause).into());
+    }
     let parked = Parked {
         namespace,
         rows,

@@ -39,8 +39,8 @@ impl Watched {
                 snapshot.rolling(namespace).is_some()
                     || (snapshot.layout(namespace).is_none() && roller.may_start(namespace))
             }
-            Watched::Database(db) => snapshot.in_db(db).next().is_some() || roller.rules.reach(db),
-            Watched::Cluster => snapshot.layouts().next().is_some() || !roller.rules.is_empty(),
+            Watched::Database(db) => snapshot.in_db(db).next().is_some() || roller.rules.load().reach(db),
+            Watched::Cluster => snapshot.layouts().next().is_some() || !roller.rules.load().is_empty(),
         }
     }
 }

@@ -2,13 +2,32 @@
 
 mod rules;
 
-use std::{net::SocketAddr, path::Path, time::Duration};
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 pub use self::rules::Rules;
 use crate::route::Span;
+
+/// Those that the environment can set.
+const KEYS: [&str; 11] = [
+    "listen",
+    "upstream",
+    "metrics",
+    "advertise",
+    "present_as",
+    "catalog",
+    "lease",
+    "threads",
+    "max_connections",
+    "tls_cert",
+    "tls_key",
+];
 
 /// Not `Debug`: `upstream` may hold a password.
 #[derive(Deserialize)]
@@ -24,6 +43,10 @@ pub struct Config {
     pub catalog: String,
     lease: Span,
     pub threads: usize,
+    pub max_connections: usize,
+    /// The listener's certificate chain, and its key if that is in another file.
+    pub tls_cert: Option<PathBuf>,
+    pub tls_key: Option<PathBuf>,
     #[serde(rename = "collection")]
     pub rules: Rules,
 }
@@ -46,6 +69,9 @@ impl Default for Config {
             catalog: "mongoroll".into(),
             lease: Span::Seconds(10),
             threads: 1,
+            max_connections: 10_000,
+            tls_cert: None,
+            tls_key: None,
             rules: Rules::default(),
         }
     }
@@ -64,7 +90,7 @@ impl Config {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
         })?;
-        for key in ["listen", "upstream", "metrics", "advertise", "present_as", "catalog", "lease", "threads"] {
+        for key in KEYS {
             let name = format!("MONGOROLL_{}", key.to_uppercase());
             if let Some(value) = environment(&name) {
                 config.set(key, value).context(name)?;
@@ -80,6 +106,8 @@ impl Config {
             !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']),
             "`catalog` must be the name of a database"
         );
+        ensure!(config.max_connections > 0, "`max_connections` must be at least 1");
+        ensure!(config.tls_cert.is_some() || config.tls_key.is_none(), "`tls_key` needs `tls_cert`");
         let port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
         for (key, address) in [
             ("listen", Some(&config.listen)),
@@ -100,9 +128,29 @@ impl Config {
             "present_as" => self.present_as = Some(toml::Value::String(value).try_into()?),
             "catalog" => self.catalog = value,
             "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
+            "max_connections" => self.max_connections = value.parse()?,
+            "tls_cert" => self.tls_cert = Some(value.into()),
+            "tls_key" => self.tls_key = Some(value.into()),
             _ => self.threads = value.parse()?,
         }
         Ok(())
+    }
+
+    /// Whether the two agree in all that a running proxy cannot change.
+    pub fn runs_like(&self, other: &Config) -> bool {
+        let fixed = |config: &Config| {
+            let names = [&config.listen, &config.upstream, &config.metrics, &config.catalog].map(String::clone);
+            (
+                names,
+                config.advertise.clone(),
+                config.present_as,
+                config.lease,
+                config.threads,
+                config.max_connections,
+                config.tls_cert.is_some(),
+            )
+        };
+        fixed(self) == fixed(other)
     }
 
     pub fn lease(&self) -> Duration {

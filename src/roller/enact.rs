@@ -144,6 +144,7 @@ impl Roller {
     /// that proxies with different configs do not undo each other's work for ever.
     pub async fn reconcile(self: Arc<Self>) {
         self.catalog.await_lease().await;
+        self.waiting.clear();
         let attempt = || async {
             for proposal in self.proposals(false).await? {
                 match proposal.action {

@@ -24,6 +24,7 @@ use std::{
 };
 
 use anyhow::Result;
+use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -52,7 +53,7 @@ const CONCURRENT_JOBS: usize = 8;
 
 pub struct Roller {
     pub catalog: Arc<Catalog>,
-    pub rules: Rules,
+    pub rules: ArcSwap<Rules>,
     desks: DashMap<Namespace, Arc<Desk>>,
     jobs: Semaphore,
     /// Collections that match a rule but could not start by themselves, and when that was found.
@@ -136,7 +137,7 @@ impl Roller {
     pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Arc<Self> {
         Arc::new(Roller {
             catalog,
-            rules,
+            rules: ArcSwap::from_pointee(rules),
             desks: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
             declined: DashMap::new(),

@@ -66,29 +66,23 @@ impl Roller {
     }
 
     /// The configured rule for `namespace`. No rule matches a period, or the catalog itself.
-    pub fn rule_for(&self, namespace: &Namespace) -> Option<&Rule> {
-        self.rules
-            .find(namespace)
-            .filter(|_| namespace.db() != self.catalog.name() && self.catalog.snapshot().owner_of(namespace).is_none())
+    pub fn rule_for(&self, namespace: &Namespace) -> Option<Rule> {
+        let is_ours = || namespace.db() == self.catalog.name() || self.catalog.snapshot().owner_of(namespace).is_some();
+        self.rules.load().find(namespace).filter(|_| !is_ours()).cloned()
     }
 
     /// How the catalog differs from the config. With `count`, this reads every expiring document.
     pub async fn proposals(&self, count: bool) -> Result<Vec<Proposal>> {
-        let upstream = &self.catalog.upstream;
-        let mut namespaces: BTreeSet<_> = self
-            .catalog
-            .snapshot()
-            .layouts()
-            .map(|layout| layout.namespace.clone())
-            .chain(self.rules.named())
-            .collect();
+        let (upstream, rules) = (&self.catalog.upstream, self.rules.load_full());
+        let mut namespaces: BTreeSet<_> =
+            self.catalog.snapshot().layouts().map(|layout| layout.namespace.clone()).chain(rules.named()).collect();
         for db in upstream
             .client()
             .list_database_names()
             .authorized_databases(true)
             .await?
             .iter()
-            .filter(|db| self.rules.reach(db))
+            .filter(|db| rules.reach(db))
         {
             let listed = upstream
                 .rows(db, doc! { "listCollections": 1, "nameOnly": true, "filter": doc! { "type": "collection" } })
@@ -106,7 +100,7 @@ impl Roller {
     }
 
     pub(super) async fn propose(&self, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
-        let Some(rule) = self.rule_for(&namespace).cloned() else { return Ok(None) };
+        let Some(rule) = self.rule_for(&namespace) else { return Ok(None) };
         let (db, layout) = (self.collections(&namespace), self.catalog.layout(&namespace));
         let from = layout.as_ref().map(|layout| layout.next_rule.as_ref().unwrap_or(&layout.rule).clone());
         if from.as_ref() == Some(&rule) {

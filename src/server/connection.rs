@@ -13,12 +13,12 @@ use std::{
 use bytes::Buf;
 use tokio::net::TcpStream;
 
-use super::{Server, tally::Route};
+use super::{Server, hello, tally::Route};
 use crate::{
     command::{Answer, Kind},
     upstream::{Link, Request, Socket},
     value::Doc,
-    wire::{Code, Message, Opcode, encode_prefix},
+    wire::{Code, Compressor, Message, Opcode, encode_prefix},
 };
 
 struct Connection<'a> {
@@ -27,6 +27,8 @@ struct Connection<'a> {
     link: Link,
     /// The number of the last reply that the proxy made itself.
     replies: i32,
+    /// That of the request being served, which its replies get too.
+    compressor: Option<Compressor>,
 }
 
 /// Lets a stopping server end a connection between requests, at no cost to each request.
@@ -40,8 +42,9 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
     let (catalog, activity) = (&server.proxy.catalog, Activity::default());
     let primary = catalog.upstream.primary().await;
     let talk = async {
-        let (client, link) = (Socket::new(stream)?, Link::connect(primary.clone()).await?);
-        Connection { server: &server, client, link, replies: 0 }.run(&activity).await
+        let client = Box::pin(Socket::accept(stream, server.tls.load().as_deref().cloned())).await?;
+        let link = Box::pin(Link::connect(&catalog.upstream, primary.clone())).await?;
+        Connection { server: &server, client, link, replies: 0, compressor: None }.run(&activity).await
     };
     let interrupt = async {
         let stopped = async {
@@ -73,7 +76,8 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
 impl Connection<'_> {
     async fn run(&mut self, activity: &Activity) -> io::Result<()> {
         while !activity.must_end.load(Relaxed) {
-            let frame = self.client.read().await?;
+            let frame;
+            (frame, self.compressor) = Compressor::unpack(self.client.read().await?)?;
             let message = Message::parse(&frame)?;
             let request = Request::new(&message);
             match Kind::of(request.name) {
@@ -82,6 +86,11 @@ impl Connection<'_> {
                 _ if message.opcode == Opcode::Legacy => {
                     let refusal = Code::UnsupportedOpQueryCommand
                         .refuse("OP_QUERY serves only the handshake; upgrade the driver");
+                    self.reply(&message, message.id, false, refusal.0.as_doc()).await?;
+                }
+                Kind::Authenticate if hello::uses_certificate(message.body) => {
+                    let refusal =
+                        Code::MechanismUnavailable.refuse("an X.509 login cannot pass through mongoroll; use SCRAM");
                     self.reply(&message, message.id, false, refusal.0.as_doc()).await?;
                 }
                 kind => {
@@ -138,7 +147,7 @@ impl Connection<'_> {
             held.take();
             let reply = Message::parse(&frame)?;
             (more, succeeded) = (reply.more_to_come(), reply.body.flag("ok"));
-            self.client.write(&frame[..]).await?;
+            self.write(&frame[..]).await?;
         }
         Ok(succeeded)
     }
@@ -153,12 +162,19 @@ impl Connection<'_> {
             let frame = self.link.receive().await?;
             let reply = Message::parse(&frame)?;
             let body = presentation
-                .reply(reply.body)
+                .reply(message.body, reply.body)
                 .ok_or_else(|| io::Error::other("the upstream is no longer the primary"))?;
             more = reply.more_to_come();
             answers = self.reply(message, answers, more, body.as_doc()).await?;
         }
         Ok(())
+    }
+
+    async fn write(&mut self, mut frame: impl Buf) -> io::Result<()> {
+        match self.compressor {
+            Some(compressor) => self.client.write(&compressor.pack(&frame.copy_to_bytes(frame.remaining()))?[..]).await,
+            None => self.client.write(frame).await,
+        }
     }
 
     /// Sends a reply to the message numbered `answers`, and gives its own number.
@@ -171,7 +187,7 @@ impl Connection<'_> {
     ) -> io::Result<i32> {
         self.replies = self.replies.wrapping_add(1);
         let prefix = encode_prefix(request.opcode, self.replies, answers, more_to_come, body);
-        self.client.write(Buf::chain(&prefix[..], body.bytes())).await?;
+        self.write(Buf::chain(&prefix[..], body.bytes())).await?;
         Ok(self.replies)
     }
 }

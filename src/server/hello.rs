@@ -8,7 +8,8 @@ use crate::{
     array,
     config::{Config, PresentAs},
     upstream::Kind,
-    value::{Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf, Value},
+    wire::Compressor,
 };
 
 /// Fields that name the database's own members.
@@ -16,8 +17,16 @@ const MEMBERS: [&str; 5] = ["hosts", "passives", "arbiters", "primary", "me"];
 /// Further fields by which a driver knows a member of a replica set.
 const SET: [&str; 7] = ["setName", "setVersion", "electionId", "secondary", "tags", "lastWrite", "isreplicaset"];
 
+/// Whether a login would go by the certificate on the backend socket, which is the proxy's and not
+/// the client's. Every mechanism that it names counts, whichever of them the server would read.
+pub(super) fn uses_certificate(login: Doc) -> bool {
+    let names_x509 = |value: Value| value.text().to_ascii_uppercase().ends_with(b"X509");
+    login.has("authenticate") || login.iter().any(|(name, value)| name == b"mechanism" && names_x509(value))
+}
+
 pub struct Presentation {
     address: String,
+    tls: bool,
     role: Role,
 }
 
@@ -49,27 +58,29 @@ impl Presentation {
             (Kind::ReplicaSet(name), None) if is_reachable => Role::ReplicaSet(name.clone()),
             _ => Role::Router,
         };
-        Ok(Presentation { address: config.own_address(listener), role })
+        Ok(Presentation { address: config.own_address(listener), tls: config.tls_cert.is_some(), role })
     }
 
     pub fn connection_string(&self) -> String {
-        match &self.role {
-            Role::ReplicaSet(name) => format!("mongodb://{}/?replicaSet={name}", self.address),
-            _ => format!("mongodb://{}/", self.address),
-        }
+        let set = if let Role::ReplicaSet(name) = &self.role { Some(format!("replicaSet={name}")) } else { None };
+        let options: Vec<_> = set.into_iter().chain(self.tls.then(|| "tls=true".to_owned())).collect();
+        format!("mongodb://{}/{}{}", self.address, if options.is_empty() { "" } else { "?" }, options.join("&"))
     }
 
-    /// The client's `hello` as the database gets it. The proxy reads every message, so none is compressed.
+    /// The client's `hello` as the database gets it. Compression ends at the proxy, which reads every message.
     pub(super) fn request(&self, hello: Doc) -> DocBuf {
-        hello.without(&["compression"])
+        let login = hello.doc("speculativeAuthenticate").filter(|login| !uses_certificate(*login));
+        hello.without(&["compression", "speculativeAuthenticate"]).with("speculativeAuthenticate", login)
     }
 
     /// The database's answer as the client gets it. None if that server no longer takes writes.
-    pub(super) fn reply(&self, hello: Doc) -> Option<DocBuf> {
+    pub(super) fn reply(&self, request: Doc, hello: Doc) -> Option<DocBuf> {
         if !hello.flag("ok") {
             return Some(hello.to_buf());
         }
-        let own = || hello.without(&MEMBERS);
+        let offered = request.array("compression").values().filter_map(Value::as_str);
+        let agreed: ArrayBuf = offered.filter(|name| Compressor::NAMES.contains(name)).collect();
+        let own = || hello.without(&MEMBERS).with("compression", (!agreed.is_empty()).then_some(&agreed));
         (hello.flag("isWritablePrimary") || hello.flag("ismaster")).then(|| match self.role {
             Role::Standalone => own(),
             Role::ReplicaSet(_) => {

@@ -6,7 +6,9 @@ mod tally;
 
 use std::{sync::Arc, time::Duration};
 
+use arc_swap::ArcSwapOption;
 use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
@@ -19,13 +21,29 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(20);
 pub struct Server {
     proxy: Proxy,
     presentation: Presentation,
+    /// Replaced when the certificate is reloaded; open connections keep theirs.
+    pub tls: ArcSwapOption<TlsAcceptor>,
+    max_connections: usize,
     tally: Tally,
     stopping: CancellationToken,
 }
 
 impl Server {
-    pub fn new(proxy: Proxy, presentation: Presentation) -> Arc<Self> {
-        Arc::new(Server { proxy, presentation, tally: Tally::new(), stopping: CancellationToken::new() })
+    pub fn new(
+        proxy: Proxy,
+        presentation: Presentation,
+        tls: Option<TlsAcceptor>,
+        max_connections: usize,
+    ) -> Arc<Self> {
+        let tls = ArcSwapOption::from_pointee(tls);
+        Arc::new(Server {
+            proxy,
+            presentation,
+            tls,
+            max_connections,
+            tally: Tally::new(),
+            stopping: CancellationToken::new(),
+        })
     }
 
     /// Serves until `stop` completes, and then lets requests in flight finish.
@@ -34,6 +52,10 @@ impl Server {
         let accept = async {
             loop {
                 match listener.accept().await {
+                    Ok((_, peer)) if connections.len() >= self.max_connections => {
+                        metrics::counter!("mongoroll_connections_refused_total").increment(1);
+                        tracing::warn!(%peer, "closed a new connection: `max_connections` is reached");
+                    }
                     Ok((stream, peer)) => drop(connections.spawn(connection::serve(self.clone(), stream, peer))),
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");

@@ -1,67 +1,20 @@
-//! Sockets that carry frames, and the one that a client connection has to the database.
+//! The socket that a client connection has to the database.
 
-use std::{io, sync::LazyLock, time::Duration};
+use std::{io, sync::LazyLock};
 
 use bson::Uuid;
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
-use tokio_util::codec::Decoder;
 
-use super::Primary;
+use super::{Primary, Socket, Upstream};
 use crate::{
     doc,
     value::{Doc, DocBuf},
-    wire::{FrameCodec, Reply, encode_request},
+    wire::{Reply, encode_request},
 };
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
-
-pub struct Socket {
-    stream: TcpStream,
-    buffer: BytesMut,
-}
-
-impl Socket {
-    pub fn new(stream: TcpStream) -> io::Result<Self> {
-        stream.set_nodelay(true)?;
-        socket2::SockRef::from(&stream)
-            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(Duration::from_secs(120)))?;
-        Ok(Socket { stream, buffer: BytesMut::new() })
-    }
-
-    /// The next frame. The peer hanging up is [`io::ErrorKind::UnexpectedEof`].
-    pub async fn read(&mut self) -> io::Result<Bytes> {
-        loop {
-            if let Some(frame) = FrameCodec.decode(&mut self.buffer)? {
-                return Ok(frame);
-            }
-            if self.stream.read_buf(&mut self.buffer).await? == 0 {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-        }
-    }
-
-    /// Runs `work`, unless the peer hangs up first and that `matters`.
-    pub async fn while_connected<T>(&self, matters: bool, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
-        let mut next = [0];
-        tokio::select! {
-            biased;
-            outcome = work => outcome,
-            Ok(0) | Err(_) = self.stream.peek(&mut next), if matters => Err(io::ErrorKind::UnexpectedEof.into()),
-        }
-    }
-
-    pub async fn write(&mut self, mut bytes: impl Buf) -> io::Result<()> {
-        self.stream.write_all_buf(&mut bytes).await
-    }
-}
 
 /// Transactions in which a proxy moves or removes documents for its own ends are numbered from
 /// here, far beyond any driver's count. Change events carry the number, so streams can leave them out.
@@ -78,19 +31,12 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn connect(primary: Primary) -> io::Result<Self> {
+    pub async fn connect(upstream: &Upstream, primary: Primary) -> io::Result<Self> {
         let ServerAddress::Tcp { host, port } = &primary.address else {
             return Err(io::Error::other("the upstream must be a TCP address"));
         };
-        let stream =
-            tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect((host.as_str(), port.unwrap_or(27017)))).await??;
-        Ok(Link {
-            socket: Socket::new(stream)?,
-            primary,
-            user: None,
-            own_session: Uuid::new(),
-            own_transactions: OWN_TRANSACTIONS,
-        })
+        let socket = Socket::connect(host, port.unwrap_or(27017), upstream.tls.as_ref()).await?;
+        Ok(Link { socket, primary, user: None, own_session: Uuid::new(), own_transactions: OWN_TRANSACTIONS })
     }
 
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {

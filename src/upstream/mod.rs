@@ -8,6 +8,8 @@ mod control;
 mod exchange;
 mod link;
 mod request;
+mod socket;
+pub mod tls;
 
 use std::time::Duration;
 
@@ -23,8 +25,9 @@ use self::clock::Clock;
 pub use self::{
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
-    link::{Link, OWN_TRANSACTIONS, Socket},
+    link::{Link, OWN_TRANSACTIONS},
     request::Request,
+    socket::Socket,
 };
 use crate::value::Millis;
 
@@ -70,6 +73,7 @@ pub struct Upstream {
     client: Client,
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Primary>>,
+    tls: Option<tokio_rustls::TlsConnector>,
     clock: Clock,
     /// The session of [`Upstream::run_unseen`], and its last transaction's number.
     unseen: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
@@ -84,10 +88,10 @@ impl Upstream {
             .await
             .map_err(|error| *error.kind)
             .context("`upstream` is not a MongoDB connection string")?;
-        ensure!(
-            !matches!(options.tls, Some(Tls::Enabled(_))),
-            "TLS to the upstream is not supported by this version; remove it from `upstream`"
-        );
+        let tls = match &options.tls {
+            Some(Tls::Enabled(options)) => Some(tls::connector(options)?),
+            _ => None,
+        };
         let (found, primary) = watch::channel(None);
         options.sdam_event_handler = Some(EventHandler::callback(move |event| follow(&found, &event)));
         options.app_name = Some("mongoroll".into());
@@ -99,6 +103,7 @@ impl Upstream {
         Ok(Upstream {
             client: Client::with_options(options)?,
             primary,
+            tls,
             clock: Clock::new(),
             unseen: Default::default(),
             is_anonymous,

@@ -20,6 +20,7 @@ pub enum Code {
     WriteConflict = 112,
     CommandNotSupported = 115,
     DocumentValidationFailure = 121,
+    ExceededMemoryLimit = 146,
     OptionNotSupportedOnView = 167,
     QueryPlanKilled = 175,
     SnapshotTooOld = 239,
@@ -29,6 +30,7 @@ pub enum Code {
     OperationNotSupportedInTransaction = 263,
     ChangeStreamFatalError = 280,
     CursorInUse = 292,
+    MechanismUnavailable = 334,
     UnsupportedOpQueryCommand = 352,
     DuplicateKey = 11000,
 }

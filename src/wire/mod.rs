@@ -1,9 +1,11 @@
 //! The MongoDB wire protocol: frames, messages and error documents. Pure.
 
+mod compression;
 mod error;
 mod frame;
 mod message;
 
+pub use compression::Compressor;
 pub use error::{Code, Refusal};
 pub use frame::{FrameCodec, MAX_DOCUMENT, MAX_FRAME};
 pub use message::{Message, Opcode, Reply, encode_prefix, encode_request};

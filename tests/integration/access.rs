@@ -1,8 +1,10 @@
 //! A client can do nothing through the proxy that the database would refuse it directly.
 
 use bson::{Document, doc};
+use mongodb::Client;
 
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code, hours_ago};
+use crate::fixture::{Commands, DAY, EVENTS, Reply, Scene, Server, code, expiring_after, from_now, hours_ago};
+use crate::support::{Config, PASSWORD, Proxy, Spec, Upstream, eventually};
 
 /// Writes that would have the proxy roll, move or change every period under its own rights.
 fn writes() -> [Document; 7] {
@@ -86,4 +88,60 @@ async fn unknown_user_cannot_log_in() {
     let error = scene.as_user(Some("nobody")).await.run_command(doc! { "ping": 1 }).await.unwrap_err();
 
     assert!(matches!(*error.kind, mongodb::error::ErrorKind::Authentication { .. }), "{error}");
+}
+
+#[tokio::test]
+async fn documented_roles_are_enough_for_the_proxy_and_the_application() {
+    let upstream = Upstream::start(Spec::AUTHENTICATED).await;
+    let root = upstream.client().await;
+    let roles = ["app", "catalog"]
+        .map(|db| {
+            ["readWrite", "dbAdmin"].map(|role| {
+                doc! {
+                    "role": role,
+                    "db": db,
+                }
+            })
+        })
+        .concat();
+    root.database("admin").ok(doc! { "createUser": "proxy", "pwd": PASSWORD, "roles": roles }).await;
+    root.database("app")
+        .ok(doc! {
+            "createUser": "app",
+            "pwd": PASSWORD,
+            "roles": ["readWrite"],
+            "mechanisms": ["SCRAM-SHA-1"],
+        })
+        .await;
+    let config =
+        Config::new(&upstream.uri().replace("root:", "proxy:"), "catalog").rule("app.events", &expiring_after("3s"));
+    let proxy = Proxy::start(&config).await;
+    let login = format!("mongodb://app:{PASSWORD}@{}/app?authMechanism=SCRAM-SHA-1", proxy.address());
+    let app = Client::with_uri_str(login).await.unwrap().database("app");
+
+    app.insert(doc! { "_id": 0, "k": "survivor" }).await.succeeded();
+    app.insert(doc! { "_id": 1, "k": "moves", "ts": from_now(-1500) }).await.succeeded();
+    app.insert(doc! { "_id": 2, "k": "expires", "ts": from_now(0) }).await.succeeded();
+    app.create_index("k", doc! { "key": { "k": 1 }, "unique": true }).await.succeeded();
+    app.update_one(doc! { "_id": 1 }, doc! { "$set": { "ts": from_now(DAY) } }).await.succeeded();
+    let (direct, stored) = (root.database("app"), async |name: String| {
+        root.database("app")
+            .ok(doc! {
+                "count": name,
+            })
+            .await
+            .number("n")
+    });
+    eventually("only the survivors are stored, in one period", async || {
+        let mut counts = Vec::new();
+        for name in direct.collections().await {
+            counts.extend(stored(name).await.filter(|count| *count > 0));
+        }
+        counts == [2]
+    })
+    .await;
+
+    assert_eq!(app.ids(doc! {}).await, [0, 1]);
+    let log = proxy.process().stderr();
+    assert!(!log.contains("WARN") && !log.contains(PASSWORD), "{log}");
 }

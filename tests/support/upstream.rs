@@ -24,10 +24,12 @@ pub struct Spec {
     /// A conda-forge version; by default, whichever `deploy/find-tool` finds.
     pub version: Option<&'static str>,
     pub cache_gb: f64,
+    /// Further arguments for mongod.
+    pub arguments: &'static [String],
 }
 
 impl Spec {
-    pub const STANDALONE: Self = Self { members: 0, auth: false, version: None, cache_gb: 0.5 };
+    pub const STANDALONE: Self = Self { members: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[] };
     pub const AUTHENTICATED: Self = Self { auth: true, ..Self::replica_set(1) };
 
     pub const fn replica_set(members: usize) -> Self {
@@ -132,6 +134,7 @@ impl Member {
             .args(["--setParameter", "diagnosticDataCollectionEnabled=false"])
             // The least allowed: unoptimised builds are slow to hash a password.
             .args(["--setParameter", "scramSHA256IterationCount=5000"]);
+        command.args(spec.arguments);
         if spec.members > 0 {
             command.args(["--replSet", SET_NAME, "--oplogSize", "1024"]);
         }

@@ -1,0 +1,56 @@
+//! TLS with rustls, for the sockets that the proxy opens and for those that it accepts.
+
+use std::{path::Path, sync::Arc};
+
+use anyhow::{Context, Result, ensure};
+use mongodb::options::TlsOptions;
+use tokio_rustls::{
+    TlsAcceptor, TlsConnector,
+    rustls::{
+        ClientConfig, RootCertStore, ServerConfig,
+        crypto::ring::default_provider,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
+
+fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
+    let found: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
+    let found = found.with_context(|| format!("cannot read certificates from {}", path.display()))?;
+    ensure!(!found.is_empty(), "{} holds no PEM certificate", path.display());
+    Ok(found)
+}
+
+fn key(path: &Path) -> Result<PrivateKeyDer<'static>> {
+    PrivateKeyDer::from_pem_file(path)
+        .with_context(|| format!("cannot read an unencrypted private key from {}", path.display()))
+}
+
+/// Verifies the upstream as the connection string's `tls` options say.
+pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
+    ensure!(
+        options.allow_invalid_certificates != Some(true),
+        "the upstream's certificate is always verified; give its issuer in `tlsCAFile` instead of turning that off"
+    );
+    let mut roots = RootCertStore::empty();
+    match &options.ca_file_path {
+        Some(path) => drop(roots.add_parsable_certificates(certificates(path)?)),
+        None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
+    }
+    let builder =
+        ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
+    let builder = builder.with_root_certificates(roots);
+    let config = match &options.cert_key_file_path {
+        Some(path) => builder.with_client_auth_cert(certificates(path)?, key(path)?)?,
+        None => builder.with_no_client_auth(),
+    };
+    Ok(Arc::new(config).into())
+}
+
+/// Presents a certificate chain to clients. The two files may be one.
+pub fn acceptor(chain: &Path, private_key: &Path) -> Result<TlsAcceptor> {
+    let builder =
+        ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
+    let config = builder.with_no_client_auth().with_single_cert(certificates(chain)?, key(private_key)?);
+    Ok(Arc::new(config.with_context(|| format!("{} is not the key of {}", private_key.display(), chain.display()))?)
+        .into())
+}

@@ -1,0 +1,101 @@
+//! OP_COMPRESSED.
+
+use std::io::{self, Read, Write};
+
+use bytes::{BufMut, Bytes};
+
+use super::frame::{HEADER, MAX_FRAME};
+
+const OP_COMPRESSED: [u8; 4] = 2012_i32.to_le_bytes();
+/// The original opcode, the original size without the header, and the compressor.
+const PREAMBLE: usize = 9;
+
+/// By the number that it has on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Compressor {
+    Noop = 0,
+    Snappy = 1,
+    Zlib = 2,
+    Zstd = 3,
+}
+
+fn invalid(cause: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("malformed compressed message: {cause}"))
+}
+
+impl Compressor {
+    /// The names under which a handshake offers them.
+    pub const NAMES: [&str; 3] = ["snappy", "zlib", "zstd"];
+
+    /// The frame inside `frame` and how it was compressed, or `frame` itself. No more is ever
+    /// unpacked than it declares, and it may declare no more than any frame may have.
+    pub fn unpack(frame: Bytes) -> io::Result<(Bytes, Option<Self>)> {
+        if frame.get(12..HEADER) != Some(&OP_COMPRESSED) {
+            return Ok((frame, None));
+        }
+        let (preamble, packed) = frame[HEADER..].split_first_chunk::<PREAMBLE>().ok_or_else(|| invalid("truncated"))?;
+        let [a, b, c, d, e, f, g, h, number] = *preamble;
+        let size = u32::from_le_bytes([e, f, g, h]) as usize;
+        let compressor = [Self::Noop, Self::Snappy, Self::Zlib, Self::Zstd].get(usize::from(number)).copied();
+        let compressor = compressor.ok_or_else(|| invalid("unknown compressor"))?;
+        if size > MAX_FRAME - HEADER {
+            return Err(invalid("it unpacks to more than a message may hold"));
+        }
+        let mut inner = [&((HEADER + size) as u32).to_le_bytes(), &frame[4..12], &[a, b, c, d]].concat();
+        let mut append = |reader: &mut dyn Read| reader.take(size as u64 + 1).read_to_end(&mut inner);
+        let unpacked = match compressor {
+            Self::Noop => append(&mut &*packed),
+            Self::Snappy if snap::raw::decompress_len(packed).ok() != Some(size) => Ok(usize::MAX),
+            Self::Snappy => append(&mut &snap::raw::Decoder::new().decompress_vec(packed).unwrap_or_default()[..]),
+            Self::Zlib => append(&mut flate2::bufread::ZlibDecoder::new(packed)),
+            Self::Zstd => append(&mut zstd::Decoder::with_buffer(packed)?),
+        };
+        match unpacked {
+            Ok(length) if length == size => Ok((inner.into(), Some(compressor))),
+            _ => Err(invalid("it does not unpack to its declared size")),
+        }
+    }
+
+    /// The OP_COMPRESSED frame that holds `frame`.
+    pub fn pack(self, frame: &[u8]) -> io::Result<Vec<u8>> {
+        let (header, content) = frame.split_at(HEADER);
+        let packed = match self {
+            Self::Noop => content.to_vec(),
+            Self::Snappy => snap::raw::Encoder::new().compress_vec(content)?,
+            Self::Zlib => {
+                let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+                encoder.write_all(content)?;
+                encoder.finish()?
+            }
+            Self::Zstd => zstd::bulk::compress(content, 1)?,
+        };
+        let mut outer = Vec::with_capacity(HEADER + PREAMBLE + packed.len());
+        outer.put_u32_le((HEADER + PREAMBLE + packed.len()) as u32);
+        outer.put_slice(&header[4..12]);
+        outer.put_slice(&OP_COMPRESSED);
+        outer.put_slice(&header[12..]);
+        outer.put_u32_le(content.len() as u32);
+        outer.put_u8(self as u8);
+        outer.put_slice(&packed);
+        Ok(outer)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{doc, wire::encode_request};
+
+    #[test]
+    fn frame_that_unpacks_to_more_than_it_declares_is_refused() {
+        let frame = encode_request(doc! { "ping": "x".repeat(100_000) }.as_doc(), None);
+        for compressor in [Compressor::Noop, Compressor::Snappy, Compressor::Zlib, Compressor::Zstd] {
+            let mut packed = compressor.pack(&frame).unwrap();
+            assert_eq!(Compressor::unpack(packed.clone().into()).unwrap(), (frame.clone().into(), Some(compressor)));
+            for declared in [1000, u32::MAX] {
+                packed[HEADER + 4..][..4].copy_from_slice(&declared.to_le_bytes());
+                assert!(Compressor::unpack(packed.clone().into()).is_err(), "{compressor:?}");
+            }
+        }
+    }
+}
