@@ -139,7 +139,8 @@ impl Upstream {
 
     /// Refuses a deployment on which the promises would not hold.
     pub async fn check_supported(&self) -> Result<()> {
-        let primary = self.primary().await;
+        let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
+        let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
         ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 5.0"));
         ensure!(primary.kind != Kind::Router, Unsupported("a sharded cluster"));
         Ok(())
