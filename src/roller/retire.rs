@@ -193,9 +193,7 @@ impl Job<'_> {
         let gone = match self.db()?.describe(&left.name).await? {
             Some(_) if left.name == self.namespace.collection() => self.empty_base().await?,
             Some(found) if left.uuid.is_none() || left.uuid == found.uuid => {
-                let uuid = found.uuid.filter(|_| left.uuid.is_some());
-                let checked = self.catalog.upstream.primary().await.checks_uuids();
-                self.db()?.run_briefly(doc! { "drop": &left.name, "collectionUUID": uuid.filter(|_| checked) }).await?
+                self.db()?.run_briefly(doc! { "drop": &left.name, "collectionUUID": found.uuid }).await?
             }
             Some(_) => {
                 tracing::warn!(

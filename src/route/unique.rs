@@ -170,7 +170,7 @@ impl UniqueIndex {
     }
 
     /// The server's write error for a second holder of `key`, whose strings may be collation keys.
-    pub fn duplicate(&self, namespace: &str, key: &Key, is_collated: bool) -> DocBuf {
+    pub fn duplicate(&self, namespace: &str, key: &Key, is_collated: bool, names_collation_keys: bool) -> DocBuf {
         let collation = self.collation();
         let hex = |value: Value| {
             let digits = || value.text().iter().map(|byte| format!("{byte:02x}")).collect::<String>();
@@ -190,7 +190,12 @@ impl UniqueIndex {
             "E11000 duplicate key error collection: {namespace} index: {}{} dup key: {}",
             self.name,
             collation.map(|collation| format!(" collation: {collation}")).unwrap_or_default(),
-            fields(|digits| format!("CollationKey(0x{digits})")).as_doc(),
+            fields(if names_collation_keys {
+                |digits| format!("CollationKey(0x{digits})")
+            } else {
+                |digits| format!("0x{digits}")
+            })
+            .as_doc(),
         );
         let encoded = key.iter().map(|value| hex(*value).is_some());
         doc! {

@@ -31,8 +31,8 @@ pub use self::{
 };
 use crate::value::Millis;
 
-/// MongoDB 5.0, the first to say which validator a document failed.
-const OLDEST_WIRE_VERSION: i32 = 13;
+/// MongoDB 6.0. On 5.0.3 a retried insert cannot be told from a duplicate.
+const OLDEST_WIRE_VERSION: i32 = 17;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the upstream is {0}, which this version does not support")]
@@ -63,9 +63,9 @@ impl Primary {
         self.wire_version >= 25
     }
 
-    /// Whether `drop` can be told which incarnation of a collection is meant (6.0).
-    pub fn checks_uuids(&self) -> bool {
-        self.wire_version >= 17
+    /// Whether a duplicate key's message says that a string is a collation key (7.0).
+    pub fn names_collation_keys(&self) -> bool {
+        self.wire_version >= 21
     }
 }
 
@@ -141,7 +141,7 @@ impl Upstream {
     pub async fn check_supported(&self) -> Result<()> {
         let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
         let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
-        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 5.0"));
+        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 6.0"));
         ensure!(primary.kind != Kind::Router, Unsupported("a sharded cluster"));
         Ok(())
     }

@@ -14,6 +14,7 @@ use crate::{
     route::Namespace,
     upstream::{Role, accepted},
     value::{Doc, DocBuf},
+    wire::Code,
 };
 
 /// One of `ops`, as the older command has it.
@@ -92,7 +93,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         } += n;
         (modified, errors) = (modified + changed, errors + usize::from(outcome.error.is_some()));
         call.exchange.namespace = Some(operation.namespace.clone());
-        let error = outcome.error.as_ref().map(|error| write_error(call, error.as_doc()));
+        let error = outcome.error.as_ref().map(|error| write_error(call, worded(error.as_doc(), is_update).as_doc()));
         if error.is_some() || !request.body().flag("errorsOnly") {
             let row = doc! { "ok": if error.is_some() { 0.0 } else { 1.0 }, "idx": at }
                 .and(error.unwrap_or_default().as_doc());
@@ -112,6 +113,17 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         "nDeleted": deleted,
     };
     Ok(Answer::Body(reply.and(counts.as_doc())))
+}
+
+/// Unlike `update`, this command says where an update that it could parse has failed.
+fn worded(error: Doc, is_update: bool) -> DocBuf {
+    const CONTEXT: &str = "Plan executor error during update :: caused by :: ";
+    const BEFORE_EXECUTION: [i64; 5] = [2, 9, 40, 56, Code::CommandNotSupported as i64];
+    let has_run = is_update && error.int("code").is_some_and(|code| !BEFORE_EXECUTION.contains(&code));
+    match error.str("errmsg").filter(|message| has_run && !message.starts_with(CONTEXT)) {
+        Some(message) => error.set("errmsg", [CONTEXT, message].concat()),
+        None => error.to_buf(),
+    }
 }
 
 /// Runs one update or delete, or inserts into one collection. Ordered, it stops after an error.

@@ -221,7 +221,12 @@ impl<'w> Writer<'w, '_> {
         }
         let holder = holders.first().map(DocBuf::as_doc).filter(|holder| index.keys(*holder).len() == 1);
         let collated = holder.map(|holder| holder.array(SORT_KEY).values().collect::<Key>());
-        Ok(index.duplicate(layout.namespace.as_str(), collated.as_ref().unwrap_or(&conflict.key), collated.is_some()))
+        Ok(index.duplicate(
+            layout.namespace.as_str(),
+            collated.as_ref().unwrap_or(&conflict.key),
+            collated.is_some(),
+            self.call.exchange.link.primary.names_collation_keys(),
+        ))
     }
 
     /// Deletes the expired holders in `period` of the keys of `docs`. Says whether there were any.

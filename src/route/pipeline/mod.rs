@@ -101,7 +101,7 @@ pub fn union(view: &View, periods: &[&Period], branch: Doc) -> ArrayBuf {
 }
 
 /// Stages that turn any collection into the documents of the array that `rows` evaluates to.
-/// Unlike `$documents`, they run on every version and keep the collection's collation.
+/// Unlike `$documents`, they keep the collection's collation.
 pub fn from_rows(rows: impl Put) -> ArrayBuf {
     let nothing = doc! { "$match": doc! { "_id": doc! { "$in": array![] } } };
     with_rows(array![nothing, doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } }], rows)
