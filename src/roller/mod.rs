@@ -5,6 +5,7 @@
 
 mod collections;
 mod conform;
+mod desk;
 mod enact;
 mod job;
 mod measure;
@@ -17,8 +18,7 @@ mod sessions;
 mod views;
 
 use std::{
-    collections::{BTreeSet, HashMap},
-    mem::{Discriminant, discriminant},
+    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -26,13 +26,9 @@ use std::{
 use anyhow::Result;
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::{
-    collections::Collections,
-    plan::{Step, Wishes},
-};
+use self::{collections::Collections, desk::Desk, plan::Step};
 pub use self::{
     job::Job,
     proposal::{Action, Proposal},
@@ -60,77 +56,6 @@ pub struct Roller {
     declined: DashMap<Namespace, Instant>,
     /// Configured rules that wait for `apply`.
     waiting: DashMap<Namespace, Rule>,
-}
-
-/// This proxy's own state for one collection.
-#[derive(Default)]
-struct Desk {
-    /// Held for as long as a job runs.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    state: Mutex<DeskState>,
-}
-
-#[derive(Default)]
-struct DeskState {
-    wishes: Wishes,
-    /// A task is working through the steps.
-    tending: bool,
-    /// A roll is wanted and blocked, so writes do not wait for it.
-    stalled: bool,
-    /// `max_periods` was reached when the layout was last looked at.
-    is_full: bool,
-    /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
-    owed_to_expiry: u8,
-    /// Kinds of step that did not get through: until when they rest, and for how long they last did.
-    resting: HashMap<Discriminant<Step>, (Instant, Duration)>,
-}
-
-impl DeskState {
-    fn next_step(&mut self, layout: &Layout, now: i64) -> Option<Step> {
-        self.wishes_for(layout).slots.retain(|slot| !plan::has_reached(layout, *slot));
-        if !std::mem::replace(&mut self.is_full, !layout.has_room()) && self.is_full {
-            tracing::warn!(
-                namespace = %layout.namespace,
-                "`max_periods` is reached, so rolling stops; raise it or lengthen `period`"
-            );
-        }
-        self.stalled &= !self.wishes.slots.is_empty();
-        let is_ready =
-            |step: &Step| self.resting.get(&discriminant(step)).is_none_or(|(until, _)| *until <= Instant::now());
-        let mut steps = plan::due(layout, &self.wishes, now);
-        if self.owed_to_expiry > 0 {
-            steps.sort_by_key(|step| matches!(step, Step::Prepare(_) | Step::Release));
-        }
-        steps.into_iter().find(is_ready)
-    }
-
-    fn wishes_for(&mut self, layout: &Layout) -> &mut Wishes {
-        if self.wishes.cleared < layout.cleared {
-            self.wishes = Wishes { cleared: layout.cleared, ..Wishes::default() };
-        }
-        &mut self.wishes
-    }
-
-    fn record(&mut self, step: &Step, got_through: bool) {
-        if !got_through {
-            return self.rest(step);
-        }
-        self.resting.remove(&discriminant(step));
-        match step {
-            Step::Heal(name) => drop(self.wishes.fenced.remove(name)),
-            // Twice what one period takes, so that a backlog shrinks.
-            Step::Switch => self.owed_to_expiry = 4,
-            Step::Review(_) | Step::Drop(_) => self.owed_to_expiry = self.owed_to_expiry.saturating_sub(1),
-            _ => {}
-        }
-    }
-
-    fn rest(&mut self, step: &Step) {
-        let (until, length) = self.resting.entry(discriminant(step)).or_insert((Instant::now(), TICK / 2));
-        *length = (*length * 2).min(Duration::from_secs(4));
-        *until = Instant::now() + *length;
-        self.stalled |= step.delays_roll();
-    }
 }
 
 impl Roller {

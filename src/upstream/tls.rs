@@ -8,7 +8,6 @@ use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{
         ClientConfig, RootCertStore, ServerConfig,
-        crypto::ring::default_provider,
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     },
 };
@@ -36,9 +35,7 @@ pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
         Some(path) => drop(roots.add_parsable_certificates(certificates(path)?)),
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
     }
-    let builder =
-        ClientConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
-    let builder = builder.with_root_certificates(roots);
+    let builder = ClientConfig::builder().with_root_certificates(roots);
     let config = match &options.cert_key_file_path {
         Some(path) => builder.with_client_auth_cert(certificates(path)?, key(path)?)?,
         None => builder.with_no_client_auth(),
@@ -48,9 +45,8 @@ pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
 
 /// Presents a certificate chain to clients. The two files may be one.
 pub fn acceptor(chain: &Path, private_key: &Path) -> Result<TlsAcceptor> {
-    let builder =
-        ServerConfig::builder_with_provider(default_provider().into()).with_safe_default_protocol_versions()?;
-    let config = builder.with_no_client_auth().with_single_cert(certificates(chain)?, key(private_key)?);
+    let config =
+        ServerConfig::builder().with_no_client_auth().with_single_cert(certificates(chain)?, key(private_key)?);
     Ok(Arc::new(config.with_context(|| format!("{} is not the key of {}", private_key.display(), chain.display()))?)
         .into())
 }

@@ -1,6 +1,9 @@
 //! The subcommands, and what they say about a faulty config.
 
-use crate::fixture::{HOURLY, Scene, Server};
+use bson::doc;
+
+use crate::fixture::{Commands, HOURLY, Scene, Server};
+use crate::support::Signal;
 
 #[tokio::test]
 async fn status_lists_the_periods_as_json() {
@@ -52,4 +55,20 @@ async fn environment_overrides_the_file() {
         scene.config.clone().set("catalog", "unused").env("MONGOROLL_CATALOG", &format!("catalog_of_{}", scene.name()));
 
     assert!(config.run_ok(&["status", "--json"]).await.contains(&scene.home(0).await));
+}
+
+#[tokio::test]
+async fn catalog_of_a_newer_format_is_refused() {
+    let scene = Scene::hourly(Server::Standalone).await;
+    scene.fill(1).await;
+    scene.proxy.process().signal(Signal::KILL);
+    let catalog = scene.direct.client().database(&format!("catalog_of_{}", scene.name()));
+    let newer = doc! { "q": {}, "u": { "$set": { "format": 2 } } };
+    catalog.ok(doc! { "update": "collections", "updates": [newer] }).await;
+
+    for subcommand in ["serve", "check", "status"] {
+        let output = scene.config.run(&[subcommand]).await;
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert!(!output.status.success() && message.contains("has format 2"), "{subcommand}: {message}");
+    }
 }
