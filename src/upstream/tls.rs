@@ -8,9 +8,16 @@ use tokio_rustls::{
     TlsAcceptor, TlsConnector,
     rustls::{
         ClientConfig, RootCertStore, ServerConfig,
+        crypto::{self, CryptoProvider},
         pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     },
 };
+
+/// The one that the `mongodb` crate uses for the proxy's own connections.
+#[allow(deprecated, reason = "it lacks post-quantum key exchange, but another would be a second crypto library")]
+fn provider() -> Arc<CryptoProvider> {
+    crypto::ring::default_provider().into()
+}
 
 fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let found: Result<Vec<_>, _> = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
@@ -35,7 +42,9 @@ pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
         Some(path) => drop(roots.add_parsable_certificates(certificates(path)?)),
         None => roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned()),
     }
-    let builder = ClientConfig::builder().with_root_certificates(roots);
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots);
     let config = match &options.cert_key_file_path {
         Some(path) => builder.with_client_auth_cert(certificates(path)?, key(path)?)?,
         None => builder.with_no_client_auth(),
@@ -45,8 +54,10 @@ pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
 
 /// Presents a certificate chain to clients. The two files may be one.
 pub fn acceptor(chain: &Path, private_key: &Path) -> Result<TlsAcceptor> {
-    let config =
-        ServerConfig::builder().with_no_client_auth().with_single_cert(certificates(chain)?, key(private_key)?);
+    let config = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()?
+        .with_no_client_auth()
+        .with_single_cert(certificates(chain)?, key(private_key)?);
     Ok(Arc::new(config.with_context(|| format!("{} is not the key of {}", private_key.display(), chain.display()))?)
         .into())
 }
