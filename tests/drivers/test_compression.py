@@ -9,8 +9,8 @@ from pymongo import MongoClient
 
 @pytest.mark.parametrize("compressor", ["zlib", "snappy", "zstd"])
 def test_compressor_is_agreed_and_carries_documents_both_ways(compressor: str) -> None:
-    client: MongoClient[dict[str, object]]
-    with MongoClient(os.environ["MONGODB_URI"], compressors=compressor) as client:
+    uri = os.environ["MONGODB_URI"]
+    with MongoClient[dict[str, object]](uri, compressors=compressor) as client:
         hello = client.admin.command("hello", compression=[compressor])
         assert hello["compression"] == [compressor]
         events, text = client[compressor].events, "the same again " * 100_000
