@@ -4,7 +4,7 @@ use super::{
     Answer, Call, Result,
     call::Scope,
     cursors::{self, Opening},
-    find::Query,
+    find::{self, Query},
     stats, stream, unsupported,
 };
 use crate::{
@@ -209,8 +209,7 @@ impl Resolved {
         let filter = pipeline::leading_filter(&stages);
         let selector = Selector::new(&view.layout, filter.as_doc(), arguments.doc("collation"));
         let mut periods = view.candidates(&selector);
-        let is_backwards =
-            arguments.doc("hint").and_then(|hint| hint.int("$natural")).is_some_and(|direction| direction < 0);
+        let is_backwards = find::is_backwards(arguments);
         if is_backwards {
             periods.reverse();
         }

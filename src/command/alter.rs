@@ -163,8 +163,7 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
 
     let turn =
         tokio::time::timeout(call.exchange.time_left()?.unwrap_or(Duration::MAX), call.proxy.roller.take(&namespace));
-    let job =
-        turn.await.map_err(|_| Code::MaxTimeMSExpired.refuse("operation exceeded time limit"))?.map_err(unavailable)?;
+    let job = turn.await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?;
     let layout = job.layout().map_err(unavailable)?;
     let Parked { command, declared } = park(call, kind, &layout);
     job.begin_alteration(|base| (kind == Kind::Drop).then_some(Alteration::Drop { base }))

@@ -28,6 +28,12 @@ pub fn document<'a>(command: Doc<'a>, key: &str) -> Result<Doc<'a>, ()> {
     }
 }
 
+/// Whether a command's sort or hint asks for the natural order, reversed.
+pub fn is_backwards(arguments: Doc) -> bool {
+    let natural = |key| arguments.doc(key)?.int("$natural");
+    natural("sort").or(natural("hint")).is_some_and(|direction| direction < 0)
+}
+
 /// Whether a filter orders its matches by distance.
 fn is_near(filter: Doc) -> bool {
     filter.iter().any(|(name, value)| match name {
@@ -69,14 +75,9 @@ impl<'a> Query<'a> {
         self.arguments.as_doc().doc("sort").filter(|sort| !sort.is_empty() && !sort.has("$natural"))
     }
 
-    fn is_backwards(&self) -> bool {
-        let natural = |key| self.arguments.as_doc().doc(key)?.int("$natural");
-        natural("sort").or(natural("hint")).is_some_and(|direction| direction < 0)
-    }
-
     /// Whether some matches come before others, so that any will not do.
     pub fn is_ordered(&self) -> bool {
-        self.sort().is_some() || self.is_backwards() || is_near(self.filter)
+        self.sort().is_some() || is_backwards(self.arguments.as_doc()) || is_near(self.filter)
     }
 
     /// The matches in `periods`, one period after another.
@@ -108,7 +109,7 @@ impl<'a> Query<'a> {
                     order = Some(Order::new(sort, collated, self.projection.is_empty() && !arguments.flag("returnKey")))
                 }
                 None if is_near(self.filter) => order = Some(Order::by_distance()),
-                None if self.is_backwards() => periods.reverse(),
+                None if is_backwards(self.arguments.as_doc()) => periods.reverse(),
                 None => {}
             }
         }

@@ -1,9 +1,9 @@
 //! The commands that the proxy tells apart.
 
-use strum::{EnumCount, EnumIter, IntoStaticStr};
+use strum::{EnumCount, IntoStaticStr};
 
 /// A variant's name is its `command` label in the metrics.
-#[derive(Clone, Copy, PartialEq, Eq, EnumCount, EnumIter, IntoStaticStr)]
+#[derive(Clone, Copy, PartialEq, Eq, EnumCount, IntoStaticStr)]
 #[strum(serialize_all = "camelCase")]
 pub enum Kind {
     Hello,

@@ -14,7 +14,7 @@ use crate::{
     cursor::{FIRST_BATCH, Rows, Stream, drain},
     doc,
     route::{
-        Namespace, View, collation_or_simple,
+        Namespace, View, by_id, collation_or_simple,
         event::{self, Mark},
         pipeline::{self, Window},
     },
@@ -261,7 +261,7 @@ async fn look_up(call: &mut Call<'_>, event: Doc<'_>) -> Result<DocBuf> {
     if found.as_doc().is_some_and(|doc| view.is_live(view.layout.open(), doc)) {
         return Ok(event.to_buf());
     }
-    let filter = doc! { "_id": doc! { "$eq": event.doc("documentKey").and_then(|key| key.get("_id")) } };
+    let filter = by_id(event.doc("documentKey").and_then(|key| key.get("_id")));
     let query = Query {
         filter: filter.as_doc(),
         projection: Doc::EMPTY,

@@ -28,5 +28,5 @@ pub use rule::{Placement, Retention, Rule};
 pub use span::Span;
 pub use template::{PARKED, Template, collation_or_simple};
 pub use unique::{Claim, Key, UniqueIndex, Wanted, compare_keys};
-pub use view::{Bound, Home, View, both};
+pub use view::{Bound, Home, View, both, by_id};
 pub use zone::{Range, Times, Zone};

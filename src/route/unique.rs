@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::{Period, View, both, hash_key};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, compare, path},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, compare, hex, path},
     wire::Code,
 };
 
@@ -172,14 +172,11 @@ impl UniqueIndex {
     /// The server's write error for a second holder of `key`, whose strings may be collation keys.
     pub fn duplicate(&self, namespace: &str, key: &Key, is_collated: bool, names_collation_keys: bool) -> DocBuf {
         let collation = self.collation();
-        let hex = |value: Value| {
-            let digits = || value.text().iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-            (is_collated && value.tag == Tag::String).then(digits)
-        };
+        let digits = |value: Value| (is_collated && value.tag == Tag::String).then(|| hex(value.text()));
         let fields = |write: fn(String) -> String| {
             let mut doc = DocBuf::new();
             for (field, value) in self.fields.iter().zip(key) {
-                match hex(*value) {
+                match digits(*value) {
                     Some(digits) => doc.push(field, write(digits)),
                     None => doc.push(field, value),
                 }
@@ -197,7 +194,7 @@ impl UniqueIndex {
             })
             .as_doc(),
         );
-        let encoded = key.iter().map(|value| hex(*value).is_some());
+        let encoded = key.iter().map(|value| digits(*value).is_some());
         doc! {
             "code": Code::DuplicateKey as i32,
             "errmsg": message,

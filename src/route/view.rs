@@ -45,6 +45,11 @@ pub enum Home<'a> {
     New(Slot),
 }
 
+/// A filter for one `_id`, whatever its value looks like.
+pub fn by_id(id: Option<Value>) -> DocBuf {
+    doc! { "_id": doc! { "$eq": id } }
+}
+
 /// A filter that demands both.
 pub fn both(filter: Doc, other: Option<Doc>) -> DocBuf {
     match other {

@@ -11,7 +11,7 @@ use crate::{
     doc,
     route::Namespace,
     value::{Doc, DocBuf, Value, ValueBuf},
-    wire::{Code, Refusal, Reply},
+    wire::{Refusal, Reply},
 };
 
 /// Why a request did not get its answer.
@@ -100,8 +100,7 @@ impl<'a> Exchange<'a> {
     /// The time left of `maxTimeMS`, if there is a limit.
     pub fn time_left(&self) -> Result<Option<Duration>, Refusal> {
         let left = |deadline: Instant| deadline.checked_duration_since(Instant::now());
-        let spent = || Code::MaxTimeMSExpired.refuse("operation exceeded time limit");
-        self.deadline.map(|deadline| left(deadline).ok_or_else(spent)).transpose()
+        self.deadline.map(|deadline| left(deadline).ok_or_else(Refusal::out_of_time)).transpose()
     }
 
     fn stamp(&mut self, role: Role, mut command: DocBuf) -> Result<DocBuf, Refusal> {

@@ -4,7 +4,7 @@ use std::fmt::{self, Debug, Display, Formatter};
 
 use super::{Doc, DocBuf, Tag, Value};
 
-fn hex(bytes: &[u8]) -> String {
+pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -11,6 +11,7 @@ mod raw;
 mod time;
 
 pub use build::{ArrayBuf, Date, DocBuf, Put, ValueBuf};
+pub use display::hex;
 pub use order::{compare, write_canonical};
 pub use raw::{Doc, MAX_DEPTH, Tag, Value};
 pub use time::{Millis, TimeFormat};

@@ -59,6 +59,11 @@ impl Refusal {
         Refusal(doc! { "ok": 0.0, "errmsg": message, "code": code, "codeName": format!("Location{code}") })
     }
 
+    /// The server's error for a `maxTimeMS` that has run out.
+    pub fn out_of_time() -> Self {
+        Code::MaxTimeMSExpired.refuse("operation exceeded time limit")
+    }
+
     /// Tells the driver to run the whole transaction again.
     pub fn transient(self) -> Self {
         self.labelled("TransientTransactionError")

@@ -117,11 +117,11 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
 
 /// Unlike `update`, this command says where an update that it could parse has failed.
 fn worded(error: Doc, is_update: bool) -> DocBuf {
-    const CONTEXT: &str = "Plan executor error during update :: caused by :: ";
     const BEFORE_EXECUTION: [i64; 5] = [2, 9, 40, 56, Code::CommandNotSupported as i64];
+    let context = Form::Update.context();
     let has_run = is_update && error.int("code").is_some_and(|code| !BEFORE_EXECUTION.contains(&code));
-    match error.str("errmsg").filter(|message| has_run && !message.starts_with(CONTEXT)) {
-        Some(message) => error.set("errmsg", [CONTEXT, message].concat()),
+    match error.str("errmsg").filter(|message| has_run && !message.starts_with(&context)) {
+        Some(message) => error.set("errmsg", context + message),
         None => error.to_buf(),
     }
 }

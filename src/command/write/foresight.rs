@@ -2,7 +2,6 @@
 
 use super::{
     Attempt, Stall, Stop,
-    moves::by_id,
     probe::Conflicts,
     statement::{Outcome, Statement},
     writer::{Writer, for_statement},
@@ -10,7 +9,7 @@ use super::{
 use crate::{
     command::unsupported,
     doc,
-    route::{Period, Placement},
+    route::{Period, Placement, by_id},
     value::{Doc, DocBuf, Value},
 };
 

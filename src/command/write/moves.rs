@@ -11,7 +11,7 @@ use crate::{
     catalog::Level,
     command::UNSUPPORTED,
     doc,
-    route::{Period, both, is_fence_error},
+    route::{Period, both, by_id, is_fence_error},
     upstream::Role,
     value::{Doc, DocBuf, Value},
     wire::{Code, Refusal, Reply},
@@ -20,10 +20,6 @@ use crate::{
 /// What a command failed with, as a whole or in its one statement.
 fn error_of(reply: &Reply) -> Option<Doc<'_>> {
     if reply.is_ok() { reply.body().array("writeErrors").docs().next() } else { Some(reply.body()) }
-}
-
-pub fn by_id(id: Option<Value>) -> DocBuf {
-    doc! { "_id": doc! { "$eq": id } }
 }
 
 impl Writer<'_, '_> {

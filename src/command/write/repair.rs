@@ -7,7 +7,6 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     Attempt, Stop,
-    moves::by_id,
     probe::Conflicts,
     work::Work,
     writer::{self, Writer, in_doubt},
@@ -17,7 +16,7 @@ use crate::{
     catalog::Level,
     command::{Call, Result},
     doc,
-    route::Period,
+    route::{Period, by_id},
     upstream::Role,
     value::{Doc, DocBuf, ValueBuf},
 };

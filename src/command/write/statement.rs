@@ -1,9 +1,8 @@
 //! One update, delete or `findAndModify`, and what came of it.
 
-use super::moves::by_id;
 use crate::{
     array, doc,
-    route::{Change, both},
+    route::{Change, both, by_id},
     upstream::accepted,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
     wire::{Code, Refusal, Reply},
@@ -25,6 +24,11 @@ impl Form {
         }
     }
 
+    /// What the server puts before an error that came up while it ran this command.
+    pub fn context(self) -> String {
+        format!("Plan executor error during {} :: caused by :: ", self.name())
+    }
+
     /// An error that came from a probe or a search, as the server words it for this command.
     pub fn word(self, error: Doc) -> DocBuf {
         let message = error.str("errmsg").unwrap_or_default();
@@ -32,11 +36,7 @@ impl Form {
             message.split_once(" :: caused by :: ").filter(|(context, _)| context.contains("xecutor error during"));
         let is_duplicate = Code::DuplicateKey.is_in(error);
         let has_context = if is_duplicate { self == Form::FindAndModify } else { inner.is_some() };
-        let context = if has_context {
-            format!("Plan executor error during {} :: caused by :: ", self.name())
-        } else {
-            String::new()
-        };
+        let context = if has_context { self.context() } else { String::new() };
         let error = error.set("errmsg", context + inner.map_or(message, |(_, cause)| cause));
         if is_duplicate { error.as_doc().set("codeName", "DuplicateKey") } else { error }
     }

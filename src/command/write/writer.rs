@@ -27,7 +27,7 @@ pub struct Writer<'w, 'a> {
 pub fn in_doubt() -> Refusal {
     Code::InternalError.refuse(
         "mongoroll was paused for longer than its lease during this write, which may or may \
-                                not have taken effect; read the documents to see",
+         not have taken effect; read the documents to see",
     )
 }
 
