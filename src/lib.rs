@@ -13,6 +13,7 @@
 //! | `upstream` | topology, clock, sockets; alone stamps sessions and deadlines |
 //! | `catalog` | stored layouts, leases, pins |
 //! | `roller` | roll, measure, carry, drop |
+//! | `archive` | writing what expires to a store, and reading it back |
 //! | `admin` | metrics and health |
 //! | `route` | periods, zones, pruning, pipeline splits (pure) |
 //! | [`value`] | BSON order, paths, times (pure) |
@@ -21,6 +22,7 @@
 //! The binary is the product; nothing here is a stable library interface.
 
 mod admin;
+mod archive;
 mod catalog;
 pub mod cli;
 mod command;

@@ -1,6 +1,8 @@
 //! The command line.
 
 mod apply;
+mod archive;
+mod operate;
 mod serve;
 mod status;
 
@@ -41,6 +43,10 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    #[command(flatten)]
+    Operate(operate::Command),
+    /// List, verify or restore archives
+    Archive(archive::Arguments),
 }
 
 pub fn main() -> ExitCode {
@@ -63,6 +69,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<()> {
+    if let Command::Archive(arguments) = cli.command {
+        return tokio::runtime::Runtime::new()?.block_on(archive::run(&cli.config, arguments));
+    }
     let config = Config::load(&cli.config)?;
     let mut runtime = match config.threads {
         1 => tokio::runtime::Builder::new_current_thread(),
@@ -72,6 +81,8 @@ fn run(cli: Cli) -> Result<()> {
         let upstream = Arc::new(Upstream::new(&config.upstream).await?);
         match cli.command {
             Command::Serve => serve::serve(&cli.config, &config, upstream).await,
+            Command::Archive(_) => unreachable!(),
+            Command::Operate(command) => operate::run(&connect(&config, upstream).await?, command).await,
             Command::Check => apply::check(&*connect(&config, upstream).await?).await,
             Command::Apply { yes } => apply::apply(&*connect(&config, upstream).await?, yes).await,
             Command::Status { json } => status::status(&connect(&config, upstream).await?.catalog, json).await,

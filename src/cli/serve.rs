@@ -75,7 +75,7 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(roller.clone().reconcile())).await.ok();
         admin.set_ready(roller.clone());
         println!("Connect with {}\nMetrics at http://{metrics_address}/metrics", presentation.connection_string());
-        let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config.max_connections);
+        let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config);
         let reloads = async {
             while hangup.recv().await.is_some() {
                 match reload(path, config, &roller, &server) {
@@ -87,6 +87,7 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
         tokio::select! {
             () = server.clone().serve(listener, stop) => {},
             () = roller.clone().run() => {},
+            () = crate::archive::run(roller.catalog.clone()) => {},
             () = reloads => {},
         }
         roller.quiesce().await;

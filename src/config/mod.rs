@@ -15,7 +15,7 @@ pub use self::rules::Rules;
 use crate::route::Span;
 
 /// Those that the environment can set.
-const KEYS: [&str; 11] = [
+const KEYS: [&str; 12] = [
     "listen",
     "upstream",
     "metrics",
@@ -23,6 +23,7 @@ const KEYS: [&str; 11] = [
     "present_as",
     "catalog",
     "lease",
+    "slow_request_ms",
     "threads",
     "max_connections",
     "tls_cert",
@@ -42,6 +43,8 @@ pub struct Config {
     /// The database that holds the catalog.
     pub catalog: String,
     lease: Span,
+    /// A request that takes longer is logged.
+    slow_request_ms: u64,
     pub threads: usize,
     pub max_connections: usize,
     /// The listener's certificate chain, and its key if that is in another file.
@@ -68,6 +71,7 @@ impl Default for Config {
             present_as: None,
             catalog: "mongoroll".into(),
             lease: Span::Seconds(10),
+            slow_request_ms: 1000,
             threads: 1,
             max_connections: 10_000,
             tls_cert: None,
@@ -128,6 +132,7 @@ impl Config {
             "present_as" => self.present_as = Some(toml::Value::String(value).try_into()?),
             "catalog" => self.catalog = value,
             "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
+            "slow_request_ms" => self.slow_request_ms = value.parse()?,
             "max_connections" => self.max_connections = value.parse()?,
             "tls_cert" => self.tls_cert = Some(value.into()),
             "tls_key" => self.tls_key = Some(value.into()),
@@ -144,7 +149,7 @@ impl Config {
                 names,
                 config.advertise.clone(),
                 config.present_as,
-                config.lease,
+                (config.lease, config.slow_request_ms),
                 config.threads,
                 config.max_connections,
                 config.tls_cert.is_some(),
@@ -155,6 +160,10 @@ impl Config {
 
     pub fn lease(&self) -> Duration {
         Duration::from_millis(self.lease.longest().unsigned_abs())
+    }
+
+    pub fn slow_request(&self) -> Duration {
+        Duration::from_millis(self.slow_request_ms)
     }
 
     /// The address that the proxy gives clients as its own.

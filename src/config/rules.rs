@@ -4,7 +4,7 @@ use serde::{Deserialize, de::IgnoredAny};
 use wildmatch::WildMatchPattern;
 
 use crate::{
-    route::{Namespace, Placement, Retention, Rule, Span},
+    route::{Archive, Namespace, Placement, Retention, Rule, Span},
     value::{TimeFormat, path},
 };
 
@@ -41,7 +41,7 @@ struct Table {
     stamp: Option<IgnoredAny>,
     lineage: Option<IgnoredAny>,
     ttl_field: Option<IgnoredAny>,
-    archive: Option<IgnoredAny>,
+    archive: Option<Archive>,
 }
 
 impl Rules {
@@ -80,7 +80,6 @@ impl TryFrom<Table> for Entry {
             ("stamp", table.stamp),
             ("lineage", table.lineage),
             ("ttl_field", table.ttl_field),
-            ("archive", table.archive),
         ];
         if let Some((key, _)) = reserved.iter().find(|(_, value)| value.is_some()) {
             return refuse(format!("`{key}` is not supported by this version; remove it"));
@@ -88,6 +87,9 @@ impl TryFrom<Table> for Entry {
         let Some(namespace) = Namespace::parse(&table.namespace).filter(|namespace| !namespace.is_internal()) else {
             return refuse("`namespace` must be db.collection, and none of the server's own".into());
         };
+        if let Some(Err(cause)) = table.archive.as_ref().map(Archive::check) {
+            return refuse(cause);
+        }
         let field = &table.time_field;
         if field.split('.').any(|name| name.is_empty() || name.starts_with('$') || name.contains('\0'))
             || path::has_position(field)
@@ -126,6 +128,7 @@ impl TryFrom<Table> for Entry {
                 period,
                 max_periods,
                 placement: table.placement,
+                archive: table.archive,
             },
         })
     }

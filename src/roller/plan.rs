@@ -82,7 +82,13 @@ pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
         wishes.fenced.first().cloned().map(Step::Heal),
         first(&|period| period.is_closed() && period.zone.is_none()).map(Step::Measure),
         roll,
-        layout.leftovers.iter().min_by_key(|left| left.deadline).cloned().map(Step::Drop),
+        layout
+            .leftovers
+            .iter()
+            .filter(|left| left.unarchived.is_none())
+            .min_by_key(|left| left.deadline)
+            .cloned()
+            .map(Step::Drop),
         review.map(Step::Review),
         release,
     ];

@@ -9,7 +9,7 @@ use super::{Job, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    route::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, State},
+    route::{CLOCK_MARGIN, Contents, Layout, Leftover, Period, Placement, State},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
@@ -155,11 +155,11 @@ impl Job<'_> {
             }
             layout.periods.retain(|period| !is_leaving(period));
             let since = layout.version;
-            layout.leftovers.extend(leaving.iter().map(|(period, _)| Leftover {
-                name: period.name.clone(),
-                uuid: period.uuid,
-                since,
-                deadline,
+            layout.leftovers.extend(leaving.iter().map(|(period, edge)| {
+                let expired = edge.and_then(|edge| layout.rule.expired_at(edge)).filter(|_| carrying);
+                let unarchived =
+                    layout.rule.archive.is_some().then(|| expired.map_or(Contents::All, Contents::Matching));
+                Leftover { deadline, unarchived, ..Leftover::of(period, since) }
             }));
         })
         .await

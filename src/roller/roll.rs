@@ -27,8 +27,10 @@ impl Job<'_> {
             }
             name = format!("{stem}_{suffix}");
         }
-        self.change(|layout| layout.leftovers.push(Leftover { name: name.clone(), uuid: None, since: 0, deadline: 0 }))
-            .await?;
+        self.change(|layout| {
+            layout.leftovers.push(Leftover { name: name.clone(), uuid: None, since: 0, deadline: 0, unarchived: None })
+        })
+        .await?;
         Ok(name)
     }
 

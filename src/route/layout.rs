@@ -47,6 +47,10 @@ pub struct Layout {
     pub carried_at: Option<ValueBuf>,
     /// The version at which the collection was last dropped.
     pub cleared: i64,
+    /// An operator has stopped all destruction.
+    pub paused: bool,
+    /// How the stored periods differ from this list, which stops destruction until `mongoroll repair`.
+    pub mismatch: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -88,6 +92,8 @@ impl Layout {
             move_holds: Vec::new(),
             carried_at: None,
             cleared: 0,
+            paused: false,
+            mismatch: None,
         }
     }
 
@@ -215,12 +221,7 @@ impl Layout {
     pub fn clear(&mut self) {
         let periods = std::mem::replace(&mut self.periods, vec![Period::base(&self.namespace)]);
         let since = self.version;
-        self.leftovers.extend(periods.into_iter().map(|period| Leftover {
-            name: period.name,
-            uuid: period.uuid,
-            since,
-            deadline: 0,
-        }));
+        self.leftovers.extend(periods.iter().map(|period| Leftover::of(period, since)));
         self.leftovers.retain(|left| left.name != self.namespace.collection());
         self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());

@@ -1,5 +1,6 @@
 //! What a rolling collection consists of, and which of its periods a request needs. Pure.
 
+mod archive;
 mod change;
 pub mod event;
 mod fence;
@@ -17,12 +18,13 @@ mod unique;
 mod view;
 mod zone;
 
+pub use archive::Archive;
 pub use change::Change;
 pub use fence::{fence, is_fence, is_fence_error};
 pub use filter::{Bits, KeyFilter, bits_for, hash_key};
 pub use layout::{Alteration, CLOCK_MARGIN, FORMAT, Layout, MoveHold, ProxyId};
 pub use namespace::Namespace;
-pub use period::{Leftover, Period, Slot, State};
+pub use period::{Contents, Leftover, Period, Slot, State};
 pub use prune::Selector;
 pub use rule::{Placement, Retention, Rule};
 pub use span::Span;

@@ -4,7 +4,7 @@ use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
 use super::{Namespace, Zone};
-use crate::value::Millis;
+use crate::value::{DocBuf, Millis};
 
 /// The stretch of time that a period is named for, `start` included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -61,6 +61,30 @@ pub struct Leftover {
     pub since: i64,
     /// When it is dropped even if a cursor or transaction still reads it.
     pub deadline: Millis,
+    /// What the archive must get of it before it may be dropped.
+    pub unarchived: Option<Contents>,
+}
+
+/// The documents of a leftover that are to be archived.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Contents {
+    All,
+    /// Those that match this filter. The others were carried to another period.
+    Matching(DocBuf),
+    /// Each row holds one document in [`Contents::SET_ASIDE`]. Several may have the same `_id`.
+    SetAside,
+}
+
+impl Contents {
+    pub const SET_ASIDE: &str = "document";
+}
+
+impl Leftover {
+    /// A period that `since` no longer reads, and that may be dropped at once.
+    pub fn of(period: &Period, since: i64) -> Self {
+        Leftover { name: period.name.clone(), uuid: period.uuid, since, deadline: 0, unarchived: None }
+    }
 }
 
 impl Period {

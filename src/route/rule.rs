@@ -5,7 +5,7 @@ use std::fmt;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Slot, Span};
+use super::{Archive, Slot, Span};
 use crate::{
     doc,
     value::{Doc, DocBuf, Millis, TimeFormat, path},
@@ -19,6 +19,7 @@ pub struct Rule {
     pub period: Span,
     pub max_periods: usize,
     pub placement: Placement,
+    pub archive: Option<Archive>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

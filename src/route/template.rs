@@ -117,7 +117,7 @@ impl Rule {
     /// Whether this index would delete what the rule keeps.
     pub fn must_park(&self, index: Doc) -> bool {
         let keeps = |seconds: i64| Retention::For(Span::Seconds(seconds.min(PARKED.into()))).covers(self.retention);
-        self.ttl_of(index).is_some_and(|seconds| seconds >= 0 && !keeps(seconds))
+        self.ttl_of(index).is_some_and(|seconds| seconds >= 0 && (self.archive.is_some() || !keeps(seconds)))
     }
 
     /// An index as the base carries it.

@@ -111,6 +111,7 @@ impl Connection<'_> {
         let stoppable = kind.dies_with_client() && !message.more_to_come();
         loop {
             let started = Instant::now();
+            self.link.usage = Default::default();
             let body = match self
                 .client
                 .while_connected(stoppable, self.server.proxy.answer(&mut self.link, request, kind))
@@ -119,7 +120,7 @@ impl Connection<'_> {
                 Answer::Body(body) => body,
                 Answer::Relay(pin) => {
                     let succeeded = self.relay(message, pin, stoppable).await?;
-                    self.server.tally.record(kind, Route::Relayed, started, succeeded);
+                    self.server.tally.record(request, kind, Route::Relayed, started, self.link.usage, succeeded);
                     return Ok(());
                 }
             };
@@ -130,7 +131,7 @@ impl Connection<'_> {
             if !message.more_to_come() {
                 answers = self.reply(message, answers, streams, body).await?;
             }
-            self.server.tally.record(kind, Route::Rolling, started, body.flag("ok"));
+            self.server.tally.record(request, kind, Route::Rolling, started, self.link.usage, body.flag("ok"));
             if !streams || message.more_to_come() {
                 return Ok(());
             }

@@ -13,7 +13,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
 use self::tally::Tally;
-use crate::command::Proxy;
+use crate::{command::Proxy, config::Config};
 
 /// How long requests in flight may take once the proxy is told to stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);
@@ -29,19 +29,14 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(
-        proxy: Proxy,
-        presentation: Presentation,
-        tls: Option<TlsAcceptor>,
-        max_connections: usize,
-    ) -> Arc<Self> {
+    pub fn new(proxy: Proxy, presentation: Presentation, tls: Option<TlsAcceptor>, config: &Config) -> Arc<Self> {
         let tls = ArcSwapOption::from_pointee(tls);
         Arc::new(Server {
             proxy,
             presentation,
             tls,
-            max_connections,
-            tally: Tally::new(),
+            max_connections: config.max_connections,
+            tally: Tally::new(config.slow_request()),
             stopping: CancellationToken::new(),
         })
     }

@@ -5,7 +5,10 @@ use std::{sync::OnceLock, time::Instant};
 use metrics::{Counter, Histogram, counter, histogram};
 use strum::EnumCount;
 
-use crate::command::Kind;
+use crate::{
+    command::Kind,
+    upstream::{Request, Usage},
+};
 
 #[derive(Clone, Copy)]
 pub enum Route {
@@ -22,11 +25,19 @@ struct Series {
 pub struct Tally([[OnceLock<Series>; 2]; Kind::COUNT]);
 
 impl Tally {
-    pub fn new() -> Self {
+    pub fn new(_slow: std::time::Duration) -> Self {
         Tally(std::array::from_fn(|_| Default::default()))
     }
 
-    pub fn record(&self, kind: Kind, route: Route, started: Instant, succeeded: bool) {
+    pub fn record(
+        &self,
+        _request: &Request,
+        kind: Kind,
+        route: Route,
+        started: Instant,
+        _usage: Usage,
+        succeeded: bool,
+    ) {
         let series = self.0[kind as usize][route as usize].get_or_init(|| {
             let labels = [("command", kind.into()), ("route", ["relayed", "rolling"][route as usize])];
             Series {

@@ -20,10 +20,21 @@ static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongorol
 /// here, far beyond any driver's count. Change events carry the number, so streams can leave them out.
 pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 
+/// What one request has asked of the database.
+#[derive(Clone, Copy, Default)]
+pub struct Usage {
+    /// Time spent waiting for its replies.
+    pub waited: std::time::Duration,
+    /// Periods that were sent a command, and periods of the same collections that were not.
+    pub touched: usize,
+    pub pruned: usize,
+}
+
 /// One client's socket to the database, authenticated as that client.
 pub struct Link {
     socket: Socket,
     pub primary: Primary,
+    pub usage: Usage,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
     own_session: Uuid,
@@ -36,7 +47,14 @@ impl Link {
             return Err(io::Error::other("the upstream must be a TCP address"));
         };
         let socket = Socket::connect(host, port.unwrap_or(27017), upstream.tls.as_ref()).await?;
-        Ok(Link { socket, primary, user: None, own_session: Uuid::new(), own_transactions: OWN_TRANSACTIONS })
+        Ok(Link {
+            socket,
+            primary,
+            usage: Usage::default(),
+            user: None,
+            own_session: Uuid::new(),
+            own_transactions: OWN_TRANSACTIONS,
+        })
     }
 
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
@@ -45,7 +63,10 @@ impl Link {
     }
 
     pub async fn receive(&mut self) -> io::Result<Bytes> {
-        self.socket.read().await
+        let started = std::time::Instant::now();
+        let frame = self.socket.read().await;
+        self.usage.waited += started.elapsed();
+        frame
     }
 
     /// Runs a complete command.

@@ -25,7 +25,7 @@ use self::clock::Clock;
 pub use self::{
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
-    link::{Link, OWN_TRANSACTIONS},
+    link::{Link, OWN_TRANSACTIONS, Usage},
     request::Request,
     socket::Socket,
 };

@@ -4,9 +4,11 @@
 // Each binary that includes this module uses a different part of it.
 #![allow(dead_code, unused_imports)]
 
+pub mod gateway;
 mod metrics;
 mod process;
 mod proxy;
+pub mod store;
 mod upstream;
 mod wait;
 

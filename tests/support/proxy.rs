@@ -1,5 +1,6 @@
 //! The `mongoroll` binary: its config file, `serve`, and the other subcommands.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::process::{Command, Output};
 
@@ -16,6 +17,10 @@ pub struct Config {
     env: Vec<(String, String)>,
 }
 
+fn typed(value: &str) -> toml::Value {
+    value.parse().unwrap_or_else(|_| value.into())
+}
+
 impl Config {
     /// No rules, and any free ports.
     pub fn new(upstream: &str, catalog: &str) -> Self {
@@ -28,18 +33,16 @@ impl Config {
 
     /// Sets a top-level key.
     pub fn set(mut self, key: &str, value: &str) -> Self {
-        self.keys.insert(key.into(), value.into());
+        self.keys.insert(key.into(), typed(value));
         self
     }
 
-    /// Adds a `[[collection]]` table with these keys.
+    /// Adds a `[[collection]]` table with these keys. A value that is a TOML table, array, number or
+    /// boolean is taken as that, and any other as a string.
     pub fn rule(mut self, namespace: &str, keys: &[(&str, &str)]) -> Self {
-        let keys = keys
-            .iter()
-            .chain([&("namespace", namespace)])
-            .map(|&(key, value)| (key.into(), value.into()))
-            .collect::<toml::Table>();
-        self.rules.push(format!("\n[[collection]]\n{keys}"));
+        let keys: BTreeMap<_, _> = keys.iter().copied().chain([("namespace", namespace)]).collect();
+        let lines: Vec<_> = keys.into_iter().map(|(key, value)| format!("{key} = {}\n", typed(value))).collect();
+        self.rules.push(format!("\n[[collection]]\n{}", lines.concat()));
         self
     }
 
@@ -64,7 +67,8 @@ impl Config {
         stdout.into_owned()
     }
 
-    fn command(&self, args: &[&str]) -> (Command, TempDir) {
+    /// The command that runs a subcommand, and the directory of its config file.
+    pub fn command(&self, args: &[&str]) -> (Command, TempDir) {
         let dir = tempfile::tempdir().expect("a directory for the config");
         let path = dir.path().join("proxy.toml");
         fs::write(&path, self.keys.to_string() + &self.rules.concat()).expect("write the config");
