@@ -31,6 +31,7 @@ pub struct LeaseRecord {
     pub id: ProxyId,
     pub renewed: DateTime,
     millis: Millis,
+    pub serves: bool,
     pub(super) epoch: i64,
     pub(super) behind: Vec<Behind>,
 }
@@ -131,7 +132,8 @@ impl Catalog {
         let (epoch, behind) = self.acknowledgement();
         let millis = self.lease.length.as_millis() as Millis;
         let renewal = doc! {
-            "$set": { "millis": millis, "epoch": epoch, "behind": bson::serialize_to_bson(&behind)? },
+            "$set": { "millis": millis, "serves": self.serves.load(SeqCst),
+        "epoch": epoch, "behind": bson::serialize_to_bson(&behind)? },
             "$currentDate": { "renewed": true },
         };
         patiently(self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true))
@@ -169,19 +171,20 @@ impl Catalog {
     }
 
     async fn acknowledge_until(&self, end: Instant) -> Result<()> {
-        let mut said = None;
+        let (mut said, mut since) = (None, Instant::now());
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             let state = self.acknowledgement();
-            let pause = match state.1.iter().map(|behind| behind.level).min() {
-                Some(Level::Read) => Duration::from_millis(200),
-                Some(_) => Duration::from_millis(2),
-                None => left,
-            };
             if said.as_ref() != Some(&state) {
                 let update = doc! { "$set": { "epoch": state.0, "behind": bson::serialize_to_bson(&state.1)? } };
                 patiently(self.unreplicated::<Document>("leases").update_one(doc! { "_id": self.id }, update)).await?;
-                said = Some(state);
+                (said, since) = (Some(state.clone()), Instant::now());
             }
+            // Most reads end at once, but a cursor can stay for minutes.
+            let pause = match state.1.iter().map(|behind| behind.level).min() {
+                Some(Level::Read) => since.elapsed().clamp(Duration::from_millis(2), Duration::from_millis(200)),
+                Some(_) => Duration::from_millis(2),
+                None => left,
+            };
             timeout(pause.min(left), self.wake.notified()).await.ok();
         }
         Ok(())

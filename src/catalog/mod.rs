@@ -10,6 +10,7 @@ mod settle;
 mod snapshot;
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering::SeqCst},
@@ -34,7 +35,7 @@ pub use self::{
     snapshot::Snapshot,
 };
 use crate::{
-    route::{FORMAT, Layout, Namespace, ProxyId, State},
+    route::{FORMAT, Layout, Namespace, ProxyId, Rule, State, Template},
     upstream::{Upstream, refusal_of},
     value::Doc,
     wire::Code,
@@ -63,6 +64,8 @@ pub struct Catalog {
     wake: Notify,
     /// The collection of signals is known to exist.
     listening: AtomicBool,
+    /// This process does maintenance by itself, unlike a subcommand.
+    pub serves: AtomicBool,
     pins: Pins,
     /// For each collection and level, the latest version known to have settled.
     settled: DashMap<(Namespace, Level), i64>,
@@ -92,6 +95,7 @@ impl Catalog {
             lease: Lease::new(lease),
             wake: Notify::new(),
             listening: AtomicBool::new(false),
+            serves: AtomicBool::new(false),
             pins: Pins::default(),
             settled: DashMap::new(),
         });
@@ -129,15 +133,9 @@ impl Catalog {
         }
         let number = self.refreshes.fetch_add(1, SeqCst) + 1;
         let (epoch, known) = (self.stored_epoch().await?, self.snapshot());
-        let layouts = self.layouts().clone_with_type::<Document>();
-        let versions: Vec<_> =
-            patiently(async { layouts.find(doc! {}).projection(doc! { "version": 1 }).await?.try_collect().await })
-                .await?;
-        let is_new = |entry: &&Document| {
-            let known = entry.get_str("_id").ok().and_then(|name| known.layout_named(name));
-            known.is_none_or(|layout| entry.get_i64("version").is_ok_and(|version| version > layout.version))
-        };
-        let changed: Vec<_> = versions.iter().filter(is_new).filter_map(|entry| entry.get("_id")).collect();
+        let mut changed = self.stored_versions().await?;
+        changed.retain(|namespace, version| *version > known.version(namespace));
+        let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
         if !changed.is_empty() {
             let filter = doc! { "_id": { "$in": changed } };
             let stored: Vec<_> = patiently(async { self.layouts().find(filter).await?.try_collect().await }).await?;
@@ -148,6 +146,58 @@ impl Catalog {
         }
         *refreshed = number;
         Ok(())
+    }
+
+    async fn stored_versions(&self) -> Result<HashMap<Namespace, i64>> {
+        #[derive(serde::Deserialize)]
+        struct Entry {
+            _id: Namespace,
+            version: i64,
+        }
+        let entries = self.layouts().clone_with_type::<Entry>();
+        let listed = async {
+            entries
+                .find(doc! {})
+                .projection(doc! { "version": 1 })
+                .await?
+                .map_ok(|entry| (entry._id, entry.version))
+                .try_collect()
+                .await
+        };
+        patiently(listed).await
+    }
+
+    /// Stores again the layouts that the catalog has lost or has only in an earlier version, as after a restore.
+    pub async fn restore_lost(&self) -> Result<()> {
+        let (known, stored) = (self.snapshot(), self.stored_versions().await?);
+        for layout in
+            known.entries().filter(|layout| stored.get(&layout.namespace).is_none_or(|stored| *stored < layout.version))
+        {
+            let cause = Some("the catalog lost its entry, or went back in time".to_owned());
+            let mut kept =
+                Layout { version: layout.version + 1, mismatch: cause, owner: None, ..Layout::clone(layout) };
+            kept.forget_zones(|_| true);
+            let older = doc! { "_id": layout.namespace.as_str(), "version": { "$lt": layout.version } };
+            patiently(self.layouts().replace_one(older, encode(&kept)?).upsert(true)).await?;
+            tracing::warn!(namespace = %layout.namespace, "stored the catalog's entry again; nothing is destroyed \
+                until you run `mongoroll repair`");
+            self.install(&[kept.into()]);
+            self.announce().await?;
+        }
+        Ok(())
+    }
+
+    /// Whether collections that start to roll are paused from the first.
+    pub async fn pauses_all(&self) -> Result<bool> {
+        let stored = patiently(self.db.collection::<Document>("state").find_one(doc! { "_id": "paused" })).await?;
+        Ok(stored.is_some_and(|stored| stored.get_bool("value").unwrap_or(false)))
+    }
+
+    pub async fn pause_all(&self, paused: bool) -> Result<()> {
+        let state = self.db.collection::<Document>("state");
+        patiently(state.update_one(doc! { "_id": "paused" }, doc! { "$set": { "value": paused } }).upsert(true))
+            .await?;
+        self.refresh().await
     }
 
     /// Refreshes if a change has been announced since the last refresh.
@@ -177,15 +227,27 @@ impl Catalog {
     /// Waits until `namespace` has a later layout than `version`, or for `limit` at most.
     pub async fn changed(&self, namespace: &Namespace, version: i64, limit: Duration) {
         let mut installed = self.installed.subscribe();
-        let later = installed.wait_for(|()| self.layout(namespace).is_some_and(|layout| layout.version > version));
+        let later = installed.wait_for(|()| self.snapshot.load().version(namespace) > version);
         if tokio::time::timeout(limit, later).await.is_err() {
             // A change that nobody had to wait for may not have been announced.
             self.refresh().await.ok();
         }
     }
 
+    /// The first layout of a collection, not yet listed.
+    pub async fn new_layout(&self, namespace: &Namespace, rule: &Rule, template: Template) -> Layout {
+        let longest_name = self.upstream.primary().await.longest_name(namespace.db());
+        Layout::new(namespace.clone(), rule.clone(), template, longest_name)
+    }
+
     /// Lists a new rolling collection, unless another proxy just has.
     pub async fn add(&self, layout: Layout) -> Result<()> {
+        if let Some(unrolled) = self.snapshot().entry(layout.namespace.as_str()).filter(|entry| entry.unrolled) {
+            let again = Layout { version: unrolled.version + 1, shape: unrolled.version + 1, ..layout };
+            let unchanged = doc! { "_id": again.namespace.as_str(), "version": unrolled.version };
+            patiently(self.layouts().replace_one(unchanged, encode(&again)?)).await?;
+            return self.refresh().await;
+        }
         let documents = crate::array![Doc::at(encode(&layout)?.as_bytes())];
         let insert = crate::doc! { "insert": self.layouts().name(), "documents": documents };
         match tokio::time::timeout(PATIENCE, self.upstream.run_durably(self.name(), insert)).await? {
@@ -205,6 +267,7 @@ impl Catalog {
             let old = self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
             let mut new = Layout { version: old.version + 1, ..Layout::clone(&old) };
             edit(&mut new)?;
+            new.note_aliases();
             let unchanged = doc! { "_id": namespace.as_str(), "version": old.version };
             if patiently(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
                 let new = Arc::new(new);
@@ -212,10 +275,9 @@ impl Catalog {
                 return Ok(new);
             }
             self.refresh().await?;
-            ensure!(
-                self.layout(namespace).is_some_and(|layout| layout.version > old.version),
-                "the catalog has lost its entry for {namespace}, or gone back in time; restore it"
-            );
+            if self.snapshot().version(namespace) == old.version {
+                self.restore_lost().await?;
+            }
         }
     }
 }

@@ -99,7 +99,7 @@ impl Catalog {
         let current = self.snapshot();
         let mut oldest = BTreeMap::new();
         for (_, held) in pins.iter().filter(|(_, held)| !Arc::ptr_eq(&held.snapshot, &current)) {
-            let all = held.namespace.is_none().then(|| current.layouts().map(|layout| &layout.namespace));
+            let all = held.namespace.is_none().then(|| current.entries().map(|layout| &layout.namespace));
             for namespace in held.namespace.iter().chain(all.into_iter().flatten()) {
                 let version = held.snapshot.version(namespace);
                 if version < current.version(namespace) {

@@ -3,25 +3,33 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    route::{Layout, Namespace},
+    route::{Layout, Namespace, event::stem_of},
     value::{Doc, DocBuf},
 };
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
-    layouts: HashMap<Namespace, Arc<Layout>>,
+    /// Those that were unrolled included.
+    entries: HashMap<Namespace, Arc<Layout>>,
+    /// The rolling collection of each of the layouts' aliases.
+    aliases: HashMap<Namespace, Namespace>,
     /// The definition of each view that reads a rolling collection.
     views: HashMap<Namespace, DocBuf>,
-    renames: Vec<Arc<Layout>>,
+    frozen: Vec<Arc<Layout>>,
 }
 
 impl Snapshot {
     pub fn layout(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
-        self.layout_named(namespace.as_str())
+        self.entry(namespace.as_str()).filter(|layout| !layout.unrolled)
     }
 
-    pub(super) fn layout_named(&self, namespace: &str) -> Option<&Arc<Layout>> {
-        self.layouts.get(namespace)
+    /// The last layout of that name, even if the collection has been unrolled.
+    pub fn entry(&self, namespace: &str) -> Option<&Arc<Layout>> {
+        self.entries.get(namespace)
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Arc<Layout>> {
+        self.entries.values()
     }
 
     /// The layout of `namespace`, unless its name now belongs to something that cannot roll.
@@ -30,7 +38,7 @@ impl Snapshot {
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = &Arc<Layout>> {
-        self.layouts.values()
+        self.entries().filter(|layout| !layout.unrolled)
     }
 
     pub fn in_db(&self, db: &str) -> impl Iterator<Item = &Arc<Layout>> {
@@ -42,9 +50,17 @@ impl Snapshot {
         self.namesake_of(namespace).filter(|layout| layout.hidden_names().any(|name| name == namespace.collection()))
     }
 
-    /// The rolling collection whose periods are named like `namespace`.
+    /// The collection that `namespace` is, was or could be a period of.
     pub fn namesake_of(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
-        self.layout_named(namespace.as_str().rsplit_once("_p")?.0)
+        match self.aliases.get(namespace) {
+            Some(owner) => self.entry(owner.as_str()),
+            None => self.entry(stem_of(namespace.as_str())?.0),
+        }
+    }
+
+    /// The logical name under which events of that collection are reported, if it is not its own.
+    pub fn logical_name(&self, db: &str, collection: &str) -> Option<&str> {
+        self.namesake_of(&Namespace::new(db, collection)).map(|layout| layout.namespace.collection())
     }
 
     /// A view that reads a rolling collection, as `listCollections` gives it.
@@ -52,29 +68,44 @@ impl Snapshot {
         self.views.get(namespace).map(DocBuf::as_doc)
     }
 
-    /// The collection that is being renamed from or to `namespace`.
-    pub fn renaming(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
-        self.renames.iter().find(|layout| layout.namespace == *namespace || layout.renamed_to() == Some(namespace))
+    /// The layout for whose next version the requests on `namespace` must wait.
+    pub fn freezing(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
+        self.frozen.iter().find(|layout| layout.namespace == *namespace || layout.renamed_to() == Some(namespace))
     }
 
-    /// Zero for a collection that is not listed.
+    /// Zero for a collection that has never been listed.
     pub fn version(&self, namespace: &Namespace) -> i64 {
-        self.layout(namespace).map_or(0, |layout| layout.version)
+        self.entry(namespace.as_str()).map_or(0, |layout| layout.version)
     }
 
     /// A copy that has those of `layouts` that are newer than its own.
     pub(super) fn with(&self, layouts: &[Arc<Layout>]) -> Self {
         let mut next = self.clone();
-        let newer = layouts.iter().filter(|layout| layout.version > self.version(&layout.namespace));
-        next.layouts.extend(newer.map(|layout| (layout.namespace.clone(), layout.clone())));
+        for layout in layouts.iter().filter(|layout| layout.version > self.version(&layout.namespace)) {
+            let owner = &layout.namespace;
+            let old = next.entries.insert(owner.clone(), layout.clone());
+            if old.as_ref().is_none_or(|old| old.aliases != layout.aliases) {
+                for gone in old.iter().flat_map(|old| &old.aliases).map(|name| owner.sibling(name)) {
+                    if next.aliases.get(&gone) == Some(owner) {
+                        next.aliases.remove(&gone);
+                    }
+                }
+                // A name that another collection had before is now that of the one that lists it.
+                for name in &layout.aliases {
+                    if next.owner_of(&owner.sibling(name)).is_none() || layout.hidden_names().any(|own| own == name) {
+                        next.aliases.insert(owner.sibling(name), owner.clone());
+                    }
+                }
+            }
+        }
         let named =
             |layout: &Layout, view: &DocBuf| layout.namespace.sibling(view.as_doc().str("name").unwrap_or_default());
         let views = next
             .layouts()
-            .filter(|layout| layout.template.can_roll())
+            .filter(|layout| !layout.views.is_empty() && layout.template.can_roll())
             .flat_map(|layout| layout.views.iter().map(|view| (named(layout, view), view.clone())));
         next.views = views.collect();
-        next.renames = next.layouts().filter(|layout| layout.renamed_to().is_some()).cloned().collect();
+        next.frozen = next.layouts().filter(|layout| layout.is_frozen()).cloned().collect();
         next
     }
 }

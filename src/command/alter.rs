@@ -45,12 +45,12 @@ fn park(call: &Call, kind: Kind, layout: &Layout) -> Parked {
                 let park = |index: Doc| {
                     // One that conflicts with the index as it was made must still conflict.
                     let made = index_with_key(layout, index).and_then(|made| rule.ttl_of(made));
-                    if rule.must_park(index)
+                    if layout.must_park(index)
                         && made.is_none_or(|made| made == i64::from(PARKED) || Some(made) == rule.ttl_of(index))
                     {
                         declared
                             .push(index.set("expireAfterSeconds", rule.ttl_of(index).map(|seconds| seconds as usize)));
-                        return rule.base_index(index);
+                        return layout.base_index(index);
                     }
                     index.to_buf()
                 };
@@ -68,7 +68,7 @@ fn park(call: &Call, kind: Kind, layout: &Layout) -> Parked {
                             .map(|seconds| seconds as usize),
                     )
                 });
-                declared.extend(changed.filter(|index| rule.must_park(index.as_doc())));
+                declared.extend(changed.filter(|index| layout.must_park(index.as_doc())));
                 if declared.is_empty() {
                     command
                 } else {
@@ -82,11 +82,8 @@ fn park(call: &Call, kind: Kind, layout: &Layout) -> Parked {
 
 /// The base's reply, with each TTL as the application gave it.
 fn unpark(reply: Doc, before: &Layout, declared: &[DocBuf]) -> DocBuf {
-    let old = before
-        .template
-        .indexes()
-        .find(|index| before.rule.must_park(*index))
-        .and_then(|index| before.rule.ttl_of(index));
+    let old =
+        before.template.indexes().find(|index| before.must_park(*index)).and_then(|index| before.rule.ttl_of(index));
     let new = declared.first().and_then(|index| before.rule.ttl_of(index.as_doc()));
     let mut body = reply.to_buf();
     if let (Some(message), Some(old)) = (reply.str("errmsg"), old) {

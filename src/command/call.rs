@@ -7,7 +7,7 @@ use crate::{
     array,
     catalog::{Level, Pin, Snapshot},
     doc,
-    route::{Layout, Namespace, View},
+    route::{Layout, Namespace, Stamp, View},
     upstream::{Exchange, Request, Role},
     value::{Doc, DocBuf, ValueBuf, compare},
     wire::{Code, Refusal},
@@ -48,19 +48,24 @@ impl<'a> Call<'a> {
         let (catalog, namespace) = (&self.proxy.catalog, self.exchange.namespace.as_ref());
         loop {
             let pin = catalog.pin(namespace, level).await.map_err(unavailable)?;
-            let Some(renaming) = namespace.and_then(|namespace| pin.snapshot.renaming(namespace)).cloned() else {
+            let Some(frozen) = namespace.and_then(|namespace| pin.snapshot.freezing(namespace)).cloned() else {
                 return Ok(pin);
             };
             drop(pin);
             self.exchange.time_left()?;
-            Box::pin(catalog.changed(&renaming.namespace, renaming.version, std::time::Duration::from_millis(100)))
-                .await;
+            Box::pin(catalog.changed(&frozen.namespace, frozen.version, std::time::Duration::from_millis(100))).await;
         }
     }
 
     /// The snapshot in which [`Call::turn_to`] looked.
     pub fn snapshot(&self) -> Option<Arc<Snapshot>> {
         self.pin.as_ref().map(|(pin, _)| pin.snapshot.clone())
+    }
+
+    /// What the collection that [`Call::turn_to`] looked at sets in each document that is written.
+    pub fn stamp(&self) -> Option<Stamp> {
+        let layout = self.pin.as_ref()?.0.snapshot.layout(self.exchange.namespace.as_ref()?)?;
+        layout.rule.stamp.then(|| Stamp::of(&layout.rule, self.proxy.catalog.upstream.now()))?
     }
 
     pub fn take_pin(&mut self) -> Option<Pin> {
@@ -116,7 +121,7 @@ impl<'a> Call<'a> {
         let namespace = self.namespace();
         let current = pin
             .snapshot
-            .layout(&namespace)
+            .entry(namespace.as_str())
             .cloned()
             .ok_or_else(|| Code::InternalError.refuse("the collection has left the catalog"))?;
         let now = self.proxy.catalog.upstream.now();
@@ -148,7 +153,7 @@ impl<'a> Call<'a> {
         if !catalog.covers(&scope.pin) {
             Box::pin(catalog.refresh()).await.map_err(unavailable)?;
         }
-        Ok(catalog.layout(&scope.current.namespace).unwrap_or_else(|| scope.current.clone()))
+        Ok(catalog.snapshot().entry(scope.current.namespace.as_str()).unwrap_or(&scope.current).clone())
     }
 
     /// Whether what was read under `scope` stands; if not, it must be read again. An `exact` read
@@ -226,10 +231,13 @@ impl<'a> Call<'a> {
     /// An error document with the logical name in place of each period's.
     pub fn logical(&self, error: Doc) -> DocBuf {
         let snapshot = self.proxy.catalog.snapshot();
-        let Some(message) = error.str("errmsg").filter(|message| message.contains("_p")) else { return error.to_buf() };
+        let Some(message) = error.str("errmsg") else { return error.to_buf() };
         error.set(
             "errmsg",
-            snapshot.in_db(self.exchange.db()).fold(message.to_owned(), |message, layout| layout.logical(&message)),
+            snapshot
+                .in_db(self.exchange.db())
+                .filter(|layout| !layout.aliases.is_empty() || message.contains(&layout.stem))
+                .fold(message.to_owned(), |message, layout| layout.logical(&message)),
         )
     }
 

@@ -224,7 +224,8 @@ async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) ->
     let batch = cursor.rows.batch(&mut call.exchange, size).await?;
     for (layout, _) in &cursor.pinned {
         let latest = call.proxy.catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(super::unavailable)?;
-        let Some(latest) = latest.snapshot.layout(&layout.namespace).filter(|latest| latest.version != layout.version)
+        let Some(latest) =
+            latest.snapshot.entry(layout.namespace.as_str()).filter(|latest| latest.version != layout.version)
         else {
             continue;
         };

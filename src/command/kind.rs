@@ -31,6 +31,7 @@ pub enum Kind {
     Drop,
     DropDatabase,
     RenameCollection,
+    ShardCollection,
     Explain,
     /// `collStats` or `validate`.
     CollStats,
@@ -68,10 +69,13 @@ impl Kind {
             "drop" => Kind::Drop,
             "dropDatabase" => Kind::DropDatabase,
             "renameCollection" => Kind::RenameCollection,
+            "shardCollection" | "shardcollection" => Kind::ShardCollection,
             "explain" => Kind::Explain,
             "collStats" | "collstats" | "validate" => Kind::CollStats,
             "dbStats" | "dbstats" => Kind::DbStats,
-            "ping" | "usersInfo" | "rolesInfo" | "getLog" | "configureFailPoint" => Kind::Unrelated,
+            "ping" | "usersInfo" | "rolesInfo" | "getLog" | "configureFailPoint" | "enableSharding" | "movePrimary" => {
+                Kind::Unrelated
+            }
             _ if name.ends_with("User") || name.ends_with("Role") => Kind::Unrelated,
             _ => Kind::Other,
         }

@@ -30,8 +30,12 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
     let name = |row: &DocBuf| Namespace::new(db, row.as_doc().str("name").unwrap_or_default());
     let hide = |rows: &mut Vec<DocBuf>, snapshot: &Snapshot| rows.retain(|row| snapshot.owner_of(&name(row)).is_none());
     hide(&mut rows, &before);
+    let named: Vec<_> =
+        before.in_db(db).filter(|layout| layout.rule.name.is_some() || layout.rule.split_by.is_some()).collect();
     // Another proxy may be making a period that it has not announced yet.
-    if rows.iter().any(|row| before.namesake_of(&name(row)).is_some()) {
+    if rows.iter().map(name).any(|row| {
+        before.namesake_of(&row).is_some() || named.iter().any(|layout| layout.slot_named(row.collection()).is_some())
+    }) {
         catalog.refresh().await.map_err(unavailable)?;
         hide(&mut rows, &catalog.snapshot());
     }
@@ -48,7 +52,7 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
 
 pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
     let layout = call.scope(Level::Read).await?.current;
-    if !layout.template.indexes().any(|index| layout.rule.must_park(index)) {
+    if !layout.template.indexes().any(|index| layout.must_park(index)) {
         return Ok(Answer::Relay(None));
     }
     let (rows, batch_size) = listed(call).await?;

@@ -10,6 +10,7 @@ mod find;
 mod kind;
 mod listing;
 mod rename;
+mod shard;
 mod stats;
 mod stream;
 mod transaction;
@@ -117,6 +118,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::Aggregate => return Box::pin(aggregate::aggregate(call)).await,
         Kind::Explain => return Box::pin(explain::explain(call)).await,
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
+        Kind::ShardCollection => return Box::pin(shard::shard(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
         Kind::Other => return Box::pin(unknown(call)).await,
         _ => {}
@@ -124,7 +126,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
     let Some(collection) = request.target.as_str() else { return Ok(Answer::Relay(None)) };
     let (namespace, level) =
         (Namespace::new(request.db, collection), if kind.is_read() { Level::Read } else { Level::Write });
-    if kind == Kind::Drop {
+    if matches!(kind, Kind::Drop | Kind::CreateIndexes | Kind::CollMod) {
         call.proxy.roller.reconsider(|declined| *declined == namespace);
     }
     if !call.turn_to(namespace.clone(), level, kind.may_insert()).await? {

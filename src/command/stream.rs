@@ -105,7 +105,7 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
     let splits = |stage: Doc| stage.has("$changeStreamSplitLargeEvent");
     let mut own = ArrayBuf::default();
     own.push(match &watched {
-        Watched::Collection(namespace) => Some(event::narrowing(namespace.collection())),
+        Watched::Collection(namespace) => narrowing(call, namespace).await,
         Watched::Database(_) => None,
         Watched::Cluster => Some(doc! { "$match": doc! { "ns.db": doc! { "$ne": call.proxy.catalog.name() } } }),
     });
@@ -150,6 +150,15 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
     }
     let namespace = Namespace::new(request.db, request.target.as_str().unwrap_or("$cmd.aggregate"));
     cursors::open_unpinned(call, namespace, Rows::Stream(Box::new(stream)), batch_size).await.map(Answer::Body)
+}
+
+/// The stage that picks the events of `namespace`, by its layout or else by the rule that it will get.
+async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf> {
+    let (catalog, rule) = (&call.proxy.catalog, || call.proxy.roller.rule_for(namespace));
+    Some(match catalog.snapshot().entry(namespace.as_str()) {
+        Some(layout) => event::narrowing(layout),
+        None => event::narrowing(&catalog.new_layout(namespace, &rule()?, Default::default()).await),
+    })
 }
 
 /// Has the server say whether the client's stages are allowed in a change stream.
@@ -214,9 +223,19 @@ async fn take(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result
     (stream.id, stream.resume_token) =
         (cursor.int("id").unwrap_or(0), cursor.doc("postBatchResumeToken").map(Doc::to_buf));
     let snapshot = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.clone();
-    let rolls = |db: &str, collection: &str| snapshot.layout(&Namespace::new(db, collection)).is_some();
+    if let Some(collection) = &stream.collection {
+        let wanted = narrowing(call, &Namespace::new(call.request().db, collection)).await;
+        if wanted.as_ref().map(DocBuf::as_doc) != stream.own_stages.as_doc().docs().next() {
+            return Err(Code::CursorNotFound
+                .refuse("the watched collection has periods of new names; resume the change stream")
+                .into());
+        }
+    }
     let mut events = Vec::new();
-    for event in batch.docs().filter_map(|event| event::logical(event, rolls, OWN_TRANSACTIONS)) {
+    for event in batch
+        .docs()
+        .filter_map(|event| event::logical(event, |db, name| snapshot.logical_name(db, name), OWN_TRANSACTIONS))
+    {
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
         match fields.str("operationType").unwrap_or_default() {
             "drop" | "rename" if stream.collection.is_some() => {

@@ -202,7 +202,27 @@ retention = "30d"
         assert!(error(&format!("{FILE}retension = 1\n")).starts_with("line 7: unknown field `retension`"));
         assert!(error(&FILE.replace("30d", "30m")).starts_with("line 6: \"30m\" is ambiguous"));
         assert!(error(&format!("{FILE}period = \"1s\"\n")).contains("max_periods"));
-        assert!(error(&format!("{FILE}stamp = true\n")).contains("`stamp` is not supported"));
+    }
+
+    #[test]
+    fn keys_that_cannot_go_together_are_refused_by_name() {
+        for (keys, cause) in [
+            ("placement = 'time'\nstamp = true", "`stamp` cannot go with `placement"),
+            ("placement = 'time'\nlineage = true", "`lineage` cannot go with `placement"),
+            ("placement = 'time'\nlookup_keys = ['k']", "`lookup_keys` cannot go with `placement"),
+            ("split_by = { field = 'p', values = ['a'] }", "`split_by` needs `placement"),
+            ("placement = 'time'\nsplit_by = { field = 'p', values = ['a', 'a'] }", "different `values`"),
+            ("name = '{collection}_%Y_%m'", "`name` needs %d"),
+            ("name = 'x_%Y%m%d'", "needs {collection}"),
+            ("name = '{collection}_%Y%m%d%Q'", "`name` can hold only"),
+            ("name = '{collection}_{value}_%Y%m%d'", "{value} exactly if"),
+            ("ttl_field = 'ts'", "`ttl_field` names \"ts\""),
+            ("stamp = true\ntime_format = 'object_id'", "`stamp` needs"),
+        ] {
+            let message = error(&format!("{FILE}{keys}"));
+            assert!(message.contains(cause), "{keys} gave {message}");
+        }
+        assert!(error(&FILE.replace("retention = \"30d\"", "time_format = 'epoch_ms'")).contains("only on dates"));
     }
 
     #[test]

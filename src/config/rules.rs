@@ -1,10 +1,12 @@
 //! The `[[collection]]` tables.
 
-use serde::{Deserialize, de::IgnoredAny};
+use std::collections::HashSet;
+
+use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
 use crate::{
-    route::{Archive, Namespace, Placement, Retention, Rule, Span},
+    route::{Archive, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, naming},
     value::{TimeFormat, path},
 };
 
@@ -28,19 +30,22 @@ struct Entry {
 #[serde(deny_unknown_fields)]
 struct Table {
     namespace: String,
-    time_field: String,
+    time_field: Option<String>,
     time_format: Option<TimeFormat>,
-    retention: Retention,
+    retention: Option<Retention>,
     period: Option<Span>,
     max_periods: Option<usize>,
     #[serde(default)]
     placement: Placement,
-    name: Option<IgnoredAny>,
-    split_by: Option<IgnoredAny>,
-    lookup_keys: Option<IgnoredAny>,
-    stamp: Option<IgnoredAny>,
-    lineage: Option<IgnoredAny>,
-    ttl_field: Option<IgnoredAny>,
+    name: Option<String>,
+    split_by: Option<SplitBy>,
+    #[serde(default)]
+    lookup_keys: Vec<String>,
+    #[serde(default)]
+    stamp: bool,
+    #[serde(default)]
+    lineage: bool,
+    ttl_field: Option<String>,
     archive: Option<Archive>,
 }
 
@@ -61,6 +66,11 @@ impl Rules {
         self.0.iter().any(|entry| entry.db.matches(db))
     }
 
+    /// The databases that rules name outright.
+    pub fn databases(&self) -> impl Iterator<Item = String> {
+        self.0.iter().map(|entry| entry.db.pattern()).filter(|db| !db.contains('*'))
+    }
+
     /// The namespaces that rules name outright.
     pub fn named(&self) -> impl Iterator<Item = Namespace> {
         let names = self.0.iter().map(|entry| Namespace::new(&entry.db.pattern(), &entry.collection.pattern()));
@@ -72,64 +82,132 @@ impl TryFrom<Table> for Entry {
     type Error = String;
 
     fn try_from(table: Table) -> Result<Self, String> {
-        let refuse = |cause: String| Err(format!("in the rule for \"{}\": {cause}", table.namespace));
-        let reserved = [
-            ("name", table.name),
-            ("split_by", table.split_by),
-            ("lookup_keys", table.lookup_keys),
-            ("stamp", table.stamp),
-            ("lineage", table.lineage),
-            ("ttl_field", table.ttl_field),
-        ];
-        if let Some((key, _)) = reserved.iter().find(|(_, value)| value.is_some()) {
-            return refuse(format!("`{key}` is not supported by this version; remove it"));
-        }
-        let Some(namespace) = Namespace::parse(&table.namespace).filter(|namespace| !namespace.is_internal()) else {
-            return refuse("`namespace` must be db.collection, and none of the server's own".into());
+        let text = table.namespace.clone();
+        let entry = || {
+            let namespace = Namespace::parse(&text).filter(|namespace| !namespace.is_internal());
+            let namespace = namespace.ok_or("`namespace` must be db.collection, and none of the server's own")?;
+            refuse_if(text.trim() != text, "`namespace` starts or ends with a space; remove it")?;
+            let rule = table.into_rule();
+            check_fields(&rule)?;
+            check_pairs(&rule)?;
+            check_periods(&rule, namespace.collection().contains('*'))?;
+            rule.archive.iter().try_for_each(Archive::check)?;
+            Ok(Entry { db: Pattern::new(namespace.db()), collection: Pattern::new(namespace.collection()), rule })
         };
-        if let Some(Err(cause)) = table.archive.as_ref().map(Archive::check) {
-            return refuse(cause);
-        }
-        let field = &table.time_field;
-        if field.split('.').any(|name| name.is_empty() || name.starts_with('$') || name.contains('\0'))
-            || path::has_position(field)
-        {
-            return refuse("`time_field` must be a dotted path of field names".into());
-        }
-        if table.namespace.trim() != table.namespace || field.trim() != field {
-            return refuse("`namespace` or `time_field` starts or ends with a space; remove it".into());
-        }
-        let period = table.period.unwrap_or(table.retention.default_period());
-        if period.shortest() == 0 {
-            return refuse("`period` must be at least 1s".into());
-        }
-        let max_periods = table.max_periods.unwrap_or(1000);
-        // Beside the whole periods of the window: a part at each end, the base and a spare.
-        let needed = 4 + match table.retention {
-            Retention::For(span) => span.longest() / period.shortest(),
-            Retention::Forever => 0,
-        };
-        if needed as usize > max_periods {
-            return refuse(format!(
-                "a retention of {} needs {needed} periods of {period}, and `max_periods` is {max_periods}; lengthen \
-                 `period` or raise `max_periods`",
-                table.retention
-            ));
-        }
-        let time_format =
-            table.time_format.unwrap_or(if field == "_id" { TimeFormat::ObjectId } else { TimeFormat::Date });
-        Ok(Entry {
-            db: Pattern::new(namespace.db()),
-            collection: Pattern::new(namespace.collection()),
-            rule: Rule {
-                time_field: field.clone(),
-                time_format,
-                retention: table.retention,
-                period,
-                max_periods,
-                placement: table.placement,
-                archive: table.archive,
-            },
-        })
+        entry().map_err(|cause: String| format!("in the rule for \"{text}\": {cause}"))
     }
+}
+
+impl Table {
+    fn into_rule(self) -> Rule {
+        let (retention, by_id) =
+            (self.retention.unwrap_or(Retention::Forever), self.time_field.as_deref() == Some("_id"));
+        Rule {
+            follows: Follows {
+                field: self.time_field.is_none(),
+                retention: self.retention.is_none(),
+                period: self.retention.is_none() && self.period.is_none(),
+            },
+            time_field: self.time_field.unwrap_or_default(),
+            time_format: self.time_format.unwrap_or(if by_id { TimeFormat::ObjectId } else { TimeFormat::Date }),
+            retention,
+            period: self.period.unwrap_or(retention.default_period()),
+            max_periods: self.max_periods.unwrap_or(1000),
+            placement: self.placement,
+            name: self.name,
+            split_by: self.split_by,
+            lookup_keys: self.lookup_keys,
+            stamp: self.stamp,
+            lineage: self.lineage,
+            ttl_field: self.ttl_field,
+            archive: self.archive,
+        }
+    }
+}
+
+fn refuse_if(is_wrong: bool, cause: impl Into<String>) -> Result<(), String> {
+    if is_wrong { Err(cause.into()) } else { Ok(()) }
+}
+
+fn check_fields(rule: &Rule) -> Result<(), String> {
+    let single = [
+        ("time_field", Some(&rule.time_field).filter(|_| !rule.follows.field)),
+        ("ttl_field", rule.ttl_field.as_ref()),
+        ("split_by", rule.split_by.as_ref().map(|split| &split.field)),
+    ];
+    let single = single.into_iter().filter_map(|(key, field)| Some((key, field?)));
+    let mut taken = HashSet::from([if rule.lineage { OLD_VERSION } else { "" }]);
+    for (key, field) in single.chain(rule.lookup_keys.iter().map(|field| ("lookup_keys", field))) {
+        let is_odd = |name: &str| name.is_empty() || name.starts_with('$') || name.contains('\0');
+        refuse_if(
+            field.split('.').any(is_odd) || path::has_position(field),
+            format!("`{key}` must be a dotted path of field names"),
+        )?;
+        refuse_if(field.trim() != field, format!("`{key}` starts or ends with a space; remove it"))?;
+        refuse_if(!taken.insert(field), format!("`{key}` names \"{field}\", which the rule uses already"))?;
+    }
+    refuse_if(
+        rule.ttl_field.as_ref().is_some_and(|field| field.contains('.')),
+        "`ttl_field` must be a top-level field",
+    )?;
+    let Some(SplitBy { values, .. }) = &rule.split_by else { return Ok(()) };
+    let distinct: HashSet<_> =
+        values.iter().filter(|value| naming::is_nameable(value) && *value != naming::OTHER_VALUES).collect();
+    refuse_if(
+        distinct.len() != values.len() || !(1..=1000).contains(&values.len()),
+        format!(
+            "`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{}\"",
+            naming::OTHER_VALUES
+        ),
+    )
+}
+
+/// Keys that cannot go together.
+fn check_pairs(rule: &Rule) -> Result<(), String> {
+    let by_time = rule.placement == Placement::Time;
+    let needs_current =
+        [("stamp", rule.stamp), ("lineage", rule.lineage), ("lookup_keys", !rule.lookup_keys.is_empty())];
+    for (key, is_set) in needs_current {
+        refuse_if(
+            is_set && by_time,
+            format!("`{key}` cannot go with `placement = \"time\"`, whose periods never close"),
+        )?;
+    }
+    refuse_if(rule.split_by.is_some() && !by_time, "`split_by` needs `placement = \"time\"`")?;
+    refuse_if(
+        rule.stamp
+            && (rule.time_field == "_id" || rule.time_field.contains('.') || rule.time_format == TimeFormat::ObjectId),
+        "`stamp` needs a top-level `time_field` other than _id, and cannot go with `time_format = \"object_id\"`",
+    )?;
+    refuse_if(rule.stamp && rule.follows.field, "`stamp` needs `time_field`")?;
+    refuse_if(
+        rule.stamp && rule.ttl_field.is_none() && rule.retention == Retention::For(Span::Seconds(0)),
+        "`stamp` cannot go with `retention = \"0s\"`: every document would expire as it is written",
+    )?;
+    refuse_if(
+        (rule.follows.field || rule.follows.retention) && rule.time_format != TimeFormat::Date,
+        "a TTL index works only on dates, so this `time_format` needs both `time_field` and `retention`",
+    )?;
+    refuse_if(rule.name.is_some() && rule.follows.period, "`name` needs `period` or `retention`")
+}
+
+fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
+    let Rule { retention, period, max_periods, .. } = *rule;
+    refuse_if(period.shortest() == 0, "`period` must be at least 1s")?;
+    if let Some(name) = &rule.name {
+        naming::check(name, period, rule.split_by.is_some(), is_pattern)?;
+    }
+    let whole = match retention {
+        Retention::For(span) => (span.longest() / period.shortest()) as usize,
+        Retention::Forever => 0,
+    };
+    // Beside the whole periods of the window: a part at each end, the base and a spare.
+    let needed = (whole + 2) * rule.split_by.as_ref().map_or(1, |split| split.values.len() + 1) + 2;
+    refuse_if(
+        needed > max_periods,
+        format!(
+            "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; lengthen \
+         `period` or raise `max_periods`"
+        ),
+    )
 }

@@ -1,11 +1,14 @@
 //! The commands that maintenance gives to the collections of one database.
 
+use std::collections::HashMap;
+
 use anyhow::{Context, Result};
 use bson::Uuid;
+use futures_util::TryStreamExt;
 
 use crate::{
-    array, doc,
-    route::{Template, both},
+    doc,
+    route::Template,
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -25,6 +28,13 @@ pub struct Described {
     pub options: DocBuf,
 }
 
+impl Described {
+    /// Whether it was made as [`crate::route::Layout::period_options`] makes periods.
+    pub fn is_marked(&self) -> bool {
+        self.options.as_doc().has("validationLevel")
+    }
+}
+
 pub fn failed_with(error: &anyhow::Error, code: Code) -> bool {
     refusal_of(error).is_some_and(|refusal| code.is_in(refusal))
 }
@@ -42,26 +52,84 @@ impl<'a> Collections<'a> {
         self.upstream.rows(self.db, command).await
     }
 
+    pub async fn attempt(self, command: DocBuf) -> Result<DocBuf> {
+        self.upstream.attempt(self.db, command).await
+    }
+
+    pub async fn run_unseen(self, commands: Vec<DocBuf>) -> Result<()> {
+        self.upstream.run_unseen(self.db, commands).await
+    }
+
     /// Runs a command that needs a collection to itself. Says whether it got it in time.
     ///
     /// The limit would cover the wait for a majority too, and leave the outcome in doubt. The change
-    /// to the catalog that follows every such command waits for both.
+    /// to the catalog that follows every such command waits for both. A sharded cluster goes on with
+    /// the command after the limit, so there it gets none.
     pub async fn run_briefly(self, command: DocBuf) -> Result<bool> {
         let db = if command.as_doc().has("renameCollection") { "admin" } else { self.db };
-        match self.upstream.run(db, command.with("maxTimeMS", LOCK_WAIT_MS).with("writeConcern", doc! { "w": 1 })).await
-        {
+        let limit = (!self.upstream.primary().await.is_router()).then_some(LOCK_WAIT_MS);
+        match self.upstream.run(db, command.with("maxTimeMS", limit).and(self.unhurried().await.as_doc())).await {
             Err(error) if failed_with(&error, Code::MaxTimeMSExpired) => Ok(false),
             Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(true),
             outcome => outcome.map(|_| true),
         }
     }
 
-    pub async fn describe(self, name: &str) -> Result<Option<Described>> {
-        let listed = self.rows(doc! { "listCollections": 1, "filter": doc! { "name": name } }).await?;
-        Ok(listed.first().map(DocBuf::as_doc).map(|entry| {
+    async fn unhurried(self) -> DocBuf {
+        doc! { "writeConcern": (!self.upstream.primary().await.is_router()).then(|| doc! { "w": 1 }) }
+    }
+
+    /// The collections that match `filter`, by name.
+    pub async fn list(self, filter: DocBuf) -> Result<HashMap<String, Described>> {
+        let listed = self.rows(doc! { "listCollections": 1, "filter": filter }).await?;
+        let described = |entry: Doc| {
             let uuid = entry.doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
-            Described { uuid: uuid.map(Uuid::from_bytes), options: entry.doc("options").unwrap_or(Doc::EMPTY).to_buf() }
-        }))
+            let options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
+            (entry.str("name").unwrap_or_default().to_owned(), Described { uuid: uuid.map(Uuid::from_bytes), options })
+        };
+        Ok(listed.iter().map(DocBuf::as_doc).map(described).collect())
+    }
+
+    pub async fn describe(self, name: &str) -> Result<Option<Described>> {
+        Ok(self.list(doc! { "name": name }).await?.into_values().next())
+    }
+
+    /// The `key` and `unique` with which a collection is sharded, if it is.
+    pub async fn sharding(self, name: &str) -> Result<Option<DocBuf>> {
+        if !self.upstream.primary().await.is_router() {
+            return Ok(None);
+        }
+        let find = doc! { "find": "collections", "filter": doc! { "_id": format!("{}.{name}", self.db) } };
+        let found = self.upstream.rows("config", find).await.context("cannot read config.collections")?;
+        let sharded =
+            found.first().map(DocBuf::as_doc).filter(|entry| !entry.flag("dropped") && !entry.flag("unsplittable"));
+        Ok(sharded.map(|entry| entry.only(&["key", "unique"])))
+    }
+
+    pub async fn shard(self, name: &str, sharding: Doc<'_>) -> Result<()> {
+        let command =
+            doc! { "shardCollection": format!("{}.{name}", self.db), "collation": doc! { "locale": "simple" } };
+        self.upstream.run("admin", command.and(sharding)).await.map(drop)
+    }
+
+    pub async fn count(self, name: &str, filter: Doc<'_>) -> Result<i64> {
+        Ok(self.upstream.run(self.db, doc! { "count": name, "query": filter }).await?.as_doc().int("n").unwrap_or(0))
+    }
+
+    /// About how many documents a collection has, without reading them.
+    pub async fn estimate(self, name: &str) -> Result<i64> {
+        self.count(name, Doc::EMPTY).await
+    }
+
+    /// Calls `each` with every document of a collection, cut down to `fields`.
+    pub async fn scan(self, name: &str, fields: DocBuf, mut each: impl FnMut(Doc)) -> Result<()> {
+        let scan = doc! { "find": name, "projection": fields, "batchSize": 20_000 };
+        let mut rows = std::pin::pin!(self.upstream.stream(self.db, scan).await?);
+        while let Some(row) = rows.try_next().await? {
+            each(row.as_doc());
+            tokio::task::coop::consume_budget().await;
+        }
+        Ok(())
     }
 
     pub async fn indexes(self, name: &str) -> Result<Vec<DocBuf>> {
@@ -75,7 +143,8 @@ impl<'a> Collections<'a> {
     pub async fn template(self, name: &str) -> Result<Option<Template>> {
         let Some(Described { options, .. }) = self.describe(name).await? else { return Ok(None) };
         let can_roll = Template::new(options.clone(), Vec::new()).can_roll();
-        Ok(Some(Template::new(options, if can_roll { self.indexes(name).await? } else { Vec::new() })))
+        let indexes = if can_roll { self.indexes(name).await? } else { Vec::new() };
+        Ok(Some(Template::new(options, indexes).sharded(self.sharding(name).await?)))
     }
 
     pub async fn has_match(self, name: &str, filter: Doc<'_>) -> Result<bool> {
@@ -86,27 +155,22 @@ impl<'a> Collections<'a> {
     }
 
     /// Makes a collection with these indexes. As in [`Self::run_briefly`], the catalog waits for it.
-    pub async fn create(self, name: &str, options: Doc<'_>, indexes: impl Iterator<Item = DocBuf>) -> Result<Uuid> {
-        let unhurried = doc! { "writeConcern": doc! { "w": 1 } };
+    pub async fn create(
+        self,
+        name: &str,
+        options: Doc<'_>,
+        indexes: impl Iterator<Item = DocBuf>,
+        sharding: Option<&DocBuf>,
+    ) -> Result<Uuid> {
+        let unhurried = self.unhurried().await;
         self.upstream.run(self.db, doc! { "create": name }.and(options).and(unhurried.as_doc())).await?;
         if let Some(command) = create_indexes(name, options, indexes) {
             self.upstream.run(self.db, command.and(unhurried.as_doc())).await?;
         }
-        self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
-    }
-
-    /// Deletes up to `most` documents that match `expired`, with no change events. Gives how many it found.
-    pub async fn delete_expired(self, name: &str, expired: Doc<'_>, most: usize) -> Result<usize> {
-        let rows =
-            self.rows(doc! { "find": name, "filter": expired, "projection": doc! { "_id": 1 }, "limit": most }).await?;
-        if !rows.is_empty() {
-            let ids =
-                doc! { "_id": doc! { "$in": rows.iter().map(|row| row.as_doc().get("_id")).collect::<ArrayBuf>() } };
-            let entry = doc! { "q": both(ids.as_doc(), Some(expired)), "limit": 0 };
-            self.upstream.run_unseen(self.db, doc! { "delete": name, "deletes": array![entry] }).await?;
-            metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
+        if let Some(sharding) = sharding {
+            self.shard(name, sharding.as_doc()).await?;
         }
-        Ok(rows.len())
+        self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
     }
 }
 

@@ -8,10 +8,10 @@ use super::{
     collections::{create_indexes, failed_with},
 };
 use crate::{
-    array, doc,
-    route::{Alteration, Layout, PARKED, Period, Placement, Template, UniqueIndex, View},
+    doc,
+    route::{Alteration, Layout, PARKED, Period, Placement, Template},
     upstream::refusal_of,
-    value::{Doc, DocBuf, compare, path},
+    value::{Doc, DocBuf, compare},
     wire::{Code, Refusal},
 };
 
@@ -45,7 +45,8 @@ impl Job<'_> {
                 None => index.to_buf(),
             }
         };
-        Ok(Template::new(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect()))
+        Ok(Template::new(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect())
+            .sharded(found.sharding.clone()))
     }
 
     /// Readies the base for a client's command, and marks the alteration that `mark` makes of the
@@ -71,8 +72,10 @@ impl Job<'_> {
     pub(super) async fn ensure_base(&self, layout: &Layout) -> Result<()> {
         let base = self.namespace.collection();
         if self.db()?.describe(base).await?.is_none() {
-            let indexes = layout.template.secondary().map(|index| layout.rule.base_index(index));
-            self.db()?.create(base, layout.template.options.as_doc(), indexes).await?;
+            let indexes = layout.template.secondary().map(|index| layout.base_index(index));
+            self.db()?
+                .create(base, layout.template.options.as_doc(), indexes, layout.template.sharding.as_ref())
+                .await?;
         }
         Ok(())
     }
@@ -144,36 +147,57 @@ impl Job<'_> {
             layout.template = template.clone();
         });
         let layout = layout.await?;
+        let has_data = self.has_data().await?;
+        if let Some(rule) = layout.coming_rule().following(&template, Some(layout.coming_rule()), has_data)
+            && rule != *layout.coming_rule()
+        {
+            self.set_rule(&rule, has_data).await?;
+        }
         // From here on every writer probes for a new unique key, so no duplicate slips past the check.
         self.settle().await?;
+        let layout = self.layout()?;
         if !layout.template.can_roll() {
             return Ok(());
         }
-        self.conform_indexes(
-            self.namespace.collection(),
-            layout.template.secondary().map(|index| layout.rule.base_index(index)).collect(),
-        )
-        .await?;
-        for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
-            self.conform_options(&layout, &period.name).await?;
-            self.conform_indexes(
-                &period.name,
-                layout.template.secondary().map(|index| layout.rule.period_index(index)).collect(),
-            )
-            .await?;
+        let base = self.namespace.collection();
+        if self.db()?.describe(base).await?.is_some() {
+            self.conform_indexes(base, layout.template.secondary().map(|index| layout.base_index(index)).collect())
+                .await?;
         }
-        if layout.rule.placement == Placement::Current && layout.periods.len() > 1 {
-            for index in layout.template.unique().iter().filter(|index| !layout.has_built(index.name())) {
-                self.check_across_periods(index).await?;
-            }
+        for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
+            self.conform_period(&layout, &period.name).await?;
+        }
+        let new: Vec<_> = layout.template.unique().iter().filter(|index| !layout.has_built(index.name())).collect();
+        if layout.rule.placement == Placement::Current
+            && layout.periods.len() > 1
+            && !new.is_empty()
+            && let Some(duplicate) = self.duplicates(&layout.periods, &new).await?.into_iter().next()
+        {
+            return Err(duplicate.into());
         }
         Ok(())
     }
 
-    async fn conform_options(&self, layout: &Layout, name: &str) -> Result<()> {
+    pub(super) async fn has_data(&self) -> Result<bool> {
+        Ok(!self.layout()?.is_base_only() || self.db()?.has_match(self.namespace.collection(), Doc::EMPTY).await?)
+    }
+
+    pub(super) async fn conform_period(&self, layout: &Layout, name: &str) -> Result<()> {
         let Some(found) = self.db()?.describe(name).await? else { return Ok(()) };
+        self.conform_options(layout, name, found.options).await?;
+        self.conform_indexes(name, layout.template.secondary().map(|index| layout.rule.period_index(index)).collect())
+            .await?;
+        if let Some(sharding) = &layout.template.sharding
+            && self.db()?.sharding(name).await?.is_none()
+        {
+            self.db()?.shard(name, sharding.as_doc()).await?;
+        }
+        Ok(())
+    }
+
+    async fn conform_options(&self, layout: &Layout, name: &str, found: DocBuf) -> Result<()> {
         let wanted = |template: &Template| template.validation().with(IMAGES, template.options.as_doc().get(IMAGES));
-        let (found, mut options) = (wanted(&Template::new(found.options, Vec::new())), wanted(&layout.template));
+        let (found, mut options) = (wanted(&Template::new(found, Vec::new())), wanted(&layout.template));
         if found != options {
             if found.as_doc().has(IMAGES) && !options.as_doc().has(IMAGES) {
                 options.push(IMAGES, doc! { "enabled": false });
@@ -210,39 +234,5 @@ impl Job<'_> {
             }
             outcome => outcome.map(drop),
         }
-    }
-
-    /// Deletes all that has expired in one collection, since no unique key may see it. Says whether
-    /// there was any.
-    pub async fn purge(&self, name: &str) -> Result<bool> {
-        let (layout, now) = (self.layout()?, self.catalog.upstream.now());
-        let edge = layout.period(name).map_or(layout.rule.retention.edge(now), |period| layout.edge(period, now));
-        let Some(expired) = edge.and_then(|edge| layout.rule.expired_at(edge)) else { return Ok(false) };
-        let mut any = false;
-        while self.db()?.delete_expired(name, expired.as_doc(), super::retire::SWEEP_RATE).await? > 0 {
-            any = true;
-        }
-        Ok(any)
-    }
-
-    /// Gathers the keys of all periods under one index, so that the server itself finds a duplicate.
-    async fn check_across_periods(&self, index: &UniqueIndex) -> Result<()> {
-        let scratch = self.reserve(&format!("{}_pkeys", self.namespace.collection())).await?;
-        let view = View::new(self.layout()?, self.catalog.upstream.now());
-        let options = view.layout.template.options.as_doc().only(&["collation"]);
-        self.db()?
-            .create(&scratch, options.as_doc(), [index.spec().without(&["expireAfterSeconds"])].into_iter())
-            .await?;
-        let fields = path::projection(index.paths());
-        for period in &view.layout.periods {
-            let pipeline = array![
-                doc! { "$match": view.live(period, Doc::EMPTY) },
-                doc! { "$project": &fields },
-                // A document that moved meanwhile is met twice.
-                doc! { "$merge": doc! { "into": &scratch, "whenMatched": "replace" } },
-            ];
-            self.db()?.run(doc! { "aggregate": &period.name, "pipeline": pipeline, "cursor": doc! {} }).await?;
-        }
-        Ok(())
     }
 }

@@ -1,19 +1,18 @@
 //! Putting a proposed rule into the catalog.
 
 use std::{
-    collections::BTreeSet,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, bail};
 
-use super::{Action, Proposal, Roller, roll::ACKNOWLEDGEMENT_WAIT, views};
+use super::{Action, Job, Proposal, Roller, roll::ACKNOWLEDGEMENT_WAIT, views};
 use crate::{
     catalog::Level,
     doc,
-    route::{Home, Layout, Namespace, Placement, Rule, Slot, View},
-    value::{Doc, Millis},
+    route::{Home, Namespace, Placement, Rule, Shift, Slot, View},
+    value::Millis,
 };
 
 /// How long a collection that could not start by itself is served as it is before the next look.
@@ -23,19 +22,25 @@ impl Roller {
     /// Carries a proposal out, whether or not it [`Proposal::needs_apply`].
     pub async fn apply(&self, proposal: &Proposal) -> Result<()> {
         let Proposal { namespace, rule, .. } = proposal;
-        let mut slots = BTreeSet::new();
+        let mut slot = None;
         match proposal.action {
             Action::Start => return Ok(()),
             Action::Refuse(_) => bail!("{proposal}"),
+            Action::Recover => {
+                self.list(namespace, rule, Some("the catalog had no entry for its periods")).await?;
+                let job = self.take(namespace).await?;
+                job.audit().await?;
+                job.release().await?;
+            }
             Action::Adopt { .. } => {
-                self.list(namespace, rule).await?;
-                slots.extend(self.first_slot(namespace).await?);
+                self.list(namespace, rule, None).await?;
+                slot = self.first_slot(namespace).await?;
             }
             Action::Change { .. } | Action::Shorten { .. } => {
                 self.change_rule(namespace, rule, proposal.needs_apply()).await?
             }
         }
-        self.finish(namespace, slots).await
+        self.finish(namespace, slot).await
     }
 
     /// The period that follows an adopted base: that of the newest time in it, if it has any.
@@ -43,7 +48,7 @@ impl Roller {
         let layout = self.catalog.layout(namespace).filter(|layout| layout.rule.placement == Placement::Current);
         let Some(view) = layout.map(|layout| View::new(layout, self.catalog.upstream.now())) else { return Ok(None) };
         let (rule, mut newest) = (&view.layout.rule, None);
-        let dated = rule.expired_at(Millis::MAX);
+        let dated = rule.dated_until(Millis::MAX);
         let find = doc! {
             "find": namespace.collection(),
             "filter": dated,
@@ -58,31 +63,11 @@ impl Roller {
 
     async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {
         let job = self.take(namespace).await?;
-        let (layout, base) = (job.layout()?, namespace.collection());
-        let is_empty = layout.is_base_only() && !job.db()?.has_match(base, Doc::EMPTY).await?;
-        let old = layout.next_rule.as_ref().unwrap_or(&layout.rule);
         // Data may have arrived since the proposal was made.
-        let same_reading =
-            (&old.time_field, old.time_format, old.placement) == (&rule.time_field, rule.time_format, rule.placement);
-        if is_empty || same_reading && (approved || rule.retention.covers(old.retention)) {
-            let keeps_more = !is_empty && !layout.rule.retention.covers(rule.retention);
-            if keeps_more && rule.placement == Placement::Time {
-                job.purge(base).await?;
-            }
-            let now = self.catalog.upstream.now();
-            let changed = job.change(|layout| {
-                layout.next_rule = None;
-                layout.periods.iter_mut().for_each(|period| period.review_at = None);
-                match rule.placement {
-                    Placement::Current if keeps_more => layout.next_rule = Some(rule.clone()),
-                    Placement::Time if keeps_more => layout.lengthen(rule.clone(), now),
-                    _ => {
-                        layout.rule = rule.clone();
-                        layout.alter();
-                    }
-                }
-            });
-            self.catalog.settle(namespace, changed.await?.version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
+        let (shift, has_data) = (rule.shift_from(job.layout()?.coming_rule()), job.has_data().await?);
+        if !has_data || shift == Shift::Safe || (approved && shift == Shift::Risky) {
+            let version = job.set_rule(rule, has_data).await?;
+            self.catalog.settle(namespace, version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
         }
         job.release().await
     }
@@ -101,16 +86,19 @@ impl Roller {
     }
 
     /// Lists `namespace` in the catalog, with the base as its open period.
-    async fn list(&self, namespace: &Namespace, rule: &Rule) -> Result<()> {
+    async fn list(&self, namespace: &Namespace, rule: &Rule, mismatch: Option<&str>) -> Result<()> {
         let template = self.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();
-        let mut layout = Layout::new(namespace.clone(), rule.clone(), template);
-        if layout.template.indexes().any(|index| rule.must_park(index)) {
+        let mut layout = self.catalog.new_layout(namespace, rule, template).await;
+        (layout.paused, layout.mismatch) = (self.catalog.pauses_all().await?, mismatch.map(str::to_owned));
+        if layout.template.indexes().any(|index| layout.must_park(index)) {
             layout.alter();
         }
         let must_park = layout.altering.is_some();
         layout.views = views::reading(namespace, &views::list(&self.catalog, namespace.db()).await?);
         self.catalog.add(layout).await?;
-        self.catalog.settle(namespace, 1, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
+        self.catalog
+            .settle(namespace, self.catalog.snapshot().version(namespace), Level::Seen, ACKNOWLEDGEMENT_WAIT)
+            .await?;
         if must_park { self.take(namespace).await?.release().await } else { Ok(()) }
     }
 
@@ -127,9 +115,17 @@ impl Roller {
 
     /// Makes `namespace` roll, if it is absent or empty.
     pub async fn start(&self, namespace: &Namespace) -> Result<()> {
-        let Some(proposal) = self.propose(namespace.clone(), false).await? else { return Ok(()) };
-        if matches!(proposal.action, Action::Start) {
-            return self.list(namespace, &proposal.rule).await;
+        let Some(proposal) = self.propose(namespace.clone(), false).await? else {
+            // It has no TTL index to follow, or has just been started.
+            if self.catalog.layout(namespace).is_none() {
+                self.declined.insert(namespace.clone(), Instant::now());
+            }
+            return Ok(());
+        };
+        match proposal.action {
+            Action::Start => return self.list(namespace, &proposal.rule, None).await,
+            Action::Recover => return self.apply(&proposal).await,
+            _ => {}
         }
         // Its data may be those of a proxy that started it a moment ago.
         self.catalog.refresh().await?;
@@ -146,10 +142,11 @@ impl Roller {
         self.catalog.await_lease().await;
         self.waiting.clear();
         let attempt = || async {
+            self.survey().await?;
             for proposal in self.proposals(false).await? {
                 match proposal.action {
                     Action::Start => {}
-                    Action::Change { .. } => self.apply(&proposal).await?,
+                    Action::Change { .. } | Action::Recover => self.apply(&proposal).await?,
                     _ => self.report(proposal),
                 }
             }
@@ -168,7 +165,7 @@ impl Roller {
                 tracing::warn!("{namespace} has data, and is served as it is until you run `mongoroll apply`")
             }
             Action::Shorten { .. } => {
-                tracing::warn!("{namespace} keeps its longer retention until you run `mongoroll apply`")
+                tracing::warn!("{namespace} keeps its old rule until you run `mongoroll apply`")
             }
             _ => return tracing::warn!("{proposal}"),
         }
@@ -179,5 +176,26 @@ impl Roller {
     pub fn waiting(&self) -> usize {
         self.waiting.retain(|namespace, rule| self.catalog.layout(namespace).is_none_or(|layout| layout.rule != *rule));
         self.waiting.len()
+    }
+}
+
+impl Job<'_> {
+    /// Makes `rule` the layout's, so that nothing which has expired comes back. Gives the version that says so.
+    pub(super) async fn set_rule(&self, rule: &Rule, has_data: bool) -> Result<i64> {
+        let keeps_more = has_data && !self.layout()?.rule.retention.covers(rule.retention);
+        if keeps_more && rule.placement == Placement::Time {
+            self.purge(self.namespace.collection()).await?;
+        }
+        let now = self.catalog.upstream.now();
+        let changed = self.change(|layout| {
+            layout.next_rule = None;
+            layout.periods.iter_mut().for_each(|period| period.review_at = None);
+            match rule.placement {
+                Placement::Current if keeps_more => layout.next_rule = Some(rule.clone()),
+                Placement::Time if keeps_more => layout.lengthen(rule.clone(), now),
+                _ => layout.take_rule(rule.clone()),
+            }
+        });
+        Ok(changed.await?.version)
     }
 }

@@ -5,7 +5,10 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{collections::Collections, plan::Step};
+use super::{
+    collections::Collections,
+    plan::{self, Step},
+};
 use crate::{
     catalog::{Catalog, Level},
     route::{Layout, Namespace},
@@ -84,6 +87,17 @@ impl<'a> Job<'a> {
         self.settle_within(self.layout()?.version, Duration::MAX).await.map(drop)
     }
 
+    /// Does what an interrupted job has left; `but_a_roll` that has been prepared, if so told.
+    pub(super) async fn finish_unfinished(&self, but_a_roll: bool) -> Result<()> {
+        while let Some(step) = plan::unfinished(&*self.layout()?).filter(|step| !(but_a_roll && *step == Step::Switch))
+        {
+            if !self.perform(&step).await? {
+                tokio::time::sleep(super::TICK).await;
+            }
+        }
+        Ok(())
+    }
+
     /// Says whether the step got through; if not, something is in its way for now.
     pub(super) async fn perform(&self, step: &Step) -> Result<bool> {
         tracing::debug!(namespace = %self.namespace, ?step);
@@ -96,6 +110,8 @@ impl<'a> Job<'a> {
             Step::Switch => self.switch().await,
             Step::Drop(leftover) => self.discard(leftover).await,
             Step::Review(name) => self.review(name).await,
+            Step::CloseAside => self.close_aside().await,
+            Step::Thaw => self.thaw(true).await.map(|()| true),
             Step::Release => Ok(true),
         }
     }

@@ -3,14 +3,13 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use futures_util::TryStreamExt;
 
 use super::Job;
 use crate::{
     doc,
     route::{Layout, Range, Times, UniqueIndex, Zone, bits_for, hash_key},
     upstream::refusal_of,
-    value::{Doc, Tag, Value, ValueBuf, compare, path},
+    value::{Tag, Value, ValueBuf, compare, path},
 };
 
 /// Whether the keys of `index` are too scattered for the new zone's range to rule the period out.
@@ -45,48 +44,43 @@ impl Job<'_> {
 
     pub(super) async fn zone_of(&self, layout: &Layout, name: &str) -> Result<Zone> {
         let mut zone = self.bounds_of(layout, name).await?;
-        let indexes: Vec<_> = layout
-            .template
-            .unique()
+        let is_comparable = layout.template.collation().is_none();
+        let unique = layout.template.unique().iter().filter(|index| needs_filter(layout, &zone, index));
+        let mut keys: Vec<_> = unique.map(|index| &index.fields[..]).collect();
+        let lookups: Vec<_> = layout
+            .rule
+            .lookup_keys
             .iter()
-            .filter(|index| !zone.is_empty() && needs_filter(layout, &zone, index))
+            .map(std::slice::from_ref)
+            .filter(|key| is_comparable && !keys.contains(key))
             .collect();
-        if indexes.is_empty() {
+        keys.extend(lookups);
+        if keys.is_empty() || zone.is_empty() {
             return Ok(zone);
         }
-        let counted = self.catalog.upstream.run(self.namespace.db(), doc! { "count": name }).await?;
-        let mut filters = vec![bits_for(counted.as_doc().int("n").unwrap_or(0) as usize); indexes.len()];
-        let fields = indexes.iter().flat_map(|index| &index.fields).map(String::as_str);
-        self.scan(name, fields, |row| {
-            for (index, bits) in indexes.iter().zip(&mut filters) {
-                for key in index.all_keys(row) {
-                    bits.insert_hash(hash_key(
-                        &key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect::<Vec<_>>(),
-                    ));
+        let mut filters = vec![bits_for(zone.documents as usize); keys.len()];
+        let paths: Vec<Vec<_>> = keys.iter().map(|fields| fields.iter().map(String::as_bytes).collect()).collect();
+        let fields = path::projection(keys.iter().copied().flatten().map(String::as_str));
+        self.db()?
+            .scan(name, fields, |row| {
+                for (paths, bits) in paths.iter().zip(&mut filters) {
+                    for key in path::index_keys(row, paths) {
+                        bits.insert_hash(hash_key(
+                            &key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect::<Vec<_>>(),
+                        ));
+                    }
                 }
-            }
-        })
-        .await?;
-        for (index, bits) in indexes.iter().zip(&filters) {
-            zone.filters.push(self.catalog.store_filter(layout, &index.fields, bits).await?);
+            })
+            .await?;
+        for (fields, bits) in keys.iter().zip(&filters) {
+            zone.filters.push(self.catalog.store_filter(layout, fields, bits).await?);
         }
         Ok(zone)
     }
 
-    /// Calls `each` with every document of a period, cut down to what `paths` need.
-    async fn scan(&self, name: &str, paths: impl Iterator<Item = &str>, mut each: impl FnMut(Doc)) -> Result<()> {
-        let scan = doc! { "find": name, "projection": path::projection(paths), "batchSize": 20_000 };
-        let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
-        while let Some(row) = rows.try_next().await? {
-            each(row.as_doc());
-            tokio::task::coop::consume_budget().await;
-        }
-        Ok(())
-    }
-
     async fn bounds_of(&self, layout: &Layout, name: &str) -> Result<Zone> {
-        let mut zone = Zone::default();
-        for path in layout.zoned_paths().filter(|path| !path::has_position(path)) {
+        let mut zone = Zone { documents: self.db()?.estimate(name).await?, ..Zone::default() };
+        for path in layout.ranged_paths().filter(|path| !path::has_position(path)) {
             if zone.range(path.as_bytes()).is_none()
                 && let (Some(min), Some(max)) = tokio::try_join!(self.end(name, path, 1), self.end(name, path, -1))?
             {
@@ -94,21 +88,25 @@ impl Job<'_> {
             }
         }
         let rule = &layout.rule;
+        if let Some(own) = rule.with_own_retention() {
+            zone.undated = self.db()?.has_match(name, own.as_doc()).await?;
+        }
         let ends = zone
             .range(rule.time_field.as_bytes())
             .map(|range| [&range.min, &range.max].map(|end| rule.time_format.read(end.as_value())));
-        if let Some([Some(earliest), Some(latest)]) = ends {
+        if let Some([Some(earliest), Some(latest)]) = ends.filter(|_| rule.time_format.is_ordered()) {
             // What sorts between two readable times is one too.
             return Ok(Zone { times: Some(Times { earliest, latest }), ..zone });
         }
-        self.scan(name, [rule.time_field.as_str()].into_iter(), |row| {
-            zone.undated |= rule.time_of(row).is_none();
-            rule.each_time(row, |time| {
-                let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
-                (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
-            });
-        })
-        .await?;
+        self.db()?
+            .scan(name, path::projection([rule.time_field.as_str()].into_iter()), |row| {
+                zone.undated |= rule.time_of(row).is_none();
+                rule.each_time(row, |time| {
+                    let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
+                    (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
+                });
+            })
+            .await?;
         Ok(zone)
     }
 

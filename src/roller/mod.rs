@@ -3,23 +3,31 @@
 //! There is no leader. [`plan`] reads from a layout what is due, any proxy may take the collection
 //! as a [`Job`] and do it, and every step can be finished by another proxy.
 
+mod aside;
+mod audit;
 mod collections;
 mod conform;
 mod desk;
+mod duplicates;
 mod enact;
 mod job;
+mod manual;
 mod measure;
+mod patrol;
 mod plan;
 mod proposal;
 mod rename;
 mod retire;
 mod roll;
 mod sessions;
+mod unroll;
 mod views;
 
 use std::{
-    collections::BTreeSet,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
     time::{Duration, Instant},
 };
 
@@ -30,8 +38,11 @@ use tokio::sync::Semaphore;
 
 use self::{collections::Collections, desk::Desk, plan::Step};
 pub use self::{
+    duplicates::MOST_DUPLICATES,
     job::Job,
+    manual::droppable,
     proposal::{Action, Proposal},
+    unroll::Progress,
     views::record_views,
 };
 use crate::{
@@ -56,6 +67,8 @@ pub struct Roller {
     declined: DashMap<Namespace, Instant>,
     /// Configured rules that wait for `apply`.
     waiting: DashMap<Namespace, Rule>,
+    /// This is the one proxy that does what only one need do.
+    leads: AtomicBool,
 }
 
 impl Roller {
@@ -67,6 +80,7 @@ impl Roller {
             jobs: Semaphore::new(CONCURRENT_JOBS),
             declined: DashMap::new(),
             waiting: DashMap::new(),
+            leads: AtomicBool::new(false),
         })
     }
 
@@ -76,6 +90,7 @@ impl Roller {
 
     /// Tends every collection, for as long as it is polled.
     pub async fn run(self: Arc<Self>) {
+        self.catalog.serves.store(true, Relaxed);
         let tend = async {
             loop {
                 for layout in self.catalog.snapshot().layouts() {
@@ -86,8 +101,8 @@ impl Roller {
         };
         tokio::join!(
             tend,
-            sessions::bury_dead_proxies(&self.catalog),
-            views::watch(&self.catalog),
+            sessions::bury_dead_proxies(&self.catalog, &self.leads),
+            self.patrol(),
             self.catalog.load_filters()
         );
     }
@@ -122,7 +137,7 @@ impl Roller {
         // The job that renames another collection to this name changes this layout too.
         let layout = snapshot
             .layout(namespace)
-            .filter(|_| snapshot.renaming(namespace).is_none_or(|from| from.namespace == *namespace))?;
+            .filter(|_| snapshot.freezing(namespace).is_none_or(|from| from.namespace == *namespace))?;
         desk.state.lock().next_step(layout, self.catalog.upstream.now())
     }
 
@@ -169,7 +184,7 @@ impl Roller {
                 }
                 Placement::Time => started.elapsed() > ROLL_PATIENCE + self.catalog.lease_length(),
             };
-            if blocked || self.catalog.term().is_none() || !layout.has_room() && layout.next().is_none() {
+            if blocked || self.catalog.term().is_none() || !layout.may_roll() && layout.next().is_none() {
                 break;
             }
             self.catalog.changed(namespace, layout.version, Duration::from_millis(50)).await;
@@ -223,11 +238,7 @@ impl Roller {
         loop {
             let turn = self.desk(namespace).turn.clone().lock_owned().await;
             if let Some(job) = Job::take(&self.catalog, namespace, turn).await? {
-                while let Some(step) = plan::unfinished(&*job.layout()?) {
-                    if !job.perform(&step).await? {
-                        tokio::time::sleep(TICK).await;
-                    }
-                }
+                job.finish_unfinished(false).await?;
                 return Ok(job);
             }
             self.catalog.changed(namespace, self.catalog.snapshot().version(namespace), TICK).await;
@@ -235,12 +246,14 @@ impl Roller {
     }
 
     /// Does all that is due on `namespace` now, for a subcommand that will not stay.
-    async fn finish(&self, namespace: &Namespace, slots: BTreeSet<Slot>) -> Result<()> {
+    async fn finish(&self, namespace: &Namespace, slot: Option<Slot>) -> Result<()> {
         let desk = self.desk(namespace);
-        desk.state.lock().wishes.slots.extend(slots);
+        desk.state.lock().wishes.slots.extend(slot);
         loop {
             self.work(&desk, namespace).await?;
-            let is_done = |layout: Arc<Layout>| plan::unfinished(&layout).is_none() && layout.next_rule.is_none();
+            let is_done = |layout: Arc<Layout>| {
+                plan::unfinished(&layout).is_none() && layout.next_rule.is_none() && layout.next().is_none()
+            };
             if self.catalog.layout(namespace).is_none_or(is_done) && desk.state.lock().wishes.slots.is_empty() {
                 return Ok(());
             }

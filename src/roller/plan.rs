@@ -7,6 +7,9 @@ use crate::{
     value::Millis,
 };
 
+/// The longest that documents are gathered aside before they are archived.
+const ASIDE_LIFE: Millis = 60 * 60_000;
+
 /// What this proxy's requests have asked for.
 #[derive(Default)]
 pub struct Wishes {
@@ -32,6 +35,10 @@ pub enum Step {
     Drop(Leftover),
     /// Look at what has expired in a period, and retire or sweep it.
     Review(String),
+    /// Hand on what has been set aside.
+    CloseAside,
+    /// Let requests go on after an unroll that was cut short.
+    Thaw,
     /// Nothing is due, but the collection has an owner, who may be dead.
     Release,
 }
@@ -52,6 +59,9 @@ pub fn has_reached(layout: &Layout, slot: Slot) -> bool {
 
 /// The step that an interrupted job left, and that must come before any other.
 pub fn unfinished(layout: &Layout) -> Option<Step> {
+    if layout.merging.is_some() {
+        return Some(Step::Thaw);
+    }
     if layout.fencing {
         return Some(Step::Switch);
     }
@@ -74,21 +84,24 @@ pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
     let roll = match (layout.next(), &layout.next_rule) {
         (Some(_), _) => Some(Step::Switch),
         (None, Some(rule)) => layout.open().slot.or(rule.period.slot(now)).map(Step::Prepare),
-        (None, None) => wishes.slots.last().copied().filter(|_| layout.has_room()).map(Step::Prepare),
+        (None, None) => wishes.slots.last().copied().filter(|_| layout.may_roll()).map(Step::Prepare),
     };
     // A longer retention that waits for its roll already protects what it will keep.
-    let review = layout.next_rule.is_none().then(|| first(&|period| needs_review(layout, period, now))).flatten();
+    let destroys = layout.next_rule.is_none() && !layout.is_halted();
+    let review = (destroys && !layout.unrolling).then(|| first(&|period| needs_review(layout, period, now))).flatten();
+    // Periods that are being restored may still gain.
+    let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
+    let may_go = |left: &&Leftover| layout.may_drop(left);
+    let aside = layout
+        .aside
+        .as_ref()
+        .filter(|aside| destroys && aside.opened + layout.rule.period.longest().min(ASIDE_LIFE) <= now);
     let steps = [
         wishes.fenced.first().cloned().map(Step::Heal),
-        first(&|period| period.is_closed() && period.zone.is_none()).map(Step::Measure),
+        first(&|period| period.is_closed() && period.zone.is_none() && is_steady(period)).map(Step::Measure),
         roll,
-        layout
-            .leftovers
-            .iter()
-            .filter(|left| left.unarchived.is_none())
-            .min_by_key(|left| left.deadline)
-            .cloned()
-            .map(Step::Drop),
+        layout.leftovers.iter().filter(may_go).min_by_key(|left| left.deadline).cloned().map(Step::Drop),
+        aside.map(|_| Step::CloseAside),
         review.map(Step::Review),
         release,
     ];
@@ -101,8 +114,10 @@ fn needs_review(layout: &Layout, period: &Period, now: Millis) -> bool {
         _ if is_empty && layout.is_base(period) => false,
         Some(at) => at <= now,
         None => {
-            is_empty
-                || horizon(layout, period).is_some_and(|time| Some(time) <= layout.edge(period, now - CLOCK_MARGIN))
+            let edge = layout.cutoff(period, now - CLOCK_MARGIN).edge;
+            // Where only a retention of their own ends documents, no time says when to look.
+            let is_timeless = edge.is_none() && layout.rule.ttl_field.is_some() && period.state != State::Next;
+            is_empty || is_timeless || horizon(layout, period).is_some_and(|time| Some(time) <= edge)
         }
     }
 }
@@ -112,7 +127,9 @@ fn horizon(layout: &Layout, period: &Period) -> Option<Millis> {
     let end = period.slot.map(|slot| slot.end - 1);
     match period.state {
         State::Next => None,
-        State::Open if layout.rule.placement == Placement::Time => end.or(Some(Millis::MIN)),
+        State::Open if layout.rule.placement == Placement::Time => {
+            end.map(|end| end + layout.rule.time_format.slack().1).or(Some(Millis::MIN))
+        }
         State::Open => end,
         State::Closed => {
             let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
@@ -120,9 +137,10 @@ fn horizon(layout: &Layout, period: &Period) -> Option<Millis> {
                 return times.map(|times| times.earliest).or(period.loose_since.map(|_| closed_at));
             }
             // A time far beyond the period's own is a survivor's, and is not waited for.
-            let latest =
-                times.map(|times| times.latest).filter(|latest| *latest <= closed_at + layout.rule.period.longest());
-            latest.or(end).or(Some(closed_at))
+            let latest = times.map(|times| times.latest).filter(|latest| {
+                *latest <= closed_at + layout.rule.period.longest() + layout.rule.time_format.slack().1
+            });
+            latest.or(end.map(|end| end.min(closed_at + layout.rule.period.longest()))).or(Some(closed_at))
         }
     }
 }

@@ -7,14 +7,14 @@ use anyhow::Result;
 use super::{Roller, collections::Collections};
 use crate::{
     doc,
-    route::{Layout, Namespace, Placement, Rule, Template, View},
+    route::{Namespace, Rule, Shift, Template, View},
     value::Doc,
 };
 
 pub struct Proposal {
     pub namespace: Namespace,
     pub action: Action,
-    pub(super) rule: Rule,
+    pub rule: Rule,
 }
 
 pub enum Action {
@@ -24,15 +24,18 @@ pub enum Action {
     Adopt {
         expiring: i64,
     },
+    /// The collection has periods, and the catalog has lost its entry.
+    Recover,
     /// The rule changes, and expires nothing sooner.
     Change {
         from: Rule,
     },
+    /// The rule changes in a way that can hide or destroy what is kept now.
     Shorten {
         from: Rule,
         expiring: i64,
     },
-    Refuse(&'static str),
+    Refuse(String),
 }
 
 impl Proposal {
@@ -44,16 +47,17 @@ impl Proposal {
 
 impl fmt::Display for Proposal {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let terms = |rule: &Rule| format!("{} by {} in periods of {}", rule.retention, rule.time_field, rule.period);
+        let rule = &self.rule;
         write!(f, "{}: ", self.namespace)?;
         match &self.action {
-            Action::Start => write!(f, "keep {}, from the first write", terms(&self.rule)),
+            Action::Start => write!(f, "keep {rule}, from the first write"),
+            Action::Recover => write!(f, "list its periods again, which the catalog has lost, and keep {rule}"),
             Action::Adopt { expiring } => {
-                write!(f, "adopt its data and keep {}; {expiring} documents expire at once", terms(&self.rule))
+                write!(f, "adopt its data and keep {rule}; {expiring} documents expire at once")
             }
-            Action::Change { from } => write!(f, "keep {}, not {}", terms(&self.rule), terms(from)),
+            Action::Change { from } => write!(f, "keep {rule}, not {from}"),
             Action::Shorten { from, expiring } => {
-                write!(f, "keep {}, not {}; {expiring} documents expire at once", terms(&self.rule), terms(from))
+                write!(f, "keep {rule}, not {from}; {expiring} documents expire at once")
             }
             Action::Refuse(cause) => write!(f, "the rule is not used: {cause}"),
         }
@@ -61,7 +65,7 @@ impl fmt::Display for Proposal {
 }
 
 impl Roller {
-    pub(super) fn collections<'a>(&'a self, namespace: &'a Namespace) -> Collections<'a> {
+    pub fn collections<'a>(&'a self, namespace: &'a Namespace) -> Collections<'a> {
         Collections::new(&self.catalog.upstream, namespace.db())
     }
 
@@ -100,48 +104,53 @@ impl Roller {
     }
 
     pub(super) async fn propose(&self, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
-        let Some(rule) = self.rule_for(&namespace) else { return Ok(None) };
-        let (db, layout) = (self.collections(&namespace), self.catalog.layout(&namespace));
-        let from = layout.as_ref().map(|layout| layout.next_rule.as_ref().unwrap_or(&layout.rule).clone());
-        if from.as_ref() == Some(&rule) {
+        let Some(configured) = self.rule_for(&namespace) else { return Ok(None) };
+        let (db, base, listed) =
+            (self.collections(&namespace), namespace.collection(), self.catalog.layout(&namespace));
+        let from = listed.as_ref().map(|layout| layout.coming_rule().clone());
+        if listed.as_ref().is_some_and(|layout| configured.following(&layout.template, from.as_ref(), true) == from) {
             return Ok(None);
         }
-        if db.template(namespace.collection()).await?.is_some_and(|template| !template.can_roll()) {
-            let action = Action::Refuse("views and capped, time-series and encrypted collections do not roll");
-            return Ok(Some(Proposal { namespace, action, rule }));
-        }
-        let layout = layout.unwrap_or_else(|| Layout::new(namespace.clone(), rule.clone(), Template::default()).into());
-        let is_empty = layout.is_base_only() && !db.has_match(namespace.collection(), Doc::EMPTY).await?;
-        let mut expiring = 0;
-        let now = self.catalog.upstream.now();
-        if let Some(expired) = rule.retention.edge(now).and_then(|edge| rule.expired_at(edge)).filter(|_| count) {
+        let stored = db.template(base).await?;
+        let exists = stored.is_some();
+        let can_roll = stored.as_ref().is_none_or(Template::can_roll);
+        // The catalog's template has a parked TTL index as the application made it.
+        let template = listed.as_ref().map_or(stored.unwrap_or_default(), |layout| layout.template.clone());
+        let has_data = listed.as_ref().is_some_and(|layout| !layout.is_base_only())
+            || (exists && can_roll && db.has_match(base, Doc::EMPTY).await?);
+        let Some(rule) =
+            configured.following(&template, from.as_ref(), has_data).filter(|rule| Some(rule) != from.as_ref())
+        else {
+            return Ok(None);
+        };
+        let layout = match listed {
+            Some(layout) => layout,
+            None => self.catalog.new_layout(&namespace, &rule, template).await.into(),
+        };
+
+        let (mut expiring, now) = (0, self.catalog.upstream.now());
+        if let Some(expired) = rule.expired(rule.cutoff(now)).filter(|_| count && has_data) {
             let view = View::new(layout.clone(), now);
             for period in &layout.periods {
                 let filter = if from.is_some() { view.live(period, expired.as_doc()) } else { expired.clone() };
-                let counted =
-                    self.catalog.upstream.run(namespace.db(), doc! { "count": &period.name, "query": filter }).await?;
-                expiring += counted.as_doc().int("n").unwrap_or(0);
+                expiring += db.count(&period.name, filter.as_doc()).await?;
             }
         }
         let action = match from {
-            None if is_empty => Action::Start,
-            None => Action::Adopt { expiring },
-            Some(from) if is_empty => Action::Change { from },
-            Some(from)
-                if (&from.time_field, from.time_format, from.placement)
-                    != (&rule.time_field, rule.time_format, rule.placement) =>
-            {
-                Action::Refuse(
-                    "`time_field`, `time_format` and `placement` cannot change while there are data; copy them \
-                     through the proxy to a collection with the new rule",
-                )
+            _ if !can_roll => {
+                Action::Refuse("views and capped, time-series and encrypted collections do not roll".into())
             }
-            Some(from) if rule.placement == Placement::Time && from.period != rule.period => Action::Refuse(
-                "`period` cannot change under `placement = \"time\"`; copy the data through the proxy to a \
-                 collection with the new rule",
-            ),
-            Some(from) if rule.retention.covers(from.retention) => Action::Change { from },
-            Some(from) => Action::Shorten { from, expiring },
+            None if exists && self.has_lost_periods(&layout).await? => Action::Recover,
+            None if has_data => Action::Adopt { expiring },
+            None => Action::Start,
+            Some(from) => match rule.shift_from(&from) {
+                Shift::Impossible(key) if has_data => Action::Refuse(format!(
+                    "{key} cannot change while there are data; run `mongoroll unroll {namespace}`, then `mongoroll apply` \
+                     with the new rule"
+                )),
+                Shift::Risky if has_data => Action::Shorten { from, expiring },
+                _ => Action::Change { from },
+            },
         };
         Ok(Some(Proposal { namespace, action, rule }))
     }

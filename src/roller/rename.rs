@@ -18,7 +18,7 @@ impl Job<'_> {
         if from.template == Template::default() && from.is_base_only() && catalog.layout(to).is_some() {
             return Ok(());
         }
-        catalog.add(Layout::new(to.clone(), from.rule.clone(), from.template.clone())).await?;
+        catalog.add(catalog.new_layout(to, &from.rule, from.template.clone()).await).await?;
         let is_ours =
             |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
         let target = catalog.change(to, |layout| {
@@ -29,8 +29,11 @@ impl Job<'_> {
         let target = target.await?;
         let mut periods = Vec::new();
         for period in &from.periods {
-            let name =
-                if from.is_base(period) { to.collection().to_owned() } else { self.carry_over(period, to).await? };
+            let name = if from.is_base(period) {
+                to.collection().to_owned()
+            } else {
+                self.carry_over(period, &target).await?
+            };
             // Versions and key filters belong to one collection, so what depends on them is made anew.
             periods.push(Period {
                 name,
@@ -49,6 +52,7 @@ impl Job<'_> {
             });
             layout.leftovers.extend(emptied);
             (layout.rule, layout.next_rule) = (from.rule.clone(), from.next_rule.clone());
+            (layout.paused, layout.mismatch) = (from.paused, from.mismatch.clone());
             (layout.template, layout.periods) = (from.template.clone(), periods.clone());
             layout.reshape();
             Ok(())
@@ -64,9 +68,11 @@ impl Job<'_> {
     }
 
     /// Gives a period the name that it has under `to`.
-    async fn carry_over(&self, period: &Period, to: &Namespace) -> Result<String> {
+    async fn carry_over(&self, period: &Period, target: &Layout) -> Result<String> {
+        let to = &target.namespace;
         let stem =
-            [to.collection(), period.name.strip_prefix(self.namespace.collection()).unwrap_or(&period.name)].concat();
+            [&target.stem, period.name.strip_prefix(&self.layout()?.stem).unwrap_or(&format!("_{}", period.name))]
+                .concat();
         let mut name = stem.clone();
         for suffix in 2.. {
             match self.db()?.describe(&name).await? {

@@ -5,11 +5,11 @@ use std::time::Duration;
 use anyhow::Result;
 use futures_util::TryStreamExt;
 
-use super::{Job, roll::ACKNOWLEDGEMENT_WAIT};
+use super::{Job, aside::SWEEP_RATE, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    route::{CLOCK_MARGIN, Contents, Layout, Leftover, Period, Placement, State},
+    route::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
@@ -18,25 +18,39 @@ const FEW: usize = 10_000;
 const FEW_BYTES: usize = 15 << 20;
 /// A period whose many survivors will have expired within this many period lengths is not swept.
 const PATIENCE_IN_PERIODS: Millis = 32;
-/// Documents swept from one period in a second.
-pub(super) const SWEEP_RATE: usize = 1000;
 /// How long a cursor or transaction can keep a retired period from being dropped.
 const PIN_LIMIT: Millis = 10 * 60_000;
 /// The longest pause between two looks at a period that could not be dropped.
 const REVIEW_PAUSE: Millis = 10 * 60_000;
+
+/// What becomes of the live documents of a period that is retired.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Survivors {
+    /// There must be none.
+    None,
+    Carried,
+    /// An operator has asked for it.
+    Dropped,
+}
 
 impl Job<'_> {
     /// Only the period itself is asked what it holds: a zone is never trusted for destruction.
     pub(super) async fn review(&self, name: &str) -> Result<bool> {
         let layout = self.layout()?;
         let Some(period) = layout.period(name) else { return Ok(true) };
+        if !layout.is_base(period) && self.db()?.describe(name).await?.and_then(|found| found.uuid) != period.uuid {
+            return self.audit().await.map(|()| true);
+        }
         let now = self.catalog.upstream.now();
-        let edge = layout.edge(period, now - CLOCK_MARGIN);
+        let cutoff = layout.cutoff(period, now - CLOCK_MARGIN);
         let by_time = layout.rule.placement == Placement::Time;
         let mut pause = layout.rule.period.longest().min(REVIEW_PAUSE);
-        if period.state == State::Open && !by_time {
+        if period.state == State::Open
+            && !by_time
+            && let Some(edge) = cutoff.edge
+        {
             // Nobody has written for a whole retention. Only a closed period can be dropped.
-            if let Some(slot) = edge.and_then(|edge| layout.rule.period.slot(edge))
+            if let Some(slot) = layout.rule.period.slot(edge)
                 && self.db()?.has_match(name, Doc::EMPTY).await?
                 && layout.has_room()
             {
@@ -44,28 +58,35 @@ impl Job<'_> {
             }
             pause = REVIEW_PAUSE;
         } else {
-            let holds_survivors = period.slot.is_none() && (by_time || !layout.is_base(period));
+            let holds_survivors =
+                cutoff.edge.is_none() || (period.slot.is_none() && (by_time || !layout.is_base(period)));
             let can_carry = !holds_survivors && !by_time && layout.room() > 0;
             let survivors =
-                if by_time && holds_survivors { None } else { self.survivors(period, edge, can_carry).await? };
+                if name == layout.open().name { None } else { self.survivors(period, cutoff, can_carry).await? };
             if let Some(survivors) = survivors {
-                return self.retire(period, edge, !survivors.is_empty()).await;
+                return self
+                    .retire(period, if survivors.is_empty() { Survivors::None } else { Survivors::Carried })
+                    .await;
             }
             let patience = period.closed_at.map(|closed| closed + PATIENCE_IN_PERIODS * layout.rule.period.longest());
-            let will_go_whole = can_carry && patience > edge && self.survivors(period, patience, true).await?.is_some();
-            if !will_go_whole && self.sweep(period, edge, holds_survivors).await? {
+            let wait =
+                patience.zip(cutoff.edge).map(|(patience, edge)| patience - edge).filter(|wait| can_carry && *wait > 0);
+            let will_go_whole = match wait {
+                Some(wait) => {
+                    self.survivors(period, Cutoff { now: cutoff.now + wait, edge: patience }, true).await?.is_some()
+                }
+                None => false,
+            };
+            if !will_go_whole && self.sweep(period, cutoff, holds_survivors).await? {
                 pause = 1000;
             }
         }
         self.change(|layout| layout.edit(name, |period| period.review_at = Some(now + pause))).await.map(|_| true)
     }
 
-    /// The documents that are live at `edge`, in their order, if there are none, or few and `can_carry`.
-    async fn survivors(&self, period: &Period, edge: Option<Millis>, can_carry: bool) -> Result<Option<ArrayBuf>> {
-        let rule = &self.layout()?.rule;
-        let last = edge.and_then(|edge| rule.time_format.last_value_at(edge));
-        let live = doc! { (&rule.time_field): last.map(|last| doc! { "$not": doc! { "$lte": last } }) };
-        let mut survivors = ArrayBuf::default();
+    /// The documents that are live at `cutoff`, in their order, if there are none, or few and `can_carry`.
+    async fn survivors(&self, period: &Period, cutoff: Cutoff, can_carry: bool) -> Result<Option<ArrayBuf>> {
+        let (live, mut survivors) = (self.layout()?.rule.surviving(cutoff), ArrayBuf::default());
         if !self.db()?.has_match(&period.name, live.as_doc()).await? {
             return Ok(Some(survivors));
         }
@@ -83,10 +104,12 @@ impl Job<'_> {
         Ok(Some(survivors))
     }
 
-    /// Deletes one batch of expired documents. Says whether there may be more.
-    async fn sweep(&self, period: &Period, edge: Option<Millis>, as_planned: bool) -> Result<bool> {
-        let Some(expired) = edge.and_then(|edge| self.layout().ok()?.rule.expired_at(edge)) else { return Ok(false) };
-        let swept = self.db()?.delete_expired(&period.name, expired.as_doc(), SWEEP_RATE).await?;
+    /// Removes one batch of expired documents. Says whether there may be more.
+    async fn sweep(&self, period: &Period, cutoff: Cutoff, as_planned: bool) -> Result<bool> {
+        // Old versions stay for as long as their times do.
+        let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
+        let Some(expired) = rule.expired(cutoff) else { return Ok(false) };
+        let swept = self.remove_expired(&period.name, expired.as_doc()).await?;
         if swept > 0 && !as_planned && period.review_at.is_none() {
             let namespace = &self.namespace;
             tracing::warn!(
@@ -95,21 +118,24 @@ impl Job<'_> {
                 "too many documents outlive this period, so it is swept and not dropped"
             );
         }
-        Ok(swept == SWEEP_RATE)
+        Ok(swept == SWEEP_RATE || (swept > 0 && self.db()?.has_match(&period.name, expired.as_doc()).await?))
     }
 
     /// Takes `period` out of the layout. On any failure, the step that lifts holds undoes the rest.
-    async fn retire(&self, period: &Period, edge: Option<Millis>, carrying: bool) -> Result<bool> {
-        let layout = self.layout()?;
-        let mut leaving = vec![(period, edge)];
+    pub(super) async fn retire(&self, period: &Period, fate: Survivors) -> Result<bool> {
+        let (layout, carrying) = (self.layout()?, fate == Survivors::Carried);
+        // What an unroll has left behind has expired by its own clock, and nobody can see it again.
+        let now = self.catalog.upstream.now() - if layout.unrolling { 0 } else { CLOCK_MARGIN };
+        let cutoff = layout.cutoff(period, now);
+        let mut leaving = vec![(period, cutoff)];
         // The survivors of earlier periods come along, so that there is one small period and not many.
         let at = layout.periods.iter().position(|other| other.name == period.name).unwrap_or(0);
         if let Some(earlier) =
             layout.periods[..at].last().filter(|earlier| carrying && earlier.slot.is_none() && !layout.is_base(earlier))
         {
-            let edge = edge.max(earlier.floor);
-            if self.survivors(earlier, edge, true).await?.is_some_and(|survivors| survivors.len() <= FEW / 2) {
-                leaving.insert(0, (earlier, edge));
+            let cutoff = Cutoff { now, edge: cutoff.edge.max(earlier.floor) };
+            if self.survivors(earlier, cutoff, true).await?.is_some_and(|survivors| survivors.len() <= FEW / 2) {
+                leaving.insert(0, (earlier, cutoff));
             }
         }
         let is_leaving = |period: &Period| leaving.iter().any(|(other, _)| other.name == period.name);
@@ -129,11 +155,14 @@ impl Job<'_> {
             return self.catalog.announce().await.map(|_| false);
         }
         let mut carried_at = None;
-        for (period, edge) in &leaving {
+        for (period, cutoff) in &leaving {
             if !self.raise_fence(&period.name).await? {
                 return Ok(false);
             }
-            let Some(survivors) = self.survivors(period, *edge, carrying).await? else { return Ok(false) };
+            if fate == Survivors::Dropped {
+                continue;
+            }
+            let Some(survivors) = self.survivors(period, *cutoff, carrying).await? else { return Ok(false) };
             if let Some(heir) = heir.as_ref().filter(|_| !survivors.is_empty()) {
                 metrics::counter!("mongoroll_carried_documents_total").increment(survivors.len() as u64);
                 let copied = self.db()?.run(doc! { "insert": &heir.name, "documents": survivors }).await?;
@@ -144,7 +173,7 @@ impl Job<'_> {
             Some(heir) => Some(self.seal_heir(&layout, heir).await?),
             None => None,
         };
-        let deadline = self.catalog.upstream.now() + PIN_LIMIT;
+        let deadline = now + if layout.unrolling { 0 } else { PIN_LIMIT };
         self.change(|layout| {
             if let Some(heir) = &heir {
                 layout.leftovers.retain(|left| left.name != heir.name);
@@ -154,13 +183,10 @@ impl Job<'_> {
                 layout.reshape();
             }
             layout.periods.retain(|period| !is_leaving(period));
-            let since = layout.version;
-            layout.leftovers.extend(leaving.iter().map(|(period, edge)| {
-                let expired = edge.and_then(|edge| layout.rule.expired_at(edge)).filter(|_| carrying);
-                let unarchived =
-                    layout.rule.archive.is_some().then(|| expired.map_or(Contents::All, Contents::Matching));
-                Leftover { deadline, unarchived, ..Leftover::of(period, since) }
-            }));
+            for (period, cutoff) in &leaving {
+                let expired = layout.rule.expired(*cutoff).filter(|_| carrying);
+                layout.leave(&period.name, period.uuid, expired.map_or(Contents::All, Contents::Matching), deadline);
+            }
         })
         .await
         .map(|_| true)
@@ -168,7 +194,7 @@ impl Job<'_> {
 
     /// An unlisted period for survivors. It has no validator yet, since they may be older than that.
     async fn make_heir(&self) -> Result<Period> {
-        let name = self.reserve(&format!("{}_pkept", self.namespace.collection())).await?;
+        let name = self.reserve(&self.layout()?.helper_name("kept")).await?;
         let uuid = self.create_period(&name).await?;
         self.db()?.run(doc! { "collMod": &name, "validationLevel": "off" }).await?;
         Ok(Period::new(name, Some(uuid), None, State::Closed))
@@ -190,10 +216,16 @@ impl Job<'_> {
         {
             return Ok(false);
         }
+        if !self.layout()?.may_drop(left) {
+            return Ok(false);
+        }
         let gone = match self.db()?.describe(&left.name).await? {
             Some(_) if left.name == self.namespace.collection() => self.empty_base().await?,
             Some(found) if left.uuid.is_none() || left.uuid == found.uuid => {
-                self.db()?.run_briefly(doc! { "drop": &left.name, "collectionUUID": found.uuid }).await?
+                let by_uuid = self.catalog.upstream.primary().await.drops_by_uuid();
+                self.db()?
+                    .run_briefly(doc! { "drop": &left.name, "collectionUUID": found.uuid.filter(|_| by_uuid) })
+                    .await?
             }
             Some(_) => {
                 tracing::warn!(
@@ -223,9 +255,9 @@ impl Job<'_> {
             return self.lower_fence(base).await;
         }
         let template = self.read_template(&[]).await?;
-        let twin = self.reserve(&format!("{base}_pempty")).await?;
-        let indexes: Vec<DocBuf> = template.secondary().map(|index| layout.rule.base_index(index)).collect();
-        self.db()?.create(&twin, template.options.as_doc(), indexes.into_iter()).await?;
+        let twin = self.reserve(&layout.helper_name("empty")).await?;
+        let indexes: Vec<DocBuf> = template.secondary().map(|index| layout.base_index(index)).collect();
+        self.db()?.create(&twin, template.options.as_doc(), indexes.into_iter(), template.sharding.as_ref()).await?;
         let from = self.namespace.sibling(&twin);
         self.db()?
             .run_briefly(doc! { "renameCollection": from.as_str(), "to": self.namespace.as_str(), "dropTarget": true })

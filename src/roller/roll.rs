@@ -27,17 +27,14 @@ impl Job<'_> {
             }
             name = format!("{stem}_{suffix}");
         }
-        self.change(|layout| {
-            layout.leftovers.push(Leftover { name: name.clone(), uuid: None, since: 0, deadline: 0, unarchived: None })
-        })
-        .await?;
+        self.change(|layout| layout.leftovers.push(Leftover::new(&name, None, 0))).await?;
         Ok(name)
     }
 
     pub(super) async fn create_period(&self, name: &str) -> Result<Uuid> {
         let layout = self.layout()?;
         let indexes = layout.template.secondary().map(|index| layout.rule.period_index(index));
-        self.db()?.create(name, layout.period_options().as_doc(), indexes).await
+        self.db()?.create(name, layout.period_options().as_doc(), indexes, layout.template.sharding.as_ref()).await
     }
 
     pub(super) async fn prepare(&self, slot: Slot) -> Result<()> {
@@ -50,7 +47,7 @@ impl Job<'_> {
             return Ok(());
         }
         let layout = self.layout()?;
-        let name = self.reserve(&layout.rule.period_name(self.namespace.collection(), slot)).await?;
+        let name = self.reserve(&layout.period_name(slot)).await?;
         let next = Period::new(name.clone(), Some(self.create_period(&name).await?), Some(slot), State::Next);
         self.change(|layout| {
             layout.leftovers.retain(|left| left.name != name);
@@ -122,7 +119,7 @@ impl Job<'_> {
             && (sabotage::removes("fence") || self.raise_fence(open).await?))
     }
 
-    async fn is_fenced(&self, name: &str) -> Result<bool> {
+    pub(super) async fn is_fenced(&self, name: &str) -> Result<bool> {
         Ok(self.db()?.describe(name).await?.is_some_and(|period| is_fence(period.options.as_doc())))
     }
 

@@ -1,22 +1,25 @@
 //! Clearing up after proxies that died.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use anyhow::Result;
 
 use crate::{array, catalog::Catalog, doc, upstream::OWN_TRANSACTIONS, value::ArrayBuf};
 
-/// Removes the leases and holds of dead proxies, for as long as it is polled.
-pub async fn bury_dead_proxies(catalog: &Catalog) {
+/// Removes the leases and holds of dead proxies, for as long as it is polled. `leads` is told
+/// whether this proxy is the oldest of those that live.
+pub async fn bury_dead_proxies(catalog: &Catalog, leads: &AtomicBool) {
     loop {
         tokio::time::sleep(catalog.lease_length() / 2).await;
         if catalog.term().is_some()
-            && let Err(error) = bury(catalog).await
+            && let Err(error) = bury(catalog, leads).await
         {
             tracing::debug!("cannot clear up after dead proxies: {error:#}");
         }
     }
 }
 
-async fn bury(catalog: &Catalog) -> Result<()> {
+async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
     // Holds are read before leases, so that a new proxy's hold is not taken for a dead one's.
     let (snapshot, now) = (catalog.snapshot(), catalog.upstream.now());
     let (live, dead): (Vec<_>, Vec<_>) = catalog.leases().await?.into_iter().partition(|lease| lease.is_live(now));
@@ -34,7 +37,8 @@ async fn bury(catalog: &Catalog) -> Result<()> {
         }
     }
     // One proxy is enough for this, and it is not needed where nothing has died and nothing moves.
-    let is_first = live.iter().all(|lease| lease.id >= catalog.id);
+    let is_first = live.iter().all(|lease| !lease.serves || lease.id >= catalog.id);
+    leads.store(is_first, Relaxed);
     let may_be_stuck = !dead.is_empty() || (is_first && snapshot.layouts().any(|layout| layout.moves_since.is_some()));
     if may_be_stuck && let Err(error) = abort_stuck_moves(catalog).await {
         tracing::debug!("moves that were cut short are left to time out: {error:#}");

@@ -54,17 +54,3 @@ pub async fn record_views(catalog: &Catalog, db: &str) -> Result<()> {
     }
     Ok(())
 }
-
-/// Notices views that were made around the proxies, for as long as it is polled.
-pub(super) async fn watch(catalog: &Catalog) {
-    loop {
-        let snapshot = catalog.snapshot();
-        let dbs: BTreeSet<_> = snapshot.layouts().map(|layout| layout.namespace.db()).collect();
-        for db in dbs {
-            if let Err(error) = record_views(catalog, db).await {
-                tracing::debug!("cannot look for views in {db}: {error:#}");
-            }
-        }
-        tokio::time::sleep(catalog.lease_length() * 3).await;
-    }
-}

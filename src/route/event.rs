@@ -1,30 +1,27 @@
 //! Change events of periods, as events of the logical collection.
 
-use super::is_fence;
+use super::{Layout, is_fence, naming::escaped};
 use crate::{
     doc,
     value::{Doc, DocBuf, Tag, Value},
 };
 
-/// The suffix of a collection that the proxy makes, as a regular expression. [`stem_of`] agrees with it.
-const SUFFIX: &str = r"_p(\d{8}|kept|keys|empty)(_\d+)*";
-
 /// The logical name and the kind in the name of a collection that the proxy may have made.
-fn stem_of(name: &str) -> Option<(&str, &str)> {
+pub fn stem_of(name: &str) -> Option<(&str, &str)> {
     let (stem, suffix) = name.rsplit_once("_p")?;
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     let mut parts = suffix.split('_');
     let kind = parts
         .next()
-        .filter(|kind| matches!(*kind, "kept" | "keys" | "empty") || (kind.len() == 8 && is_number(kind)))?;
+        .filter(|kind| matches!(*kind, "kept" | "keys" | "empty" | "aside") || (kind.len() == 8 && is_number(kind)))?;
     parts.all(is_number).then_some((stem, kind))
 }
 
 /// The stage that narrows a database's stream to one collection and all periods it will ever have.
-pub fn narrowing(collection: &str) -> DocBuf {
-    let escaped: String =
-        collection.chars().flat_map(|c| c.is_ascii_punctuation().then_some('\\').into_iter().chain([c])).collect();
-    let named = doc! { "ns.coll": doc! { "$regex": format!(r"^{escaped}({SUFFIX})?\z") } };
+pub fn narrowing(layout: &Layout) -> DocBuf {
+    let collection = layout.namespace.collection();
+    let named =
+        doc! { "ns.coll": doc! { "$regex": format!(r"^({}|{})\z", escaped(collection), layout.names_pattern()) } };
     doc! {
         "$match": doc! {
             "$or": crate::array![named, doc! { "to.coll": collection }, doc! { "operationType": "invalidate" }],
@@ -32,26 +29,26 @@ pub fn narrowing(collection: &str) -> DocBuf {
     }
 }
 
-/// The event as the application sees it; none if maintenance made it. `rolls` tells whether a
-/// database and collection name a rolling collection, and `own_transactions` is where the numbers
-/// of the proxies' own transactions start.
-pub fn logical(event: Doc, rolls: impl Fn(&str, &str) -> bool, own_transactions: i64) -> Option<DocBuf> {
+/// The event as the application sees it; none if maintenance made it. `owner` gives the rolling
+/// collection that a database and collection name a part of, and `own_transactions` is where the
+/// numbers of the proxies' own transactions start.
+pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>, own_transactions: i64) -> Option<DocBuf> {
     if event.int("txnNumber").is_some_and(|number| number >= own_transactions) {
         return None;
     }
     let (ns, operation) = (event.doc("ns").unwrap_or(Doc::EMPTY), event.str("operationType").unwrap_or_default());
     let (db, name) = (ns.str("db").unwrap_or_default(), ns.str("coll").unwrap_or_default());
-    let Some((stem, kind)) = stem_of(name).filter(|(stem, _)| rolls(db, stem)) else {
+    let Some(logical) = owner(db, name) else {
         let before = event.doc("stateBeforeChange").and_then(|state| state.doc("collectionOptions"));
         let is_fencing =
             operation == "modify" && [event.doc("operationDescription"), before].into_iter().flatten().any(is_fence);
         return (!is_fencing).then(|| event.to_buf());
     };
-    let is_the_applications = match (kind, operation) {
-        ("keys" | "empty", _) | ("kept", "insert") => false,
+    let is_the_applications = match (stem_of(name).unwrap_or_default().1, operation) {
+        ("keys" | "empty" | "aside", _) | ("kept", "insert") => false,
         _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
     };
-    is_the_applications.then(|| event.set("ns", ns.set("coll", stem)))
+    is_the_applications.then(|| event.set("ns", ns.set("coll", logical)))
 }
 
 /// A database's stream outlives a collection, so the end of a collection's stream is made here.

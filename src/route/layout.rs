@@ -1,9 +1,11 @@
 //! A layout: one version of a rolling collection's entry in the catalog.
 
+use std::collections::HashSet;
+
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{Leftover, Namespace, Period, Placement, Rule, State, Template};
+use super::{Contents, Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, event, naming};
 use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
@@ -11,6 +13,11 @@ pub const FORMAT: u32 = 1;
 
 /// Nothing is destroyed until its time has come by every proxy's idea of the upstream's clock.
 pub const CLOCK_MARGIN: Millis = 500;
+
+/// How many names of dropped periods are remembered.
+const FORMER_ALIASES: usize = 200;
+/// How long nothing must have been written around the proxies before the base is measured again.
+const STRAYS_ENDED_AFTER: Millis = 10 * 60_000;
 
 /// Names one running proxy, or one run of a subcommand.
 pub type ProxyId = ObjectId;
@@ -28,6 +35,12 @@ pub struct Layout {
     /// A rule with a longer retention, which takes over at the next roll.
     pub next_rule: Option<Rule>,
     pub template: Template,
+    /// What the names of periods start with: the collection's name, shortened if need be.
+    pub stem: String,
+    /// The names, now and lately, of those of its collections that the name alone does not tell as such.
+    pub aliases: Vec<String>,
+    /// Where expired documents go that must make room, but may not be destroyed yet.
+    pub aside: Option<Aside>,
     /// The views that read it, directly or through other views, as `listCollections` gives them.
     pub views: Vec<DocBuf>,
     /// Oldest first. Documents move only towards the end.
@@ -51,6 +64,28 @@ pub struct Layout {
     pub paused: bool,
     /// How the stored periods differ from this list, which stops destruction until `mongoroll repair`.
     pub mismatch: Option<String>,
+    /// When something was last seen written to the base around the proxies. It has no zone for a while after.
+    pub stray_at: Option<Millis>,
+    /// An unroll has begun: the base gains the periods' documents, and nothing rolls or retires by itself.
+    pub unrolling: bool,
+    /// Requests wait while an unroll moves these documents.
+    pub merging: Option<Merging>,
+    /// It is a plain collection again. The entry stays so that versions never go back.
+    pub unrolled: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Aside {
+    pub name: String,
+    pub uuid: Uuid,
+    pub opened: Millis,
+}
+
+/// Empty until the batch is known.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Merging {
+    pub period: String,
+    pub filter: DocBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -73,8 +108,11 @@ pub struct MoveHold {
 
 impl Layout {
     /// A collection in which the base serves.
-    pub fn new(namespace: Namespace, rule: Rule, template: Template) -> Self {
+    pub fn new(namespace: Namespace, rule: Rule, template: Template, longest_name: usize) -> Self {
         Layout {
+            stem: naming::stem_for(namespace.collection(), longest_name),
+            aliases: Vec::new(),
+            aside: None,
             periods: vec![Period::base(&namespace)],
             namespace,
             format: FORMAT,
@@ -94,6 +132,10 @@ impl Layout {
             cleared: 0,
             paused: false,
             mismatch: None,
+            stray_at: None,
+            unrolling: false,
+            merging: None,
+            unrolled: false,
         }
     }
 
@@ -135,7 +177,70 @@ impl Layout {
     /// Every collection that belongs to this one and must not show, the base aside.
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
         let names = self.periods.iter().map(|period| &period.name).chain(self.leftovers.iter().map(|left| &left.name));
+        let names = names.chain(self.aside.iter().map(|aside| &aside.name));
         names.map(String::as_str).filter(|name| *name != self.namespace.collection())
+    }
+
+    /// Brings [`Layout::aliases`] up to date. Those of dropped periods stay for a while, for change streams.
+    pub fn note_aliases(&mut self) {
+        let is_told = |name: &&str| event::stem_of(name).is_some_and(|(stem, _)| stem == self.namespace.collection());
+        let current: Vec<_> = self.hidden_names().filter(|name| !is_told(name)).map(str::to_owned).collect();
+        let listed: HashSet<_> = current.iter().collect();
+        self.aliases.retain(|name| !listed.contains(name));
+        self.aliases.drain(..self.aliases.len().saturating_sub(FORMER_ALIASES));
+        self.aliases.extend(current);
+    }
+
+    /// The rule that is in force, or is about to be.
+    pub fn coming_rule(&self) -> &Rule {
+        self.next_rule.as_ref().unwrap_or(&self.rule)
+    }
+
+    /// Whether expiry must destroy nothing for now.
+    pub fn is_halted(&self) -> bool {
+        self.paused || self.mismatch.is_some()
+    }
+
+    /// Whether an expired document that must go is set aside, and not deleted.
+    pub fn sets_aside(&self) -> bool {
+        self.is_halted() || self.coming_rule().archive.is_some()
+    }
+
+    pub fn may_drop(&self, left: &Leftover) -> bool {
+        left.unarchived.is_none() && !(left.has_expired() && self.is_halted())
+    }
+
+    /// Takes a collection that has expired off the books, to be archived if the rule says so, and dropped.
+    pub fn leave(&mut self, name: &str, uuid: Option<Uuid>, contents: Contents, deadline: Millis) {
+        let was_aside = contents == Contents::SetAside;
+        let unarchived = self.coming_rule().archive.is_some().then_some(contents);
+        self.leftovers.push(Leftover { deadline, unarchived, was_aside, ..Leftover::new(name, uuid, self.version) });
+    }
+
+    /// Lists a collection that has documents already, where its slot belongs, and closed if periods close.
+    pub fn list(&mut self, mut period: Period, now: Millis) {
+        let by_time = self.rule.placement == Placement::Time;
+        if !by_time {
+            (period.state, period.closed_at) = (State::Closed, Some(now));
+        }
+        let is_later = |other: &Period| other.slot > period.slot || !(by_time || other.is_closed());
+        self.periods.insert(self.periods.iter().position(is_later).unwrap_or(self.periods.len()), period);
+        self.reshape();
+    }
+
+    /// Whether the base gains documents although it is closed, and so must have no zone.
+    pub fn base_gains(&self, now: Millis) -> bool {
+        self.unrolling || self.stray_at.is_some_and(|seen| now < seen + STRAYS_ENDED_AFTER)
+    }
+
+    /// Whether requests must wait for a later version.
+    pub fn is_frozen(&self) -> bool {
+        self.merging.is_some() || self.renamed_to().is_some()
+    }
+
+    /// Whether a write may call for a new period.
+    pub fn may_roll(&self) -> bool {
+        self.has_room() && !self.unrolling
     }
 
     /// `text` with the logical name in place of each period's.
@@ -163,18 +268,27 @@ impl Layout {
         for period in self.periods.iter_mut().filter(|period| !takes_late_documents(period)) {
             period.floor = period.floor.max(edge);
         }
+        self.take_rule(rule);
+    }
+
+    pub fn take_rule(&mut self, rule: Rule) {
+        if !rule.zoned_paths().eq(self.rule.zoned_paths()) {
+            self.forget_zones(Period::is_closed);
+        }
+        if rule.archive.is_none() {
+            self.leftovers.iter_mut().for_each(|left| left.unarchived = None);
+        }
         self.rule = rule;
         // The base's TTL index may now have to be parked.
         self.alter();
     }
 
     /// The options of a period. A clustered collection's expiry is the rule's job if it is by `_id`.
+    /// The validation level is always spelt out, which with its name tells a period without the catalog.
     pub fn period_options(&self) -> DocBuf {
-        self.template.options.as_doc().without(if self.rule.time_field == "_id" {
-            &["expireAfterSeconds"]
-        } else {
-            &[]
-        })
+        let options = self.template.options.as_doc();
+        let own = options.without(if self.rule.time_field == "_id" { &["expireAfterSeconds"] } else { &[] });
+        own.with("validationLevel", (!options.has("validationLevel")).then_some("strict"))
     }
 
     /// Marks the periods as having to follow the base.
@@ -194,7 +308,8 @@ impl Layout {
     /// Whether the collection of that name still exists for a reader that began on an earlier version.
     pub fn still_has(&self, period: &Period, now: Millis) -> bool {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
-        let is_listed = self.periods.iter().any(|other| same(&other.name, other.uuid));
+        let is_listed =
+            self.periods.iter().any(|other| same(&other.name, other.uuid) && other.drained == period.drained);
         self.renamed_to().is_none()
             && (is_listed
                 || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > now + CLOCK_MARGIN))
@@ -221,7 +336,11 @@ impl Layout {
     pub fn clear(&mut self) {
         let periods = std::mem::replace(&mut self.periods, vec![Period::base(&self.namespace)]);
         let since = self.version;
-        self.leftovers.extend(periods.iter().map(|period| Leftover::of(period, since)));
+        self.leftovers.extend(periods.iter().map(|period| Leftover::new(&period.name, period.uuid, since)));
+        if let Some(aside) = self.aside.take() {
+            self.leave(&aside.name, Some(aside.uuid), Contents::SetAside, 0);
+        }
+        (self.mismatch, self.stray_at, self.unrolling) = (None, None, false);
         self.leftovers.retain(|left| left.name != self.namespace.collection());
         self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
@@ -239,8 +358,8 @@ impl Layout {
         period.floor > self.rule.retention.edge(now)
     }
 
-    /// The time at or before which a document of `period` has expired.
-    pub fn edge(&self, period: &Period, now: Millis) -> Option<Millis> {
-        self.rule.retention.edge(now).max(period.floor)
+    /// What has expired in `period` at `now`.
+    pub fn cutoff(&self, period: &Period, now: Millis) -> Cutoff {
+        Cutoff { now, edge: self.rule.retention.edge(now).max(period.floor) }
     }
 }

@@ -1,16 +1,22 @@
 //! A period, as the catalog lists it.
 
-use bson::Uuid;
+use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
 use super::{Namespace, Zone};
-use crate::value::{DocBuf, Millis};
+use crate::{
+    doc,
+    value::{ArrayBuf, Doc, DocBuf, Millis},
+    wire::MAX_DOCUMENT,
+};
 
 /// The stretch of time that a period is named for, `start` included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Slot {
     pub start: Millis,
     pub end: Millis,
+    /// Which value of `split_by` it is for, counted from one; zero for all others.
+    pub part: u16,
 }
 
 impl Slot {
@@ -50,6 +56,8 @@ pub struct Period {
     pub loose_since: Option<i64>,
     /// When to look again at a period that was due but could not be dropped.
     pub review_at: Option<Millis>,
+    /// The last version at which an unroll took documents out of it.
+    pub drained: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,6 +71,8 @@ pub struct Leftover {
     pub deadline: Millis,
     /// What the archive must get of it before it may be dropped.
     pub unarchived: Option<Contents>,
+    /// It holds [`Contents::SetAside`].
+    pub was_aside: bool,
 }
 
 /// The documents of a leftover that are to be archived.
@@ -78,12 +88,29 @@ pub enum Contents {
 
 impl Contents {
     pub const SET_ASIDE: &str = "document";
+
+    /// The rows that set the first of `docs` aside: as many as one command can safely hold.
+    pub fn set_aside<'a>(docs: impl Iterator<Item = Doc<'a>>) -> ArrayBuf {
+        let mut rows = ArrayBuf::default();
+        for doc in docs {
+            if !rows.is_empty() && rows.size() + doc.bytes().len() > MAX_DOCUMENT / 2 {
+                break;
+            }
+            rows.push(doc! { "_id": ObjectId::new(), (Self::SET_ASIDE): doc });
+        }
+        rows
+    }
 }
 
 impl Leftover {
-    /// A period that `since` no longer reads, and that may be dropped at once.
-    pub fn of(period: &Period, since: i64) -> Self {
-        Leftover { name: period.name.clone(), uuid: period.uuid, since, deadline: 0, unarchived: None }
+    /// A collection that `since` no longer reads, and that may be dropped at once.
+    pub fn new(name: &str, uuid: Option<Uuid>, since: i64) -> Self {
+        Leftover { name: name.to_owned(), uuid, since, deadline: 0, unarchived: None, was_aside: false }
+    }
+
+    /// Whether it goes because of expiry, and not because a client dropped the collection.
+    pub fn has_expired(&self) -> bool {
+        self.deadline > 0
     }
 }
 
@@ -102,6 +129,7 @@ impl Period {
             disturbed: 0,
             loose_since: None,
             review_at: None,
+            drained: 0,
         }
     }
 

@@ -4,13 +4,13 @@ use std::cmp::Ordering;
 
 use smallvec::SmallVec;
 
-use super::{Layout, Period, Placement, View, hash_key};
-use crate::value::{Doc, Millis, Tag, Value, compare};
+use super::{Layout, Period, Placement, Times, View, hash_key};
+use crate::value::{DAY, Doc, Millis, Tag, TimeFormat, Value, compare};
 
 /// What a filter demands, as far as zones can tell. Whatever is not understood demands nothing.
 pub struct Selector<'a> {
     demands: Demands<'a>,
-    /// For each unique index whose key the filter confines: its place, and the hashes of the keys allowed.
+    /// For each of [`Layout::filtered_keys`] that the filter confines: its place, and the hashes of the keys allowed.
     keys: SmallVec<[(usize, SmallVec<[u64; 1]>); 1]>,
     /// The filter names a whole unique key, so at most one document matches.
     pub is_point: bool,
@@ -87,7 +87,7 @@ impl Reader<'_> {
     }
 
     fn is_zoned(&self, path: &[u8]) -> bool {
-        self.layout.zoned_paths().any(|zoned| zoned.as_bytes() == path)
+        self.layout.ranged_paths().chain(self.layout.rule.zoned_paths()).any(|zoned| zoned.as_bytes() == path)
     }
 
     fn demand<'a>(&self, path: &'a [u8], operator: &[u8], value: Value<'a>) -> Option<Demand<'a>> {
@@ -105,16 +105,22 @@ impl Reader<'_> {
             _ => return None,
         };
         let rule = &self.layout.rule;
-        let time = rule.time_format.read(value).filter(|_| path == rule.time_field.as_bytes());
+        let time = rule.time_format.place(value).filter(|_| path == rule.time_field.as_bytes());
         self.usable(value).then_some(Demand::Compare(Comparison { path, wanted, or_equal, value, time }))
     }
 }
 
 impl Layout {
     /// The paths whose ranges a zone records.
-    pub fn zoned_paths(&self) -> impl Iterator<Item = &str> {
+    pub fn ranged_paths(&self) -> impl Iterator<Item = &str> {
         let keys = self.template.unique().iter().filter_map(|index| index.fields.first());
         [&self.rule.time_field].into_iter().chain(keys).map(String::as_str)
+    }
+
+    /// The fields of each key that can have a filter: the unique ones, and then the rule's `lookup_keys`.
+    pub fn filtered_keys(&self) -> impl Iterator<Item = &[String]> {
+        let unique = self.template.unique().iter().map(|index| &index.fields[..]);
+        unique.chain(self.rule.lookup_keys.iter().map(std::slice::from_ref))
     }
 }
 
@@ -141,30 +147,60 @@ impl<'a> Selector<'a> {
                     selector.keys.push((place, [hash_key(&key)].into()));
                 }
             } else if let [field] = &index.fields[..] {
-                let hashes = selector.demands.iter().find_map(|demand| match demand {
-                    Demand::In(path, values) if *path == field.as_bytes() => {
-                        Some(values.iter().map(|value| hash_key(&[*value])).collect())
-                    }
-                    _ => None,
-                });
-                selector.keys.extend(hashes.map(|hashes| (place, hashes)));
+                selector.confine(place, field);
             }
+        }
+        for (place, field) in (layout.template.unique().len()..).zip(&layout.rule.lookup_keys) {
+            selector.confine(place, field);
         }
         selector
     }
 
+    /// Notes the values, if any, to which the filter confines a key of one field.
+    fn confine(&mut self, place: usize, field: &str) {
+        let values = self.demands.iter().find_map(|demand| demand.allowed(field));
+        let hashes = values.map(|values| values.iter().map(|value| hash_key(&[*value])).collect());
+        self.keys.extend(hashes.map(|hashes| (place, hashes)));
+    }
+
     /// Whether `period` may hold a live document that matches.
     pub fn admits(&self, view: &View, period: &Period) -> bool {
+        self.reaches(view, period) && view.may_hold_live(period)
+    }
+
+    /// Whether `period` may hold a document that matches, live or not.
+    pub fn reaches(&self, view: &View, period: &Period) -> bool {
         let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
-            let fields = &view.layout.template.unique()[*place].fields;
-            hashes.iter().any(|hash| view.may_hold_key(period, fields, *hash))
+            // A lookup key is changed in place where times are.
+            let is_loose = period.loose_since.is_some() && *place >= view.layout.template.unique().len();
+            let fields = view.layout.filtered_keys().nth(*place).unwrap_or_default();
+            is_loose || hashes.iter().any(|hash| view.may_hold_key(period, fields, *hash))
         };
-        meets(&self.demands, view, period) && view.may_hold_live(period) && self.keys.iter().all(may_hold)
+        meets(&self.demands, view, period) && self.keys.iter().all(may_hold)
+    }
+}
+
+impl<'a> Demand<'a> {
+    /// The values of which `field` must have one, if that is the demand.
+    fn allowed(&self, field: &str) -> Option<&[Value<'a>]> {
+        match self {
+            Demand::In(path, values) if *path == field.as_bytes() => Some(values),
+            Demand::Compare(test) if test.path == field.as_bytes() && test.wanted.is_eq() => {
+                Some(std::slice::from_ref(&test.value))
+            }
+            _ => None,
+        }
+    }
+
+    fn fits_part(&self, view: &View, period: &Period) -> bool {
+        let Some((split, slot)) = view.layout.rule.split_by.as_ref().zip(period.slot) else { return true };
+        self.allowed(&split.field).is_none_or(|values| values.iter().any(|value| split.part_of(*value) == slot.part))
     }
 }
 
 fn meets(demands: &Demands, view: &View, period: &Period) -> bool {
     demands.iter().all(|demand| match demand {
+        _ if !demand.fits_part(view, period) => false,
         Demand::Any(clauses) => clauses.iter().any(|clause| meets(clause, view, period)),
         Demand::In(path, values) => view.range(period, path).is_none_or(|(min, max)| {
             let from_min = values.partition_point(|value| compare(*value, min).is_lt());
@@ -190,7 +226,22 @@ impl Comparison<'_> {
 
     /// Many values share one time, so a strict comparison can still pass at the bound.
     fn fits_times(&self, view: &View, period: &Period) -> bool {
-        let (Some(time), Some(known)) = (self.time, view.times(period)) else { return true };
-        known.times.is_some_and(|times| self.fits(|| times.earliest.cmp(&time), || times.latest.cmp(&time), true))
+        let Some(time) = self.time else { return true };
+        let rule = &view.layout.rule;
+        let (time, times) = match period.slot {
+            _ if rule.time_format.is_ordered() => {
+                // Seconds in a field of milliseconds are unreadable, and less than every time.
+                let has_lesser = rule.time_format == TimeFormat::EpochMs && self.wanted.is_lt();
+                (time, view.times(period).filter(|known| !(has_lesser && known.undated)).map(|known| known.times))
+            }
+            // Strings sort by their dates, but within a day by how they are written.
+            Some(slot) if rule.placement == Placement::Time => {
+                let days = Times { earliest: slot.start.div_euclid(DAY), latest: (slot.end - 1).div_euclid(DAY) };
+                (time.div_euclid(DAY), Some(Some(days)))
+            }
+            _ => return true,
+        };
+        let fits = |times: Times| self.fits(|| times.earliest.cmp(&time), || times.latest.cmp(&time), true);
+        times.is_none_or(|times| times.is_some_and(fits))
     }
 }

@@ -2,14 +2,10 @@
 
 use std::fmt;
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Slot, Span};
-use crate::{
-    doc,
-    value::{Doc, DocBuf, Millis, TimeFormat, path},
-};
+use super::{Archive, Span};
+use crate::value::{Doc, Millis, Tag, TimeFormat, Value, path};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
@@ -19,7 +15,40 @@ pub struct Rule {
     pub period: Span,
     pub max_periods: usize,
     pub placement: Placement,
+    /// The template for the names of periods.
+    pub name: Option<String>,
+    pub split_by: Option<SplitBy>,
+    pub lookup_keys: Vec<String>,
+    pub stamp: bool,
+    pub lineage: bool,
+    pub ttl_field: Option<String>,
     pub archive: Option<Archive>,
+    pub follows: Follows,
+}
+
+/// What a rule takes from the collection's own TTL index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Follows {
+    pub field: bool,
+    pub retention: bool,
+    pub period: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SplitBy {
+    pub field: String,
+    pub values: Vec<String>,
+}
+
+/// What it means for existing data to go from one rule to another.
+#[derive(PartialEq)]
+pub enum Shift {
+    Safe,
+    /// It can hide or destroy what the old rule keeps.
+    Risky,
+    /// The stored documents depend on these keys.
+    Impossible(&'static str),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -90,28 +119,71 @@ impl Rule {
         earliest
     }
 
-    /// The time of a document whose time field is one readable value, with no array on the way.
-    pub fn sole_time_of(&self, doc: Doc) -> Option<Millis> {
-        let value = self
-            .time_field
-            .split('.')
-            .try_fold(doc.into(), |value: crate::value::Value, name| value.as_doc()?.get(name));
-        self.time_format.read(value?)
+    /// Under `placement = "time"`: the time that places `doc`, and its [`Slot::part`]. None unless
+    /// both come from single values, with no array on the way.
+    pub fn place_of(&self, doc: Doc) -> Option<(Millis, u16)> {
+        let time = self.time_format.place(path::sole(doc, self.time_field.as_bytes())?)?;
+        let Some(split) = &self.split_by else { return Some((time, 0)) };
+        let (value, mut reached) = (path::sole(doc, split.field.as_bytes()), None);
+        path::visit(doc, split.field.as_bytes(), &mut |value| reached = Some(value));
+        (value == reached).then(|| (time, value.map_or(0, |value| split.part_of(value))))
     }
 
-    /// A filter for the documents with a time at or before `edge`; none if there can be none.
-    pub fn expired_at(&self, edge: Millis) -> Option<DocBuf> {
-        Some(doc! { (&self.time_field): doc! { "$lte": self.time_format.last_value_at(edge)? } })
+    /// The paths that decide in which period a new document belongs.
+    pub fn placing_paths(&self) -> impl Iterator<Item = &str> + Clone {
+        [&self.time_field].into_iter().chain(self.split_by.as_ref().map(|split| &split.field)).map(String::as_str)
     }
 
-    /// The name of a slot's period, before any suffix that makes it unique.
-    pub fn period_name(&self, collection: &str, slot: Slot) -> String {
-        let format = match self.period {
-            Span::Seconds(seconds) if seconds % 60 != 0 => "%Y%m%d_%H%M%S",
-            Span::Seconds(seconds) if seconds % 86_400 != 0 => "%Y%m%d_%H%M",
-            _ => "%Y%m%d",
-        };
-        format!("{collection}_p{}", Timestamp::from_millisecond(slot.start).unwrap_or_default().strftime(format))
+    /// Those, and the others that a closed period's zone depends on; unique keys aside.
+    pub fn zoned_paths(&self) -> impl Iterator<Item = &str> + Clone {
+        self.placing_paths().chain(self.ttl_field.iter().chain(&self.lookup_keys).map(String::as_str))
+    }
+
+    pub fn shift_from(&self, old: &Rule) -> Shift {
+        let fixed = [
+            ("`time_field`", self.time_field != old.time_field),
+            ("`time_format`", self.time_format != old.time_format),
+            ("`placement`", self.placement != old.placement),
+            ("`split_by`", self.split_by != old.split_by),
+            ("`period` under `placement = \"time\"`", self.placement == Placement::Time && self.period != old.period),
+            ("`ttl_field`", old.ttl_field.is_some() && self.ttl_field != old.ttl_field),
+            ("`lineage`", old.lineage && !self.lineage),
+        ];
+        let archives = |old| self.archive.as_ref().is_some_and(|archive| archive.keeps_all_of(old));
+        let is_safe = self.retention.covers(old.retention)
+            && (self.stamp, self.lineage, &self.ttl_field) == (old.stamp, old.lineage, &old.ttl_field)
+            && old.archive.as_ref().is_none_or(archives);
+        match fixed.into_iter().find(|(_, differs)| *differs) {
+            Some((key, _)) => Shift::Impossible(key),
+            None if is_safe => Shift::Safe,
+            None => Shift::Risky,
+        }
+    }
+}
+
+impl SplitBy {
+    /// The [`Slot::part`] of the documents whose field is `value`.
+    pub fn part_of(&self, value: Value) -> u16 {
+        let is_text = matches!(value.tag, Tag::String | Tag::Symbol);
+        self.values.iter().position(|listed| is_text && listed.as_bytes() == value.text()).map_or(0, |at| at as u16 + 1)
+    }
+}
+
+/// The terms of the rule, as `check` and `status` state them.
+impl fmt::Display for Rule {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{} by {} in periods of {}", self.retention, self.time_field, self.period)?;
+        let further = [
+            self.follows.retention.then(|| "following its TTL index".to_owned()),
+            self.name.as_ref().map(|name| format!("named {name}")),
+            self.split_by.as_ref().map(|split| format!("split by {}", split.field)),
+            self.ttl_field.as_ref().map(|field| format!("unless {field} says otherwise")),
+            self.stamp.then(|| "stamped".into()),
+            self.lineage.then(|| "with old versions".into()),
+            (!self.lookup_keys.is_empty()).then(|| format!("looked up by {}", self.lookup_keys.join(" and "))),
+            self.archive.as_ref().map(|archive| format!("archived for {}", archive.retention)),
+        ];
+        further.iter().flatten().try_for_each(|term| write!(f, ", {term}"))
     }
 }
 

@@ -73,7 +73,7 @@ impl Span {
             Span::Seconds(seconds) => {
                 let origin = if seconds % WEEK == 0 { 4 * DAY * 1000 } else { 0 };
                 let start = time - (time - origin).checked_rem_euclid(seconds * 1000)?;
-                Some(Slot { start, end: start + seconds * 1000 })
+                Some(Slot { start, end: start + seconds * 1000, part: 0 })
             }
             Span::Months(months) => {
                 let month = i64::from(date.year()) * 12 + i64::from(date.month()) - 1;
@@ -82,7 +82,7 @@ impl Span {
                     let date = Date::new((month / 12) as i16, (month % 12 + 1) as i8, 1).ok()?;
                     Some(Offset::UTC.to_timestamp(date.into()).ok()?.as_millisecond())
                 };
-                Some(Slot { start: start(first)?, end: start(first + months)? })
+                Some(Slot { start: start(first)?, end: start(first + months)?, part: 0 })
             }
         }
     }
@@ -173,7 +173,7 @@ mod tests {
             ("1w", "2027-02-15T00:00:00Z", "2027-02-22T00:00:00Z"),
             ("3mo", "2027-01-01T00:00:00Z", "2027-04-01T00:00:00Z"),
         ] {
-            assert_eq!(span(length).slot(time), Some(Slot { start: at(start), end: at(end) }));
+            assert_eq!(span(length).slot(time), Some(Slot { start: at(start), end: at(end), part: 0 }));
         }
         assert_eq!(span("1d").slot(Millis::MAX), None);
     }

@@ -4,14 +4,11 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Retention, Rule, Span, UniqueIndex, is_fence};
+use super::{UniqueIndex, is_fence};
 use crate::{
     doc,
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, Value, path},
 };
-
-/// The `expireAfterSeconds` that switches a TTL index off, for which the server has no option.
-pub const PARKED: i32 = i32::MAX;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Template {
@@ -19,13 +16,15 @@ pub struct Template {
     pub options: DocBuf,
     /// As the application made them: a parked index has its own `expireAfterSeconds` here.
     indexes: Vec<DocBuf>,
+    /// The `key` and `unique` with which the base is sharded, if it is.
+    pub sharding: Option<DocBuf>,
     #[serde(skip)]
     unique: OnceLock<Vec<UniqueIndex>>,
 }
 
 impl PartialEq for Template {
     fn eq(&self, other: &Self) -> bool {
-        (&self.options, &self.indexes) == (&other.options, &other.indexes)
+        (&self.options, &self.indexes, &self.sharding) == (&other.options, &other.indexes, &other.sharding)
     }
 }
 
@@ -44,7 +43,18 @@ fn validation_of(options: Doc) -> DocBuf {
 
 impl Template {
     pub fn new(options: DocBuf, indexes: Vec<DocBuf>) -> Self {
-        Template { options, indexes, unique: OnceLock::new() }
+        Template { options, indexes, sharding: None, unique: OnceLock::new() }
+    }
+
+    pub fn sharded(self, sharding: Option<DocBuf>) -> Self {
+        Template { sharding, ..self }
+    }
+
+    /// A filter that a router sends to the shard of `doc`; empty if the collection is not sharded.
+    pub fn shard_of(&self, doc: Doc) -> DocBuf {
+        let key = self.sharding.as_ref().and_then(|sharding| sharding.as_doc().doc("key")).unwrap_or(Doc::EMPTY);
+        let equal = |field| doc! { "$eq": path::sole(doc, field).unwrap_or(Value::NULL) };
+        key.iter().map(|(field, _)| (field, equal(field))).collect()
     }
 
     /// Views, and capped, time-series and encrypted collections, are served as they are.
@@ -59,6 +69,19 @@ impl Template {
 
     pub fn index(&self, name: &str) -> Option<Doc<'_>> {
         self.indexes().find(|index| index.str("name") == Some(name))
+    }
+
+    /// Whether the server can find any range of `path` without a scan.
+    pub fn has_index_on(&self, path: &str) -> bool {
+        let leads = |index: &Doc| {
+            index
+                .doc("key")
+                .and_then(Doc::first)
+                .is_some_and(|(field, how)| field == path.as_bytes() && how.as_f64().is_some())
+        };
+        self.indexes()
+            .filter(leads)
+            .any(|index| !index.has("partialFilterExpression") && !index.has("collation") && !index.flag("hidden"))
     }
 
     pub fn collation(&self) -> Option<Doc<'_>> {
@@ -103,30 +126,5 @@ impl Template {
     /// The indexes that are not made with the collection.
     pub fn secondary(&self) -> impl Iterator<Item = Doc<'_>> {
         self.indexes().filter(|index| index.str("name") != Some("_id_") && !index.flag("clustered"))
-    }
-}
-
-impl Rule {
-    /// The `expireAfterSeconds` of a full TTL index on the time field, whose work the rule takes over.
-    pub fn ttl_of(&self, index: Doc) -> Option<i64> {
-        let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
-        let on_time = fields.next() == Some(self.time_field.as_bytes()) && fields.next().is_none();
-        index.int("expireAfterSeconds").filter(|_| on_time && !index.has("partialFilterExpression"))
-    }
-
-    /// Whether this index would delete what the rule keeps.
-    pub fn must_park(&self, index: Doc) -> bool {
-        let keeps = |seconds: i64| Retention::For(Span::Seconds(seconds.min(PARKED.into()))).covers(self.retention);
-        self.ttl_of(index).is_some_and(|seconds| seconds >= 0 && (self.archive.is_some() || !keeps(seconds)))
-    }
-
-    /// An index as the base carries it.
-    pub fn base_index(&self, index: Doc) -> DocBuf {
-        if self.must_park(index) { index.set("expireAfterSeconds", PARKED) } else { index.to_buf() }
-    }
-
-    /// An index as a period carries it.
-    pub fn period_index(&self, index: Doc) -> DocBuf {
-        index.without(if self.ttl_of(index).is_some() { &["ns", "expireAfterSeconds"] } else { &["ns"] })
     }
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Layout, Period, Placement, Selector, Slot, State, Times};
+use super::{Cutoff, Layout, Period, Placement, Selector, Slot, State, Times};
 use crate::{
     array, doc,
-    value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value},
+    value::{ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value},
 };
 
 #[derive(Clone)]
@@ -50,6 +50,11 @@ pub fn by_id(id: Option<Value>) -> DocBuf {
     doc! { "_id": doc! { "$eq": id } }
 }
 
+/// A filter for the `_id`s of `docs`.
+pub fn by_ids<'a>(docs: impl Iterator<Item = Doc<'a>>) -> DocBuf {
+    doc! { "_id": doc! { "$in": docs.map(|doc| doc.get("_id")).collect::<ArrayBuf>() } }
+}
+
 /// A filter that demands both.
 pub fn both(filter: Doc, other: Option<Doc>) -> DocBuf {
     match other {
@@ -70,13 +75,16 @@ impl View {
         View { trusts_zones: false, ..self }
     }
 
-    fn edge(&self, period: &Period) -> Option<Millis> {
-        self.edge.max(period.floor)
+    pub fn cutoff(&self, period: &Period) -> Cutoff {
+        Cutoff { now: self.now, edge: self.edge.max(period.floor) }
     }
 
     pub(super) fn times(&self, period: &Period) -> Option<Known> {
-        if let (Placement::Time, Some(slot)) = (self.layout.rule.placement, period.slot) {
-            return Some(Known { times: Some(Times { earliest: slot.start, latest: slot.end - 1 }), undated: false });
+        let rule = &self.layout.rule;
+        if let (Placement::Time, Some(slot)) = (rule.placement, period.slot) {
+            let (early, late) = rule.time_format.slack();
+            let times = Times { earliest: slot.start - early, latest: slot.end - 1 + late };
+            return Some(Known { times: Some(times), undated: rule.ttl_field.is_some() });
         }
         let zone = period.zone.as_ref().filter(|_| self.trusts_zones && period.loose_since.is_none())?;
         Some(Known { times: zone.times, undated: zone.undated })
@@ -111,15 +119,17 @@ impl View {
 
     pub fn may_hold_live(&self, period: &Period) -> bool {
         self.times(period).is_none_or(|known| {
-            known.undated || known.times.is_some_and(|times| Some(times.latest) > self.edge(period))
+            known.undated || known.times.is_some_and(|times| Some(times.latest) > self.cutoff(period).edge)
         })
     }
 
     /// A filter for the expired documents of `period`; none if it can have none.
     pub fn expired(&self, period: &Period) -> Option<DocBuf> {
-        let edge = self.edge(period)?;
-        let possible = self.times(period).is_none_or(|known| known.times.is_some_and(|times| times.earliest <= edge));
-        possible.then(|| self.layout.rule.expired_at(edge))?
+        let Cutoff { now, edge } = self.cutoff(period);
+        let reaches = |edge: &Millis| {
+            self.times(period).is_none_or(|known| known.times.is_some_and(|times| times.earliest <= *edge))
+        };
+        self.layout.rule.expired(Cutoff { now, edge: edge.filter(reaches) })
     }
 
     /// `filter`, narrowed to the live documents of `period`.
@@ -133,7 +143,7 @@ impl View {
     }
 
     pub fn is_live(&self, period: &Period, doc: Doc) -> bool {
-        self.edge(period).is_none_or(|edge| self.layout.rule.time_of(doc).is_none_or(|time| time > edge))
+        self.layout.rule.is_live(doc, self.cutoff(period))
     }
 
     /// The periods that may hold a match, oldest first. There is always one, so that the database
@@ -179,34 +189,39 @@ impl View {
         // The server is about to give it an ObjectId, which states the present.
         let assigned = (rule.time_field == "_id" && rule.time_format == TimeFormat::ObjectId && !doc.has("_id"))
             .then_some(self.now);
-        self.home_at(match rule.placement {
-            Placement::Current => rule.time_of(doc).or(assigned),
-            Placement::Time => rule.sole_time_of(doc),
-        })
+        match rule.placement {
+            Placement::Current => self.home_at(rule.time_of(doc).or(assigned)),
+            Placement::Time => {
+                rule.place_of(doc).map_or(Home::In(self.layout.open()), |(time, part)| self.home_by_time(time, part))
+            }
+        }
     }
 
-    /// Where a document of this time belongs.
+    /// Where a document of this time belongs, unless it is placed by time.
     pub fn home_at(&self, time: Option<Millis>) -> Home<'_> {
         let (layout, open) = (&self.layout, self.layout.open());
-        let Some(time) = time else { return Home::In(open) };
-        let slot = match layout.rule.placement {
-            Placement::Current => {
-                let time = time.max(self.edge.unwrap_or(Millis::MIN)).min(self.now);
-                (open.slot.is_none_or(|slot| time >= slot.end) && (layout.has_room() || layout.next().is_some()))
-                    .then_some(time)
-            }
-            Placement::Time if Some(time) <= self.edge => None,
-            Placement::Time => {
-                match layout.periods.iter().rfind(|period| period.slot.is_some_and(|slot| slot.holds(time))) {
-                    Some(period) if period.state == State::Next => Some(time),
-                    Some(period) if Some(time) > period.floor => return Home::In(period),
-                    Some(_) => None,
-                    // Far-future times must not use up the periods that the present will need.
-                    None => (layout.has_room() && (time <= self.now || layout.room() > layout.rule.max_periods / 2))
-                        .then_some(time),
-                }
-            }
+        let time = time.map(|time| time.max(self.edge.unwrap_or(Millis::MIN)).min(self.now));
+        let rolls = |time: &Millis| {
+            open.slot.is_none_or(|slot| *time >= slot.end)
+                && layout.rule.placement == Placement::Current
+                && (layout.may_roll() || layout.next().is_some())
         };
-        slot.and_then(|time| layout.rule.period.slot(time)).map_or(Home::In(open), Home::New)
+        time.filter(rolls).and_then(|time| layout.rule.period.slot(time)).map_or(Home::In(open), Home::New)
+    }
+
+    fn home_by_time(&self, time: Millis, part: u16) -> Home<'_> {
+        let (layout, rule) = (&self.layout, &self.layout.rule);
+        let (early, late) = rule.time_format.slack();
+        let is_own = |period: &&Period| period.slot.is_some_and(|slot| slot.holds(time) && slot.part == part);
+        let is_wanted = match layout.periods.iter().rfind(is_own) {
+            _ if Some(time.saturating_add(late)) <= self.edge || layout.unrolling => false,
+            Some(period) if period.state == State::Next => true,
+            Some(period) if Some(time - early) > period.floor => return Home::In(period),
+            Some(_) => false,
+            // Far-future times must not use up the periods that the present will need.
+            None => layout.has_room() && (time <= self.now || layout.room() > rule.max_periods / 2),
+        };
+        let slot = rule.period.slot(time).filter(|_| is_wanted);
+        slot.map_or(Home::In(layout.open()), |slot| Home::New(Slot { part, ..slot }))
     }
 }

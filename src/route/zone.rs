@@ -10,11 +10,13 @@ use crate::value::{Millis, ValueBuf};
 pub struct Zone {
     /// The bounds of all readable times; none if no document has one.
     pub times: Option<Times>,
-    /// Whether a document may have no readable time.
+    /// Whether a document may have no readable time, or a retention of its own.
     pub undated: bool,
     /// The time field, `_id`, and the first field of each unique index.
     pub ranges: Vec<Range>,
     pub filters: Vec<KeyFilter>,
+    /// How many documents it had, by the server's estimate.
+    pub documents: i64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

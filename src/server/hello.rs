@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::{
     array,
     config::{Config, PresentAs},
-    upstream::Kind,
+    upstream::{Kind, VIA},
     value::{ArrayBuf, Doc, DocBuf, Value},
     wire::Compressor,
 };
@@ -16,6 +16,9 @@ use crate::{
 const MEMBERS: [&str; 5] = ["hosts", "passives", "arbiters", "primary", "me"];
 /// Further fields by which a driver knows a member of a replica set.
 const SET: [&str; 7] = ["setName", "setVersion", "electionId", "secondary", "tags", "lastWrite", "isreplicaset"];
+
+/// The most bytes that the server takes of a client's metadata.
+const MAX_METADATA: usize = 512;
 
 /// Whether a login would go by the certificate on the backend socket, which is the proxy's and not
 /// the client's. Every mechanism that it names counts, whichever of them the server would read.
@@ -70,7 +73,10 @@ impl Presentation {
     /// The client's `hello` as the database gets it. Compression ends at the proxy, which reads every message.
     pub(super) fn request(&self, hello: Doc) -> DocBuf {
         let login = hello.doc("speculativeAuthenticate").filter(|login| !uses_certificate(*login));
-        hello.without(&["compression", "speculativeAuthenticate"]).with("speculativeAuthenticate", login)
+        let marked =
+            hello.doc("client").map(|client| client.set(VIA, true)).filter(|client| client.size() <= MAX_METADATA);
+        let hello = marked.map_or_else(|| hello.to_buf(), |client| hello.set("client", client));
+        hello.as_doc().without(&["compression", "speculativeAuthenticate"]).with("speculativeAuthenticate", login)
     }
 
     /// The database's answer as the client gets it. None if that server no longer takes writes.

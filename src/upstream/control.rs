@@ -27,6 +27,14 @@ fn cause(error: mongodb::error::Error) -> anyhow::Error {
     }
 }
 
+fn checked(reply: DocBuf) -> Result<DocBuf> {
+    let error = reply.as_doc().array("writeErrors").docs().next().or(reply.as_doc().doc("writeConcernError"));
+    match error {
+        Some(error) => Err(Refusal(doc! { "ok": 0.0 }.and(error)).into()),
+        None => Ok(reply),
+    }
+}
+
 /// The server's reply behind an error of [`Upstream::run`] and its kin.
 pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.0.as_doc())
@@ -35,13 +43,16 @@ pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
 impl Upstream {
     /// Runs a command. A write error or a write concern error fails it too.
     pub async fn run(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
-        self.run_in(db, command, None).await
+        checked(self.attempt(db, command).await?)
     }
 
-    /// Runs a write that change streams through a proxy do not show.
-    pub async fn run_unseen(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
+    /// Runs writes that change streams through a proxy do not show; in one transaction, where there are such.
+    pub async fn run_unseen(&self, db: &str, commands: Vec<DocBuf>) -> Result<()> {
         if !self.primary().await.has_transactions() {
-            return self.run(db, command).await;
+            for command in commands {
+                self.run(db, command).await?;
+            }
+            return Ok(());
         }
         // The driver cannot number a transaction, so this one is spelt out, in a session kept from it.
         let mut unseen = self.unseen.lock().await;
@@ -51,23 +62,24 @@ impl Upstream {
         };
         *number += 1;
         let transaction = doc! { "txnNumber": *number, "autocommit": false };
-        let reply =
-            self.run_in(db, command.and(transaction.as_doc()).with("startTransaction", true), Some(session)).await?;
-        self.run_in("admin", doc! { "commitTransaction": 1 }.and(transaction.as_doc()), Some(session))
-            .await
-            .map(|_| reply)
+        for (at, command) in commands.into_iter().enumerate() {
+            let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
+            checked(self.run_in(db, command, Some(session)).await?)?;
+        }
+        let commit = doc! { "commitTransaction": 1 }.and(transaction.as_doc());
+        checked(self.run_in("admin", commit, Some(session)).await?).map(drop)
+    }
+
+    /// Runs a command, whose reply may have write errors.
+    pub async fn attempt(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
+        self.run_in(db, command, None).await
     }
 
     async fn run_in(&self, db: &str, command: DocBuf, session: Option<&mut ClientSession>) -> Result<DocBuf> {
         let (db, command) = (self.client.database(db), RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?);
         let reply =
             db.run_raw_command(command).optional(session, |run, session| run.session(session)).await.map_err(cause)?;
-        let reply = owned(&RawDocumentBuf::try_from(reply)?);
-        let error = reply.as_doc().array("writeErrors").docs().next().or(reply.as_doc().doc("writeConcernError"));
-        match error {
-            Some(error) => Err(Refusal(doc! { "ok": 0.0 }.and(error)).into()),
-            None => Ok(reply),
-        }
+        Ok(owned(&RawDocumentBuf::try_from(reply)?))
     }
 
     /// Runs a command and waits until a majority has its effect.

@@ -31,8 +31,11 @@ pub use self::{
 };
 use crate::value::Millis;
 
-/// MongoDB 6.0. On 5.0.3 a retried insert cannot be told from a duplicate.
-const OLDEST_WIRE_VERSION: i32 = 17;
+/// The field of a client's metadata by which the database's listings show that it came through a proxy.
+pub const VIA: &str = "mongoroll";
+
+/// MongoDB 5.0.
+const OLDEST_WIRE_VERSION: i32 = 13;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the upstream is {0}, which this version does not support")]
@@ -56,6 +59,20 @@ pub enum Kind {
 impl Primary {
     pub fn has_transactions(&self) -> bool {
         self.kind != Kind::Standalone
+    }
+
+    pub fn is_router(&self) -> bool {
+        self.kind == Kind::Router
+    }
+
+    /// The most bytes in the name of a collection of `db`.
+    pub fn longest_name(&self, db: &str) -> usize {
+        (if self.is_router() { 235_usize } else { 255 }).saturating_sub(db.len() + 1)
+    }
+
+    /// Whether `drop` can be told which collection it is meant for (6.0).
+    pub fn drops_by_uuid(&self) -> bool {
+        self.wire_version >= 17
     }
 
     /// Whether the `bulkWrite` command exists (8.0).
@@ -97,6 +114,8 @@ impl Upstream {
         options.app_name = Some("mongoroll".into());
         options.selection_criteria = Some(ReadPreference::Primary.into());
         options.server_selection_timeout = Some(Duration::from_secs(5));
+        // A server that has answered with an error of its state is not used until the next heartbeat.
+        options.heartbeat_freq.get_or_insert(Duration::from_secs(2));
         options.max_pool_size = Some(32);
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
@@ -141,8 +160,7 @@ impl Upstream {
     pub async fn check_supported(&self) -> Result<()> {
         let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
         let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
-        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 6.0"));
-        ensure!(primary.kind != Kind::Router, Unsupported("a sharded cluster"));
+        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 5.0"));
         Ok(())
     }
 

@@ -5,6 +5,7 @@
 
 mod build;
 mod display;
+pub mod iso8601;
 mod order;
 pub mod path;
 mod raw;
@@ -14,4 +15,4 @@ pub use build::{ArrayBuf, Date, DocBuf, Put, ValueBuf};
 pub use display::hex;
 pub use order::{compare, write_canonical};
 pub use raw::{Doc, MAX_DEPTH, Tag, Value};
-pub use time::{Millis, TimeFormat};
+pub use time::{DAY, Millis, TimeFormat, instant};

@@ -38,6 +38,11 @@ pub fn overlap(a: &[u8], b: &[u8]) -> bool {
     names(a).zip(names(b)).all(|(a, b)| a == b)
 }
 
+/// The value at `path`, if the way to it leads only through documents.
+pub fn sole<'a>(doc: Doc<'a>, path: &[u8]) -> Option<Value<'a>> {
+    path.split(|&byte| byte == b'.').try_fold(doc.into(), |value: Value, name| value.as_doc()?.get(name))
+}
+
 /// Calls `visit` with each value that a comparison on `path` would test.
 pub fn visit<'a>(doc: Doc<'a>, path: &[u8], each: &mut impl FnMut(Value<'a>)) {
     let (name, rest) = split(path);

@@ -127,6 +127,9 @@ struct Totals {
 pub async fn modify(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
     let (request, form) = (call.request(), if kind == Kind::Delete { Form::Delete } else { Form::Update });
     let entries = request.message.documents(form.list()).unwrap_or_default();
+    let stamped: Option<Vec<_>> =
+        call.stamp().map(|stamp| entries.iter().map(|entry| stamp.statement(*entry, "u")).collect());
+    let entries = stamped.as_ref().map_or(entries, |stamped| stamped.iter().map(DocBuf::as_doc).collect());
     let parse = |ids: Vec<i32>| {
         entries.iter().zip(ids).map(|(entry, id)| Statement::parse(form, *entry, id)).collect::<Option<Vec<_>>>()
     };
@@ -134,7 +137,8 @@ pub async fn modify(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
         return Err(Box::pin(call.malformed()).await);
     };
     let mut work = Work::new(request.arguments(&[form.list(), "ordered", "stmtId", "stmtIds"]));
-    work.defers_concern = statements.len() > 1 || statements[0].multi;
+    // A router waits for the write concern only on the shards that a command reaches.
+    work.defers_concern = (statements.len() > 1 || statements[0].multi) && !call.exchange.link.primary.is_router();
     let (mut totals, mut at) = (Totals::default(), 0);
     while at < statements.len() && (totals.errors.is_empty() || !is_ordered(request)) {
         if at + 1 < statements.len() {
@@ -235,7 +239,10 @@ impl Writer<'_, '_> {
 }
 
 pub async fn find_and_modify(call: &mut Call<'_>) -> Result<DocBuf> {
-    let fields = call.request().arguments(&[]);
+    let mut fields = call.request().arguments(&[]);
+    if let Some(stamp) = call.stamp() {
+        fields = stamp.statement(fields.as_doc(), "update");
+    }
     let Some(statement) = Statement::parse(Form::FindAndModify, fields.as_doc(), 0) else {
         return Err(Box::pin(call.malformed()).await);
     };

@@ -136,6 +136,8 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         &["bypassDocumentValidation"]
     });
     let (ordered, retryable) = (is_ordered(request), request.is_retryable_write());
+    let stamp = call.stamp().filter(|_| is_rolling);
+    let entry = &stamp.as_ref().map_or_else(|| entry.clone(), |stamp| stamp.statement(entry.as_doc(), "u"));
     if let Some(statement) = form.and_then(|form| Statement::parse(form, entry.as_doc(), ids[0])) {
         if is_rolling {
             return Ok(vec![batch::run(call, &mut Work::new(options), &statement).await?]);
@@ -143,7 +145,10 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         let command = statement.command(namespace.collection(), entry.clone(), options.as_doc(), retryable);
         return Ok(vec![Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?]);
     }
-    let docs: Vec<_> = group.iter().map(|operation| operation.entry.as_doc()).collect();
+    let stamped: Vec<_> =
+        stamp.iter().flat_map(|stamp| group.iter().map(|operation| stamp.document(operation.entry.as_doc()))).collect();
+    let docs: Vec<_> =
+        group.iter().enumerate().map(|(at, operation)| stamped.get(at).unwrap_or(&operation.entry).as_doc()).collect();
     let mut errors = if is_rolling {
         let mut insertion = Insertion::new(&docs, ids, ordered);
         insertion.run(call, &mut Work::new(options)).await?;

@@ -19,7 +19,7 @@ impl<'w> Writer<'w, '_> {
         let layout = &self.view().layout;
         match layout.rule.placement {
             Placement::Current => self.key_paths(),
-            Placement::Time => vec![&layout.rule.time_field],
+            Placement::Time => layout.rule.placing_paths().collect(),
         }
     }
 

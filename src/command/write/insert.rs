@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet, VecDeque};
 
 use super::{
-    Attempt, no_match,
+    Attempt,
     probe::Conflicts,
     refused_document,
     repair::{Added, repair},
@@ -15,8 +15,8 @@ use crate::{
     command::{Call, Result},
     doc,
     route::{Home, Period, Placement, is_fence_error},
-    upstream::{Role, accepted},
-    value::{ArrayBuf, Doc, DocBuf},
+    upstream::accepted,
+    value::{Doc, DocBuf},
     wire::{Code, MAX_FRAME},
 };
 
@@ -100,6 +100,8 @@ impl<'d> Insertion<'d> {
 pub async fn insert(call: &mut Call<'_>) -> Result<DocBuf> {
     let request = call.request();
     let docs = request.message.documents("documents").unwrap_or_default();
+    let stamped: Option<Vec<_>> = call.stamp().map(|stamp| docs.iter().map(|doc| stamp.document(*doc)).collect());
+    let docs = stamped.as_ref().map_or(docs, |stamped| stamped.iter().map(DocBuf::as_doc).collect());
     let Some(ids) = statement_ids(request.body(), docs.len()) else { return Err(Box::pin(call.malformed()).await) };
     let mut insertion = Insertion::new(&docs, &ids, super::batch::is_ordered(request));
     insertion.run(call, &mut Work::new(request.arguments(&["documents", "ordered", "stmtId", "stmtIds"]))).await?;
@@ -220,16 +222,11 @@ impl<'w> Writer<'w, '_> {
         conflicts.retain(|place, _| *place < run.len());
         let layout = &self.view().layout;
         if self.call.request().is_retryable_write() && !conflicts.is_empty() {
-            let updates: ArrayBuf = conflicts.keys().map(|_| doc! { "q": no_match(), "u": doc! {} }).collect();
-            let ids: ArrayBuf = conflicts.keys().map(|place| batch.ids[run[*place]]).collect();
-            let reply = self
-                .call
-                .exchange
-                .run(Role::EarlyWrite, doc! { "update": &layout.open().name, "updates": updates, "stmtIds": ids })
-                .await?;
-            let retried: HashSet<_> =
-                reply.body().array("retriedStmtIds").values().filter_map(|id| id.as_int()).collect();
-            conflicts.retain(|place, _| !retried.contains(&batch.ids[run[*place]].into()));
+            let inserts = conflicts
+                .iter()
+                .map(|(place, conflict)| (batch.ids[run[*place]], batch.docs[run[*place]], conflict.period.as_str()));
+            let retried = self.inserted_before(inserts.collect()).await?;
+            conflicts.retain(|place, _| !retried.contains(&batch.ids[run[*place]]));
         }
         let validates = layout.altering.is_none() && !self.work.options.as_doc().flag("bypassDocumentValidation");
         let validator = layout.template.strict_validator().filter(|_| validates);

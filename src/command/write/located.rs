@@ -13,9 +13,9 @@ use crate::{
     catalog::Level,
     command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, State, UniqueIndex, both},
+    route::{Change, Period, Placement, State, UniqueIndex, both, by_id},
     upstream::Fault,
-    value::{ArrayBuf, Doc, DocBuf, Value, path},
+    value::{ArrayBuf, Doc, DocBuf, path},
     wire::Code,
 };
 
@@ -44,13 +44,18 @@ impl<'w> Writer<'w, '_> {
             let paths: Vec<_> = paths.iter().map(|path| path.as_bytes()).collect();
             path::index_keys(doc, &paths) != path::index_keys(after.as_doc(), &paths)
         };
-        let time_field = layout.rule.time_field.as_str();
-        let time = reach.time
-            && statement.change.applied_to(doc, &[time_field]).is_none_or(|after| differs(&after, &[time_field]));
+        let zoned: Vec<_> = layout.rule.zoned_paths().collect();
+        let is_rezoned = |after: DocBuf| zoned.iter().any(|path| differs(&after, &[path]));
+        let time = reach.time && statement.change.applied_to(doc, &zoned).is_none_or(is_rezoned);
+        if self.erases_versions(statement) {
+            self.erase_versions(by_id(id)).await?;
+        }
         let (mut keys, mut probes_after) = (false, false);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
-            let whole = || doc! { "$expr": doc! { "$eq": array!["$$ROOT", doc! { "$literal": doc }] } };
+            let whole = || doc! {
+                "$expr": doc! { "$eq": array![doc! { "$mergeObjects": "$$ROOT" }, doc! { "$literal": doc }] },
+            };
             let after = match statement.change.applied_to(doc, &paths) {
                 Some(after) => Some((after, unchanged(statement, doc, &paths))),
                 None if layout.rule.placement == Placement::Time && layout.is_base(period) => None,
@@ -72,8 +77,9 @@ impl<'w> Writer<'w, '_> {
             if let Some((after, guard)) = after {
                 filter = both(filter.as_doc(), Some(guard.as_doc()));
                 if let (Placement::Time, Some(slot)) = (layout.rule.placement, period.slot)
-                    && !layout.rule.sole_time_of(after.as_doc()).is_some_and(|time| {
+                    && !layout.rule.place_of(after.as_doc()).is_some_and(|(time, part)| {
                         slot.holds(time)
+                            && slot.part == part
                             && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(view.now))
                     })
                 {
@@ -94,7 +100,7 @@ impl<'w> Writer<'w, '_> {
             period = match self
                 .make_changeable(
                     period,
-                    id,
+                    doc,
                     keys,
                     statement.fields.flag(BYPASS) || self.work.options.as_doc().flag(BYPASS),
                 )
@@ -115,7 +121,7 @@ impl<'w> Writer<'w, '_> {
     async fn make_changeable(
         &mut self,
         period: &'w Period,
-        id: Option<Value<'_>>,
+        doc: Doc<'_>,
         keys: bool,
         bypass: bool,
     ) -> Attempt<&'w Period> {
@@ -133,14 +139,14 @@ impl<'w> Writer<'w, '_> {
             self.await_moves()?;
             if self.in_transaction() {
                 self.call.exchange.abort_transaction().await?;
-                return match self.move_to_open(period, id, bypass).await {
+                return match self.move_to_open(period, doc, bypass).await {
                     Ok(()) | Err(Stop::Stall(_)) => {
                         Err(transaction::conflict("a document had to move to the open period first").into())
                     }
                     Err(stop) => Err(stop),
                 };
             }
-            match self.move_to_open(period, id, bypass).await {
+            match self.move_to_open(period, doc, bypass).await {
                 // The open period refuses it as it is, or the user may not delete.
                 Err(Stop::Failed(_)) if !keys => {}
                 Err(Stop::Fault(Fault::Refused(refusal))) if !keys && Code::Unauthorized.is_in(refusal.0.as_doc()) => {}

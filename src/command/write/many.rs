@@ -13,7 +13,7 @@ use crate::{
     cursor::Rows,
     doc,
     route::pipeline::Window,
-    value::{DocBuf, ValueBuf},
+    value::{ArrayBuf, DocBuf, ValueBuf},
 };
 
 pub enum Many {
@@ -67,6 +67,15 @@ impl Writer<'_, '_> {
         for period in &periods {
             self.admit(period, !statement.is_delete())?;
         }
+        if statement.is_delete() {
+            if self.erases_versions(statement) {
+                let ids = self.matching_ids(Query { window: Window::default(), ..query }).await?;
+                for chunk in ids.chunks(super::remove::BATCH) {
+                    self.erase_versions(doc! { "_id": doc! { "$in": chunk.iter().collect::<ArrayBuf>() } }).await?;
+                }
+            }
+            self.erase_unseen(statement).await?;
+        }
         let mut total = Outcome::default();
         for period in periods {
             match self.apply(statement, period, statement.filter, false).await {
@@ -112,11 +121,15 @@ impl Writer<'_, '_> {
     /// that it can go in one command with its neighbours.
     pub fn direct_entry(&self, statement: &Statement) -> Option<DocBuf> {
         let (view, reach, open) = (self.view(), self.reach(statement), self.view().layout.open());
-        let periods = view.candidates(&self.query(statement).selector(view));
+        let selector = self.query(statement).selector(view);
+        let periods = view.candidates(&selector);
         let is_direct = matches!(periods[..], [only] if only.name == open.name)
             && self.roll_for(reach).is_ok()
             && !self.needs_foresight(reach)
-            && (!statement.upsert || self.upserts_freely(statement))
+            && (!statement.upsert || (self.upserts_freely(statement) && !view.layout.rule.computes_expiry()))
+            && !self.erases_versions(statement)
+            && !(statement.multi && statement.is_delete() && self.has_unseen())
+            && self.witnesses(&selector).is_empty()
             && !(statement.multi && (reach.keys || self.scope.current.fencing));
         is_direct.then(|| statement.entry(view.live(open, statement.filter).as_doc(), statement.upsert))
     }

@@ -9,6 +9,8 @@ mod located;
 mod many;
 mod moves;
 mod probe;
+mod recall;
+mod remove;
 mod repair;
 mod single;
 mod statement;
@@ -50,6 +52,8 @@ enum Stall {
     Loosen(String),
     /// A time set in place must not fall under this period's floor.
     RemoveFloor(String),
+    /// An expired holder of a key must go, and may not be destroyed yet.
+    OpenAside,
     AllowMoves,
     HoldMoves,
 }

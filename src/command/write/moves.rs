@@ -7,18 +7,16 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    array,
     catalog::Level,
     command::UNSUPPORTED,
     doc,
-    route::{Period, both, by_id, is_fence_error},
-    upstream::Role,
-    value::{Doc, DocBuf, Value},
+    route::{OLD_VERSION, Period, both, by_id, is_fence_error},
+    value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
 };
 
 /// What a command failed with, as a whole or in its one statement.
-fn error_of(reply: &Reply) -> Option<Doc<'_>> {
+pub fn error_of(reply: &Reply) -> Option<Doc<'_>> {
     if reply.is_ok() { reply.body().array("writeErrors").docs().next() } else { Some(reply.body()) }
 }
 
@@ -73,10 +71,17 @@ impl Writer<'_, '_> {
     }
 
     /// Moves a document, unchanged, from a closed period to the open one.
-    pub async fn move_to_open(&mut self, from: &Period, id: Option<Value<'_>>, bypass: bool) -> Attempt<()> {
+    pub async fn move_to_open(&mut self, from: &Period, doc: Doc<'_>, bypass: bool) -> Attempt<()> {
         let (view, open) = (self.view(), self.view().layout.open());
         self.admit(open, bypass)?;
-        let take = doc! { "findAndModify": &from.name, "query": view.live(from, by_id(id).as_doc()), "remove": true };
+        let filter = both(by_id(doc.get("_id")).as_doc(), Some(view.layout.template.shard_of(doc).as_doc()));
+        let take = doc! { "findAndModify": &from.name, "query": view.live(from, filter.as_doc()) };
+        let take = match view.layout.rule.lineage {
+            true => take
+                .with("update", doc! { "$set": doc! { OLD_VERSION: true } })
+                .with("bypassDocumentValidation", bypass.then_some(true)),
+            false => take.with("remove", true),
+        };
         let (session, taken) = self.begin(from, take).await?;
         let session = session.as_doc();
         let Some(doc) = taken.body().doc("value") else {
@@ -121,7 +126,8 @@ impl Writer<'_, '_> {
         let (fields, options) = (statement.fields, self.work.options.as_doc());
         let command = doc! {
             "findAndModify": &period.name,
-            "query": self.view().live(period, filter),
+            // An upsert is rehearsed with a filter that matches nothing.
+        "query": if upsert { filter.to_buf() } else { self.view().live(period, filter) },
             "update": fields.get(if statement.form == Form::Update { "u" } else { "update" }),
             "upsert": upsert,
             "new": true,
@@ -140,31 +146,14 @@ impl Writer<'_, '_> {
         reply.body().doc("value").map(Doc::to_buf).ok_or(Stall::Again.into())
     }
 
-    /// Deletes the expired documents of `period` that match `filter`; `within` the client's transaction, or apart.
-    pub async fn delete_expired(
-        &mut self,
-        period: &Period,
-        filter: Doc<'_>,
-        collation: DocBuf,
-        within: bool,
-    ) -> Attempt<()> {
-        let Some(expired) =
-            self.view().layout.edge(period, self.view().now).and_then(|edge| self.view().layout.rule.expired_at(edge))
-        else {
-            return Ok(());
-        };
-        let entry = doc! { "q": both(filter, Some(expired.as_doc())), "limit": 0, "collation": collation };
-        let command = doc! { "delete": &period.name, "deletes": array![entry] };
-        if self.has_transactions() && !within {
-            let (session, _) = self.begin(period, command).await?;
-            return self.commit(session.as_doc(), period).await;
+    /// Runs `commands` as one transaction, and gives the last one's count.
+    pub async fn in_own_transaction(&mut self, period: &Period, commands: Vec<DocBuf>) -> Attempt<i64> {
+        let mut commands = commands.into_iter();
+        let (session, mut reply) = self.begin(period, commands.next().unwrap_or_default()).await?;
+        for command in commands {
+            reply = self.call.exchange.continue_own(session.as_doc(), command, None).await?;
+            reply = self.check(session.as_doc(), period, reply).await?;
         }
-        self.admit(period, false)?;
-        self.call
-            .exchange
-            .run(if within { Role::Write } else { Role::Aside }, command)
-            .await
-            .map(drop)
-            .map_err(for_statement)
+        self.commit(session.as_doc(), period).await.map(|()| reply.body().int("n").unwrap_or(0))
     }
 }

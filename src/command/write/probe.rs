@@ -15,7 +15,6 @@ use crate::{
     doc,
     route::{Claim, Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys, pipeline},
     sabotage,
-    upstream::Role,
     value::{Doc, DocBuf, Value, compare, path},
 };
 
@@ -29,7 +28,7 @@ pub struct Conflict<'d> {
     pub rank: usize,
     key: Key<'d>,
     /// Where the holder is.
-    period: String,
+    pub period: String,
 }
 
 /// By the place of the document that wants the key.
@@ -162,8 +161,11 @@ impl<'w> Writer<'w, '_> {
         own: Option<Value<'_>>,
     ) -> Attempt<Vec<DocBuf>> {
         metrics::counter!("mongoroll_probes_total").increment(1);
-        let (view, filter) = (self.view(), index.holders_of(keys));
-        let paths = index.fields.iter().chain([&view.layout.rule.time_field]).map(String::as_str);
+        let (view, rule) = (self.view(), &self.view().layout.rule);
+        // An old version in a closed period is in no key's way, and stays.
+        let is_current = (rule.lineage && period.is_closed()).then(|| doc! { "$nor": array![rule.old_versions()] });
+        let filter = both(index.holders_of(keys).as_doc(), is_current.as_ref().map(DocBuf::as_doc));
+        let paths = index.fields.iter().map(String::as_str).chain(rule.expiry_paths());
         let find = doc! {
             "find": &period.name,
             "filter": &filter,
@@ -173,7 +175,7 @@ impl<'w> Writer<'w, '_> {
         };
         let mut holders = drain(&mut self.call.exchange, find.clone()).await.map_err(for_statement)?;
         if holders.iter().any(|holder| !view.is_live(period, holder.as_doc())) {
-            self.delete_expired(period, filter.as_doc(), collation_of(index), self.in_transaction()).await?;
+            self.remove_expired(period, filter.as_doc(), collation_of(index), self.in_transaction()).await?;
             // One may have had its time extended in between.
             holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
             holders.retain(|holder| view.is_live(period, holder.as_doc()));
@@ -254,20 +256,7 @@ impl<'w> Writer<'w, '_> {
 
     /// Runs outside the client's transaction, which the duplicate key has ended.
     async fn evict(&mut self, period: &Period, filter: Doc<'_>, collation: DocBuf) -> Attempt<bool> {
-        let Some(expired) = self.view().expired(period) else { return Ok(false) };
-        let find = doc! {
-            "find": &period.name,
-            "filter": both(filter, Some(expired.as_doc())),
-            "projection": doc! { "_id": 1 },
-            "limit": 1,
-            "collation": &collation,
-        };
-        let found = self.call.exchange.run(Role::Aside, find).await.map_err(for_statement)?;
-        let any = found.body().doc("cursor").is_some_and(|cursor| !cursor.array("firstBatch").is_empty());
-        if any {
-            self.delete_expired(period, filter, collation, false).await?;
-        }
-        Ok(any)
+        Ok(self.view().expired(period).is_some() && self.remove_expired(period, filter, collation, false).await?)
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{
 /// Which of the fields that routing depends on a statement may write.
 #[derive(Clone, Copy)]
 pub struct Reach {
+    /// The time, or anything else in [`crate::route::Rule::zoned_paths`].
     pub time: bool,
     pub keys: bool,
 }
@@ -24,7 +25,7 @@ impl<'w> Writer<'w, '_> {
     pub fn reach(&self, statement: &Statement) -> Reach {
         let layout = &self.view().layout;
         Reach {
-            time: statement.change.writes(&layout.rule.time_field),
+            time: layout.rule.zoned_paths().any(|path| statement.change.writes(path)),
             keys: layout.template.key_paths().any(|path| statement.change.writes(path)),
         }
     }
@@ -50,6 +51,11 @@ impl<'w> Writer<'w, '_> {
             || (reach.time && layout.rule.placement == Placement::Time && !layout.is_base_only())
     }
 
+    /// Whether the statement deletes documents that may have left old versions.
+    pub fn erases_versions(&self, statement: &Statement) -> bool {
+        self.view().layout.rule.lineage && statement.is_delete()
+    }
+
     /// An update of the time counts as now.
     pub fn roll_for(&self, reach: Reach) -> Attempt<()> {
         if reach.time && self.view().layout.rule.placement == Placement::Current {
@@ -62,8 +68,16 @@ impl<'w> Writer<'w, '_> {
         let (view, reach, query) = (self.view(), self.reach(statement), self.query(statement));
         self.roll_for(reach)?;
         let (selector, open) = (query.selector(view), view.layout.open());
+        let witnesses = self.witnesses(&selector);
+        if !witnesses.is_empty()
+            && let Some(first) = Box::pin(self.recall(statement, witnesses)).await?
+        {
+            return Ok(first);
+        }
         let mut periods = view.search_order(&selector, reach.time);
-        let locates = self.needs_foresight(reach) || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
+        let locates = self.needs_foresight(reach)
+            || self.erases_versions(statement)
+            || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
         if locates {
             let found = query.merge(view, reach.time).first(&mut self.call.exchange).await.map_err(for_statement)?;
             if let Some((at, doc)) = found {

@@ -20,7 +20,7 @@ impl<'w> Writer<'w, '_> {
     /// Where the document of an upsert belongs, as far as can be told without running it.
     fn upsert_home(&self, statement: &Statement) -> Home<'w> {
         let (view, rule) = (self.view(), &self.view().layout.rule);
-        match statement.change.upserted_by(statement.filter, &[&rule.time_field]) {
+        match statement.change.upserted_by(statement.filter, &rule.placing_paths().collect::<Vec<_>>()) {
             Some(doc) => view.home_of(doc.as_doc()),
             None => view.home_at((rule.placement == Placement::Current).then_some(view.now)),
         }

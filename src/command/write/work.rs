@@ -97,7 +97,12 @@ impl Work {
         // These cause work under the proxy's own rights.
         if matches!(
             stall,
-            Stall::Roll(_) | Stall::Loosen(_) | Stall::RemoveFloor(_) | Stall::AllowMoves | Stall::HoldMoves
+            Stall::Roll(_)
+                | Stall::Loosen(_)
+                | Stall::RemoveFloor(_)
+                | Stall::OpenAside
+                | Stall::AllowMoves
+                | Stall::HoldMoves
         ) && self.authorised.as_ref() != Some(&namespace)
         {
             call.authorise_write().await?;
@@ -136,6 +141,7 @@ impl Work {
             Stall::RemoveFloor(name) => {
                 return Ok(proxy.roller.remove_floor(&namespace, &name).await.map_err(unavailable)?);
             }
+            Stall::OpenAside => return Ok(proxy.roller.open_aside(&namespace).await.map_err(unavailable)?),
             Stall::AllowMoves => {
                 let allow = |layout: &mut Layout, version| layout.moves_since = Some(version);
                 (switch_on(catalog, &namespace, |layout| layout.moves_since, allow).await?, Level::Write)

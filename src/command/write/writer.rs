@@ -1,14 +1,20 @@
 //! One attempt at a write: the checks before and after each backend command.
 
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
 use super::{
     Attempt, Stall, Stop,
     statement::{Outcome, Statement},
+    upsert::seeding,
     work::Work,
 };
 use crate::{
     catalog::Level,
     command::{Call, Result, call::Scope, transaction},
-    route::{Home, Period, View, is_fence_error},
+    route::{Home, Layout, Period, View, is_fence_error},
     upstream::{Fault, Role},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
@@ -16,6 +22,9 @@ use crate::{
 
 /// A retried upsert must say that it is one.
 const RETRY_WITHOUT_UPSERT: i64 = 40608;
+
+/// As long as drivers wait for a primary.
+const CATALOG_PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Writer<'w, 'a> {
     pub call: &'w mut Call<'a>,
@@ -100,10 +109,21 @@ impl<'w> Writer<'w, '_> {
         Ok(reply)
     }
 
+    /// The latest layout, on which it depends whether a write stands. An election is waited out.
+    async fn latest_after_writing(&self) -> Result<Arc<Layout>, Refusal> {
+        let started = Instant::now();
+        loop {
+            match self.call.latest(self.scope).await {
+                Err(_) if started.elapsed() < CATALOG_PATIENCE => tokio::time::sleep(Duration::from_millis(100)).await,
+                latest => return latest.map_err(|_| in_doubt()),
+            }
+        }
+    }
+
     /// Remembers a period that has gained, if the proxy was away while it closed.
     pub async fn note_gain(&mut self, period: &Period) -> Attempt<()> {
         if !period.is_closed() && !self.call.proxy.catalog.covers(&self.scope.pin) {
-            let latest = self.call.latest(self.scope).await.map_err(|_| in_doubt())?;
+            let latest = self.latest_after_writing().await?;
             if latest.period(&period.name).is_none_or(Period::is_closed) {
                 if self.in_transaction() {
                     return Err(transaction::conflict("it rolled since the transaction began").into());
@@ -122,20 +142,22 @@ impl<'w> Writer<'w, '_> {
         filter: Doc<'_>,
         upsert: bool,
     ) -> Attempt<Outcome> {
-        let filter = self.view().live(period, filter);
-        let mut outcome = self.send(statement, period, statement.entry(filter.as_doc(), upsert)).await?;
-        if outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT))
-            && statement.upsert
-        {
-            // The server has the first result on record, and writes nothing.
-            outcome = self.send(statement, period, statement.entry(filter.as_doc(), true)).await?;
+        let (view, live) = (self.view(), self.view().live(period, filter));
+        // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
+        let is_apart = statement.upsert && view.layout.rule.computes_expiry();
+        let mut outcome = self.send(statement, period, statement.entry(live.as_doc(), upsert && !is_apart)).await?;
+        // For a retry the server has the first result on record, and writes nothing.
+        let is_retry =
+            outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT));
+        if (is_retry && statement.upsert) || (upsert && is_apart && !outcome.is_final()) {
+            outcome = self.send(statement, period, statement.entry(seeding(filter).as_doc(), true)).await?;
         }
         if outcome.error.as_ref().is_some_and(|error| is_fence_error(error.as_doc())) {
             return Err(if statement.multi { in_doubt().into() } else { self.blocked(Some(period)) });
         }
         // A delete passes the fence, so a period's survivors may have been copied before it came.
         if statement.is_delete() && outcome.n > 0 && !self.call.proxy.catalog.covers(&self.scope.pin) {
-            let latest = self.call.latest(self.scope).await.map_err(|_| in_doubt())?;
+            let latest = self.latest_after_writing().await?;
             if latest.period(&period.name).is_none_or(|now| now.held) {
                 return Err(in_doubt().into());
             }

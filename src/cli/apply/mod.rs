@@ -1,19 +1,39 @@
 //! `mongoroll check` and `mongoroll apply`.
 
-use std::io::{IsTerminal, Write};
+mod clients;
+mod rights;
 
 use anyhow::{Result, ensure};
 
-use crate::roller::{Action, Proposal, Roller};
+use super::operate::Consent;
+use crate::{
+    roller::{Action, Proposal, Roller},
+    route::{Retention, Rule},
+};
 
+/// The longest that an expired document is kept.
+fn on_disk(rule: &Rule) -> Option<String> {
+    let Retention::For(retention) = rule.retention else { return None };
+    let (period, late) = (rule.period, "A late document counts from when it was written");
+    Some(format!(
+        "A document stays on disk for up to {retention} + {period}. {late}, and adopted ones from the adoption."
+    ))
+}
+
+/// Prints what `apply` would do, and fails if it could not.
 async fn show(roller: &Roller) -> Result<Vec<Proposal>> {
+    rights::check(roller).await?;
     let proposals = roller.proposals(true).await?;
     for proposal in &proposals {
         println!("{proposal}{}", if proposal.needs_apply() { " (needs `mongoroll apply`)" } else { "" });
+        if !matches!(proposal.action, Action::Refuse(_)) {
+            on_disk(&proposal.rule).inspect(|limit| println!("  {limit}"));
+        }
     }
     if proposals.is_empty() {
         println!("The catalog matches the config.");
     }
+    clients::show(&roller.catalog.upstream).await;
     Ok(proposals)
 }
 
@@ -28,13 +48,8 @@ pub async fn check(roller: &Roller) -> Result<()> {
 
 pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
     let proposals = show(roller).await?;
-    if !yes && proposals.iter().any(Proposal::needs_apply) {
-        ensure!(std::io::stdin().is_terminal(), "nothing was changed: there is no terminal to ask on, so pass --yes");
-        print!("Expired documents will be destroyed. Type yes to go on: ");
-        std::io::stdout().flush()?;
-        let mut answer = String::new();
-        std::io::stdin().read_line(&mut answer)?;
-        ensure!(answer.trim().eq_ignore_ascii_case("yes"), "nothing was changed");
+    if proposals.iter().any(Proposal::needs_apply) {
+        Consent { yes }.ask("Expired documents will be destroyed").await?;
     }
     super::leased(&roller.catalog, async {
         roller.catalog.await_lease().await;

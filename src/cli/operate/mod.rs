@@ -1,0 +1,95 @@
+//! The subcommands that change a rolling collection by hand.
+
+mod consent;
+mod export;
+mod period;
+mod repair;
+mod unroll;
+
+use anyhow::Result;
+
+pub use self::consent::Consent;
+use crate::{roller::Roller, route::Namespace};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// List, add, attach or drop periods
+    #[command(subcommand)]
+    Period(period::Command),
+    /// Stop all destruction by expiry, on every proxy
+    Pause {
+        /// db.collection; by default all, and those that start to roll later
+        #[arg(value_parser = namespace)]
+        namespace: Option<Namespace>,
+    },
+    /// Let expiry destroy again
+    Resume {
+        /// db.collection; by default all
+        #[arg(value_parser = namespace)]
+        namespace: Option<Namespace>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Write what has expired but is still on disk to a file that mongorestore reads
+    Export(export::Arguments),
+    /// Make the catalog match the database, as after a restore, and report duplicates
+    Repair {
+        /// db.collection; by default all
+        #[arg(value_parser = namespace)]
+        namespace: Option<Namespace>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Turn a rolling collection back into a plain one with a TTL index
+    Unroll(unroll::Arguments),
+}
+
+fn namespace(text: &str) -> Result<Namespace, &'static str> {
+    Namespace::parse(text).ok_or("write it as db.collection")
+}
+
+/// The one that is named, which must roll, or else all.
+fn chosen(roller: &Roller, namespace: Option<&Namespace>) -> Result<Vec<Namespace>> {
+    let mut all = match namespace {
+        Some(namespace) => vec![roller.rolling(namespace)?.namespace.clone()],
+        None => roller.catalog.snapshot().layouts().map(|layout| layout.namespace.clone()).collect(),
+    };
+    all.sort();
+    Ok(all)
+}
+
+async fn set_paused(roller: &Roller, namespace: Option<Namespace>, paused: bool) -> Result<()> {
+    if namespace.is_none() {
+        roller.catalog.pause_all(paused).await?;
+    }
+    let namespaces = chosen(roller, namespace.as_ref())?;
+    roller.set_paused(&namespaces, paused).await?;
+    namespaces.iter().for_each(|namespace| println!("{namespace}: {}", if paused { "paused" } else { "resumed" }));
+    Ok(())
+}
+
+pub async fn run(roller: &std::sync::Arc<Roller>, command: Command) -> Result<()> {
+    // These only read, and so work while the database takes no writes.
+    let only_reads = matches!(command, Command::Export(_) | Command::Period(period::Command::List { .. }));
+    let work = async {
+        match command {
+            Command::Period(command) => period::run(roller, command).await,
+            Command::Pause { namespace } => set_paused(roller, namespace, true).await,
+            Command::Resume { namespace, consent } => {
+                consent.ask("What has expired during the pause will be destroyed").await?;
+                set_paused(roller, namespace, false).await
+            }
+            Command::Export(arguments) => export::run(roller, arguments).await,
+            Command::Repair { namespace, consent } => repair::run(roller, namespace, consent).await,
+            Command::Unroll(arguments) => unroll::run(roller, arguments).await,
+        }
+    };
+    if only_reads {
+        return work.await;
+    }
+    super::leased(&roller.catalog, async {
+        roller.catalog.await_lease().await;
+        work.await
+    })
+    .await
+}

@@ -1,0 +1,116 @@
+//! `mongoroll period`.
+
+use anyhow::{Context, Result, ensure};
+use comfy_table::{Table, presets::NOTHING};
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
+
+use super::{Consent, namespace};
+use crate::{
+    roller::{Roller, droppable},
+    route::{Namespace, Placement},
+    value::{Millis, ValueBuf, instant},
+};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Show a collection's periods, oldest first
+    List {
+        #[arg(value_parser = namespace)]
+        namespace: Namespace,
+    },
+    /// Close the open period and start another; under placement = "time", make a period ahead
+    Add {
+        #[arg(value_parser = namespace)]
+        namespace: Namespace,
+        /// A time in the period, such as 2027-03-01; only under placement = "time"
+        #[arg(long, value_parser = time)]
+        at: Option<Millis>,
+        /// The period's value of `split_by`
+        #[arg(long)]
+        value: Option<String>,
+    },
+    /// Make existing collections of the same database periods, by the times that they hold
+    Attach {
+        #[arg(value_parser = namespace)]
+        namespace: Namespace,
+        #[arg(required = true)]
+        collections: Vec<String>,
+        #[command(flatten)]
+        consent: Consent,
+    },
+    /// Drop a period with all its documents
+    Drop {
+        #[arg(value_parser = namespace)]
+        namespace: Namespace,
+        period: String,
+        #[command(flatten)]
+        consent: Consent,
+    },
+}
+
+fn time(text: &str) -> Result<Millis, jiff::Error> {
+    let time = text.parse::<Timestamp>().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?))?;
+    Ok(time.as_millisecond())
+}
+
+async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(["period", "state", "documents", "from", "until"]);
+    for period in &roller.rolling(namespace)?.periods {
+        let documents = roller.collections(namespace).estimate(&period.name).await?;
+        let [from, until] = period.slot.map_or_else(Default::default, |slot| [slot.start, slot.end].map(instant));
+        table.add_row([
+            period.name.clone(),
+            format!("{:?}", period.state).to_lowercase(),
+            documents.to_string(),
+            from,
+            until,
+        ]);
+    }
+    println!("{}", table.trim_fmt());
+    Ok(())
+}
+
+pub async fn run(roller: &Roller, command: Command) -> Result<()> {
+    match command {
+        Command::List { namespace } => list(roller, &namespace).await?,
+        Command::Add { namespace, at, value } => {
+            let rule = &roller.started(&namespace).await?.rule;
+            ensure!(
+                at.is_none() || rule.placement == Placement::Time,
+                "--at needs `placement = \"time\"`; otherwise a period starts now"
+            );
+            let part = |value: String| {
+                Some(rule.split_by.as_ref()?.part_of(ValueBuf::new(value).as_value())).filter(|part| *part > 0)
+            };
+            let part = value.map_or(Some(0), part).context("--value must be one of the values of `split_by`")?;
+            let time = at.unwrap_or_else(|| roller.catalog.upstream.now());
+            println!("{namespace}: added {}", roller.add_period(&namespace, time, part).await?);
+        }
+        Command::Attach { namespace, collections, consent } => {
+            let layout = roller.started(&namespace).await?;
+            let mut attachments = Vec::new();
+            for name in &collections {
+                let found = roller.attachment(&layout, name).await?;
+                let [from, until] = [found.slot.start, found.slot.end].map(instant);
+                println!("{name}: from {from} until {until}; {} documents expire at once", found.expiring);
+                attachments.push(found);
+            }
+            consent
+                .ask(&format!("They will get the indexes of {namespace}, and be dropped when they have expired"))
+                .await?;
+            for attachment in &attachments {
+                roller.attach(&namespace, attachment).await?;
+                println!("{namespace}: attached {}", attachment.name);
+            }
+        }
+        Command::Drop { namespace, period, consent } => {
+            droppable(&*roller.rolling(&namespace)?, &period)?;
+            let documents = roller.collections(&namespace).estimate(&period).await?;
+            consent.ask(&format!("{period} will be dropped with its {documents} documents")).await?;
+            roller.drop_period(&namespace, &period).await?;
+            println!("{namespace}: dropped {period}");
+        }
+    }
+    Ok(())
+}

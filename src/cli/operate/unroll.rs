@@ -1,0 +1,58 @@
+//! `mongoroll unroll`.
+
+use anyhow::Result;
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::{Consent, namespace};
+use crate::{
+    roller::{Progress, Roller},
+    route::{Namespace, Retention},
+};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(value_parser = namespace)]
+    namespace: Namespace,
+    /// The most documents to move in a second; more than the application inserts
+    #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
+    rate: u32,
+    /// Let a collection whose unroll was interrupted roll on
+    #[arg(long)]
+    cancel: bool,
+    #[command(flatten)]
+    consent: Consent,
+}
+
+pub async fn run(roller: &Roller, Arguments { namespace, rate, cancel, consent }: Arguments) -> Result<()> {
+    let layout = roller.rolling(&namespace)?;
+    if cancel {
+        roller.cancel_unroll(&namespace).await?;
+        println!("{namespace}: rolls on");
+        return Ok(());
+    }
+    consent
+        .ask(&format!("{namespace} will become a plain collection, and what has expired in it will be destroyed"))
+        .await?;
+    let mut documents = 0;
+    for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
+        documents += roller.collections(&namespace).estimate(&period.name).await?.unsigned_abs();
+    }
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len}, {eta} left {msg}")?;
+    let bar = ProgressBar::new(documents).with_style(style);
+    let report = |progress| match progress {
+        Progress::Moved(count) => {
+            bar.set_message("");
+            bar.inc(count as u64);
+        }
+        Progress::Waiting => bar.set_message("(waiting for a cursor, a transaction or the archive)"),
+    };
+    let has_ttl = roller.unroll(&namespace, rate, report).await?;
+    bar.finish_and_clear();
+    let expiry = match layout.rule.retention {
+        _ if has_ttl => format!("a TTL index on {}", layout.rule.time_field),
+        Retention::Forever if layout.rule.ttl_field.is_none() => "no expiry".to_owned(),
+        _ => "no expiry, since no TTL index can do what its rule did".to_owned(),
+    };
+    println!("{namespace} is a plain collection with {expiry}. Take its rule out of the config.");
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! Finding keys that several periods hold.
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+
+use super::Job;
+use crate::{
+    doc,
+    route::{Period, UniqueIndex, View, by_id},
+    value::{ArrayBuf, Doc, DocBuf, path},
+    wire::{Code, MAX_DOCUMENT, Refusal},
+};
+
+/// The search ends once it has found this many.
+pub const MOST_DUPLICATES: usize = 20;
+const BATCH: usize = 10_000;
+
+impl Job<'_> {
+    /// The server's errors for the first live documents of `periods` that share a key of one of
+    /// `indexes`. All keys are gathered in one collection, so that the server itself compares them.
+    pub(super) async fn duplicates(&self, periods: &[Period], indexes: &[&UniqueIndex]) -> Result<Vec<Refusal>> {
+        let scratch = self.reserve(&self.layout()?.helper_name("keys")).await?;
+        let view = View::new(self.layout()?, self.catalog.upstream.now());
+        let options = view.layout.template.options.as_doc().only(&["collation"]);
+        let secondary =
+            indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&["expireAfterSeconds"]));
+        self.db()?.create(&scratch, options.as_doc(), secondary.collect::<Vec<_>>().into_iter(), None).await?;
+
+        let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
+        let wants_ids = indexes.iter().any(|index| index.is_id());
+        for period in periods {
+            let scan = doc! { "find": &period.name, "filter": view.live(period, Doc::EMPTY), "projection": &fields };
+            let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
+            loop {
+                let mut batch = ArrayBuf::default();
+                while batch.len() < BATCH
+                    && batch.size() < MAX_DOCUMENT / 4
+                    && let Some(row) = rows.try_next().await?
+                {
+                    batch.push(row);
+                }
+                if batch.is_empty() {
+                    break;
+                }
+                let insert = doc! { "insert": &scratch, "documents": &batch, "ordered": false };
+                let (reply, docs) = (self.db()?.attempt(insert).await?, batch.as_doc().docs().collect::<Vec<_>>());
+                for error in reply.as_doc().array("writeErrors").docs() {
+                    let refusal = Refusal(doc! { "ok": 0.0 }.and(error.without(&["index"]).as_doc()));
+                    anyhow::ensure!(Code::DuplicateKey.is_in(error), refusal);
+                    // A document that moved meanwhile is met twice.
+                    let id = by_id(error.int("index").and_then(|at| docs.get(at as usize)?.get("_id")));
+                    let is_met_again = error.str("errmsg").is_some_and(|message| message.contains(" index: _id_"));
+                    if !is_met_again || (wants_ids && self.holders(&view, periods, id).await? > 1) {
+                        found.push(refusal);
+                    }
+                    if found.len() == MOST_DUPLICATES {
+                        return Ok(found);
+                    }
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    /// Asked newest first, so that a document that is moving does not count twice.
+    async fn holders(&self, view: &View, periods: &[Period], filter: DocBuf) -> Result<usize> {
+        let mut holders = 0;
+        for period in periods.iter().rev() {
+            holders +=
+                usize::from(self.db()?.has_match(&period.name, view.live(period, filter.as_doc()).as_doc()).await?);
+        }
+        Ok(holders)
+    }
+}

@@ -1,0 +1,80 @@
+//! The collection's own TTL index: following it, and keeping it from the rule's work.
+
+use super::{Layout, Placement, Retention, Rule, Span, Template};
+use crate::value::{Doc, DocBuf, TimeFormat, path};
+
+/// The `expireAfterSeconds` that switches a TTL index off, for which the server has no option.
+pub const PARKED: i32 = i32::MAX;
+
+/// The field and the `expireAfterSeconds` of a TTL index that covers every document.
+fn full_ttl(index: Doc<'_>) -> Option<(&str, i64)> {
+    let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
+    let field = fields.next().filter(|_| fields.next().is_none() && !index.has("partialFilterExpression"))?;
+    Some((str::from_utf8(field).ok()?, index.int("expireAfterSeconds")?))
+}
+
+fn lasting(seconds: i64) -> Retention {
+    Retention::For(Span::Seconds(seconds.min(PARKED.into())))
+}
+
+impl Rule {
+    /// The `expireAfterSeconds` of a full TTL index on the time field, whose work the rule takes over.
+    pub fn ttl_of(&self, index: Doc) -> Option<i64> {
+        full_ttl(index).filter(|(field, _)| *field == self.time_field).map(|(_, seconds)| seconds)
+    }
+
+    /// An index as a period carries it.
+    pub fn period_index(&self, index: Doc) -> DocBuf {
+        index.without(if self.ttl_of(index).is_some() { &["ns", "expireAfterSeconds"] } else { &["ns"] })
+    }
+
+    /// The rule with what it leaves out taken from the TTL index in `template`; none if there is no
+    /// such index, unless `before` is the rule under which the collection rolls already. While it
+    /// `has_data`, the time field stays what it was.
+    pub fn following(&self, template: &Template, before: Option<&Rule>, has_data: bool) -> Option<Rule> {
+        let (mut rule, follows) = (self.clone(), self.follows);
+        if !follows.field && !follows.retention {
+            return Some(rule);
+        }
+        if let Some(before) = before.filter(|_| follows.field) {
+            rule.time_field = before.time_field.clone();
+        }
+        let is_free = follows.field && (before.is_none() || !has_data);
+        let usable = |(field, seconds): &(&str, i64)| {
+            *seconds >= 0 && if is_free { !path::has_position(field) } else { *field == rule.time_field }
+        };
+        let found = template.indexes().filter_map(full_ttl).filter(usable).min_by_key(|(_, seconds)| *seconds);
+        found.map(drop).or(before.map(drop))?;
+        if let Some((field, _)) = found {
+            rule.time_field = field.to_owned();
+        }
+        if follows.retention {
+            rule.retention = found.map_or(Retention::Forever, |(_, seconds)| lasting(seconds));
+        }
+        if follows.period {
+            let kept = before.filter(|_| found.is_none() || (has_data && rule.placement == Placement::Time));
+            rule.period = kept.map_or(rule.retention.default_period(), |before| before.period);
+        }
+        Some(rule)
+    }
+
+    /// Whether a TTL index can do what the rule does, given the right `expireAfterSeconds`.
+    pub fn is_like_a_ttl_index(&self) -> bool {
+        self.time_format == TimeFormat::Date && self.ttl_field.is_none()
+    }
+}
+
+impl Layout {
+    /// Whether this index would delete what the rule keeps, archives, or has been told to spare.
+    pub fn must_park(&self, index: Doc) -> bool {
+        let rule = &self.rule;
+        let may_run =
+            |seconds| lasting(seconds).covers(rule.retention) && rule.is_like_a_ttl_index() && !self.sets_aside();
+        rule.ttl_of(index).is_some_and(|seconds| seconds >= 0 && seconds < PARKED.into() && !may_run(seconds))
+    }
+
+    /// An index as the base carries it.
+    pub fn base_index(&self, index: Doc) -> DocBuf {
+        if self.must_park(index) { index.set("expireAfterSeconds", PARKED) } else { index.to_buf() }
+    }
+}
