@@ -24,6 +24,8 @@ use crate::{route::ProxyId, value::Millis};
 /// A capped collection whose tail wakes every proxy. It is only a hint: renewals read the epoch.
 const SIGNALS: &str = "signals";
 
+const POLL: Duration = Duration::from_millis(100);
+
 /// What the other proxies see of one.
 #[derive(Deserialize)]
 pub struct LeaseRecord {
@@ -207,6 +209,11 @@ impl Catalog {
     }
 
     async fn tail(&self) -> Result<()> {
+        // Without capped collections there is nothing to wait on.
+        while !self.upstream.can().await.is_mongodb() {
+            self.follow().await?;
+            sleep(POLL).await;
+        }
         let signals = self.unreplicated::<Document>(SIGNALS);
         if patiently(signals.find_one(doc! {})).await?.is_none() {
             patiently(self.db.create_collection(SIGNALS).capped(true).size(16_384)).await.ok();

@@ -99,8 +99,7 @@ impl Catalog {
             pins: Pins::default(),
             settled: DashMap::new(),
         });
-        // The first reading includes connecting, and so is too slow to be exact.
-        catalog.upstream.read_clock().await?;
+        catalog.upstream.examine().await?;
         catalog.upstream.read_clock().await?;
         catalog.refresh().await?;
         Ok(catalog)
@@ -236,7 +235,7 @@ impl Catalog {
 
     /// The first layout of a collection, not yet listed.
     pub async fn new_layout(&self, namespace: &Namespace, rule: &Rule, template: Template) -> Layout {
-        let longest_name = self.upstream.primary().await.longest_name(namespace.db());
+        let longest_name = self.upstream.can().await.longest_name(namespace.db());
         Layout::new(namespace.clone(), rule.clone(), template, longest_name)
     }
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     catalog::{Level, Pin, Snapshot},
-    cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection},
+    cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection, fan_out, lanes, on_rows},
     doc,
     route::{
         Namespace, Period, Retention, Selector, View, collation_or_simple,
@@ -19,6 +19,11 @@ use crate::{
     value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf, compare},
     wire::{Code, MAX_DOCUMENT},
 };
+
+/// The most bytes of groups that are brought to the proxy and back, where a union could do instead.
+const FEW_GROUPS: usize = 1 << 20;
+const TOO_MANY_ROWS: &str = "a pipeline that brings more than 16 MB together where $unionWith cannot: in a transaction, \
+    under a hint, with a very large filter, or before Amazon DocumentDB 8.0.3; narrow its $match";
 
 /// A pipeline to run, whichever command asked for it.
 pub struct Aggregation<'a> {
@@ -139,7 +144,11 @@ impl Aggregation<'_> {
 
     pub async fn resolve(&self, call: &mut Call<'_>, level: Level) -> Result<Resolved> {
         let namespace = call.namespace();
-        let mut sources = Sources { in_transaction: call.request().in_transaction(), ..Sources::default() };
+        let mut sources = Sources {
+            in_transaction: call.request().in_transaction(),
+            lacks_unions: !call.exchange.can().has_unions(),
+            ..Sources::default()
+        };
         let (snapshot, stages, mut scopes) =
             (call.proxy.catalog.snapshot(), self.stages.iter().collect::<ArrayBuf>(), Vec::new());
         let mut pending: Vec<_> = sources::named_in(stages.as_doc()).into_iter().chain(self.target.as_str()).collect();
@@ -194,10 +203,51 @@ impl Resolved {
     }
 
     /// The rows of `tail` run on `rows`.
-    pub fn on_rows(&self, view: &View, rows: ArrayBuf, tail: &[Doc]) -> Result<Rows> {
-        let mut stages = pipeline::from_rows(doc! { "$literal": rows });
-        stages.extend(tail);
-        self.prepared(ValueBuf::new(&view.layout.open().name), stages, self.arguments.as_doc().without(&["hint"]))
+    pub async fn on_rows(&self, call: &mut Call<'_>, view: &View, rows: ArrayBuf, tail: ArrayBuf) -> Result<Rows> {
+        let (collection, stages) = on_rows(&mut call.exchange, &view.layout, &rows, tail.as_doc()).await?;
+        self.prepared(ValueBuf::new(collection), stages, self.arguments.as_doc().without(&["hint"]))
+    }
+
+    /// All that `branch` gives in `periods`, unless that is more than `most` bytes.
+    async fn fan_out(
+        &self,
+        call: &mut Call<'_>,
+        view: &View,
+        periods: &[&Period],
+        branch: &ArrayBuf,
+        most: usize,
+    ) -> Result<Option<ArrayBuf>> {
+        let scan = Scan { selection: Selection::Stages(branch.clone()), arguments: self.arguments.clone() };
+        let commands: Vec<_> = periods
+            .iter()
+            .map(|period| scan.command(view, period, Window::default(), Some(i32::MAX as usize)))
+            .collect();
+        fan_out(&call.proxy.catalog.upstream, &mut call.exchange, &commands, most).await
+    }
+
+    /// The rows of a pipeline whose tail the server must run.
+    async fn divided(&self, call: &mut Call<'_>, view: &View, periods: &[&Period], divided: Divided) -> Result<Rows> {
+        let arguments = self.arguments.as_doc();
+        let can_unite = call.exchange.can().has_unions()
+            && !call.request().in_transaction()
+            && !find::is_backwards(arguments)
+            && !hint_selects(view, arguments)
+            && pipeline::fits(periods, &divided.branch);
+        if !can_unite
+            || (divided.groups() && lanes(&call.proxy.catalog.upstream, &mut call.exchange, periods.len()).await? > 1)
+        {
+            let most =
+                if can_unite { FEW_GROUPS } else { MAX_DOCUMENT.saturating_sub(call.request().body().bytes().len()) };
+            match self.fan_out(call, view, periods, &divided.branch, most).await? {
+                Some(rows) => return self.on_rows(call, view, rows, divided.tail).await,
+                None if can_unite => {}
+                None => return Err(unsupported(TOO_MANY_ROWS).into()),
+            }
+        }
+        let mut stages = pipeline::union(view, periods, divided.branch.as_doc());
+        stages.extend(divided.tail.as_doc().values());
+        call.exchange.touch(periods.len() - 1);
+        self.prepared(ValueBuf::new(&periods[0].name), stages, self.arguments.clone())
     }
 
     /// The result, and whether it comes from a single document.
@@ -209,8 +259,7 @@ impl Resolved {
         let filter = pipeline::leading_filter(&stages);
         let selector = Selector::new(&view.layout, filter.as_doc(), arguments.doc("collation"));
         let mut periods = view.candidates(&selector);
-        let is_backwards = find::is_backwards(arguments);
-        if is_backwards {
+        if find::is_backwards(arguments) {
             periods.reverse();
         }
         let merge = |periods: &[&Period], branch, order, window| {
@@ -222,20 +271,20 @@ impl Resolved {
                 window,
             ))
         };
-        let chain = |branch| merge(&periods, branch, None, Window::default());
         if periods.len() == 1 {
-            return Ok((chain(self.stages.clone()), false));
+            return Ok((merge(&periods, self.stages.clone(), None, Window::default()), false));
         }
         let filters = stages.iter().take_while(|stage| pipeline::parts(**stage).0 == b"$match").count();
         if selector.is_point && view.layout.moves_since.is_some() && filters > 0 {
             // Its one document may be moving, which only a `find` allows for.
             let arguments = arguments.only(&["collation", "hint", "let"]);
             let query = Query { filter: filter.as_doc(), projection: Doc::EMPTY, window: Window::default(), arguments };
-            let found = query.merge(view, false).first(&mut call.exchange).await?;
-            return Ok((self.on_rows(view, found.iter().map(|(_, doc)| doc).collect(), &stages[filters..])?, true));
+            let found = query.merge(view, false, call.exchange.can())?.first(&mut call.exchange).await?;
+            let (rows, tail) = (found.iter().map(|(_, doc)| doc).collect(), stages[filters..].iter().collect());
+            return Ok((self.on_rows(call, view, rows, tail).await?, true));
         }
         let collated = arguments.has("collation") || view.layout.template.collation().is_some();
-        let rows = match pipeline::split(&stages, collated).map_err(unsupported)? {
+        let rows = match pipeline::split(&stages, collated, call.exchange.can().is_mongodb()).map_err(unsupported)? {
             Split::Merge { mut branch, sort, window } => {
                 let order = sort.map(|sort| {
                     Order::new(sort.keys.as_doc(), collated, sort.survives).on_stored_fields(sort.is_on_stored_fields)
@@ -245,23 +294,11 @@ impl Resolved {
                 merge(&periods, branch, order, window)
             }
             Split::Count { branch, window, shape, field } => {
-                let counts = gather(call, chain(branch)).await?;
+                let counts = self.fan_out(call, view, &periods, &branch, usize::MAX).await?.unwrap_or_default();
                 let count = window.count(counts.as_doc().docs().filter_map(|row| row.int("n")).sum());
                 Rows::Ready((count > 0).then(|| shape.with(field, count as usize)).into_iter().collect())
             }
-            Split::Server(Divided { branch, tail })
-                if call.request().in_transaction()
-                    || is_backwards
-                    || hint_selects(view, arguments)
-                    || !pipeline::fits(&periods, &branch) =>
-            {
-                self.on_rows(view, gather(call, chain(branch)).await?, &tail.as_doc().docs().collect::<Vec<_>>())?
-            }
-            Split::Server(Divided { branch, tail }) => {
-                let mut stages = pipeline::union(view, &periods, branch.as_doc());
-                stages.extend(tail.as_doc().values());
-                self.prepared(ValueBuf::new(&periods[0].name), stages, self.arguments.clone())?
-            }
+            Split::Server(divided) => self.divided(call, view, &periods, divided).await?,
         };
         Ok((rows, false))
     }
@@ -277,16 +314,4 @@ fn hint_selects(view: &View, arguments: Doc) -> bool {
         .indexes()
         .filter(is_hinted)
         .any(|index| index.flag("sparse") || index.has("partialFilterExpression"))
-}
-
-/// All of `rows`, which must fit in one command.
-pub async fn gather(call: &mut Call<'_>, mut rows: Rows) -> Result<ArrayBuf> {
-    let all = rows.batch(&mut call.exchange, usize::MAX).await?;
-    if rows.is_done() && all.size() + call.request().body().bytes().len() < MAX_DOCUMENT {
-        return Ok(all);
-    }
-    rows.close(&mut call.exchange).await?;
-    let cause = "a pipeline that brings more than 16 MB together in a transaction, under a hint, or with a very large filter; \
-                 narrow its $match, or run it outside the transaction";
-    Err(unsupported(cause).into())
 }

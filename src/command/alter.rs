@@ -18,8 +18,8 @@ use crate::{
 };
 
 const INVALID_OPTIONS: i64 = 72;
-/// `dropDatabase` was given another value than 1.
-const NOT_ONE: i64 = 5_255_100;
+/// `dropDatabase` was given another value than 1, as mongod and as mongos say it.
+const NOT_ONE: [i64; 2] = [5_255_100, Code::BadValue as i64];
 
 /// The request as the base gets it, and the TTL indexes whose `expireAfterSeconds` it hides.
 struct Parked {
@@ -197,7 +197,13 @@ pub async fn drop_database(call: &mut Call<'_>) -> Result<Answer> {
     if (doomed.is_empty() && !has_views) || call.request().in_transaction() {
         return Ok(Answer::Relay(None));
     }
-    call.authorise(doc! { "dropDatabase": 2 }, &[NOT_ONE]).await?;
+    let absent = || doc! { "drop": bson::oid::ObjectId::new().to_hex() };
+    let harmless = if call.exchange.can().is_mongodb() {
+        doc! { "dropDatabase": 2 }
+    } else {
+        absent()
+    };
+    call.authorise(harmless, &NOT_ONE).await?;
     // Taken in one order, so that two such commands cannot wait for each other.
     doomed.sort();
     let mut jobs = Vec::new();

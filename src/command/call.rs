@@ -144,6 +144,13 @@ impl<'a> Call<'a> {
             }
             _ => View::new(current.clone(), now),
         };
+        let view = if self.exchange.link.member.is_secondary {
+            Box::pin(super::lag::on_secondary(self, view)).await?
+        } else {
+            view
+        };
+        let usage = &mut self.exchange.link.usage;
+        usage.pruned = usage.pruned.max(view.layout.periods.len().saturating_sub(usage.touched));
         Ok(Scope { view, current, pin, is_fixed })
     }
 
@@ -189,7 +196,11 @@ impl<'a> Call<'a> {
             return Ok(());
         }
         let reply = self.exchange.send(Role::Aside, harmless, None).await?;
-        match reply.is_ok() || reply.body().int("code").is_some_and(|code| expected.contains(&code)) {
+        let (error, is_known) = (Refusal(reply.body().to_buf()), self.exchange.can().is_mongodb());
+        let is_expected = |code| {
+            if is_known { expected.contains(&code) } else { code != Code::Unauthorized as i64 && !error.is_retryable() }
+        };
+        match reply.is_ok() || reply.body().int("code").is_some_and(is_expected) {
             true => Ok(()),
             // The server's message would quote a command that the client never sent.
             false if Code::Unauthorized.is_in(reply.body()) => {
@@ -197,7 +208,7 @@ impl<'a> Call<'a> {
                     format!("not authorized on {} to execute command {}", self.exchange.db(), self.request().name);
                 Err(Code::Unauthorized.refuse(message).into())
             }
-            false => Err(Refusal(reply.body().to_buf()).into()),
+            false => Err(error.into()),
         }
     }
 
@@ -205,7 +216,7 @@ impl<'a> Call<'a> {
     pub async fn authorise_write(&mut self) -> Result<()> {
         let (namespace, request) = (self.namespace(), self.request());
         let bulk_inserts = || request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has("insert")));
-        let harmless = match request.name == "insert" || bulk_inserts() {
+        let harmless = match (request.name == "insert" || bulk_inserts()) && self.exchange.can().is_mongodb() {
             true => doc! { "insert": namespace.collection(), "documents": array![super::write::refused_document()] },
             false => {
                 doc! {

@@ -3,10 +3,10 @@
 use super::{Call, Result, cursors, find::document};
 use crate::{
     array,
-    cursor::drain,
+    cursor::{drain, fan_out, on_rows},
     doc,
-    route::{Selector, pipeline, pipeline::Window},
-    upstream::{Fault, Role},
+    route::{Period, Selector, pipeline::Window},
+    upstream::Role,
     value::{ArrayBuf, Doc, DocBuf, Tag, ValueBuf, compare},
     wire::{MAX_DOCUMENT, Refusal},
 };
@@ -34,25 +34,35 @@ pub async fn count(call: &mut Call<'_>) -> Result<DocBuf> {
         let scope = call.scope(cursors::level_of(attempt)).await?;
         let selector = Selector::new(&scope.view.layout, filter, command.doc("collation"));
         let enough = if selector.is_point { Some(1) } else { window.end() };
-        let mut total = 0;
-        for period in scope.view.search_order(&selector, false) {
-            let wanted = enough.map(|enough| enough - total);
-            let mut count = async |filter: Doc<'_>, limit: Option<i64>| {
-                let count = doc! { "count": &period.name, "query": filter, "limit": limit };
-                let reply = call
-                    .exchange
-                    .run(Role::Read, count.and(request.arguments(&["query", "skip", "limit"]).as_doc()))
-                    .await?;
-                Ok::<_, Fault>(reply.body().int("n").unwrap_or(0))
-            };
-            total += match (wanted, scope.view.expired(period)) {
-                (Some(0), _) => 0,
-                // The server knows how many documents there are without reading them.
-                (None, Some(expired)) if filter.is_empty() => {
-                    (count(filter, None).await? - count(expired.as_doc(), None).await?).max(0)
+        let (view, arguments) = (&scope.view, request.arguments(&["query", "skip", "limit"]));
+        let count = |period: &Period, filter: DocBuf, limit: Option<i64>| {
+            doc! { "count": &period.name, "query": filter, "limit": limit }.and(arguments.as_doc())
+        };
+        let (periods, mut total) = (view.search_order(&selector, false), 0);
+        if let Some(enough) = enough {
+            for period in periods {
+                if total < enough {
+                    let count = count(period, view.live(period, filter), Some(enough - total));
+                    total += call.exchange.run(Role::Read, count).await?.body().int("n").unwrap_or(0);
                 }
-                _ => count(scope.view.live(period, filter).as_doc(), wanted).await?,
-            };
+            }
+        } else {
+            let (mut commands, mut signs) = (Vec::new(), Vec::new());
+            for period in periods {
+                // The server knows how many documents there are without reading them.
+                let expired = view.expired(period).filter(|_| filter.is_empty());
+                commands.push(count(
+                    period,
+                    if expired.is_some() { DocBuf::new() } else { view.live(period, filter) },
+                    None,
+                ));
+                signs.extend([1].into_iter().chain(expired.as_ref().map(|_| -1)));
+                commands.extend(expired.map(|expired| count(period, expired, None)));
+            }
+            let counts = fan_out(&call.proxy.catalog.upstream, &mut call.exchange, &commands, usize::MAX)
+                .await?
+                .unwrap_or_default();
+            total = counts.as_doc().docs().zip(signs).map(|(reply, sign)| sign * reply.int("n").unwrap_or(0)).sum();
         }
         if call.stands(&scope, selector.is_point).await? {
             return Ok(doc! { "n": window.count(total) as usize });
@@ -71,10 +81,17 @@ pub async fn distinct(call: &mut Call<'_>) -> Result<DocBuf> {
         let periods = scope.view.candidates(&Selector::new(layout, filter, command.doc("collation")));
         let collated = command.has("collation") || layout.template.collation().is_some();
         let mut values: Vec<ValueBuf> = Vec::new();
-        for period in &periods {
-            let distinct = doc! { "distinct": &period.name, "query": scope.view.live(period, filter) };
-            let reply = call.exchange.run(Role::Read, distinct.and(request.arguments(&["query"]).as_doc())).await?;
-            values.extend(reply.body().array("values").values().map(ValueBuf::new));
+        let distinct = |period: &&Period| {
+            doc! { "distinct": &period.name, "query": scope.view.live(period, filter) }
+                .and(request.arguments(&["query"]).as_doc())
+        };
+        let commands: Vec<_> = periods.iter().map(distinct).collect();
+        // A few at a time, since each reply can be as large as the whole.
+        for commands in commands.chunks(4) {
+            let replies = fan_out(&call.proxy.catalog.upstream, &mut call.exchange, commands, usize::MAX)
+                .await?
+                .unwrap_or_default();
+            values.extend(replies.as_doc().docs().flat_map(|reply| reply.array("values").values()).map(ValueBuf::new));
             if !collated {
                 values.sort_by(|a, b| compare(a.as_value(), b.as_value()));
                 values.dedup_by(|a, b| compare(a.as_value(), b.as_value()).is_eq());
@@ -86,12 +103,10 @@ pub async fn distinct(call: &mut Call<'_>) -> Result<DocBuf> {
         if collated && periods.len() > 1 {
             // Only the server knows which strings are equal. Wrapped, arrays and undefined stay as they are.
             let rows: ArrayBuf = values.iter().map(|value| doc! { "v": doc! { "v": value } }).collect();
-            let mut stages = pipeline::from_rows(doc! { "$literal": rows });
-            stages.extend(
-                array![doc! { "$group": doc! { "_id": "$v" } }, doc! { "$sort": doc! { "_id": 1 } }].as_doc().values(),
-            );
+            let tail = array![doc! { "$group": doc! { "_id": "$v" } }, doc! { "$sort": doc! { "_id": 1 } }];
+            let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, tail.as_doc()).await?;
             let group = doc! {
-                "aggregate": &layout.open().name,
+                "aggregate": collection,
                 "pipeline": stages,
                 "cursor": doc! {},
                 "collation": command.get("collation"),

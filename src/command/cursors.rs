@@ -135,6 +135,7 @@ async fn park(
         namespace,
         rows,
         pinned,
+        client: call.exchange.link.client,
         session: call.request().session.map(ValueBuf::new),
         transaction: transaction_of(call),
         read_concern: call.exchange.read_concern.clone(),
@@ -192,6 +193,7 @@ pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
         cursors.put_back(id, cursor);
         return Err(refusal.into());
     }
+    cursor.client = call.exchange.link.client;
     call.exchange.read_concern = cursor.read_concern.clone();
     call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
     let batch =

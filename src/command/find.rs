@@ -3,12 +3,15 @@
 use super::{
     Call, Result,
     cursors::{self, Opening, amount},
+    unsupported,
 };
 use crate::{
     cursor::{FIRST_BATCH, Merge, Order, Scan, Selection},
     doc,
     route::{Period, Selector, View, pipeline::Window},
-    value::{Doc, DocBuf, Tag},
+    upstream::Capabilities,
+    value::{Doc, DocBuf, Tag, Value, path},
+    wire::Refusal,
 };
 
 /// A `find`, or the search for the document that a write is to change.
@@ -93,18 +96,23 @@ impl<'a> Query<'a> {
 
     /// The merge that answers this. `recent` is for a query that takes any one match, when matches
     /// gather in the open period.
-    pub fn merge(&self, view: &View, recent: bool) -> Merge {
+    pub fn merge(&self, view: &View, recent: bool, can: &Capabilities) -> Result<Merge, Refusal> {
         let selector = self.selector(view);
         let is_single = selector.is_point || (recent && !self.is_ordered());
         let mut periods: Vec<&Period> =
             if is_single { view.search_order(&selector, recent) } else { view.candidates(&selector) };
         let mut projection = self.projection.to_buf();
-        let mut order = None;
+        let (mut order, mut hidden) = (None, Vec::new());
         let is_spread = periods.len() > 1 && !is_single;
         if is_spread {
             let collated = self.collation().is_some() || view.layout.template.collation().is_some();
             let arguments = self.arguments.as_doc();
             match self.sort() {
+                Some(sort) if !can.is_mongodb() => {
+                    let cause = "a sort on Amazon DocumentDB by a field of which the projection leaves a part; project all of it";
+                    (projection, hidden) = widened(self.projection, sort).ok_or_else(|| unsupported(cause))?;
+                    order = Some(Order::by_own_fields(sort, collated));
+                }
                 Some(sort) => {
                     order = Some(Order::new(sort, collated, self.projection.is_empty() && !arguments.flag("returnKey")))
                 }
@@ -116,18 +124,48 @@ impl<'a> Query<'a> {
         let moves = is_spread && view.moves_among(&periods) && !self.arguments.as_doc().flag("returnKey");
         let id = moves.then(|| IdProjection::of(self.projection));
         if id == Some(IdProjection::Hidden) {
-            projection = self.projection.without(&["_id"]);
+            projection = projection.as_doc().without(&["_id"]);
         }
         if let Some(key) = order.as_ref().and_then(Order::key_projection) {
             projection.push(Order::KEY, doc! { "$meta": key });
         }
-        let merge = Merge::new(view, &periods, self.scan(projection), order, self.window);
-        match id {
+        let merge = Merge::new(view, &periods, self.scan(projection), order, self.window).hiding(hidden);
+        Ok(match id {
             _ if is_single => merge.single(),
             Some(IdProjection::Altered) | None => merge,
             Some(id) => merge.despite_moves(id == IdProjection::Hidden),
-        }
+        })
     }
+}
+
+/// A projection that also keeps what `sort` needs, and the top-level fields to take out again; none
+/// if the client's leaves a part of one.
+fn widened(projection: Doc, sort: Doc) -> Option<(DocBuf, Vec<String>)> {
+    let (mut wide, mut hidden) = (projection.to_buf(), Vec::<String>::new());
+    let is_kept = |value: Value| value.is_switch() && value.is_truthy();
+    let picks = |(name, how): (&[u8], Value)| {
+        is_kept(how) && (name != b"_id" || projection.iter().count() == 1)
+            || how.as_doc().is_some_and(|how| how.has("$elemMatch"))
+    };
+    let includes = projection.iter().any(picks);
+    for (field, _) in sort.iter().filter(|(_, direction)| direction.as_f64().is_some()) {
+        let root = path::split(field).0;
+        let named: Vec<_> = projection.iter().filter(|(name, _)| path::split(name).0 == root).collect();
+        let covers = |(name, how): &(&[u8], Value)| {
+            is_kept(*how) && field.strip_prefix(*name).is_some_and(|rest| rest.first().is_none_or(|dot| *dot == b'.'))
+        };
+        let root = String::from_utf8_lossy(root).into_owned();
+        match named[..] {
+            _ if named.iter().any(covers) || hidden.contains(&root) => continue,
+            [] if !includes || root == "_id" => continue,
+            [] => wide.push(&root, 1),
+            [(name, how)] if name == root.as_bytes() && how.is_switch() => wide = wide.as_doc().without(&[&root]),
+            _ if !includes && named.iter().all(|(name, _)| !path::overlap(name, field)) => continue,
+            _ => return None,
+        }
+        hidden.push(root);
+    }
+    Some((wide, hidden))
 }
 
 /// What a projection does to `_id`, by which a moved document is recognised.
@@ -162,7 +200,7 @@ pub async fn find(call: &mut Call<'_>) -> Result<DocBuf> {
     let mut attempt = 0;
     loop {
         let scope = call.scope(cursors::level_of(attempt)).await?;
-        let rows = query.merge(&scope.view, false).into();
+        let rows = query.merge(&scope.view, false, call.exchange.can())?.into();
         if let Some(reply) = cursors::open(call, vec![scope], rows, &opening).await? {
             return Ok(reply);
         }

@@ -31,7 +31,8 @@ pub enum Kind {
     Drop,
     DropDatabase,
     RenameCollection,
-    ShardCollection,
+    /// `shardCollection` or `modifyChangeStreams`.
+    Administer,
     Explain,
     /// `collStats` or `validate`.
     CollStats,
@@ -69,7 +70,7 @@ impl Kind {
             "drop" => Kind::Drop,
             "dropDatabase" => Kind::DropDatabase,
             "renameCollection" => Kind::RenameCollection,
-            "shardCollection" | "shardcollection" => Kind::ShardCollection,
+            "shardCollection" | "shardcollection" | "modifyChangeStreams" => Kind::Administer,
             "explain" => Kind::Explain,
             "collStats" | "collstats" | "validate" => Kind::CollStats,
             "dbStats" | "dbstats" => Kind::DbStats,

@@ -1,5 +1,6 @@
 //! Serving one command: decide whether it concerns a rolling collection, and answer it if so.
 
+mod administer;
 mod aggregate;
 mod alter;
 mod call;
@@ -8,9 +9,9 @@ mod cursors;
 mod explain;
 mod find;
 mod kind;
+mod lag;
 mod listing;
 mod rename;
-mod shard;
 mod stats;
 mod stream;
 mod transaction;
@@ -74,7 +75,8 @@ impl Proxy {
     }
 
     /// Forgets cursors and transactions that clients have abandoned.
-    pub fn expire(&self) {
+    pub fn expire(&self, is_connected: impl Fn(u64) -> bool) {
+        self.cursors.forget(|_, cursor| !is_connected(cursor.client) && !cursor.never_times_out);
         self.cursors.expire();
         self.transactions.expire();
         self.relayed_streams.expire();
@@ -118,7 +120,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::Aggregate => return Box::pin(aggregate::aggregate(call)).await,
         Kind::Explain => return Box::pin(explain::explain(call)).await,
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
-        Kind::ShardCollection => return Box::pin(shard::shard(call)).await,
+        Kind::Administer => return Box::pin(administer::administer(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
         Kind::Other => return Box::pin(unknown(call)).await,
         _ => {}
@@ -133,6 +135,11 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         return not_rolling(call, kind, &namespace).await;
     }
     call.check_wellformed()?;
+    if request.is_retryable_write() && !call.exchange.can().is_mongodb() {
+        let cause = "a retryable write on Amazon DocumentDB, where one write cannot be spread over periods; add \
+                     retryWrites=false to the connection string";
+        return Err(unsupported(cause).into());
+    }
     // Boxed where rare, so that a connection's task stays small.
     let body = match kind {
         Kind::Find => find::find(call).await?,

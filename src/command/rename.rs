@@ -32,6 +32,9 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Relay(Some(pin)));
     }
     drop(pin);
+    if !call.exchange.can().is_mongodb() {
+        return Err(unsupported("a rename on Amazon DocumentDB; run `mongoroll unroll` first").into());
+    }
     // Collections that do not exist, so that only the user's rights are judged.
     let absent = |namespace: &Namespace| format!("{namespace}{}", bson::oid::ObjectId::new());
     let harmless =

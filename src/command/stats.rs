@@ -131,7 +131,8 @@ pub async fn stage(call: &mut Call<'_>, aggregation: &Aggregation<'_>, batch_siz
         let made = row.str("name").and_then(|name| template.index(name)).or(row.doc("spec"));
         row.set("storageStats", row.doc("storageStats").map(with_mean)).as_doc().set("spec", made)
     };
-    let rows = resolved.on_rows(view, totals.unwrap_or_default().iter().map(finished).collect(), tail)?;
+    let (rows, tail) = (totals.unwrap_or_default().iter().map(finished).collect(), tail.iter().collect());
+    let rows = resolved.on_rows(call, view, rows, tail).await?;
     let reply = cursors::open(call, resolved.scopes, rows, &Opening { batch_size, ..Opening::default() }).await?;
     reply.ok_or_else(|| crate::wire::Code::QueryPlanKilled.refuse("the collection was dropped").into())
 }

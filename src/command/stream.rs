@@ -11,12 +11,12 @@ use super::{Answer, Call, Result, cursors, find::Query, unavailable, unsupported
 use crate::{
     array,
     catalog::Level,
-    cursor::{FIRST_BATCH, Rows, Stream, drain},
+    cursor::{FIRST_BATCH, Rows, Stream, drain, stages_for},
     doc,
     route::{
         Namespace, View, by_id, collation_or_simple,
         event::{self, Mark},
-        pipeline::{self, Window},
+        pipeline::Window,
     },
     upstream::{Fault, OWN_TRANSACTIONS, Role},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
@@ -289,7 +289,7 @@ async fn look_up(call: &mut Call<'_>, event: Doc<'_>) -> Result<DocBuf> {
     };
     let own = call.exchange.namespace.replace(namespace);
     let scope = call.scope(Level::Write).await?;
-    let found = query.merge(&scope.view, false).first(&mut call.exchange).await?;
+    let found = query.merge(&scope.view, false, call.exchange.can())?.first(&mut call.exchange).await?;
     call.exchange.namespace = own;
     Ok(event.set("fullDocument", found.as_ref().map_or(Value::NULL, |(_, doc)| doc.as_doc().into())))
 }
@@ -312,11 +312,13 @@ async fn run_stages(call: &mut Call<'_>, stream: &mut Stream, events: Vec<DocBuf
             .exchange
             .namespace
             .replace(Namespace::new(ns.and_then(|ns| ns.str("db")).unwrap_or(call.request().db), "mongoroll"));
-        let mut stages = pipeline::from_rows(doc! { "$literal": &rows });
+        let existing =
+            first.as_doc().doc("ns").and_then(|ns| ns.str("coll")).filter(|_| !call.exchange.can().is_mongodb());
+        let mut stages = stages_for(&call.exchange, &rows);
         stages.extend(stream.stages.as_doc().values());
         let arguments = stream.arguments.as_doc();
         let command = doc! {
-            "aggregate": "mongoroll_events",
+            "aggregate": existing.unwrap_or("mongoroll_events"),
             "pipeline": stages,
             "cursor": doc! { "batchSize": i32::MAX },
             "collation": collation_or_simple(arguments.doc("collation")),

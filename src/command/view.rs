@@ -3,7 +3,7 @@
 
 use super::{
     Call, Kind, Result,
-    aggregate::{Aggregation, gather},
+    aggregate::Aggregation,
     count::count_window,
     cursors,
     find::{Query, document},
@@ -62,8 +62,8 @@ pub async fn read(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
     let mut attempt = 0;
     loop {
         let resolved = aggregation.resolve(call, cursors::level_of(attempt)).await?;
-        let (rows, exact) = resolved.rows(call).await?;
-        let rows = gather(call, rows).await?;
+        let (mut rows, exact) = resolved.rows(call).await?;
+        let rows = rows.batch(&mut call.exchange, 2).await?;
         if call.all_stand(&resolved.scopes, exact).await? {
             let none = if kind == Kind::Count {
                 doc! { "n": 0 }

@@ -15,7 +15,7 @@ pub use self::rules::Rules;
 use crate::route::Span;
 
 /// Those that the environment can set.
-const KEYS: [&str; 12] = [
+const KEYS: [&str; 13] = [
     "listen",
     "upstream",
     "metrics",
@@ -26,6 +26,7 @@ const KEYS: [&str; 12] = [
     "slow_request_ms",
     "threads",
     "max_connections",
+    "max_buffered_mb",
     "tls_cert",
     "tls_key",
 ];
@@ -47,6 +48,8 @@ pub struct Config {
     slow_request_ms: u64,
     pub threads: usize,
     pub max_connections: usize,
+    /// The most that large requests, replies and the batches in cursors may hold together.
+    pub max_buffered_mb: usize,
     /// The listener's certificate chain, and its key if that is in another file.
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -74,6 +77,7 @@ impl Default for Config {
             slow_request_ms: 1000,
             threads: 1,
             max_connections: 10_000,
+            max_buffered_mb: 512,
             tls_cert: None,
             tls_key: None,
             rules: Rules::default(),
@@ -110,6 +114,10 @@ impl Config {
             !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']),
             "`catalog` must be the name of a database"
         );
+        ensure!(
+            (128..1 << 30).contains(&config.max_buffered_mb),
+            "`max_buffered_mb` must be at least 128, to hold the largest message"
+        );
         ensure!(config.max_connections > 0, "`max_connections` must be at least 1");
         ensure!(config.tls_cert.is_some() || config.tls_key.is_none(), "`tls_key` needs `tls_cert`");
         let port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
@@ -133,6 +141,7 @@ impl Config {
             "catalog" => self.catalog = value,
             "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
             "slow_request_ms" => self.slow_request_ms = value.parse()?,
+            "max_buffered_mb" => self.max_buffered_mb = value.parse()?,
             "max_connections" => self.max_connections = value.parse()?,
             "tls_cert" => self.tls_cert = Some(value.into()),
             "tls_key" => self.tls_key = Some(value.into()),
@@ -151,7 +160,7 @@ impl Config {
                 config.present_as,
                 (config.lease, config.slow_request_ms),
                 config.threads,
-                config.max_connections,
+                (config.max_connections, config.max_buffered_mb),
                 config.tls_cert.is_some(),
             )
         };

@@ -17,6 +17,7 @@ use crate::{
     route::{Bound, Layout, Period, View, pipeline, pipeline::Window},
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf, Value, compare},
+    wire::Code,
 };
 
 /// The bytes of rows that one cursor aims to hold over all its periods, and to give in a later batch.
@@ -30,6 +31,8 @@ const REMEMBERED: usize = 1_000_000;
 
 /// A period with fewer rows than this costs more in its round trip than in its rows.
 const FEW_ROWS: usize = 100;
+/// The cursors that one read keeps open where they are scarce, for as long as it has room to do without more.
+const FEW_CURSORS: usize = 2;
 /// The most periods in one union.
 const UNION: usize = 32;
 
@@ -50,7 +53,7 @@ pub struct Merge {
     /// How many periods at the end of `waiting` are there for the second time.
     second_looks: usize,
     /// Fields that the proxy asked for and the client did not.
-    hidden: Vec<&'static str>,
+    hidden: Vec<String>,
     /// No more than one row can match.
     is_single: bool,
     has_begun: bool,
@@ -61,6 +64,10 @@ pub struct Merge {
     row_size: Option<usize>,
 }
 
+fn without(doc: Doc, hidden: &[String]) -> DocBuf {
+    doc.iter().filter(|(name, _)| hidden.iter().all(|hidden| hidden.as_bytes() != *name)).collect()
+}
+
 impl Merge {
     /// Unsorted, `periods` are read in the order given.
     pub fn new(view: &View, periods: &[&Period], scan: Scan, order: Option<Order>, mut window: Window) -> Self {
@@ -68,7 +75,7 @@ impl Merge {
         let mut merge = Merge {
             view: view.clone(),
             scan,
-            hidden: order.iter().filter_map(Order::key_projection).map(|_| Order::KEY).collect(),
+            hidden: order.iter().filter_map(Order::key_projection).map(|_| Order::KEY.into()).collect(),
             order,
             delegated_skip: if alone { std::mem::take(&mut window.skip) } else { 0 },
             window,
@@ -103,6 +110,11 @@ impl Merge {
         }
     }
 
+    pub fn hiding(mut self, fields: Vec<String>) -> Self {
+        self.hidden.extend(fields);
+        self
+    }
+
     /// Ends at the first row, since no other can match.
     pub fn single(self) -> Self {
         Merge { is_single: true, ..self }
@@ -121,7 +133,7 @@ impl Merge {
             self.second_looks = open.len();
             self.waiting.extend(open);
         }
-        self.hidden.extend(hide_id.then_some("_id"));
+        self.hidden.extend(hide_id.then(|| "_id".into()));
         Merge { seen: Some(HashSet::new()), ..self }
     }
 
@@ -192,8 +204,10 @@ impl Merge {
     async fn prepare(&mut self, exchange: &mut Exchange<'_>, wanted: usize) -> Result<(), Fault> {
         let keyed = self.order.as_ref().is_some_and(|order| order.is_keyed);
         loop {
-            let size = self.fetch_size(wanted);
-            let source = if self.must_refill()
+            // Where cursors are scarce, asking for more than is needed ends most of them at once.
+            let is_scarce = !exchange.can().is_mongodb();
+            let size = self.fetch_size(wanted).map(|size| if is_scarce { size.max(FIRST_GUESS) } else { size });
+            let mut source = if self.must_refill()
                 && let Some(mut source) = self.active.pop()
             {
                 source.refill(exchange, size, keyed).await?;
@@ -206,6 +220,9 @@ impl Merge {
                 return Ok(());
             };
             self.row_size = source.row_size.or(self.row_size);
+            if is_scarce {
+                self.spare_cursors(exchange, &mut source).await?;
+            }
             self.place(source);
             if self.is_reading_ahead()
                 && self.active.iter().map(|source| source.left() * source.row_size.unwrap_or(0)).sum::<usize>()
@@ -214,6 +231,22 @@ impl Merge {
                 self.stop_tracking();
             }
         }
+    }
+
+    /// Reads a source to its end, if others have cursors open and there is room for its rows.
+    async fn spare_cursors(&mut self, exchange: &mut Exchange<'_>, source: &mut Source) -> Result<(), Fault> {
+        if self.active.iter().filter(|source| source.has_cursor()).count() >= FEW_CURSORS {
+            source
+                .read_ahead(exchange, READ_AHEAD.saturating_sub(self.active.iter().map(Source::bytes_ahead).sum()))
+                .await?;
+        }
+        if self.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.is_blind_to(row))) {
+            source.kill(exchange).await?;
+            let cause =
+                "mongoroll cannot merge periods by strings under a collation on Amazon DocumentDB; sort in a pipeline";
+            return Err(Code::CommandNotSupported.refuse(cause).into());
+        }
+        Ok(())
     }
 
     async fn open(&mut self, exchange: &mut Exchange<'_>, period: usize, size: Option<usize>) -> Result<Source, Fault> {
@@ -225,15 +258,18 @@ impl Merge {
             self.window.end().map(|end| end.saturating_add(repeats))
         };
         let (first, united) = (&self.view.layout.periods[period], self.united.len());
-        let command =
-            match self.union_from(period, limit).filter(|_| self.has_begun && !exchange.request.in_transaction()) {
-                Some((stages, more)) => {
-                    let command = self.scan.union_command(first, stages, size);
-                    self.united.extend(self.waiting.drain(..more));
-                    command
-                }
-                None => self.scan.command(&self.view, first, Window { skip: self.delegated_skip, limit }, size),
-            };
+        let command = match self
+            .union_from(period, limit)
+            .filter(|_| self.has_begun && !exchange.request.in_transaction() && exchange.can().is_mongodb())
+        {
+            Some((stages, more)) => {
+                let command = self.scan.union_command(first, stages, size);
+                self.united.extend(self.waiting.drain(..more));
+                exchange.touch(more);
+                command
+            }
+            None => self.scan.command(&self.view, first, Window { skip: self.delegated_skip, limit }, size),
+        };
         let source =
             Source::open(exchange, period, command, self.order.as_ref().is_some_and(|order| order.is_keyed)).await?;
         let periods = 1 + self.united.len() - united;
@@ -288,7 +324,7 @@ impl Merge {
 
     /// Takes the next row, which [`Merge::prepare`] has found, and gives it with its period to `emit`
     /// unless it is a repeat or is skipped.
-    fn take(&mut self, emit: impl FnOnce(usize, Doc, &[&str])) {
+    fn take(&mut self, emit: impl FnOnce(usize, Doc, &[String])) {
         let Some(source) = self.active.last() else { return };
         let Some(Row { doc, .. }) = source.next() else { return };
         let remember = |(seen, id): (&mut HashSet<_>, Value)| seen.insert([&[id.tag as u8], id.bytes].concat());
@@ -351,7 +387,7 @@ impl Merge {
                 break;
             }
             self.take(
-                |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(doc.without(hidden)) },
+                |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(without(doc, hidden)) },
             );
         }
         self.stop_tracking();
@@ -362,7 +398,7 @@ impl Merge {
     pub async fn first(mut self, exchange: &mut Exchange<'_>) -> Result<Option<(usize, DocBuf)>, Fault> {
         self.prepare(exchange, 1).await?;
         let mut first = None;
-        self.take(|period, doc, hidden| first = Some((period, doc.without(hidden))));
+        self.take(|period, doc, hidden| first = Some((period, without(doc, hidden))));
         Ok(first)
     }
 

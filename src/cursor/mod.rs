@@ -1,8 +1,10 @@
 //! Cursors over several periods. A cursor owns no socket: a `getMore` may come on any connection,
 //! and lends its own.
 
+mod fan;
 mod merge;
 mod order;
+mod rows;
 mod source;
 mod stream;
 mod table;
@@ -10,8 +12,10 @@ mod table;
 use std::collections::VecDeque;
 
 pub use self::{
+    fan::{fan_out, lanes},
     merge::Merge,
     order::Order,
+    rows::{on_rows, stages_for},
     source::{Scan, Selection, drain},
     stream::Stream,
     table::{Cursors, Lookup, Parked},

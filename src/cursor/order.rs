@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{
     route::pipeline::is_plain_sort,
-    value::{Doc, DocBuf, Value, compare},
+    value::{Doc, DocBuf, Value, compare, path},
 };
 
 pub struct Order {
@@ -37,6 +37,21 @@ impl Order {
         Order { fields: sort.iter().map(field).collect(), is_keyed, collated, is_on_stored_fields: true }
     }
 
+    /// For a server that gives no keys. The rows must have all the fields.
+    pub fn by_own_fields(sort: Doc, collated: bool) -> Self {
+        Order { is_keyed: false, ..Order::new(sort, collated, true) }
+    }
+
+    /// Whether `row` cannot be placed, since only the server can compare its key.
+    pub(super) fn is_blind_to(&self, row: Doc) -> bool {
+        let is_collatable = |field: &Field| {
+            field.path.as_ref().is_some_and(|path| {
+                path::index_keys(row, &[path]).iter().flatten().flatten().any(|value| value.is_collatable())
+            })
+        };
+        self.collated && !self.is_keyed && self.fields.iter().any(is_collatable)
+    }
+
     /// Nearest first, as `$near` gives its matches.
     pub fn by_distance() -> Self {
         Order::new(crate::doc! { (Self::KEY): 1 }.as_doc(), false, true).on_stored_fields(false)
@@ -50,7 +65,11 @@ impl Order {
     /// The metadata that each row must carry in [`Order::KEY`], if any.
     pub fn key_projection(&self) -> Option<&'static str> {
         let is_by_distance = self.leading().is_some_and(|(path, _)| path == Self::KEY.as_bytes());
-        if self.is_keyed { Some("sortKey") } else { is_by_distance.then_some("geoNearDistance") }
+        match self.fields.iter().any(|field| field.path.is_none()) {
+            _ if self.is_keyed => Some("sortKey"),
+            true => Some("textScore"),
+            false => is_by_distance.then_some("geoNearDistance"),
+        }
     }
 
     /// The `$sort` that gives this order, if rows carry their own keys.
@@ -70,16 +89,12 @@ impl Order {
         if self.is_keyed {
             return key.values().nth(at).unwrap_or(Value::NULL);
         }
-        let value = key.get(path).unwrap_or(Value::NULL);
-        let Some(array) = value.as_array() else { return value };
-        let by_value = |a: &Value, b: &Value| compare(*a, *b);
-        let end = if descending { array.values().max_by(by_value) } else { array.values().min_by(by_value) };
-        end.unwrap_or(Value::UNDEFINED)
+        path::sort_key(key, path, descending)
     }
 
     pub(super) fn compare(&self, a: Doc, b: Doc) -> Ordering {
         let mut fields = self.fields.iter().enumerate().map(|(at, field)| {
-            let (path, descending) = (field.path.as_deref().unwrap_or_default(), field.descending);
+            let (path, descending) = (field.path.as_deref().unwrap_or(Self::KEY.as_bytes()), field.descending);
             let order = compare(self.part(a, at, path, descending), self.part(b, at, path, descending));
             if descending { order.reverse() } else { order }
         });

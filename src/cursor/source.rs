@@ -1,5 +1,7 @@
 //! One backend cursor, and the command that opens it on a period.
 
+use std::collections::VecDeque;
+
 use bytes::Bytes;
 
 use super::Order;
@@ -104,8 +106,14 @@ pub(super) struct Source {
     /// Where in it each row and its key start.
     rows: Vec<(u32, u32)>,
     taken: usize,
+    /// Later batches that have been fetched already.
+    ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
     pub row_size: Option<usize>,
+}
+
+fn id_in(reply: &Reply) -> i64 {
+    reply.body().doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0)
 }
 
 impl Source {
@@ -114,7 +122,7 @@ impl Source {
         Ok(Self::from_reply(period, &reply, keyed))
     }
 
-    fn from_reply(period: usize, reply: &Reply, keyed: bool) -> Self {
+    pub fn from_reply(period: usize, reply: &Reply, keyed: bool) -> Self {
         let mut source = Source {
             period,
             id: 0,
@@ -122,15 +130,16 @@ impl Source {
             batch: Bytes::new(),
             rows: Vec::new(),
             taken: 0,
+            ahead: VecDeque::new(),
             row_size: None,
         };
+        source.id = id_in(reply);
         source.take(reply, "firstBatch", keyed);
         source
     }
 
     fn take(&mut self, reply: &Reply, field: &str, keyed: bool) {
         let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
-        self.id = cursor.int("id").unwrap_or(0);
         if self.id != 0 && self.collection.is_empty() {
             self.collection = cursor.str("ns").and_then(|ns| ns.split_once('.')).unwrap_or_default().1.to_owned();
         }
@@ -166,8 +175,30 @@ impl Source {
         Doc::at(&self.batch).zip(self.row(self.rows.len().checked_sub(1)?)).filter(|_| self.taken == 0)
     }
 
-    pub fn is_open(&self) -> bool {
+    pub fn batch(&self) -> Doc<'_> {
+        Doc::at(&self.batch).unwrap_or(Doc::EMPTY)
+    }
+
+    pub fn has_cursor(&self) -> bool {
         self.id != 0
+    }
+
+    /// Whether there may be another batch.
+    pub fn is_open(&self) -> bool {
+        self.has_cursor() || !self.ahead.is_empty()
+    }
+
+    pub fn bytes_ahead(&self) -> usize {
+        self.ahead.iter().map(|reply| reply.body().bytes().len()).sum()
+    }
+
+    async fn fetch(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<Reply, Fault> {
+        // A failed `getMore` ends the server's cursor.
+        let command =
+            doc! { "getMore": std::mem::take(&mut self.id), "collection": &self.collection, "batchSize": batch };
+        let reply = exchange.run(Role::Cursor, command).await?;
+        self.id = id_in(&reply);
+        Ok(reply)
     }
 
     pub async fn refill(
@@ -176,15 +207,25 @@ impl Source {
         batch: Option<usize>,
         keyed: bool,
     ) -> Result<(), Fault> {
-        // A failed `getMore` ends the server's cursor.
-        let command =
-            doc! { "getMore": std::mem::take(&mut self.id), "collection": &self.collection, "batchSize": batch };
-        self.take(&exchange.run(Role::Cursor, command).await?, "nextBatch", keyed);
+        let reply = match self.ahead.pop_front() {
+            Some(reply) => reply,
+            None => self.fetch(exchange, batch).await?,
+        };
+        self.take(&reply, "nextBatch", keyed);
+        Ok(())
+    }
+
+    /// Fetches all the rest, or at least `bytes` of it.
+    pub async fn read_ahead(&mut self, exchange: &mut Exchange<'_>, bytes: usize) -> Result<(), Fault> {
+        while self.has_cursor() && self.bytes_ahead() < bytes {
+            let reply = self.fetch(exchange, None).await?;
+            self.ahead.push_back(reply);
+        }
         Ok(())
     }
 
     pub async fn kill(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        if self.is_open() {
+        if self.has_cursor() {
             let command = doc! { "killCursors": &self.collection, "cursors": array![std::mem::take(&mut self.id)] };
             exchange.send(Role::Cursor, command, None).await?;
         }
@@ -197,7 +238,7 @@ pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<D
     let mut source = Source::open(exchange, 0, command, false).await?;
     let mut rows = Vec::new();
     loop {
-        rows.extend(Doc::at(&source.batch).unwrap_or(Doc::EMPTY).docs().map(Doc::to_buf));
+        rows.extend(source.batch().docs().map(Doc::to_buf));
         if !source.is_open() {
             return Ok(rows);
         }

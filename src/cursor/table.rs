@@ -26,6 +26,8 @@ pub struct Parked {
     pub rows: Rows,
     /// The layouts that it reads, and the pins that keep their periods from being dropped.
     pub pinned: Vec<(Arc<Layout>, Pin)>,
+    /// The client that last read it.
+    pub client: u64,
     pub session: Option<ValueBuf>,
     pub transaction: Option<i64>,
     pub read_concern: Option<ValueBuf>,

@@ -34,7 +34,7 @@ impl Job<'_> {
             self.close_aside().await?;
         }
         let name = self.reserve(&layout.helper_name("aside")).await?;
-        let uuid = self.db()?.create(&name, Doc::EMPTY, std::iter::empty(), None).await?;
+        let uuid = self.db()?.create(&name, &Default::default()).await?;
         let aside = Aside { name: name.clone(), uuid, opened: self.catalog.upstream.now() };
         let listed = self.change(|layout| {
             layout.leftovers.retain(|left| left.name != name);

@@ -7,8 +7,8 @@ use bson::Uuid;
 use futures_util::TryStreamExt;
 
 use crate::{
-    doc,
-    route::Template,
+    array, doc,
+    route::{Template, open_validator},
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -67,7 +67,7 @@ impl<'a> Collections<'a> {
     /// the command after the limit, so there it gets none.
     pub async fn run_briefly(self, command: DocBuf) -> Result<bool> {
         let db = if command.as_doc().has("renameCollection") { "admin" } else { self.db };
-        let limit = (!self.upstream.primary().await.is_router()).then_some(LOCK_WAIT_MS);
+        let limit = (!self.upstream.can().await.is_router()).then_some(LOCK_WAIT_MS);
         match self.upstream.run(db, command.with("maxTimeMS", limit).and(self.unhurried().await.as_doc())).await {
             Err(error) if failed_with(&error, Code::MaxTimeMSExpired) => Ok(false),
             Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(true),
@@ -76,18 +76,69 @@ impl<'a> Collections<'a> {
     }
 
     async fn unhurried(self) -> DocBuf {
-        doc! { "writeConcern": (!self.upstream.primary().await.is_router()).then(|| doc! { "w": 1 }) }
+        doc! { "writeConcern": (!self.upstream.can().await.is_router()).then(|| doc! { "w": 1 }) }
     }
 
     /// The collections that match `filter`, by name.
     pub async fn list(self, filter: DocBuf) -> Result<HashMap<String, Described>> {
         let listed = self.rows(doc! { "listCollections": 1, "filter": filter }).await?;
+        let is_mongodb = self.upstream.can().await.is_mongodb();
         let described = |entry: Doc| {
             let uuid = entry.doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
-            let options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
+            let mut options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
+            // Amazon DocumentDB spells two defaults out, and has no UUIDs: there a name is all that a collection has.
+            if !is_mongodb {
+                options = options.as_doc().without(&["autoIndexId", "capped"]);
+            }
+            let uuid = uuid.or((!is_mongodb).then_some([0; 16]));
             (entry.str("name").unwrap_or_default().to_owned(), Described { uuid: uuid.map(Uuid::from_bytes), options })
         };
         Ok(listed.iter().map(DocBuf::as_doc).map(described).collect())
+    }
+
+    /// The entries of `listCollections` of one `type`, whole or with names only.
+    pub async fn of_type(self, kind: &str, name_only: bool) -> Result<Vec<DocBuf>> {
+        let filter = doc! { "type": self.upstream.can().await.is_mongodb().then_some(kind) };
+        let mut listed = self.rows(doc! { "listCollections": 1, "nameOnly": name_only, "filter": filter }).await?;
+        listed.retain(|entry| entry.as_doc().str("type").unwrap_or("collection") == kind);
+        Ok(listed)
+    }
+
+    /// Gives a collection these options, of which an empty validator lifts a fence.
+    pub async fn modification(self, name: &str, options: Doc<'_>) -> DocBuf {
+        let is_open = options.doc("validator").is_some_and(Doc::is_empty) && !self.upstream.can().await.is_mongodb();
+        doc! { "collMod": name }
+            .and(if is_open { options.set("validator", open_validator()) } else { options.to_buf() }.as_doc())
+    }
+
+    /// Whether change streams are switched on for the collection by name, where they must be.
+    async fn is_watched(self, name: &str) -> Result<bool> {
+        if self.upstream.can().await.is_mongodb() {
+            return Ok(false);
+        }
+        let switches = self
+            .rows(doc! { "aggregate": 1, "pipeline": array![doc! { "$listChangeStreams": 1 }], "cursor": doc! {} })
+            .await?;
+        Ok(switches
+            .iter()
+            .map(DocBuf::as_doc)
+            .any(|switch| switch.str("database") == Some(self.db) && switch.str("collection") == Some(name)))
+    }
+
+    /// Shards a collection, and switches its change streams, as `template` says.
+    pub async fn register(self, name: &str, template: &Template) -> Result<()> {
+        if let Some(sharding) = &template.sharding
+            && self.sharding(name).await?.is_none()
+        {
+            let command =
+                doc! { "shardCollection": format!("{}.{name}", self.db), "collation": doc! { "locale": "simple" } };
+            self.upstream.run("admin", command.and(sharding.as_doc())).await?;
+        }
+        if self.is_watched(name).await? != template.is_watched {
+            let switch = doc! { "modifyChangeStreams": 1, "database": self.db, "collection": name, "enable": template.is_watched };
+            self.upstream.run("admin", switch).await?;
+        }
+        Ok(())
     }
 
     pub async fn describe(self, name: &str) -> Result<Option<Described>> {
@@ -95,8 +146,8 @@ impl<'a> Collections<'a> {
     }
 
     /// The `key` and `unique` with which a collection is sharded, if it is.
-    pub async fn sharding(self, name: &str) -> Result<Option<DocBuf>> {
-        if !self.upstream.primary().await.is_router() {
+    async fn sharding(self, name: &str) -> Result<Option<DocBuf>> {
+        if !self.upstream.can().await.is_router() {
             return Ok(None);
         }
         let find = doc! { "find": "collections", "filter": doc! { "_id": format!("{}.{name}", self.db) } };
@@ -106,19 +157,19 @@ impl<'a> Collections<'a> {
         Ok(sharded.map(|entry| entry.only(&["key", "unique"])))
     }
 
-    pub async fn shard(self, name: &str, sharding: Doc<'_>) -> Result<()> {
-        let command =
-            doc! { "shardCollection": format!("{}.{name}", self.db), "collation": doc! { "locale": "simple" } };
-        self.upstream.run("admin", command.and(sharding)).await.map(drop)
-    }
-
     pub async fn count(self, name: &str, filter: Doc<'_>) -> Result<i64> {
         Ok(self.upstream.run(self.db, doc! { "count": name, "query": filter }).await?.as_doc().int("n").unwrap_or(0))
     }
 
     /// About how many documents a collection has, without reading them.
     pub async fn estimate(self, name: &str) -> Result<i64> {
-        self.count(name, Doc::EMPTY).await
+        if self.upstream.can().await.is_mongodb() {
+            return self.count(name, Doc::EMPTY).await;
+        }
+        match self.upstream.run(self.db, doc! { "collStats": name }).await {
+            Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(0),
+            stats => Ok(stats?.as_doc().int("count").unwrap_or(0)),
+        }
     }
 
     /// Calls `each` with every document of a collection, cut down to `fields`.
@@ -135,7 +186,7 @@ impl<'a> Collections<'a> {
     pub async fn indexes(self, name: &str) -> Result<Vec<DocBuf>> {
         match self.rows(doc! { "listIndexes": name }).await {
             Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(Vec::new()),
-            outcome => outcome,
+            outcome => Ok(outcome?.iter().map(|index| index.as_doc().without(&["ns"])).collect()),
         }
     }
 
@@ -144,7 +195,9 @@ impl<'a> Collections<'a> {
         let Some(Described { options, .. }) = self.describe(name).await? else { return Ok(None) };
         let can_roll = Template::new(options.clone(), Vec::new()).can_roll();
         let indexes = if can_roll { self.indexes(name).await? } else { Vec::new() };
-        Ok(Some(Template::new(options, indexes).sharded(self.sharding(name).await?)))
+        let mut template = Template::new(options, indexes);
+        (template.sharding, template.is_watched) = (self.sharding(name).await?, self.is_watched(name).await?);
+        Ok(Some(template))
     }
 
     pub async fn has_match(self, name: &str, filter: Doc<'_>) -> Result<bool> {
@@ -154,22 +207,14 @@ impl<'a> Collections<'a> {
             .is_empty())
     }
 
-    /// Makes a collection with these indexes. As in [`Self::run_briefly`], the catalog waits for it.
-    pub async fn create(
-        self,
-        name: &str,
-        options: Doc<'_>,
-        indexes: impl Iterator<Item = DocBuf>,
-        sharding: Option<&DocBuf>,
-    ) -> Result<Uuid> {
-        let unhurried = self.unhurried().await;
+    /// Makes a collection like `template`. As in [`Self::run_briefly`], the catalog waits for it.
+    pub async fn create(self, name: &str, template: &Template) -> Result<Uuid> {
+        let (options, unhurried) = (template.options.as_doc(), self.unhurried().await);
         self.upstream.run(self.db, doc! { "create": name }.and(options).and(unhurried.as_doc())).await?;
-        if let Some(command) = create_indexes(name, options, indexes) {
+        if let Some(command) = create_indexes(name, options, template.secondary().map(Doc::to_buf)) {
             self.upstream.run(self.db, command.and(unhurried.as_doc())).await?;
         }
-        if let Some(sharding) = sharding {
-            self.shard(name, sharding.as_doc()).await?;
-        }
+        self.register(name, template).await?;
         self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
     }
 }

@@ -45,8 +45,7 @@ impl Job<'_> {
                 None => index.to_buf(),
             }
         };
-        Ok(Template::new(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect())
-            .sharded(found.sharding.clone()))
+        Ok(found.with(layout.template.unfenced(found.options.as_doc()), found.indexes().map(unparked).collect()))
     }
 
     /// Readies the base for a client's command, and marks the alteration that `mark` makes of the
@@ -72,10 +71,7 @@ impl Job<'_> {
     pub(super) async fn ensure_base(&self, layout: &Layout) -> Result<()> {
         let base = self.namespace.collection();
         if self.db()?.describe(base).await?.is_none() {
-            let indexes = layout.template.secondary().map(|index| layout.base_index(index));
-            self.db()?
-                .create(base, layout.template.options.as_doc(), indexes, layout.template.sharding.as_ref())
-                .await?;
+            self.db()?.create(base, &layout.base_template(&layout.template)).await?;
         }
         Ok(())
     }
@@ -187,12 +183,7 @@ impl Job<'_> {
         self.conform_options(layout, name, found.options).await?;
         self.conform_indexes(name, layout.template.secondary().map(|index| layout.rule.period_index(index)).collect())
             .await?;
-        if let Some(sharding) = &layout.template.sharding
-            && self.db()?.sharding(name).await?.is_none()
-        {
-            self.db()?.shard(name, sharding.as_doc()).await?;
-        }
-        Ok(())
+        self.db()?.register(name, &layout.template).await
     }
 
     async fn conform_options(&self, layout: &Layout, name: &str, found: DocBuf) -> Result<()> {
@@ -202,7 +193,7 @@ impl Job<'_> {
             if found.as_doc().has(IMAGES) && !options.as_doc().has(IMAGES) {
                 options.push(IMAGES, doc! { "enabled": false });
             }
-            self.db()?.run(doc! { "collMod": name }.and(options.as_doc())).await?;
+            self.db()?.run(self.db()?.modification(name, options.as_doc()).await).await?;
         }
         Ok(())
     }
@@ -221,7 +212,7 @@ impl Job<'_> {
             };
             let (hidden, ttl) = (wanted.as_doc().flag("hidden"), wanted.as_doc().int("expireAfterSeconds"));
             if (hidden, ttl) != (index.flag("hidden"), index.int("expireAfterSeconds")) {
-                let change = doc! { "name": index.get("name"), "hidden": hidden, "expireAfterSeconds": ttl };
+                let change = doc! { "name": index.get("name"), "hidden": (hidden != index.flag("hidden")).then_some(hidden), "expireAfterSeconds": ttl };
                 self.db()?.run(doc! { "collMod": name, "index": change }).await?;
             }
         }

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 use super::Job;
 use crate::{
     doc,
-    route::{Period, UniqueIndex, View, by_id},
+    route::{Period, Template, UniqueIndex, View, by_id},
     value::{ArrayBuf, Doc, DocBuf, path},
     wire::{Code, MAX_DOCUMENT, Refusal},
 };
@@ -24,7 +24,8 @@ impl Job<'_> {
         let options = view.layout.template.options.as_doc().only(&["collation"]);
         let secondary =
             indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&["expireAfterSeconds"]));
-        self.db()?.create(&scratch, options.as_doc(), secondary.collect::<Vec<_>>().into_iter(), None).await?;
+        let template = Template::new(options, secondary.collect());
+        self.db()?.create(&scratch, &template).await?;
 
         let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
         let wants_ids = indexes.iter().any(|index| index.is_id());

@@ -9,7 +9,7 @@ use crate::{
     doc,
     route::{Layout, Range, Times, UniqueIndex, Zone, bits_for, hash_key},
     upstream::refusal_of,
-    value::{Tag, Value, ValueBuf, compare, path},
+    value::{DocBuf, Tag, Value, ValueBuf, compare, path},
 };
 
 /// Whether the keys of `index` are too scattered for the new zone's range to rule the period out.
@@ -112,7 +112,12 @@ impl Job<'_> {
 
     /// The first sort key of `path` in one direction; none if there is none, or it is too long to keep.
     async fn end(&self, name: &str, path: &str, direction: i32) -> Result<Option<ValueBuf>> {
-        let projection = doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } };
+        let has_keys = self.catalog.upstream.can().await.is_mongodb();
+        let projection = if has_keys {
+            doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } }
+        } else {
+            path::projection([path].into_iter())
+        };
         let rows = match self
             .db()?
             .rows(doc! { "find": name, "sort": doc! { path: direction }, "limit": 1, "projection": projection })
@@ -124,7 +129,10 @@ impl Job<'_> {
             }
             rows => rows?,
         };
-        let key = rows.first().and_then(|row| row.as_doc().get("key")?.nested()?.values().next());
+        let key = rows.first().map(DocBuf::as_doc).and_then(|row| match has_keys {
+            true => row.get("key")?.nested()?.values().next(),
+            false => Some(path::sort_key(row, path.as_bytes(), direction < 0)),
+        });
         Ok(key.filter(|key| key.bytes.len() <= 256).map(ValueBuf::new))
     }
 }

@@ -6,7 +6,6 @@ use anyhow::Result;
 
 use super::{Roller, collections::Collections};
 use crate::{
-    doc,
     route::{Namespace, Rule, Shift, Template, View},
     value::Doc,
 };
@@ -88,9 +87,7 @@ impl Roller {
             .iter()
             .filter(|db| rules.reach(db))
         {
-            let listed = upstream
-                .rows(db, doc! { "listCollections": 1, "nameOnly": true, "filter": doc! { "type": "collection" } })
-                .await?;
+            let listed = Collections::new(upstream, db).of_type("collection", true).await?;
             namespaces.extend(
                 listed.iter().filter_map(|entry| entry.as_doc().str("name")).map(|name| Namespace::new(db, name)),
             );

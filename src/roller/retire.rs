@@ -10,7 +10,7 @@ use crate::{
     catalog::Level,
     doc,
     route::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
-    value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
+    value::{ArrayBuf, Doc, Millis, ValueBuf},
 };
 
 /// More survivors than this, by count or by size, are not worth holding writes for.
@@ -202,7 +202,7 @@ impl Job<'_> {
 
     /// It is listed as held, so that nobody writes to it while others still read the original.
     async fn seal_heir(&self, layout: &Layout, heir: Period) -> Result<Period> {
-        self.db()?.run(doc! { "collMod": &heir.name }.and(layout.template.validation().as_doc())).await?;
+        self.db()?.run(self.db()?.modification(&heir.name, layout.template.validation().as_doc()).await).await?;
         let zone = Some(self.zone_of(layout, &heir.name).await?);
         Ok(Period { zone, held: true, closed_at: Some(self.catalog.upstream.now()), ..heir })
     }
@@ -222,7 +222,7 @@ impl Job<'_> {
         let gone = match self.db()?.describe(&left.name).await? {
             Some(_) if left.name == self.namespace.collection() => self.empty_base().await?,
             Some(found) if left.uuid.is_none() || left.uuid == found.uuid => {
-                let by_uuid = self.catalog.upstream.primary().await.drops_by_uuid();
+                let by_uuid = self.catalog.upstream.can().await.drops_by_uuid();
                 self.db()?
                     .run_briefly(doc! { "drop": &left.name, "collectionUUID": found.uuid.filter(|_| by_uuid) })
                     .await?
@@ -256,8 +256,7 @@ impl Job<'_> {
         }
         let template = self.read_template(&[]).await?;
         let twin = self.reserve(&layout.helper_name("empty")).await?;
-        let indexes: Vec<DocBuf> = template.secondary().map(|index| layout.base_index(index)).collect();
-        self.db()?.create(&twin, template.options.as_doc(), indexes.into_iter(), template.sharding.as_ref()).await?;
+        self.db()?.create(&twin, &layout.base_template(&template)).await?;
         let from = self.namespace.sibling(&twin);
         self.db()?
             .run_briefly(doc! { "renameCollection": from.as_str(), "to": self.namespace.as_str(), "dropTarget": true })

@@ -32,9 +32,7 @@ impl Job<'_> {
     }
 
     pub(super) async fn create_period(&self, name: &str) -> Result<Uuid> {
-        let layout = self.layout()?;
-        let indexes = layout.template.secondary().map(|index| layout.rule.period_index(index));
-        self.db()?.create(name, layout.period_options().as_doc(), indexes, layout.template.sharding.as_ref()).await
+        self.db()?.create(name, &self.layout()?.period_template()).await
     }
 
     pub(super) async fn prepare(&self, slot: Slot) -> Result<()> {
@@ -133,7 +131,7 @@ impl Job<'_> {
     pub(super) async fn lower_fence(&self, name: &str) -> Result<bool> {
         let validation = self.layout()?.template.validation();
         Ok(!self.is_fenced(name).await?
-            || self.db()?.run_briefly(doc! { "collMod": name }.and(validation.as_doc())).await?)
+            || self.db()?.run_briefly(self.db()?.modification(name, validation.as_doc()).await).await?)
     }
 
     /// Lets writes reach a period again, once none of them can take it for what it was before.

@@ -52,7 +52,8 @@ async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
 /// A move that was cut short keeps its document locked until the server's limit on transactions.
 /// Aborting one that is merely slow makes it start again.
 async fn abort_stuck_moves(catalog: &Catalog) -> Result<()> {
-    if !catalog.upstream.primary().await.has_transactions() {
+    let can = catalog.upstream.can().await;
+    if !can.has_transactions() || !can.is_mongodb() {
         return Ok(());
     }
     let stuck = doc! {

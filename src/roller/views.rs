@@ -7,13 +7,12 @@ use anyhow::Result;
 use super::roll::ACKNOWLEDGEMENT_WAIT;
 use crate::{
     catalog::{Catalog, Level},
-    doc,
     route::{Namespace, sources},
     value::{Doc, DocBuf},
 };
 
 pub(super) async fn list(catalog: &Catalog, db: &str) -> Result<Vec<DocBuf>> {
-    catalog.upstream.rows(db, doc! { "listCollections": 1, "filter": doc! { "type": "view" } }).await
+    super::Collections::new(&catalog.upstream, db).of_type("view", false).await
 }
 
 /// Those of `views` that read `namespace`, directly or through each other, by name.

@@ -60,9 +60,9 @@ pub enum Mark {
 }
 
 impl Mark {
-    /// Hexadecimal, like the token, and sorted like the events. A real token ends in `04`.
+    /// Hexadecimal, like the token, and sorted like the events. No real token ends so.
     fn suffix(self) -> &'static str {
-        if self == Mark::Last { "FE" } else { "FF" }
+        if self == Mark::Last { "FFFFFFFFFFFFFFFE" } else { "FFFFFFFFFFFFFFFF" }
     }
 
     pub fn put_on(self, token: Doc) -> DocBuf {

@@ -1,6 +1,6 @@
 //! Which documents have expired: as a filter for the server, and as a test on one document.
 
-use super::Rule;
+use super::{Rule, pipeline::is_number_from};
 use crate::{
     array, doc,
     value::{ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value, iso8601},
@@ -21,11 +21,6 @@ pub struct Cutoff {
 
 fn choose(condition: DocBuf, then: impl crate::value::Put, otherwise: impl crate::value::Put) -> DocBuf {
     doc! { "$cond": array![condition, then, otherwise] }
-}
-
-/// Whether `input` is a number from `least` up. Nothing else sorts between those and infinity.
-fn is_number_from(input: &str, least: f64) -> DocBuf {
-    doc! { "$and": array![doc! { "$gte": array![input, least] }, doc! { "$lte": array![input, f64::INFINITY] }] }
 }
 
 /// [`TimeFormat::read`] as an expression on `$$this`: milliseconds, or null.
@@ -120,9 +115,13 @@ impl Rule {
         let by_rule = by_rule.map(|filter| filter.with("$nor", self.with_own_retention().map(|own| array![own])));
         let by_own = self.ttl_field.as_ref().and_then(|field| {
             let seconds = format!("${field}");
-            let life = choose(is_number_from(&seconds, 0.0), doc! {
-                "$multiply": array![&seconds, 1000.0],
-            }, f64::INFINITY);
+            let life = choose(
+                is_number_from(&seconds, 0.0),
+                doc! {
+                    "$multiply": array![&seconds, 1000.0],
+                },
+                f64::INFINITY,
+            );
             let end = doc! { "$add": array![self.time_expression(), life] };
             let filter = doc! {
                 field: doc! { "$gte": 0 },

@@ -25,7 +25,7 @@ mod zone;
 pub use archive::Archive;
 pub use change::Change;
 pub use expiry::{Cutoff, OLD_VERSION};
-pub use fence::{fence, is_fence, is_fence_error};
+pub use fence::{fence, is_fence, is_fence_error, open_validator};
 pub use filter::{Bits, KeyFilter, bits_for, hash_key};
 pub use layout::{Alteration, Aside, CLOCK_MARGIN, FORMAT, Layout, Merging, MoveHold, ProxyId};
 pub use namespace::Namespace;

@@ -63,6 +63,8 @@ pub struct Sources {
     pub views: HashMap<String, DocBuf>,
     /// A transaction allows no `$unionWith`.
     pub in_transaction: bool,
+    /// The upstream has no `$unionWith`, and no `$lookup` with both a join and a pipeline.
+    pub lacks_unions: bool,
 }
 
 impl Sources {
@@ -149,6 +151,9 @@ impl Sources {
         }
         let Some(view) = view else { return Ok(vec![reading(root, stages)]) };
 
+        if self.lacks_unions {
+            return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own");
+        }
         let list: Vec<_> = stages.as_doc().docs().collect();
         // The collation is the outer pipeline's, so strings prune nothing.
         let periods =
@@ -206,7 +211,7 @@ impl Sources {
                 }
             }
         });
-        lookups.push(doc! { "$unset": fields.iter().collect::<ArrayBuf>() });
+        lookups.push(pipeline::removing(&fields));
         Ok(lookups)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{UniqueIndex, is_fence};
+use super::{UniqueIndex, is_fence, open_validator};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -18,13 +18,16 @@ pub struct Template {
     indexes: Vec<DocBuf>,
     /// The `key` and `unique` with which the base is sharded, if it is.
     pub sharding: Option<DocBuf>,
+    /// Change streams are switched on for the base by name, as Amazon DocumentDB needs.
+    pub is_watched: bool,
     #[serde(skip)]
     unique: OnceLock<Vec<UniqueIndex>>,
 }
 
 impl PartialEq for Template {
     fn eq(&self, other: &Self) -> bool {
-        (&self.options, &self.indexes, &self.sharding) == (&other.options, &other.indexes, &other.sharding)
+        (&self.options, &self.indexes, &self.sharding, self.is_watched)
+            == (&other.options, &other.indexes, &other.sharding, other.is_watched)
     }
 }
 
@@ -35,7 +38,7 @@ pub fn collation_or_simple(collation: Option<Doc>) -> DocBuf {
 
 fn validation_of(options: Doc) -> DocBuf {
     doc! {
-        "validator": options.doc("validator").unwrap_or(Doc::EMPTY),
+        "validator": options.doc("validator").filter(|own| *own != open_validator().as_doc()).unwrap_or(Doc::EMPTY),
         "validationLevel": options.str("validationLevel").unwrap_or("strict"),
         "validationAction": options.str("validationAction").unwrap_or("error"),
     }
@@ -43,11 +46,12 @@ fn validation_of(options: Doc) -> DocBuf {
 
 impl Template {
     pub fn new(options: DocBuf, indexes: Vec<DocBuf>) -> Self {
-        Template { options, indexes, sharding: None, unique: OnceLock::new() }
+        Template { options, indexes, sharding: None, is_watched: false, unique: OnceLock::new() }
     }
 
-    pub fn sharded(self, sharding: Option<DocBuf>) -> Self {
-        Template { sharding, ..self }
+    /// This template with other options and indexes.
+    pub fn with(&self, options: DocBuf, indexes: Vec<DocBuf>) -> Self {
+        Template { sharding: self.sharding.clone(), is_watched: self.is_watched, ..Template::new(options, indexes) }
     }
 
     /// A filter that a router sends to the shard of `doc`; empty if the collection is not sharded.

@@ -25,7 +25,7 @@ impl Rule {
 
     /// An index as a period carries it.
     pub fn period_index(&self, index: Doc) -> DocBuf {
-        index.without(if self.ttl_of(index).is_some() { &["ns", "expireAfterSeconds"] } else { &["ns"] })
+        index.without(if self.ttl_of(index).is_some() { &["expireAfterSeconds"] } else { &[] })
     }
 
     /// The rule with what it leaves out taken from the TTL index in `template`; none if there is no
@@ -71,6 +71,16 @@ impl Layout {
         let may_run =
             |seconds| lasting(seconds).covers(rule.retention) && rule.is_like_a_ttl_index() && !self.sets_aside();
         rule.ttl_of(index).is_some_and(|seconds| seconds >= 0 && seconds < PARKED.into() && !may_run(seconds))
+    }
+
+    /// `template` as the base carries it.
+    pub fn base_template(&self, template: &Template) -> Template {
+        template.with(template.options.clone(), template.indexes().map(|index| self.base_index(index)).collect())
+    }
+
+    pub fn period_template(&self) -> Template {
+        self.template
+            .with(self.period_options(), self.template.indexes().map(|index| self.rule.period_index(index)).collect())
     }
 
     /// An index as the base carries it.

@@ -10,21 +10,24 @@ use std::{
     time::Instant,
 };
 
-use bytes::Buf;
+use bytes::{Buf, Bytes};
 use tokio::net::TcpStream;
 
-use super::{Server, hello, tally::Route};
+use super::{Server, clients::Presence, hello, secondary::Secondary, tally::Route};
 use crate::{
     command::{Answer, Kind},
-    upstream::{Link, Request, Socket},
+    upstream::{LARGE, Link, Received, Request, Socket},
     value::Doc,
-    wire::{Code, Compressor, Message, Opcode, encode_prefix},
+    wire::{Code, Compressor, Message, Opcode, Refusal, encode_prefix, reply_to},
 };
 
 struct Connection<'a> {
     server: &'a Server,
     client: Socket,
     link: Link,
+    secondary: Option<Box<Secondary>>,
+    peer: SocketAddr,
+    presence: Option<Presence<'a>>,
     /// The number of the last reply that the proxy made itself.
     replies: i32,
     /// That of the request being served, which its replies get too.
@@ -38,13 +41,37 @@ struct Activity {
     must_end: AtomicBool,
 }
 
+async fn accept(server: &Server, stream: TcpStream) -> io::Result<Socket> {
+    Socket::accept(stream, server.tls.load().as_deref().cloned(), server.proxy.catalog.upstream.budget.clone()).await
+}
+
+/// Answers a connection's first message by saying that there are too many.
+pub async fn refuse(server: Arc<Server>, stream: TcpStream) -> io::Result<()> {
+    let mut client = accept(&server, stream).await?;
+    let (Received::Frame(start) | Received::Skipped(start)) = client.read().await?;
+    let refusal =
+        Code::ExceededMemoryLimit.refuse("mongoroll has reached `max_connections`; raise it, or use smaller pools");
+    client.write(&reply_to(&start, false, refusal.0.as_doc()).unwrap_or_default()[..]).await
+}
+
 pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
     let (catalog, activity) = (&server.proxy.catalog, Activity::default());
     let primary = catalog.upstream.primary().await;
     let talk = async {
-        let client = Box::pin(Socket::accept(stream, server.tls.load().as_deref().cloned())).await?;
+        let client = Box::pin(accept(&server, stream)).await?;
         let link = Box::pin(Link::connect(&catalog.upstream, primary.clone())).await?;
-        Connection { server: &server, client, link, replies: 0, compressor: None }.run(&activity).await
+        Connection {
+            server: &server,
+            client,
+            link,
+            secondary: None,
+            peer,
+            presence: None,
+            replies: 0,
+            compressor: None,
+        }
+        .run(&activity)
+        .await
     };
     let interrupt = async {
         let stopped = async {
@@ -76,10 +103,14 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
 impl Connection<'_> {
     async fn run(&mut self, activity: &Activity) -> io::Result<()> {
         while !activity.must_end.load(Relaxed) {
-            let frame;
-            (frame, self.compressor) = Compressor::unpack(self.client.read().await?)?;
+            let Some(frame) = self.receive().await? else { continue };
             let message = Message::parse(&frame)?;
             let request = Request::new(&message);
+            if self.presence.is_none() {
+                let presence =
+                    self.server.clients.enter(self.peer.ip(), message.body.doc("client").unwrap_or(Doc::EMPTY));
+                self.link.client = self.presence.insert(presence).client;
+            }
             match Kind::of(request.name) {
                 // A monitor's `hello` waits by design, and is not worth waiting for.
                 Kind::Hello => Box::pin(self.hello(&message)).await?,
@@ -95,12 +126,55 @@ impl Connection<'_> {
                 }
                 kind => {
                     activity.is_busy.store(true, Relaxed);
-                    self.command(&request, kind).await?;
+                    match Secondary::concerns(&request, kind, &self.link, &self.server.homes) {
+                        true => Box::pin(self.command_elsewhere(&request, kind)).await?,
+                        false => self.command(&request, kind).await?,
+                    }
                     activity.is_busy.store(false, Relaxed);
                 }
             }
         }
         Ok(())
+    }
+
+    /// The next request, unpacked; none if it was refused for its size.
+    async fn receive(&mut self) -> io::Result<Option<Bytes>> {
+        let start = match self.client.read().await? {
+            Received::Skipped(start) => start,
+            Received::Frame(frame) => {
+                let (budget, size) = (&self.server.proxy.catalog.upstream.budget, Compressor::unpacked_size(&frame));
+                let charge = match size {
+                    Some(size) if size > LARGE => Some(Box::pin(budget.reserve(size, true)).await),
+                    _ => None,
+                };
+                if !matches!(charge, Some(None)) {
+                    let inner;
+                    (inner, self.compressor) = Compressor::unpack(frame)?;
+                    return Ok(Some(charge.flatten().into_iter().fold(inner, |inner, charge| charge.attach(inner))));
+                }
+                frame
+            }
+        };
+        // A write that wants no reply must not vanish without a sign.
+        let refusal = Refusal::out_of_memory("this request");
+        let reply = reply_to(&start, false, refusal.0.as_doc())
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, refusal))?;
+        self.client.write(&reply[..]).await.map(|()| None)
+    }
+
+    /// Serves a request that may go to a secondary.
+    async fn command_elsewhere(&mut self, request: &Request<'_>, kind: Kind) -> io::Result<()> {
+        let (upstream, secondary) = (&self.server.proxy.catalog.upstream, self.secondary.get_or_insert_default());
+        match secondary.take(upstream, &self.server.homes, &mut self.link, (request, kind)).await? {
+            Err(refusal) => self.reply(request.message, request.message.id, false, refusal.0.as_doc()).await.map(drop),
+            Ok(None) => self.command(request, kind).await,
+            Ok(Some(link)) => {
+                let primary = std::mem::replace(&mut self.link, link);
+                self.command(request, kind).await?;
+                self.secondary.get_or_insert_default().link = Some(std::mem::replace(&mut self.link, primary));
+                Ok(())
+            }
+        }
     }
 
     async fn command(&mut self, request: &Request<'_>, kind: Kind) -> io::Result<()> {
@@ -119,12 +193,14 @@ impl Connection<'_> {
             {
                 Answer::Body(body) => body,
                 Answer::Relay(pin) => {
-                    let succeeded = self.relay(message, pin, stoppable).await?;
+                    let succeeded = self.relay(request, pin, stoppable).await?;
                     self.server.tally.record(request, kind, Route::Relayed, started, self.link.usage, succeeded);
                     return Ok(());
                 }
             };
+            let _charge = (body.size() > LARGE).then(|| self.server.proxy.catalog.upstream.budget.charge(body.size()));
             let body = body.as_doc();
+            self.note_home(request, body);
             let streams = kind == Kind::GetMore
                 && message.exhaust_allowed()
                 && body.doc("cursor").is_some_and(|cursor| cursor.int("id") != Some(0));
@@ -140,7 +216,8 @@ impl Connection<'_> {
 
     /// Passes a request and its replies on as they are, and says whether it succeeded. `held` is
     /// dropped when the database has answered, so that a slow client holds nothing back.
-    async fn relay<T>(&mut self, message: &Message<'_>, mut held: Option<T>, stoppable: bool) -> io::Result<bool> {
+    async fn relay<T>(&mut self, request: &Request<'_>, mut held: Option<T>, stoppable: bool) -> io::Result<bool> {
+        let message = request.message;
         self.link.send(message.frame).await?;
         let (mut more, mut succeeded) = (!message.more_to_come(), true);
         while more {
@@ -148,9 +225,16 @@ impl Connection<'_> {
             held.take();
             let reply = Message::parse(&frame)?;
             (more, succeeded) = (reply.more_to_come(), reply.body.flag("ok"));
+            self.note_home(request, reply.body);
             self.write(&frame[..]).await?;
         }
         Ok(succeeded)
+    }
+
+    fn note_home(&self, request: &Request, reply: Doc) {
+        if self.link.member.is_secondary {
+            self.server.homes.note(request, &self.link.member, reply);
+        }
     }
 
     async fn hello(&mut self, message: &Message<'_>) -> io::Result<()> {

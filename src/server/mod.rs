@@ -1,7 +1,9 @@
 //! The listener and its connections.
 
+mod clients;
 mod connection;
 mod hello;
+mod secondary;
 mod tally;
 
 use std::{sync::Arc, time::Duration};
@@ -12,11 +14,14 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
-use self::tally::Tally;
+use self::{clients::Clients, secondary::Homes, tally::Tally};
 use crate::{command::Proxy, config::Config};
 
 /// How long requests in flight may take once the proxy is told to stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);
+
+/// How many connections beyond the limit are being told why; more are closed at once.
+const MOST_REFUSALS: usize = 64;
 
 pub struct Server {
     proxy: Proxy,
@@ -25,31 +30,42 @@ pub struct Server {
     pub tls: ArcSwapOption<TlsAcceptor>,
     max_connections: usize,
     tally: Tally,
+    clients: Clients,
+    homes: Homes,
     stopping: CancellationToken,
 }
 
 impl Server {
     pub fn new(proxy: Proxy, presentation: Presentation, tls: Option<TlsAcceptor>, config: &Config) -> Arc<Self> {
         let tls = ArcSwapOption::from_pointee(tls);
+        proxy.catalog.upstream.budget.set_limit(config.max_buffered_mb << 20);
         Arc::new(Server {
             proxy,
             presentation,
             tls,
             max_connections: config.max_connections,
             tally: Tally::new(config.slow_request()),
+            clients: Clients::default(),
+            homes: Homes::default(),
             stopping: CancellationToken::new(),
         })
     }
 
     /// Serves until `stop` completes, and then lets requests in flight finish.
     pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
-        let connections = TaskTracker::new();
+        let (connections, refusals) = (TaskTracker::new(), TaskTracker::new());
         let accept = async {
             loop {
                 match listener.accept().await {
-                    Ok((_, peer)) if connections.len() >= self.max_connections => {
+                    Ok((stream, peer)) if connections.len() >= self.max_connections => {
                         metrics::counter!("mongoroll_connections_refused_total").increment(1);
                         tracing::warn!(%peer, "closed a new connection: `max_connections` is reached");
+                        if refusals.len() < MOST_REFUSALS {
+                            refusals.spawn(tokio::time::timeout(
+                                Duration::from_secs(1),
+                                connection::refuse(self.clone(), stream),
+                            ));
+                        }
                     }
                     Ok((stream, peer)) => drop(connections.spawn(connection::serve(self.clone(), stream, peer))),
                     Err(error) => {
@@ -61,7 +77,10 @@ impl Server {
         };
         let housekeep = async {
             loop {
-                self.proxy.expire();
+                self.clients.expire(self.proxy.catalog.lease_length());
+                self.proxy.expire(|client| self.clients.has(client));
+                self.homes.expire();
+                metrics::gauge!("mongoroll_buffered_bytes").set(self.proxy.catalog.upstream.budget.used() as f64);
                 metrics::gauge!("mongoroll_connections").set(connections.len() as f64);
                 metrics::gauge!("mongoroll_cursors").set(self.proxy.cursors.count() as f64);
                 tokio::time::sleep(Duration::from_secs(1)).await;

@@ -48,7 +48,7 @@ impl Upstream {
 
     /// Runs writes that change streams through a proxy do not show; in one transaction, where there are such.
     pub async fn run_unseen(&self, db: &str, commands: Vec<DocBuf>) -> Result<()> {
-        if !self.primary().await.has_transactions() {
+        if !self.can().await.has_transactions() {
             for command in commands {
                 self.run(db, command).await?;
             }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Link, Request, request::is_ambient};
+use super::{Capabilities, Link, Request, request::is_ambient};
 use crate::{
     doc,
     route::Namespace,
@@ -68,6 +68,8 @@ pub struct Exchange<'a> {
     concern_error: Option<DocBuf>,
     /// The last command was a write that failed as a whole, so the server has labelled its error.
     pub write_failed: bool,
+    /// Hashes of the collections that commands have named.
+    named: smallvec::SmallVec<[u64; 4]>,
 }
 
 impl<'a> Exchange<'a> {
@@ -85,7 +87,18 @@ impl<'a> Exchange<'a> {
             started: false,
             concern_error: None,
             write_failed: false,
+            named: Default::default(),
         }
+    }
+
+    pub fn can(&self) -> &Capabilities {
+        &self.link.member.can
+    }
+
+    /// Counts periods that the request reads other than by a command on this socket.
+    pub fn touch(&mut self, periods: usize) {
+        let usage = &mut self.link.usage;
+        (usage.touched, usage.pruned) = (usage.touched + periods, usage.pruned.saturating_sub(periods));
     }
 
     pub fn db(&self) -> &str {
@@ -156,7 +169,12 @@ impl<'a> Exchange<'a> {
         command: DocBuf,
         sequence: Option<(&str, &[Doc<'_>])>,
     ) -> Result<Reply, Fault> {
-        let command = self.stamp(role, command)?;
+        let named = command.as_doc().first().map_or(0, |(_, target)| xxhash_rust::xxh3::xxh3_64(target.bytes));
+        if role != Role::Cursor && self.link.usage.pruned > 0 && !self.named.contains(&named) {
+            self.named.push(named);
+            self.touch(1);
+        }
+        let command = self.stamp(role, self.can().adapt(command))?;
         let reply = self.link.run(command.as_doc(), sequence).await?;
         if role != Role::EarlyWrite && self.concern_error.is_none() && reply.body().has("writeConcernError") {
             self.concern_error = Some(reply.body().only(&["writeConcernError", "errorLabels"]));
@@ -215,7 +233,7 @@ impl<'a> Exchange<'a> {
         command: DocBuf,
         sequence: Option<(&str, &[Doc<'_>])>,
     ) -> io::Result<Reply> {
-        let command = command.and(session).with("$db", self.db());
+        let command = self.can().adapt(command).and(session).with("$db", self.db());
         self.link.run(command.as_doc(), sequence).await
     }
 

@@ -1,17 +1,23 @@
 //! The socket that a client connection has to the database.
 
-use std::{io, sync::LazyLock};
+use std::{
+    collections::HashMap,
+    io,
+    sync::LazyLock,
+    time::{Duration, Instant},
+};
 
 use bson::Uuid;
 use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
-use super::{Primary, Socket, Upstream};
+use super::{Member, Received, Socket, Upstream};
 use crate::{
     doc,
+    route::Namespace,
     value::{Doc, DocBuf},
-    wire::{Reply, encode_request},
+    wire::{Refusal, Reply, encode_request, reply_to},
 };
 
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
@@ -24,16 +30,31 @@ pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
     /// Time spent waiting for its replies.
-    pub waited: std::time::Duration,
+    pub waited: Duration,
     /// Periods that were sent a command, and periods of the same collections that were not.
     pub touched: usize,
     pub pruned: usize,
 }
 
+pub struct CaughtUp {
+    pub version: i64,
+    /// When it was last found not to have got that far.
+    pub lagged: Option<Instant>,
+}
+
+/// Who the answer to `connectionStatus` says is logged in.
+pub(super) fn user_in(status: Doc) -> Option<Bytes> {
+    Some(Bytes::copy_from_slice(status.doc("authInfo")?.array("authenticatedUsers").bytes()))
+}
+
 /// One client's socket to the database, authenticated as that client.
 pub struct Link {
     socket: Socket,
-    pub primary: Primary,
+    pub member: Member,
+    /// Tells the connections of one client from another's.
+    pub client: u64,
+    /// On a secondary: how far it is known to have followed each collection.
+    pub caught_up: HashMap<Namespace, CaughtUp>,
     pub usage: Usage,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
@@ -42,14 +63,17 @@ pub struct Link {
 }
 
 impl Link {
-    pub async fn connect(upstream: &Upstream, primary: Primary) -> io::Result<Self> {
-        let ServerAddress::Tcp { host, port } = &primary.address else {
+    pub async fn connect(upstream: &Upstream, member: Member) -> io::Result<Self> {
+        let ServerAddress::Tcp { host, port } = &member.address else {
             return Err(io::Error::other("the upstream must be a TCP address"));
         };
-        let socket = Socket::connect(host, port.unwrap_or(27017), upstream.tls.as_ref()).await?;
+        let socket =
+            Socket::connect(host, port.unwrap_or(27017), upstream.tls.as_ref(), upstream.budget.clone()).await?;
         Ok(Link {
             socket,
-            primary,
+            member,
+            client: 0,
+            caught_up: HashMap::new(),
             usage: Usage::default(),
             user: None,
             own_session: Uuid::new(),
@@ -63,10 +87,21 @@ impl Link {
     }
 
     pub async fn receive(&mut self) -> io::Result<Bytes> {
-        let started = std::time::Instant::now();
+        let started = Instant::now();
         let frame = self.socket.read().await;
         self.usage.waited += started.elapsed();
-        frame
+        match frame? {
+            Received::Frame(frame) => Ok(frame),
+            Received::Skipped(start) => {
+                let refusal = Refusal::out_of_memory("the reply to a command that the database has run");
+                reply_to(&start, true, refusal.0.as_doc()).map(Bytes::from).ok_or_else(|| io::Error::other(refusal))
+            }
+        }
+    }
+
+    /// Whether an idle socket can still be used.
+    pub fn is_quiet(&self) -> bool {
+        self.socket.is_quiet()
     }
 
     /// Runs a complete command.
@@ -81,11 +116,9 @@ impl Link {
             return Ok(user.clone());
         }
         let status = self.run(doc! { "connectionStatus": 1, "$db": "admin" }.as_doc(), None).await?;
-        let info = status
-            .body()
-            .doc("authInfo")
-            .ok_or_else(|| io::Error::other("the upstream does not say who is logged in"))?;
-        Ok(self.user.insert(Bytes::copy_from_slice(info.array("authenticatedUsers").bytes())).clone())
+        let user =
+            user_in(status.body()).ok_or_else(|| io::Error::other("the upstream does not say who is logged in"))?;
+        Ok(self.user.insert(user).clone())
     }
 
     /// To be called for every command that can log in or out.

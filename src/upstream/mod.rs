@@ -3,15 +3,22 @@
 //! A client's commands run on that client's own [`Link`], under its own rights. [`Upstream::run`]
 //! and its kin use the proxy's rights, and serve only the catalog and the roller.
 
+mod budget;
+mod capabilities;
 mod clock;
 mod control;
 mod exchange;
 mod link;
+mod login;
+mod own;
 mod request;
 mod socket;
 pub mod tls;
 
-use std::time::Duration;
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use mongodb::{
@@ -21,15 +28,17 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
-use self::clock::Clock;
 pub use self::{
+    budget::{Budget, LARGE},
+    capabilities::{Capabilities, Kind},
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
-    link::{Link, OWN_TRANSACTIONS, Usage},
+    link::{CaughtUp, Link, OWN_TRANSACTIONS, Usage},
     request::Request,
-    socket::Socket,
+    socket::{Received, Socket},
 };
-use crate::value::Millis;
+use self::{capabilities::DocumentDb, clock::Clock, own::Own};
+use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
 pub const VIA: &str = "mongoroll";
@@ -41,57 +50,30 @@ const OLDEST_WIRE_VERSION: i32 = 13;
 #[error("the upstream is {0}, which this version does not support")]
 pub struct Unsupported(&'static str);
 
-/// The server that takes writes, and what it can do.
+/// One server of the deployment.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Primary {
+pub struct Member {
     address: ServerAddress,
-    pub kind: Kind,
-    wire_version: i32,
+    pub is_secondary: bool,
+    pub can: Capabilities,
 }
 
-#[derive(Clone, PartialEq, Eq)]
-pub enum Kind {
-    Standalone,
-    ReplicaSet(String),
-    Router,
-}
-
-impl Primary {
-    pub fn has_transactions(&self) -> bool {
-        self.kind != Kind::Standalone
-    }
-
-    pub fn is_router(&self) -> bool {
-        self.kind == Kind::Router
-    }
-
-    /// The most bytes in the name of a collection of `db`.
-    pub fn longest_name(&self, db: &str) -> usize {
-        (if self.is_router() { 235_usize } else { 255 }).saturating_sub(db.len() + 1)
-    }
-
-    /// Whether `drop` can be told which collection it is meant for (6.0).
-    pub fn drops_by_uuid(&self) -> bool {
-        self.wire_version >= 17
-    }
-
-    /// Whether the `bulkWrite` command exists (8.0).
-    pub fn has_bulk_write(&self) -> bool {
-        self.wire_version >= 25
-    }
-
-    /// Whether a duplicate key's message says that a string is a collation key (7.0).
-    pub fn names_collation_keys(&self) -> bool {
-        self.wire_version >= 21
+impl std::ops::Deref for Member {
+    type Target = Capabilities;
+    fn deref(&self) -> &Capabilities {
+        &self.can
     }
 }
 
 pub struct Upstream {
     client: Client,
     /// The last server known to take writes.
-    primary: watch::Receiver<Option<Primary>>,
+    primary: watch::Receiver<Option<Member>>,
     tls: Option<tokio_rustls::TlsConnector>,
     clock: Clock,
+    documentdb: OnceLock<Option<DocumentDb>>,
+    own: Own,
+    pub budget: Arc<Budget>,
     /// The session of [`Upstream::run_unseen`], and its last transaction's number.
     unseen: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
     /// The proxy has no credentials, so it has no right that a client lacks.
@@ -120,6 +102,9 @@ impl Upstream {
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
         Ok(Upstream {
+            own: Own::new(options.credential.clone()),
+            documentdb: OnceLock::new(),
+            budget: Arc::default(),
             client: Client::with_options(options)?,
             primary,
             tls,
@@ -134,16 +119,16 @@ impl Upstream {
     }
 
     /// The last server known to take writes; waits until there has been one.
-    pub async fn primary(&self) -> Primary {
+    pub async fn primary(&self) -> Member {
         self.primary_where(|_| true).await
     }
 
     /// Waits until another server than `old` takes writes.
-    pub async fn successor(&self, old: &Primary) -> Primary {
+    pub async fn successor(&self, old: &Member) -> Member {
         self.primary_where(|new| new.address != old.address).await
     }
 
-    async fn primary_where(&self, wanted: impl Fn(&Primary) -> bool) -> Primary {
+    async fn primary_where(&self, wanted: impl Fn(&Member) -> bool) -> Member {
         let mut primary = self.primary.clone();
         let found = primary
             .wait_for(|primary| primary.as_ref().is_some_and(&wanted))
@@ -151,16 +136,36 @@ impl Upstream {
             .ok()
             .and_then(|found| found.clone());
         match found {
-            Some(primary) => primary,
+            Some(mut primary) => {
+                primary.can.documentdb = self.documentdb.get().copied().flatten();
+                primary
+            }
             None => std::future::pending().await,
         }
     }
 
     /// Refuses a deployment on which the promises would not hold.
     pub async fn check_supported(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub async fn can(&self) -> Capabilities {
+        self.primary().await.can
+    }
+
+    /// Finds out what the deployment is, and refuses one on which the promises would not hold.
+    pub async fn examine(&self) -> Result<()> {
+        let status = self.run("admin", doc! { "connectionStatus": 1 }).await?;
+        self.own.user.get_or_init(|| link::user_in(status.as_doc()).unwrap_or_default());
+        let engine = match self.run("admin", doc! { "getEngineVersion": 1 }).await {
+            Ok(reply) => reply.as_doc().str("engineVersion").map(DocumentDb::of_engine),
+            Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => None,
+            Err(error) => return Err(error),
+        };
+        self.documentdb.get_or_init(|| engine);
         let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
         let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
-        ensure!(primary.wire_version >= OLDEST_WIRE_VERSION, Unsupported("MongoDB before 5.0"));
+        ensure!(primary.can.wire_version >= OLDEST_WIRE_VERSION, Unsupported("older than MongoDB 5.0"));
         Ok(())
     }
 
@@ -170,18 +175,26 @@ impl Upstream {
     }
 }
 
-fn follow(found: &watch::Sender<Option<Primary>>, event: &SdamEvent) {
+fn follow(found: &watch::Sender<Option<Member>>, event: &SdamEvent) {
     let SdamEvent::TopologyDescriptionChanged(change) = event else { return };
-    let writable = change.new_description.servers().into_values().find_map(|server| {
+    let servers = change.new_description.servers();
+    let writable = servers.values().filter_map(|server| {
         let kind = match server.server_type() {
             ServerType::Standalone => Kind::Standalone,
             ServerType::RsPrimary => Kind::ReplicaSet(server.replica_set_name()?.to_owned()),
             ServerType::Mongos => Kind::Router,
             _ => return None,
         };
-        Some(Primary { address: server.address().clone(), kind, wire_version: server.max_wire_version()? })
+        let can = Capabilities { kind, wire_version: server.max_wire_version()?, documentdb: None };
+        Some(Member { address: server.address().clone(), is_secondary: false, can })
     });
-    if writable.is_some() {
-        found.send_if_modified(|known| std::mem::replace(known, writable.clone()) != writable);
-    }
+    // Of several routers, the one in use stays for as long as it answers: its cursors and transactions are there.
+    let writable: Vec<_> = writable.collect();
+    found.send_if_modified(|known| {
+        let must_change = !writable.is_empty() && known.as_ref().is_none_or(|known| !writable.contains(known));
+        if must_change {
+            *known = writable.first().cloned();
+        }
+        must_change
+    });
 }

@@ -18,6 +18,7 @@ pub struct Request<'a> {
     pub read_concern: Option<Value<'a>>,
     pub write_concern: Option<Value<'a>>,
     pub max_time: Option<Value<'a>>,
+    pub read_preference: Option<Doc<'a>>,
 }
 
 /// Fields that go unchanged on every backend command that a request causes.
@@ -55,6 +56,7 @@ impl<'a> Request<'a> {
             read_concern: None,
             write_concern: None,
             max_time: None,
+            read_preference: None,
         };
         for (name, value) in fields {
             match name {
@@ -65,6 +67,7 @@ impl<'a> Request<'a> {
                 b"startTransaction" => request.start_transaction = Some(value),
                 b"readConcern" => request.read_concern = Some(value),
                 b"writeConcern" => request.write_concern = Some(value),
+                b"$readPreference" => request.read_preference = value.as_doc(),
                 b"maxTimeMS" => request.max_time = Some(value),
                 _ => {}
             }

@@ -1,6 +1,6 @@
 //! A socket that carries frames, with or without TLS.
 
-use std::{io, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use bytes::{Buf, Bytes, BytesMut};
 use socket2::{SockRef, TcpKeepalive};
@@ -10,14 +10,26 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream, rustls::pki_types::ServerName};
-use tokio_util::{codec::Decoder, either::Either};
+use tokio_util::either::Either;
 
-use crate::wire::FrameCodec;
+use super::{Budget, LARGE};
+use crate::wire::{HEADER, frame_length};
 
 /// For connecting, and again for the TLS handshake.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Room for one read, which most messages fit.
+const BUFFER: usize = 8 * 1024;
+
+pub enum Received {
+    Frame(Bytes),
+    /// There was no room for it. Only its start was kept.
+    Skipped(Bytes),
+}
+
 pub struct Socket {
+    budget: Arc<Budget>,
+    is_client: bool,
     stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
     buffer: BytesMut,
 }
@@ -29,15 +41,20 @@ fn tune(stream: TcpStream) -> io::Result<TcpStream> {
 }
 
 impl Socket {
-    pub async fn accept(stream: TcpStream, tls: Option<TlsAcceptor>) -> io::Result<Self> {
+    pub async fn accept(stream: TcpStream, tls: Option<TlsAcceptor>, budget: Arc<Budget>) -> io::Result<Self> {
         let stream = match (tune(stream)?, tls) {
             (stream, None) => Either::Left(stream),
             (stream, Some(tls)) => Either::Right(Box::new(timeout(SETUP_TIMEOUT, tls.accept(stream)).await??.into())),
         };
-        Ok(Socket { stream, buffer: BytesMut::new() })
+        Ok(Socket { budget, is_client: true, stream, buffer: BytesMut::new() })
     }
 
-    pub(super) async fn connect(host: &str, port: u16, tls: Option<&TlsConnector>) -> io::Result<Self> {
+    pub(super) async fn connect(
+        host: &str,
+        port: u16,
+        tls: Option<&TlsConnector>,
+        budget: Arc<Budget>,
+    ) -> io::Result<Self> {
         let stream = tune(timeout(SETUP_TIMEOUT, TcpStream::connect((host, port))).await??)?;
         let stream = match tls {
             None => Either::Left(stream),
@@ -46,19 +63,65 @@ impl Socket {
                 Either::Right(Box::new(timeout(SETUP_TIMEOUT, tls.connect(name, stream)).await??.into()))
             }
         };
-        Ok(Socket { stream, buffer: BytesMut::new() })
+        Ok(Socket { budget, is_client: false, stream, buffer: BytesMut::new() })
     }
 
     /// The next frame. The peer hanging up is [`io::ErrorKind::UnexpectedEof`].
-    pub async fn read(&mut self) -> io::Result<Bytes> {
+    pub async fn read(&mut self) -> io::Result<Received> {
         loop {
-            if let Some(frame) = FrameCodec.decode(&mut self.buffer)? {
-                return Ok(frame);
+            match frame_length(&self.buffer)? {
+                Some(length) if length > LARGE && self.buffer.len() > HEADER + 4 => {
+                    return Box::pin(self.read_large(length)).await;
+                }
+                Some(length) if length <= self.buffer.len() => {
+                    return Ok(Received::Frame(self.buffer.split_to(length).freeze()));
+                }
+                Some(length @ ..=LARGE) => self.buffer.reserve(length - self.buffer.len()),
+                _ => self.buffer.reserve(BUFFER),
             }
             if self.stream.read_buf(&mut self.buffer).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
         }
+    }
+
+    /// It gets an allocation of its own, so that an idle connection keeps none of it.
+    async fn read_large(&mut self, length: usize) -> io::Result<Received> {
+        let (budget, is_client) = (self.budget.clone(), self.is_client);
+        let charge = budget.reserve(length, is_client).await;
+        let start = self.buffer.split_to(self.buffer.len().min(length)).freeze();
+        let mut rest = (&mut self.stream).take((length - start.len()) as u64);
+        let Some(charge) = charge else {
+            tokio::io::copy(&mut rest, &mut tokio::io::sink()).await?;
+            return Ok(Received::Skipped(start));
+        };
+        let mut frame = Vec::with_capacity(length);
+        frame.extend_from_slice(&start);
+        let fill = async {
+            while frame.len() < length {
+                if rest.read_buf(&mut frame).await? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+            Ok(())
+        };
+        if is_client {
+            budget.hurry(fill).await?
+        } else {
+            fill.await?
+        }
+        Ok(Received::Frame(charge.attach(frame.into())))
+    }
+
+    /// Whether the peer has neither sent anything nor hung up.
+    pub fn is_quiet(&self) -> bool {
+        let stream = match &self.stream {
+            Either::Left(stream) => stream,
+            Either::Right(stream) => stream.get_ref().0,
+        };
+        SockRef::from(stream)
+            .peek(&mut [std::mem::MaybeUninit::uninit()])
+            .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
     /// Runs `work`, unless the peer hangs up first and that `matters`.
@@ -74,7 +137,15 @@ impl Socket {
         }
     }
 
-    pub async fn write(&mut self, mut bytes: impl Buf) -> io::Result<()> {
+    pub async fn write(&mut self, bytes: impl Buf) -> io::Result<()> {
+        if self.is_client && bytes.remaining() > LARGE {
+            let budget = self.budget.clone();
+            return Box::pin(budget.hurry(self.write_all(bytes))).await;
+        }
+        self.write_all(bytes).await
+    }
+
+    async fn write_all(&mut self, mut bytes: impl Buf) -> io::Result<()> {
         // `Either` would not pass a vectored write on, and a reply would leave in two packets.
         match &mut self.stream {
             Either::Left(stream) => stream.write_all_buf(&mut bytes).await,

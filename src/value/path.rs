@@ -65,6 +65,16 @@ pub fn index_keys<'a>(doc: Doc<'a>, paths: &[&[u8]]) -> Vec<Vec<Option<Value<'a>
     keys
 }
 
+/// The value by which `doc` sorts on `path`: of several the least, or going down the greatest.
+pub fn sort_key<'a>(doc: Doc<'a>, path: &[u8], descending: bool) -> Value<'a> {
+    if let Reached::End(value) = descend(doc.into(), Some(path)) {
+        return value.unwrap_or(Value::NULL);
+    }
+    let values = index_keys(doc, &[path]).into_iter().map(|key| key[0].unwrap_or(Value::NULL));
+    let by_value = |a: &Value, b: &Value| super::compare(*a, *b);
+    (if descending { values.max_by(by_value) } else { values.min_by(by_value) }).unwrap_or(Value::NULL)
+}
+
 #[derive(Clone, Copy)]
 enum Reached<'a, 'p> {
     End(Option<Value<'a>>),

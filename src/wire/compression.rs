@@ -27,6 +27,12 @@ impl Compressor {
     /// The names under which a handshake offers them.
     pub const NAMES: [&str; 3] = ["snappy", "zlib", "zstd"];
 
+    /// The size that a compressed frame declares, unless that is more than any may have.
+    pub fn unpacked_size(frame: &[u8]) -> Option<usize> {
+        let size = frame.get(HEADER + 4..).filter(|_| frame[12..HEADER] == OP_COMPRESSED)?.first_chunk()?;
+        Some(u32::from_le_bytes(*size) as usize).filter(|size| *size <= MAX_FRAME - HEADER)
+    }
+
     /// The frame inside `frame` and how it was compressed, or `frame` itself. No more is ever
     /// unpacked than it declares, and it may declare no more than any frame may have.
     pub fn unpack(frame: Bytes) -> io::Result<(Bytes, Option<Self>)> {
@@ -34,13 +40,10 @@ impl Compressor {
             return Ok((frame, None));
         }
         let (preamble, packed) = frame[HEADER..].split_first_chunk::<PREAMBLE>().ok_or_else(|| invalid("truncated"))?;
-        let [a, b, c, d, e, f, g, h, number] = *preamble;
-        let size = u32::from_le_bytes([e, f, g, h]) as usize;
+        let [a, b, c, d, .., number] = *preamble;
+        let size = Self::unpacked_size(&frame).ok_or_else(|| invalid("it unpacks to more than a message may hold"))?;
         let compressor = [Self::Noop, Self::Snappy, Self::Zlib, Self::Zstd].get(usize::from(number)).copied();
         let compressor = compressor.ok_or_else(|| invalid("unknown compressor"))?;
-        if size > MAX_FRAME - HEADER {
-            return Err(invalid("it unpacks to more than a message may hold"));
-        }
         let mut inner = [&((HEADER + size) as u32).to_le_bytes(), &frame[4..12], &[a, b, c, d]].concat();
         let mut append = |reader: &mut dyn Read| reader.take(size as u64 + 1).read_to_end(&mut inner);
         let unpacked = match compressor {
@@ -48,7 +51,12 @@ impl Compressor {
             Self::Snappy if snap::raw::decompress_len(packed).ok() != Some(size) => Ok(usize::MAX),
             Self::Snappy => append(&mut &snap::raw::Decoder::new().decompress_vec(packed).unwrap_or_default()[..]),
             Self::Zlib => append(&mut flate2::bufread::ZlibDecoder::new(packed)),
-            Self::Zstd => append(&mut zstd::Decoder::with_buffer(packed)?),
+            Self::Zstd => {
+                let mut decoder = zstd::Decoder::with_buffer(packed)?;
+                // A frame may ask for a window of 128 MB, which no message needs.
+                decoder.window_log_max(26)?;
+                append(&mut decoder)
+            }
         };
         match unpacked {
             Ok(length) if length == size => Ok((inner.into(), Some(compressor))),

@@ -17,9 +17,11 @@ pub enum Code {
     CursorNotFound = 43,
     NamespaceExists = 48,
     MaxTimeMSExpired = 50,
+    CommandNotFound = 59,
     WriteConflict = 112,
     CommandNotSupported = 115,
     DocumentValidationFailure = 121,
+    FailedToSatisfyReadPreference = 133,
     ExceededMemoryLimit = 146,
     OptionNotSupportedOnView = 167,
     QueryPlanKilled = 175,
@@ -62,6 +64,11 @@ impl Refusal {
     /// The server's error for a `maxTimeMS` that has run out.
     pub fn out_of_time() -> Self {
         Code::MaxTimeMSExpired.refuse("operation exceeded time limit")
+    }
+
+    pub fn out_of_memory(what: &str) -> Self {
+        Code::ExceededMemoryLimit
+            .refuse(format!("mongoroll has no room for {what}; close idle cursors, or raise `max_buffered_mb`"))
     }
 
     /// Tells the driver to run the whole transaction again.

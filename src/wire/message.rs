@@ -223,6 +223,18 @@ pub fn encode_prefix(opcode: Opcode, id: i32, answers: i32, more_to_come: bool, 
     prefix
 }
 
+/// A whole reply to a frame of which only the `start` was kept: to it, or in its place if it `is_reply`.
+/// None if the sender waits for no reply, or more replies follow.
+pub fn reply_to(start: &[u8], is_reply: bool, body: Doc) -> Option<Vec<u8>> {
+    let opcode = int_at(start, 12).ok()?;
+    if opcode == OP_MSG && int_at(start, HEADER).ok()? as u32 & MORE_TO_COME != 0 {
+        return None;
+    }
+    let opcode = if matches!(opcode, OP_QUERY | OP_REPLY) { Opcode::Legacy } else { Opcode::Msg };
+    let prefix = encode_prefix(opcode, 0, int_at(start, if is_reply { 8 } else { 4 }).ok()?, false, body);
+    Some([&prefix, body.bytes()].concat())
+}
+
 /// The body of a reply, sharing its frame's memory.
 #[derive(Clone)]
 pub struct Reply(Bytes);

@@ -7,5 +7,5 @@ mod message;
 
 pub use compression::Compressor;
 pub use error::{Code, Refusal};
-pub use frame::{FrameCodec, MAX_DOCUMENT, MAX_FRAME};
-pub use message::{Message, Opcode, Reply, encode_prefix, encode_request};
+pub use frame::{HEADER, MAX_DOCUMENT, MAX_FRAME, frame_length};
+pub use message::{Message, Opcode, Reply, encode_prefix, encode_request, reply_to};

@@ -12,7 +12,7 @@ use crate::{
 
 /// How many connections each has.
 async fn direct(upstream: &Upstream) -> Result<BTreeMap<String, usize>> {
-    let is_router = upstream.primary().await.is_router();
+    let is_router = upstream.can().await.is_router();
     let all = doc! { "allUsers": true, "idleConnections": true, "localOps": is_router.then_some(true) };
     let listing = doc! { "aggregate": 1, "pipeline": array![doc! { "$currentOp": all }], "cursor": doc! {} };
     let mut clients = BTreeMap::new();

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     command::{Call, Kind, Result},
     doc,
-    route::{Change, is_fence_error},
+    route::Change,
     upstream::{Request, Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT, Refusal},
@@ -138,7 +138,7 @@ pub async fn modify(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
     };
     let mut work = Work::new(request.arguments(&[form.list(), "ordered", "stmtId", "stmtIds"]));
     // A router waits for the write concern only on the shards that a command reaches.
-    work.defers_concern = (statements.len() > 1 || statements[0].multi) && !call.exchange.link.primary.is_router();
+    work.defers_concern = (statements.len() > 1 || statements[0].multi) && !call.exchange.can().is_router();
     let (mut totals, mut at) = (Totals::default(), 0);
     while at < statements.len() && (totals.errors.is_empty() || !is_ordered(request)) {
         if at + 1 < statements.len() {
@@ -227,7 +227,7 @@ impl Writer<'_, '_> {
         totals.modified += body.int("nModified").unwrap_or(0);
         totals.upserted.extend(body.array("upserted").docs().map(|entry| entry.set("index", first + place(entry))));
         let Some(error) = body.array("writeErrors").docs().next() else { return Ok(entries.len()) };
-        match (is_fence_error(error), self.in_transaction()) {
+        match (self.met_fence(open, error), self.in_transaction()) {
             (true, true) => Err(self.blocked(Some(open))),
             (is_fenced, false) if is_fenced || Code::DuplicateKey.is_in(error) => Ok(place(error)),
             _ => {

@@ -48,7 +48,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     let request = call.request();
     let names = request.message.documents("nsInfo").unwrap_or_default();
     let namespaces: Vec<_> = names.iter().map_while(|entry| Namespace::parse(entry.str("ns")?)).collect();
-    if request.db != "admin" || !call.exchange.link.primary.has_bulk_write() {
+    if request.db != "admin" || !call.exchange.can().has_bulk_write() {
         return Ok(Answer::Relay(None));
     }
     // Held until the reply, so that none of the collections starts to roll under the request.

@@ -14,7 +14,7 @@ use super::{
 use crate::{
     command::{Call, Result},
     doc,
-    route::{Home, Period, Placement, is_fence_error},
+    route::{Home, Period, Placement},
     upstream::accepted,
     value::{Doc, DocBuf},
     wire::{Code, MAX_FRAME},
@@ -145,6 +145,18 @@ impl<'w> Writer<'w, '_> {
             docs.truncate(run.len());
             duplicates = Box::pin(self.duplicates(batch, &run, conflicts)).await?;
         }
+        if !duplicates.is_empty() && !self.call.exchange.can().is_mongodb() {
+            // No document is known that this server always refuses, so the duplicates are left out.
+            let first = duplicates.keys().next().copied().filter(|_| batch.ordered).unwrap_or(0);
+            if first == 0 {
+                self.call.authorise_write().await?;
+                batch.fail(duplicates.into_iter().map(|(place, error)| (run[place], error)).collect());
+                return Ok(());
+            }
+            run.truncate(first);
+            docs.truncate(first);
+            duplicates.clear();
+        }
         // The server refuses a stand-in where it would have refused the duplicate. So it still
         // authorises the batch, keeps its order, and waits for the write concern.
         let stand_in = (!duplicates.is_empty()).then(refused_document).unwrap_or_default();
@@ -167,7 +179,7 @@ impl<'w> Writer<'w, '_> {
         for (place, error) in errors {
             match duplicates.remove(&place) {
                 Some(duplicate) => refused.push((run[place], duplicate)),
-                None if is_fence_error(error) => is_fenced = true,
+                None if self.met_fence(home, error) => is_fenced = true,
                 None if may_have_expired && Code::DuplicateKey.is_in(error) => {
                     clashes.push((run[place], error.without(&["index"])))
                 }

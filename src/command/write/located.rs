@@ -53,8 +53,10 @@ impl<'w> Writer<'w, '_> {
         let (mut keys, mut probes_after) = (false, false);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
-            let whole = || doc! {
-                "$expr": doc! { "$eq": array![doc! { "$mergeObjects": "$$ROOT" }, doc! { "$literal": doc }] },
+            let whole = || {
+                doc! {
+                    "$expr": doc! { "$eq": array![doc! { "$mergeObjects": "$$ROOT" }, doc! { "$literal": doc }] },
+                }
             };
             let after = match statement.change.applied_to(doc, &paths) {
                 Some(after) => Some((after, unchanged(statement, doc, &paths))),

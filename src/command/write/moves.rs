@@ -10,7 +10,7 @@ use crate::{
     catalog::Level,
     command::UNSUPPORTED,
     doc,
-    route::{OLD_VERSION, Period, both, by_id, is_fence_error},
+    route::{OLD_VERSION, Period, both, by_id},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
 };
@@ -22,7 +22,7 @@ pub fn error_of(reply: &Reply) -> Option<Doc<'_>> {
 
 impl Writer<'_, '_> {
     pub fn has_transactions(&self) -> bool {
-        self.call.exchange.link.primary.has_transactions()
+        self.call.exchange.can().has_transactions()
     }
 
     /// Lets a reply in an own transaction pass, or ends the transaction and says why.
@@ -31,7 +31,7 @@ impl Writer<'_, '_> {
         self.call.exchange.end_own(session, "abortTransaction").await?;
         let refusal = Refusal(doc! { "ok": 0.0 }.and(error.without(&["ok", "index", "errorLabels"]).as_doc()));
         Err(match error {
-            _ if is_fence_error(error) => self.blocked(Some(period)),
+            _ if self.met_fence(period, error) => self.blocked(Some(period)),
             _ if error.has("errorLabels") && !refusal.is_retryable() => Stall::Contended.into(),
             _ => for_statement(refusal.into()),
         })

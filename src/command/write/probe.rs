@@ -11,9 +11,9 @@ use super::{
 };
 use crate::{
     array,
-    cursor::drain,
+    cursor::{drain, on_rows},
     doc,
-    route::{Claim, Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys, pipeline},
+    route::{Claim, Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys},
     sabotage,
     value::{Doc, DocBuf, Value, compare, path},
 };
@@ -186,9 +186,10 @@ impl<'w> Writer<'w, '_> {
 
     /// What the server makes of `doc` with `stages`.
     pub async fn evaluate(&mut self, doc: Doc<'_>, stages: Doc<'_>, arguments: DocBuf) -> Attempt<Option<DocBuf>> {
-        let mut pipeline = pipeline::from_rows(doc! { "$literal": array![doc] });
-        pipeline.extend(stages.values());
-        let command = doc! { "aggregate": &self.view().layout.open().name, "pipeline": pipeline, "cursor": doc! {} };
+        let layout = &self.view().layout;
+        let (collection, stages) =
+            on_rows(&mut self.call.exchange, layout, &array![doc], stages).await.map_err(for_statement)?;
+        let command = doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! {} };
         Ok(drain(&mut self.call.exchange, command.and(arguments.as_doc())).await.map_err(for_statement)?.pop())
     }
 
@@ -209,7 +210,7 @@ impl<'w> Writer<'w, '_> {
         let layout = &self.view().layout;
         let index = &layout.template.unique()[conflict.rank];
         let mut holders = Vec::new();
-        if index.collation().is_some() {
+        if index.collation().is_some() && self.call.exchange.can().is_mongodb() {
             // The server reports strings by their collation keys, which are also the holder's sort keys.
             let find = doc! {
                 "find": &conflict.period,
@@ -223,12 +224,17 @@ impl<'w> Writer<'w, '_> {
         }
         let holder = holders.first().map(DocBuf::as_doc).filter(|holder| index.keys(*holder).len() == 1);
         let collated = holder.map(|holder| holder.array(SORT_KEY).values().collect::<Key>());
-        Ok(index.duplicate(
+        let error = index.duplicate(
             layout.namespace.as_str(),
             collated.as_ref().unwrap_or(&conflict.key),
             collated.is_some(),
-            self.call.exchange.link.primary.names_collation_keys(),
-        ))
+            self.call.exchange.can().names_collation_keys(),
+        );
+        if self.call.exchange.can().encodes_collation_keys() {
+            return Ok(error);
+        }
+        let keys: DocBuf = index.fields.iter().zip(collated.as_ref().unwrap_or(&conflict.key)).collect();
+        Ok(error.as_doc().without(&["hexEncoded", "collation"]).as_doc().set("keyValue", keys))
     }
 
     /// Deletes the expired holders in `period` of the keys of `docs`. Says whether there were any.
@@ -249,7 +255,9 @@ impl<'w> Writer<'w, '_> {
         let index = UniqueIndex::new(doc! { "key": error.get("keyPattern") }.as_doc());
         let key: Key = error.doc("keyValue").unwrap_or(Doc::EMPTY).values().collect();
         // A collation key cannot be searched for, so then all that has expired goes.
-        let is_searchable = !key.is_empty() && key.len() == index.fields.len() && !error.has("collation");
+        let is_searchable = !key.is_empty()
+            && key.len() == index.fields.len()
+            && !error.str("errmsg").is_some_and(|message| message.contains(" collation: "));
         let filter = if is_searchable { index.holders_of(&[&key]) } else { DocBuf::new() };
         self.evict(period, filter.as_doc(), collation_of(&index)).await
     }

@@ -164,7 +164,7 @@ impl Writer<'_, '_> {
                 .await
                 .map_err(for_statement)?;
             match error_of(&reply) {
-                Some(error) if is_fence_error(error) => return Err(self.blocked(None)),
+                Some(error) if is_fence_error(error, || true) => return Err(self.blocked(None)),
                 Some(error) => return Err(super::Stop::Failed(error.without(&["index"]))),
                 None => count = reply.body().int("n").unwrap_or(0),
             }

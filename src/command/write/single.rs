@@ -1,7 +1,7 @@
 //! A write to one document: try the periods in turn, or locate the document if it must be known first.
 
 use super::{
-    Attempt, Stall,
+    Attempt, Stall, Stop,
     statement::{Outcome, Statement},
     upsert::seeding,
     writer::{Writer, for_statement},
@@ -79,7 +79,12 @@ impl<'w> Writer<'w, '_> {
             || self.erases_versions(statement)
             || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
         if locates {
-            let found = query.merge(view, reach.time).first(&mut self.call.exchange).await.map_err(for_statement)?;
+            let found = query
+                .merge(view, reach.time, self.call.exchange.can())
+                .map_err(|refusal| Stop::Failed(refusal.0))?
+                .first(&mut self.call.exchange)
+                .await
+                .map_err(for_statement)?;
             if let Some((at, doc)) = found {
                 return Box::pin(self.change(statement, reach, &view.layout.periods[at], doc.as_doc())).await;
             }

@@ -65,6 +65,18 @@ impl<'w> Writer<'w, '_> {
         Stall::Blocked { version: self.scope.current.version, fenced: fenced.map(|period| period.name.clone()) }.into()
     }
 
+    /// Whether a write to `period` failed on the fence. It rises only once every write knows that it may.
+    pub fn met_fence(&self, period: &Period, error: Doc) -> bool {
+        is_fence_error(error, || {
+            let layout = &self.scope.current;
+            layout.template.strict_validator().is_none()
+                || !self.call.proxy.catalog.covers(&self.scope.pin)
+                || layout
+                    .period(&period.name)
+                    .is_none_or(|now| now.is_blocked() || (layout.fencing && !now.is_closed()))
+        })
+    }
+
     /// The period that takes a document, once any roll that it calls for has been made or given up.
     pub fn settle_on(&self, home: Home<'w>) -> Attempt<&'w Period> {
         match home {
@@ -152,7 +164,7 @@ impl<'w> Writer<'w, '_> {
         if (is_retry && statement.upsert) || (upsert && is_apart && !outcome.is_final()) {
             outcome = self.send(statement, period, statement.entry(seeding(filter).as_doc(), true)).await?;
         }
-        if outcome.error.as_ref().is_some_and(|error| is_fence_error(error.as_doc())) {
+        if outcome.error.as_ref().is_some_and(|error| self.met_fence(period, error.as_doc())) {
             return Err(if statement.multi { in_doubt().into() } else { self.blocked(Some(period)) });
         }
         // A delete passes the fence, so a period's survivors may have been copied before it came.

@@ -1,9 +1,9 @@
 //! `$group` and `$count` in two steps: in each period, and then over the periods' rows.
 
-use super::parts;
+use super::{is_number_from, parts, removing};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+    value::{Doc, DocBuf, Tag, Value},
 };
 
 /// If `stage` counts its input: the other fields of its one row, and the name of the count.
@@ -29,7 +29,7 @@ pub fn counter(stage: Doc) -> Option<(DocBuf, Vec<u8>)> {
 pub fn partial_group(group: Doc) -> Option<(DocBuf, Vec<DocBuf>)> {
     let (mut partial, mut total, mut averages) =
         (doc! { "_id": group.get("_id")? }, doc! { "_id": "$_id" }, DocBuf::new());
-    let mut counts = ArrayBuf::default();
+    let mut counts = Vec::new();
     for (at, (field, accumulator)) in group.iter().filter(|(field, _)| *field != b"_id").enumerate() {
         let field = str::from_utf8(field)
             .ok()
@@ -44,8 +44,7 @@ pub fn partial_group(group: Doc) -> Option<(DocBuf, Vec<DocBuf>)> {
                 let name = format!("__mongoroll_count{at}");
                 let count = format!("${name}");
                 partial.push(field, doc! { "$sum": input });
-                partial
-                    .push(&name, doc! { "$sum": doc! { "$cond": array![doc! { "$isNumber": array![input] }, 1, 0] } });
+                partial.push(&name, doc! { "$sum": doc! { "$cond": array![is_number_from(input, f64::NAN), 1, 0] } });
                 total.extend([(field, doc! { "$sum": &own }), (&name, doc! { "$sum": &count })]);
                 averages.push(
                     field,
@@ -58,7 +57,7 @@ pub fn partial_group(group: Doc) -> Option<(DocBuf, Vec<DocBuf>)> {
     }
     let mut stages = vec![doc! { "$group": total }];
     if !counts.is_empty() {
-        stages.extend([doc! { "$addFields": averages }, doc! { "$unset": counts }]);
+        stages.extend([doc! { "$addFields": averages }, removing(counts)]);
     }
     Some((doc! { "$group": partial }, stages))
 }

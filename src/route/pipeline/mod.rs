@@ -113,6 +113,16 @@ pub fn with_rows(stages: ArrayBuf, rows: impl Put) -> ArrayBuf {
     stages.with(doc! { "$replaceRoot": doc! { "newRoot": "$row" } })
 }
 
+/// The stage that removes `fields`. Amazon DocumentDB 5.0 has no `$unset`.
+pub fn removing(fields: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DocBuf {
+    doc! { "$project": fields.into_iter().map(|field| (field, 0)).collect::<DocBuf>() }
+}
+
+/// Whether `input` is a number from `least` up. Nothing else sorts between those and infinity.
+pub fn is_number_from(input: impl Put + Copy, least: f64) -> DocBuf {
+    doc! { "$and": array![doc! { "$gte": array![input, least] }, doc! { "$lte": array![input, f64::INFINITY] }] }
+}
+
 /// Whether `found` holds for `value` or anything in it.
 pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
     found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))

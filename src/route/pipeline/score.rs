@@ -1,6 +1,6 @@
 //! Carrying a text score past a union.
 
-use super::{Divided, argument, mentions, parts};
+use super::{Divided, argument, mentions, parts, removing};
 use crate::{
     doc,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
@@ -65,7 +65,7 @@ pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static s
         }
         tail.push(rewritten);
     }
-    tail.push(doc! { "$unset": SCORE });
+    tail.push(removing([SCORE]));
     tail.extend(&rest[last + 1..]);
     Ok(Divided { branch: branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "textScore" } } }), tail })
 }

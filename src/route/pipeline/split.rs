@@ -3,7 +3,7 @@
 use super::{
     Window, argument,
     group::{counter, partial_group},
-    parts,
+    parts, removing,
     score::{SCORE, carry_score, is_score},
 };
 use crate::{
@@ -44,6 +44,13 @@ pub struct Sort {
 pub struct Divided {
     pub branch: ArrayBuf,
     pub tail: ArrayBuf,
+}
+
+impl Divided {
+    /// Whether each period groups its documents, and so probably gives few rows for much work.
+    pub fn groups(&self) -> bool {
+        self.branch.as_doc().docs().last().is_some_and(|stage| parts(stage).0 == b"$group")
+    }
 }
 
 fn is_per_document(stage: Doc) -> bool {
@@ -160,8 +167,9 @@ pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
     ordered
 }
 
-/// `collated` says whether strings sort by a collation. The error names what cannot be split.
-pub fn split(stages: &[Doc], collated: bool) -> Result<Split, &'static str> {
+/// `collated` says whether strings sort by a collation. Unless it `is_mongodb`, the server gives no
+/// sort keys, and keeps an order only if `$sort` is the last stage. The error names what cannot be split.
+pub fn split(stages: &[Doc], collated: bool, is_mongodb: bool) -> Result<Split, &'static str> {
     let outline = Outline::of(stages);
     let Outline { window, picks, .. } = &outline;
     let sort = outline.sort.map(|keys| Sort {
@@ -170,13 +178,16 @@ pub fn split(stages: &[Doc], collated: bool) -> Result<Split, &'static str> {
         survives: keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field))),
     });
     // After any other stage than a filter, the server gives `{$meta: "sortKey"}` as an empty array.
-    let has_keys =
-        |sort: &Sort| sort.is_on_stored_fields || (sort.survives && !collated && is_plain_sort(sort.keys.as_doc()));
+    let has_keys = |sort: &Sort| {
+        (is_mongodb && sort.is_on_stored_fields) || (sort.survives && !collated && is_plain_sort(sort.keys.as_doc()))
+    };
     match outline.remainder {
         _ if outline.is_by_distance() => {}
         [] if sort.as_ref().is_none_or(has_keys) => {
             let mut branch = outline.branch(true);
             branch.extend(picks);
+            let is_sort_last = picks.is_empty() && window.end().is_none();
+            branch.push(outline.sort.filter(|_| !is_mongodb && !is_sort_last).map(|sort| doc! { "$sort": sort }));
             return Ok(Split::Merge { branch, sort, window: *window });
         }
         [last] if sort.is_none() && picks.is_empty() => {
@@ -201,7 +212,7 @@ pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
     let (branch, rest) = (outline.branch(false), outline.rest);
     if outline.is_by_distance() {
         let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
-        let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, doc! { "$unset": SCORE }];
+        let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, removing([SCORE])];
         tail.extend(rest);
         return Ok(Divided { branch, tail });
     }

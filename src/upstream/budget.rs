@@ -1,0 +1,113 @@
+//! The bound on the memory that large messages hold, in flight or in cursors.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use tokio::sync::Notify;
+
+/// A smaller message is not counted: a connection has only a few, and connections are limited.
+pub const LARGE: usize = 64 * 1024;
+/// How long a message waits for room.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// How long a client may take over a large message while others wait for room.
+const SLOW: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Budget {
+    limit: AtomicUsize,
+    used: AtomicUsize,
+    waiting: AtomicUsize,
+    freed: Notify,
+}
+
+/// Counts against the budget until it is dropped.
+pub struct Charge(Arc<Budget>, usize);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.used.fetch_sub(self.1, SeqCst);
+        self.0.freed.notify_waiters();
+    }
+}
+
+impl Charge {
+    /// `frame`, holding this charge for as long as any part of it is in use.
+    pub fn attach(self, frame: Bytes) -> Bytes {
+        struct Charged(Bytes, #[expect(dead_code, reason = "kept to be dropped")] Charge);
+        impl AsRef<[u8]> for Charged {
+            fn as_ref(&self) -> &[u8] {
+                &self.0
+            }
+        }
+        Bytes::from_owner(Charged(frame, self))
+    }
+}
+
+struct Waiter<'a>(&'a AtomicUsize);
+
+impl Drop for Waiter<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Budget {
+    pub fn set_limit(&self, bytes: usize) {
+        self.limit.store(bytes, SeqCst);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(SeqCst)
+    }
+
+    /// Counts bytes that are in memory already.
+    pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
+        self.used.fetch_add(bytes, SeqCst);
+        Charge(self.clone(), bytes)
+    }
+
+    /// Waits for room; none if it does not come. Requests leave a quarter to replies, which end them.
+    pub async fn reserve(self: &Arc<Self>, bytes: usize, is_request: bool) -> Option<Charge> {
+        let limit = self.limit.load(SeqCst) / 4 * if is_request { 3 } else { 4 };
+        let wait = async {
+            let mut waiter = None;
+            loop {
+                let freed = self.freed.notified();
+                if self
+                    .used
+                    .fetch_update(SeqCst, SeqCst, |used| (used + bytes <= limit).then_some(used + bytes))
+                    .is_ok()
+                {
+                    return Charge(self.clone(), bytes);
+                }
+                waiter.get_or_insert_with(|| {
+                    self.waiting.fetch_add(1, SeqCst);
+                    Waiter(&self.waiting)
+                });
+                freed.await;
+            }
+        };
+        tokio::time::timeout(PATIENCE, wait).await.ok()
+    }
+
+    /// Runs a transfer to or from a client, and ends it if it is slow while its memory is needed.
+    pub async fn hurry<T>(&self, transfer: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
+        let needed = async {
+            tokio::time::sleep(SLOW).await;
+            while self.waiting.load(SeqCst) == 0 && self.used() <= self.limit.load(SeqCst) {
+                tokio::time::sleep(SLOW / 8).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            outcome = transfer => outcome,
+            () = needed => Err(std::io::Error::new(std::io::ErrorKind::InvalidData, "it is slow, and `max_buffered_mb` is reached")),
+        }
+    }
+}
