@@ -128,6 +128,11 @@ impl Command {
     }
 }
 
+/// An update that counts itself.
+pub fn count() -> Document {
+    doc! { "$inc": { "hits": 1 } }
+}
+
 /// The default, a majority, waits for the journal, which would hide the cost of any hop.
 fn write_concern() -> Document {
     doc! { "w": 1 }

@@ -51,6 +51,12 @@ impl Connection {
         self.reply().try_into().expect("a valid reply")
     }
 
+    /// How many documents match.
+    pub fn count(&mut self, collection: &str, filter: Document) -> u64 {
+        let reply = self.run(Command::new(doc! { "count": collection, "query": filter }));
+        reply.get_i32("n").expect("a count") as u64
+    }
+
     pub fn encode(&mut self, command: Command) -> Request {
         let mut body = raw(&command.body);
         body.append(cstr!("lsid"), &self.session);
@@ -77,6 +83,11 @@ impl Connection {
 
     /// Sends a request, reads its cursor to the end, and panics unless the answer is right.
     pub fn send(&mut self, request: &Request) {
+        self.send_and_visit(request, &mut |_| {});
+    }
+
+    /// Also shows `visit` each document that a read finds.
+    pub fn send_and_visit(&mut self, request: &Request, visit: &mut dyn FnMut(&RawDocument)) {
         self.stream.get_mut().write_all(&request.bytes).expect("send");
         self.receive();
         let reply = self.reply();
@@ -94,23 +105,27 @@ impl Connection {
                 let right =
                     (first.iter().flatten()).all(|(key, value)| found.get(key).is_ok_and(|field| field == Some(value)));
                 assert!(right, "expected {}, found {}", show(first), show(found));
-                assert_eq!(self.drain_cursor(), *count, "documents found");
+                assert_eq!(self.drain_cursor(visit), *count, "documents found");
             }
         }
     }
 
-    fn drain_cursor(&mut self) -> u64 {
-        let mut count = self.batch("firstBatch").into_iter().count();
+    fn drain_cursor(&mut self, visit: &mut dyn FnMut(&RawDocument)) -> u64 {
+        let (mut count, mut batch) = (0, "firstBatch");
         loop {
+            for document in self.batch(batch) {
+                visit(document.ok().and_then(RawBsonRef::as_document).expect("a document"));
+                count += 1;
+            }
             let id = self.cursor().get_i64("id").expect("a cursor id");
             if id == 0 {
-                return count as u64;
+                return count;
             }
             let namespace = self.cursor().get_str("ns").expect("a namespace");
             let collection = &namespace[DATABASE.len() + 1..];
             let more = self.encode(Command::new(doc! { "getMore": id, "collection": collection }));
             self.send(&more);
-            count += self.batch("nextBatch").into_iter().count();
+            batch = "nextBatch";
         }
     }
 

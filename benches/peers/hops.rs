@@ -11,6 +11,9 @@ use crate::support::{Process, eventually, find_tool, free_port};
 
 pub const INSTALL_HAPROXY: &str = "haproxy is not on PATH; install it, as with `apt install haproxy`";
 
+/// Enough for the `idle` group.
+const MAX_CONNECTIONS: u32 = 5_100;
+
 pub struct Server {
     pub address: String,
     pub process: Process,
@@ -24,7 +27,7 @@ impl Server {
         let config = format!(
             "global
                 nbthread 1
-                maxconn 100
+                maxconn {MAX_CONNECTIONS}
             listen mongod
                 mode tcp
                 bind {address}
@@ -65,7 +68,7 @@ impl Server {
         Self::once_it_says("Waiting for connections", format!("127.0.0.1:{port}"), process).await
     }
 
-    async fn once_it_says(words: &str, address: String, process: Process) -> Self {
+    pub async fn once_it_says(words: &str, address: String, process: Process) -> Self {
         eventually("a peer listens", async || {
             assert!(!process.has_exited(), "{}", process.last_words());
             (process.stdout() + &process.stderr()).contains(words)
@@ -84,8 +87,8 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn start(cache_gb: f64) -> Self {
-        let config = Server::replica_set("configsvr", 0.25).await;
-        let shard = Server::replica_set("shardsvr", cache_gb).await;
+        let (config, shard) =
+            tokio::join!(Server::replica_set("configsvr", 0.25), Server::replica_set("shardsvr", cache_gb));
         let mongos = Server::mongo("mongos", &[&format!("--configdb=configsvr/{}", config.address)]).await;
         let add_shard = doc! { "addShard": format!("shardsvr/{}", shard.address) };
         Connection::open(&mongos.address).run(Command::admin(add_shard));

@@ -1,12 +1,15 @@
-//! Measures the proxy beside its peers in one run and prints Markdown tables. Needs Linux, for
-//! `/proc`, and `haproxy`.
+//! Measures the proxy beside its peers in one run, prints Markdown tables, and ends with each
+//! figure that has a target. Needs Linux, for `/proc`, and `haproxy`.
 //!
-//! `cargo bench -- hop reads` runs only those groups. `BENCH_SCALE` (default 1) multiplies the
-//! amount of data and the length of each round.
+//! `cargo bench -- hop reads` runs only those groups. Any other word picks the rows whose names
+//! have it, as in `cargo bench -- hop insert 16`, and only their data is loaded. `--list` names the
+//! rows and runs none. [`settings`] has the environment variables.
 
 #[path = "../../tests/support/mod.rs"]
 mod support;
 
+mod chart;
+mod clock;
 mod command;
 mod connection;
 mod dataset;
@@ -14,49 +17,62 @@ mod groups;
 mod hops;
 mod lab;
 mod measure;
+mod mongod;
 mod procfs;
+mod proxy;
+mod read;
 mod report;
+mod rounds;
+mod selection;
+mod settings;
+mod stock;
+mod summary;
+mod workloads;
 
+use std::panic::AssertUnwindSafe;
 use std::process::ExitCode;
-use std::sync::LazyLock;
+use std::time::Instant;
 
-const DEFAULT_GROUPS: [&str; 4] = ["hop", "ingest", "writes", "reads"];
-const SLOW_GROUPS: [&str; 1] = ["memory"];
-
-static SCALE: LazyLock<f64> = LazyLock::new(|| match std::env::var("BENCH_SCALE") {
-    Ok(text) => {
-        (text.parse().ok()).filter(|scale| *scale > 0.0).expect("BENCH_SCALE must be a positive number, such as 0.1")
-    }
-    Err(_) => 1.0,
-});
-
-fn scaled(count: u64) -> u64 {
-    (count as f64 * *SCALE).ceil() as u64
-}
+use futures_util::FutureExt;
+use groups::Group;
+use selection::Selection;
+use stock::Stock;
+use summary::Summary;
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    // Cargo passes flags meant for its own harness, such as `--bench`.
-    let mut chosen: Vec<_> = (std::env::args().skip(1)).filter(|argument| !argument.starts_with('-')).collect();
-    if chosen.is_empty() {
-        chosen = DEFAULT_GROUPS.map(String::from).into();
+    let selection = Selection::new(std::env::args().skip(1));
+    let (mut stock, summary) = (Stock::new(), Summary::default());
+    let mut failed = Vec::new();
+    report::print_setting();
+    for &group in &selection.groups {
+        if !group.uses_stock() {
+            stock.close();
+        }
+        let (start, picked_before) = (Instant::now(), selection.picked());
+        if selection.is_listing {
+            println!("\n{group}");
+        }
+        // A wrong answer ends its group, but is no reason to lose the rest of a long run.
+        if AssertUnwindSafe(group.run(&selection, &stock, &summary)).catch_unwind().await.is_err() {
+            failed.push(group.to_string());
+            stock.close();
+        }
+        if selection.picked() > picked_before && !selection.is_listing {
+            eprintln!("\n`{group}` took {:.0?}", start.elapsed());
+        }
     }
-    let known = [DEFAULT_GROUPS.as_slice(), &SLOW_GROUPS].concat();
-    if let Some(name) = chosen.iter().find(|name| !known.contains(&name.as_str())) {
-        eprintln!("no group is called {name}; choose from {}", known.join(", "));
+    if selection.picked() == 0 {
+        eprintln!("no row has all of those words; `cargo bench -- --list {}` names them", Group::names());
         return ExitCode::FAILURE;
     }
-
-    report::print_setting();
-    for name in chosen {
-        match name.as_str() {
-            "hop" => groups::hop::run().await,
-            "ingest" => groups::ingest::run().await,
-            "writes" => groups::writes::run().await,
-            "reads" => groups::reads::run().await,
-            "memory" => groups::memory::run().await,
-            _ => unreachable!("the names were checked"),
-        }
+    summary.print();
+    if let Some(path) = settings::chart().filter(|_| !selection.is_listing) {
+        std::fs::write(path, chart::svg(&summary.headlines())).expect("write the chart");
+    }
+    if !failed.is_empty() {
+        println!("\n**These groups failed, and their rows are missing or unchecked: {}.**", failed.join(", "));
+        return ExitCode::FAILURE;
     }
     ExitCode::SUCCESS
 }

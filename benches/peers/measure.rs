@@ -1,32 +1,39 @@
-//! Runs one workload on several peers. The peers take turns in short rounds, so that a slow spell
-//! of the machine falls on all of them, and each figure is the median of its rounds.
+//! Runs one workload on several peers with the load generator.
 
+use std::hash::Hasher;
 use std::sync::Barrier;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::SCALE;
+use bson::{Bson, RawDocument};
+use xxhash_rust::xxh3::{Xxh3, xxh3_64};
+
 use crate::command::Command;
 use crate::connection::{Connection, Request};
 use crate::hops::Server;
 use crate::procfs::CpuClock;
-use crate::support::Process;
+use crate::proxy::Proxy;
+use crate::rounds::{Figures, Plan, Turn};
+use crate::settings::ROUNDS;
 
-const ROUNDS: usize = 21;
-const ROUND: Duration = Duration::from_millis(100);
+/// Answers are compared for this long, and at least once.
+const CHECKING: Duration = Duration::from_millis(50);
+/// How many operations have their backend commands counted, at most.
+const COUNTED: u64 = 200;
 
 /// A way to reach a collection.
-#[derive(Clone)]
 pub struct Peer<'a> {
-    pub address: &'a str,
+    pub hop: &'a Server,
     pub collection: String,
-    /// The process in between, whose CPU time counts.
-    pub hop: Option<&'a Process>,
 }
 
 impl<'a> Peer<'a> {
     pub fn behind(hop: &'a Server, collection: &str) -> Self {
-        Self { address: &hop.address, collection: collection.into(), hop: Some(&hop.process) }
+        Self { hop, collection: collection.into() }
+    }
+
+    pub fn connect(&self) -> Connection {
+        Connection::open(&self.hop.address)
     }
 }
 
@@ -53,44 +60,77 @@ impl<'a> Workload<'a> {
     }
 }
 
-#[derive(Clone, Copy)]
-pub struct Figures {
-    pub per_second: f64,
-    pub hop_cpu_micros: f64,
-    /// How many operations ran, the warm-up included.
-    pub operations: u64,
+/// What the peers must have in common, beyond the reply that each command expects.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Parity {
+    /// They return the same documents, byte for byte, and in the same order of this field.
+    Answers { sorted_by: Option<&'static str> },
+    /// They run the very same operations.
+    Operations,
 }
 
-impl Figures {
-    /// The time of one operation, given one connection.
-    pub fn micros(&self) -> f64 {
-        1e6 / self.per_second
+pub struct Contest<'a> {
+    runners: Vec<Runner<'a>>,
+    parity: Parity,
+}
+
+impl<'a> Contest<'a> {
+    /// The proxy comes first.
+    pub fn new(connections: usize, parity: Parity, peers: &[(&'a Peer, &'a Workload)]) -> Self {
+        let runner = |&(peer, workload): &(&'a Peer, &'a Workload)| Runner {
+            peer,
+            workload,
+            connections: (0..connections).map(|_| peer.connect()).collect(),
+            operations: 0,
+        };
+        Self { runners: peers.iter().map(runner).collect(), parity }
     }
-}
 
-/// The figures of each peer, in order.
-pub fn compare(connections: usize, peers: &[(&Peer, &Workload)]) -> Vec<Figures> {
-    let mut runners: Vec<_> = (peers.iter()).map(|(peer, workload)| Runner::new(peer, workload, connections)).collect();
-    let counts: Vec<_> = runners.iter_mut().map(Runner::warm_up).collect();
-    let mut rounds = vec![Vec::new(); peers.len()];
-    for round in 0..ROUNDS {
-        for turn in 0..peers.len() {
-            let peer = (round + turn) % peers.len();
-            rounds[peer].push(runners[peer].round(counts[peer]));
+    /// The figures of each peer, in order.
+    pub async fn run(&mut self) -> Vec<Figures> {
+        if let Parity::Answers { sorted_by } = self.parity {
+            self.compare_answers(sorted_by);
+        }
+        let plan = Plan {
+            peers: self.runners.len(),
+            rounds: *ROUNDS,
+            in_step: self.parity == Parity::Operations,
+            // The rest is for counting backend commands.
+            supply: self.runners[0].steps_left() / 4 * 3,
+        };
+        plan.run(async |peer, steps| self.runners[peer].turn(steps)).await
+    }
+
+    /// The figures, and how many commands `proxy` sends upstream for each operation once it is warm.
+    pub async fn run_and_count(&mut self, proxy: &Proxy) -> (Vec<Figures>, f64) {
+        let figures = self.run().await;
+        let affordable = (figures[0].per_second * CHECKING.as_secs_f64()) as u64;
+        let steps = affordable.min(COUNTED).min(self.runners[0].steps_left()).max(1);
+        let before = proxy.backend_commands().await;
+        let operations = self.runners[0].turn(steps).operations;
+        let commands = proxy.backend_commands().await - before;
+        if self.parity == Parity::Operations {
+            for runner in &mut self.runners[1..] {
+                runner.turn(steps);
+            }
+        }
+        (figures, commands / operations as f64)
+    }
+
+    fn compare_answers(&mut self, sorted_by: Option<&str>) {
+        let start = Instant::now();
+        for n in (0..).take_while(|n| *n == 0 || start.elapsed() < CHECKING) {
+            let answers: Vec<_> = self.runners.iter_mut().map(|runner| runner.answer(n, sorted_by)).collect();
+            assert!(answers.iter().all(|answer| *answer == answers[0]), "the peers' answers differ: {answers:?}");
         }
     }
-    let summarise = |(rounds, runner): (&Vec<Figures>, &Runner)| Figures {
-        per_second: quantile(rounds.iter().map(|round| round.per_second), 0.5),
-        hop_cpu_micros: quantile(rounds.iter().map(|round| round.hop_cpu_micros), 0.5),
-        operations: runner.operations,
-    };
-    rounds.iter().zip(&runners).map(summarise).collect()
 }
 
-pub fn quantile(values: impl Iterator<Item = f64>, share: f64) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values[(values.len() as f64 * share) as usize]
+/// Hashes of what a read returned. Ties and unsorted documents may come in any order.
+#[derive(Debug, PartialEq)]
+struct Answer {
+    documents: u64,
+    order: u64,
 }
 
 struct Runner<'a> {
@@ -100,69 +140,57 @@ struct Runner<'a> {
     operations: u64,
 }
 
-impl<'a> Runner<'a> {
-    fn new(peer: &'a Peer, workload: &'a Workload, connections: usize) -> Self {
-        Self {
-            peer,
-            workload,
-            connections: (0..connections).map(|_| Connection::open(peer.address)).collect(),
-            operations: 0,
-        }
+impl Runner<'_> {
+    /// A step is one operation on each connection.
+    fn steps_left(&self) -> u64 {
+        (self.workload.supply - self.operations) / self.connections.len() as u64
     }
 
-    /// Returns how many operations on each connection fill a round.
-    fn warm_up(&mut self) -> u64 {
-        let connections = self.connections.len() as u64;
-        // Doubling uses less than two rounds' worth.
-        let most = self.workload.supply / (ROUNDS as u64 + 2) / connections;
-        let round = ROUND.as_secs_f64() * *SCALE;
-        let mut count = 1;
-        loop {
-            let fitting = (self.round(count).per_second * round) as u64 / connections;
-            if count * 2 > fitting.min(most) {
-                return fitting.min(most).max(1);
-            }
-            count *= 2;
+    fn answer(&mut self, n: u64, sorted_by: Option<&str>) -> Answer {
+        let (mut documents, mut order) = (0_u64, Xxh3::new());
+        for command in (self.workload.operation)(&self.peer.collection, n) {
+            let request = self.connections[0].encode(command);
+            self.connections[0].send_and_visit(&request, &mut |document: &RawDocument| {
+                documents = documents.wrapping_add(xxh3_64(document.as_bytes()));
+                if let Some(key) = sorted_by.and_then(|field| document.get(field).expect("a valid document")) {
+                    order.write(Bson::try_from(key).expect("a valid key").to_string().as_bytes());
+                }
+            });
         }
+        Answer { documents, order: order.finish() }
     }
 
     /// Encodes every request first, then starts the clocks.
-    fn round(&mut self, count: u64) -> Figures {
+    fn turn(&mut self, steps: u64) -> Turn {
         let before = self.operations;
         let scripts: Vec<Vec<Request>> = (self.connections.iter_mut())
             .map(|connection| {
-                self.operations += count;
-                (self.operations - count..self.operations)
+                self.operations += steps;
+                (self.operations - steps..self.operations)
                     .flat_map(|n| (self.workload.operation)(&self.peer.collection, n))
                     .map(|command| connection.encode(command))
                     .collect()
             })
             .collect();
         let ready = Barrier::new(scripts.len());
-        let clock = self.peer.hop.map(CpuClock::start);
-        let spans: Vec<_> = thread::scope(|scope| {
-            let threads: Vec<_> = (self.connections.iter_mut().zip(&scripts))
-                .map(|(connection, script)| scope.spawn(|| play(connection, script, &ready)))
-                .collect();
-            (threads.into_iter()).map(|thread| thread.join().expect("only right answers")).collect()
+        let clock = CpuClock::start(&self.peer.hop.process);
+        let spans = in_parallel(self.connections.iter_mut().zip(&scripts), |(connection, script)| {
+            ready.wait();
+            let start = Instant::now();
+            script.iter().for_each(|request| connection.send(request));
+            (start, Instant::now())
         });
-        let cpu = clock.map_or(Duration::ZERO, |clock| clock.elapsed());
+        let cpu = clock.elapsed();
         let start = spans.iter().map(|span| span.0).min().expect("a connection");
         let end = spans.iter().map(|span| span.1).max().expect("a connection");
-        let operations = self.operations - before;
-        Figures {
-            per_second: operations as f64 / (end - start).as_secs_f64(),
-            hop_cpu_micros: cpu.as_secs_f64() * 1e6 / operations as f64,
-            operations,
-        }
+        Turn { operations: self.operations - before, elapsed: end - start, cpu }
     }
 }
 
-fn play(connection: &mut Connection, script: &[Request], ready: &Barrier) -> (Instant, Instant) {
-    ready.wait();
-    let start = Instant::now();
-    for request in script {
-        connection.send(request);
-    }
-    (start, Instant::now())
+/// Gives each item a thread.
+pub fn in_parallel<T: Send, R: Send>(items: impl IntoIterator<Item = T>, work: impl Fn(T) -> R + Sync) -> Vec<R> {
+    thread::scope(|scope| {
+        let threads: Vec<_> = items.into_iter().map(|item| scope.spawn(|| work(item))).collect();
+        threads.into_iter().map(|thread| thread.join().expect("only right answers")).collect()
+    })
 }

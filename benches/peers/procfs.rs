@@ -5,26 +5,38 @@ use std::ffi::OsString;
 use std::fs;
 use std::time::Duration;
 
+use rustix::param::clock_ticks_per_second;
+
 use crate::support::Process;
 
-/// Counts a process's CPU time from now on. The scheduler's figures are in nanoseconds, where
-/// those of `/proc/PID/stat` are too coarse for a short round, but they are per thread.
+/// Counts a process's CPU time from now on.
 pub struct CpuClock {
     pid: u32,
-    start: HashMap<OsString, u64>,
+    threads: HashMap<OsString, u64>,
+    ticks: u64,
 }
 
 impl CpuClock {
     pub fn start(process: &Process) -> Self {
         let pid = process.id();
-        let start = thread_times(pid).collect();
-        Self { pid, start }
+        Self { pid, threads: thread_times(pid).collect(), ticks: ticks(pid) }
     }
 
+    /// The scheduler counts nanoseconds but forgets a thread that ends. The process's own count
+    /// forgets nothing but is in ticks, and may be up to two ahead. Each gives a lower bound.
     pub fn elapsed(&self) -> Duration {
-        let spent = thread_times(self.pid).map(|(thread, time)| time - self.start.get(&thread).unwrap_or(&0));
-        Duration::from_nanos(spent.sum())
+        let spent = |(thread, time): (_, u64)| time.saturating_sub(*self.threads.get(&thread).unwrap_or(&0));
+        let by_threads = Duration::from_nanos(thread_times(self.pid).map(spent).sum());
+        let whole_ticks = (ticks(self.pid) - self.ticks).saturating_sub(2);
+        by_threads.max(Duration::from_secs(whole_ticks) / clock_ticks_per_second() as u32)
     }
+}
+
+/// User and system time, the 14th and 15th fields. The second, in brackets, may hold spaces.
+fn ticks(pid: u32) -> u64 {
+    let status = fs::read_to_string(format!("/proc/{pid}/stat")).expect("read the process's status");
+    let (_, fields) = status.rsplit_once(") ").expect("a name in brackets");
+    fields.split(' ').skip(11).take(2).map(|ticks| ticks.parse::<u64>().expect("a number of ticks")).sum()
 }
 
 fn thread_times(pid: u32) -> impl Iterator<Item = (OsString, u64)> {
@@ -42,6 +54,12 @@ pub fn resident_megabytes(process: &Process) -> f64 {
 
 pub fn peak_resident_megabytes(process: &Process) -> f64 {
     megabytes(&format!("/proc/{}/status", process.id()), "VmHWM")
+}
+
+/// What the process has sent to storage so far.
+pub fn written_bytes(process: &Process) -> u64 {
+    let bytes = field(&format!("/proc/{}/io", process.id()), "write_bytes");
+    bytes.and_then(|bytes| bytes.parse().ok()).expect("a kernel that accounts for I/O")
 }
 
 pub fn hardware() -> String {

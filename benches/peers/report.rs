@@ -4,8 +4,9 @@ use std::ffi::OsStr;
 use std::process::Command;
 
 use crate::hops::INSTALL_HAPROXY;
+use crate::procfs;
+use crate::settings::{self, SCALE};
 use crate::support::find_tool;
-use crate::{SCALE, procfs};
 
 pub fn print_setting() {
     let mongod = version(find_tool("mongod", None), "--version").expect("mongod's version");
@@ -16,6 +17,9 @@ pub fn print_setting() {
         procfs::hardware(),
         *SCALE,
     );
+    if let Some(binary) = settings::proxy_binary() {
+        println!("\nThe proxy is `{}`.", binary.display());
+    }
     if cfg!(debug_assertions) {
         println!("\n**This is not an optimised build: the figures mean nothing.**");
     }
@@ -28,24 +32,35 @@ fn version(program: impl AsRef<OsStr>, flag: &str) -> Option<String> {
     Some(text.split_whitespace().nth(2)?.trim_start_matches('v').into())
 }
 
-/// Starts a table whose first column names the work and whose others hold figures.
-pub fn print_table(title: &str, note: &str, columns: &[&str]) {
-    println!("\n### {title}\n\n{note}\n");
-    println!("| Work | {} |", columns.join(" | "));
-    println!("| --- |{}", " ---: |".repeat(columns.len()));
+/// A table whose first column names the work and whose others hold figures. Without rows, it
+/// prints nothing.
+pub struct Table {
+    head: Option<String>,
 }
 
-/// NaN leaves a cell empty.
-pub fn print_row(work: &str, figures: &[f64]) {
-    let cells: Vec<_> = figures.iter().copied().map(cell).collect();
-    println!("| {work} | {} |", cells.join(" | "));
+impl Table {
+    pub fn new(title: &str, note: &str, columns: &[&str]) -> Self {
+        let (names, rules) = (columns.join(" | "), " ---: |".repeat(columns.len()));
+        Self { head: Some(format!("\n### {title}\n\n{note}\n\n| Work | {names} |\n| --- |{rules}")) }
+    }
+
+    pub fn row(&mut self, work: &str, figures: &[f64]) {
+        if let Some(head) = self.head.take() {
+            println!("{head}");
+        }
+        let cells: Vec<_> = figures.iter().copied().map(number).collect();
+        println!("| {work} | {} |", cells.join(" | "));
+    }
 }
 
-fn cell(figure: f64) -> String {
+/// Two or three significant digits, or all of a whole number. NaN gives nothing.
+pub fn number(figure: f64) -> String {
     match figure {
         0.0 => "0".into(),
+        0.0..0.1 => format!("{figure:.*}", (1.0 - figure.log10().floor()) as usize),
         ..10.0 => format!("{figure:.2}"),
         ..100.0 => format!("{figure:.1}"),
+        f64::INFINITY => "∞".into(),
         100.0.. => with_commas(figure.round() as u64),
         _ => String::new(),
     }

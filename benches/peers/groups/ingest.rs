@@ -1,29 +1,52 @@
-//! Batch inserts, flat out, while the oldest data expires. Expiry works in the background, so the
-//! peers cannot take turns: each gets a new mongod and runs until its window is full.
+//! Batch inserts, flat out, while the oldest data expires.
+//!
+//! Each peer has its own mongod, and one turn in each period, so that it rolls once and drops once
+//! in every turn. The TTL collection's server is stopped between its turns: it would use those of
+//! the others to catch up.
 
-use std::ops::Range;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bson::{Bson, DateTime, doc};
+use bson::{DateTime, doc};
 
-use crate::SCALE;
+use crate::clock::{next_boundary, sleep_until};
 use crate::command::Command;
-use crate::connection::Connection;
-use crate::dataset::{Dataset, SMALL, Shape};
+use crate::dataset::{Dataset, Shape};
+use crate::hops::Server;
 use crate::lab::Lab;
-use crate::measure::{Peer, quantile};
+use crate::measure::{Peer, in_parallel};
+use crate::mongod::{Mongod, SPEC};
 use crate::procfs::CpuClock;
-use crate::report::{print_row, print_table};
+use crate::report::Table;
+use crate::rounds::{median, p99_millis};
+use crate::selection::Selection;
+use crate::settings::scaled;
+use crate::summary::{Summary, Target};
+use crate::support::Signal;
 
 const CONNECTIONS: usize = 2;
 const BATCH: usize = 500;
-/// All three in periods.
-const RETENTION: u32 = 4;
-const WARM_UP: u32 = RETENTION + 1;
-const MEASURED: u32 = 5;
+const PEERS: u32 = 3;
 
-#[derive(Clone, Copy)]
+struct Schedule {
+    turn: Duration,
+    /// The rounds that fill the window. Expiry begins in the next.
+    filling: u32,
+    measured: u32,
+}
+
+impl Schedule {
+    fn period(&self) -> Duration {
+        self.turn * PEERS
+    }
+
+    /// A little short of whole periods, so that what one turn wrote has expired before the end of a later one.
+    fn retention(&self) -> Duration {
+        self.period() * self.filling - Duration::from_secs(1)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
 enum Expiry {
     TtlIndex,
     /// The least that a client could do: write to the newest collection, and drop the oldest.
@@ -31,144 +54,148 @@ enum Expiry {
     Proxy,
 }
 
-struct Batch {
-    sent: Instant,
-    took: Duration,
-}
-
 struct Outcome {
     inserted_per_second: f64,
     removed_per_second: f64,
-    backlog: f64,
     p99_millis: f64,
     server_micros_per_document: f64,
 }
 
-pub async fn run() {
-    let period = Duration::from_secs((2.0 * *SCALE).ceil() as u64);
-    print_table(
+pub async fn run(selection: &Selection, summary: &Summary) {
+    let rounds = |count| scaled(count).max(2) as u32;
+    let schedule = Schedule { turn: Duration::from_secs(scaled(2)), filling: rounds(4), measured: rounds(5) };
+    let mut table = Table::new(
         "Steady ingest",
         &format!(
-            "{CONNECTIONS} connections insert batches of {BATCH} events with three secondary \
-             indexes. Retention is {:?} and a period {period:?}; the TTL monitor runs every \
-             second. Measured for {:?} once expiry has begun. The backlog is what is still stored \
-             at the end though older than the retention.",
-            period * RETENTION,
-            period * MEASURED,
+            "{CONNECTIONS} connections insert batches of {BATCH} events with three secondary indexes. Each \
+             peer has a turn of {:?} in each period of {:?}, {} of them once expiry has begun. Retention is \
+             {:?}, and the TTL monitor runs every second. A peer that removes less than it takes is not \
+             steady: the rate that it could keep up lies between the two.",
+            schedule.turn,
+            schedule.period(),
+            schedule.measured,
+            schedule.retention(),
         ),
-        &["Inserted/s", "Removed/s", "Backlog", "p99 of a batch, ms", "mongod CPU per insert, µs"],
+        &["Inserted/s", "Removed/s", "p99 of a batch, ms", "mongod CPU per insert, µs"],
     );
-    let mut ratios = Vec::new();
-    for (events, late_share) in [("In order", 0.0), ("5% late", 0.05)] {
-        let measure = async |peer, expiry| {
-            let outcome = Run::start(expiry, period, late_share).await.measure();
-            print_row(
-                &format!("{events}: {peer}"),
-                &[
-                    outcome.inserted_per_second,
-                    outcome.removed_per_second,
-                    outcome.backlog,
-                    outcome.p99_millis,
-                    outcome.server_micros_per_document,
-                ],
-            );
-            outcome
-        };
-        let ttl = measure("TTL index", Expiry::TtlIndex).await;
-        let by_hand = measure("rolling by hand", Expiry::ByHand).await;
-        let proxy = measure("mongoroll", Expiry::Proxy).await;
-        let [to_inserts, to_removals, to_hand] =
-            [ttl.inserted_per_second, ttl.removed_per_second, by_hand.inserted_per_second]
-                .map(|rate| proxy.inserted_per_second / rate);
-        ratios.push((events, [to_inserts, to_removals, to_hand, proxy.p99_millis / ttl.p99_millis]));
-    }
-
-    print_table(
-        "Steady ingest: mongoroll to its peers",
-        "A TTL collection that removes less than it takes is not steady: it grows without bound. \
-         The rate that it could keep up lies between its inserts and its removals.",
-        &["÷ TTL's inserts", "÷ TTL's removals", "÷ rolling by hand", "p99 ÷ TTL's"],
-    );
-    for (events, figures) in ratios {
-        print_row(events, &figures);
-    }
-}
-
-struct Run {
-    lab: Lab,
-    events: Dataset,
-    expiry: Expiry,
-    period: Duration,
-    late_share: f64,
-    start: Instant,
-}
-
-impl Run {
-    async fn start(expiry: Expiry, period: Duration, late_share: f64) -> Self {
-        let seconds = |duration: Duration| format!("{}s", duration.as_secs());
-        let mut run = Self {
-            lab: Lab::with_rule(&seconds(period * RETENTION), &seconds(period)).await,
-            events: Dataset::new("events", Shape::Event, 10_000, SMALL),
-            expiry,
-            period,
-            late_share,
-            start: Instant::now(),
-        };
-        let mut ttl = None;
-        if let Expiry::TtlIndex = expiry {
-            let every_second = doc! { "setParameter": 1, "ttlMonitorSleepSecs": 1 };
-            run.lab.connect_directly().run(Command::admin(every_second));
-            ttl = Some((period * RETENTION).as_secs() as i64);
+    let rows = [("Ingest in order", 0.0), ("Ingest with 5% late", 0.05)];
+    for (work, late_share) in rows.into_iter().filter(|row| selection.wants(row.0)) {
+        let [ttl, by_hand, proxy] = measure(&schedule, late_share).await;
+        for (peer, outcome) in [("TTL index", &ttl), ("rolling by hand", &by_hand), ("mongoroll", &proxy)] {
+            let Outcome { inserted_per_second, removed_per_second, p99_millis, server_micros_per_document } = *outcome;
+            let figures = [inserted_per_second, removed_per_second, p99_millis, server_micros_per_document];
+            table.row(&format!("{work}: {peer}"), &figures);
         }
-        Connection::open(run.peer().address).run(Shape::Event.create_indexes(&run.collection(0), ttl));
-        run.start = Instant::now();
-        run
+        let [to_ttl, to_hand] = [&ttl, &by_hand].map(|peer| proxy.inserted_per_second / peer.inserted_per_second);
+        summary.judge(work, "speed ÷ a TTL collection", to_ttl, Target::AtLeast(3.0));
+        summary.judge(work, "speed ÷ rolling by hand", to_hand, Target::AtLeast(0.9));
+        summary.judge(work, "p99 ÷ a TTL collection's", proxy.p99_millis / ttl.p99_millis, Target::AtMost(0.5));
+        summary.headline(work, "a TTL index", to_ttl);
+    }
+}
+
+async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
+    let events = Dataset::new("events", Shape::Event, 10_000)
+        .over(schedule.filling.into(), schedule.period())
+        .kept_for(schedule.retention());
+    let behind_haproxy = async || {
+        let mongod = Mongod::start(SPEC).await;
+        (Server::haproxy(mongod.address()).await, mongod)
+    };
+    let rules = [&events];
+    let (ttl, by_hand, lab) = tokio::join!(behind_haproxy(), behind_haproxy(), Lab::start(&rules));
+    ttl.1.expire_every_second().await;
+    let mut writers = [
+        (Expiry::TtlIndex, &ttl.1, Peer::behind(&ttl.0, &events.name)),
+        (Expiry::ByHand, &by_hand.1, Peer::behind(&by_hand.0, &events.name)),
+        (Expiry::Proxy, &lab.mongod, lab.rolling(&events)),
+    ]
+    .map(|(expiry, mongod, peer)| Writer {
+        expiry,
+        mongod,
+        peer,
+        schedule,
+        events: &events,
+        late_share,
+        turns: vec![],
+    });
+    for writer in &writers {
+        let ttl = (writer.expiry == Expiry::TtlIndex).then_some(events.retention);
+        writer.peer.connect().run(Shape::Event.create_indexes(&writer.collection(0), ttl));
     }
 
-    fn measure(&self) -> Outcome {
-        let window = self.after(WARM_UP)..self.after(WARM_UP + MEASURED);
-        thread::scope(|scope| {
-            let writers = [(); CONNECTIONS].map(|()| scope.spawn(|| self.write_until(window.end)));
-            if let Expiry::ByHand = self.expiry {
-                scope.spawn(|| self.roll_by_hand());
-            }
-            sleep_until(window.start);
-            let (stored_before, server) = (self.stored(), CpuClock::start(self.lab.mongod()));
-            sleep_until(window.end);
-            let (stored, server) = (self.stored(), server.elapsed());
+    let mut end = next_boundary(schedule.turn);
+    sleep_until(end);
+    for round in 0..schedule.filling + schedule.measured {
+        for writer in &mut writers {
+            end += schedule.turn;
+            writer.take_turn(round, end);
+        }
+    }
+    let [ttl, by_hand, proxy] = &writers;
+    [ttl.outcome().await, by_hand.outcome().await, proxy.outcome().await]
+}
 
-            let batches: Vec<_> =
-                (writers.into_iter()).flat_map(|writer| writer.join().expect("only right answers")).collect();
-            let sent_in = |span: Range<Instant>| batches.iter().filter(move |batch| span.contains(&batch.sent));
-            let documents = |span| (sent_in(span).count() * BATCH) as f64;
-            let inserted = documents(window.clone());
-            let removed = stored_before + inserted - stored;
-            let in_flight = (2 * CONNECTIONS * BATCH) as f64;
-            assert!(removed > in_flight, "nothing expired during the measurement");
-            let live = documents(window.end - self.period * RETENTION..window.end);
-            let seconds = (self.period * MEASURED).as_secs_f64();
-            let millis = sent_in(window.clone()).map(|batch| batch.took.as_secs_f64() * 1e3);
-            Outcome {
-                inserted_per_second: inserted / seconds,
-                removed_per_second: removed / seconds,
-                backlog: (stored - live).max(0.0),
-                p99_millis: quantile(millis, 0.99),
-                server_micros_per_document: server.as_secs_f64() * 1e6 / inserted,
+struct Turn {
+    began: DateTime,
+    elapsed: Duration,
+    server_cpu: Duration,
+    batches: Vec<Batch>,
+}
+
+impl Turn {
+    fn documents(&self) -> f64 {
+        (self.batches.len() * BATCH) as f64
+    }
+}
+
+struct Batch {
+    took: Duration,
+    /// How many of its documents have a time within the turn.
+    fresh: usize,
+}
+
+struct Writer<'a> {
+    expiry: Expiry,
+    mongod: &'a Mongod,
+    peer: Peer<'a>,
+    schedule: &'a Schedule,
+    events: &'a Dataset,
+    late_share: f64,
+    turns: Vec<Turn>,
+}
+
+impl Writer<'_> {
+    fn take_turn(&mut self, round: u32, end: Instant) {
+        self.signal_if_ttl(Signal::CONT);
+        let (began, start, server) = (DateTime::now(), Instant::now(), CpuClock::start(self.mongod.process()));
+        let (batches, elapsed) = thread::scope(|scope| {
+            if self.expiry == Expiry::ByHand {
+                scope.spawn(|| self.roll_by_hand(round));
             }
-        })
+            (in_parallel(0..CONNECTIONS, |_| self.write(round, began, end)), start.elapsed())
+        });
+        let batches = batches.into_iter().flatten().collect();
+        self.turns.push(Turn { began, elapsed, server_cpu: server.elapsed(), batches });
+        self.signal_if_ttl(Signal::STOP);
+    }
+
+    fn signal_if_ttl(&self, signal: Signal) {
+        if self.expiry == Expiry::TtlIndex {
+            self.mongod.process().signal(signal);
+        }
     }
 
     /// The times must be fresh, so each batch is encoded just before it is sent.
-    fn write_until(&self, end: Instant) -> Vec<Batch> {
-        let mut connection = Connection::open(self.peer().address);
-        let mut batches = Vec::new();
-        while Instant::now() < end {
-            let documents = (0..BATCH).map(|_| self.events.new_document(self.event_time())).collect();
-            let collection = self.collection(self.start.elapsed().div_duration_f64(self.period) as u32);
+    fn write(&self, round: u32, began: DateTime, end: Instant) -> Vec<Batch> {
+        let (mut connection, collection, mut batches) = (self.peer.connect(), self.collection(round), Vec::new());
+        while batches.is_empty() || Instant::now() < end {
+            let times: Vec<_> = (0..BATCH).map(|_| self.event_time()).collect();
+            let documents = times.iter().map(|time| self.events.new_document(*time)).collect();
             let request = connection.encode(Command::insert(&collection, documents));
             let sent = Instant::now();
             connection.send(&request);
-            batches.push(Batch { sent, took: sent.elapsed() });
+            batches.push(Batch { took: sent.elapsed(), fresh: times.iter().filter(|time| **time >= began).count() });
         }
         batches
     }
@@ -176,48 +203,43 @@ impl Run {
     /// A late event may be as old as the retention.
     fn event_time(&self) -> DateTime {
         let late = rand::random_bool(self.late_share);
-        let age = if late { rand::random_range(Duration::ZERO..self.period * RETENTION) } else { Duration::ZERO };
+        let age = if late { rand::random_range(Duration::ZERO..self.events.retention) } else { Duration::ZERO };
         DateTime::now().saturating_add_millis(-(age.as_millis() as i64))
     }
 
-    fn roll_by_hand(&self) {
-        let mut connection = self.lab.connect_directly();
-        for current in 0..WARM_UP + MEASURED {
-            sleep_until(self.after(current));
-            connection.run(Shape::Event.create_indexes(&self.collection(current + 1), None));
-            if let Some(expired) = current.checked_sub(RETENTION + 1) {
-                connection.run(Command::new(doc! { "drop": self.collection(expired) }));
-            }
+    fn roll_by_hand(&self, round: u32) {
+        let mut connection = self.peer.connect();
+        connection.run(Shape::Event.create_indexes(&self.collection(round + 1), None));
+        if let Some(expired) = round.checked_sub(self.schedule.filling) {
+            connection.run(Command::new(doc! { "drop": self.collection(expired) }));
         }
     }
 
-    fn peer(&self) -> Peer<'_> {
+    /// What the client writes to in a round.
+    fn collection(&self, round: u32) -> String {
         match self.expiry {
-            Expiry::TtlIndex | Expiry::ByHand => self.lab.plain(&self.events),
-            Expiry::Proxy => self.lab.rolling(&self.events),
+            Expiry::ByHand => format!("{}_{round}", self.peer.collection),
+            Expiry::TtlIndex | Expiry::Proxy => self.peer.collection.clone(),
         }
     }
 
-    /// What the client writes to in the given period of the run.
-    fn collection(&self, period: u32) -> String {
-        match self.expiry {
-            Expiry::ByHand => format!("{}_{period}", self.peer().collection),
-            Expiry::TtlIndex | Expiry::Proxy => self.peer().collection,
+    /// Panics unless the last turn's documents are there, and older ones have gone.
+    async fn outcome(&self) -> Outcome {
+        self.signal_if_ttl(Signal::CONT);
+        let removed = self.turns.iter().map(Turn::documents).sum::<f64>() - self.mongod.stored().await as f64;
+        assert!(removed > 0.0, "nothing expired");
+        let (round, last) = (self.turns.len() - 1, self.turns.last().expect("a turn"));
+        let found = self.peer.connect().count(&self.collection(round as u32), doc! { "ts": { "$gte": last.began } });
+        assert_eq!(found as usize, last.batches.iter().map(|batch| batch.fresh).sum::<usize>(), "documents kept");
+
+        let turns = &self.turns[self.schedule.filling as usize..];
+        Outcome {
+            inserted_per_second: median(turns.iter().map(|turn| turn.documents() / turn.elapsed.as_secs_f64())),
+            removed_per_second: removed / turns.iter().map(|turn| turn.elapsed.as_secs_f64()).sum::<f64>(),
+            p99_millis: p99_millis(turns.iter().flat_map(|turn| &turn.batches).map(|batch| batch.took)),
+            server_micros_per_document: median(
+                turns.iter().map(|turn| turn.server_cpu.as_secs_f64() * 1e6 / turn.documents()),
+            ),
         }
     }
-
-    fn after(&self, periods: u32) -> Instant {
-        self.start + self.period * periods
-    }
-
-    fn stored(&self) -> f64 {
-        match self.lab.connect_directly().run(Command::new(doc! { "dbStats": 1 })).get("objects") {
-            Some(&Bson::Int64(count)) => count as f64,
-            other => panic!("dbStats counts {other:?} objects"),
-        }
-    }
-}
-
-fn sleep_until(moment: Instant) {
-    thread::sleep(moment.saturating_duration_since(Instant::now()));
 }

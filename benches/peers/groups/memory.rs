@@ -7,20 +7,18 @@ use crate::connection::Connection;
 use crate::dataset::{Dataset, PERIODS, Shape};
 use crate::lab::Lab;
 use crate::procfs::{peak_resident_megabytes, resident_megabytes};
-use crate::report::{print_row, print_table};
+use crate::proxy::Proxy;
+use crate::report::Table;
+use crate::selection::Selection;
 
-pub async fn run() {
-    let mut lab = Lab::start().await;
-    let events = Dataset::new("events", Shape::Event, 10_000_000 / PERIODS, 0);
-    lab.load_rolling(&events);
-    lab.settle().await;
-
-    let name = lab.rolling(&events).collection;
+pub async fn run(selection: &Selection) {
+    let events = Dataset::new("events", Shape::Event, 10_000_000 / PERIODS).with_text(0);
+    let name = events.rolling_name();
     let everything = |first| Expect::found(events.len(), first);
     let scan = |sort| Command::new(doc! { "find": &name, "sort": sort });
     let aggregate = |pipeline| Command::aggregate(&name, pipeline);
     let newest = doc! { "ts": events.time(events.len() - 1) };
-    let first_user = doc! { "user": 0_i64 };
+    let first_user = events.by_user(0);
     let project_and_sort = vec![doc! { "$project": { "user": 1, "ts": 1 } }, doc! { "$sort": { "user": 1 } }];
     let group = vec![doc! { "$group": { "_id": "$user", "n": { "$sum": 1 } } }];
     let per_user = Expect::found(events.per_period, doc! { "n": PERIODS as i32 });
@@ -30,18 +28,24 @@ pub async fn run() {
         ("`$project`, then `$sort`", aggregate(project_and_sort), everything(first_user)),
         ("`$group` by user", aggregate(group), per_user),
     ];
+    let rows: Vec<_> = rows.into_iter().filter(|row| selection.wants(row.0)).collect();
+    if rows.is_empty() {
+        return;
+    }
+    let lab = Lab::start(&[&events]).await;
+    lab.load_rolling(&events).await;
 
-    print_table(
+    let mut table = Table::new(
         "Resident memory of the proxy, MB",
         &format!("{} events in {PERIODS} periods, and a new proxy for each row.", events.len()),
         &["Before", "Peak"],
     );
     for (work, command, answer) in rows {
-        lab.restart_proxy().await;
-        let before = resident_megabytes(lab.proxy.process());
-        let mut connection = Connection::open(lab.proxy.address());
+        let proxy = Proxy::start(&lab.config).await;
+        let before = resident_megabytes(proxy.process());
+        let mut connection = Connection::open(&proxy.server.address);
         let request = connection.encode(command.expecting(answer));
         connection.send(&request);
-        print_row(work, &[before, peak_resident_megabytes(lab.proxy.process())]);
+        table.row(work, &[before, peak_resident_megabytes(proxy.process())]);
     }
 }

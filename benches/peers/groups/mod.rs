@@ -1,7 +1,66 @@
 //! A module per group of measurements.
 
-pub mod hop;
-pub mod ingest;
-pub mod memory;
-pub mod reads;
-pub mod writes;
+mod driver;
+mod expiry;
+mod hop;
+mod idle;
+mod ingest;
+mod memory;
+mod periods;
+mod reads;
+mod roll;
+mod writes;
+
+use strum::{Display, EnumIter, IntoEnumIterator};
+
+use crate::selection::Selection;
+use crate::stock::Stock;
+use crate::summary::Summary;
+
+/// In the order in which they run. Of those that share data, the ones that change less come first.
+#[derive(Clone, Copy, Display, EnumIter)]
+#[strum(serialize_all = "lowercase")]
+pub enum Group {
+    Reads,
+    Hop,
+    Writes,
+    Ingest,
+    Roll,
+    Driver,
+    Periods,
+    Idle,
+    Expiry,
+    Growth,
+    Memory,
+}
+
+impl Group {
+    pub fn names() -> String {
+        Self::iter().map(|group| group.to_string()).collect::<Vec<_>>().join(" ")
+    }
+
+    /// The others run only when they are named.
+    pub fn is_default(self) -> bool {
+        !matches!(self, Self::Growth | Self::Memory)
+    }
+
+    pub fn uses_stock(self) -> bool {
+        matches!(self, Self::Reads | Self::Hop | Self::Writes)
+    }
+
+    pub async fn run(self, selection: &Selection, stock: &Stock, summary: &Summary) {
+        match self {
+            Self::Reads => reads::run(selection, stock, summary).await,
+            Self::Hop => hop::run(selection, stock, summary).await,
+            Self::Writes => writes::run(selection, stock, summary).await,
+            Self::Ingest => ingest::run(selection, summary).await,
+            Self::Roll => roll::run(selection, summary).await,
+            Self::Driver => driver::run(selection, summary).await,
+            Self::Periods => periods::run(selection, summary).await,
+            Self::Idle => idle::run(selection, summary).await,
+            Self::Expiry => expiry::run(selection, summary).await,
+            Self::Growth => driver::run_growth(selection, summary).await,
+            Self::Memory => memory::run(selection).await,
+        }
+    }
+}

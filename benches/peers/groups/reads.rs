@@ -4,68 +4,26 @@
 use bson::{Bson, Document, doc};
 
 use crate::command::{Command, Expect};
-use crate::dataset::{Dataset, PERIODS, SERVICES, SMALL, Shape};
+use crate::dataset::{Dataset, PERIODS, SERVICES};
 use crate::lab::Lab;
-use crate::measure::{Peer, Workload, compare};
-use crate::report::{print_row, print_table};
+use crate::measure::{Contest, Parity, Peer, Workload};
+use crate::read::{Read, union};
+use crate::report::Table;
+use crate::selection::Selection;
+use crate::stock::Stock;
+use crate::summary::{Summary, Target};
 
-enum Read {
-    One(Document),
-    Many {
-        filter: Document,
-        sort: Option<Document>,
-        limit: Option<i64>,
-    },
-    /// Counts the documents for each value of an expression.
-    CountBy(Bson),
+#[derive(Clone, Copy, PartialEq)]
+enum Rival {
+    Plain,
+    Union,
+    View,
 }
 
-impl Read {
-    fn on(self, collection: &str) -> Command {
-        match self {
-            Self::One(filter) => Command::find_one(collection, filter),
-            Self::Many { filter, sort, limit } => {
-                let mut body = doc! { "find": collection, "filter": filter };
-                if let Some(sort) = sort {
-                    body.insert("sort", sort);
-                }
-                if let Some(limit) = limit {
-                    body.insert("limit", limit);
-                }
-                Command::new(body)
-            }
-            Self::CountBy(key) => Command::aggregate(collection, vec![doc! { "$match": {} }, sum(key, 1)]),
-        }
+impl Rival {
+    fn name(self) -> &'static str {
+        ["plain", "`$unionWith`", "a view"][self as usize]
     }
-
-    /// Does in each period all that can be done there.
-    fn on_union(self, periods: &[String]) -> Command {
-        let (branch, tail) = match self {
-            Self::One(filter) => (vec![doc! { "$match": filter }], vec![doc! { "$limit": 1 }]),
-            Self::Many { filter, sort, limit } => {
-                let sort = sort.map(|sort| doc! { "$sort": sort });
-                let limit = limit.map(|limit| doc! { "$limit": limit });
-                let tail: Vec<_> = sort.into_iter().chain(limit.clone()).collect();
-                let mut branch = vec![doc! { "$match": filter }];
-                if limit.is_some() {
-                    branch.extend(tail.clone());
-                }
-                (branch, tail)
-            }
-            Self::CountBy(key) => (vec![sum(key, 1)], vec![sum("$_id", "$n")]),
-        };
-        Command::aggregate(&periods[0], [union(periods, &branch), tail].concat())
-    }
-}
-
-fn sum(key: impl Into<Bson>, term: impl Into<Bson>) -> Document {
-    doc! { "$group": { "_id": key.into(), "n": { "$sum": term.into() } } }
-}
-
-/// A pipeline for the first period that runs `branch` in all of them.
-fn union(periods: &[String], branch: &[Document]) -> Vec<Document> {
-    let others = (periods[1..].iter()).map(|period| doc! { "$unionWith": { "coll": period, "pipeline": branch } });
-    branch.iter().cloned().chain(others).collect()
 }
 
 struct Row<'a> {
@@ -75,27 +33,34 @@ struct Row<'a> {
     read: Box<dyn Fn(u64) -> (Read, Expect) + 'a>,
     /// A view has nothing to add where the union is not tuned either.
     with_view: bool,
+    /// The least speed that will do, beside which peer.
+    target: Option<(Rival, f64)>,
+    is_headline: bool,
+    takes_one_command: bool,
 }
 
-pub async fn run() {
-    let events = Dataset::new("events", Shape::Event, 10_000, SMALL);
-    let orders = Dataset::new("orders", Shape::Order, 5_000, SMALL);
-    let sessions = Dataset::new("sessions", Shape::Session, 5_000, SMALL);
-    let lab = Lab::start().await;
-    let datasets = [&events, &orders, &sessions];
-    lab.load(&datasets).await;
-    for dataset in datasets {
-        let periods = lab.periods(dataset);
-        let create = doc! { "create": view(dataset), "viewOn": &periods[0], "pipeline": union(&periods, &[]) };
-        lab.connect_directly().run(Command::new(create));
+impl<'a> Row<'a> {
+    fn new(work: &'static str, dataset: &'a Dataset, read: impl Fn(u64) -> (Read, Expect) + 'a) -> Self {
+        let read = Box::new(read);
+        Self { work, dataset, read, with_view: true, target: None, is_headline: false, takes_one_command: false }
     }
 
-    print_table(
+    fn at_least(self, speed: f64, rival: Rival) -> Self {
+        Self { target: Some((rival, speed)), ..self }
+    }
+
+    fn headline(self) -> Self {
+        Self { is_headline: true, ..self }
+    }
+}
+
+pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
+    let mut table = Table::new(
         "Reads, µs",
         &format!(
             "One connection, {PERIODS} periods of {} events, or of {} documents with random keys. \
              The other peers are behind HAProxy. A speed above 1 means that mongoroll is faster.",
-            events.per_period, sessions.per_period
+            stock.events.per_period, stock.sessions.per_period
         ),
         &[
             "Plain",
@@ -108,13 +73,30 @@ pub async fn run() {
             "Backend commands",
         ],
     );
-    for row in lookups(&events, &orders, &sessions).into_iter().chain(scans(&events)) {
-        measure(&lab, &row).await;
+    for row in lookups(stock).into_iter().chain(scans(&stock.events)).filter(|row| selection.wants(row.work)) {
+        let ([proxy, plain, union, view], commands) = measure(stock.lab_with(row.dataset).await, &row).await;
+        let speeds = [plain, union, view].map(|rival| rival / proxy);
+        table.row(row.work, &[&[plain, union, view, proxy], &speeds[..], &[commands]].concat());
+        if let Some((rival, least)) = row.target {
+            let speed = speeds[rival as usize];
+            summary.judge(row.work, &format!("speed ÷ {}", rival.name()), speed, Target::AtLeast(least));
+            if row.is_headline {
+                summary.headline(row.work, rival.name(), speed);
+            }
+        }
+        if row.takes_one_command {
+            summary.judge(row.work, "backend commands", commands, Target::AtMost(1.0));
+        }
     }
 }
 
-async fn measure(lab: &Lab, row: &Row<'_>) {
-    let periods = lab.periods(row.dataset);
+/// The µs of the proxy and of each [`Rival`], and the proxy's backend commands.
+async fn measure(lab: &Lab, row: &Row<'_>) -> ([f64; 4], f64) {
+    let periods = lab.periods(row.dataset).await;
+    let view = Peer::behind(&lab.haproxy, &format!("view_{}", row.dataset.name));
+    let create = doc! { "create": &view.collection, "viewOn": &periods[0], "pipeline": union(&periods, &[]) };
+    view.connect().run(Command::new(create));
+
     let by_name = Workload::new(|name, n| {
         let (read, answer) = (row.read)(n);
         read.on(name).expecting(answer)
@@ -124,67 +106,60 @@ async fn measure(lab: &Lab, row: &Row<'_>) {
         read.on_union(&periods).expecting(answer)
     });
     let (rolling, plain) = (lab.rolling(row.dataset), lab.plain(row.dataset));
-    let view = Peer::behind(&lab.haproxy, &view(row.dataset));
     let mut peers = vec![(&rolling, &by_name), (&plain, &by_name), (&plain, &by_union)];
     peers.extend(row.with_view.then_some((&view, &by_name)));
 
-    let commands_before = lab.backend_commands().await;
-    let figures = compare(1, &peers);
-    let commands = (lab.backend_commands().await - commands_before) / figures[0].operations as f64;
-    let [proxy, plain, union, view] =
-        [0, 1, 2, 3].map(|peer| figures.get(peer).map_or(f64::NAN, |figures| figures.micros()));
-    print_row(row.work, &[plain, union, view, proxy, plain / proxy, union / proxy, view / proxy, commands]);
+    let parity = Parity::Answers { sorted_by: (row.read)(0).0.sorted_by() };
+    let (figures, commands) = Contest::new(1, parity, &peers).run_and_count(&lab.proxy).await;
+    view.connect().run(Command::new(doc! { "drop": &view.collection }));
+    ([0, 1, 2, 3].map(|peer| figures.get(peer).map_or(f64::NAN, |figures| figures.micros())), commands)
 }
 
-fn view(dataset: &Dataset) -> String {
-    format!("view_{}", dataset.name)
-}
-
-fn lookups<'a>(events: &'a Dataset, orders: &'a Dataset, sessions: &'a Dataset) -> Vec<Row<'a>> {
-    let row = |work, dataset, read| Row { work, dataset, read, with_view: true };
+fn lookups<'a>(stock: &'a Stock) -> Vec<Row<'a>> {
+    let Stock { events, orders, traces, sessions, .. } = stock;
     let one = |work, dataset: &'a Dataset, key: fn(&Dataset, u64) -> Document| {
-        let read = move |n| {
+        Row::new(work, dataset, move |n| {
             let filter = key(dataset, dataset.any(n));
             (Read::One(filter.clone()), Expect::found(1, filter))
-        };
-        row(work, dataset, Box::new(read) as Box<dyn Fn(u64) -> _>)
+        })
     };
-    let latest = |_| {
-        let read = Read::Many { filter: doc! {}, sort: Some(doc! { "ts": -1 }), limit: Some(50) };
-        (read, Expect::found(50, doc! { "ts": events.time(events.len() - 1) }))
+    let all = |work, dataset: &'a Dataset, key: fn(&Dataset, u64) -> Document, count| {
+        Row::new(work, dataset, move |n| {
+            let filter = key(dataset, dataset.any(n));
+            (Read::all(filter.clone(), None), Expect::found(count, filter))
+        })
     };
-    let of_user = |n| {
-        let filter = doc! { "user": events.user(n) };
-        let answer = Expect::found(PERIODS, filter.clone());
-        (Read::Many { filter, sort: None, limit: None }, answer)
-    };
+    let by_object_id = one("Find by ObjectId", events, Dataset::by_id).at_least(5.0, Rival::View).headline();
     vec![
-        row("Latest 50", events, Box::new(latest)),
-        one("Find by ObjectId", events, Dataset::by_id),
-        one("Find by random string `_id`", sessions, Dataset::by_id),
-        one("Find by a unique key", orders, Dataset::by_token),
-        one("Find one by a key that is not unique", events, Dataset::by_token),
-        row("Find a user's events, one in each period", events, Box::new(of_user)),
+        Row::new("Latest 50", events, |_| (Read::latest_50(), events.latest_50()))
+            .at_least(10.0, Rival::Union)
+            .headline(),
+        Row { takes_one_command: true, ..by_object_id },
+        one("Find by random string `_id`", sessions, Dataset::by_id).at_least(0.7, Rival::Plain),
+        one("Find by a unique key", orders, Dataset::by_token).at_least(3.0, Rival::Union).headline(),
+        all("Find by one of `lookup_keys`", traces, Dataset::by_token, 1).at_least(3.0, Rival::Union),
+        one("Find one by a key with no filter", events, Dataset::by_token),
+        all("Find a user's events, one in each period", events, Dataset::by_user, PERIODS),
     ]
 }
 
-fn scans(events: &Dataset) -> Vec<Row<'_>> {
-    let row = |work, read| Row { work, dataset: events, read, with_view: false };
+fn scans(events: &Dataset) -> [Row<'_>; 5] {
     let total = events.len();
-    let scan = |sort: Option<Document>, first: Document| -> Box<dyn Fn(u64) -> _> {
-        Box::new(move |_| {
-            let read = Read::Many { filter: doc! {}, sort: sort.clone(), limit: None };
-            (read, Expect::found(total, first.clone()))
-        })
+    let scan = |work, sort, first: Document| {
+        let read = move |_| (Read::all(doc! {}, sort), Expect::found(total, first.clone()));
+        Row::new(work, events, read).at_least(0.9, Rival::Plain)
     };
-    let count_by = |key: Bson, groups: u64| -> Box<dyn Fn(u64) -> _> {
+    let count_by = |work, key: Bson, groups: u64| {
         let each = doc! { "n": (total / groups) as i32 };
-        Box::new(move |_| (Read::CountBy(key.clone()), Expect::found(groups, each.clone())))
+        Row::new(work, events, move |_| (Read::CountBy(key.clone()), Expect::found(groups, each.clone())))
     };
-    vec![
-        row("Full scan", scan(None, events.by_id(0))),
-        row("Scan sorted by another indexed field", scan(Some(doc! { "user": 1 }), doc! { "user": 0_i64 })),
-        row("`$group`", count_by("$service".into(), SERVICES)),
-        row("`countDocuments`", count_by(1.into(), 1)),
-    ]
+    let rows = [
+        scan("Full scan", None, events.by_id(0)).headline(),
+        scan("Scan sorted by another field, indexed", Some(("user", 1)), events.by_user(0)),
+        scan("Scan sorted by another field, with no index", Some(("service", 1)), doc! { "service": 0 }),
+        // Without authentication, the proxy can open more sockets.
+        count_by("`$group`", "$service".into(), SERVICES).at_least(1.5, Rival::Plain).headline(),
+        count_by("`countDocuments`", 1.into(), 1).at_least(0.9, Rival::Plain),
+    ];
+    rows.map(|row| Row { with_view: false, ..row })
 }

@@ -1,99 +1,117 @@
 //! Every kind of write, beside the plain collection behind HAProxy.
 
+use std::collections::BTreeMap;
+
 use bson::{DateTime, Document, doc};
 
-use crate::command::Command;
-use crate::dataset::{Dataset, LARGE, PERIODS, SMALL, Shape};
-use crate::lab::Lab;
-use crate::measure::{Workload, compare};
-use crate::report::{print_row, print_table};
+use crate::command::{Command, count};
+use crate::dataset::{Dataset, PERIODS};
+use crate::lab::assert_same_writes;
+use crate::measure::{Contest, Parity, Workload};
+use crate::report::Table;
+use crate::selection::Selection;
+use crate::stock::Stock;
+use crate::summary::{Summary, Target};
+use crate::workloads::{insert, update_by_id};
 
-type Row<'a> = (&'static str, &'a Dataset, Workload<'a>);
+/// The least speed that will do where keys are random.
+const RANDOM_KEYS: Target = Target::AtLeast(0.7);
 
-pub async fn run() {
-    let events = Dataset::new("events", Shape::Event, 5_000, SMALL);
-    let orders = Dataset::new("orders", Shape::Order, 5_000, SMALL);
-    let sessions = Dataset::new("sessions", Shape::Session, 5_000, SMALL);
-    let large = Dataset::new("large", Shape::Session, 200, LARGE);
-    let lab = Lab::start().await;
-    lab.load(&[&events, &orders, &sessions, &large]).await;
+#[derive(Clone, Copy)]
+enum Goal {
+    None,
+    OneCommand,
+    Speed,
+    /// The speed, under this name in the chart.
+    Headline(&'static str),
+}
 
-    print_table(
+type Row<'a> = (&'static str, &'a Dataset, Workload<'a>, Goal);
+
+pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
+    let mut table = Table::new(
         "Writes, µs",
         &format!(
-            "One connection, {PERIODS} periods of {} documents of about 200 bytes, or of {} of 16 \
-             kB. To touch is to set the time to now, which moves a document that lies in a closed \
-             period. A speed above 1 is faster than the plain collection behind HAProxy.",
-            events.per_period, large.per_period
+            "One connection, {PERIODS} periods of {} events, of {} documents with random keys, or \
+             of {} of 16 kB. To touch is to set the time to now, which moves a document that lies \
+             in a closed period. A speed above 1 is faster than the plain collection behind HAProxy.",
+            stock.events.per_period, stock.sessions.per_period, stock.large.per_period
         ),
         &["Plain", "mongoroll", "Speed", "Backend commands"],
     );
-    // Inserts come last: the other rows know which documents there are.
-    let rows = [event_rows(&events), session_rows(&sessions, &large), insert_rows(&events, &orders, &sessions, &large)];
-    for (work, dataset, workload) in rows.iter().flatten() {
-        let commands_before = lab.backend_commands().await;
-        let figures = compare(1, &[(&lab.plain(dataset), workload), (&lab.rolling(dataset), workload)]);
-        let commands = lab.backend_commands().await - commands_before;
-        let (plain, proxy) = (figures[0].micros(), figures[1].micros());
-        print_row(work, &[plain, proxy, plain / proxy, commands / figures[1].operations as f64]);
+    let rows = [event_rows(&stock.events), session_rows(&stock.sessions, &stock.large), insert_rows(stock)];
+    let mut written = BTreeMap::new();
+    for (work, dataset, workload, goal) in rows.iter().flatten().filter(|row| selection.wants(row.0)) {
+        let lab = stock.lab_with(dataset).await;
+        let (rolling, plain) = (lab.rolling(dataset), lab.plain(dataset));
+        let peers = [(&rolling, workload), (&plain, workload)];
+        let (figures, commands) = Contest::new(1, Parity::Operations, &peers).run_and_count(&lab.proxy).await;
+        let speed = figures[0].per_second / figures[1].per_second;
+        table.row(work, &[figures[1].micros(), figures[0].micros(), speed, commands]);
+        match goal {
+            Goal::None => {}
+            Goal::OneCommand => summary.judge(work, "backend commands", commands, Target::AtMost(1.0)),
+            Goal::Speed | Goal::Headline(_) => summary.judge(work, "speed ÷ plain", speed, RANDOM_KEYS),
+        }
+        if let Goal::Headline(name) = goal {
+            summary.headline(name, "plain", speed);
+        }
+        written.insert(&dataset.name, [rolling, plain]);
+    }
+    for peers in written.values() {
+        assert_same_writes(&peers.each_ref());
     }
 }
 
 fn event_rows(events: &Dataset) -> Vec<Row<'_>> {
-    let update = |name: &str, n| Command::update_one(name, events.by_id(events.any(n)), count());
-    let update_many = |name: &str, n| Command::update_many(name, doc! { "user": events.user(n) }, count(), PERIODS);
-    let transaction = move |name: &str, n| {
-        Command::transaction(vec![Command::insert(name, events.new_documents(1)), update(name, n)])
+    let update_many = |name: &str, n| Command::update_many(name, events.by_user(n), count(), PERIODS);
+    let transaction = |name: &str, n| {
+        let update = Command::update_one(name, events.by_id(events.any(n)), count());
+        Command::transaction(vec![Command::insert(name, events.new_documents(1)), update])
     };
     let delete = |name: &str, n| Command::delete_one(name, events.by_id(events.any(n)));
     vec![
-        ("Update by ObjectId", events, Workload::new(update)),
-        ("`updateMany`, one document in each period", events, Workload::new(update_many)),
-        ("Transaction: insert, update by ObjectId", events, Workload::of_several(transaction)),
-        ("Delete by ObjectId", events, Workload::new(delete).limited_to(events.len())),
+        ("Update by ObjectId", events, update_by_id(events), Goal::OneCommand),
+        ("`updateMany`, one document in each period", events, Workload::new(update_many), Goal::None),
+        ("Transaction: insert, update by ObjectId", events, Workload::of_several(transaction), Goal::None),
+        // Last, since the others know which documents there are.
+        ("Delete by ObjectId", events, Workload::new(delete).limited_to(events.len()), Goal::OneCommand),
     ]
 }
 
 fn session_rows<'a>(sessions: &'a Dataset, large: &'a Dataset) -> Vec<Row<'a>> {
     let active = |n| sessions.by_id(sessions.in_open_period(n));
-    let read_then_touch =
-        move |name: &str, n| vec![Command::find_one(name, active(n)), Command::update_one(name, active(n), touch())];
+    let read_then_touch = Workload::of_several(move |name, n| {
+        vec![Command::find_one(name, active(n)), Command::update_one(name, active(n), touch())]
+    });
     let counter = move |name: &str, n| Command::find_and_upsert(name, active(n), count_from_now());
     let upsert_old = |name: &str, n| Command::upsert(name, sessions.by_id(sessions.any(n)), count_from_now());
     let upsert_new = |name: &str, _| Command::upsert(name, sessions.by_new_id(), touch());
     vec![
-        ("Touch in the open period", sessions, touches(sessions)),
-        ("Touch in the open period, 16 kB", large, touches(large)),
-        ("Session store: read, then touch", sessions, Workload::of_several(read_then_touch)),
-        ("`findAndModify` counter in the open period", sessions, Workload::new(counter)),
-        ("Upsert by random string `_id`, found in any period", sessions, Workload::new(upsert_old)),
-        ("Upsert by random string `_id`, new", sessions, Workload::new(upsert_new)),
-        ("Move", sessions, moves(sessions)),
-        ("Move, 16 kB", large, moves(large)),
+        ("Touch in the open period", sessions, touches(sessions), Goal::None),
+        ("Touch in the open period, 16 kB", large, touches(large), Goal::None),
+        ("Session store: read, then touch", sessions, read_then_touch, Goal::Headline("Session store")),
+        ("`findAndModify` counter in the open period", sessions, Workload::new(counter), Goal::None),
+        ("Upsert by random string `_id`, found in any period", sessions, Workload::new(upsert_old), Goal::Speed),
+        ("Upsert by random string `_id`, new", sessions, Workload::new(upsert_new), Goal::Speed),
+        ("Move", sessions, moves(sessions), Goal::None),
+        ("Move, 16 kB", large, moves(large), Goal::None),
     ]
 }
 
-fn insert_rows<'a>(
-    events: &'a Dataset,
-    orders: &'a Dataset,
-    sessions: &'a Dataset,
-    large: &'a Dataset,
-) -> Vec<Row<'a>> {
+fn insert_rows(stock: &Stock) -> Vec<Row<'_>> {
+    let Stock { events, orders, sessions, large, .. } = stock;
     let rows = [
-        ("Insert with an ObjectId", events, 1),
-        ("Insert with a unique key", orders, 1),
-        ("Insert by random string `_id`", sessions, 1),
-        ("Insert by random string `_id`, 16 kB", large, 1),
-        ("Insert 1,000 with ObjectIds", events, 1000),
-        ("Insert 1,000 with a unique key", orders, 1000),
-        ("Insert 1,000 by random string `_id`", sessions, 1000),
-        ("Insert 100 by random string `_id`, 16 kB each", large, 100),
+        ("Insert with an ObjectId", events, 1, Goal::None),
+        ("Insert with a unique key", orders, 1, Goal::None),
+        ("Insert by random string `_id`", sessions, 1, Goal::Speed),
+        ("Insert by random string `_id`, 16 kB", large, 1, Goal::Speed),
+        ("Insert 1,000 with ObjectIds", events, 1000, Goal::None),
+        ("Insert 1,000 with a unique key", orders, 1000, Goal::None),
+        ("Insert 1,000 by random string `_id`", sessions, 1000, Goal::Speed),
+        ("Insert 100 by random string `_id`, 16 kB each", large, 100, Goal::Speed),
     ];
-    let row = |(work, dataset, batch): (_, &'a Dataset, _)| {
-        let insert = move |name: &str, _| Command::insert(name, dataset.new_documents(batch));
-        (work, dataset, Workload::new(insert))
-    };
-    rows.map(row).into()
+    rows.map(|(work, dataset, batch, goal)| (work, dataset, insert(dataset, batch), goal)).into()
 }
 
 fn touches(dataset: &Dataset) -> Workload<'_> {
@@ -103,10 +121,6 @@ fn touches(dataset: &Dataset) -> Workload<'_> {
 fn moves(dataset: &Dataset) -> Workload<'_> {
     Workload::new(|name, n| Command::update_one(name, dataset.by_id(dataset.in_closed_period(n)), touch()))
         .limited_to(dataset.closed_len())
-}
-
-fn count() -> Document {
-    doc! { "$inc": { "hits": 1 } }
 }
 
 fn count_from_now() -> Document {

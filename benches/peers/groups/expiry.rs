@@ -1,0 +1,163 @@
+//! What it costs the server to be rid of a million documents, by a TTL index and as one period.
+//!
+//! The proxy is charged with all that a period costs: the roll that closes it, its zone and key
+//! filters, the catalog's writes and the drop. The documents have expired before they are loaded,
+//! so that all of this follows at once on the first fresh one. Each peer has its own mongod, and
+//! its bill runs from one checkpoint to another. mongod unlinks a dropped collection's files some
+//! minutes later, which is left out.
+
+use std::time::Duration;
+
+use bson::{Document, Timestamp, doc};
+use futures_util::TryStreamExt;
+use futures_util::future::join_all;
+
+use crate::command::Command;
+use crate::dataset::{DAY, Dataset, Shape};
+use crate::hops::Server;
+use crate::lab::Lab;
+use crate::measure::{Peer, in_parallel};
+use crate::mongod::{Mongod, SPEC};
+use crate::procfs::{CpuClock, written_bytes};
+use crate::read::sum;
+use crate::report::Table;
+use crate::selection::Selection;
+use crate::settings::scaled;
+use crate::summary::{Summary, Target};
+use crate::support::eventually_within;
+
+const DOCUMENTS: u64 = 1_000_000;
+const PATIENCE: Duration = Duration::from_secs(900);
+const MEASURES: [&str; 3] = ["server CPU", "oplog", "disk writes"];
+
+/// Each of [`MEASURES`], in ms or kB.
+type Bill = [f64; 3];
+
+struct Pair {
+    dataset: Dataset,
+    lab: Lab,
+    ttl: Mongod,
+    ttl_hop: Server,
+}
+
+pub async fn run(selection: &Selection, summary: &Summary) {
+    let rows = [("Expiry with ObjectIds", Shape::Event, 0.001), ("Expiry with random ids", Shape::Message, 0.02)];
+    let rows: Vec<_> = rows.into_iter().filter(|row| selection.wants(row.0)).collect();
+    let pairs = join_all(rows.iter().map(|row| Pair::start(row.1))).await;
+    let loads = pairs.iter().flat_map(|pair| pair.peers().map(|peer| (&pair.dataset, peer)));
+    in_parallel(loads, |(dataset, peer)| dataset.load(&peer));
+    for pair in &pairs {
+        pair.ttl.settle(&[]).await;
+        pair.lab.settle(&pair.dataset).await;
+    }
+
+    let mut by_proxy = Vec::new();
+    for pair in &pairs {
+        let floor = bill(&pair.lab.mongod, async {}).await;
+        by_proxy.push((pair.expire_by_proxy().await, floor));
+    }
+    // A TTL monitor has one thread, and these take longest, so they run side by side.
+    let by_ttl = join_all(pairs.iter().map(Pair::expire_by_ttl)).await;
+
+    let mut table = Table::new(
+        "The cost of expiry",
+        &format!(
+            "{} documents with three secondary indexes. The proxy has them in one period, and is charged \
+             with closing it, building its key filters and dropping it. Each figure includes a checkpoint.",
+            scaled(DOCUMENTS)
+        ),
+        &["Server CPU, ms", "Oplog, kB", "Disk writes, kB"],
+    );
+    for (((work, _, share), (proxy, floor)), ttl) in rows.into_iter().zip(by_proxy).zip(by_ttl) {
+        table.row(&format!("{work}: TTL index"), &ttl);
+        table.row(&format!("{work}: mongoroll"), &proxy);
+        table.row(&format!("{work}: a checkpoint with nothing to do"), &floor);
+        for (at, measure) in MEASURES.iter().enumerate() {
+            summary.judge(work, &format!("{measure} ÷ a TTL index's"), proxy[at] / ttl[at], Target::AtMost(share));
+        }
+        summary.headline(&format!("{work}, server CPU"), "a TTL index", ttl[0] / proxy[0]);
+    }
+}
+
+impl Pair {
+    async fn start(shape: Shape) -> Self {
+        let dataset = Dataset::new("events", shape, DOCUMENTS).over(1, DAY).ended(3 * DAY);
+        let rules = [&dataset];
+        let (lab, ttl) = tokio::join!(Lab::start(&rules), Mongod::start(SPEC));
+        ttl.expire_every_second().await;
+        Self { ttl_hop: Server::haproxy(ttl.address()).await, dataset, lab, ttl }
+    }
+
+    fn peers(&self) -> [Peer<'_>; 2] {
+        [self.lab.rolling(&self.dataset), Peer::behind(&self.ttl_hop, &self.dataset.name)]
+    }
+
+    fn insert_fresh(&self, peer: &Peer) {
+        peer.connect().run(Command::insert(&peer.collection, self.dataset.new_documents(1)));
+    }
+
+    async fn expire_by_proxy(&self) -> Bill {
+        let ([peer, _], Lab { mongod, proxy, .. }) = (self.peers(), &self.lab);
+        let expire = async {
+            self.insert_fresh(&peer);
+            let dropped = async || proxy.metric("periods_dropped_total").await > 0.0;
+            eventually_within(PATIENCE, "the period is dropped", dropped).await;
+        };
+        let bill = self.checked_bill(mongod, expire).await;
+        let filters = doc! { "op": "i", "ns": "mongoroll.filters" };
+        let built = oplog(mongod).count_documents(filters).await.expect("read the oplog") > 0;
+        assert_eq!(built, self.dataset.shape == Shape::Message, "whether a key filter was built");
+        bill
+    }
+
+    async fn expire_by_ttl(&self) -> Bill {
+        let [_, peer] = self.peers();
+        let expire = async {
+            self.insert_fresh(&peer);
+            let index = doc! { "name": "ts", "expireAfterSeconds": self.dataset.retention.as_secs() as i64 };
+            peer.connect().run(Command::new(doc! { "collMod": &peer.collection, "index": index }));
+            let deleted = async || {
+                // The server is charged for being asked, so it is asked seldom.
+                tokio::time::sleep(Duration::from_millis(250)).await;
+                self.ttl.stored().await == 1
+            };
+            eventually_within(PATIENCE, "the documents are deleted", deleted).await;
+        };
+        self.checked_bill(&self.ttl, expire).await
+    }
+
+    /// Panics unless `expire` leaves only the fresh document.
+    async fn checked_bill(&self, mongod: &Mongod, expire: impl Future<Output = ()>) -> Bill {
+        assert_eq!(mongod.stored().await, self.dataset.len(), "documents before expiry");
+        let bill = bill(mongod, expire).await;
+        assert_eq!(mongod.stored().await, 1, "documents after expiry");
+        bill
+    }
+}
+
+async fn bill(mongod: &Mongod, work: impl Future<Output = ()>) -> Bill {
+    mongod.checkpoint().await;
+    let since = oplog_end(mongod).await;
+    let (clock, written) = (CpuClock::start(mongod.process()), written_bytes(mongod.process()));
+    work.await;
+    mongod.checkpoint().await;
+    let (cpu, written) = (clock.elapsed(), written_bytes(mongod.process()) - written);
+    let logged = oplog_bytes(mongod, since).await;
+    [cpu.as_secs_f64() * 1e3, logged / 1e3, written as f64 / 1e3]
+}
+
+fn oplog(mongod: &Mongod) -> mongodb::Collection<Document> {
+    mongod.client.database("local").collection("oplog.rs")
+}
+
+async fn oplog_end(mongod: &Mongod) -> Timestamp {
+    let last = oplog(mongod).find_one(doc! {}).sort(doc! { "$natural": -1 }).await.expect("read the oplog");
+    last.and_then(|entry| entry.get_timestamp("ts").ok()).expect("an entry")
+}
+
+async fn oplog_bytes(mongod: &Mongod, since: Timestamp) -> f64 {
+    let size = doc! { "$toDouble": { "$bsonSize": "$$ROOT" } };
+    let pipeline = [doc! { "$match": { "ts": { "$gt": since } } }, sum(0, size)];
+    let total = oplog(mongod).aggregate(pipeline).await.expect("read the oplog").try_next().await;
+    total.expect("read the oplog").map_or(0.0, |total| total.get_f64("n").expect("a total"))
+}

@@ -1,0 +1,73 @@
+//! The database, and what is asked of it directly, outside the measured work.
+
+use std::time::{Duration, Instant};
+
+use bson::{Document, doc};
+use mongodb::{Client, Database};
+
+use crate::command::DATABASE;
+use crate::procfs::CpuClock;
+use crate::support::{Process, Spec, Upstream};
+
+/// Enough for every dataset but that of the `memory` group to stay in the cache.
+pub const CACHE_GB: f64 = 4.0;
+pub const SPEC: Spec = Spec { cache_gb: CACHE_GB, ..Spec::replica_set(1) };
+
+pub struct Mongod {
+    pub upstream: Upstream,
+    pub client: Client,
+}
+
+impl Mongod {
+    pub async fn start(spec: Spec) -> Self {
+        let upstream = Upstream::start(spec).await;
+        Self { client: upstream.client().await, upstream }
+    }
+
+    pub fn address(&self) -> &str {
+        self.upstream.address()
+    }
+
+    pub fn process(&self) -> &Process {
+        self.upstream.processes().next().expect("a member")
+    }
+
+    pub fn database(&self) -> Database {
+        self.client.database(DATABASE)
+    }
+
+    pub async fn admin(&self, command: Document) -> Document {
+        self.client.database("admin").run_command(command).await.expect("run a command")
+    }
+
+    pub async fn checkpoint(&self) {
+        self.admin(doc! { "fsync": 1 }).await;
+    }
+
+    /// By default the TTL monitor runs once a minute, which is longer than a measurement.
+    pub async fn expire_every_second(&self) {
+        self.admin(doc! { "setParameter": 1, "ttlMonitorSleepSecs": 1 }).await;
+    }
+
+    /// How many documents are on disk, expired or not.
+    pub async fn stored(&self) -> u64 {
+        let statistics = self.database().run_command(doc! { "dbStats": 1 }).await.expect("dbStats");
+        statistics.get_i64("objects").expect("a number of objects") as u64
+    }
+
+    /// Waits out the checkpoint, and whatever this server and `others` still have to do.
+    pub async fn settle(&self, others: &[&Process]) {
+        const GLANCE: Duration = Duration::from_millis(300);
+        const PATIENCE: Duration = Duration::from_secs(20);
+        self.checkpoint().await;
+        let start = Instant::now();
+        while start.elapsed() < PATIENCE {
+            let clocks: Vec<_> = others.iter().copied().chain([self.process()]).map(CpuClock::start).collect();
+            tokio::time::sleep(GLANCE).await;
+            if clocks.iter().all(|clock| clock.elapsed() < GLANCE / 10) {
+                return;
+            }
+        }
+        eprintln!("The servers are still busy after {PATIENCE:?} without a request.");
+    }
+}
