@@ -1,93 +1,73 @@
 //! The command line.
 
+mod advise;
 mod apply;
 mod archive;
+mod arguments;
+mod exit;
+mod logging;
 mod operate;
+mod output;
 mod serve;
 mod status;
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode, sync::Arc};
+use std::{path::Path, process::ExitCode, sync::Arc};
 
 use anyhow::{Context, Result};
-use clap::{Parser, Subcommand};
-use tracing_subscriber::EnvFilter;
+use clap::Parser;
+use tokio::runtime::Builder;
 
+use self::{
+    arguments::{Cli, Command, DEFAULT_CONFIG},
+    exit::BadConfig,
+};
 use crate::{catalog::Catalog, config::Config, roller::Roller, upstream::Upstream};
 
-/// A MongoDB proxy that expires data by dropping period collections, for unmodified applications.
-#[derive(Parser)]
-#[command(version)]
-struct Cli {
-    /// The config file
-    #[arg(long, global = true, value_name = "FILE", default_value = "proxy.toml")]
-    config: PathBuf,
-    #[command(subcommand)]
-    command: Command,
-}
-
-#[derive(Subcommand)]
-enum Command {
-    /// Run the proxy
-    Serve,
-    /// Show what the config would change
-    Check,
-    /// Make those changes, including the ones that put existing data at risk
-    Apply {
-        /// Do not ask first
-        #[arg(long)]
-        yes: bool,
-    },
-    /// Show each rolling collection and its periods
-    Status {
-        /// Print JSON instead of tables
-        #[arg(long)]
-        json: bool,
-    },
-    #[command(flatten)]
-    Operate(operate::Command),
-    /// List, verify or restore archives
-    Archive(archive::Arguments),
-}
-
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
-    let level = if matches!(cli.command, Command::Serve) { "mongoroll=info" } else { "mongoroll=warn" };
-    let filter = EnvFilter::try_from_env("MONGOROLL_LOG").unwrap_or_else(|_| level.into());
-    tracing_subscriber::fmt()
-        .with_env_filter(filter)
-        .with_target(false)
-        .with_ansi(std::io::stderr().is_terminal())
-        .with_writer(std::io::stderr)
-        .init();
-    match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("mongoroll: {error:#}");
-            ExitCode::FAILURE
+    let Cli { config, log_format, command } = Cli::parse();
+    log_format.install(matches!(command, Command::Serve));
+    let Err(error) = run(&config, command) else { return ExitCode::SUCCESS };
+    log_format.report(&error);
+    exit::code_of(&error)
+}
+
+fn run(path: &Path, command: Command) -> Result<()> {
+    let load = || Config::load(path).map_err(BadConfig);
+    match command {
+        Command::Serve => {
+            let config = load()?;
+            block_on(config.threads, async { serve::serve(path, &config, upstream(&config.upstream).await?).await })
         }
+        Command::Check => with_roller(&load()?, async |roller| apply::check(roller).await),
+        Command::Apply { yes } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
+        Command::Status(arguments) => {
+            // It shows the catalog and needs no rules, so the environment is config enough.
+            let has_no_file = path == Path::new(DEFAULT_CONFIG) && !path.exists();
+            let config = if has_no_file {
+                Config::parse("", |name| std::env::var(name).ok()).map_err(BadConfig)
+            } else {
+                load()
+            };
+            with_roller(&config?, async |roller| status::run(&roller.catalog, arguments).await)
+        }
+        Command::Operate(command) => with_roller(&load()?, async |roller| operate::run(roller, command).await),
+        Command::Advise(arguments) => block_on(1, advise::run(arguments)),
+        Command::Archive(arguments) => tokio::runtime::Runtime::new()?.block_on(archive::run(path, arguments)),
+        Command::Completions { shell } => output::print(&arguments::completions(shell)).map(drop),
     }
 }
 
-fn run(cli: Cli) -> Result<()> {
-    if let Command::Archive(arguments) = cli.command {
-        return tokio::runtime::Runtime::new()?.block_on(archive::run(&cli.config, arguments));
-    }
-    let config = Config::load(&cli.config)?;
-    let mut runtime = match config.threads {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    runtime.worker_threads(config.threads).enable_all().build()?.block_on(async {
-        let upstream = Arc::new(Upstream::new(&config.upstream).await?);
-        match cli.command {
-            Command::Serve => serve::serve(&cli.config, &config, upstream).await,
-            Command::Archive(_) => unreachable!(),
-            Command::Operate(command) => operate::run(&connect(&config, upstream).await?, command).await,
-            Command::Check => apply::check(&*connect(&config, upstream).await?).await,
-            Command::Apply { yes } => apply::apply(&*connect(&config, upstream).await?, yes).await,
-            Command::Status { json } => status::status(&connect(&config, upstream).await?.catalog, json).await,
-        }
-    })
+fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let mut runtime = if threads == 1 { Builder::new_current_thread() } else { Builder::new_multi_thread() };
+    runtime.worker_threads(threads).enable_all().build()?.block_on(work)
+}
+
+fn with_roller(config: &Config, work: impl AsyncFnOnce(&Arc<Roller>) -> Result<()>) -> Result<()> {
+    block_on(config.threads, async { work(&connect(config, upstream(&config.upstream).await?).await?).await })
+}
+
+async fn upstream(connection_string: &str) -> Result<Arc<Upstream>> {
+    Ok(Arc::new(Upstream::new(connection_string).await.map_err(BadConfig)?))
 }
 
 async fn connect(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {

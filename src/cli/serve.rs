@@ -9,6 +9,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
+use super::exit::BadConfig;
 use crate::{
     admin::Admin,
     catalog::NewerFormat,
@@ -45,8 +46,7 @@ fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) 
     let config = Config::load(path)?;
     ensure!(
         config.runs_like(running),
-        "only rules and certificates can be reloaded; restart the proxy to change \
-                                        another key"
+        "only rules and certificates can be reloaded; restart the proxy to change another key"
     );
     server.tls.store(acceptor(&config)?.map(Arc::new));
     roller.rules.store(Arc::new(config.rules));
@@ -56,7 +56,7 @@ fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) 
 }
 
 pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Result<()> {
-    let (tls, mut hangup) = (acceptor(config)?, signal(SignalKind::hangup())?);
+    let (tls, mut hangup) = (acceptor(config).map_err(BadConfig)?, signal(SignalKind::hangup())?);
     let (listener, metrics) = (bind("listen", &config.listen).await?, bind("metrics", &config.metrics).await?);
     let (admin, metrics_address) = (Admin::install()?, metrics.local_addr()?);
     tokio::spawn(admin.clone().serve(metrics));
@@ -69,12 +69,16 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
         roller = connect_patiently(config, upstream.clone()) => roller?,
         () = &mut stop => return Ok(()),
     };
-    let presentation = Presentation::new(config, listener.local_addr()?, &upstream.primary().await.kind)?;
+    let presentation =
+        Presentation::new(config, listener.local_addr()?, &upstream.primary().await.kind).map_err(BadConfig)?;
     super::leased(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(roller.clone().reconcile())).await.ok();
         admin.set_ready(roller.clone());
-        println!("Connect with {}\nMetrics at http://{metrics_address}/metrics", presentation.connection_string());
+        println!(
+            "Connect with {}\nStatus at http://{metrics_address}/\nMetrics at http://{metrics_address}/metrics",
+            presentation.connection_string()
+        );
         let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config);
         let reloads = async {
             while hangup.recv().await.is_some() {

@@ -1,93 +1,96 @@
 //! `mongoroll status`.
 
-use anyhow::Result;
-use comfy_table::{Table, presets::NOTHING};
-use jiff::Timestamp;
+use std::{io::IsTerminal, time::Duration};
+
+use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::output::{print, table, tame};
 use crate::{
+    admin::status::{COLUMNS, Collection, Proxy, Sizes, Time, live_proxies, units},
     catalog::Catalog,
-    doc,
-    route::{Layout, Namespace, Rule, State},
-    value::Millis,
 };
+
+const WATCH_PAUSE: Duration = Duration::from_secs(2);
+const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  mongoroll status app.events --watch
+  mongoroll status --json | jq '.collections[] | {namespace, disk_bytes}'
+
+With MONGOROLL_UPSTREAM set, it needs no config file.")]
+pub struct Arguments {
+    /// Show only this collection, or this database's
+    namespace: Option<String>,
+    /// Print JSON instead of tables
+    #[arg(long)]
+    json: bool,
+    /// Show it again every two seconds; with --json, one object a line
+    #[arg(long)]
+    watch: bool,
+}
 
 #[derive(Serialize)]
 struct Status<'a> {
-    proxies: usize,
+    now: Time,
+    proxies: Vec<Proxy>,
     collections: Vec<Collection<'a>>,
 }
 
-#[derive(Serialize)]
-struct Collection<'a> {
-    namespace: &'a Namespace,
-    #[serde(flatten)]
-    rule: &'a Rule,
-    periods: Vec<Period<'a>>,
-}
-
-#[derive(Serialize)]
-struct Period<'a> {
-    name: &'a str,
-    state: State,
-    /// On disk, expired ones included.
-    documents: i64,
-    earliest: Option<String>,
-    latest: Option<String>,
-}
-
-fn instant(time: Millis) -> String {
-    Timestamp::from_millisecond(time).map_or_else(|_| format!("{time} ms"), |time| format!("{time:.0}"))
-}
-
-async fn describe<'a>(catalog: &Catalog, layout: &'a Layout) -> Result<Collection<'a>> {
-    let mut periods = Vec::new();
-    for period in &layout.periods {
-        let counted = catalog.upstream.run(layout.namespace.db(), doc! { "count": &period.name }).await?;
-        let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.loose_since.is_none());
-        periods.push(Period {
-            name: &period.name,
-            state: period.state,
-            documents: counted.as_doc().int("n").unwrap_or(0),
-            earliest: times.map(|times| instant(times.earliest)),
-            latest: times.map(|times| instant(times.latest)),
-        });
+pub async fn run(catalog: &Catalog, arguments: Arguments) -> Result<()> {
+    let sizes = Sizes::default();
+    let clear = if arguments.watch && !arguments.json && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
+    let mut text = report(catalog, &sizes, &arguments).await?;
+    while print(&format!("{clear}{text}\n"))? && arguments.watch {
+        text = loop {
+            tokio::time::sleep(WATCH_PAUSE).await;
+            let again = async {
+                catalog.refresh().await?;
+                report(catalog, &sizes, &arguments).await
+            };
+            // An election is just what somebody may be watching.
+            match again.await {
+                Ok(text) => break text,
+                Err(error) => tracing::warn!("cannot read the status: {error:#}"),
+            }
+        };
     }
-    Ok(Collection { namespace: &layout.namespace, rule: &layout.rule, periods })
+    Ok(())
 }
 
-pub async fn status(catalog: &Catalog, json: bool) -> Result<()> {
-    let snapshot = catalog.snapshot();
-    let mut status = Status { proxies: catalog.live_proxies().await?.len(), collections: Vec::new() };
-    for layout in snapshot.layouts() {
-        status.collections.push(describe(catalog, layout).await?);
-    }
-    status.collections.sort_by_key(|collection| collection.namespace);
-    if json {
-        println!("{}", serde_json::to_string_pretty(&status)?);
-        return Ok(());
-    }
-    for Collection { namespace, rule, periods } in &status.collections {
-        let mut table = Table::new();
-        table.load_style(NOTHING).set_header(["period", "state", "documents", "earliest", "latest"]);
-        for period in periods {
-            let [earliest, latest] = [&period.earliest, &period.latest].map(|time| time.clone().unwrap_or_default());
-            table.add_row([
-                period.name.to_owned(),
-                format!("{:?}", period.state).to_lowercase(),
-                period.documents.to_string(),
-                earliest,
-                latest,
-            ]);
-        }
-        println!(
-            "{namespace} keeps {} by {} in periods of {}\n{}\n",
-            rule.retention,
-            rule.time_field,
-            rule.period,
-            table.trim_fmt()
+async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Result<String> {
+    let mut layouts: Vec<_> = catalog.snapshot().layouts().cloned().collect();
+    if let Some(wanted) = arguments.namespace.as_deref() {
+        layouts.retain(|layout| [layout.namespace.as_str(), layout.namespace.db()].contains(&wanted));
+        ensure!(
+            arguments.watch || !layouts.is_empty(),
+            "nothing named {wanted} rolls; `mongoroll status` lists what does"
         );
     }
-    println!("Rolling collections: {}. Live proxies: {}.", status.collections.len(), status.proxies);
-    Ok(())
+    layouts.sort_by_key(|layout| layout.namespace.clone());
+    sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;
+    let (proxies, now) = (live_proxies(catalog).await?, catalog.upstream.now());
+    let collections = layouts.iter().map(|layout| Collection::new(layout, sizes, now)).collect();
+    let status = Status { now: Time(now), proxies, collections };
+    Ok(match (arguments.json, arguments.watch) {
+        (true, true) => serde_json::to_string(&status)?,
+        (true, false) => serde_json::to_string_pretty(&status)?,
+        (false, _) => tables(&status),
+    })
+}
+
+fn tables(Status { now, proxies, collections }: &Status) -> String {
+    let mut lines = Vec::new();
+    for collection in collections {
+        lines.push(tame(&format!("{} {}", collection.namespace, collection.terms())));
+        lines.extend(collection.size.map(|size| {
+            format!("Documents: {}. On disk: {}.", units::count(size.documents), units::bytes(size.disk_bytes))
+        }));
+        lines.extend(collection.notices().iter().map(|notice| format!("! {}", tame(notice))));
+        lines.extend([table(COLUMNS, collection.rows(now.0)), String::new()]);
+    }
+    lines.push(format!("Rolling collections: {}. Live proxies: {}. {now} UTC.", collections.len(), proxies.len()));
+    lines.join("\n")
 }

@@ -1,0 +1,129 @@
+//! The status page. It is rendered here, loads nothing, and `maud` escapes every name in it.
+
+mod card;
+mod timeline;
+
+use std::{sync::Arc, time::Duration};
+
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::status::{self, Collection, Proxy, Sizes, Time};
+use crate::{roller::Roller, route::Layout, value::Millis};
+
+/// More collections than this are reached by searching, so that one view measures few periods.
+const SHOWN: usize = 20;
+/// The page matters most when the database is away, so it waits no longer than this.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Page {
+    roller: Arc<Roller>,
+    search: String,
+    /// How many collections there are, and how many of them match the search.
+    total: usize,
+    matching: usize,
+    shown: Vec<Arc<Layout>>,
+    /// None if the database did not answer.
+    proxies: Option<Vec<Proxy>>,
+}
+
+impl Page {
+    /// Picks the collections whose name contains `search`, those with a notice first, and measures them.
+    pub async fn gather(roller: &Arc<Roller>, sizes: &Sizes, search: String) -> Self {
+        let (catalog, snapshot) = (&roller.catalog, roller.catalog.snapshot());
+        let matches = |layout: &&Arc<Layout>| layout.namespace.as_str().contains(&search);
+        let mut shown: Vec<_> = snapshot.layouts().filter(matches).cloned().collect();
+        let (total, matching, now) = (snapshot.layouts().count(), shown.len(), catalog.upstream.now());
+        shown.sort_by_cached_key(|layout| {
+            (Collection::unmeasured(layout, now).notices().is_empty(), layout.namespace.clone())
+        });
+        shown.truncate(SHOWN);
+        let mut proxies = None;
+        let ask = async {
+            proxies = Some(status::live_proxies(catalog).await?);
+            sizes.refresh(&catalog.upstream, &shown, usize::MAX).await
+        };
+        tokio::time::timeout(PATIENCE, ask).await.ok();
+        Page { roller: roller.clone(), search, total, matching, shown, proxies }
+    }
+
+    pub fn render(&self, sizes: &Sizes) -> Markup {
+        let now = self.roller.catalog.upstream.now();
+        html! {
+            (DOCTYPE)
+            html lang="en" {
+                head {
+                    meta charset="utf-8";
+                    meta name="viewport" content="width=device-width, initial-scale=1";
+                    link rel="icon" href="data:,";
+                    title { "mongoroll" }
+                    style { (PreEscaped(include_str!("style.css"))) }
+                }
+                body {
+                    (self.header(now))
+                    main {
+                        @for notice in self.notices() { (card::notice(&notice)) }
+                        @if !self.shown.is_empty() { (card::legend()) }
+                        @for layout in &self.shown {
+                            (card::card(&Collection::new(layout, sizes, now), now, self.shown.len() == 1))
+                        }
+                        @if self.total == 0 {
+                            p.empty { "No collection rolls yet. One that has a rule starts with its first write." }
+                        } @else if self.shown.len() < self.total {
+                            p.empty { "Showing " (self.shown.len()) " of " (self.matching) " matching collections." }
+                        }
+                        @if let Some(proxies) = &self.proxies { (self.proxies(proxies, now)) }
+                    }
+                }
+            }
+        }
+    }
+
+    fn header(&self, now: Millis) -> Markup {
+        html! {
+            header {
+                h1 { "mongoroll" }
+                span.quiet { (env!("CARGO_PKG_VERSION")) " · " (Time(now)) " UTC · " a href="metrics" { "metrics" } }
+                form role="search" {
+                    input type="search" name="q" value=(self.search) placeholder="Find a collection"
+                        aria-label="Find a collection";
+                }
+            }
+        }
+    }
+
+    fn notices(&self) -> Vec<String> {
+        let waiting = self.roller.waiting();
+        let notices = [
+            self.proxies.is_none().then(|| "The database does not answer. This is what the proxy last knew.".into()),
+            self.roller
+                .catalog
+                .term()
+                .is_none()
+                .then(|| "This proxy has no lease, so it neither rolls nor drops.".into()),
+            (waiting > 0).then(|| format!("Changes that wait for `mongoroll apply`: {waiting}.")),
+        ];
+        notices.into_iter().flatten().collect()
+    }
+
+    fn proxies(&self, proxies: &[Proxy], now: Millis) -> Markup {
+        let own = self.roller.catalog.id.to_hex();
+        html! {
+            section.proxies {
+                h2 { "Live proxies: " (proxies.len()) }
+                ul {
+                    @for proxy in proxies {
+                        li {
+                            code { (proxy.id) }
+                            @if proxy.id == own { " " strong { "this one" } }
+                            br;
+                            span.quiet {
+                                "started " (proxy.started.relative_to(now))
+                                ", lease renewed " (proxy.renewed.relative_to(now))
+                            }
+                        }
+                    }
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! One rolling collection's status, read from its layout. Pure.
+
+use serde::Serialize;
+
+use super::{Size, Sizes, Time, expiry::expires_at};
+use crate::{
+    route::{self, Layout, Namespace, Rule, State},
+    value::Millis,
+};
+
+#[derive(Serialize)]
+pub struct Collection<'a> {
+    pub namespace: &'a Namespace,
+    #[serde(flatten)]
+    pub rule: &'a Rule,
+    #[serde(flatten)]
+    pub size: Option<Size>,
+    /// Times at or before this have expired.
+    pub edge: Option<Time>,
+    /// The start of the oldest period.
+    pub oldest: Option<Time>,
+    pub next_drop: Option<Time>,
+    pub overdue_seconds: i64,
+    pub paused: bool,
+    pub needs_repair: Option<&'a str>,
+    pub period_limit_reached: bool,
+    pub periods: Vec<Period<'a>>,
+    pub leftovers: Vec<Leftover<'a>>,
+}
+
+#[derive(Serialize)]
+pub struct Period<'a> {
+    pub name: &'a str,
+    pub state: State,
+    #[serde(flatten)]
+    pub size: Option<Size>,
+    /// The stretch that it is named for. The base and a period of survivors have none.
+    pub start: Option<Time>,
+    pub end: Option<Time>,
+    /// The times of its documents, once it is closed and measured.
+    pub earliest: Option<Time>,
+    pub latest: Option<Time>,
+    pub drop_at: Option<Time>,
+    /// It is kept for documents that have outlived their period.
+    pub has_survivors: bool,
+}
+
+/// A period that no request reads any more, and that has not been dropped yet.
+#[derive(Serialize)]
+pub struct Leftover<'a> {
+    pub name: &'a str,
+    #[serde(flatten)]
+    pub size: Option<Size>,
+    pub waits_for_archive: bool,
+}
+
+/// The leftovers that have held documents. The others are names reserved for a period being made.
+pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = &route::Leftover> {
+    layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived.is_some())
+}
+
+impl<'a> Collection<'a> {
+    pub fn new(layout: &'a Layout, sizes: &Sizes, now: Millis) -> Self {
+        let mut collection = Collection { size: sizes.total(layout), ..Self::unmeasured(layout, now) };
+        collection.periods.iter_mut().for_each(|period| period.size = sizes.of(&layout.namespace, period.name));
+        collection.leftovers.iter_mut().for_each(|left| left.size = sizes.of(&layout.namespace, left.name));
+        collection
+    }
+
+    pub fn unmeasured(layout: &'a Layout, now: Millis) -> Self {
+        let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
+        // A period that was looked at and kept is late only if the next look is.
+        let looks = layout
+            .periods
+            .iter()
+            .filter_map(|period| expires_at(layout, period).map(|at| Time(period.review_at.unwrap_or(at))));
+        // The archive reports its own lag, and a deadline of zero is no time.
+        let drops = retired(layout).filter(|left| left.unarchived.is_none() && left.deadline > 0);
+        let due = looks.chain(drops.map(|left| Time(left.deadline))).min();
+        let leftover = |left: &'a route::Leftover| Leftover {
+            name: &left.name,
+            size: None,
+            waits_for_archive: left.unarchived.is_some(),
+        };
+        Collection {
+            namespace: &layout.namespace,
+            rule: &layout.rule,
+            size: None,
+            edge: layout.rule.retention.edge(now).map(Time),
+            oldest: periods.iter().filter_map(|period| period.start.or(period.earliest)).min(),
+            next_drop: periods.iter().filter_map(|period| period.drop_at).min(),
+            overdue_seconds: due.map_or(0, |due| due.seconds_until(now).max(0)),
+            paused: layout.paused,
+            needs_repair: layout.mismatch.as_deref(),
+            period_limit_reached: !layout.has_room(),
+            leftovers: retired(layout).map(leftover).collect(),
+            periods,
+        }
+    }
+}
+
+impl<'a> Period<'a> {
+    fn new(layout: &Layout, period: &'a route::Period) -> Self {
+        let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.loose_since.is_none());
+        let (expiry, was_kept) = (expires_at(layout, period), period.review_at.is_some());
+        let is_heir = period.slot.is_none() && !layout.is_base(period);
+        Period {
+            name: &period.name,
+            state: period.state,
+            size: None,
+            start: period.slot.map(|slot| Time(slot.start)),
+            end: period.slot.map(|slot| Time(slot.end)),
+            earliest: times.map(|times| Time(times.earliest)),
+            latest: times.map(|times| Time(times.latest)),
+            drop_at: expiry.filter(|_| !was_kept).map(Time),
+            has_survivors: period.is_closed() && (is_heir || was_kept && expiry.is_some()),
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests {
+    use super::*;
+    use crate::{
+        config::Config,
+        route::{Contents, Slot, Template, Times, Zone},
+    };
+
+    const DAY: Millis = 86_400_000;
+
+    /// A period for each day since 1970 began, the last one open, under a retention of 30 days.
+    pub fn daily(name: &str, days: i64) -> Layout {
+        let config =
+            "upstream = 'u'\n[[collection]]\nnamespace = 'app.*'\ntime_field = 'ts'\nretention = '30d'\nperiod = '1d'";
+        let namespace = Namespace::new("app", name);
+        let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
+        let mut layout = Layout::new(namespace, rule, Template::default());
+        let period = |day: i64| {
+            let slot = Slot { start: day * DAY, end: (day + 1) * DAY };
+            let state = if day + 1 < days { State::Closed } else { State::Open };
+            let closed_at = (state == State::Closed).then_some(slot.end);
+            route::Period { closed_at, ..route::Period::new(format!("{name}_p{day}"), None, Some(slot), state) }
+        };
+        layout.periods = (0..days).map(period).collect();
+        layout
+    }
+
+    fn zone(latest: Millis) -> Option<Zone> {
+        Some(Zone { times: Some(Times { earliest: 0, latest }), ..Zone::default() })
+    }
+
+    fn forecast(layout: &Layout, now: Millis) -> (Option<Time>, i64) {
+        let collection = Collection::unmeasured(layout, now);
+        (collection.next_drop, collection.overdue_seconds)
+    }
+
+    #[test]
+    fn drop_is_due_when_the_last_document_expires_unless_that_is_a_survivor() {
+        let mut layout = daily("events", 3);
+        layout.periods[0].zone = zone(DAY / 2);
+        assert_eq!(forecast(&layout, 30 * DAY), (Some(Time(30 * DAY + DAY / 2)), 0));
+        layout.periods[0].zone = zone(900 * DAY);
+        assert_eq!(forecast(&layout, 31 * DAY + 7000), (Some(Time(31 * DAY)), 7));
+    }
+
+    #[test]
+    fn period_kept_for_its_survivors_is_overdue_only_when_nobody_looks_again() {
+        let mut layout = daily("events", 3);
+        layout.periods[0].review_at = Some(31 * DAY + 60_000);
+        assert_eq!(forecast(&layout, 31 * DAY + 50_000), (Some(Time(32 * DAY)), 0));
+        assert_eq!(forecast(&layout, 31 * DAY + 70_000).1, 10);
+    }
+
+    #[test]
+    fn leftover_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
+        let mut layout = daily("events", 3);
+        let first = layout.periods.remove(0);
+        layout.leftovers.push(route::Leftover { deadline: DAY, ..route::Leftover::of(&first, 2) });
+        assert_eq!(forecast(&layout, DAY + 3000).1, 3);
+        layout.leftovers[0].unarchived = Some(Contents::All);
+        let collection = Collection::unmeasured(&layout, DAY + 3000);
+        assert_eq!((collection.overdue_seconds, collection.leftovers[0].waits_for_archive), (0, true));
+    }
+}

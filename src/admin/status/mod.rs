@@ -1,0 +1,38 @@
+//! The state of the rolling collections, as `mongoroll status`, the page and the gauges all show it.
+
+mod collection;
+mod expiry;
+mod report;
+mod sizes;
+pub mod units;
+
+use anyhow::Result;
+use serde::Serialize;
+
+pub use self::{
+    collection::{Collection, Period},
+    report::COLUMNS,
+    sizes::{Size, Sizes},
+    units::Time,
+};
+use crate::catalog::Catalog;
+
+/// A holder of a lease: a running proxy, or a subcommand that is changing the catalog.
+#[derive(Serialize)]
+pub struct Proxy {
+    pub id: String,
+    pub started: Time,
+    pub renewed: Time,
+}
+
+/// Oldest first.
+pub async fn live_proxies(catalog: &Catalog) -> Result<Vec<Proxy>> {
+    let (now, mut leases) = (catalog.upstream.now(), catalog.leases().await?);
+    leases.sort_by_key(|lease| lease.id);
+    let proxies = leases.iter().filter(|lease| lease.is_live(now)).map(|lease| Proxy {
+        id: lease.id.to_hex(),
+        started: Time(lease.id.timestamp().timestamp_millis()),
+        renewed: Time(lease.renewed.timestamp_millis()),
+    });
+    Ok(proxies.collect())
+}

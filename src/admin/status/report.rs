@@ -1,0 +1,97 @@
+//! A collection's status in words, for the terminal and the page alike. Pure.
+
+use super::{Collection, Size, Time, units};
+use crate::{route::State, value::Millis};
+
+/// The headings of [`Collection::rows`], and whether each column holds amounts.
+pub const COLUMNS: [(&str, bool); 8] = [
+    ("period", false),
+    ("state", false),
+    ("documents", true),
+    ("data", true),
+    ("on disk", true),
+    ("from (UTC)", false),
+    ("to (UTC)", false),
+    ("drop", false),
+];
+
+/// A drop takes a moment, and a dead proxy's lease can hold it up. Later than this, it is worth a word.
+const PATIENCE_SECONDS: i64 = 60;
+
+impl Collection<'_> {
+    pub fn terms(&self) -> String {
+        format!("keeps {} by {} in periods of {}", self.rule.retention, self.rule.time_field, self.rule.period)
+    }
+
+    fn is_halted(&self) -> bool {
+        self.paused || self.needs_repair.is_some()
+    }
+
+    /// When a drop that is due at `time` will happen.
+    pub fn drop_in_words(&self, time: Time, now: Millis) -> String {
+        match time.0 <= now {
+            true if self.is_halted() => "held back".into(),
+            true => format!("due {}", time.relative_to(now)),
+            false => time.relative_to(now),
+        }
+    }
+
+    /// What an operator should know, the gravest first.
+    pub fn notices(&self) -> Vec<String> {
+        let unarchived = self.leftovers.iter().filter(|left| left.waits_for_archive).count();
+        let notices = [
+            self.needs_repair
+                .map(|cause| format!("Needs repair: {cause}. Nothing is dropped until `mongoroll repair`.")),
+            self.paused.then(|| "Paused: nothing is dropped until `mongoroll resume`.".into()),
+            (self.overdue_seconds > PATIENCE_SECONDS && !self.is_halted()).then(|| {
+                format!(
+                    "A drop is {} overdue. See that a proxy runs, and its log.",
+                    units::duration(self.overdue_seconds)
+                )
+            }),
+            self.period_limit_reached.then(|| "`max_periods` is reached. Raise it or lengthen `period`.".into()),
+            (unarchived > 0).then(|| format!("Retired periods that wait for the archive: {unarchived}.")),
+        ];
+        notices.into_iter().flatten().collect()
+    }
+
+    /// One for each leftover and period, oldest first.
+    pub fn rows(&self, now: Millis) -> Vec<[String; COLUMNS.len()]> {
+        let row = |name: &str, state: &str, size: Option<Size>, times: [Option<Time>; 2], drop: String| {
+            let amounts = |size: Size| {
+                [units::count(size.documents), units::bytes(size.data_bytes), units::bytes(size.disk_bytes)]
+            };
+            let [documents, data, disk] = size.map_or_else(|| ["?"; 3].map(String::from), amounts);
+            let [from, to] = times.map(|time| time.map(|time| time.to_string()).unwrap_or_default());
+            [name.to_owned(), state.to_owned(), documents, data, disk, from, to, drop]
+        };
+        let leftovers = self.leftovers.iter().map(|left| {
+            let drop = match (self.is_halted(), left.waits_for_archive) {
+                (true, _) => "held back",
+                (_, true) => "once archived",
+                _ => "once no cursor reads it",
+            };
+            row(left.name, "retired", left.size, [None; 2], drop.into())
+        });
+        let periods = self.periods.iter().map(|period| {
+            let drop = match period.drop_at {
+                Some(time) => self.drop_in_words(time, now),
+                None if period.has_survivors => "kept for survivors".into(),
+                None => String::new(),
+            };
+            let times = [period.start.or(period.earliest), period.end.or(period.latest)];
+            row(period.name, period.state_name(), period.size, times, drop)
+        });
+        leftovers.chain(periods).collect()
+    }
+}
+
+impl super::Period<'_> {
+    pub fn state_name(&self) -> &'static str {
+        match self.state {
+            State::Next => "next",
+            State::Open => "open",
+            State::Closed => "closed",
+        }
+    }
+}

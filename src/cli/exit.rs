@@ -1,0 +1,59 @@
+//! Exit codes, from `sysexits.h`, by which a supervisor can tell whether trying again may help.
+
+use std::process::ExitCode;
+
+use mongodb::error::ErrorKind;
+
+use crate::{
+    catalog::NewerFormat,
+    upstream::{Unsupported, refusal_of},
+    wire::Code,
+};
+
+/// Marks an error that only a change to the config can mend.
+#[derive(Debug, thiserror::Error)]
+#[error(transparent)]
+pub struct BadConfig(pub anyhow::Error);
+
+#[derive(Clone, Copy)]
+enum Exit {
+    Failed = 1,
+    /// `clap` exits with this itself.
+    Usage = 2,
+    Unreachable = 69,
+    Unsupported = 76,
+    Denied = 77,
+    BadConfig = 78,
+}
+
+const MEANINGS: [(Exit, &str); 6] = [
+    (Exit::Failed, "Any other failure"),
+    (Exit::Usage, "The command line is wrong"),
+    (Exit::Unreachable, "The database cannot be reached"),
+    (Exit::Unsupported, "The database or its catalog is not one that this version supports"),
+    (Exit::Denied, "The database refuses the login, or the user lacks a right"),
+    (Exit::BadConfig, "The config cannot be used"),
+];
+
+pub fn help() -> String {
+    format!("Exit codes:{}", MEANINGS.map(|(exit, meaning)| format!("\n  {:<3} {meaning}", exit as u8)).concat())
+}
+
+pub fn code_of(error: &anyhow::Error) -> ExitCode {
+    let inner = error.downcast_ref::<BadConfig>().map_or(error, |bad| &bad.0);
+    let driver = inner.downcast_ref().or(inner.downcast_ref::<mongodb::error::Error>().map(|error| &*error.kind));
+    let exit = match driver {
+        // A name that does not resolve now may do so later.
+        Some(ErrorKind::DnsResolve { .. }) => Exit::Unreachable,
+        _ if error.is::<BadConfig>() => Exit::BadConfig,
+        Some(ErrorKind::ServerSelection { .. } | ErrorKind::Io(_) | ErrorKind::ConnectionPoolCleared { .. }) => {
+            Exit::Unreachable
+        }
+        Some(ErrorKind::Authentication { .. }) => Exit::Denied,
+        Some(ErrorKind::Command(refusal)) if refusal.code == Code::Unauthorized as i32 => Exit::Denied,
+        _ if refusal_of(error).is_some_and(|refusal| Code::Unauthorized.is_in(refusal)) => Exit::Denied,
+        _ if error.is::<Unsupported>() || error.is::<NewerFormat>() => Exit::Unsupported,
+        _ => Exit::Failed,
+    };
+    ExitCode::from(exit as u8)
+}

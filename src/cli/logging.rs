@@ -1,0 +1,32 @@
+//! The log, as text or as one JSON object a line.
+
+use std::io::{IsTerminal, stderr};
+
+use tracing_subscriber::EnvFilter;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+impl LogFormat {
+    /// A subcommand that ends by itself logs only what is wrong.
+    pub fn install(self, is_serving: bool) {
+        let level = if is_serving { "mongoroll=info" } else { "mongoroll=warn" };
+        let filter = EnvFilter::try_from_env("MONGOROLL_LOG").unwrap_or_else(|_| level.into());
+        let log = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(stderr);
+        match self {
+            LogFormat::Text => log.with_ansi(stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none()).init(),
+            LogFormat::Json => log.json().flatten_event(true).init(),
+        }
+    }
+
+    /// The error that ends the process.
+    pub fn report(self, error: &anyhow::Error) {
+        match self {
+            LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{error:#}"),
+            _ => eprintln!("mongoroll: {error:#}"),
+        }
+    }
+}
