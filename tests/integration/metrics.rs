@@ -87,8 +87,34 @@ async fn metrics_count_requests_rolls_probes_moves_and_periods() {
 }
 
 #[tokio::test]
-async fn running_proxy_is_live_and_ready() {
-    let scene = Scene::hourly(Server::Standalone).await;
+async fn read_counts_the_periods_that_it_touched_and_pruned() {
+    let scene = settled(|id| doc! { "_id": id }).await;
+    let counts = async || {
+        let metrics = scene.proxy.metrics().await;
+        ["mongoroll_periods_touched_total", "mongoroll_periods_pruned_total"]
+            .map(|name| metrics.series(name, &[("command", "find")]).sum::<f64>())
+    };
 
-    assert_eq!((scene.proxy.page("/live").await.0, scene.proxy.page("/ready").await.0), (200, 200));
+    eventually("a find by _id touches one period of five or more", async || {
+        let before = counts().await;
+        scene.app.find(doc! { "_id": 4 }).await;
+        let after = counts().await;
+        after[0] - before[0] == 1.0 && after[1] - before[1] >= 4.0
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn overhead_leaves_out_the_time_that_the_database_takes() {
+    let scene = Scene::without_rules(Server::Standalone).await;
+
+    let admin = scene.app.client().database("admin");
+    admin.ok(doc! { "sleep": 1, "millis": 300, "lock": "none" }).await;
+
+    eventually("the request is counted", async || {
+        let metrics = scene.proxy.metrics().await;
+        let overhead = metrics.total("mongoroll_request_overhead_seconds_sum");
+        overhead > 0.0 && metrics.total("mongoroll_request_duration_seconds_sum") - overhead >= 0.29
+    })
+    .await;
 }
