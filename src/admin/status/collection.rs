@@ -23,6 +23,7 @@ pub struct Collection<'a> {
     pub overdue_seconds: i64,
     pub paused: bool,
     pub needs_repair: Option<&'a str>,
+    pub unrolling: bool,
     pub period_limit_reached: bool,
     pub periods: Vec<Period<'a>>,
     pub leftovers: Vec<Leftover<'a>>,
@@ -45,18 +46,23 @@ pub struct Period<'a> {
     pub has_survivors: bool,
 }
 
-/// A period that no request reads any more, and that has not been dropped yet.
+/// A collection of expired documents that no request reads any more, and that has not been dropped yet.
 #[derive(Serialize)]
 pub struct Leftover<'a> {
     pub name: &'a str,
     #[serde(flatten)]
     pub size: Option<Size>,
     pub waits_for_archive: bool,
+    /// It is no period, but holds documents that had to make room for others.
+    pub was_set_aside: bool,
 }
 
-/// The leftovers that have held documents. The others are names reserved for a period being made.
-pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = &route::Leftover> {
-    layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived.is_some())
+pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
+    let new = |name, waits_for_archive, was_set_aside| Leftover { name, size: None, waits_for_archive, was_set_aside };
+    // The others are names reserved for a period being made.
+    let retired = layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived.is_some());
+    let aside = layout.aside.iter().map(move |aside| new(aside.name.as_str(), layout.rule.archive.is_some(), true));
+    retired.map(move |left| new(left.name.as_str(), left.unarchived.is_some(), left.was_aside)).chain(aside)
 }
 
 impl<'a> Collection<'a> {
@@ -74,14 +80,9 @@ impl<'a> Collection<'a> {
             .periods
             .iter()
             .filter_map(|period| expires_at(layout, period).map(|at| Time(period.review_at.unwrap_or(at))));
-        // The archive reports its own lag, and a deadline of zero is no time.
-        let drops = retired(layout).filter(|left| left.unarchived.is_none() && left.deadline > 0);
+        // The archive reports its own lag.
+        let drops = layout.leftovers.iter().filter(|left| left.unarchived.is_none() && left.has_expired());
         let due = looks.chain(drops.map(|left| Time(left.deadline))).min();
-        let leftover = |left: &'a route::Leftover| Leftover {
-            name: &left.name,
-            size: None,
-            waits_for_archive: left.unarchived.is_some(),
-        };
         Collection {
             namespace: &layout.namespace,
             rule: &layout.rule,
@@ -92,8 +93,9 @@ impl<'a> Collection<'a> {
             overdue_seconds: due.map_or(0, |due| due.seconds_until(now).max(0)),
             paused: layout.paused,
             needs_repair: layout.mismatch.as_deref(),
+            unrolling: layout.unrolling,
             period_limit_reached: !layout.has_room(),
-            leftovers: retired(layout).map(leftover).collect(),
+            leftovers: leftovers(layout).collect(),
             periods,
         }
     }
@@ -134,9 +136,9 @@ pub(super) mod tests {
             "upstream = 'u'\n[[collection]]\nnamespace = 'app.*'\ntime_field = 'ts'\nretention = '30d'\nperiod = '1d'";
         let namespace = Namespace::new("app", name);
         let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
-        let mut layout = Layout::new(namespace, rule, Template::default());
+        let mut layout = Layout::new(namespace, rule, Template::default(), 255);
         let period = |day: i64| {
-            let slot = Slot { start: day * DAY, end: (day + 1) * DAY };
+            let slot = Slot { start: day * DAY, end: (day + 1) * DAY, part: 0 };
             let state = if day + 1 < days { State::Closed } else { State::Open };
             let closed_at = (state == State::Closed).then_some(slot.end);
             route::Period { closed_at, ..route::Period::new(format!("{name}_p{day}"), None, Some(slot), state) }
@@ -175,7 +177,7 @@ pub(super) mod tests {
     fn leftover_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
         let mut layout = daily("events", 3);
         let first = layout.periods.remove(0);
-        layout.leftovers.push(route::Leftover { deadline: DAY, ..route::Leftover::of(&first, 2) });
+        layout.leftovers.push(route::Leftover { deadline: DAY, ..route::Leftover::new(&first.name, None, 2) });
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
         layout.leftovers[0].unarchived = Some(Contents::All);
         let collection = Collection::unmeasured(&layout, DAY + 3000);

@@ -8,17 +8,18 @@ use crate::{
 };
 
 /// When the last of the period's own documents expires. None for one that is not dropped by the clock:
-/// an empty or open base, or a period of survivors.
+/// an empty or open base, a period of survivors, or any during an unroll.
 pub fn expires_at(layout: &Layout, period: &Period) -> Option<Millis> {
     let Retention::For(retention) = layout.rule.retention else { return None };
     let is_empty = period.zone.as_ref().is_some_and(|zone| zone.is_empty());
-    if period.slot.is_none() && (is_empty || !layout.is_base(period)) {
+    if layout.unrolling || period.slot.is_none() && (is_empty || !layout.is_base(period)) {
         return None;
     }
     // A time far beyond the period's own is a survivor's, and is not waited for.
-    let limit = period.closed_at.map(|closed| closed + layout.rule.period.longest());
+    let slack = layout.rule.time_format.slack().1;
+    let limit = period.closed_at.map(|closed| closed + layout.rule.period.longest() + slack);
     let latest = period.zone.as_ref().and_then(|zone| zone.times).map(|times| times.latest);
-    let last = latest.filter(|_| latest <= limit).or(period.slot.map(|slot| slot.end)).or(period.closed_at)?;
+    let last = latest.filter(|_| latest <= limit).or(period.slot.map(|slot| slot.end + slack)).or(period.closed_at)?;
     // Nothing is dropped before it has closed, however old its documents are.
     after(retention, last).max(period.closed_at)
 }

@@ -20,7 +20,7 @@ const PATIENCE_SECONDS: i64 = 60;
 
 impl Collection<'_> {
     pub fn terms(&self) -> String {
-        format!("keeps {} by {} in periods of {}", self.rule.retention, self.rule.time_field, self.rule.period)
+        format!("keeps {}", self.rule)
     }
 
     fn is_halted(&self) -> bool {
@@ -38,7 +38,7 @@ impl Collection<'_> {
 
     /// What an operator should know, the gravest first.
     pub fn notices(&self) -> Vec<String> {
-        let unarchived = self.leftovers.iter().filter(|left| left.waits_for_archive).count();
+        let unarchived = self.leftovers.iter().filter(|left| left.waits_for_archive && !left.was_set_aside).count();
         let notices = [
             self.needs_repair
                 .map(|cause| format!("Needs repair: {cause}. Nothing is dropped until `mongoroll repair`.")),
@@ -49,6 +49,7 @@ impl Collection<'_> {
                     units::duration(self.overdue_seconds)
                 )
             }),
+            self.unrolling.then(|| "Being unrolled. If that was cut short, run `mongoroll unroll` again.".into()),
             self.period_limit_reached.then(|| "`max_periods` is reached. Raise it or lengthen `period`.".into()),
             (unarchived > 0).then(|| format!("Retired periods that wait for the archive: {unarchived}.")),
         ];
@@ -69,9 +70,9 @@ impl Collection<'_> {
             let drop = match (self.is_halted(), left.waits_for_archive) {
                 (true, _) => "held back",
                 (_, true) => "once archived",
-                _ => "once no cursor reads it",
+                _ => "once nothing uses it",
             };
-            row(left.name, "retired", left.size, [None; 2], drop.into())
+            row(left.name, if left.was_set_aside { "set aside" } else { "retired" }, left.size, [None; 2], drop.into())
         });
         let periods = self.periods.iter().map(|period| {
             let drop = match period.drop_at {

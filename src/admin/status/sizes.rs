@@ -12,7 +12,7 @@ use bson::Uuid;
 use dashmap::DashMap;
 use serde::Serialize;
 
-use super::collection::retired;
+use super::collection::leftovers;
 use crate::{
     doc,
     route::{Layout, Namespace},
@@ -60,7 +60,7 @@ impl Sum for Size {
     }
 }
 
-/// A collection that takes up room: a period, or one that is retired but not yet dropped.
+/// A collection that takes up room: a period or a leftover.
 struct Part<'a> {
     of: &'a Namespace,
     name: &'a str,
@@ -69,8 +69,8 @@ struct Part<'a> {
 }
 
 fn parts(layout: &Layout) -> impl Iterator<Item = Part<'_>> {
-    let periods = layout.periods.iter().map(|period| (&period.name, period.uuid, period.is_closed()));
-    let all = periods.chain(retired(layout).map(|left| (&left.name, left.uuid, true)));
+    let periods = layout.periods.iter().map(|period| (period.name.as_str(), period.uuid, period.is_closed()));
+    let all = periods.chain(leftovers(layout).map(|left| (left.name, None, !left.was_set_aside)));
     all.map(|(name, uuid, is_closed)| Part { of: &layout.namespace, name, uuid, is_closed })
 }
 
