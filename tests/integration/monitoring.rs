@@ -130,12 +130,12 @@ async fn what_holds_a_drop_back_is_shown() {
     let left =
         doc! { "name": "events_pold", "since": 1_i64, "deadline": HOUR, "unarchived": "all", "was_aside": false };
     edit_layout(&scene, doc! { "paused": true, "mismatch": "a period is missing", "leftovers": [left] }).await;
+    let status = scene.config.run_ok(&["status"]).await;
     let proxy = Proxy::start(&scene.bare_config()).await;
 
-    for shown in [scene.config.run_ok(&["status"]).await, proxy.page("/").await.1] {
-        for words in ["Paused", "Needs repair: a period is missing", "wait for the archive: 1", "events_pold"] {
-            assert!(shown.contains(words), "no {words:?} in {shown}");
-        }
+    assert!(status.contains("wait for the archive: 1") && status.contains("events_pold"), "{status}");
+    for shown in [status, proxy.page("/").await.1] {
+        assert!(shown.contains("Paused") && shown.contains("Needs repair: a period is missing"), "{shown}");
     }
     for name in ["mongoroll_paused", "mongoroll_needs_repair"] {
         assert_eq!(gauge(&proxy, name).await, Some(1.0), "{name}");

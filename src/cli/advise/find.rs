@@ -10,7 +10,7 @@ use crate::{
     doc,
     route::{Namespace, Template},
     upstream::Upstream,
-    value::{Doc, DocBuf, Millis, TimeFormat},
+    value::{Doc, DocBuf, Millis, TimeFormat, path},
 };
 
 /// Enough for a rate to within a few percent. The server picks them without a scan.
@@ -39,6 +39,7 @@ pub async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) 
             (is_partial, "its TTL index is partial"),
             (ttls.len() > 1, "a second TTL index would go on deleting"),
             (name.contains('*') || name.trim() != name, "no rule can name it"),
+            (path::has_position(field), "its TTL index is on a position in an array"),
         ];
         let (size, times) = match rolling {
             Some(_) => (None, Vec::new()),
@@ -66,7 +67,7 @@ async fn sample(upstream: &Upstream, namespace: &Namespace, field: &str) -> Resu
     let command = doc! { "aggregate": namespace.collection(), "pipeline": pipeline, "cursor": doc! {} };
     let earliest = |row: &DocBuf| {
         let mut times = Vec::new();
-        crate::value::path::visit(row.as_doc(), b"time", &mut |value| times.extend(TimeFormat::Date.read(value)));
+        path::visit(row.as_doc(), b"time", &mut |value| times.extend(TimeFormat::Date.read(value)));
         times.into_iter().min()
     };
     Ok(upstream.rows(namespace.db(), command).await?.iter().map(earliest).collect())

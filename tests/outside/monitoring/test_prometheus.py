@@ -41,8 +41,7 @@ def eventually(what: str, condition: Callable[[], object]) -> None:
 
 
 def work(stop: threading.Event) -> None:
-    client: MongoClient[dict[str, Any]]
-    with MongoClient(os.environ["MONGODB_URI"]) as client:
+    with MongoClient[dict[str, Any]](os.environ["MONGODB_URI"]) as client:
         events = client.load.events
         while not stop.wait(0.01):
             made = events.insert_one({"ts": datetime.now(UTC)})
