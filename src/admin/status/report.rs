@@ -30,7 +30,7 @@ impl Collection<'_> {
     /// When a drop that is due at `time` will happen.
     pub fn drop_in_words(&self, time: Time, now: Millis) -> String {
         match time.0 <= now {
-            true if self.is_halted() => "held back".into(),
+            _ if self.is_halted() => "held back".into(),
             true => format!("due {}", time.relative_to(now)),
             false => time.relative_to(now),
         }
