@@ -72,7 +72,6 @@ async fn upstream(connection_string: &str) -> Result<Arc<Upstream>> {
 
 async fn connect(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {
     let catalog = Catalog::open(upstream, &config.catalog, config.lease()).await.context("cannot read the catalog")?;
-    catalog.upstream.check_supported().await?;
     Ok(Roller::new(catalog, config.rules.clone()))
 }
 

@@ -117,30 +117,7 @@ fn needs_review(layout: &Layout, period: &Period, now: Millis) -> bool {
             let edge = layout.cutoff(period, now - CLOCK_MARGIN).edge;
             // Where only a retention of their own ends documents, no time says when to look.
             let is_timeless = edge.is_none() && layout.rule.ttl_field.is_some() && period.state != State::Next;
-            is_empty || is_timeless || horizon(layout, period).is_some_and(|time| Some(time) <= edge)
-        }
-    }
-}
-
-/// The time whose expiry makes `period` worth a look.
-fn horizon(layout: &Layout, period: &Period) -> Option<Millis> {
-    let end = period.slot.map(|slot| slot.end - 1);
-    match period.state {
-        State::Next => None,
-        State::Open if layout.rule.placement == Placement::Time => {
-            end.map(|end| end + layout.rule.time_format.slack().1).or(Some(Millis::MIN))
-        }
-        State::Open => end,
-        State::Closed => {
-            let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
-            if period.slot.is_none() && !layout.is_base(period) {
-                return times.map(|times| times.earliest).or(period.loose_since.map(|_| closed_at));
-            }
-            // A time far beyond the period's own is a survivor's, and is not waited for.
-            let latest = times.map(|times| times.latest).filter(|latest| {
-                *latest <= closed_at + layout.rule.period.longest() + layout.rule.time_format.slack().1
-            });
-            latest.or(end.map(|end| end.min(closed_at + layout.rule.period.longest()))).or(Some(closed_at))
+            is_empty || is_timeless || layout.horizon(period).is_some_and(|time| Some(time) <= edge)
         }
     }
 }

@@ -358,6 +358,29 @@ impl Layout {
         period.floor > self.rule.retention.edge(now)
     }
 
+    /// The time whose expiry makes `period` worth a look.
+    pub fn horizon(&self, period: &Period) -> Option<Millis> {
+        let end = period.slot.map(|slot| slot.end - 1);
+        match period.state {
+            State::Next => None,
+            State::Open if self.rule.placement == Placement::Time => {
+                end.map(|end| end + self.rule.time_format.slack().1).or(Some(Millis::MIN))
+            }
+            State::Open => end,
+            State::Closed => {
+                let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
+                if period.slot.is_none() && !self.is_base(period) {
+                    return times.map(|times| times.earliest).or(period.loose_since.map(|_| closed_at));
+                }
+                // A time far beyond the period's own is a survivor's, and is not waited for.
+                let latest = times.map(|times| times.latest).filter(|latest| {
+                    *latest <= closed_at + self.rule.period.longest() + self.rule.time_format.slack().1
+                });
+                latest.or(end.map(|end| end.min(closed_at + self.rule.period.longest()))).or(Some(closed_at))
+            }
+        }
+    }
+
     /// What has expired in `period` at `now`.
     pub fn cutoff(&self, period: &Period, now: Millis) -> Cutoff {
         Cutoff { now, edge: self.rule.retention.edge(now).max(period.floor) }

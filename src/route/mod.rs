@@ -6,6 +6,8 @@ pub mod event;
 mod expiry;
 mod fence;
 mod filter;
+#[cfg(test)]
+mod fuzz;
 mod layout;
 mod namespace;
 pub mod naming;

@@ -58,13 +58,6 @@ pub struct Member {
     pub can: Capabilities,
 }
 
-impl std::ops::Deref for Member {
-    type Target = Capabilities;
-    fn deref(&self) -> &Capabilities {
-        &self.can
-    }
-}
-
 pub struct Upstream {
     client: Client,
     /// The last server known to take writes.
@@ -142,11 +135,6 @@ impl Upstream {
             }
             None => std::future::pending().await,
         }
-    }
-
-    /// Refuses a deployment on which the promises would not hold.
-    pub async fn check_supported(&self) -> Result<()> {
-        Ok(())
     }
 
     pub async fn can(&self) -> Capabilities {

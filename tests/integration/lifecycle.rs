@@ -47,15 +47,15 @@ async fn sigterm_finishes_the_request_in_flight_and_gives_up_the_lease() {
 }
 
 #[tokio::test]
-async fn connection_past_the_limit_is_closed_and_the_others_go_on() {
+async fn connection_past_the_limit_is_told_so_and_the_others_go_on() {
     let scene = Scene::without_rules(Server::Standalone).await;
     let proxy = Proxy::start(&scene.config.clone().env("MONGOROLL_MAX_CONNECTIONS", "1")).await;
     let connect = async || Wire::connect(proxy.address(), scene.name()).await.unwrap();
 
     let mut first = connect().await;
     first.try_run(doc! { "ping": 1 }).await.unwrap().succeeded();
-    assert!(connect().await.try_run(doc! { "ping": 1 }).await.is_err());
+    assert!(connect().await.run(doc! { "ping": 1 }).await.to_string().contains("`max_connections`"));
     first.try_run(doc! { "ping": 1 }).await.unwrap().succeeded();
     drop(first);
-    eventually("there is room again", async || connect().await.try_run(doc! { "ping": 1 }).await.is_ok()).await;
+    eventually("there is room again", async || connect().await.run(doc! { "ping": 1 }).await.code().is_none()).await;
 }

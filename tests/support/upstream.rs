@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
-use bson::{Document, doc};
+use bson::doc;
 use mongodb::Client;
 use rustix::process::{Resource, getrlimit, setrlimit};
 
@@ -20,6 +20,8 @@ const SET_NAME: &str = "rs0";
 pub struct Spec {
     /// Members of the replica set; none for a standalone.
     pub members: usize,
+    /// If not zero, this many sets of one member stand behind a mongos.
+    pub shards: usize,
     pub auth: bool,
     /// A conda-forge version; by default, whichever `deploy/find-tool` finds.
     pub version: Option<&'static str>,
@@ -29,8 +31,11 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub const STANDALONE: Self = Self { members: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[] };
+    pub const STANDALONE: Self =
+        Self { members: 0, shards: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[] };
     pub const AUTHENTICATED: Self = Self { auth: true, ..Self::replica_set(1) };
+
+    pub const SHARDED: Self = Self { shards: 2, auth: true, cache_gb: 0.25, ..Self::STANDALONE };
 
     pub const fn replica_set(members: usize) -> Self {
         Self { members, ..Self::STANDALONE }
@@ -41,32 +46,37 @@ impl Spec {
 pub struct Upstream {
     spec: Spec,
     members: Vec<Member>,
+    /// The config server and the shards, if the one member is a mongos.
+    behind: Vec<Member>,
 }
 
 impl Upstream {
     /// Returns once the deployment takes writes.
     pub async fn start(spec: Spec) -> Self {
         allow_many_files();
-        let members: Vec<_> = (0..spec.members.max(1)).map(|_| Member::spawn(spec)).collect();
+        let behind = if spec.shards > 0 { start_shards(spec).await } else { Vec::new() };
+        let members: Vec<_> = match behind.first() {
+            Some(config) => vec![Member::spawn(spec, "mongos", &["--configdb", &format!("config/{}", config.address)])],
+            None if spec.members == 0 => vec![Member::mongod(spec, &[])],
+            None => (0..spec.members)
+                .map(|_| Member::mongod(spec, &["--replSet", SET_NAME, "--oplogSize", "1024"]))
+                .collect(),
+        };
         for member in &members {
             member.listening().await;
         }
-        let upstream = Self { spec, members };
-        let first = connect(&format!("mongodb://{}/?directConnection=true", upstream.address())).await;
-        let admin = first.database("admin");
         if spec.members > 0 {
-            let initiate = doc! { "replSetInitiate": upstream.set_config() };
-            admin.run_command(initiate).await.expect("initiate the set");
-            eventually("the set has a primary", async || {
-                let hello = admin.run_command(doc! { "hello": 1 }).await.expect("hello");
-                hello.get_bool("isWritablePrimary").unwrap_or(false)
-                    || hello.get_str("primary").is_ok_and(|primary| primary != upstream.address())
-            })
-            .await;
+            initiate(SET_NAME, &members).await;
         }
+        let upstream = Self { spec, members, behind };
+        let admin = upstream.members[0].admin().await;
         if spec.auth {
             let root = doc! { "createUser": "root", "pwd": PASSWORD, "roles": ["root"] };
             admin.run_command(root).await.expect("create the first user");
+        }
+        for (at, shard) in upstream.behind.iter().enumerate().skip(1) {
+            let add = doc! { "addShard": format!("shard{at}/{}", shard.address) };
+            upstream.client().await.database("admin").run_command(add).await.expect("add a shard");
         }
         upstream
     }
@@ -84,6 +94,11 @@ impl Upstream {
         &self.members[0].address
     }
 
+    /// `host:port` of each member, in the order of [`Self::processes`].
+    pub fn addresses(&self) -> impl Iterator<Item = &str> {
+        self.members.iter().map(|member| member.address.as_str())
+    }
+
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
         self.members.iter().map(|member| &member.process)
     }
@@ -91,7 +106,7 @@ impl Upstream {
     /// The connection string, as root where there is authentication.
     pub fn uri(&self) -> String {
         let login = if self.spec.auth { format!("root:{PASSWORD}@") } else { String::new() };
-        let hosts: Vec<_> = self.members.iter().map(|member| member.address.as_str()).collect();
+        let hosts: Vec<_> = self.addresses().collect();
         let options = self.set_name().map(|name| format!("?replicaSet={name}"));
         format!("mongodb://{login}{}/{}", hosts.join(","), options.unwrap_or_default())
     }
@@ -107,13 +122,33 @@ impl Upstream {
         let database = self.client().await.database(database);
         database.run_command(create).await.expect("create a user");
     }
+}
 
-    fn set_config(&self) -> Document {
-        let members = (0..).zip(&self.members);
-        let members: Vec<_> = members.map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
-        let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 2000 };
-        doc! { "_id": SET_NAME, "members": members, "settings": settings }
-    }
+async fn initiate(name: &str, members: &[Member]) {
+    let listed: Vec<_> = (0..).zip(members).map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
+    let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 2000 };
+    let admin = members[0].admin().await;
+    let config = doc! { "_id": name, "members": listed, "settings": settings };
+    admin.run_command(doc! { "replSetInitiate": config }).await.expect("initiate the set");
+    eventually("the set has a primary", async || {
+        let hello = admin.run_command(doc! { "hello": 1 }).await.expect("hello");
+        hello.get_bool("isWritablePrimary").unwrap_or(false)
+            || hello.get_str("primary").is_ok_and(|primary| primary != members[0].address)
+    })
+    .await;
+}
+
+/// The config server, and then the shards.
+async fn start_shards(spec: Spec) -> Vec<Member> {
+    let start = async |at: usize| {
+        let (role, name) =
+            if at == 0 { ("--configsvr", "config".to_owned()) } else { ("--shardsvr", format!("shard{at}")) };
+        let member = [Member::mongod(spec, &[role, "--replSet", &name, "--oplogSize", "256"])];
+        member[0].listening().await;
+        initiate(&name, &member).await;
+        member
+    };
+    futures_util::future::join_all((0..=spec.shards).map(start)).await.into_iter().flatten().collect()
 }
 
 struct Member {
@@ -122,29 +157,36 @@ struct Member {
 }
 
 impl Member {
-    fn spawn(spec: Spec) -> Self {
+    fn mongod(spec: Spec, role: &[&str]) -> Self {
+        let cache = spec.cache_gb.to_string();
+        let own = ["--dbpath", ".", "--wiredTigerCacheSizeGB", &cache]
+            .into_iter()
+            .chain(spec.arguments.iter().map(String::as_str));
+        Self::spawn(spec, "mongod", &own.chain(role.iter().copied()).collect::<Vec<_>>())
+    }
+
+    fn spawn(spec: Spec, program: &str, arguments: &[&str]) -> Self {
         let dir = tempfile::tempdir().expect("a data directory");
         let port = free_port();
-        let mut command = Command::new(find_tool("mongod", spec.version));
+        let mut command = Command::new(find_tool(program, spec.version));
         command
-            .args(["--dbpath", ".", "--bind_ip", "127.0.0.1", "--nounixsocket", "--quiet"])
-            .args(["--port", &port.to_string()])
-            .args(["--wiredTigerCacheSizeGB", &spec.cache_gb.to_string()])
+            .args(["--bind_ip", "127.0.0.1", "--nounixsocket", "--quiet", "--port", &port.to_string()])
             .args(["--setParameter", "enableTestCommands=1"])
             .args(["--setParameter", "diagnosticDataCollectionEnabled=false"])
             // The least allowed: unoptimised builds are slow to hash a password.
-            .args(["--setParameter", "scramSHA256IterationCount=5000"]);
-        command.args(spec.arguments);
-        if spec.members > 0 {
-            command.args(["--replSet", SET_NAME, "--oplogSize", "1024"]);
-        }
+            .args(["--setParameter", "scramSHA256IterationCount=5000"])
+            .args(arguments);
         if spec.auth {
             let mut options = OpenOptions::new();
             let key = options.write(true).create_new(true).mode(0o600).open(dir.path().join("key"));
             key.and_then(|mut key| key.write_all(PASSWORD.as_bytes())).expect("write the key file");
-            command.args(["--auth", "--keyFile", "key"]);
+            command.args(["--keyFile", "key"]);
         }
         Self { process: Process::spawn(&mut command, dir), address: format!("127.0.0.1:{port}") }
+    }
+
+    async fn admin(&self) -> mongodb::Database {
+        connect(&format!("mongodb://{}/?directConnection=true", self.address)).await.database("admin")
     }
 
     /// Asks the log, not the port, where somebody else's server could answer.

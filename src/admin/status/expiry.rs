@@ -15,11 +15,7 @@ pub fn expires_at(layout: &Layout, period: &Period) -> Option<Millis> {
     if layout.unrolling || period.slot.is_none() && (is_empty || !layout.is_base(period)) {
         return None;
     }
-    // A time far beyond the period's own is a survivor's, and is not waited for.
-    let slack = layout.rule.time_format.slack().1;
-    let limit = period.closed_at.map(|closed| closed + layout.rule.period.longest() + slack);
-    let latest = period.zone.as_ref().and_then(|zone| zone.times).map(|times| times.latest);
-    let last = latest.filter(|_| latest <= limit).or(period.slot.map(|slot| slot.end + slack)).or(period.closed_at)?;
+    let last = layout.horizon(period).or(period.slot.map(|slot| slot.end)).or(period.closed_at)?;
     // Nothing is dropped before it has closed, however old its documents are.
     after(retention, last).max(period.closed_at)
 }

@@ -28,7 +28,7 @@ pub struct Arguments {
 pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     let upstream = super::upstream(&uri).await?;
     upstream.read_clock().await.context("cannot connect")?;
-    upstream.check_supported().await?;
+    upstream.examine().await?;
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;
     let mut databases = match ConnectionString::parse(&uri)?.default_database.filter(is_own) {
         Some(named) => vec![named],

@@ -5,7 +5,9 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::{
-    array, doc,
+    array,
+    cli::output::tame,
+    doc,
     upstream::{Upstream, VIA},
     value::{Doc, DocBuf},
 };
@@ -24,7 +26,7 @@ async fn direct(upstream: &Upstream) -> Result<BTreeMap<String, usize>> {
             driver.is_some_and(|name| name.starts_with("NetworkInterface") || name == "MongoDB Internal Client");
         if application != Some("mongoroll") && !is_the_servers {
             let host = connection.str("client").and_then(|client| client.rsplit_once(':')).unwrap_or_default().0;
-            let names = [application, driver].into_iter().flatten().map(|name| name.escape_debug().to_string());
+            let names = [application, driver].into_iter().flatten().map(tame);
             *clients.entry(format!("{host} ({})", names.collect::<Vec<_>>().join(", "))).or_default() += 1;
         }
     }

@@ -1,11 +1,11 @@
 //! `mongoroll period`.
 
 use anyhow::{Context, Result, ensure};
-use comfy_table::{Table, presets::NOTHING};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
 use super::{Consent, namespace};
 use crate::{
+    cli::output,
     roller::{Roller, droppable},
     route::{Namespace, Placement},
     value::{Millis, ValueBuf, instant},
@@ -54,12 +54,11 @@ fn time(text: &str) -> Result<Millis, jiff::Error> {
 }
 
 async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(["period", "state", "documents", "from", "until"]);
+    let mut rows = Vec::new();
     for period in &roller.rolling(namespace)?.periods {
         let documents = roller.collections(namespace).estimate(&period.name).await?;
         let [from, until] = period.slot.map_or_else(Default::default, |slot| [slot.start, slot.end].map(instant));
-        table.add_row([
+        rows.push([
             period.name.clone(),
             format!("{:?}", period.state).to_lowercase(),
             documents.to_string(),
@@ -67,8 +66,8 @@ async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
             until,
         ]);
     }
-    println!("{}", table.trim_fmt());
-    Ok(())
+    let columns = [("period", false), ("state", false), ("documents", true), ("from", false), ("until", false)];
+    output::print(&(output::table(columns, rows) + "\n")).map(drop)
 }
 
 pub async fn run(roller: &Roller, command: Command) -> Result<()> {

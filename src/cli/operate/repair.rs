@@ -4,6 +4,7 @@ use anyhow::Result;
 
 use super::{Consent, chosen};
 use crate::{
+    cli::output::tame,
     roller::{Action, MOST_DUPLICATES, Roller},
     route::Namespace,
 };
@@ -23,7 +24,7 @@ pub async fn run(roller: &Roller, namespace: Option<Namespace>, consent: Consent
         let state = findings.mismatch.as_deref().unwrap_or("the catalog matches the database");
         println!("{namespace}: {state}. It has {} periods, and keeps {}.", layout.periods.len(), layout.rule);
         findings.missing.iter().for_each(|name| println!("  missing: {name}"));
-        findings.duplicates.iter().for_each(|duplicate| println!("  duplicate: {duplicate}"));
+        findings.duplicates.iter().for_each(|duplicate| println!("  duplicate: {}", tame(duplicate)));
         match findings.duplicates.len() {
             0 => {}
             MOST_DUPLICATES => {

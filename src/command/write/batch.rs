@@ -104,6 +104,8 @@ async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
         }
         let failed = |error: DocBuf| Many::Done(Outcome::failed(statement.form.word(error.as_doc())));
         let ended = match (undone, attempt) {
+            // Its insert has been taken back, and this time it will find the holder.
+            (Some(_), _) if !call.request().is_retryable_write() => None,
             (Some(error), _) => Some(failed(error)),
             (None, Ok(done)) => Some(done),
             (None, Err(stop)) => work.recover(call, stop).await?.map(failed),

@@ -1,9 +1,9 @@
 //! `insert`: probe the closed periods that may hold a key, then write to the open one.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use super::{
-    Attempt,
+    Attempt, MOST_TRIES,
     probe::Conflicts,
     refused_document,
     repair::{Added, repair},
@@ -32,8 +32,8 @@ pub struct Insertion<'d> {
     /// It ends at the first error.
     ordered: bool,
     pending: VecDeque<usize>,
-    /// Those that have met a duplicate key once, and are being tried again.
-    retried: HashSet<usize>,
+    /// How often each has been tried again after a duplicate key.
+    retried: HashMap<usize, usize>,
     /// Those of the last command that went in.
     landed: Vec<usize>,
     pub inserted: usize,
@@ -48,7 +48,7 @@ impl<'d> Insertion<'d> {
             ids,
             ordered,
             pending,
-            retried: HashSet::new(),
+            retried: HashMap::new(),
             landed: Vec::new(),
             inserted: 0,
             errors: BTreeMap::new(),
@@ -191,8 +191,17 @@ impl<'w> Writer<'w, '_> {
             let suspects: Vec<_> =
                 clashes.iter().map(|(at, _)| at).chain(&run[tried..]).map(|at| batch.docs[*at]).collect();
             let evicted = Box::pin(self.evict_for(home, &suspects)).await?;
-            // Another writer may have just deleted an expired holder, so each is tried twice at least.
-            clashes.retain(|(at, _)| !batch.retried.insert(*at) && !evicted);
+            // Another writer may have just deleted an expired holder, so a clash stands only if a live one is found.
+            let mut held = Conflicts::new();
+            if !evicted {
+                Box::pin(self.probe(&suspects[..clashes.len()], &[home], None, &mut held)).await?;
+            }
+            let mut places = 0..;
+            clashes.retain(|(at, _)| {
+                let tries = batch.retried.entry(*at).or_default();
+                *tries += usize::from(!evicted);
+                places.next().is_some_and(|place| held.contains_key(&place)) || *tries == MOST_TRIES
+            });
             batch.fail(clashes);
         }
         if is_fenced { Err(self.blocked(Some(home))) } else { Ok(()) }

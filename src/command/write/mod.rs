@@ -28,6 +28,9 @@ use crate::{array, doc, route::Slot, upstream::Fault, value::DocBuf, wire::Refus
 /// The server's `maxWriteBatchSize`.
 const MAX_BATCH: usize = 100_000;
 
+/// How often a write is tried whose key is held by documents that others remove before it can.
+const MOST_TRIES: usize = 16;
+
 /// Why an attempt did not end with an outcome.
 enum Stop {
     /// The whole command fails.

@@ -252,20 +252,29 @@ impl<'w> Writer<'w, '_> {
 
     /// Deletes the expired holder in `period` of the key in a duplicate-key `error`, if there is one.
     pub async fn evict_named(&mut self, period: &Period, error: Doc<'_>) -> Attempt<bool> {
-        let index = UniqueIndex::new(doc! { "key": error.get("keyPattern") }.as_doc());
-        let key: Key = error.doc("keyValue").unwrap_or(Doc::EMPTY).values().collect();
-        // A collation key cannot be searched for, so then all that has expired goes.
-        let is_searchable = !key.is_empty()
-            && key.len() == index.fields.len()
-            && !error.str("errmsg").is_some_and(|message| message.contains(" collation: "));
-        let filter = if is_searchable { index.holders_of(&[&key]) } else { DocBuf::new() };
-        self.evict(period, filter.as_doc(), collation_of(&index)).await
+        // Where the key cannot be searched for, all that has expired goes.
+        self.evict(period, holders_named(error).unwrap_or_default().as_doc(), collation_or_simple(None)).await
+    }
+
+    /// Whether the key in a duplicate-key `error` is known to have no live holder in `period`.
+    pub async fn has_lost_holder(&mut self, period: &Period, error: Doc<'_>) -> Attempt<bool> {
+        let Some(holders) = holders_named(error) else { return Ok(false) };
+        let find = doc! { "find": &period.name, "filter": self.view().live(period, holders.as_doc()), "projection": doc! { "_id": 1 }, "limit": 1 };
+        Ok(drain(&mut self.call.exchange, find).await.map_err(for_statement)?.is_empty())
     }
 
     /// Runs outside the client's transaction, which the duplicate key has ended.
     async fn evict(&mut self, period: &Period, filter: Doc<'_>, collation: DocBuf) -> Attempt<bool> {
         Ok(self.view().expired(period).is_some() && self.remove_expired(period, filter, collation, false).await?)
     }
+}
+
+/// A filter for the holders of the key in a duplicate-key error, unless that is a collation key or is not told.
+fn holders_named(error: Doc) -> Option<DocBuf> {
+    let index = UniqueIndex::new(doc! { "key": error.get("keyPattern") }.as_doc());
+    let key: Key = error.doc("keyValue")?.values().collect();
+    let is_collated = error.str("errmsg").is_some_and(|message| message.contains(" collation: "));
+    (!key.is_empty() && key.len() == index.fields.len() && !is_collated).then(|| index.holders_of(&[&key]))
 }
 
 fn collation_of(index: &UniqueIndex) -> DocBuf {

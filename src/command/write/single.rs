@@ -1,7 +1,7 @@
 //! A write to one document: try the periods in turn, or locate the document if it must be known first.
 
 use super::{
-    Attempt, Stall, Stop,
+    Attempt, MOST_TRIES, Stall, Stop,
     statement::{Outcome, Statement},
     upsert::seeding,
     writer::{Writer, for_statement},
@@ -141,17 +141,25 @@ impl<'w> Writer<'w, '_> {
         Ok(outcome)
     }
 
-    /// Another writer may have deleted the expired holder already, so the first duplicate is always retried.
+    /// A duplicate stands only if a live document holds the key. The first is tried again even then,
+    /// since it may be that of a racing upsert.
     pub async fn run_again_if_duplicate(&mut self, period: &Period, error: Doc<'_>) -> Attempt<()> {
         if !Code::DuplicateKey.is_in(error) {
             return Ok(());
         }
-        match (self.evict_named(period, error).await?, self.in_transaction()) {
-            (true, true) => Err(transaction::conflict("an expired document held its key").into()),
-            (evicted, false) if !std::mem::replace(&mut self.work.met_duplicate, true) || evicted => {
-                Err(Stall::Again.into())
-            }
-            _ => Ok(()),
+        let evicted = self.evict_named(period, error).await?;
+        if self.in_transaction() {
+            return if evicted {
+                Err(transaction::conflict("an expired document held its key").into())
+            } else {
+                Ok(())
+            };
+        }
+        self.work.duplicates += usize::from(!evicted);
+        let is_doubtful = self.work.duplicates < MOST_TRIES && self.view().expired(period).is_some();
+        match evicted || self.work.duplicates == 1 || (is_doubtful && self.has_lost_holder(period, error).await?) {
+            true => Err(Stall::Again.into()),
+            false => Ok(()),
         }
     }
 }

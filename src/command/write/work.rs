@@ -30,8 +30,8 @@ pub struct Work {
     pub writes: usize,
     /// A roll did not come in time, so the rest of the command goes to the open period.
     pub roll_is_blocked: bool,
-    /// The statement has met a duplicate key once, and has been run again since.
-    pub met_duplicate: bool,
+    /// How often the statement has been run again after a duplicate key.
+    pub duplicates: usize,
     /// Periods that were written to while the lease did not vouch that they were open.
     pub doubts: Vec<Period>,
     pub hold: Option<Hold>,
@@ -69,7 +69,7 @@ impl Work {
 
     /// Forgets the last statement.
     pub fn next_statement(&mut self) {
-        (self.met_duplicate, self.stalled_since, self.hold) = (false, None, None);
+        (self.duplicates, self.stalled_since, self.hold) = (0, None, None);
     }
 
     /// How long the statement has been stalled.

@@ -5,12 +5,12 @@ use std::fmt;
 
 use bson::{Bson, Document, doc};
 
-use super::profile::ORACLE_SUFFIX;
+use super::profile::{ORACLE_SUFFIX, Profile};
 use crate::fixture::Reply;
 
 /// Fields that place a reply in the oplog, and say nothing of the outcome.
-const BOOKKEEPING: [&str; 6] =
-    ["$clusterTime", "operationTime", "opTime", "electionId", "retriedStmtIds", "retriedStmtId"];
+const BOOKKEEPING: [&str; 7] =
+    ["$clusterTime", "operationTime", "opTime", "electionId", "retriedStmtIds", "retriedStmtId", "recoveryToken"];
 
 pub type Verdict<T = ()> = Result<T, Mismatch>;
 
@@ -39,8 +39,8 @@ pub fn bytes(value: impl Into<Bson>) -> Vec<u8> {
     doc! { "": value.into() }.to_vec().expect("an encodable value")
 }
 
-pub fn same_reply(proxy: &Document, oracle: &Document) -> Verdict {
-    let (proxy, oracle) = (outcome(proxy), outcome(oracle));
+pub fn same_reply(profile: Profile, proxy: &Document, oracle: &Document) -> Verdict {
+    let [proxy, oracle] = [proxy, oracle].map(|reply| outcome(reply, profile.has_exact_errors()));
     if bytes(&proxy) == bytes(&oracle) {
         Ok(())
     } else if proxy.is_transient() {
@@ -93,14 +93,17 @@ fn exact(value: &impl fmt::Debug) -> String {
 }
 
 /// A write's reply, or a part of it, with its own fields in order and the oracle's namespace renamed.
-fn outcome(reply: &Document) -> Document {
+fn outcome(reply: &Document, exact_errors: bool) -> Document {
     let fields = reply.iter().filter(|(name, _)| !BOOKKEEPING.contains(&name.as_str()));
-    let fields = fields.map(|(name, value)| {
+    let is_kept = |name: &str| {
+        exact_errors || !reply.contains_key("code") || ["ok", "code", "index", "errorLabels"].contains(&name)
+    };
+    let fields = fields.filter(|(name, _)| is_kept(name)).map(|(name, value)| {
         let value = match (name.as_str(), value) {
             ("errmsg", Bson::String(message)) => message.replace(ORACLE_SUFFIX, "").into(),
-            ("cursor", Bson::Document(cursor)) => outcome(cursor).into(),
+            ("cursor", Bson::Document(cursor)) => outcome(cursor, exact_errors).into(),
             ("writeErrors" | "firstBatch", Bson::Array(errors)) => {
-                errors.iter().filter_map(Bson::as_document).map(outcome).collect()
+                errors.iter().filter_map(Bson::as_document).map(|error| outcome(error, exact_errors)).collect()
             }
             _ => value.clone(),
         };

@@ -7,7 +7,7 @@ use bson::{Bson, doc};
 use super::operation::{Operation, Statement, Write};
 use super::profile::Profile;
 use super::timeline::Timeline;
-use crate::fixture::{Dice, EVENTS};
+use crate::fixture::{Dice, EVENTS, Server};
 
 pub struct Generator {
     pub dice: Dice,
@@ -44,29 +44,49 @@ impl Generator {
     /// An insert that starts in the newest period and ends in the next. Half the time it comes
     /// between a write and its retry.
     pub async fn roll(&mut self) -> Operation {
-        let retried = (!self.ids.is_empty() && self.dice.percent(50)).then(|| self.write());
+        let retried = (!self.ids.is_empty() && self.dice.percent(50))
+            .then(|| self.allowed(|generator| Statement::Write(generator.write())));
         let mut documents: Vec<_> = (0..2).map(|_| self.newest_document()).collect();
         self.timeline.advance(&mut self.dice).await;
         documents.extend((0..6).map(|_| self.newest_document()));
         let insert = Write { command: doc! { "insert": EVENTS, "documents": documents }, ..Write::default() };
-        match retried.filter(|write| self.can_retry(write)) {
-            Some(write) => Operation::Retried { write, meanwhile: insert },
-            None => Operation::Single(Statement::Write(insert)),
+        match retried {
+            Some(Statement::Write(write)) if self.can_retry(&write) => Operation::Retried { write, meanwhile: insert },
+            _ => Operation::Single(Statement::Write(insert)),
         }
     }
 
     pub fn operation(&mut self) -> Operation {
         if self.profile.has_transactions() && self.dice.percent(8) {
-            let statements = (0..self.dice.within(1..6)).map(|_| self.statement()).collect();
+            let statements = (0..self.dice.within(1..6)).map(|_| self.statement_in_a_transaction()).collect();
             return Operation::Transaction { statements, commit: self.dice.percent(75) };
         }
-        match self.statement() {
+        match self.allowed(Self::statement) {
             Statement::Write(write) if self.can_retry(&write) && self.dice.percent(15) => {
                 let command = doc! { "insert": EVENTS, "documents": [self.newest_document()] };
                 Operation::Retried { write, meanwhile: Write { command, ..Write::default() } }
             }
             statement => Operation::Single(statement),
         }
+    }
+
+    fn allowed(&mut self, statement: impl Fn(&mut Self) -> Statement) -> Statement {
+        let profile = self.profile;
+        std::iter::repeat_with(|| statement(self))
+            .find(|statement| profile.allows(statement))
+            .expect("an endless supply")
+    }
+
+    fn statement_in_a_transaction(&mut self) -> Statement {
+        let mut statement = self.allowed(Self::statement);
+        // Amazon DocumentDB has no `getMore` there.
+        match &mut statement {
+            _ if !matches!(self.profile.server, Server::DocumentDb(_)) => {}
+            Statement::Find(command) => drop(command.insert("batchSize", 10_000)),
+            Statement::Aggregate { command, .. } => drop(command.insert("cursor", doc! { "batchSize": 10_000 })),
+            _ => {}
+        }
+        statement
     }
 
     fn statement(&mut self) -> Statement {
@@ -80,6 +100,6 @@ impl Generator {
     }
 
     fn can_retry(&self, write: &Write) -> bool {
-        self.profile.has_transactions() && !write.many
+        self.profile.retries_writes() && !write.many
     }
 }

@@ -23,6 +23,7 @@ mod writes;
 use bson::doc;
 
 use crate::fixture::{Commands, Reply, Server, setting};
+use crate::support::gateway::{Gateway, Version};
 use generator::Generator;
 use pair::Pair;
 use profile::{Profile, Time};
@@ -36,7 +37,7 @@ async fn agrees_with_the_oracle(profile: Profile) {
     let mut generator = Generator::new(seed, profile);
     let scene = profile.scene(&mut generator).await;
     let hello = scene.direct.ok(doc! { "hello": 1 }).await;
-    generator.has_8_0_writes = hello.number("maxWireVersion") >= Some(25);
+    generator.has_8_0_writes = hello.number("maxWireVersion") >= Some(25) && profile.has_exact_errors();
     let mut pair = Pair::new(&scene, profile).await;
 
     for step in 0..steps {
@@ -52,6 +53,8 @@ async fn agrees_with_the_oracle(profile: Profile) {
         }
     }
 
+    let refused = scene.gateway.iter().flat_map(Gateway::refusals).collect::<Vec<_>>();
+    assert!(refused.is_empty(), "the proxy sent what Amazon DocumentDB refuses: {refused:?}");
     let holders = scene.holders(doc! {}).await;
     assert!(holders.len() >= 5, "the documents lie in too few periods to prove anything: {holders:?}");
 }
@@ -95,4 +98,28 @@ async fn with_the_time_in_the_id() {
 #[tokio::test]
 async fn placed_by_time() {
     agrees_with_the_oracle(Profile { placed_by_time: true, ..Profile::on(Server::Authenticated) }).await;
+}
+
+#[tokio::test]
+async fn on_documentdb_5() {
+    agrees_with_the_oracle(Profile { constrained: true, ..Profile::on(Server::DocumentDb(Version::V5_0)) }).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn on_documentdb_8() {
+    for version in [Version::V8_0, Version::V8_0_3] {
+        agrees_with_the_oracle(Profile {
+            constrained: true,
+            adopted: true,
+            ..Profile::on(Server::DocumentDb(version))
+        })
+        .await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn on_a_sharded_cluster() {
+    agrees_with_the_oracle(Profile::on(Server::Sharded)).await;
 }

@@ -41,15 +41,21 @@ pub struct Write {
     pub many: bool,
 }
 
-impl fmt::Display for Statement {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl Statement {
+    pub fn command(&self) -> &Document {
         match self {
             Self::Find(command)
             | Self::Aggregate { command, .. }
             | Self::Count(command)
             | Self::Distinct(command)
-            | Self::Write(Write { command, .. }) => write!(f, "{command}"),
+            | Self::Write(Write { command, .. }) => command,
         }
+    }
+}
+
+impl fmt::Display for Statement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.command().fmt(f)
     }
 }
 

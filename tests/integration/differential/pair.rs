@@ -6,7 +6,7 @@ use super::compare::{Mismatch, Verdict, difference, listed, same_multiset, same_
 use super::operation::{Operation, Statement, Write};
 use super::profile::{Profile, oracle};
 use super::ranking::Ranking;
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Session, code};
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Session, code};
 
 /// Two clients, so that one can write between the other's write and its retry.
 pub struct Pair {
@@ -90,9 +90,9 @@ impl Client {
             }
         }
         if commit {
-            same_reply(&self.proxy.commit().await, &self.oracle.commit().await)
+            same_reply(self.profile, &self.proxy.commit().await, &self.oracle.commit().await)
         } else {
-            same_reply(&self.proxy.abort().await, &self.oracle.abort().await)
+            same_reply(self.profile, &self.proxy.abort().await, &self.oracle.abort().await)
         }
     }
 
@@ -106,10 +106,13 @@ impl Client {
             | Statement::Distinct(command) => command,
         };
         let proxy = self.proxy.drain(command.clone()).await;
+        if self.is_documented_refusal(&proxy[proxy.len() - 1]) {
+            return self.oracle_fails().await;
+        }
         let oracle = self.oracle.drain(command.clone()).await;
         let (proxy_end, oracle_end) = (&proxy[proxy.len() - 1], &oracle[oracle.len() - 1]);
         if proxy_end.code().is_some() || oracle_end.code().is_some() {
-            return same_reply(proxy_end, oracle_end).map(|()| true);
+            return same_reply(self.profile, proxy_end, oracle_end).map(|()| true);
         }
         let expected: Vec<_> = oracle.iter().flat_map(Reply::batch).collect();
         match statement {
@@ -123,9 +126,21 @@ impl Client {
             Statement::Aggregate { sorted: true, .. } => same_sequence(&self.batches(command, &proxy)?, &expected),
             Statement::Aggregate { .. } => same_multiset("the results", &self.batches(command, &proxy)?, &expected),
             Statement::Distinct(_) => same_multiset("the values", proxy_end.list("values"), oracle_end.list("values")),
-            _ => same_reply(proxy_end, oracle_end),
+            _ => same_reply(self.profile, proxy_end, oracle_end),
         }
         .map(|()| false)
+    }
+
+    fn is_documented_refusal(&self, reply: &Document) -> bool {
+        let message = reply.text("errmsg").or(reply.text("writeErrors.0.errmsg")).unwrap_or_default();
+        matches!(self.profile.server, Server::DocumentDb(_))
+            && reply.code() == Some(code::NOT_SUPPORTED)
+            && message.contains("Amazon DocumentDB")
+    }
+
+    /// Ends the oracle's transaction, if it has one, as a refusal has ended the proxy's.
+    async fn oracle_fails(&mut self) -> Verdict<bool> {
+        Ok(self.oracle.run(doc! { "find": EVENTS, "filter": { "$unknown": 1 } }).await.code().is_some())
     }
 
     /// The rows of a cursor, whose batches must carry the logical name and keep to their size.
@@ -145,12 +160,15 @@ impl Client {
 
     async fn write(&mut self, write: &Write) -> Verdict<Sent> {
         let mut command = write.command.clone();
-        if self.profile.has_transactions() && !self.proxy.in_transaction() && !write.many {
+        if self.profile.retries_writes() && !self.proxy.in_transaction() && !write.many {
             self.oracle.next_txn_number();
             command.insert("txnNumber", self.proxy.next_txn_number());
         }
         let reply = self.proxy.run(command.clone()).await;
         let mut sent = Sent { to_proxy: command.clone(), to_oracle: command, failed: reply.code().is_some() };
+        if self.is_documented_refusal(&reply) {
+            return Ok(Sent { failed: self.oracle_fails().await?, ..sent });
+        }
         let may_refuse = write.changes_key && !self.profile.has_transactions();
         if may_refuse && reply.code().is_some_and(|code| code != code::DUPLICATE_KEY) {
             // That it changed nothing shows when the contents are compared.
@@ -170,7 +188,7 @@ impl Client {
 
     /// Runs a write on the oracle, compares the replies, and deletes what has expired.
     async fn settle(&mut self, reply: &Document, command: Document) -> Verdict {
-        same_reply(reply, &self.oracle.run(command).await)?;
+        same_reply(self.profile, reply, &self.oracle.run(command).await)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {
             let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
             self.oracle.run(doc! { "delete": EVENTS, "deletes": [expired] }).await.succeeded();
@@ -188,7 +206,7 @@ impl Client {
         if allowed.is_empty() {
             return Ok(());
         }
-        let after = self.proxy_rows(doc! { "find": EVENTS }).await?;
+        let after = self.proxy_rows(doc! { "find": EVENTS, "batchSize": 10_000 }).await?;
         let [pick] = &difference(&allowed, &after)[..] else {
             return Err(Mismatch::new(
                 "not exactly one allowed match changed",

@@ -1,10 +1,13 @@
 //! The kinds of collection that a run can have, and how each is set up.
 
-use bson::{DateTime, Document, doc};
+use bson::{Bson, DateTime, Document, bson, doc};
 use mongodb::Database;
 
 use super::generator::Generator;
-use crate::fixture::{Commands, DAY, EVENTS, HOUR, HOURLY, SECOND, Scene, Server, expiring_after, from_now, object_id};
+use super::operation::Statement;
+use crate::fixture::{
+    Commands, DAY, EVENTS, HOUR, HOURLY, Reply, SECOND, Scene, Server, expiring_after, from_now, object_id,
+};
 
 pub const ORACLE_SUFFIX: &str = "_oracle";
 
@@ -57,6 +60,34 @@ impl Profile {
         !matches!(self.server, Server::Standalone)
     }
 
+    pub fn retries_writes(self) -> bool {
+        self.has_transactions() && !matches!(self.server, Server::DocumentDb(_))
+    }
+
+    /// Whether the oracle's errors are worded as the upstream's. A mongos adds to them, and the gateway takes from them.
+    pub fn has_exact_errors(self) -> bool {
+        !matches!(self.server, Server::DocumentDb(_) | Server::Sharded)
+    }
+
+    /// Whether the upstream takes `statement` on a plain collection.
+    pub fn allows(self, statement: &Statement) -> bool {
+        let command = statement.command();
+        match (self.server, statement) {
+            (Server::DocumentDb(version), _) => version.takes(command) && !command.contains_key("bulkWrite"),
+            // A write to one document must name its shard key.
+            (Server::Sharded, Statement::Write(write)) if !write.many && !command.contains_key("insert") => {
+                let entries =
+                    ["updates", "deletes"].iter().flat_map(|list| command.list(list)).filter_map(Bson::as_document);
+                let mut filters =
+                    entries.map(|entry| entry.at("q._id")).chain(command.get("query").map(|_| command.at("query._id")));
+                !command.contains_key("bulkWrite")
+                    && !write.picks
+                    && filters.all(|id| id.is_some_and(|id| !id.to_string().contains('$')))
+            }
+            _ => true,
+        }
+    }
+
     /// Creates the rolling collection and its oracle.
     pub async fn scene(self, generator: &mut Generator) -> Scene {
         let mut commands = self.schema();
@@ -70,6 +101,14 @@ impl Profile {
         for command in commands {
             scene.app.ok(command.clone()).await;
             oracle(&scene).ok(command).await;
+        }
+        if let Server::Sharded = self.server {
+            // The first goes around the proxy, as an administrator's would.
+            for database in [scene.name(), oracle(&scene).name()] {
+                let admin = scene.direct.client().database("admin");
+                admin.ok(doc! { "enableSharding": database }).await;
+                admin.ok(doc! { "shardCollection": format!("{database}.{EVENTS}"), "key": { "_id": "hashed" } }).await;
+            }
         }
         if self.adopted {
             scene.config = scene.config_with(&self.rule());
@@ -115,6 +154,13 @@ impl Profile {
                     "collation": { "locale": "en", "strength": 2 },
                 },
             ]);
+        }
+        if let Server::DocumentDb(version) = self.server {
+            create
+                .get_mut("validator")
+                .into_iter()
+                .for_each(|own| *own = bson!({ "$jsonSchema": { "properties": { "n": { "minimum": 0 } } } }));
+            indexes.retain(|index| version.takes(&doc! { "createIndexes": EVENTS, "indexes": [index] }));
         }
         vec![create, doc! { "createIndexes": EVENTS, "indexes": indexes }]
     }

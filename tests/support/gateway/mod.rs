@@ -28,6 +28,15 @@ pub use tables::Version;
 
 use super::Upstream;
 
+impl Version {
+    /// Whether this version has all that `command` asks for.
+    pub fn takes(self, command: &bson::Document) -> bool {
+        let bytes = command.to_vec().expect("an encodable command");
+        mongoroll::value::Doc::at(&bytes)
+            .is_some_and(|body| commands::check(self, commands::Command::new(body)).is_ok())
+    }
+}
+
 /// What all connections to one gateway share.
 struct Instance {
     version: Version,

@@ -1,0 +1,72 @@
+//! Read preferences on a set of three.
+
+use bson::doc;
+use futures_util::TryStreamExt;
+use mongodb::Client;
+
+use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server};
+use crate::support::{PASSWORD, Spec};
+
+#[tokio::test]
+async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_others() {
+    let spec = Spec { auth: true, ..Spec::replica_set(3) };
+    let configure = |config: crate::support::Config, name: &str| {
+        config.set("present_as", "router").rule(&format!("{name}.{EVENTS}"), HOURLY)
+    };
+    let scene = Scene::configured(Server::Private(spec), configure).await;
+    scene.fill(4).await;
+    scene.app.ok(doc! { "insert": "plain", "documents": [{ "_id": 0 }, { "_id": 1 }, { "_id": 2 }], "writeConcern": { "w": 3 } }).await;
+    let connect = async |login: &str, options: &str| {
+        let uri = format!("mongodb://{login}:{PASSWORD}@{}/?{options}", scene.proxy.address());
+        Client::with_uri_str(uri).await.unwrap().database(scene.name())
+    };
+    // Only the primary has the profiler on, so it shows which reads came there.
+    scene.direct.ok(doc! { "profile": 2 }).await;
+    let on_primary = async |comment: &str| {
+        scene.direct.ok(doc! { "count": "system.profile", "query": { "command.comment": comment } }).await.number("n")
+    };
+
+    let own = connect("root", "readPreference=secondary").await;
+    let other = connect("app", &format!("readPreference=secondary&authSource={}", scene.name())).await;
+    for (database, comment) in [(&own, "own"), (&other, "other")] {
+        for (name, count) in [(EVENTS, 4), ("plain", 3)] {
+            let collection = database.collection::<bson::Document>(name);
+            let cursor =
+                collection.find(doc! {}).sort(doc! { "_id": -1 }).batch_size(1).comment(comment).await.unwrap();
+            let rows: Vec<_> = cursor.try_collect().await.unwrap();
+            assert!(rows.iter().map(|row| row.number("_id").unwrap()).eq((0..count).rev()), "{rows:?}");
+            assert_eq!(collection.count_documents(doc! {}).comment(comment).await.unwrap(), count as u64);
+        }
+    }
+    assert_eq!(on_primary("own").await, Some(0));
+    assert!(on_primary("other").await > Some(0));
+
+    let nowhere = connect("root", "readPreference=secondary&readPreferenceTags=dc:none&retryReads=false").await;
+    let error = nowhere.collection::<bson::Document>(EVENTS).find_one(doc! {}).await.unwrap_err();
+    assert!(error.to_string().contains("FailedToSatisfyReadPreference"), "{error}");
+}
+
+#[tokio::test]
+async fn further_sockets_log_in_by_either_mechanism() {
+    for mechanism in ["SCRAM-SHA-1", "SCRAM-SHA-256"] {
+        let mut scene = Scene::without_rules(Server::Authenticated).await;
+        let (admin, user) = (scene.direct.client().database("admin"), format!("{},=", scene.name()));
+        admin.ok(doc! { "createUser": &user, "pwd": PASSWORD, "roles": ["root"], "mechanisms": [mechanism] }).await;
+        let login = user.replace(",=", "%2C%3D");
+        scene
+            .replace_proxy(scene.config_with(HOURLY).set("upstream", &scene.upstream.uri().replace("root", &login)))
+            .await;
+        scene.fill(6).await;
+        let client =
+            Client::with_uri_str(format!("mongodb://{login}:{PASSWORD}@{}", scene.proxy.address())).await.unwrap();
+
+        assert_eq!(
+            client.database(scene.name()).ok(doc! { "count": EVENTS, "query": { "n": 0 } }).await.number("n"),
+            Some(6)
+        );
+
+        let own = doc! { "$match": { "effectiveUsers.user": &user, "clientMetadata.driver.name": "mongoroll" } };
+        let listing = doc! { "aggregate": 1, "pipeline": [{ "$currentOp": { "allUsers": true, "idleConnections": true } }, own], "cursor": {} };
+        assert_eq!(admin.rows(listing).await.len(), 3, "{}", scene.proxy.process().stderr());
+    }
+}
