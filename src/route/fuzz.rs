@@ -71,8 +71,8 @@ fn exercise(view: &View, doc: Doc) {
         assert_eq!(compare(value, doc.into()), compare(doc.into(), value).reverse(), "{doc}");
         write_canonical(value, &mut |_| {});
         for format in [TimeFormat::EpochS, TimeFormat::EpochMs, TimeFormat::Iso8601] {
- format.read(value);
-}
+            format.read(value);
+        }
         value.as_str().map(|name| layout.slot_named(name));
         Change::of_update(value).map(|change| change.upserted_by(doc, &["ts", "a.b"]));
     }

@@ -158,6 +158,10 @@ impl<'a> Exchange<'a> {
         }
         command.push("$db", self.db());
         command.extend(request.body().iter().skip(1).filter(|(name, _)| is_ambient(name) && *name != b"$db"));
+        // A `getMore` has no read preference, and may open another period.
+        if self.link.member.is_secondary && request.read_preference.is_none() {
+            command.push("$readPreference", doc! { "mode": "secondaryPreferred" });
+        }
         self.started |= role != Role::Aside;
         Ok(command)
     }

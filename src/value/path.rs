@@ -85,7 +85,7 @@ fn descend<'a, 'p>(value: Value<'a>, path: Option<&'p [u8]>) -> Reached<'a, 'p> 
     let Some((name, rest)) = path.map(split) else {
         return Reached::End(Some(value));
     };
-    let Some(child) = value.nested().and_then(|doc| doc.get(name)) else {
+    let Some(child) = value.as_doc().or(value.as_array()).and_then(|doc| doc.get(name)) else {
         return Reached::End(None);
     };
     match child.as_array() {
@@ -146,6 +146,13 @@ mod tests {
     fn paths_through_one_array_advance_together() {
         let doc = doc! { "a": array![doc! { "x": 1, "y": 2 }, doc! { "x": 3 }] };
         assert_eq!(keys(&doc, &[b"a.x", b"a.y"]), "[[Some(1), Some(2)], [Some(3), None]]");
+    }
+
+    #[test]
+    fn path_does_not_lead_into_the_scope_of_code() {
+        let code = bson::JavaScriptCodeWithScope { code: "f()".into(), scope: bson::doc! { "x": 1 } };
+        let bytes = bson::doc! { "a": code }.to_vec().unwrap();
+        assert_eq!(keys(&Doc::at(&bytes).unwrap().to_buf(), &[b"a.x"]), "[[None]]");
     }
 
     #[test]

@@ -85,7 +85,8 @@ async fn mutated_commands_never_take_the_proxy_down() {
         let at = dice.within(21..bytes.len() as i32) as usize;
         bytes[at] = if dice.percent(50) { dice.within(0..20) } else { dice.within(0..256) } as u8;
         wire.send_bytes(&bytes).await;
-        wire.try_receive().await.ok();
+        // The server may quote bytes that are no text.
+        wire.read_frame().await.ok();
     }
     assert_serves(&scene).await;
 }

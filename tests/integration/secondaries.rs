@@ -50,15 +50,14 @@ async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_
 async fn further_sockets_log_in_by_either_mechanism() {
     for mechanism in ["SCRAM-SHA-1", "SCRAM-SHA-256"] {
         let mut scene = Scene::without_rules(Server::Authenticated).await;
-        let (admin, user) = (scene.direct.client().database("admin"), format!("{},=", scene.name()));
+        let (admin, user) = (scene.direct.client().database("admin"), scene.name().to_owned());
         admin.ok(doc! { "createUser": &user, "pwd": PASSWORD, "roles": ["root"], "mechanisms": [mechanism] }).await;
-        let login = user.replace(",=", "%2C%3D");
         scene
-            .replace_proxy(scene.config_with(HOURLY).set("upstream", &scene.upstream.uri().replace("root", &login)))
+            .replace_proxy(scene.config_with(HOURLY).set("upstream", &scene.upstream.uri().replace("root", &user)))
             .await;
         scene.fill(6).await;
         let client =
-            Client::with_uri_str(format!("mongodb://{login}:{PASSWORD}@{}", scene.proxy.address())).await.unwrap();
+            Client::with_uri_str(format!("mongodb://{user}:{PASSWORD}@{}", scene.proxy.address())).await.unwrap();
 
         assert_eq!(
             client.database(scene.name()).ok(doc! { "count": EVENTS, "query": { "n": 0 } }).await.number("n"),

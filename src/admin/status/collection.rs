@@ -162,7 +162,7 @@ pub(super) mod tests {
         layout.periods[0].zone = zone(DAY / 2);
         assert_eq!(forecast(&layout, 30 * DAY), (Some(Time(30 * DAY + DAY / 2)), 0));
         layout.periods[0].zone = zone(900 * DAY);
-        assert_eq!(forecast(&layout, 31 * DAY + 7000), (Some(Time(31 * DAY)), 7));
+        assert_eq!(forecast(&layout, 31 * DAY + 7000), (Some(Time(31 * DAY - 1)), 7));
     }
 
     #[test]

@@ -8,9 +8,17 @@ use bson::{Bson, Document, doc};
 use super::profile::{ORACLE_SUFFIX, Profile};
 use crate::fixture::Reply;
 
-/// Fields that place a reply in the oplog, and say nothing of the outcome.
-const BOOKKEEPING: [&str; 7] =
-    ["$clusterTime", "operationTime", "opTime", "electionId", "retriedStmtIds", "retriedStmtId", "recoveryToken"];
+/// Fields that place a reply in the oplog or on the shards, and say nothing of the outcome.
+const BOOKKEEPING: [&str; 8] = [
+    "$clusterTime",
+    "operationTime",
+    "opTime",
+    "electionId",
+    "retriedStmtIds",
+    "retriedStmtId",
+    "recoveryToken",
+    "shards",
+];
 
 pub type Verdict<T = ()> = Result<T, Mismatch>;
 

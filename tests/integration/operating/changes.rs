@@ -6,10 +6,10 @@ use crate::fixture::{Commands, HOURLY, Reply, Scene, Server, hours_ago};
 
 #[tokio::test]
 async fn period_changes_from_the_next_roll() {
-    let mut scene = Scene::hourly(Server::ReplicaSet).await;
+    let scene = Scene::hourly(Server::ReplicaSet).await;
     scene.fill(2).await;
 
-    scene.replace_proxy(scene.config_with(&[HOURLY, &[("period", "1d")]].concat())).await;
+    scene.config_with(&[HOURLY, &[("period", "1d")]].concat()).run_ok(&["apply"]).await;
     scene.app.insert(doc! { "_id": 2, "ts": hours_ago(30) }).await.succeeded();
 
     assert_eq!(scene.home(2).await.len(), "events_p20270102".len());
