@@ -1,12 +1,244 @@
 //! `mongoroll archive`.
 
-use std::path::Path;
+use std::{collections::BTreeSet, io::IsTerminal, path::Path, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context, Result, bail, ensure};
+use comfy_table::{Table, presets::NOTHING};
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
+
+use crate::{
+    archive::{Manifest, Range, Restore, Shelf, Store, take_over},
+    catalog::Catalog,
+    config::Config,
+    route::{Namespace, Rule},
+    upstream::Upstream,
+    value::Millis,
+};
 
 #[derive(clap::Args)]
-pub struct Arguments {}
+pub struct Arguments {
+    /// The store, s3://bucket/prefix or file:///directory [default: that of the config's rule]
+    #[arg(long, global = true)]
+    url: Option<String>,
+    #[command(subcommand)]
+    command: Command,
+}
 
-pub async fn run(_config: &Path, _arguments: Arguments) -> Result<()> {
-    anyhow::bail!("not built yet")
+#[derive(clap::Subcommand)]
+enum Command {
+    /// Show the archives
+    List {
+        /// db.collection [default: all]
+        #[arg(value_parser = namespace)]
+        namespace: Option<Namespace>,
+        #[command(flatten)]
+        times: Times,
+        /// Print the manifests instead of a table
+        #[arg(long)]
+        json: bool,
+    },
+    /// Read the archives whole, and check them against their manifests
+    Verify {
+        /// db.collection [default: all]
+        #[arg(value_parser = namespace)]
+        namespace: Option<Namespace>,
+        #[command(flatten)]
+        times: Times,
+    },
+    /// Copy archived documents into a new collection; the same command resumes an interrupted restore
+    Restore(Restoring),
+    /// Make this deployment the store's owner, in place of the one that it replaces
+    TakeOver {
+        /// A db.collection whose rule names the store
+        #[arg(value_parser = namespace, required_unless_present = "url")]
+        namespace: Option<Namespace>,
+    },
+}
+
+#[derive(clap::Args)]
+struct Restoring {
+    /// The db.collection that was archived
+    #[arg(value_parser = namespace)]
+    namespace: Namespace,
+    /// The db.collection to make
+    #[arg(long, value_parser = namespace)]
+    into: Namespace,
+    #[command(flatten)]
+    times: Times,
+    /// The database's connection string [default: the config's]
+    #[arg(long, env = "MONGOROLL_UPSTREAM", hide_env_values = true)]
+    upstream: Option<String>,
+    /// Build no indexes
+    #[arg(long)]
+    no_indexes: bool,
+}
+
+#[derive(Clone, Copy, clap::Args)]
+struct Times {
+    /// Only documents of this time or later: 2027-01-02 or 2027-01-02T15:04:05, in UTC unless it has an offset
+    #[arg(long, value_parser = time)]
+    from: Option<Millis>,
+    /// Only documents before this time
+    #[arg(long, value_parser = time)]
+    to: Option<Millis>,
+}
+
+impl Times {
+    fn range(self) -> Result<Range> {
+        ensure!(self.from.zip(self.to).is_none_or(|(from, to)| from < to), "--from must be before --to");
+        Ok(Range { from: self.from, to: self.to })
+    }
+}
+
+fn namespace(text: &str) -> Result<Namespace> {
+    Namespace::parse(text).context("write db.collection")
+}
+
+fn time(text: &str) -> Result<Millis> {
+    let time = text.parse::<Timestamp>().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?));
+    Ok(time.context("write a time as 2027-01-02 or 2027-01-02T15:04:05Z")?.as_millisecond())
+}
+
+pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result<()> {
+    let stores = |namespace: Option<&Namespace>| match &url {
+        Some(url) => Ok(vec![Store::open(url)?]),
+        None => configured_stores(config, namespace),
+    };
+    match command {
+        Command::List { namespace, times, json } => {
+            list(&stores(namespace.as_ref())?, namespace.as_ref(), times.range()?, json).await
+        }
+        Command::Verify { namespace, times } => {
+            verify(&stores(namespace.as_ref())?, namespace.as_ref(), times.range()?).await
+        }
+        Command::Restore(request) => restore(&stores(Some(&request.namespace))?[0], config, request).await,
+        Command::TakeOver { namespace } => {
+            let (store, config) = (&stores(namespace.as_ref())?[0], Config::load(config)?);
+            let upstream = Arc::new(Upstream::new(&config.upstream).await?);
+            take_over(store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
+            println!("{} now belongs to this deployment.", store.url);
+            Ok(())
+        }
+    }
+}
+
+/// The store of the rule for `namespace`, or those of the collections that rules name. Never none.
+fn configured_stores(config: &Path, namespace: Option<&Namespace>) -> Result<Vec<Store>> {
+    let rules = Config::load(config).context("name the store with --url, or give a config")?.rules;
+    let namespaces: Vec<_> = namespace.map_or_else(|| rules.named().collect(), |namespace| vec![namespace.clone()]);
+    let url = |rule: &Rule| Some(rule.archive.as_ref()?.url.clone());
+    let urls: BTreeSet<_> = namespaces.iter().filter_map(|namespace| url(rules.find(namespace)?)).collect();
+    ensure!(!urls.is_empty(), "found no rule with an archive; name its collection, or the store with --url");
+    urls.iter().map(|url| Store::open(url)).collect()
+}
+
+/// The archives that reach into `range`, oldest first, and how many manifests could not be read.
+async fn find(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<(Vec<Manifest>, usize)> {
+    let (mut found, mut unreadable) = (Vec::new(), 0);
+    for manifest in Shelf::new(store).list(namespace).await? {
+        match manifest {
+            Ok(manifest) => found.extend(Some(manifest).filter(|manifest| manifest.reaches(range))),
+            Err(error) => {
+                eprintln!("{error:#}");
+                unreadable += 1;
+            }
+        }
+    }
+    Ok((found, unreadable))
+}
+
+async fn list(stores: &[Store], namespace: Option<&Namespace>, range: Range, json: bool) -> Result<()> {
+    let (mut manifests, mut unreadable) = (Vec::new(), 0);
+    for store in stores {
+        let found = find(store, namespace, range).await?;
+        manifests.extend(found.0);
+        unreadable += found.1;
+    }
+    if json {
+        println!("{}", serde_json::to_string_pretty(&manifests)?);
+    } else {
+        let mut table = Table::new();
+        let header = ["collection", "archive", "period", "documents", "size", "earliest", "latest"];
+        table.load_style(NOTHING).set_header(header);
+        for manifest in &manifests {
+            let [earliest, latest] = [manifest.earliest_ms, manifest.latest_ms]
+                .map(|time| time.and_then(|time| Timestamp::from_millisecond(time).ok()))
+                .map(|time| time.map(|time| format!("{time:.0}")).unwrap_or_default());
+            table.add_row([
+                manifest.namespace.to_string(),
+                manifest.id.clone(),
+                manifest.period.clone(),
+                manifest.documents().to_string(),
+                HumanBytes(manifest.stored_bytes()).to_string(),
+                earliest,
+                latest,
+            ]);
+        }
+        println!("{}\nArchives: {}.", table.trim_fmt(), manifests.len());
+    }
+    ensure!(unreadable == 0, "manifests that cannot be read: {unreadable}");
+    Ok(())
+}
+
+async fn verify(stores: &[Store], namespace: Option<&Namespace>, range: Range) -> Result<()> {
+    let (mut sound, mut failed) = (0, 0);
+    for store in stores {
+        let (manifests, unreadable) = find(store, namespace, range).await?;
+        failed += unreadable;
+        for manifest in manifests {
+            let Manifest { namespace, id, .. } = &manifest;
+            match Shelf::new(store).verify(&manifest).await {
+                Ok(()) => {
+                    println!("ok      {namespace} {id}: {} documents", manifest.documents());
+                    sound += 1;
+                }
+                Err(error) => {
+                    println!("FAILED  {namespace} {id}: {error:#}");
+                    failed += 1;
+                }
+            }
+        }
+    }
+    ensure!(failed == 0, "{failed} of {} archives failed", sound + failed);
+    ensure!(sound > 0, "found no archive to verify");
+    println!("Archives verified: {sound}.");
+    Ok(())
+}
+
+async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()> {
+    let Restoring { namespace, into, times, upstream, no_indexes } = request;
+    let (range, config) = (times.range()?, (upstream.is_none() || config.exists()).then(|| Config::load(config)));
+    let config = config.transpose().context("name the database with --upstream, or give a config")?;
+    if config.as_ref().is_some_and(|config| config.rules.find(&into).is_some()) {
+        bail!("a rule covers {into}, and would expire the documents again; restore into another collection");
+    }
+    let (manifests, unreadable) = find(store, Some(&namespace), range).await?;
+    ensure!(unreadable == 0, "the restore could miss documents, since not every manifest can be read");
+    let newest =
+        manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
+    let upstream = Upstream::new(&upstream.or(config.map(|config| config.upstream)).unwrap_or_default()).await?;
+    let shelf = Shelf::new(store);
+    let restore = Restore::begin(&shelf, &namespace, range, upstream.client(), &into).await?;
+
+    let total = manifests.iter().map(Manifest::documents).sum();
+    let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} documents, {eta} left")?;
+    let bar = ProgressBar::new(total).with_style(style);
+    // Newest first, so that an `_id` goes to the document that had it last.
+    for manifest in manifests.iter().rev() {
+        restore.add(manifest, |read| bar.inc(read)).await?;
+        if !std::io::stderr().is_terminal() {
+            eprintln!("Read {} of {total} documents.", bar.position());
+        }
+    }
+    bar.finish_and_clear();
+    if !no_indexes {
+        restore.index_like(newest).await?;
+    }
+    let restored = restore.finish().await?;
+    println!("Restored {} documents into {into}.", restored.documents);
+    if let (name, count @ 1..) = restored.versions {
+        println!("{count} more share an _id with one of those, and are in {name}.");
+    }
+    Ok(())
 }

@@ -1,1 +1,9 @@
-//! To be written.
+//! Archives, in a real S3 server and in directories.
+
+mod faults;
+mod format;
+mod measure;
+mod ownership;
+mod restore;
+mod site;
+mod stream;

@@ -1,0 +1,142 @@
+//! The manifest: what an archive holds. It is written last, so an archive without one is unfinished.
+
+use jiff::Timestamp;
+use object_store::path::Path;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::{
+    archive::store::{FORMAT, keys},
+    route::{Layout, Namespace},
+    value::{Doc, Millis, TimeFormat, hex, path},
+};
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    pub id: String,
+    pub namespace: Namespace,
+    /// The collection that the documents were in.
+    pub period: String,
+    pub written: Timestamp,
+    time_field: String,
+    time_format: TimeFormat,
+    /// The range of the documents' times; none if no document has one.
+    pub earliest_ms: Option<Millis>,
+    pub latest_ms: Option<Millis>,
+    pub volumes: Vec<Volume>,
+}
+
+/// A directory that `mongorestore` reads.
+#[derive(Serialize, Deserialize)]
+pub struct Volume {
+    pub documents: u64,
+    /// Before compression.
+    pub bson_bytes: u64,
+    pub data: File,
+    pub metadata: File,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct File {
+    /// In the archive's folder.
+    pub key: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+/// The size and checksum of the bytes that have passed.
+#[derive(Default)]
+pub struct Tally {
+    pub bytes: u64,
+    hash: Sha256,
+}
+
+impl Tally {
+    pub fn with(mut self, bytes: &[u8]) -> Self {
+        self.add(bytes);
+        self
+    }
+
+    pub fn add(&mut self, bytes: &[u8]) {
+        self.bytes += bytes.len() as u64;
+        self.hash.update(bytes);
+    }
+
+    pub fn of_file(self, key: String) -> File {
+        File { key, bytes: self.bytes, sha256: hex(&self.hash.finalize()) }
+    }
+}
+
+/// The times from `from` and before `to`.
+#[derive(Clone, Copy, Default)]
+pub struct Range {
+    pub from: Option<Millis>,
+    pub to: Option<Millis>,
+}
+
+impl Range {
+    /// What has no time is only in the range without bounds.
+    fn meets(self, earliest: Option<Millis>, latest: Option<Millis>) -> bool {
+        self.from.is_none_or(|from| latest.is_some_and(|latest| latest >= from))
+            && self.to.is_none_or(|to| earliest.is_some_and(|earliest| earliest < to))
+    }
+}
+
+impl Manifest {
+    pub(in crate::archive) fn new(id: &str, layout: &Layout, period: &str) -> Self {
+        Manifest {
+            format: FORMAT,
+            id: id.to_owned(),
+            namespace: layout.namespace.clone(),
+            period: period.to_owned(),
+            written: Timestamp::UNIX_EPOCH,
+            time_field: layout.rule.time_field.clone(),
+            time_format: layout.rule.time_format,
+            earliest_ms: None,
+            latest_ms: None,
+            volumes: Vec::new(),
+        }
+    }
+
+    /// The key of a file in this archive's folder.
+    pub(in crate::archive) fn key(&self, file: &str) -> Path {
+        keys::within(&keys::archive(&self.namespace, &self.id), file)
+    }
+
+    pub fn documents(&self) -> u64 {
+        self.volumes.iter().map(|volume| volume.documents).sum()
+    }
+
+    pub(in crate::archive) fn files(&self) -> impl Iterator<Item = &File> {
+        self.volumes.iter().flat_map(|volume| [&volume.data, &volume.metadata])
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.files().map(|file| file.bytes).sum()
+    }
+
+    /// The earliest time that a document states. An archive outlives its rule, so it has its own copy of this.
+    fn time_of(&self, doc: Doc) -> Option<Millis> {
+        let mut earliest = None;
+        path::visit(doc, self.time_field.as_bytes(), &mut |value| {
+            earliest = earliest.into_iter().chain(self.time_format.read(value)).min()
+        });
+        earliest
+    }
+
+    /// Widens the range of times to hold `doc`.
+    pub(in crate::archive) fn note(&mut self, doc: Doc) {
+        let time = self.time_of(doc);
+        (self.earliest_ms, self.latest_ms) = (self.earliest_ms.into_iter().chain(time).min(), self.latest_ms.max(time));
+    }
+
+    pub fn reaches(&self, range: Range) -> bool {
+        range.meets(self.earliest_ms, self.latest_ms)
+    }
+
+    pub(in crate::archive) fn is_within(&self, doc: Doc, range: Range) -> bool {
+        let time = self.time_of(doc);
+        range.meets(time, time)
+    }
+}

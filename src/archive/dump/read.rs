@@ -1,0 +1,145 @@
+//! Reading an archive back, and holding it against its manifest.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::{Result, ensure};
+use bytes::{Buf, Bytes};
+use flate2::bufread::MultiGzDecoder;
+use futures_util::{StreamExt, stream};
+use object_store::{ObjectStoreExt, path::Path};
+use tokio::sync::mpsc;
+
+use super::{
+    Manifest, Metadata, Shelf,
+    manifest::{Tally, Volume},
+};
+use crate::{
+    archive::store::{StoreError, failed},
+    value::{Doc, DocBuf},
+    wire::MAX_DOCUMENT,
+};
+
+/// A file is fetched in ranges, so that no request stays open while its reader is busy.
+const RANGE_BYTES: u64 = 2 << 20;
+const RANGES_AHEAD: usize = 3;
+const BATCH_BYTES: usize = 2 << 20;
+const BATCH_DOCUMENTS: usize = 5000;
+
+fn damaged(key: &Path, how: impl std::fmt::Display) -> StoreError {
+    StoreError(format!("{key} is damaged: {how}"))
+}
+
+impl Shelf<'_> {
+    /// Reads all of an archive, and fails unless it is as its manifest says.
+    pub async fn verify(&self, manifest: &Manifest) -> Result<()> {
+        for volume in &manifest.volumes {
+            self.metadata_file(manifest, volume).await?;
+            self.unpack(manifest, volume, None).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives `each` the documents in batches. Damage may show only after some have been given.
+    pub(in crate::archive) async fn read(
+        &self,
+        manifest: &Manifest,
+        mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
+    ) -> Result<()> {
+        for volume in &manifest.volumes {
+            let (sender, mut batches) = mpsc::channel(1);
+            let taking = async {
+                while let Some(batch) = batches.recv().await {
+                    each(batch).await?;
+                }
+                Ok(())
+            };
+            tokio::try_join!(self.unpack(manifest, volume, Some(sender)), taking)?;
+        }
+        Ok(())
+    }
+
+    pub(in crate::archive) async fn metadata(&self, manifest: &Manifest) -> Result<Option<Metadata>> {
+        let Some(volume) = manifest.volumes.first() else { return Ok(None) };
+        Metadata::decode(&self.metadata_file(manifest, volume).await?).map(Some)
+    }
+
+    async fn metadata_file(&self, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
+        let key = manifest.key(&metadata.key);
+        let bytes = self.store.get(&key).await?.ok_or_else(|| damaged(&key, "it is missing"))?;
+        let found = Tally::default().with(&bytes).of_file(metadata.key.clone());
+        ensure!(found == *metadata, damaged(&key, "its checksum differs"));
+        Ok(bytes)
+    }
+
+    async fn unpack(&self, manifest: &Manifest, volume: &Volume, out: Option<mpsc::Sender<Vec<DocBuf>>>) -> Result<()> {
+        let (key, (sender, ranges)) = (manifest.key(&volume.data.key), mpsc::channel(1));
+        let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
+        let stored = self.download(&key, sender).await?;
+        let counts = unpacking.await?.map_err(|error| damaged(&key, error))?;
+        ensure!(stored.of_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
+        ensure!(counts == (volume.documents, volume.bson_bytes), damaged(&key, "its count of documents differs"));
+        Ok(())
+    }
+
+    async fn download(&self, key: &Path, sender: mpsc::Sender<Bytes>) -> Result<Tally> {
+        let size = self.store.objects.head(key).await.map_err(failed)?.size;
+        let fetch = |start: u64| {
+            let (objects, key) = (self.store.objects.clone(), key.clone());
+            tokio::spawn(async move { objects.get_range(&key, start..size.min(start + RANGE_BYTES)).await })
+        };
+        let mut ranges = stream::iter((0..size).step_by(RANGE_BYTES as usize)).map(fetch).buffered(RANGES_AHEAD);
+        let mut tally = Tally::default();
+        while let Some(range) = ranges.next().await {
+            let range = range?.map_err(failed)?;
+            tally.add(&range);
+            if sender.send(range).await.is_err() {
+                break;
+            }
+        }
+        Ok(tally)
+    }
+}
+
+/// A file as it arrives, for a thread that may block.
+struct Download {
+    ranges: mpsc::Receiver<Bytes>,
+    current: Bytes,
+}
+
+impl Read for Download {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.current.is_empty() {
+            self.current = self.ranges.blocking_recv().unwrap_or_default();
+        }
+        (&mut self.current).reader().read(buffer)
+    }
+}
+
+/// Counts the documents of a compressed file and their bytes, and sends them on if asked to.
+fn split(file: Download, out: Option<mpsc::Sender<Vec<DocBuf>>>) -> io::Result<(u64, u64)> {
+    const BUFFER: usize = 256 << 10;
+    let mut file = BufReader::with_capacity(BUFFER, MultiGzDecoder::new(BufReader::with_capacity(BUFFER, file)));
+    let malformed = || io::Error::other("it holds something that is not a document");
+    let (mut counts, mut bytes, mut batch, mut batch_bytes) = ((0, 0), Vec::new(), Vec::new(), 0);
+    let send = |batch| out.as_ref().map_or(Ok(()), |out| out.blocking_send(batch).map_err(io::Error::other));
+    while !file.fill_buf()?.is_empty() {
+        let mut head = [0; 4];
+        file.read_exact(&mut head)?;
+        // The server stores documents a little over the limit that it sets for clients.
+        let length = Some(u32::from_le_bytes(head) as usize).filter(|length| (5..2 * MAX_DOCUMENT).contains(length));
+        bytes.resize(length.ok_or_else(malformed)?, 0);
+        bytes[..4].copy_from_slice(&head);
+        file.read_exact(&mut bytes[4..])?;
+        let doc = Doc::at(&bytes).ok_or_else(malformed)?;
+        counts = (counts.0 + 1, counts.1 + bytes.len() as u64);
+        if out.is_some() {
+            if !batch.is_empty() && (batch_bytes + bytes.len() > BATCH_BYTES || batch.len() == BATCH_DOCUMENTS) {
+                send(std::mem::take(&mut batch))?;
+                batch_bytes = 0;
+            }
+            batch.push(doc.to_buf());
+            batch_bytes += bytes.len();
+        }
+    }
+    send(batch).map(|()| counts)
+}

@@ -1,0 +1,177 @@
+//! Writing an archive's volumes.
+//!
+//! A file is a run of gzip members, which every reader takes as one stream. So several threads can
+//! compress at once, and no more than a batch and two parts of an upload are ever in memory.
+
+use std::io::Write;
+
+use anyhow::Result;
+use bytes::Bytes;
+use flate2::write::GzEncoder;
+use futures_util::{StreamExt, stream};
+use object_store::buffered::BufWriter;
+use tokio::io::AsyncWriteExt;
+
+use super::manifest::{Manifest, Tally, Volume};
+use crate::{
+    archive::{
+        COMPRESSION,
+        store::{Store, failed, keys},
+    },
+    value::Doc,
+};
+
+const MEMBER_BYTES: usize = 512 << 10;
+const MOST_THREADS: usize = 4;
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    part_bytes: usize,
+    /// A volume that has reached this size takes no further batch.
+    volume_bytes: u64,
+}
+
+impl Limits {
+    /// S3 takes 10,000 parts for an object.
+    pub const S3: Limits = Limits { part_bytes: 8 << 20, volume_bytes: 9_990 * (8 << 20) };
+}
+
+struct OpenVolume {
+    upload: BufWriter,
+    stored: Tally,
+    documents: u64,
+    bson_bytes: u64,
+}
+
+pub struct Writer<'a> {
+    store: &'a Store,
+    manifest: Manifest,
+    metadata: Bytes,
+    limits: Limits,
+    threads: usize,
+    open: Option<OpenVolume>,
+}
+
+/// Documents laid end to end, as a `.bson` file has them.
+pub struct Packed {
+    bytes: Bytes,
+    documents: u64,
+}
+
+fn compress(bytes: &[u8]) -> std::io::Result<Bytes> {
+    let mut member = GzEncoder::new(Vec::new(), COMPRESSION);
+    member.write_all(bytes)?;
+    // An upload holds on to the member until its part is full, spare capacity included.
+    Ok(member.finish()?.into_boxed_slice().into())
+}
+
+impl<'a> Writer<'a> {
+    pub fn new(store: &'a Store, manifest: Manifest, metadata: Bytes, limits: Limits) -> Self {
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
+        Writer { store, manifest, metadata, limits, threads, open: None }
+    }
+
+    /// Copies documents of about `size` bytes in all, so that their batch can go before they are written.
+    pub fn pack<'d>(&mut self, docs: impl Iterator<Item = Doc<'d>>, size: usize) -> Packed {
+        let (mut bytes, mut documents) = (Vec::with_capacity(size), 0);
+        for doc in docs {
+            self.manifest.note(doc);
+            bytes.extend_from_slice(doc.bytes());
+            documents += 1;
+        }
+        Packed { bytes: bytes.into(), documents }
+    }
+
+    fn keys(&self) -> [String; 2] {
+        keys::volume(&self.manifest.namespace, self.manifest.volumes.len() + 1)
+    }
+
+    pub async fn write(&mut self, Packed { bytes, documents }: Packed) -> Result<()> {
+        if documents == 0 {
+            return Ok(());
+        }
+        let key = self.manifest.key(&self.keys()[0]);
+        let volume = self.open.get_or_insert_with(|| OpenVolume {
+            upload: BufWriter::with_capacity(self.store.objects.clone(), key, self.limits.part_bytes)
+                .with_max_concurrency(2),
+            stored: Tally::default(),
+            documents: 0,
+            bson_bytes: 0,
+        });
+        volume.documents += documents;
+        volume.bson_bytes += bytes.len() as u64;
+        let mut members = stream::iter(bytes.chunks(MEMBER_BYTES).map(|piece| bytes.slice_ref(piece)))
+            .map(|piece| tokio::task::spawn_blocking(move || compress(&piece)))
+            .buffered(self.threads);
+        while let Some(member) = members.next().await {
+            let member = member??;
+            volume.stored.add(&member);
+            self.store.written.increment(member.len() as u64);
+            volume.upload.put(member).await.map_err(failed)?;
+        }
+        if volume.stored.bytes >= self.limits.volume_bytes { self.close_volume().await } else { Ok(()) }
+    }
+
+    async fn close_volume(&mut self) -> Result<()> {
+        let Some(OpenVolume { mut upload, stored, documents, bson_bytes }) = self.open.take() else { return Ok(()) };
+        upload.shutdown().await.map_err(failed)?;
+        let [data, metadata] = self.keys();
+        self.store.put(&self.manifest.key(&metadata), self.metadata.clone()).await?;
+        let metadata = Tally::default().with(&self.metadata).of_file(metadata);
+        self.manifest.volumes.push(Volume { documents, bson_bytes, data: stored.of_file(data), metadata });
+        Ok(())
+    }
+
+    /// Gives the manifest, which is not stored yet.
+    pub async fn finish(mut self) -> Result<Manifest> {
+        self.close_volume().await.map(|()| self.manifest)
+    }
+
+    /// Tells the store to forget the parts of an upload that will not be finished.
+    pub async fn abort(self) {
+        if let Some(mut volume) = self.open {
+            volume.upload.abort().await.ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        archive::Shelf,
+        config::Config,
+        doc,
+        route::{Layout, Namespace, Template},
+        value::Date,
+    };
+
+    #[tokio::test]
+    async fn large_archive_is_cut_into_volumes_between_documents() {
+        let directory = tempfile::tempdir().unwrap();
+        let store = Store::open(&format!("file://{}", directory.path().display())).unwrap();
+        let config = "upstream = 'x'\n[[collection]]\nnamespace = 'a.b'\ntime_field = 'ts'\nretention = '1d'";
+        let namespace = Namespace::new("a", "b");
+        let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
+        let manifest = Manifest::new("id", &Layout::new(namespace, rule, Template::default()), "b");
+        let limits = Limits { part_bytes: 1000, volume_bytes: 5000 };
+        let mut writer = Writer::new(&store, manifest, "metadata".into(), limits);
+        // One document spans several members.
+        let pad = |n| "x".repeat(if n == 500 { 3 * MEMBER_BYTES } else { 10 });
+        let docs: Vec<_> = (0..3000).map(|n| doc! { "ts": Date(n), "pad": pad(n) }).collect();
+        for batch in docs.chunks(100) {
+            let packed = writer.pack(batch.iter().map(|doc| doc.as_doc()), 0);
+            writer.write(packed).await.unwrap();
+        }
+        let manifest = writer.finish().await.unwrap();
+        assert!(manifest.volumes.len() > 2);
+        assert_eq!((manifest.earliest_ms, manifest.latest_ms), (Some(0), Some(2999)));
+        let mut read = Vec::new();
+        let keep = async |batch| {
+            read.extend(batch);
+            Ok(())
+        };
+        Shelf::new(&store).read(&manifest, keep).await.unwrap();
+        assert!(read == docs);
+    }
+}

@@ -1,0 +1,134 @@
+//! BSON as Extended JSON, straight from the bytes. The `bson` crate would first build a tree many
+//! times the size of the document. Pure.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use jiff::Timestamp;
+use serde::{Serialize, Serializer, ser::Error};
+use serde_json::json;
+
+use crate::{
+    doc,
+    value::{Doc, Millis, Tag, TimeFormat, Value},
+};
+
+#[derive(Clone, Copy)]
+pub struct Json<'a> {
+    value: Value<'a>,
+    is_canonical: bool,
+}
+
+impl<'a> Json<'a> {
+    /// Numbers and dates as other tools expect them.
+    pub fn relaxed(value: impl Into<Value<'a>>) -> Self {
+        Json { value: value.into(), is_canonical: false }
+    }
+
+    /// Every type kept.
+    pub fn canonical(value: impl Into<Value<'a>>) -> Self {
+        Json { value: value.into(), is_canonical: true }
+    }
+}
+
+/// RFC 3339 with milliseconds; none outside the years 0 to 9999.
+pub fn rfc3339(time: Millis) -> Option<String> {
+    Timestamp::from_millisecond(time).ok().map(|time| format!("{time:.3}")).filter(|text| !text.starts_with('-'))
+}
+
+impl Serialize for Json<'_> {
+    fn serialize<S: Serializer>(&self, out: S) -> Result<S::Ok, S::Error> {
+        let (Json { value, is_canonical }, inner) = (*self, |value| Json { value, ..*self });
+        let nested = value.nested().unwrap_or(Doc::EMPTY);
+        let wrapped = |key: &str, text: String, out: S| out.collect_map([(key, text)]);
+        match value.tag {
+            Tag::EmbeddedDocument => {
+                out.collect_map(nested.iter().map(|(name, value)| (String::from_utf8_lossy(name), inner(value))))
+            }
+            Tag::Array => out.collect_seq(nested.values().map(inner)),
+            Tag::String => out.serialize_str(&String::from_utf8_lossy(value.text())),
+            Tag::Symbol => wrapped("$symbol", String::from_utf8_lossy(value.text()).into(), out),
+            Tag::JavaScriptCode => wrapped("$code", String::from_utf8_lossy(value.text()).into(), out),
+            Tag::JavaScriptCodeWithScope => {
+                json!({ "$code": String::from_utf8_lossy(value.text()), "$scope": inner(nested.into()) }).serialize(out)
+            }
+            Tag::Null => out.serialize_unit(),
+            Tag::Boolean => out.serialize_bool(value.is_truthy()),
+            Tag::ObjectId => wrapped("$oid", crate::value::hex(value.bytes), out),
+            Tag::Int32 | Tag::Int64 => match value.as_int().unwrap_or(0) {
+                int if !is_canonical => out.serialize_i64(int),
+                int => {
+                    wrapped(if value.tag == Tag::Int32 { "$numberInt" } else { "$numberLong" }, int.to_string(), out)
+                }
+            },
+            Tag::Double => match value.as_f64().unwrap_or(0.0) {
+                float if float.is_finite() && !is_canonical => out.serialize_f64(float),
+                float => wrapped("$numberDouble", format!("{float:?}").replace("inf", "Infinity"), out),
+            },
+            Tag::DateTime => {
+                let time = TimeFormat::Date.read(value).unwrap_or(0);
+                match rfc3339(time).filter(|_| time >= 0 && !is_canonical) {
+                    Some(text) => wrapped("$date", text, out),
+                    None => json!({ "$date": { "$numberLong": time.to_string() } }).serialize(out),
+                }
+            }
+            Tag::Binary => {
+                let (kind, bytes) = value.bytes[4..].split_at(1);
+                // The old binary subtype repeats its length.
+                let text = BASE64_STANDARD.encode(bytes.get(if kind == [2] { 4 } else { 0 }..).unwrap_or_default());
+                json!({ "$binary": { "base64": text, "subType": format!("{:02x}", kind[0]) } }).serialize(out)
+            }
+            // The rest are small, and the `bson` crate writes them as the specification does.
+            _ => match bson::Document::from_reader(doc! { "": value }.as_doc().bytes()) {
+                Ok(holder) => holder.get("").serialize(out),
+                Err(_) if value.tag == Tag::RegularExpression || value.tag == Tag::DbPointer => {
+                    out.serialize_str(&String::from_utf8_lossy(value.bytes))
+                }
+                Err(_) => Err(S::Error::custom("a value is not well-formed BSON")),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{Binary, Bson, DateTime, Regex, spec::BinarySubtype};
+
+    use super::*;
+
+    fn both(value: impl Into<Bson>) -> [String; 2] {
+        let bytes = bson::doc! { "v": value.into() }.to_vec().unwrap();
+        let value = Doc::at(&bytes).unwrap().get("v").unwrap();
+        [Json::relaxed(value), Json::canonical(value)].map(|json| serde_json::to_string(&json).unwrap())
+    }
+
+    #[test]
+    fn only_numbers_and_dates_are_relaxed() {
+        assert_eq!(both(7), ["7", r#"{"$numberInt":"7"}"#]);
+        assert_eq!(both(i64::MAX), ["9223372036854775807", r#"{"$numberLong":"9223372036854775807"}"#]);
+        assert_eq!(both(1.0), ["1.0", r#"{"$numberDouble":"1.0"}"#]);
+        assert_eq!(
+            both(DateTime::from_millis(1500)),
+            [r#"{"$date":"1970-01-01T00:00:01.500Z"}"#, r#"{"$date":{"$numberLong":"1500"}}"#]
+        );
+    }
+
+    #[test]
+    fn other_types_follow_the_specification() {
+        let regex = Regex { pattern: "^a".try_into().unwrap(), options: "i".try_into().unwrap() };
+        let binary = Binary { subtype: BinarySubtype::Generic, bytes: vec![255, 255] };
+        let cases: [(Bson, &str); 10] = [
+            (bson::bson!({ "z": ["a\n", null, true], "a": {} }), r#"{"z":["a\n",null,true],"a":{}}"#),
+            (f64::NEG_INFINITY.into(), r#"{"$numberDouble":"-Infinity"}"#),
+            (f64::NAN.into(), r#"{"$numberDouble":"NaN"}"#),
+            (DateTime::from_millis(-1).into(), r#"{"$date":{"$numberLong":"-1"}}"#),
+            (bson::oid::ObjectId::from_bytes([0xab; 12]).into(), r#"{"$oid":"abababababababababababab"}"#),
+            (binary.into(), r#"{"$binary":{"base64":"//8=","subType":"00"}}"#),
+            (regex.into(), r#"{"$regularExpression":{"pattern":"^a","options":"i"}}"#),
+            (bson::Timestamp { time: 1, increment: 2 }.into(), r#"{"$timestamp":{"t":1,"i":2}}"#),
+            (Bson::Decimal128("1.50".parse().unwrap()), r#"{"$numberDecimal":"1.50"}"#),
+            (Bson::MinKey, r#"{"$minKey":1}"#),
+        ];
+        for (value, expected) in cases {
+            assert_eq!(both(value), [expected; 2]);
+        }
+    }
+}

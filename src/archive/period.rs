@@ -1,0 +1,240 @@
+//! Archiving leftovers: write, read back, add the manifest, and only then let the roller drop.
+//!
+//! Each attempt has a folder of its own, noted in the claim. Whoever comes next deletes an attempt
+//! that did not get through, once it has made sure that it never will.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use bson::Uuid;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    TICK,
+    claim::{Claim, Lost},
+    clerk::{Clerk, Duty},
+    dump::{Limits, Manifest, Metadata, Shelf, Writer},
+    scan::Scan,
+    store::{Store, StoreError, keys},
+};
+use crate::{
+    array,
+    catalog::Level,
+    doc,
+    route::{Archive, Contents, Layout, Leftover, Namespace},
+    upstream::Upstream,
+    value::Doc,
+};
+
+#[derive(Serialize, Deserialize)]
+struct Attempt {
+    url: String,
+    id: String,
+    /// The leftover's name, and the version that retired it.
+    name: String,
+    since: i64,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the layout has changed")]
+struct Changed;
+
+/// The leftovers that await their archives.
+pub fn pending(layout: &Layout) -> impl Iterator<Item = &Leftover> {
+    layout.leftovers.iter().filter(|left| left.unarchived.is_some())
+}
+
+/// None if there is no such collection, and then its UUID if the server tells it.
+pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Option<Uuid>>> {
+    let list = doc! { "listCollections": 1, "filter": doc! { "name": collection.collection() } };
+    let listed = upstream.rows(collection.db(), list).await?;
+    let uuid = |entry: Doc| entry.doc("info")?.get("uuid")?.bytes.last_chunk().copied().map(Uuid::from_bytes);
+    Ok(listed.first().map(|entry| uuid(entry.as_doc())))
+}
+
+pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
+    if !clerk.layout().is_ok_and(|layout| pending(&layout).next().is_some() && !clerk.is_in_doubt(&layout)) {
+        return Ok(TICK);
+    }
+    let archive = clerk.archive().context(
+        "expired documents await their archive, but the rule no longer has one; put `archive` back until they are stored",
+    )?;
+    // A store that is down is found out before it can keep other collections waiting.
+    clerk.store(&archive.url).await?;
+    let _turn = clerk.office.dumps.acquire().await?;
+    let work = async |claim: &mut Claim<Attempt>| {
+        let (layout, mut outcome) = (clerk.latest_layout().await?, Ok(()));
+        for left in pending(&layout) {
+            let job = Job { clerk, archive: &archive, layout: &layout, left };
+            match job.run(claim).await {
+                Err(error) if error.is::<StoreError>() || error.is::<Lost>() => return Err(error),
+                // What is wrong with one leftover does not hold up the others.
+                done => outcome = outcome.and(done.with_context(|| format!("cannot archive {}", left.name))),
+            }
+        }
+        outcome
+    };
+    Claim::with(clerk, Duty::Periods, work).await.map(|()| TICK)
+}
+
+struct Job<'a> {
+    clerk: &'a Clerk,
+    archive: &'a Archive,
+    layout: &'a Layout,
+    left: &'a Leftover,
+}
+
+impl Job<'_> {
+    async fn run(&self, claim: &mut Claim<Attempt>) -> Result<()> {
+        let Job { clerk, left, .. } = *self;
+        let (catalog, namespace) = (&clerk.catalog, &clerk.namespace);
+        self.discard_earlier_attempt(claim).await?;
+        if !catalog.settle(namespace, left.since, Level::Write, catalog.lease_length()).await?
+            || !self.is_due(&*clerk.latest_layout().await?)
+        {
+            return Ok(());
+        }
+        let Some(uuid) = self.uuid(&left.name).await? else {
+            if self.release(claim).await? {
+                clerk.failures.increment(1);
+                tracing::error!(%namespace, period = left.name, "not archived: somebody has dropped it");
+            }
+            return Ok(());
+        };
+        ensure!(
+            left.uuid.is_none() || left.uuid == uuid,
+            "the collection of that name is not the one that the catalog lists; run `mongoroll repair`"
+        );
+        let id = keys::new_id(clerk.now());
+        let attempt = Attempt { url: self.archive.url.clone(), id, name: left.name.clone(), since: left.since };
+        let (folder, manifest) =
+            (keys::archive(namespace, &attempt.id), Manifest::new(&attempt.id, self.layout, &left.name));
+        let store = clerk.store(&attempt.url).await?;
+        claim.save(Some(attempt)).await?;
+        let outcome = match self.write_and_check(&store, manifest, uuid, claim).await {
+            Ok(Some(documents)) => match self.release(claim).await {
+                Ok(true) => {
+                    tracing::info!(%namespace, period = left.name, documents, "archived");
+                    return claim.save(None).await;
+                }
+                // The release may have been stored, so the archive must stay.
+                Err(error) if !error.is::<Lost>() => return Err(error),
+                refused => refused.map(drop),
+            },
+            unfinished => unfinished.map(drop),
+        };
+        outcome.and(Shelf::new(&store).discard(&folder).await)
+    }
+
+    fn is_due(&self, layout: &Layout) -> bool {
+        pending(layout).any(|left| self.is_it(left)) && !self.clerk.is_in_doubt(layout)
+    }
+
+    fn is_it(&self, left: &Leftover) -> bool {
+        (&left.name, left.since, &left.unarchived) == (&self.left.name, self.left.since, &self.left.unarchived)
+    }
+
+    async fn uuid(&self, name: &str) -> Result<Option<Option<Uuid>>> {
+        uuid_of(&self.clerk.catalog.upstream, &self.clerk.namespace.sibling(name)).await
+    }
+
+    fn filter(&self) -> Doc<'_> {
+        if let Some(Contents::Matching(filter)) = &self.left.unarchived { filter.as_doc() } else { Doc::EMPTY }
+    }
+
+    async fn discard_earlier_attempt(&self, claim: &mut Claim<Attempt>) -> Result<()> {
+        let clerk = self.clerk;
+        let Some(attempt) = claim.state.as_ref().filter(|attempt| attempt.url == self.archive.url) else {
+            return Ok(());
+        };
+        // Its proxy may only be paused. After this change, its release is either seen or refused.
+        let layout = clerk.catalog.change(&clerk.namespace, |_| Ok(())).await?;
+        let (store, folder) = (clerk.store(&attempt.url).await?, keys::archive(&clerk.namespace, &attempt.id));
+        let waiting = pending(&layout).find(|left| (&left.name, left.since) == (&attempt.name, attempt.since));
+        let found = self.uuid(&attempt.name).await?;
+        let will_be_redone = waiting.zip(found).is_some_and(|(left, uuid)| left.uuid.is_none() || left.uuid == uuid);
+        if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
+            Shelf::new(&store).discard(&folder).await?;
+        }
+        claim.save(None).await
+    }
+
+    /// Gives the number of documents archived; none if a client erased some meanwhile.
+    async fn write_and_check(
+        &self,
+        store: &Store,
+        manifest: Manifest,
+        uuid: Option<Uuid>,
+        claim: &Claim<Attempt>,
+    ) -> Result<Option<u64>> {
+        let mut writer = Writer::new(store, manifest, Metadata::encode(self.layout)?, Limits::S3);
+        if let Err(error) = self.copy(&mut writer).await {
+            writer.abort().await;
+            return Err(error);
+        }
+        let (mut manifest, shelf) = (writer.finish().await?, Shelf::new(store));
+        shelf.verify(&manifest).await?;
+        // Behind the fence documents can only be deleted, so the same number means the same documents.
+        if self.count().await? != manifest.documents() || self.uuid(&self.left.name).await? != Some(uuid) {
+            tracing::info!(namespace = %self.clerk.namespace, period = self.left.name, "changed while it was archived");
+            return Ok(None);
+        }
+        if manifest.documents() > 0 {
+            claim.confirm().await?;
+            self.clerk.store(&store.url).await?;
+            manifest.written = Timestamp::from_millisecond(self.clerk.now())?;
+            shelf.add(&manifest).await?;
+        }
+        Ok(Some(manifest.documents()))
+    }
+
+    async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
+        let db = self.clerk.catalog.upstream.client().database(self.clerk.namespace.db());
+        let mut scan = Scan::whole(&db, &self.left.name, self.filter(), self.archive.max_mb_per_s).await?;
+        let is_wrapped = self.left.unarchived == Some(Contents::SetAside);
+        let mut next = scan.next().await?;
+        while let Some(batch) = next {
+            let docs = batch.docs().map(|row| row.doc(Contents::SET_ASIDE).filter(|_| is_wrapped).unwrap_or(row));
+            let packed = writer.pack(docs, batch.size());
+            drop(batch);
+            (next, ()) = tokio::try_join!(scan.next(), writer.write(packed))?;
+        }
+        Ok(())
+    }
+
+    /// The `count` command would give an estimate.
+    async fn count(&self) -> Result<u64> {
+        let stages = array![doc! { "$match": self.filter() }, doc! { "$count": "n" }];
+        let count = doc! { "aggregate": &self.left.name, "pipeline": stages, "cursor": doc! {} };
+        let rows = self.clerk.catalog.upstream.rows(self.clerk.namespace.db(), count).await?;
+        Ok(rows.first().and_then(|row| row.as_doc().int("n")).unwrap_or(0).unsigned_abs())
+    }
+
+    /// Lets the roller drop the leftover. Says whether it still was this job's to release.
+    ///
+    /// The change is made only to a version that was read before the claim was confirmed. A proxy that
+    /// takes the claim later raises the version before it deletes anything.
+    async fn release(&self, claim: &Claim<Attempt>) -> Result<bool> {
+        let clerk = self.clerk;
+        loop {
+            let seen = clerk.latest_layout().await?;
+            if !self.is_due(&seen) {
+                return Ok(false);
+            }
+            claim.confirm().await?;
+            let released = clerk.catalog.change(&clerk.namespace, |layout| {
+                if layout.version != seen.version + 1 {
+                    bail!(Changed);
+                }
+                layout.leftovers.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = None);
+                Ok(())
+            });
+            match released.await {
+                Err(error) if error.is::<Changed>() => {}
+                Err(error) => return Err(error),
+                Ok(_) => return clerk.catalog.announce().await.map(|_| true),
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Reading a collection in whole batches, with bounded memory and at a capped rate.
+
+use std::{num::NonZeroU32, time::Duration};
+
+use anyhow::Result;
+use bson::RawDocumentBuf;
+use futures_util::TryStreamExt;
+use mongodb::{
+    Database,
+    action::Action,
+    error::ErrorKind,
+    raw_batch_cursor::{RawBatch, RawBatchCursor},
+};
+use tokio::time::Instant;
+
+use crate::{
+    doc,
+    value::{Doc, DocBuf, Value},
+};
+
+/// The size that a batch aims for. The server's own limit, 16 MB, bounds a wrong guess.
+const BATCH_BYTES: usize = 4 << 20;
+/// How many documents the guess rests on.
+const SAMPLE: usize = 32;
+
+/// The driver's error without the server's whole reply, which may hold documents.
+pub fn cause(error: mongodb::error::Error) -> anyhow::Error {
+    (*error.kind).into()
+}
+
+/// The server's code behind an error that [`cause`] made.
+pub fn code_of(error: &anyhow::Error) -> Option<i32> {
+    if let Some(ErrorKind::Command(refusal)) = error.downcast_ref() { Some(refusal.code) } else { None }
+}
+
+pub fn raw(command: &DocBuf) -> Result<RawDocumentBuf> {
+    Ok(RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?)
+}
+
+/// One reply of a cursor.
+pub struct Batch(RawBatch);
+
+impl Batch {
+    pub fn reply(&self) -> Doc<'_> {
+        Doc::at(self.0.as_raw_document().as_bytes()).unwrap_or(Doc::EMPTY)
+    }
+
+    pub fn cursor(&self) -> Doc<'_> {
+        self.reply().doc("cursor").unwrap_or(Doc::EMPTY)
+    }
+
+    fn array(&self) -> Doc<'_> {
+        let cursor = self.cursor();
+        cursor.get("firstBatch").or(cursor.get("nextBatch")).and_then(Value::as_array).unwrap_or(Doc::EMPTY)
+    }
+
+    pub fn docs(&self) -> impl Iterator<Item = Doc<'_>> {
+        self.array().docs()
+    }
+
+    pub fn size(&self) -> usize {
+        self.array().bytes().len()
+    }
+}
+
+pub struct Scan {
+    cursor: RawBatchCursor,
+    bytes_per_second: Option<f64>,
+    /// When the cap allows the next batch.
+    due: Instant,
+}
+
+impl Scan {
+    /// Runs a command that opens a cursor. `wait` is how long a tailing one waits for more.
+    pub async fn open(db: &Database, command: DocBuf, batch_size: usize, wait: Option<Duration>) -> Result<Self> {
+        let opening = db.run_raw_cursor_command(raw(&command)?).batch_size(batch_size.try_into()?);
+        let cursor = opening.optional(wait, |opening, wait| opening.max_time(wait)).batch().await.map_err(cause)?;
+        Ok(Scan { cursor, bytes_per_second: None, due: Instant::now() })
+    }
+
+    /// Reads a whole collection, or what `filter` matches of it, as a majority has it.
+    pub async fn whole(db: &Database, name: &str, filter: Doc<'_>, mb_per_second: Option<NonZeroU32>) -> Result<Self> {
+        let natural = (!filter.is_empty()).then(|| doc! { "$natural": 1 });
+        let find = find(name, filter).with("hint", natural);
+        let mut sampling =
+            Self::open(db, find.clone().with("limit", SAMPLE).with("singleBatch", true), 1, None).await?;
+        let typical = sampling.next().await?.map_or(1, |sample| sample.size() / sample.docs().count().max(1));
+        let bytes_per_second = mb_per_second.map(|cap| f64::from(cap.get()) * 1e6);
+        // Under a cap, small batches keep the load even.
+        let bytes = bytes_per_second.map_or(BATCH_BYTES, |rate| BATCH_BYTES.min(rate as usize / 4));
+        let batch_size = (bytes / typical).max(1);
+        Ok(Scan { bytes_per_second, ..Self::open(db, find.with("batchSize", batch_size), batch_size, None).await? })
+    }
+
+    /// Reads the few documents that `filter` picks by `_id`.
+    pub async fn picked(db: &Database, name: &str, filter: Doc<'_>) -> Result<Self> {
+        Self::open(db, find(name, filter), 1000, None).await
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Batch>> {
+        if self.bytes_per_second.is_some() {
+            tokio::time::sleep_until(self.due).await;
+        }
+        let asked = Instant::now();
+        let batch = self.cursor.try_next().await.map_err(cause)?.map(Batch);
+        if let (Some(batch), Some(rate)) = (&batch, self.bytes_per_second) {
+            self.due = asked + Duration::from_secs_f64(batch.size() as f64 / rate);
+        }
+        Ok(batch)
+    }
+}
+
+fn find(name: &str, filter: Doc) -> DocBuf {
+    doc! { "find": name, "filter": filter, "readConcern": doc! { "level": "majority" } }
+}

@@ -1,0 +1,151 @@
+//! The store: a prefix in a bucket, or a directory.
+
+pub mod keys;
+mod owner;
+mod s3;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bytes::Bytes;
+use futures_util::{StreamExt, TryStreamExt};
+use metrics::Counter;
+use object_store::{Error, ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path, prefix::PrefixStore};
+
+pub use self::owner::{own, take_over};
+use crate::route::Archive;
+
+/// The version of everything in a store. A later one is refused.
+pub const FORMAT: u32 = 1;
+
+/// The store is out of reach, refuses, or gives back something else than it was given.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct StoreError(pub String);
+
+/// Of an S3 error's body only the code is kept: the rest can repeat the request, session token included.
+pub fn failed(error: impl std::error::Error) -> anyhow::Error {
+    let text = error.to_string();
+    let Some(body) = text.find("<?xml").or(text.find("<Error")) else {
+        let root = std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string);
+        let root = root.filter(|root| !text.contains(root)).map(|root| format!(": {root}"));
+        return StoreError(text + &root.unwrap_or_default()).into();
+    };
+    let code = text.split_once("<Code>").and_then(|(_, rest)| rest.split_once("</Code>")).unwrap_or_default().0;
+    StoreError([&text[..body], code].concat()).into()
+}
+
+/// Reads one of the store's JSON files.
+pub fn decode<T: serde::de::DeserializeOwned>(key: &Path, bytes: &[u8]) -> Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    let damaged = || StoreError(format!("{key} is damaged"));
+    let Versioned { format } = serde_json::from_slice(bytes).with_context(damaged)?;
+    ensure!(format <= FORMAT, "{key} has format {format}, and this version reads up to {FORMAT}; upgrade mongoroll");
+    serde_json::from_slice(bytes).with_context(damaged)
+}
+
+#[derive(Clone)]
+pub struct Store {
+    pub url: String,
+    pub(super) objects: Arc<dyn ObjectStore>,
+    directory: Option<LocalFileSystem>,
+    pub(super) written: Counter,
+}
+
+impl Store {
+    /// A directory must exist: were it made here, a volume that is not mounted would go unnoticed.
+    pub fn open(url: &str) -> Result<Self> {
+        let location = Archive::locate(url).map_err(anyhow::Error::msg)?;
+        let (objects, directory): (Arc<dyn ObjectStore>, _) = match location.bucket {
+            Some(bucket) => (Arc::new(PrefixStore::new(s3::connect(&bucket)?, location.prefix)), None),
+            None => {
+                let path = std::path::Path::new("/").join(location.prefix.as_ref());
+                ensure!(
+                    path.is_dir(),
+                    StoreError(format!("{} is not a directory; create or mount it", path.display()))
+                );
+                let directory = LocalFileSystem::new_with_prefix(path).map_err(failed)?.with_fsync(true);
+                (Arc::new(directory.clone()), Some(directory))
+            }
+        };
+        Ok(Store { url: url.to_owned(), objects, directory, written: Counter::noop() })
+    }
+
+    pub(super) fn counting(self, written: Counter) -> Self {
+        Store { written, ..self }
+    }
+
+    /// None if there is no such object.
+    pub(super) async fn get(&self, key: &Path) -> Result<Option<Bytes>> {
+        match self.objects.get(key).await {
+            Err(Error::NotFound { .. }) => Ok(None),
+            found => found.map_err(failed)?.bytes().await.map(Some).map_err(failed),
+        }
+    }
+
+    /// Writes a small object under a new key, and reads it back. One that differs is not left there.
+    pub(super) async fn put(&self, key: &Path, bytes: Bytes) -> Result<()> {
+        self.objects.put(key, bytes.clone().into()).await.map_err(failed)?;
+        self.written.increment(bytes.len() as u64);
+        if self.get(key).await? != Some(bytes) {
+            self.delete(key).await?;
+            return Err(StoreError(format!("{key} does not read back as it was written")).into());
+        }
+        Ok(())
+    }
+
+    /// Deletes an object, if it exists, and in a directory the folder that this leaves empty.
+    pub(super) async fn delete(&self, key: &Path) -> Result<()> {
+        match self.objects.delete(key).await {
+            Ok(()) | Err(Error::NotFound { .. }) => {}
+            Err(error) => return Err(failed(error)),
+        }
+        if let Some(file) = self.directory.as_ref().and_then(|directory| directory.path_to_filesystem(key).ok()) {
+            for folder in file.ancestors().skip(1).take(key.parts_count().saturating_sub(keys::SHARED_DEPTH + 1)) {
+                tokio::fs::remove_dir(folder).await.ok();
+            }
+        }
+        Ok(())
+    }
+
+    /// Deletes all that an unfinished write left in a folder of its own.
+    pub(super) async fn clear(&self, folder: &Path) -> Result<()> {
+        let Some(directory) = &self.directory else {
+            for key in self.keys(folder).await? {
+                self.delete(&key).await?;
+            }
+            return Ok(());
+        };
+        // A half-written file is not an object yet, so a listing would miss it.
+        match tokio::fs::remove_dir_all(directory.path_to_filesystem(folder).map_err(failed)?).await {
+            Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(failed(error)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Every key in a folder, at any depth.
+    pub(super) async fn keys(&self, folder: &Path) -> Result<Vec<Path>> {
+        self.objects.list(Some(folder)).map(|found| Ok(found.map_err(failed)?.location)).try_collect().await
+    }
+
+    /// The folders directly in a folder, in order.
+    pub(super) async fn folders(&self, folder: &Path) -> Result<Vec<Path>> {
+        let mut folders = self.objects.list_with_delimiter(Some(folder)).await.map_err(failed)?.common_prefixes;
+        folders.sort();
+        Ok(folders)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn error_keeps_the_code_and_not_the_echoed_request() {
+        let reply = "403: <?xml?><Error><Code>SignatureDoesNotMatch</Code><CanonicalRequest>token:hunter2</Error>";
+        assert_eq!(failed(std::io::Error::other(reply)).to_string(), "403: SignatureDoesNotMatch");
+    }
+}

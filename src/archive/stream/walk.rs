@@ -1,0 +1,52 @@
+//! Visiting every period while they roll, so that no document is missed.
+//!
+//! Documents move only towards the end, and survivors take the place of the period that they left.
+//! So it is enough to go on, each time, from the last period visited in the layout as it is then.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bson::Uuid;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    archive::{TICK, clerk::Clerk},
+    route::{Layout, Period, State, View},
+    value::{Doc, DocBuf},
+};
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Walk {
+    visited: Vec<(String, Option<Uuid>)>,
+}
+
+pub struct Visit {
+    layout: Arc<Layout>,
+    pub period: Period,
+}
+
+impl Visit {
+    /// `filter`, for the documents that the application can see.
+    pub fn live(&self, clerk: &Clerk, filter: Doc) -> DocBuf {
+        View::new(self.layout.clone(), clerk.now()).without_zones().live(&self.period, filter)
+    }
+}
+
+impl Walk {
+    pub async fn next(&self, clerk: &Clerk) -> Result<Option<Visit>> {
+        let mut layout = clerk.latest_layout().await?;
+        while clerk.is_in_doubt(&layout) {
+            tokio::time::sleep(TICK).await;
+            layout = clerk.layout()?;
+        }
+        let is_visited = |period: &Period| self.visited.iter().any(|seen| *seen == (period.name.clone(), period.uuid));
+        let rest = layout.periods.iter().rposition(is_visited).map_or(0, |last| last + 1);
+        // A period that is not open yet holds nothing, but could gain what moves while an earlier one is read.
+        let period = layout.periods[rest..].iter().find(|period| period.state != State::Next).cloned();
+        Ok(period.map(|period| Visit { layout, period }))
+    }
+
+    pub fn leave(&mut self, visit: &Visit) {
+        self.visited.push((visit.period.name.clone(), visit.period.uuid));
+    }
+}

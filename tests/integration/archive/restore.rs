@@ -1,0 +1,82 @@
+//! `mongoroll archive list`, `verify` and `restore`.
+
+use std::fs;
+
+use bson::{Document, doc};
+
+use super::site::{Site, assert_fails, begun, files, succeeded, written};
+use crate::fixture::{Commands, EVENTS, Reply, from_now};
+
+#[tokio::test]
+async fn restore_refuses_damage_and_resumes_where_it_stopped() {
+    let (site, directory) = Site::in_directory(", max_mb_per_s = 1").await;
+    let documents = site.write((0..6000).map(|id| doc! { "_id": id, "pad": "x".repeat(300) })).await;
+    site.until_dropped(0).await;
+    let listed = site.config.run_ok(&["archive", "list"]).await;
+    assert!(listed.contains(&site.namespace()) && listed.contains(" 6000 "), "{listed}");
+    assert!(site.config.run_ok(&["archive", "verify"]).await.contains("Archives verified: 1."));
+
+    // Two megabytes at the capped rate.
+    let manifest = &site.manifests().await[0];
+    assert!(written(manifest).duration_since(begun(manifest)).as_millis() > 1700, "{manifest}");
+
+    for (ending, damage, cause) in [
+        ("manifest.json", (|bytes| replace(bytes, "\"format\": 1", "\"format\": 2")) as fn(&mut Vec<u8>), "upgrade"),
+        ("manifest.json", |bytes| replace(bytes, "6000", "6001"), "count of documents differs"),
+        (".metadata.json.gz", |bytes| bytes[20] ^= 1, "checksum differs"),
+        // The time in gzip's header, which only the checksum covers.
+        (".bson.gz", |bytes| bytes[4] ^= 1, "checksum differs"),
+        (".bson.gz", |bytes| bytes.truncate(bytes.len() - 9), "is damaged"),
+    ] {
+        let file = &files(directory.path(), ending)[0];
+        let sound = fs::read(file).unwrap();
+        let mut damaged = sound.clone();
+        damage(&mut damaged);
+        fs::write(file, damaged).unwrap();
+        assert_fails(site.config.run(&["archive", "verify"]).await, cause);
+        assert_fails(site.restore("back", &[]).await, cause);
+        site.assert_holds("back", &[]).await;
+        fs::write(file, sound).unwrap();
+    }
+
+    site.direct.ok(doc! { "collMod": "back", "validator": { "_id": { "$ne": 5500 } } }).await;
+    assert_fails(site.restore("back", &[]).await, "cannot insert");
+    assert_fails(site.restore("back", &["--to", "2999-01-01"]).await, "part of another restore");
+    site.direct.ok(doc! { "collMod": "back", "validator": {} }).await;
+    // What was finished is not read again.
+    site.direct.collection::<Document>("back").delete_one(doc! { "_id": 0 }).await.unwrap();
+    assert!(!succeeded(site.restore("back", &[]).await).contains("share an _id"));
+    site.assert_holds("back", &documents[1..]).await;
+    assert!(!site.direct.collections().await.iter().any(|name| name.starts_with("back_")));
+
+    assert_fails(site.restore("back", &[]).await, "exists; restore into a new collection");
+    assert_fails(site.restore(EVENTS, &[]).await, "would expire the documents again");
+    assert_fails(site.restore("none", &["--to", "2001-01-01"]).await, "has no archive");
+}
+
+fn replace(bytes: &mut Vec<u8>, old: &str, new: &str) {
+    let text = String::from_utf8(bytes.clone()).unwrap();
+    // The id and the checksums are random, and may hold the same digits.
+    *bytes = text.replace(&format!(" {old},"), &format!(" {new},")).into();
+}
+
+#[tokio::test]
+async fn restore_takes_a_range_and_keeps_every_holder_of_an_id() {
+    let (site, _directory) = Site::in_directory("").await;
+    let start = from_now(0).timestamp_millis() / 1000 * 1000;
+    let time = |offset| bson::DateTime::from_millis(start + offset);
+    let first: Vec<_> = (0..4).map(|id| doc! { "_id": id, "ts": time(id.into()) }).collect();
+    site.events().insert_many(&first).await.unwrap();
+    site.until_dropped(0).await;
+    let second = site.write([doc! { "_id": 0, "again": true }]).await;
+    site.until_dropped(0).await;
+
+    let [from, to] = [1, 3].map(|offset| time(offset).try_to_rfc3339_string().unwrap());
+    succeeded(site.restore("part", &["--from", &from, "--to", &to]).await);
+    site.assert_holds("part", &first[1..3]).await;
+
+    assert!(succeeded(site.restore("all", &[]).await).contains("1 more share an _id"));
+    site.assert_holds("all", &[&second, &first[1..]].concat()).await;
+    let versions = site.direct.rows(doc! { "find": "all_versions" }).await;
+    assert_eq!(versions.iter().map(|row| row.at("document")).collect::<Vec<_>>(), [Some(&first[0].clone().into())]);
+}
