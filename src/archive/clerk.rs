@@ -115,14 +115,13 @@ impl Clerk {
     }
 
     pub fn archive(&self) -> Option<Archive> {
-        self.catalog.layout(&self.namespace)?.rule.archive.clone()
+        self.catalog.layout(&self.namespace)?.coming_rule().archive.clone()
     }
 
-    /// Whether the layout may not say what the collection consists of.
-    pub fn is_in_doubt(&self, layout: &Layout) -> bool {
-        layout.mismatch.is_some()
-            || matches!(layout.altering, Some(Alteration::Drop { .. }))
-            || self.catalog.snapshot().renaming(&self.namespace).is_some()
+    /// Whether the collection is being dropped or renamed, so that the layout may not say what it consists of.
+    pub fn is_in_flux(&self, layout: &Layout) -> bool {
+        matches!(layout.altering, Some(Alteration::Drop { .. }))
+            || self.catalog.snapshot().freezing(&self.namespace).is_some_and(|from| from.renamed_to().is_some())
     }
 
     /// The store at `url`, which has been found to be this catalog's within the length of a lease.

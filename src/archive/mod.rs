@@ -43,7 +43,7 @@ const TICK: Duration = Duration::from_millis(250);
 const COMPRESSION: flate2::Compression = flate2::Compression::new(2);
 
 fn is_concerned(layout: &Layout) -> bool {
-    layout.rule.archive.is_some() || period::pending(layout).next().is_some()
+    layout.coming_rule().archive.is_some() || period::pending(layout).next().is_some()
 }
 
 /// Does this proxy's share of the archiving, for as long as it is polled.

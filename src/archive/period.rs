@@ -45,6 +45,12 @@ pub fn pending(layout: &Layout) -> impl Iterator<Item = &Leftover> {
     layout.leftovers.iter().filter(|left| left.unarchived.is_some())
 }
 
+/// Those of them that can be archived now. A pause does not stop that, since it destroys nothing.
+fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Leftover> {
+    let is_sure = layout.mismatch.is_none() && !clerk.is_in_flux(layout);
+    pending(layout).filter(move |_| is_sure)
+}
+
 /// None if there is no such collection, and then its UUID if the server tells it.
 pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Option<Uuid>>> {
     let list = doc! { "listCollections": 1, "filter": doc! { "name": collection.collection() } };
@@ -54,12 +60,10 @@ pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Opti
 }
 
 pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
-    if !clerk.layout().is_ok_and(|layout| pending(&layout).next().is_some() && !clerk.is_in_doubt(&layout)) {
+    if !clerk.layout().is_ok_and(|layout| due(clerk, &layout).next().is_some()) {
         return Ok(TICK);
     }
-    let archive = clerk.archive().context(
-        "expired documents await their archive, but the rule no longer has one; put `archive` back until they are stored",
-    )?;
+    let archive = clerk.archive().context("expired documents await an archive that the rule no longer has")?;
     // A store that is down is found out before it can keep other collections waiting.
     clerk.store(&archive.url).await?;
     let _turn = clerk.office.dumps.acquire().await?;
@@ -128,7 +132,7 @@ impl Job<'_> {
     }
 
     fn is_due(&self, layout: &Layout) -> bool {
-        pending(layout).any(|left| self.is_it(left)) && !self.clerk.is_in_doubt(layout)
+        due(self.clerk, layout).any(|left| self.is_it(left))
     }
 
     fn is_it(&self, left: &Leftover) -> bool {

@@ -22,9 +22,7 @@ struct Stopped;
 
 /// The archive, if it may be pruned now.
 fn prunable(clerk: &Clerk) -> Option<Archive> {
-    let layout = clerk.layout().ok().filter(|layout| !layout.paused && layout.mismatch.is_none())?;
-    // A rule that waits for its roll already protects what it will keep.
-    layout.rule.archive.clone().filter(|_| layout.next_rule.is_none())
+    clerk.archive().filter(|_| clerk.layout().is_ok_and(|layout| !layout.is_halted()))
 }
 
 /// The claim's state is the time of the last pruning.

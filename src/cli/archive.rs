@@ -1,6 +1,6 @@
 //! `mongoroll archive`.
 
-use std::{collections::BTreeSet, io::IsTerminal, path::Path, sync::Arc};
+use std::{io::IsTerminal, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
 use comfy_table::{Table, presets::NOTHING};
@@ -11,9 +11,9 @@ use crate::{
     archive::{Manifest, Range, Restore, Shelf, Store, take_over},
     catalog::Catalog,
     config::Config,
-    route::{Namespace, Rule},
+    route::Namespace,
     upstream::Upstream,
-    value::Millis,
+    value::{Millis, instant},
 };
 
 #[derive(clap::Args)]
@@ -29,7 +29,7 @@ pub struct Arguments {
 enum Command {
     /// Show the archives
     List {
-        /// db.collection [default: all]
+        /// db.collection [default: all in the store that --url names]
         #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
@@ -40,7 +40,7 @@ enum Command {
     },
     /// Read the archives whole, and check them against their manifests
     Verify {
-        /// db.collection [default: all]
+        /// db.collection [default: all in the store that --url names]
         #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
@@ -51,7 +51,7 @@ enum Command {
     /// Make this deployment the store's owner, in place of the one that it replaces
     TakeOver {
         /// A db.collection whose rule names the store
-        #[arg(value_parser = namespace, required_unless_present = "url")]
+        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
     },
 }
@@ -101,36 +101,32 @@ fn time(text: &str) -> Result<Millis> {
 }
 
 pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result<()> {
-    let stores = |namespace: Option<&Namespace>| match &url {
-        Some(url) => Ok(vec![Store::open(url)?]),
-        None => configured_stores(config, namespace),
+    let namespace = match &command {
+        Command::List { namespace, .. } | Command::Verify { namespace, .. } | Command::TakeOver { namespace } => {
+            namespace.clone()
+        }
+        Command::Restore(request) => Some(request.namespace.clone()),
     };
+    let store = Store::open(&url.map_or_else(|| configured_url(config, namespace.as_ref()), Ok)?)?;
     match command {
-        Command::List { namespace, times, json } => {
-            list(&stores(namespace.as_ref())?, namespace.as_ref(), times.range()?, json).await
-        }
-        Command::Verify { namespace, times } => {
-            verify(&stores(namespace.as_ref())?, namespace.as_ref(), times.range()?).await
-        }
-        Command::Restore(request) => restore(&stores(Some(&request.namespace))?[0], config, request).await,
-        Command::TakeOver { namespace } => {
-            let (store, config) = (&stores(namespace.as_ref())?[0], Config::load(config)?);
+        Command::List { times, json, .. } => list(&store, namespace.as_ref(), times.range()?, json).await,
+        Command::Verify { times, .. } => verify(&store, namespace.as_ref(), times.range()?).await,
+        Command::Restore(request) => restore(&store, config, request).await,
+        Command::TakeOver { .. } => {
+            let config = Config::load(config)?;
             let upstream = Arc::new(Upstream::new(&config.upstream).await?);
-            take_over(store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
+            take_over(&store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
             println!("{} now belongs to this deployment.", store.url);
             Ok(())
         }
     }
 }
 
-/// The store of the rule for `namespace`, or those of the collections that rules name. Never none.
-fn configured_stores(config: &Path, namespace: Option<&Namespace>) -> Result<Vec<Store>> {
+fn configured_url(config: &Path, namespace: Option<&Namespace>) -> Result<String> {
+    let namespace = namespace.context("name a collection, or the store with --url")?;
     let rules = Config::load(config).context("name the store with --url, or give a config")?.rules;
-    let namespaces: Vec<_> = namespace.map_or_else(|| rules.named().collect(), |namespace| vec![namespace.clone()]);
-    let url = |rule: &Rule| Some(rule.archive.as_ref()?.url.clone());
-    let urls: BTreeSet<_> = namespaces.iter().filter_map(|namespace| url(rules.find(namespace)?)).collect();
-    ensure!(!urls.is_empty(), "found no rule with an archive; name its collection, or the store with --url");
-    urls.iter().map(|url| Store::open(url)).collect()
+    let archive = rules.find(namespace).and_then(|rule| rule.archive.as_ref());
+    Ok(archive.with_context(|| format!("no rule gives {namespace} an archive; name the store with --url"))?.url.clone())
 }
 
 /// The archives that reach into `range`, oldest first, and how many manifests could not be read.
@@ -148,13 +144,8 @@ async fn find(store: &Store, namespace: Option<&Namespace>, range: Range) -> Res
     Ok((found, unreadable))
 }
 
-async fn list(stores: &[Store], namespace: Option<&Namespace>, range: Range, json: bool) -> Result<()> {
-    let (mut manifests, mut unreadable) = (Vec::new(), 0);
-    for store in stores {
-        let found = find(store, namespace, range).await?;
-        manifests.extend(found.0);
-        unreadable += found.1;
-    }
+async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: bool) -> Result<()> {
+    let (manifests, unreadable) = find(store, namespace, range).await?;
     if json {
         println!("{}", serde_json::to_string_pretty(&manifests)?);
     } else {
@@ -162,9 +153,8 @@ async fn list(stores: &[Store], namespace: Option<&Namespace>, range: Range, jso
         let header = ["collection", "archive", "period", "documents", "size", "earliest", "latest"];
         table.load_style(NOTHING).set_header(header);
         for manifest in &manifests {
-            let [earliest, latest] = [manifest.earliest_ms, manifest.latest_ms]
-                .map(|time| time.and_then(|time| Timestamp::from_millisecond(time).ok()))
-                .map(|time| time.map(|time| format!("{time:.0}")).unwrap_or_default());
+            let [earliest, latest] =
+                [manifest.earliest_ms, manifest.latest_ms].map(|time| time.map(instant).unwrap_or_default());
             table.add_row([
                 manifest.namespace.to_string(),
                 manifest.id.clone(),
@@ -181,22 +171,18 @@ async fn list(stores: &[Store], namespace: Option<&Namespace>, range: Range, jso
     Ok(())
 }
 
-async fn verify(stores: &[Store], namespace: Option<&Namespace>, range: Range) -> Result<()> {
-    let (mut sound, mut failed) = (0, 0);
-    for store in stores {
-        let (manifests, unreadable) = find(store, namespace, range).await?;
-        failed += unreadable;
-        for manifest in manifests {
-            let Manifest { namespace, id, .. } = &manifest;
-            match Shelf::new(store).verify(&manifest).await {
-                Ok(()) => {
-                    println!("ok      {namespace} {id}: {} documents", manifest.documents());
-                    sound += 1;
-                }
-                Err(error) => {
-                    println!("FAILED  {namespace} {id}: {error:#}");
-                    failed += 1;
-                }
+async fn verify(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<()> {
+    let (mut sound, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
+    for manifest in manifests {
+        let Manifest { namespace, id, .. } = &manifest;
+        match Shelf::new(store).verify(&manifest).await {
+            Ok(()) => {
+                println!("ok      {namespace} {id}: {} documents", manifest.documents());
+                sound += 1;
+            }
+            Err(error) => {
+                println!("FAILED  {namespace} {id}: {error:#}");
+                failed += 1;
             }
         }
     }

@@ -153,7 +153,7 @@ mod tests {
         let config = "upstream = 'x'\n[[collection]]\nnamespace = 'a.b'\ntime_field = 'ts'\nretention = '1d'";
         let namespace = Namespace::new("a", "b");
         let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
-        let manifest = Manifest::new("id", &Layout::new(namespace, rule, Template::default()), "b");
+        let manifest = Manifest::new("id", &Layout::new(namespace, rule, Template::default(), 255), "b");
         let limits = Limits { part_bytes: 1000, volume_bytes: 5000 };
         let mut writer = Writer::new(&store, manifest, "metadata".into(), limits);
         // One document spans several members.

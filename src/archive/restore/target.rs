@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use crate::{
     archive::scan::{Scan, cause, raw},
     doc,
-    route::{Contents, Namespace},
+    route::{Contents, Namespace, by_ids},
     value::{ArrayBuf, Doc, DocBuf, Tag, hex},
     wire::Code,
 };
@@ -52,8 +52,7 @@ impl Target {
         if refused.is_empty() {
             return Ok(());
         }
-        let ids: ArrayBuf = refused.iter().map(|doc| doc.get("_id")).collect();
-        let mut holders = Scan::picked(&self.db, &self.name, doc! { "_id": doc! { "$in": ids } }.as_doc()).await?;
+        let mut holders = Scan::picked(&self.db, &self.name, by_ids(refused.iter().copied()).as_doc()).await?;
         let mut present = HashSet::new();
         while let Some(batch) = holders.next().await? {
             present.extend(batch.docs().map(fingerprint));

@@ -8,10 +8,9 @@ use flate2::write::GzEncoder;
 use super::row::Row;
 use crate::{
     archive::{COMPRESSION, clerk::Clerk, store::keys},
-    value::Millis,
+    value::{DAY, Millis},
 };
 
-const DAY: Millis = 86_400_000;
 /// A file is stored once it has this size, compressed.
 const FILE_BYTES: usize = 4 << 20;
 /// How much is handed to another thread at a time.

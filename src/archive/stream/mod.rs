@@ -27,7 +27,9 @@ use super::{
     scan::{Batch, Scan, code_of},
 };
 use crate::{
-    array, doc,
+    array,
+    catalog::{Level, Snapshot},
+    doc,
     route::{Archive, event},
     upstream::{Kind, OWN_TRANSACTIONS},
     value::{Doc, DocBuf, Millis},
@@ -77,7 +79,7 @@ pub async fn store_changes(clerk: &Clerk) -> Result<Duration> {
     let work = async |claim: &mut Claim<Position>| {
         let stored = claim.state.clone().filter(|position| position.url == archive.url);
         let is_due = wait(stored.as_ref()).is_none();
-        let mut turn = Turn { clerk, archive: &archive, claim };
+        let mut turn = Turn { clerk, archive: &archive, claim, narrowing: event::narrowing(&*clerk.layout()?) };
         let Some(position) = stored else { return turn.begin_now().await };
         match if is_due { turn.follow(position).await } else { Ok(()) } {
             Err(error) if code_of(&error).is_some_and(|code| POSITION_LOST.contains(&code)) => turn.mend(&error).await,
@@ -91,6 +93,7 @@ struct Turn<'a> {
     clerk: &'a Clerk,
     archive: &'a Archive,
     claim: &'a mut Claim<Position>,
+    narrowing: DocBuf,
 }
 
 /// The token that follows all of a batch.
@@ -100,13 +103,9 @@ fn token_after(batch: &Batch) -> Option<Doc<'_>> {
 
 impl Turn<'_> {
     async fn open(&self, start: Doc<'_>, first_batch: usize) -> Result<Scan> {
-        let namespace = &self.clerk.namespace;
-        let stages = array![
-            doc! { "$changeStream": start.set("fullDocument", "updateLookup") },
-            event::narrowing(namespace.collection()),
-        ];
+        let stages = array![doc! { "$changeStream": start.set("fullDocument", "updateLookup") }, &self.narrowing,];
         let command = doc! { "aggregate": 1, "pipeline": stages, "cursor": doc! { "batchSize": first_batch } };
-        let db = self.clerk.catalog.upstream.client().database(namespace.db());
+        let db = self.clerk.catalog.upstream.client().database(self.clerk.namespace.db());
         Scan::open(&db, command, BATCH_EVENTS, Some(QUIET)).await.context("cannot open a change stream")
     }
 
@@ -149,10 +148,26 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// The event as the application would see it, if it concerns this collection.
-    fn logical(&self, event: Doc) -> Option<DocBuf> {
-        let collection = self.clerk.namespace.collection();
-        event::logical(event, |_, name| name == collection, OWN_TRANSACTIONS)
+    /// The rows of a batch. If the collection ends in it, they stop there, and the stream goes on as given.
+    fn rows(&self, batch: &Batch, snapshot: &Snapshot) -> (Vec<Row>, Option<DocBuf>) {
+        let (mut rows, owner) = (Vec::new(), |db: &str, name: &str| snapshot.logical_name(db, name));
+        for event in batch.docs().filter_map(|event| event::logical(event, owner, OWN_TRANSACTIONS)) {
+            let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
+            // Somebody else's collection may be named like a period.
+            let is_ours =
+                |key| fields.doc(key).and_then(|ns| ns.str("coll")) == Some(self.clerk.namespace.collection());
+            let end = match fields.str("operationType").unwrap_or_default() {
+                "insert" | "update" | "replace" | "delete" if is_ours("ns") => None,
+                "drop" | "rename" if is_ours("ns") || is_ours("to") => Some(doc! { "resumeAfter": token }),
+                "invalidate" => Some(doc! { "startAfter": token }),
+                _ => continue,
+            };
+            rows.push(Row::of_event(event));
+            if end.is_some() {
+                return (rows, end);
+            }
+        }
+        (rows, None)
     }
 
     /// Stores the changes from `position` to the time at which this began.
@@ -162,20 +177,12 @@ impl Turn<'_> {
         let mut scan = self.open(position.start.as_doc(), BATCH_EVENTS).await?;
         let mut is_first = true;
         while let Some(batch) = scan.next().await? {
-            let (mut rows, mut end) = (Vec::new(), None);
-            for event in batch.docs().filter_map(|event| self.logical(event)) {
-                let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
-                end = match fields.str("operationType").unwrap_or_default() {
-                    "insert" | "update" | "replace" | "delete" => None,
-                    "drop" | "rename" => Some(doc! { "resumeAfter": token }),
-                    "invalidate" => Some(doc! { "startAfter": token }),
-                    _ => continue,
-                };
-                rows.push(Row::of_event(event));
-                if end.is_some() {
-                    break;
-                }
+            let snapshot = clerk.catalog.pin(None, Level::Read).await?.snapshot.clone();
+            // The batch may lack the events of periods with new names.
+            if snapshot.layout(&clerk.namespace).is_none_or(|layout| event::narrowing(layout) != self.narrowing) {
+                break;
             }
+            let (rows, end) = self.rows(&batch, &snapshot);
             let (last, token) = (batch.docs().last().map(row::time_of_event), token_after(&batch).map(Doc::to_buf));
             drop(batch);
             let stored = files.stored();

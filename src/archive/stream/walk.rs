@@ -18,11 +18,14 @@ use crate::{
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Walk {
     visited: Vec<(String, Option<Uuid>)>,
+    /// The base has been visited again, after all others.
+    has_returned: bool,
 }
 
 pub struct Visit {
     layout: Arc<Layout>,
     pub period: Period,
+    is_return: bool,
 }
 
 impl Visit {
@@ -35,7 +38,7 @@ impl Visit {
 impl Walk {
     pub async fn next(&self, clerk: &Clerk) -> Result<Option<Visit>> {
         let mut layout = clerk.latest_layout().await?;
-        while clerk.is_in_doubt(&layout) {
+        while clerk.is_in_flux(&layout) {
             tokio::time::sleep(TICK).await;
             layout = clerk.layout()?;
         }
@@ -43,10 +46,14 @@ impl Walk {
         let rest = layout.periods.iter().rposition(is_visited).map_or(0, |last| last + 1);
         // A period that is not open yet holds nothing, but could gain what moves while an earlier one is read.
         let period = layout.periods[rest..].iter().find(|period| period.state != State::Next).cloned();
-        Ok(period.map(|period| Visit { layout, period }))
+        // An unroll moves documents the other way.
+        let base = layout.period(layout.namespace.collection()).filter(|_| layout.unrolling && !self.has_returned);
+        let is_return = period.is_none();
+        Ok(period.or(base.cloned()).map(|period| Visit { layout, period, is_return }))
     }
 
     pub fn leave(&mut self, visit: &Visit) {
         self.visited.push((visit.period.name.clone(), visit.period.uuid));
+        self.has_returned |= visit.is_return;
     }
 }

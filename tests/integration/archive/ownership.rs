@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use bson::{Document, doc};
+use bson::doc;
 use serde_json::Value;
 
 use super::site::{Site, files};
@@ -23,17 +23,15 @@ async fn retention_removes_only_our_own_files_and_not_while_paused() {
         fs::copy(&manifest, file).unwrap();
     }
 
-    let edit = async |site: &Site, fields: Document| {
-        let change = doc! { "$set": fields, "$inc": { "version": 1_i64 } };
-        site.records("collections").update_one(doc! {}, change).await.unwrap();
-        site.records("state").update_one(doc! { "_id": "epoch" }, doc! { "$inc": { "value": 1_i64 } }).await.unwrap();
-    };
-    edit(&site, doc! { "paused": true, "rule.archive.retention": "1s" }).await;
-    site.scene.replace_proxy(site.bare_config()).await;
+    site.config.run_ok(&["pause"]).await;
+    let archive = format!("{{ url = '{}', retention = '1s' }}", site.url);
+    let shorter = site.config_with(&[&expiring_after("1s")[..], &[("archive", &archive)]].concat());
+    shorter.run_ok(&["apply", "--yes"]).await;
+    site.scene.replace_proxy(shorter).await;
     // A pruning would come in the first second after the archive has outlived its retention.
-    tokio::time::sleep(std::time::Duration::from_millis(2200)).await;
+    tokio::time::sleep(std::time::Duration::from_millis(2000)).await;
     assert!(manifest.exists());
-    edit(&site, doc! { "paused": false }).await;
+    site.config.run_ok(&["resume", "--yes"]).await;
     eventually("the archive is removed", async || !manifest.exists()).await;
     let mut kept = [&theirs[..], &[directory.path().join("owner.json")]].concat();
     kept.sort();

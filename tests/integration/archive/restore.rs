@@ -4,17 +4,18 @@ use std::fs;
 
 use bson::{Document, doc};
 
-use super::site::{Site, assert_fails, begun, files, succeeded, written};
-use crate::fixture::{Commands, EVENTS, Reply, from_now};
+use super::site::{Site, assert_fails, begun, files, succeeded, url_of, written};
+use crate::fixture::{Commands, EVENTS, Reply, Server, expired, expiring_after, from_now};
+use crate::support::eventually;
 
 #[tokio::test]
 async fn restore_refuses_damage_and_resumes_where_it_stopped() {
     let (site, directory) = Site::in_directory(", max_mb_per_s = 1").await;
     let documents = site.write((0..6000).map(|id| doc! { "_id": id, "pad": "x".repeat(300) })).await;
     site.until_dropped(0).await;
-    let listed = site.config.run_ok(&["archive", "list"]).await;
+    let listed = site.config.run_ok(&["archive", "list", &site.namespace()]).await;
     assert!(listed.contains(&site.namespace()) && listed.contains(" 6000 "), "{listed}");
-    assert!(site.config.run_ok(&["archive", "verify"]).await.contains("Archives verified: 1."));
+    assert!(site.config.run_ok(&["archive", "verify", &site.namespace()]).await.contains("Archives verified: 1."));
 
     // Two megabytes at the capped rate.
     let manifest = &site.manifests().await[0];
@@ -33,7 +34,7 @@ async fn restore_refuses_damage_and_resumes_where_it_stopped() {
         let mut damaged = sound.clone();
         damage(&mut damaged);
         fs::write(file, damaged).unwrap();
-        assert_fails(site.config.run(&["archive", "verify"]).await, cause);
+        assert_fails(site.config.run(&["archive", "verify", &site.namespace()]).await, cause);
         assert_fails(site.restore("back", &[]).await, cause);
         site.assert_holds("back", &[]).await;
         fs::write(file, sound).unwrap();
@@ -79,4 +80,24 @@ async fn restore_takes_a_range_and_keeps_every_holder_of_an_id() {
     site.assert_holds("all", &[&second, &first[1..]].concat()).await;
     let versions = site.direct.rows(doc! { "find": "all_versions" }).await;
     assert_eq!(versions.iter().map(|row| row.at("document")).collect::<Vec<_>>(), [Some(&first[0].clone().into())]);
+}
+
+#[tokio::test]
+async fn swept_documents_and_expired_holders_of_a_key_are_archived_too() {
+    let directory = tempfile::tempdir().unwrap();
+    // Placed by time, what has expired goes to the base, which is swept.
+    let rule = [&expiring_after("5s")[..], &[("placement", "time")]].concat();
+    let site = Site::new(Server::ReplicaSet, &rule, &url_of(directory.path()), "", |config| config).await;
+    let holders = [1, 2, 3].map(|n| doc! { "_id": 0, "n": n, "ts": expired() });
+    let swept = doc! { "_id": 1, "ts": expired() };
+    for document in holders.iter().chain([&swept]) {
+        site.events().insert_one(document).await.unwrap();
+    }
+    eventually("all four are archived", async || site.archived().await == 4).await;
+    assert!(succeeded(site.restore("back", &[]).await).contains("2 more share an _id"));
+    let mut found = site.direct.rows(doc! { "find": "back" }).await;
+    let versions = site.direct.rows(doc! { "find": "back_versions" }).await;
+    found.extend(versions.iter().map(|row| row.get_document("document").unwrap().clone()));
+    found.sort_by_key(|document| document.number("n"));
+    assert_eq!(found, [&[swept][..], &holders].concat());
 }

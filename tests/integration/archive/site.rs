@@ -105,7 +105,12 @@ impl Site {
     }
 
     pub async fn manifests(&self) -> Vec<Value> {
-        serde_json::from_str(&self.config.run_ok(&["archive", "list", "--json"]).await).unwrap()
+        serde_json::from_str(&self.config.run_ok(&["archive", "list", "--json", "--url", &self.url]).await).unwrap()
+    }
+
+    /// How many documents the manifests list.
+    pub async fn archived(&self) -> u64 {
+        self.manifests().await.iter().map(documents_of).sum()
     }
 
     /// Runs `archive restore` into a collection of the scene's database.
@@ -120,8 +125,7 @@ impl Site {
         succeeded(self.restore(&into, &[]).await);
         self.assert_holds(&into, expected).await;
         self.direct.ok(doc! { "drop": into }).await.succeeded();
-        let listed: u64 = self.manifests().await.iter().map(documents_of).sum();
-        assert_eq!(listed, expected.len() as u64, "some documents are archived twice");
+        assert_eq!(self.archived().await, expected.len() as u64, "some documents are archived twice");
     }
 
     /// `expected` is in the order of `_id`.

@@ -100,7 +100,8 @@ async fn changes_have_no_gap_across_rolls_restarts_and_elections_and_a_lost_posi
     site.events().delete_one(doc! { "_id": 3 }).await.unwrap();
     site.app.update_one(doc! { "_id": 4 }, doc! { "$inc": { "n": 1 } }).await.succeeded();
     site.until_metric("stream_lag_seconds", |lag| lag > 1.5).await;
-    let lost = doc! { "failCommands": ["aggregate"], "errorCode": 286, "appName": "mongoroll" };
+    let watched = format!("{}.$cmd.aggregate", site.name());
+    let lost = doc! { "failCommands": ["aggregate"], "errorCode": 286, "namespace": watched };
     admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": lost }).await;
     site.until_metric("stream_gaps_total", |gaps| gaps == 1.0).await;
     bucket.set(None);
@@ -123,7 +124,8 @@ async fn current_state_outlives_the_retention_of_the_files() {
 #[tokio::test]
 async fn dropped_collection_or_database_starts_a_new_generation() {
     let directory = tempfile::tempdir().unwrap();
-    let site = Site::new(Server::ReplicaSet, HOURLY, &url_of(directory.path()), STREAMING, |config| config).await;
+    let rule = [HOURLY, &[("name", "hour-%Y%m%d%H")]].concat();
+    let site = Site::new(Server::ReplicaSet, &rule, &url_of(directory.path()), STREAMING, |config| config).await;
     site.fill(2).await;
     for (id, command) in [(2, doc! { "drop": EVENTS }), (3, doc! { "dropDatabase": 1 })] {
         until_rebuilt(&site, directory.path(), async || {}).await;
