@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     TICK,
     claim::{Claim, Lost},
-    clerk::{Clerk, Duty},
+    clerk::{Clerk, Duty, IDLE},
     dump::{Limits, Manifest, Metadata, Shelf, Writer},
     scan::Scan,
     store::{Store, StoreError, keys},
@@ -79,7 +79,7 @@ pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
         }
         outcome
     };
-    Claim::with(clerk, Duty::Periods, work).await.map(|()| TICK)
+    Claim::with(clerk, Duty::Periods, work).await.map(|()| IDLE)
 }
 
 struct Job<'a> {
@@ -200,9 +200,14 @@ impl Job<'_> {
         let mut next = scan.next().await?;
         while let Some(batch) = next {
             let docs = batch.docs().map(|row| row.doc(Contents::SET_ASIDE).filter(|_| is_wrapped).unwrap_or(row));
-            let packed = writer.pack(docs, batch.size());
-            drop(batch);
-            (next, ()) = tokio::try_join!(scan.next(), writer.write(packed))?;
+            // The next batch is fetched meanwhile, unless two would take much memory.
+            if batch.is_large() {
+                writer.write(docs).await?;
+                drop(batch);
+                next = scan.next().await?;
+            } else {
+                (next, ()) = tokio::try_join!(scan.next(), writer.write(docs))?;
+            }
         }
         Ok(())
     }

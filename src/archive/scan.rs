@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The size that a batch aims for. The server's own limit, 16 MB, bounds a wrong guess.
-const BATCH_BYTES: usize = 4 << 20;
+const BATCH_BYTES: usize = 2 << 20;
 /// How many documents the guess rests on.
 const SAMPLE: usize = 32;
 
@@ -58,7 +58,11 @@ impl Batch {
         self.array().docs()
     }
 
-    pub fn size(&self) -> usize {
+    pub fn is_large(&self) -> bool {
+        self.size() > 2 * BATCH_BYTES
+    }
+
+    fn size(&self) -> usize {
         self.array().bytes().len()
     }
 }

@@ -127,19 +127,32 @@ fn split(file: Download, out: Option<mpsc::Sender<Vec<DocBuf>>>) -> io::Result<(
         file.read_exact(&mut head)?;
         // The server stores documents a little over the limit that it sets for clients.
         let length = Some(u32::from_le_bytes(head) as usize).filter(|length| (5..2 * MAX_DOCUMENT).contains(length));
-        bytes.resize(length.ok_or_else(malformed)?, 0);
-        bytes[..4].copy_from_slice(&head);
-        file.read_exact(&mut bytes[4..])?;
-        let doc = Doc::at(&bytes).ok_or_else(malformed)?;
-        counts = (counts.0 + 1, counts.1 + bytes.len() as u64);
-        if out.is_some() {
-            if !batch.is_empty() && (batch_bytes + bytes.len() > BATCH_BYTES || batch.len() == BATCH_DOCUMENTS) {
-                send(std::mem::take(&mut batch))?;
-                batch_bytes = 0;
-            }
-            batch.push(doc.to_buf());
-            batch_bytes += bytes.len();
+        let length = length.ok_or_else(malformed)?;
+        counts = (counts.0 + 1, counts.1 + length as u64);
+        if out.is_none() {
+            skip(&mut file, length - head.len())?;
+            continue;
         }
+        if !batch.is_empty() && (batch_bytes + length > BATCH_BYTES || batch.len() == BATCH_DOCUMENTS) {
+            send(std::mem::take(&mut batch))?;
+            batch_bytes = 0;
+        }
+        bytes.resize(length, 0);
+        Read::chain(head.as_slice(), &mut file).read_exact(&mut bytes)?;
+        batch.push(Doc::at(&bytes).ok_or_else(malformed)?.to_buf());
+        batch_bytes += length;
     }
     send(batch).map(|()| counts)
+}
+
+fn skip(file: &mut impl BufRead, mut bytes: usize) -> io::Result<()> {
+    while bytes > 0 {
+        let step = file.fill_buf()?.len().min(bytes);
+        if step == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        file.consume(step);
+        bytes -= step;
+    }
+    Ok(())
 }

@@ -32,8 +32,8 @@ pub struct Limits {
 }
 
 impl Limits {
-    /// S3 takes 10,000 parts for an object.
-    pub const S3: Limits = Limits { part_bytes: 8 << 20, volume_bytes: 9_990 * (8 << 20) };
+    /// S3 takes 10,000 parts for an object, of 5 MiB or more.
+    pub const S3: Limits = Limits { part_bytes: 5 << 20, volume_bytes: 9_990 * (5 << 20) };
 }
 
 struct OpenVolume {
@@ -52,10 +52,18 @@ pub struct Writer<'a> {
     open: Option<OpenVolume>,
 }
 
-/// Documents laid end to end, as a `.bson` file has them.
-pub struct Packed {
-    bytes: Bytes,
-    documents: u64,
+/// `slices` laid end to end, and cut into the pieces that members are made of.
+fn pieces<'a>(mut slices: impl Iterator<Item = &'a [u8]>) -> impl Iterator<Item = Vec<u8>> {
+    let mut rest = slices.next();
+    std::iter::from_fn(move || {
+        let mut piece = Vec::with_capacity(rest.map(|_| MEMBER_BYTES)?);
+        while let Some(slice) = rest.filter(|_| piece.len() < MEMBER_BYTES) {
+            let (now, later) = slice.split_at(slice.len().min(MEMBER_BYTES - piece.len()));
+            piece.extend_from_slice(now);
+            rest = if later.is_empty() { slices.next() } else { Some(later) };
+        }
+        Some(piece)
+    })
 }
 
 fn compress(bytes: &[u8]) -> std::io::Result<Bytes> {
@@ -71,23 +79,13 @@ impl<'a> Writer<'a> {
         Writer { store, manifest, metadata, limits, threads, open: None }
     }
 
-    /// Copies documents of about `size` bytes in all, so that their batch can go before they are written.
-    pub fn pack<'d>(&mut self, docs: impl Iterator<Item = Doc<'d>>, size: usize) -> Packed {
-        let (mut bytes, mut documents) = (Vec::with_capacity(size), 0);
-        for doc in docs {
-            self.manifest.note(doc);
-            bytes.extend_from_slice(doc.bytes());
-            documents += 1;
-        }
-        Packed { bytes: bytes.into(), documents }
-    }
-
     fn keys(&self) -> [String; 2] {
         keys::volume(&self.manifest.namespace, self.manifest.volumes.len() + 1)
     }
 
-    pub async fn write(&mut self, Packed { bytes, documents }: Packed) -> Result<()> {
-        if documents == 0 {
+    pub async fn write<'d>(&mut self, docs: impl Iterator<Item = Doc<'d>>) -> Result<()> {
+        let mut docs = docs.peekable();
+        if docs.peek().is_none() {
             return Ok(());
         }
         let key = self.manifest.key(&self.keys()[0]);
@@ -98,9 +96,13 @@ impl<'a> Writer<'a> {
             documents: 0,
             bson_bytes: 0,
         });
-        volume.documents += documents;
-        volume.bson_bytes += bytes.len() as u64;
-        let mut members = stream::iter(bytes.chunks(MEMBER_BYTES).map(|piece| bytes.slice_ref(piece)))
+        let noted = docs.map(|doc| {
+            self.manifest.note(doc);
+            volume.documents += 1;
+            volume.bson_bytes += doc.bytes().len() as u64;
+            doc.bytes()
+        });
+        let mut members = stream::iter(pieces(noted))
             .map(|piece| tokio::task::spawn_blocking(move || compress(&piece)))
             .buffered(self.threads);
         while let Some(member) = members.next().await {
@@ -109,6 +111,7 @@ impl<'a> Writer<'a> {
             self.store.written.increment(member.len() as u64);
             volume.upload.put(member).await.map_err(failed)?;
         }
+        drop(members);
         if volume.stored.bytes >= self.limits.volume_bytes { self.close_volume().await } else { Ok(()) }
     }
 
@@ -160,8 +163,7 @@ mod tests {
         let pad = |n| "x".repeat(if n == 500 { 3 * MEMBER_BYTES } else { 10 });
         let docs: Vec<_> = (0..3000).map(|n| doc! { "ts": Date(n), "pad": pad(n) }).collect();
         for batch in docs.chunks(100) {
-            let packed = writer.pack(batch.iter().map(|doc| doc.as_doc()), 0);
-            writer.write(packed).await.unwrap();
+            writer.write(batch.iter().map(|doc| doc.as_doc())).await.unwrap();
         }
         let manifest = writer.finish().await.unwrap();
         assert!(manifest.volumes.len() > 2);

@@ -13,7 +13,6 @@ use super::{
 };
 use crate::{
     archive::{
-        TICK,
         claim::Claim,
         clerk::{Clerk, Duty, IDLE},
         scan::Scan,
@@ -45,7 +44,7 @@ pub async fn store_snapshot(clerk: &Clerk) -> Result<Duration> {
     }
     clerk.store(&archive.url).await?;
     let _turn = clerk.office.snapshots.acquire().await?;
-    Claim::with(clerk, Duty::Snapshot, async |claim| advance(clerk, &archive, claim).await).await.map(|()| TICK)
+    Claim::with(clerk, Duty::Snapshot, async |claim| advance(clerk, &archive, claim).await).await.map(|()| IDLE)
 }
 
 /// Goes on with the current generation's snapshot, until it is whole or that generation has ended.

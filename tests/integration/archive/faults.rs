@@ -39,7 +39,7 @@ async fn period_stays_while_the_store_is_down_refuses_or_corrupts() {
     assert!(site.metric("lag_seconds").await > Some(waited), "a restart hid the delay");
 
     for (fault, complaint) in [
-        (Fault::Refuse(PUT_DATA), "507"),
+        (Fault::Refuse(PUT_DATA), "507 Insufficient Storage"),
         (Fault::Corrupt(GET_DATA), "bson.gz is damaged"),
         (Fault::Corrupt(GET_MANIFEST), "manifest.json does not read back"),
     ] {
@@ -89,6 +89,7 @@ async fn proxy_killed_at_every_step_is_followed_by_another() {
 }
 
 #[tokio::test]
+#[ignore = "slow; tests/full runs it"]
 async fn proxy_that_wakes_after_another_took_over_releases_nothing() {
     let (site, bucket) = Site::in_bucket().await;
     bucket.set(Fault::Hold(GET_MANIFEST));
@@ -116,8 +117,7 @@ async fn document_erased_while_its_period_is_written_is_not_archived() {
     bucket.set(Fault::Hold(GET_DATA));
     let written = site.write_ids(0..3).await;
     bucket.until_hit(1).await;
-    let period = site.home(2).await;
-    site.direct.ok(doc! { "delete": period, "deletes": [{ "q": { "_id": 2 }, "limit": 0 }] }).await;
+    site.events().delete_many(doc! { "_id": 2 }).await.unwrap();
     bucket.set(None);
     site.until_dropped(0).await;
     site.assert_archived(&written[..2]).await;

@@ -18,7 +18,7 @@ fn megabytes() -> usize {
     setting("ARCHIVE_MB", 5000) as usize
 }
 
-/// A line of a web server's log, of about 400 bytes.
+/// A line of a web server's log, of about 350 bytes.
 fn event(time: DateTime) -> RawDocumentBuf {
     let pick = |choices: &[&'static str]| choices[rand::random_range(0..choices.len())];
     rawdoc! {
@@ -108,15 +108,16 @@ async fn assert_little_memory(megabytes: usize, make: impl Fn(DateTime) -> RawDo
     let bucket = Bucket::new().await;
     bucket.set(Fault::Down);
     let site = waiting(&bucket.url, |config| bucket.reach(config), megabytes, make).await;
+    let peak = || {
+        let status = fs::read_to_string(format!("/proc/{}/status", site.proxy.process().id())).unwrap();
+        let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
+        peak.unwrap() * 1024.0 / 1e6
+    };
+    let before = peak();
     bucket.set(None);
-    let volume = &until_archived(&site).await["volumes"][0];
-    let status = fs::read_to_string(format!("/proc/{}/status", site.proxy.process().id())).unwrap();
-    let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
-    let peak = peak.unwrap() * 1024.0 / 1e6;
-    println!(
-        "{} documents, {} bytes, to S3: the proxy peaked at {peak:.0} MB",
-        volume["documents"], volume["bson_bytes"]
-    );
+    let (volume, peak) = (&until_archived(&site).await["volumes"][0], peak());
+    println!("{} documents, {} bytes of BSON, to S3", volume["documents"], volume["bson_bytes"]);
+    println!("the proxy's peak memory: {before:.0} MB before, {peak:.0} MB after");
     assert!(cfg!(debug_assertions) || peak < 100.0);
 }
 

@@ -39,6 +39,7 @@ async fn retention_removes_only_our_own_files_and_not_while_paused() {
 }
 
 #[tokio::test]
+#[ignore = "slow; tests/full runs it"]
 async fn copy_of_a_deployment_neither_writes_nor_prunes_until_it_takes_over() {
     let (production, directory) = Site::in_directory("").await;
     production.write_ids(0..1).await;

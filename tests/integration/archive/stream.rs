@@ -66,6 +66,7 @@ async fn changes_have_no_gap_across_rolls_restarts_and_elections_and_a_lost_posi
     };
     site.fill(3).await;
     until_rebuilt(&site, mirror.path(), fetch).await;
+    site.until_logged("stored a snapshot").await;
 
     // The proxy dies with a file stored and its position not.
     bucket.set(Fault::Hold(("GET", ".jsonl.gz")));
@@ -87,8 +88,9 @@ async fn changes_have_no_gap_across_rolls_restarts_and_elections_and_a_lost_posi
     let mut changes = lines(mirror.path());
     changes.retain(|line| line["token"] != "");
     changes.sort_by_key(|line| line["token"].to_string());
-    assert!(changes.iter().filter(|line| line["id"] == "3").count() > 1, "no change was stored twice");
+    let stored = changes.len();
     changes.dedup_by_key(|line| line["token"].clone());
+    assert!(changes.len() < stored, "no change was stored twice");
     let told = |line: &Value| format!("{} {} {}", line["op"], line["id"], line["document"]["n"]).replace('"', "");
     let told: Vec<_> = changes.iter().map(told).skip_while(|change| change != "insert 3 0").collect();
     let all = "insert 3 0,update 0 1,update 0 1,replace 1 7,delete 2 null,insert 4 0,insert 5 0,insert 6 0";
@@ -122,6 +124,7 @@ async fn current_state_outlives_the_retention_of_the_files() {
 }
 
 #[tokio::test]
+#[ignore = "slow; tests/full runs it"]
 async fn dropped_collection_or_database_starts_a_new_generation() {
     let directory = tempfile::tempdir().unwrap();
     let rule = [HOURLY, &[("name", "hour-%Y%m%d%H")]].concat();
