@@ -11,7 +11,7 @@ use flate2::read::GzDecoder;
 use serde_json::Value;
 
 use super::site::{Site, files, url_of};
-use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Server, expired, from_now};
+use crate::fixture::{Commands, EVENTS, HOUR, HOURLY, Reply, Server, expired, from_now};
 use crate::support::store::{Bucket, Fault};
 use crate::support::{Spec, eventually, find_tool};
 
@@ -112,13 +112,32 @@ async fn changes_have_no_gap_across_rolls_restarts_and_elections_and_a_lost_posi
 }
 
 #[tokio::test]
+#[ignore = "slow; tests/full runs it"]
 async fn current_state_outlives_the_retention_of_the_files() {
     let directory = tempfile::tempdir().unwrap();
     let keys = format!("{STREAMING}, retention = '1s'");
     let site = Site::new(Server::ReplicaSet, HOURLY, &url_of(directory.path()), &keys, |config| config).await;
     site.fill(2).await;
     until_rebuilt(&site, directory.path(), async || {}).await;
+    site.until_logged("stored a snapshot").await;
+
+    // Another proxy, which stays alive, takes the next snapshot and gets nowhere.
+    let (leases, stuck) = (site.records("leases"), bson::oid::ObjectId::new());
+    let mut lease = leases.find_one(doc! {}).await.unwrap().unwrap();
+    lease.extend(doc! { "_id": stuck, "renewed": from_now(HOUR), "epoch": i64::MAX, "behind": [] });
+    leases.insert_one(lease).await.unwrap();
+    let (duty, taken) = (format!("snapshot {}", site.namespace()), doc! { "owner": stuck, "ticket": stuck });
+    site.records("archive_duties").update_one(doc! { "_id": duty }, doc! { "$set": taken }).await.unwrap();
+    let outlived = from_now(1500);
+    let has_pruned = async || {
+        let later = doc! { "state": { "$gt": outlived.timestamp_millis() } };
+        site.records("archive_duties").find_one(later).await.unwrap().is_some()
+    };
+    eventually("a pruning has met files past their retention", has_pruned).await;
+    until_rebuilt(&site, directory.path(), async || {}).await;
+
     let first = files(directory.path(), ".jsonl.gz");
+    leases.delete_one(doc! { "_id": stuck }).await.unwrap();
     eventually("the first files are removed", async || first.iter().all(|file| !file.exists())).await;
     until_rebuilt(&site, directory.path(), async || {}).await;
 }
