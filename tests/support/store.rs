@@ -147,7 +147,8 @@ async fn relay(mut client: TcpStream, server: &str, weather: Arc<watch::Sender<W
                 match meet(&weather, bytes) {
                     Some(Fault::Down) => return Ok(()),
                     Some(Fault::Refuse(_)) => {
-                        return client.write_all(b"HTTP/1.1 507 Insufficient Storage\r\nconnection: close\r\n\r\n").await;
+                        let refusal = b"HTTP/1.1 507 Insufficient Storage\r\nconnection: close\r\n\r\n";
+                        return client.write_all(refusal).await;
                     }
                     Some(Fault::Corrupt(_)) => corrupts = true,
                     held @ Some(Fault::Hold(_)) => drop(weather.subscribe().wait_for(|now| now.fault != held).await),

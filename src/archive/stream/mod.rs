@@ -38,6 +38,8 @@ use crate::{
 const BATCH_EVENTS: usize = 1000;
 /// How long the server waits for an event before a turn ends.
 const QUIET: Duration = Duration::from_millis(50);
+/// How long a turn waits for a router, which gives no event until it has heard from every shard.
+const ROUTER_PATIENCE: Millis = 2000;
 /// The stream cannot go on from its position: `CappedPositionLost` (Amazon DocumentDB), `InvalidResumeToken`,
 /// `ChangeStreamFatalError`, `ChangeStreamHistoryLost`, and `BSONObjectTooLarge` for an event over 16 MB.
 const POSITION_LOST: [i32; 5] = [136, 260, 280, 286, 10334];
@@ -63,7 +65,7 @@ pub async fn store_changes(clerk: &Clerk) -> Result<Duration> {
         return Ok(IDLE);
     };
     ensure!(
-        clerk.catalog.upstream.primary().await.kind != Kind::Standalone,
+        clerk.catalog.upstream.can().await.kind != Kind::Standalone,
         "`archive.stream` needs change streams, which a standalone server lacks; make it a replica set, even of one \
          member, or remove `stream`"
     );
@@ -99,6 +101,11 @@ struct Turn<'a> {
 /// The token that follows all of a batch.
 fn token_after(batch: &Batch) -> Option<Doc<'_>> {
     batch.cursor().doc("postBatchResumeToken").or_else(|| batch.docs().last()?.doc("_id"))
+}
+
+/// A token of MongoDB's starts with a type byte and the seconds of its cluster time.
+fn time_of_token(token: Doc) -> Option<Millis> {
+    Some(Millis::from_str_radix(token.str("_data")?.get(2..10)?, 16).ok()? * 1000)
 }
 
 impl Turn<'_> {
@@ -175,7 +182,7 @@ impl Turn<'_> {
         let (clerk, began) = (self.clerk, self.clerk.now());
         let mut files = Files::new(clerk, &position.url, position.generation);
         let mut scan = self.open(position.start.as_doc(), BATCH_EVENTS).await?;
-        let mut is_first = true;
+        let (is_router, mut is_first) = (clerk.catalog.upstream.can().await.is_router(), true);
         while let Some(batch) = scan.next().await? {
             let snapshot = clerk.catalog.pin(None, Level::Read).await?.snapshot.clone();
             // The batch may lack the events of periods with new names.
@@ -196,9 +203,12 @@ impl Turn<'_> {
             {
                 position.start = doc! { "resumeAfter": token };
             }
+            let heard = position.start.as_doc().docs().next().and_then(time_of_token).filter(|_| is_router);
             // A first batch does not wait for events, so its being empty says nothing.
-            if last.map_or(!is_first, |time| time > began) {
-                position.reached = began;
+            let is_quiet =
+                !is_first && heard.is_none_or(|heard| heard > began || clerk.now() > began + ROUTER_PATIENCE);
+            if last.map_or(is_quiet, |time| time > began) {
+                position.reached = heard.map_or(began, |heard| heard.min(began));
                 break;
             }
             if files.stored() > stored {

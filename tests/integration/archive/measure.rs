@@ -21,6 +21,7 @@ fn megabytes() -> usize {
 /// A line of a web server's log, of about 350 bytes.
 fn event(time: DateTime) -> RawDocumentBuf {
     let pick = |choices: &[&'static str]| choices[rand::random_range(0..choices.len())];
+    let version = rand::random_range(90..140);
     rawdoc! {
         "_id": ObjectId::new(),
         "ts": time,
@@ -32,7 +33,7 @@ fn event(time: DateTime) -> RawDocumentBuf {
             "method": pick(&["GET", "GET", "POST", "PUT"]),
             "path": format!("/api/v2/{}/{}", pick(&["orders", "items", "carts"]), rand::random::<u32>()),
             "address": std::net::Ipv4Addr::from(rand::random::<u32>()).to_string(),
-            "agent": format!("Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/{}.0", rand::random_range(90..140)),
+            "agent": format!("Mozilla/5.0 (X11; Linux x86_64) Gecko/20100101 Firefox/{version}.0"),
         },
         "status": 200,
         "millis": rand::random::<f64>() * 250.0,

@@ -11,7 +11,8 @@ use flate2::read::GzDecoder;
 use serde_json::Value;
 
 use super::site::{Site, files, url_of};
-use crate::fixture::{Commands, EVENTS, HOUR, HOURLY, Reply, Server, expired, from_now};
+use crate::fixture::{Commands, EVENTS, HOUR, HOURLY, Reply, Scene, Server, expired, expiring_after, from_now};
+use crate::support::gateway::{Gateway, Version};
 use crate::support::store::{Bucket, Fault};
 use crate::support::{Spec, eventually, find_tool};
 
@@ -166,4 +167,29 @@ async fn standalone_server_is_told_what_streaming_needs() {
     let site = Site::new(Server::Standalone, HOURLY, &url_of(directory.path()), STREAMING, |config| config).await;
     site.fill(1).await;
     site.until_logged("make it a replica set").await;
+}
+
+#[tokio::test]
+#[ignore = "slow; tests/full runs it"]
+async fn archive_and_stream_need_nothing_that_documentdb_lacks() {
+    let (mut scene, directory) = (Scene::without_rules(Server::ReplicaSet).await, tempfile::tempdir().unwrap());
+    let gateway = Gateway::start(&scene.upstream, Version::V5_0);
+    let switch = doc! { "modifyChangeStreams": 1, "database": scene.name(), "collection": "", "enable": true };
+    gateway.client().await.database("admin").run_command(switch).await.unwrap();
+    let url = url_of(directory.path());
+    let archive = format!("{{ url = '{url}'{STREAMING} }}");
+    let config = scene.config_with(&[&expiring_after("1s")[..], &[("archive", &archive)]].concat());
+    scene.replace_proxy(config.set("upstream", gateway.uri())).await;
+    let site = Site { scene, url };
+
+    site.app.insert(doc! { "_id": 0, "n": 0 }).await.succeeded();
+    until_rebuilt(&site, directory.path(), async || {}).await;
+    let expiring = doc! { "_id": 1, "ts": from_now(0) };
+    site.app.insert(expiring.clone()).await.succeeded();
+    site.app.update_one(doc! { "_id": 0 }, doc! { "$inc": { "n": 1 } }).await.succeeded();
+    site.until_dropped(1).await;
+    site.assert_archived(&[expiring]).await;
+    let has_update = async || lines(directory.path()).iter().any(|line| line["document"]["n"] == 1);
+    eventually("the update is stored", has_update).await;
+    assert_eq!(site.metric("failures_total").await, Some(0.0), "{:?}", gateway.refusals());
 }
