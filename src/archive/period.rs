@@ -51,12 +51,12 @@ fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Leftov
     pending(layout).filter(move |_| is_sure)
 }
 
-/// None if there is no such collection, and then its UUID if the server tells it.
-pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Option<Uuid>>> {
+/// None if there is no such collection. Zeros stand for it on a server that has no UUIDs, as in the catalog.
+pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Uuid>> {
     let list = doc! { "listCollections": 1, "filter": doc! { "name": collection.collection() } };
     let listed = upstream.rows(collection.db(), list).await?;
-    let uuid = |entry: Doc| entry.doc("info")?.get("uuid")?.bytes.last_chunk().copied().map(Uuid::from_bytes);
-    Ok(listed.first().map(|entry| uuid(entry.as_doc())))
+    let uuid = |entry: Doc| entry.doc("info")?.get("uuid")?.bytes.last_chunk().copied();
+    Ok(listed.first().map(|entry| Uuid::from_bytes(uuid(entry.as_doc()).unwrap_or_default())))
 }
 
 pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
@@ -107,7 +107,7 @@ impl Job<'_> {
             return Ok(());
         };
         ensure!(
-            left.uuid.is_none() || left.uuid == uuid,
+            left.uuid.is_none_or(|listed| listed == uuid),
             "the collection of that name is not the one that the catalog lists; run `mongoroll repair`"
         );
         let id = keys::new_id(clerk.now());
@@ -139,7 +139,7 @@ impl Job<'_> {
         (&left.name, left.since, &left.unarchived) == (&self.left.name, self.left.since, &self.left.unarchived)
     }
 
-    async fn uuid(&self, name: &str) -> Result<Option<Option<Uuid>>> {
+    async fn uuid(&self, name: &str) -> Result<Option<Uuid>> {
         uuid_of(&self.clerk.catalog.upstream, &self.clerk.namespace.sibling(name)).await
     }
 
@@ -157,7 +157,8 @@ impl Job<'_> {
         let (store, folder) = (clerk.store(&attempt.url).await?, keys::archive(&clerk.namespace, &attempt.id));
         let waiting = pending(&layout).find(|left| (&left.name, left.since) == (&attempt.name, attempt.since));
         let found = self.uuid(&attempt.name).await?;
-        let will_be_redone = waiting.zip(found).is_some_and(|(left, uuid)| left.uuid.is_none() || left.uuid == uuid);
+        let will_be_redone =
+            waiting.zip(found).is_some_and(|(left, uuid)| left.uuid.is_none_or(|listed| listed == uuid));
         if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
             Shelf::new(&store).discard(&folder).await?;
         }
@@ -169,7 +170,7 @@ impl Job<'_> {
         &self,
         store: &Store,
         manifest: Manifest,
-        uuid: Option<Uuid>,
+        uuid: Uuid,
         claim: &Claim<Attempt>,
     ) -> Result<Option<u64>> {
         let mut writer = Writer::new(store, manifest, Metadata::encode(self.layout)?, Limits::S3);

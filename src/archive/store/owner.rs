@@ -34,7 +34,7 @@ fn owners(catalog: &Catalog) -> Collection<Document> {
 
 async fn identity(catalog: &Catalog) -> Result<Option<String>> {
     let uuid = uuid_of(&catalog.upstream, &Namespace::new(catalog.name(), OWNERS)).await?;
-    Ok(uuid.flatten().map(|uuid| uuid.to_string()))
+    Ok(uuid.map(|uuid| uuid.to_string()))
 }
 
 /// Makes sure that the store is this catalog's, and that it takes writes. One without an owner becomes its.
