@@ -157,7 +157,7 @@ mod tests {
         let namespace = Namespace::new("a", "b");
         let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
         let manifest = Manifest::new("id", &Layout::new(namespace, rule, Template::default(), 255), "b");
-        let limits = Limits { part_bytes: 1000, volume_bytes: 5000 };
+        let limits = Limits { part_bytes: 500, volume_bytes: 2000 };
         let mut writer = Writer::new(&store, manifest, "metadata".into(), limits);
         // One document spans several members.
         let pad = |n| "x".repeat(if n == 500 { 3 * MEMBER_BYTES } else { 10 });

@@ -19,12 +19,12 @@ use crate::support::{Spec, eventually, find_tool};
 const STREAMING: &str = ", stream = true, stream_interval = '1s'";
 
 /// Each live document's `_id` and `n`, by the manual's query; none while the files cannot be read.
-fn rebuild(changes: &Path) -> Option<BTreeSet<(i64, i64)>> {
+fn rebuild(duckdb: &Path, changes: &Path) -> Option<BTreeSet<(i64, i64)>> {
     let manual = include_str!("../../../docs/archive.md");
     let query = manual.split("```sql\n").nth(1).unwrap().split(";\n```").next().unwrap();
     let query = query.replace("s3://bucket/prefix/changes/app/events", changes.to_str().unwrap());
     let script = format!("SET autoinstall_known_extensions = false; SELECT document FROM ({query})");
-    let mut duckdb = Command::new(find_tool("duckdb", None));
+    let mut duckdb = Command::new(duckdb);
     let output = duckdb.args(["-init", "/dev/null", "-list", "-noheader", "-c", &script]).output().unwrap();
     eprint!("{}", String::from_utf8_lossy(&output.stderr));
     let rows = output.stdout.lines().map(|line| serde_json::from_str::<Value>(&line.unwrap()).unwrap());
@@ -42,13 +42,14 @@ fn lines(directory: &Path) -> Vec<Value> {
 
 /// Waits until the files in `root`, which `fetch` may bring up to date, give what the application sees.
 async fn until_rebuilt(site: &Site, root: &Path, fetch: impl AsyncFn()) {
+    let duckdb = find_tool("duckdb", None);
     let pair = |row: &Document| (row.number("_id").unwrap(), row.number("n").unwrap());
     let state = site.app.find(doc! {}).await.iter().map(pair).collect();
     let changes = root.join("changes").join(site.name()).join(EVENTS);
     eventually(&format!("the files give {state:?}"), async || {
         tokio::time::sleep(std::time::Duration::from_millis(300)).await;
         fetch().await;
-        rebuild(&changes).as_ref() == Some(&state)
+        rebuild(&duckdb, &changes).as_ref() == Some(&state)
     })
     .await;
 }
