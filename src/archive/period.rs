@@ -22,6 +22,7 @@ use crate::{
     array,
     catalog::Level,
     doc,
+    roller::Collections,
     route::{Archive, Contents, Layout, Leftover, Namespace},
     upstream::Upstream,
     value::Doc,
@@ -53,10 +54,8 @@ fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Leftov
 
 /// None if there is no such collection. Zeros stand for it on a server that has no UUIDs, as in the catalog.
 pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Uuid>> {
-    let list = doc! { "listCollections": 1, "filter": doc! { "name": collection.collection() } };
-    let listed = upstream.rows(collection.db(), list).await?;
-    let uuid = |entry: Doc| entry.doc("info")?.get("uuid")?.bytes.last_chunk().copied();
-    Ok(listed.first().map(|entry| Uuid::from_bytes(uuid(entry.as_doc()).unwrap_or_default())))
+    let described = Collections::new(upstream, collection.db()).describe(collection.collection()).await?;
+    Ok(described.and_then(|found| found.uuid))
 }
 
 pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {

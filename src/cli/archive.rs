@@ -5,8 +5,11 @@ use std::{io::IsTerminal, path::Path, sync::Arc};
 use anyhow::{Context, Result, bail, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
-use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
+use super::{
+    exit::BadConfig,
+    values::{namespace, time},
+};
 use crate::{
     archive::{Manifest, Range, Restore, Shelf, Store, take_over},
     catalog::Catalog,
@@ -91,15 +94,6 @@ impl Times {
     }
 }
 
-fn namespace(text: &str) -> Result<Namespace> {
-    Namespace::parse(text).context("write db.collection")
-}
-
-fn time(text: &str) -> Result<Millis> {
-    let time = text.parse::<Timestamp>().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?));
-    Ok(time.context("write a time as 2027-01-02 or 2027-01-02T15:04:05Z")?.as_millisecond())
-}
-
 pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result<()> {
     let namespace = match &command {
         Command::List { namespace, .. } | Command::Verify { namespace, .. } | Command::TakeOver { namespace } => {
@@ -113,7 +107,7 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
         Command::Verify { times, .. } => verify(&store, namespace.as_ref(), times.range()?).await,
         Command::Restore(request) => restore(&store, config, request).await,
         Command::TakeOver { .. } => {
-            let config = Config::load(config)?;
+            let config = Config::load(config).map_err(BadConfig)?;
             let upstream = Arc::new(Upstream::new(&config.upstream).await?);
             take_over(&store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
             println!("{} now belongs to this deployment.", store.url);

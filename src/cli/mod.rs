@@ -10,6 +10,7 @@ mod operate;
 mod output;
 mod serve;
 mod status;
+mod values;
 
 use std::{path::Path, process::ExitCode, sync::Arc};
 

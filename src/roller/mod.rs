@@ -36,8 +36,8 @@ use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use tokio::sync::Semaphore;
 
-use self::{collections::Collections, desk::Desk, plan::Step};
 pub use self::{
+    collections::Collections,
     duplicates::MOST_DUPLICATES,
     job::Job,
     manual::droppable,
@@ -45,6 +45,7 @@ pub use self::{
     unroll::Progress,
     views::record_views,
 };
+use self::{desk::Desk, plan::Step};
 use crate::{
     catalog::{Catalog, Level},
     config::Rules,

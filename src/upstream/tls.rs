@@ -15,7 +15,7 @@ use tokio_rustls::{
 
 /// The one that the `mongodb` crate uses for the proxy's own connections.
 #[allow(deprecated, reason = "it lacks post-quantum key exchange, but another would be a second crypto library")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     crypto::ring::default_provider().into()
 }
 

@@ -15,8 +15,7 @@ use super::{StoreError, failed};
 const RETRIES: usize = 3;
 
 pub fn connect(bucket: &str) -> Result<AmazonS3> {
-    #[allow(deprecated, reason = "it is the provider of every other connection")]
-    tokio_rustls::rustls::crypto::ring::default_provider().install_default().ok();
+    std::sync::Arc::unwrap_or_clone(crate::upstream::tls::provider()).install_default().ok();
     let mut builder = with_profile(AmazonS3Builder::from_env())?;
     // Whoever writes http:// means it.
     let endpoint = builder.get_config_value(&Key::S3Endpoint).or(builder.get_config_value(&Key::Endpoint));

@@ -9,6 +9,7 @@ mod unroll;
 use anyhow::Result;
 
 pub use self::consent::Consent;
+use super::values::namespace;
 use crate::{roller::Roller, route::Namespace};
 
 #[derive(clap::Subcommand)]
@@ -42,10 +43,6 @@ pub enum Command {
     },
     /// Turn a rolling collection back into a plain one with a TTL index
     Unroll(unroll::Arguments),
-}
-
-fn namespace(text: &str) -> Result<Namespace, &'static str> {
-    Namespace::parse(text).ok_or("write it as db.collection")
 }
 
 /// The one that is named, which must roll, or else all.

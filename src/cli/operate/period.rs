@@ -1,11 +1,10 @@
 //! `mongoroll period`.
 
 use anyhow::{Context, Result, ensure};
-use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
 use super::{Consent, namespace};
 use crate::{
-    cli::output,
+    cli::{output, values::time},
     roller::{Roller, droppable},
     route::{Namespace, Placement},
     value::{Millis, ValueBuf, instant},
@@ -46,11 +45,6 @@ pub enum Command {
         #[command(flatten)]
         consent: Consent,
     },
-}
-
-fn time(text: &str) -> Result<Millis, jiff::Error> {
-    let time = text.parse::<Timestamp>().or_else(|_| Offset::UTC.to_timestamp(text.parse::<DateTime>()?))?;
-    Ok(time.as_millisecond())
 }
 
 async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {

@@ -188,7 +188,13 @@ impl Client {
 
     /// Runs a write on the oracle, compares the replies, and deletes what has expired.
     async fn settle(&mut self, reply: &Document, command: Document) -> Verdict {
-        same_reply(self.profile, reply, &self.oracle.run(command).await)?;
+        let (mut reply, mut expected) = (reply.clone(), self.oracle.run(command).await);
+        // A mongos counts those shards of a failed transaction that happened to answer first.
+        if matches!(self.profile.server, Server::Sharded) && self.oracle.in_transaction() && expected.code().is_some() {
+            [reply, expected] =
+                [reply, expected].map(|reply| doc! { "code": reply.code(), "errorLabels": reply.list("errorLabels") });
+        }
+        same_reply(self.profile, &reply, &expected)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {
             let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
             self.oracle.run(doc! { "delete": EVENTS, "deletes": [expired] }).await.succeeded();
