@@ -12,9 +12,9 @@
 //! | `cursor` | reading several periods as one |
 //! | `upstream` | topology, clock, sockets; alone stamps sessions and deadlines |
 //! | `catalog` | stored layouts, leases, pins |
-//! | `roller` | roll, measure, carry, drop |
+//! | `roller` | roll, measure, carry, drop; audit, attach, unroll |
 //! | `archive` | writing what expires to a store, and reading it back |
-//! | `admin` | metrics and health |
+//! | `admin` | metrics, health and the status page |
 //! | `route` | periods, zones, pruning, pipeline splits (pure) |
 //! | [`value`] | BSON order, paths, times (pure) |
 //! | `wire` | frames and messages (pure) |

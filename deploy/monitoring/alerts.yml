@@ -104,6 +104,13 @@ groups:
         annotations:
           summary: "The archive's store for {{ $labels.namespace }} does not answer. Check its URL and credentials."
 
+      - alert: MongorollArchiveFailing
+        expr: sum by (job, namespace) (increase(mongoroll_archive_failures_total[30m])) > 0
+        for: 2h
+        labels: {severity: warning}
+        annotations:
+          summary: "Archiving {{ $labels.namespace }} has failed again and again for two hours. The log has the cause."
+
       - alert: MongorollArchiveBehind
         expr: max by (job, namespace) (mongoroll_archive_lag_seconds) > 6 * 3600
         for: 15m

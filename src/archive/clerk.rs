@@ -26,6 +26,8 @@ use crate::{
 
 /// How long a duty that does not apply waits before it looks again.
 pub const IDLE: Duration = Duration::from_secs(1);
+/// A stalled network volume gives no error.
+const STORE_PATIENCE: Duration = Duration::from_secs(60);
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
@@ -133,7 +135,8 @@ impl Clerk {
             // After a failure there is none, so that the credentials are read again.
             known => {
                 let store = known.map_or_else(|| Store::open(url), |(store, _)| Ok(store))?;
-                own(&store, &self.catalog).await?;
+                let hangs = |_| StoreError(format!("{url} does not answer"));
+                tokio::time::timeout(STORE_PATIENCE, own(&store, &self.catalog)).await.map_err(hangs)??;
                 (store, Instant::now())
             }
         };

@@ -25,7 +25,6 @@ use crate::{
     roller::Collections,
     route::{Archive, Contents, Layout, Leftover, Namespace},
     upstream::Upstream,
-    value::Doc,
 };
 
 #[derive(Serialize, Deserialize)]
@@ -43,7 +42,7 @@ struct Changed;
 
 /// The leftovers that await their archives.
 pub fn pending(layout: &Layout) -> impl Iterator<Item = &Leftover> {
-    layout.leftovers.iter().filter(|left| left.unarchived.is_some())
+    layout.leftovers.iter().filter(|left| left.unarchived)
 }
 
 /// Those of them that can be archived now. A pause does not stop that, since it destroys nothing.
@@ -135,15 +134,15 @@ impl Job<'_> {
     }
 
     fn is_it(&self, left: &Leftover) -> bool {
-        (&left.name, left.since, &left.unarchived) == (&self.left.name, self.left.since, &self.left.unarchived)
+        (&left.name, left.since, left.unarchived) == (&self.left.name, self.left.since, true)
     }
 
     async fn uuid(&self, name: &str) -> Result<Option<Uuid>> {
         uuid_of(&self.clerk.catalog.upstream, &self.clerk.namespace.sibling(name)).await
     }
 
-    fn filter(&self) -> Doc<'_> {
-        if let Some(Contents::Matching(filter)) = &self.left.unarchived { filter.as_doc() } else { Doc::EMPTY }
+    fn contents(&self) -> &Contents {
+        self.left.contents.as_ref().unwrap_or(&Contents::All)
     }
 
     async fn discard_earlier_attempt(&self, claim: &mut Claim<Attempt>) -> Result<()> {
@@ -195,11 +194,10 @@ impl Job<'_> {
 
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
         let db = self.clerk.catalog.upstream.client().database(self.clerk.namespace.db());
-        let mut scan = Scan::whole(&db, &self.left.name, self.filter(), self.archive.max_mb_per_s).await?;
-        let is_wrapped = self.left.unarchived == Some(Contents::SetAside);
+        let mut scan = Scan::whole(&db, &self.left.name, self.contents().filter(), self.archive.max_mb_per_s).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
-            let docs = batch.docs().map(|row| row.doc(Contents::SET_ASIDE).filter(|_| is_wrapped).unwrap_or(row));
+            let docs = batch.docs().map(|row| self.contents().document(row));
             // The next batch is fetched meanwhile, unless two would take much memory.
             if batch.is_large() {
                 writer.write(docs).await?;
@@ -214,7 +212,7 @@ impl Job<'_> {
 
     /// The `count` command would give an estimate.
     async fn count(&self) -> Result<u64> {
-        let stages = array![doc! { "$match": self.filter() }, doc! { "$count": "n" }];
+        let stages = array![doc! { "$match": self.contents().filter() }, doc! { "$count": "n" }];
         let count = doc! { "aggregate": &self.left.name, "pipeline": stages, "cursor": doc! {} };
         let rows = self.clerk.catalog.upstream.rows(self.clerk.namespace.db(), count).await?;
         Ok(rows.first().and_then(|row| row.as_doc().int("n")).unwrap_or(0).unsigned_abs())
@@ -236,7 +234,7 @@ impl Job<'_> {
                 if layout.version != seen.version + 1 {
                     bail!(Changed);
                 }
-                layout.leftovers.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = None);
+                layout.leftovers.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = false);
                 Ok(())
             });
             match released.await {

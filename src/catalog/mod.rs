@@ -176,6 +176,7 @@ impl Catalog {
             let mut kept =
                 Layout { version: layout.version + 1, mismatch: cause, owner: None, ..Layout::clone(layout) };
             kept.forget_zones(|_| true);
+            kept.alter();
             let older = doc! { "_id": layout.namespace.as_str(), "version": { "$lt": layout.version } };
             patiently(self.layouts().replace_one(older, encode(&kept)?).upsert(true)).await?;
             tracing::warn!(namespace = %layout.namespace, "stored the catalog's entry again; nothing is destroyed \

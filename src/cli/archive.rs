@@ -3,11 +3,11 @@
 use std::{io::IsTerminal, path::Path, sync::Arc};
 
 use anyhow::{Context, Result, bail, ensure};
-use comfy_table::{Table, presets::NOTHING};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::{
     exit::BadConfig,
+    output::{table, tame},
     values::{namespace, time},
 };
 use crate::{
@@ -143,23 +143,23 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
     if json {
         println!("{}", serde_json::to_string_pretty(&manifests)?);
     } else {
-        let mut table = Table::new();
-        let header = ["collection", "archive", "period", "documents", "size", "earliest", "latest"];
-        table.load_style(NOTHING).set_header(header);
-        for manifest in &manifests {
+        let row = |manifest: &Manifest| {
             let [earliest, latest] =
                 [manifest.earliest_ms, manifest.latest_ms].map(|time| time.map(instant).unwrap_or_default());
-            table.add_row([
+            let (documents, size) = (manifest.documents().to_string(), HumanBytes(manifest.stored_bytes()).to_string());
+            [
                 manifest.namespace.to_string(),
                 manifest.id.clone(),
                 manifest.period.clone(),
-                manifest.documents().to_string(),
-                HumanBytes(manifest.stored_bytes()).to_string(),
+                documents,
+                size,
                 earliest,
                 latest,
-            ]);
-        }
-        println!("{}\nArchives: {}.", table.trim_fmt(), manifests.len());
+            ]
+        };
+        let columns = ["collection", "archive", "period", "documents", "size", "earliest", "latest"];
+        let table = table(columns.map(|name| (name, matches!(name, "documents" | "size"))), manifests.iter().map(row));
+        println!("{table}\nArchives: {}.", manifests.len());
     }
     ensure!(unreadable == 0, "manifests that cannot be read: {unreadable}");
     Ok(())
@@ -168,7 +168,7 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
 async fn verify(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<()> {
     let (mut sound, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
     for manifest in manifests {
-        let Manifest { namespace, id, .. } = &manifest;
+        let (namespace, id) = (tame(manifest.namespace.as_str()), tame(&manifest.id));
         match Shelf::new(store).verify(&manifest).await {
             Ok(()) => {
                 println!("ok      {namespace} {id}: {} documents", manifest.documents());
@@ -197,7 +197,14 @@ async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()>
     ensure!(unreadable == 0, "the restore could miss documents, since not every manifest can be read");
     let newest =
         manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
-    let upstream = Upstream::new(&upstream.or(config.map(|config| config.upstream)).unwrap_or_default()).await?;
+    let config = config.unwrap_or_default();
+    let upstream = Arc::new(Upstream::new(upstream.as_ref().unwrap_or(&config.upstream)).await?);
+    // The catalog may be gone, or be closed to this user.
+    let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await;
+    ensure!(
+        !catalog.is_ok_and(|catalog| catalog.layout(&into).is_some()),
+        "{into} rolls, and would expire the documents again; restore into another collection"
+    );
     let shelf = Shelf::new(store);
     let restore = Restore::begin(&shelf, &namespace, range, upstream.client(), &into).await?;
 

@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     catalog::{Level, Pin, Snapshot},
-    cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection, fan_out, lanes, on_rows},
+    cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection, lanes, on_rows},
     doc,
     route::{
         Namespace, Period, Retention, Selector, View, collation_or_simple,
@@ -208,37 +208,39 @@ impl Resolved {
         self.prepared(ValueBuf::new(collection), stages, self.arguments.as_doc().without(&["hint"]))
     }
 
+    /// Whether `$unionWith` can run `branch` on `periods`.
+    fn can_unite(&self, call: &Call<'_>, view: &View, periods: &[&Period], branch: &ArrayBuf) -> bool {
+        let arguments = self.arguments.as_doc();
+        call.exchange.can().has_unions()
+            && !call.request().in_transaction()
+            && !find::is_backwards(arguments)
+            && !hint_selects(view, arguments)
+            && pipeline::fits(periods, branch)
+    }
+
     /// All that `branch` gives in `periods`, unless that is more than `most` bytes.
     async fn fan_out(
         &self,
         call: &mut Call<'_>,
         view: &View,
         periods: &[&Period],
-        branch: &ArrayBuf,
+        branch: ArrayBuf,
         most: usize,
     ) -> Result<Option<ArrayBuf>> {
-        let scan = Scan { selection: Selection::Stages(branch.clone()), arguments: self.arguments.clone() };
-        let commands: Vec<_> = periods
-            .iter()
-            .map(|period| scan.command(view, period, Window::default(), Some(i32::MAX as usize)))
-            .collect();
-        fan_out(&call.proxy.catalog.upstream, &mut call.exchange, &commands, most).await
+        let unites = self.can_unite(call, view, periods, &branch) && !self.arguments.as_doc().has("hint");
+        let scan = Scan { selection: Selection::Stages(branch), arguments: self.arguments.clone() };
+        scan.fan_out(&call.proxy.catalog.upstream, &mut call.exchange, view, periods, unites, most).await
     }
 
     /// The rows of a pipeline whose tail the server must run.
     async fn divided(&self, call: &mut Call<'_>, view: &View, periods: &[&Period], divided: Divided) -> Result<Rows> {
-        let arguments = self.arguments.as_doc();
-        let can_unite = call.exchange.can().has_unions()
-            && !call.request().in_transaction()
-            && !find::is_backwards(arguments)
-            && !hint_selects(view, arguments)
-            && pipeline::fits(periods, &divided.branch);
+        let can_unite = self.can_unite(call, view, periods, &divided.branch);
         if !can_unite
             || (divided.groups() && lanes(&call.proxy.catalog.upstream, &mut call.exchange, periods.len()).await? > 1)
         {
             let most =
                 if can_unite { FEW_GROUPS } else { MAX_DOCUMENT.saturating_sub(call.request().body().bytes().len()) };
-            match self.fan_out(call, view, periods, &divided.branch, most).await? {
+            match self.fan_out(call, view, periods, divided.branch.clone(), most).await? {
                 Some(rows) => return self.on_rows(call, view, rows, divided.tail).await,
                 None if can_unite => {}
                 None => return Err(unsupported(TOO_MANY_ROWS).into()),
@@ -294,7 +296,7 @@ impl Resolved {
                 merge(&periods, branch, order, window)
             }
             Split::Count { branch, window, shape, field } => {
-                let counts = self.fan_out(call, view, &periods, &branch, usize::MAX).await?.unwrap_or_default();
+                let counts = self.fan_out(call, view, &periods, branch, usize::MAX).await?.unwrap_or_default();
                 let count = window.count(counts.as_doc().docs().filter_map(|row| row.int("n")).sum());
                 Rows::Ready((count > 0).then(|| shape.with(field, count as usize)).into_iter().collect())
             }

@@ -8,7 +8,7 @@ use crate::{
     catalog::{Level, Pin, Snapshot},
     doc,
     route::{Layout, Namespace, Stamp, View},
-    upstream::{Exchange, Request, Role},
+    upstream::{Exchange, Fault, Request},
     value::{Doc, DocBuf, ValueBuf, compare},
     wire::{Code, Refusal},
 };
@@ -89,7 +89,7 @@ impl<'a> Call<'a> {
                 drop(pin);
                 Box::pin(async {
                     self.authorise_write().await?;
-                    Ok::<_, crate::upstream::Fault>(self.proxy.roller.start(&namespace).await.map_err(unavailable)?)
+                    Ok::<_, Fault>(self.proxy.roller.start(&namespace).await.map_err(unavailable)?)
                 })
                 .await?;
                 pin = self.pin(level).await?;
@@ -195,8 +195,11 @@ impl<'a> Call<'a> {
         if self.proxy.catalog.upstream.is_anonymous {
             return Ok(());
         }
-        let reply = self.exchange.send(Role::Aside, harmless, None).await?;
-        let (error, is_known) = (Refusal(reply.body().to_buf()), self.exchange.can().is_mongodb());
+        // With no field of the client's, which could make it fail before it is authorised.
+        let harmless = harmless.with("$db", self.exchange.db());
+        let reply = self.exchange.link.run(harmless.as_doc(), None).await?;
+        let (error, is_known) =
+            (Refusal(reply.body().to_buf()), self.exchange.can().is_mongodb() || expected.is_empty());
         let is_expected = |code| {
             if is_known { expected.contains(&code) } else { code != Code::Unauthorized as i64 && !error.is_retryable() }
         };
@@ -229,7 +232,7 @@ impl<'a> Call<'a> {
     }
 
     /// Lets the server say what is wrong with a request whose fields the proxy cannot read.
-    pub async fn malformed(&mut self) -> crate::upstream::Fault {
+    pub async fn malformed(&mut self) -> Fault {
         match self.exchange.forward().await {
             Ok(reply) if reply.is_ok() => {
                 Code::BadValue.refuse("a field of the command has a type or value that mongoroll cannot read").into()
@@ -253,8 +256,25 @@ impl<'a> Call<'a> {
     }
 
     /// The reply to a request that failed.
-    pub async fn fail(&mut self, refusal: Refusal) -> io::Result<DocBuf> {
+    pub async fn fail(&mut self, mut refusal: Refusal) -> io::Result<DocBuf> {
         let request = self.request();
+        // That a collection rolls is for those to learn who may read it.
+        let tells = [
+            Code::CommandNotSupported,
+            Code::InvalidBSON,
+            Code::OptionNotSupportedOnView,
+            Code::OperationNotSupportedInTransaction,
+            Code::SnapshotTooOld,
+        ];
+        if !self.exchange.has_succeeded() && tells.iter().any(|code| code.is_in(refusal.0.as_doc())) {
+            let read =
+                doc! { "find": request.target.as_str().unwrap_or("mongoroll"), "filter": super::write::no_match() };
+            match self.authorise(read, &[]).await {
+                Err(Fault::Refused(denial)) if Code::Unauthorized.is_in(denial.0.as_doc()) => refusal = denial,
+                Err(Fault::Io(error)) => return Err(error),
+                _ => {}
+            }
+        }
         let refusal = match refusal {
             refusal if request.is_retryable_write() && !self.exchange.write_failed => refusal.of_retryable_write(),
             refusal if request.in_transaction() && Code::HostUnreachable.is_in(refusal.0.as_doc()) => {

@@ -3,9 +3,12 @@
 use super::{Call, Result, cursors, find::document};
 use crate::{
     array,
-    cursor::{drain, fan_out, on_rows},
+    cursor::{Scan, Selection, drain, fan_out, on_rows},
     doc,
-    route::{Period, Selector, pipeline::Window},
+    route::{
+        Period, Selector,
+        pipeline::{self, Window},
+    },
     upstream::Role,
     value::{ArrayBuf, Doc, DocBuf, Tag, ValueBuf, compare},
     wire::{MAX_DOCUMENT, Refusal},
@@ -22,6 +25,14 @@ pub fn count_window(command: Doc) -> Result<Window, ()> {
         skip: cursors::amount(command, "skip")?.unwrap_or(0),
         limit: limit.map(i64::saturating_abs).filter(|limit| *limit > 0),
     })
+}
+
+/// The stages that count the matches of `filter` in one period, if a union of those is the quicker way.
+fn united(call: &Call, filter: Doc, arguments: &DocBuf, periods: &[&Period]) -> Option<ArrayBuf> {
+    let can_unite =
+        call.exchange.can().has_unions() && !call.request().in_transaction() && periods.len() > 2 && !filter.is_empty();
+    let branch = Scan { selection: Selection::Filter(filter.to_buf()), arguments: arguments.clone() }.branch(None)?;
+    Some(branch.with(doc! { "$count": "n" })).filter(|branch| can_unite && pipeline::fits(periods, branch))
 }
 
 pub async fn count(call: &mut Call<'_>) -> Result<DocBuf> {
@@ -46,6 +57,12 @@ pub async fn count(call: &mut Call<'_>) -> Result<DocBuf> {
                     total += call.exchange.run(Role::Read, count).await?.body().int("n").unwrap_or(0);
                 }
             }
+        } else if let Some(branch) = united(call, filter, &arguments, &periods) {
+            let scan = Scan { selection: Selection::Stages(branch), arguments: arguments.clone() };
+            let counts = scan
+                .fan_out(&call.proxy.catalog.upstream, &mut call.exchange, view, &periods, true, usize::MAX)
+                .await?;
+            total = counts.unwrap_or_default().as_doc().docs().filter_map(|row| row.int("n")).sum();
         } else {
             let (mut commands, mut signs) = (Vec::new(), Vec::new());
             for period in periods {
@@ -87,12 +104,13 @@ pub async fn distinct(call: &mut Call<'_>) -> Result<DocBuf> {
         };
         let commands: Vec<_> = periods.iter().map(distinct).collect();
         // A few at a time, since each reply can be as large as the whole.
-        for commands in commands.chunks(4) {
+        for commands in commands.chunks(8) {
             let replies = fan_out(&call.proxy.catalog.upstream, &mut call.exchange, commands, usize::MAX)
                 .await?
                 .unwrap_or_default();
             values.extend(replies.as_doc().docs().flat_map(|reply| reply.array("values").values()).map(ValueBuf::new));
-            if !collated {
+            // Under a collation the server's order is kept for one period, and made anew for several.
+            if !collated || periods.len() > 1 {
                 values.sort_by(|a, b| compare(a.as_value(), b.as_value()));
                 values.dedup_by(|a, b| compare(a.as_value(), b.as_value()).is_eq());
             }

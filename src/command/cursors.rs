@@ -107,13 +107,10 @@ fn reply(
     namespace: &Namespace,
     resume_token: Option<DocBuf>,
 ) -> DocBuf {
-    let roomy = || DocBuf::with_capacity(batch.size() + 384);
-    let cursor = roomy()
-        .with(field, batch)
-        .with("postBatchResumeToken", resume_token)
-        .with("id", id)
-        .with("ns", namespace.as_str());
-    roomy().with("cursor", cursor.with("atClusterTime", call.exchange.snapshot_time()))
+    DocBuf::with_capacity(batch.size() + 512).with_inner("cursor", |cursor| {
+        let cursor = cursor.with(field, batch).with("postBatchResumeToken", resume_token).with("id", id);
+        cursor.with("ns", namespace.as_str()).with("atClusterTime", call.exchange.snapshot_time())
+    })
 }
 
 fn transaction_of(call: &Call) -> Option<i64> {
@@ -139,6 +136,7 @@ async fn park(
         session: call.request().session.map(ValueBuf::new),
         transaction: transaction_of(call),
         read_concern: call.exchange.read_concern.clone(),
+        read_preference: call.request().read_preference.map(Doc::to_buf),
         budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         never_times_out: call.request().body().flag("noCursorTimeout"),
     };
@@ -195,6 +193,7 @@ pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     }
     cursor.client = call.exchange.link.client;
     call.exchange.read_concern = cursor.read_concern.clone();
+    call.exchange.read_preference = cursor.read_preference.clone();
     call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
     let batch =
         continue_rows(call, &mut cursor, size.filter(|size| *size > 0).map_or(usize::MAX, |size| size as usize)).await;
@@ -280,7 +279,7 @@ pub async fn tend_sessions(call: &mut Call<'_>) -> Result<Answer> {
         let is_named = |owner: &Bytes, cursor: &Parked| {
             *owner == user && cursor.session.as_ref().is_some_and(|id| named.contains(id.as_value().bytes))
         };
-        if request.name == "refreshSessions" { cursors.refresh(is_named) } else { cursors.forget(is_named) }
+        if request.name == "refreshSessions" { cursors.refresh(is_named) } else { drop(cursors.forget(is_named)) }
     }
     Ok(Answer::Relay(None))
 }

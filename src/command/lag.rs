@@ -30,9 +30,9 @@ pub async fn on_secondary(call: &mut Call<'_>, view: View) -> Result<View> {
 /// Says whether the secondary has all that the primary has now. It has every live document either way.
 async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
     let primary = call.proxy.catalog.upstream.run("admin", doc! { "hello": 1 }).await.map_err(unavailable)?;
+    let left = call.exchange.time_left()?.map(|left| left.as_millis() as i32 + 1);
     let wait = |time: Option<Value>, limit: Option<i32>| {
-        let find =
-            doc! { "find": layout.namespace.collection(), "filter": super::write::no_match(), "maxTimeMS": limit };
+        let find = doc! { "find": layout.namespace.collection(), "filter": super::write::no_match(), "maxTimeMS": limit.or(left) };
         let concern = doc! { "level": "local", "afterClusterTime": time };
         let preference = doc! { "mode": "secondaryPreferred" };
         find.with("readConcern", concern)
@@ -43,7 +43,7 @@ async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
     // Documents that an unroll has moved must have arrived, however long that takes.
     let limit = (!layout.unrolling).then_some(PATIENCE_MS);
     let reply = call.exchange.link.run(wait(primary.as_doc().get("operationTime"), limit).as_doc(), None).await?;
-    let is_whole = !Code::MaxTimeMSExpired.is_in(reply.body());
+    let is_whole = limit.is_none() || !Code::MaxTimeMSExpired.is_in(reply.body());
     match &layout.carried_at {
         _ if is_whole => drop(accepted(reply)?),
         Some(carried) => {

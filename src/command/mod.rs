@@ -76,7 +76,15 @@ impl Proxy {
 
     /// Forgets cursors and transactions that clients have abandoned.
     pub fn expire(&self, is_connected: impl Fn(u64) -> bool) {
-        self.cursors.forget(|_, cursor| !is_connected(cursor.client) && !cursor.never_times_out);
+        for cursor in self.cursors.forget(|_, cursor| !is_connected(cursor.client) && !cursor.never_times_out) {
+            let (upstream, kills) = (self.catalog.upstream.clone(), cursor.rows.kill_commands());
+            // The server allows it for the proxy's own user, and ends the others when they time out.
+            tokio::spawn(async move {
+                for kill in kills {
+                    upstream.run(cursor.namespace.db(), kill).await.ok();
+                }
+            });
+        }
         self.cursors.expire();
         self.transactions.expire();
         self.relayed_streams.expire();
@@ -93,7 +101,10 @@ impl Proxy {
             Err(Fault::Refused(refusal)) => Box::pin(call.fail(refusal)).await?,
             Err(Fault::Io(error)) => return Err(error),
         };
-        if request.in_transaction() && Code::Unauthorized.is_in(body.as_doc()) {
+        if request.in_transaction()
+            && !body.as_doc().flag("ok")
+            && (request.start_transaction.is_some() || Code::Unauthorized.is_in(body.as_doc()))
+        {
             transaction::refused(&call);
         }
         Ok(Answer::Body(body))

@@ -116,22 +116,27 @@ pub async fn stage(call: &mut Call<'_>, aggregation: &Aggregation<'_>, batch_siz
     let resolved = aggregation.resolve(call, Level::Read).await?;
     let (stages, view): (Vec<_>, _) = (resolved.stages.as_doc().docs().collect(), resolved.view.as_ref());
     let (Some((first, tail)), Some(view)) = (stages.split_first(), view) else { return Err(call.malformed().await) };
-    let mut totals: Option<Vec<DocBuf>> = None;
+    let mut totals: Vec<DocBuf> = Vec::new();
     for name in parts(&view.layout) {
         let rows =
             drain(&mut call.exchange, doc! { "aggregate": name, "pipeline": array![first], "cursor": doc! {} }).await?;
-        let with_twin = |total: DocBuf| {
-            let twin = rows.iter().find(|row| row.as_doc().get("name") == total.as_doc().get("name"));
-            twin.map_or(total.clone(), |twin| add(total.as_doc(), twin.as_doc()))
-        };
-        totals = Some(totals.map_or_else(|| rows.clone(), |totals| totals.into_iter().map(with_twin).collect()));
+        // A router gives a row for each shard.
+        let key = |row: &DocBuf| row.as_doc().only(&["name", "shard"]);
+        for row in rows {
+            match totals.iter_mut().find(|total| key(total) == key(&row)) {
+                Some(total) => *total = add(total.as_doc(), row.as_doc()),
+                None => {
+                    totals.push(row.as_doc().set("ns", row.as_doc().has("ns").then(|| view.layout.namespace.as_str())))
+                }
+            }
+        }
     }
     let finished = |row: &DocBuf| {
         let (row, template) = (row.as_doc(), &view.layout.template);
         let made = row.str("name").and_then(|name| template.index(name)).or(row.doc("spec"));
         row.set("storageStats", row.doc("storageStats").map(with_mean)).as_doc().set("spec", made)
     };
-    let (rows, tail) = (totals.unwrap_or_default().iter().map(finished).collect(), tail.iter().collect());
+    let (rows, tail) = (totals.iter().map(finished).collect(), tail.iter().collect());
     let rows = resolved.on_rows(call, view, rows, tail).await?;
     let reply = cursors::open(call, resolved.scopes, rows, &Opening { batch_size, ..Opening::default() }).await?;
     reply.ok_or_else(|| crate::wire::Code::QueryPlanKilled.refuse("the collection was dropped").into())

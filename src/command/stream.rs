@@ -236,6 +236,13 @@ async fn take(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result
         .docs()
         .filter_map(|event| event::logical(event, |db, name| snapshot.logical_name(db, name), OWN_TRANSACTIONS))
     {
+        // The server's filter goes by patterns, which another collection's name can fit.
+        let names = |own: &String| {
+            ["ns", "to"].iter().any(|key| event.as_doc().doc(key).is_some_and(|ns| ns.str("coll") == Some(own)))
+        };
+        if event.as_doc().has("ns") && !stream.collection.as_ref().is_none_or(names) {
+            continue;
+        }
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
         match fields.str("operationType").unwrap_or_default() {
             "drop" | "rename" if stream.collection.is_some() => {

@@ -73,6 +73,7 @@ pub fn wish(call: &Call, slot: Slot) {
 }
 
 /// A statement that the user may not run leaves the transaction open, but must have no effect here.
+/// One that fails to start a transaction leaves none.
 pub fn refused(call: &Call) {
     if call.request().start_transaction.is_some() {
         remove(call);
@@ -160,7 +161,7 @@ pub async fn end(call: &mut Call<'_>) -> Result<Answer> {
     }
     let reply = call.exchange.forward().await?;
     for (namespace, slot) in wishes.into_iter().filter(|_| reply.is_ok()) {
-        call.proxy.roller.reach(&namespace, slot).await;
+        call.proxy.roller.reach(&namespace, slot, true).await;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

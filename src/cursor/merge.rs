@@ -4,6 +4,7 @@
 //! costs one command.
 
 use std::{
+    cmp::Ordering,
     collections::{HashSet, VecDeque},
     sync::Arc,
 };
@@ -47,7 +48,8 @@ pub struct Merge {
     /// Periods not yet opened, by their place in the layout.
     waiting: VecDeque<usize>,
     /// Sources with a row or a cursor. Only the last can be out of rows, and its row comes next.
-    active: Vec<Source>,
+    #[expect(clippy::vec_box, reason = "they change places for every row")]
+    active: Vec<Box<Source>>,
     /// Set while a document may be met in two periods.
     seen: Option<HashSet<Vec<u8>>>,
     /// How many periods at the end of `waiting` are there for the second time.
@@ -95,7 +97,22 @@ impl Merge {
 
     /// Puts the periods in the order in which their rows can first come, those with no bound first.
     fn sort_waiting(&mut self) {
-        if let Some((_, descending)) = self.order.as_ref().and_then(Order::leading) {
+        if let Some((path, descending)) = self.order.as_ref().and_then(Order::leading) {
+            let is_trusted = self.seen.is_none()
+                && self.order.as_ref().is_some_and(Order::trusts_all)
+                && self.waiting.iter().is_sorted();
+            if let Some(unknown) = self.view.rises(path).filter(|_| is_trusted) {
+                // They are in order already, but for those of which nothing is known.
+                let (mut first, mut rest): (VecDeque<_>, VecDeque<_>) =
+                    self.waiting.iter().partition(|at| unknown.binary_search(at).is_ok());
+                if descending {
+                    first.make_contiguous().reverse();
+                    rest.make_contiguous().reverse();
+                }
+                first.append(&mut rest);
+                self.waiting = first;
+                return;
+            }
             let mut bounded: Vec<_> = self.waiting.iter().map(|period| (*period, self.bound(*period))).collect();
             // Periods are nearly in order already, which the sort notices.
             if descending {
@@ -113,6 +130,11 @@ impl Merge {
     pub fn hiding(mut self, fields: Vec<String>) -> Self {
         self.hidden.extend(fields);
         self
+    }
+
+    /// Reads the periods together from the start, since each will have few rows.
+    pub fn sparse(self) -> Self {
+        Merge { sparse: UNION, ..self }
     }
 
     /// Ends at the first row, since no other can match.
@@ -175,7 +197,8 @@ impl Merge {
 
     /// Whether the next period must be opened before a row can be given.
     fn must_open(&self) -> bool {
-        !self.waiting.is_empty() && !self.active.last().and_then(Source::next).is_some_and(|row| self.is_clear(row))
+        !self.waiting.is_empty()
+            && !self.active.last().and_then(|source| source.next()).is_some_and(|row| self.is_clear(row))
     }
 
     /// Whether a sorted period must give all that the batch may need before the next is opened.
@@ -215,7 +238,7 @@ impl Merge {
             } else if self.must_open()
                 && let Some(period) = self.waiting.pop_front()
             {
-                self.open(exchange, period, size).await?
+                Box::new(self.open(exchange, period, size).await?)
             } else {
                 return Ok(());
             };
@@ -237,7 +260,10 @@ impl Merge {
     async fn spare_cursors(&mut self, exchange: &mut Exchange<'_>, source: &mut Source) -> Result<(), Fault> {
         if self.active.iter().filter(|source| source.has_cursor()).count() >= FEW_CURSORS {
             source
-                .read_ahead(exchange, READ_AHEAD.saturating_sub(self.active.iter().map(Source::bytes_ahead).sum()))
+                .read_ahead(
+                    exchange,
+                    READ_AHEAD.saturating_sub(self.active.iter().map(|source| source.bytes_ahead()).sum()),
+                )
                 .await?;
         }
         if self.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.is_blind_to(row))) {
@@ -260,7 +286,7 @@ impl Merge {
         let (first, united) = (&self.view.layout.periods[period], self.united.len());
         let command = match self
             .union_from(period, limit)
-            .filter(|_| self.has_begun && !exchange.request.in_transaction() && exchange.can().is_mongodb())
+            .filter(|_| size != Some(0) && !exchange.request.in_transaction() && exchange.can().is_mongodb())
         {
             Some((stages, more)) => {
                 let command = self.scan.union_command(first, stages, size);
@@ -301,23 +327,34 @@ impl Merge {
     }
 
     /// Puts a source where its next row belongs. Of equal rows the older comes first, or last going down.
-    fn place(&mut self, source: Source) {
-        let at = match (&self.order, source.next()) {
-            (_, None) if !source.is_open() => return,
-            (Some(order), Some(row)) => {
-                let descending = order.leading().is_some_and(|(_, descending)| descending);
+    fn place(&mut self, mut source: Box<Source>) {
+        if source.left() == 0 && !source.is_open() {
+            return;
+        }
+        let at = match self.order.as_ref().filter(|_| source.left() > 0) {
+            Some(order) => {
+                source.note_lead(order);
                 let comes_later = |other: &Source| {
-                    let age =
-                        if descending { source.period.cmp(&other.period) } else { other.period.cmp(&source.period) };
-                    other.next().is_some_and(|next| order.compare(next.key, row.key).then(age).is_gt())
+                    let rest = || {
+                        other
+                            .next()
+                            .zip(source.next())
+                            .map_or(Ordering::Less, |(next, row)| order.compare(next.key, row.key))
+                    };
+                    let age = if order.descends() {
+                        source.period.cmp(&other.period)
+                    } else {
+                        other.period.cmp(&source.period)
+                    };
+                    other.left() > 0
+                        && order.compare_leads(other.lead(), source.lead()).then_with(rest).then(age).is_gt()
                 };
-                if self.active.last().is_none_or(comes_later) {
-                    self.active.len()
-                } else {
-                    self.active.partition_point(comes_later)
+                match self.active.last().is_none_or(|last| comes_later(last)) {
+                    true => self.active.len(),
+                    false => self.active.partition_point(|other| comes_later(other)),
                 }
             }
-            _ => self.active.len(),
+            None => self.active.len(),
         };
         self.active.insert(at, source);
     }
@@ -370,7 +407,7 @@ impl Merge {
             && let Some(period) = self.waiting.pop_front()
         {
             let source = self.open(exchange, period, Some(0)).await?;
-            self.place(source);
+            self.place(source.into());
         }
         let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
         while batch.len() < count && batch.size() < most && !self.is_done() {
@@ -380,10 +417,20 @@ impl Merge {
                     && let Some(whole) = self.take_whole(count)
                 {
                     batch = whole;
+                    // The client can take this in while the next period is read.
+                    if most == BUFFER && batch.size() > BUFFER / 16 {
+                        break;
+                    }
                     continue;
                 }
+                batch.reserve(self.active.last().map_or(0, |source| source.batch().bytes().len()));
             }
-            if self.active.last().and_then(Source::next).is_some_and(|row| !fits(&batch, row.doc.bytes().len())) {
+            if self
+                .active
+                .last()
+                .and_then(|source| source.next())
+                .is_some_and(|row| !fits(&batch, row.doc.bytes().len()))
+            {
                 break;
             }
             self.take(
@@ -399,7 +446,11 @@ impl Merge {
         self.prepare(exchange, 1).await?;
         let mut first = None;
         self.take(|period, doc, hidden| first = Some((period, without(doc, hidden))));
-        Ok(first)
+        self.close(exchange).await.map(|()| first)
+    }
+
+    pub(super) fn kill_commands(&self) -> Vec<DocBuf> {
+        self.active.iter().filter_map(|source| source.kill_command()).collect()
     }
 
     pub(super) async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {

@@ -70,6 +70,11 @@ impl Rows {
         }
     }
 
+    /// The commands that would kill its cursors on periods.
+    pub fn kill_commands(&self) -> Vec<DocBuf> {
+        if let Rows::Merged(merge) = self { merge.kill_commands() } else { Vec::new() }
+    }
+
     /// Kills the backend cursors that are still open.
     pub async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         match self {

@@ -101,6 +101,25 @@ impl Order {
         fields.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
+    pub(super) fn descends(&self) -> bool {
+        self.leading().is_some_and(|(_, descending)| descending)
+    }
+
+    /// The first part of `key`, which decides most comparisons.
+    pub(super) fn lead<'a>(&self, key: Doc<'a>) -> Value<'a> {
+        self.fields.first().map_or(Value::NULL, |field| {
+            self.part(key, 0, field.path.as_deref().unwrap_or(Self::KEY.as_bytes()), field.descending)
+        })
+    }
+
+    pub(super) fn compare_leads(&self, a: Value, b: Value) -> Ordering {
+        if self.fields.first().is_some_and(|field| field.descending) { compare(b, a) } else { compare(a, b) }
+    }
+
+    pub(super) fn trusts_all(&self) -> bool {
+        self.is_on_stored_fields && !self.collated
+    }
+
     pub(super) fn trusts(&self, bound: Value) -> bool {
         self.is_on_stored_fields && !(self.collated && bound.is_collatable())
     }

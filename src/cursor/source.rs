@@ -1,6 +1,6 @@
 //! One backend cursor, and the command that opens it on a period.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, ops::Range};
 
 use bytes::Bytes;
 
@@ -9,7 +9,7 @@ use crate::{
     array, doc,
     route::{Period, View, pipeline, pipeline::Window},
     upstream::{Exchange, Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
     wire::Reply,
 };
 
@@ -45,8 +45,12 @@ impl Scan {
         let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
         let only_picks =
             projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
-        let has_where = pipeline::mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$where")));
-        (only_picks && !has_where && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
+        let needs_find = pipeline::mentions(filter.into(), &|value| {
+            value.as_doc().is_some_and(|doc| {
+                ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|operator| doc.has(operator))
+            })
+        });
+        (only_picks && !needs_find && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
             let stages = array![doc! { "$match": filter }, sort.map(|sort| doc! { "$sort": sort })];
             stages.with(limit.map(|limit| doc! { "$limit": limit })).with(projection.map(|fields| {
                 doc! {
@@ -70,7 +74,8 @@ impl Scan {
                 command.push("find", &period.name);
                 command.push("filter", view.live(period, filter.as_doc()));
                 command.extend([("skip", (window.skip > 0).then_some(window.skip)), ("limit", window.limit)]);
-                command.push("batchSize", batch);
+                // A server may keep its cursor open if the batch ends just at the limit.
+                command.push("batchSize", batch.map(|size| size + usize::from(Some(size as i64) == window.limit)));
             }
             Selection::Stages(stages) => {
                 command.push("aggregate", &period.name);
@@ -106,6 +111,8 @@ pub(super) struct Source {
     /// Where in it each row and its key start.
     rows: Vec<(u32, u32)>,
     taken: usize,
+    /// [`Order::lead`] of the next row: its type, and where it is in the batch.
+    lead: (Tag, Range<usize>),
     /// Later batches that have been fetched already.
     ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
@@ -130,6 +137,7 @@ impl Source {
             batch: Bytes::new(),
             rows: Vec::new(),
             taken: 0,
+            lead: (Tag::Null, 0..0),
             ahead: VecDeque::new(),
             row_size: None,
         };
@@ -161,6 +169,16 @@ impl Source {
         self.row(self.taken)
     }
 
+    pub fn note_lead(&mut self, order: &Order) {
+        let Value { tag, bytes } = self.next().map_or(Value::NULL, |row| order.lead(row.key));
+        let start = bytes.first().and_then(|first| self.batch.element_offset(first)).unwrap_or(0);
+        self.lead = (tag, start..start + bytes.len());
+    }
+
+    pub fn lead(&self) -> Value<'_> {
+        Value { tag: self.lead.0, bytes: &self.batch[self.lead.1.clone()] }
+    }
+
     /// How many rows it has ready.
     pub fn left(&self) -> usize {
         self.rows.len() - self.taken
@@ -168,6 +186,11 @@ impl Source {
 
     pub fn advance(&mut self, rows: usize) {
         self.taken += rows;
+        // An idle cursor must not keep a batch that it has given.
+        if self.left() == 0 {
+            (self.batch, self.taken) = (Bytes::new(), 0);
+            self.rows.clear();
+        }
     }
 
     /// The batch as the server sent it, and its last row, if no row has been taken.
@@ -224,9 +247,13 @@ impl Source {
         Ok(())
     }
 
+    pub fn kill_command(&self) -> Option<DocBuf> {
+        self.has_cursor().then(|| doc! { "killCursors": &self.collection, "cursors": array![self.id] })
+    }
+
     pub async fn kill(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        if self.has_cursor() {
-            let command = doc! { "killCursors": &self.collection, "cursors": array![std::mem::take(&mut self.id)] };
+        if let Some(command) = self.kill_command() {
+            self.id = 0;
             exchange.send(Role::Cursor, command, None).await?;
         }
         Ok(())

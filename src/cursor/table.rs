@@ -12,7 +12,7 @@ use super::Rows;
 use crate::{
     catalog::Pin,
     route::{Layout, Namespace},
-    value::ValueBuf,
+    value::{DocBuf, ValueBuf},
 };
 
 /// The server's idle limits: that of a cursor, and that of a session, which its cursors share.
@@ -31,6 +31,7 @@ pub struct Parked {
     pub session: Option<ValueBuf>,
     pub transaction: Option<i64>,
     pub read_concern: Option<ValueBuf>,
+    pub read_preference: Option<DocBuf>,
     /// What is left of the `maxTimeMS` of the command that opened it.
     pub budget: Option<Duration>,
     pub never_times_out: bool,
@@ -92,9 +93,13 @@ impl Cursors {
         self.0.remove(&id);
     }
 
-    /// Forgets the cursors that `ended` picks. The server ends their backend cursors by itself.
-    pub fn forget(&self, ended: impl Fn(&Bytes, &Parked) -> bool) {
-        self.0.retain(|_, entry| !entry.parked.as_ref().is_some_and(|parked| ended(&entry.user, parked)));
+    /// Takes out the cursors that `ended` picks.
+    pub fn forget(&self, ended: impl Fn(&Bytes, &Parked) -> bool) -> Vec<Parked> {
+        let mut forgotten = Vec::new();
+        self.0.retain(|_, Entry { user, parked, .. }| {
+            parked.take_if(|parked| ended(user, parked)).map(|parked| forgotten.push(parked)).is_none()
+        });
+        forgotten
     }
 
     /// Restarts the idle time of the cursors that `wanted` picks.

@@ -1,6 +1,7 @@
 //! Removing expired documents one by one, and setting them aside where they may not be destroyed yet.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use futures_util::TryStreamExt;
 
 use super::{Job, Roller};
 use crate::{
@@ -9,6 +10,7 @@ use crate::{
     doc,
     route::{Aside, Contents, Namespace, both, by_ids},
     value::{Doc, DocBuf},
+    wire::MAX_DOCUMENT,
 };
 
 /// Documents removed with one command, and swept from one period in a second.
@@ -59,31 +61,41 @@ impl Job<'_> {
         self.catalog.announce().await.map(|_| true)
     }
 
-    /// Removes one batch of the documents that match `expired`, with no change events. Gives how many.
-    pub(super) async fn remove_expired(&self, name: &str, expired: Doc<'_>) -> Result<usize> {
+    /// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many.
+    pub(super) async fn remove_expired(&self, name: &str, expired: Doc<'_>, most: Option<usize>) -> Result<usize> {
         let sets_aside = self.layout()?.sets_aside();
         let only_id = (!sets_aside).then(|| doc! { "_id": 1 });
-        let find = doc! {
-            "find": name,
-            "filter": expired,
-            "projection": only_id,
-            "batchSize": SWEEP_RATE,
-            "singleBatch": true,
-        };
-        let mut rows = self.db()?.rows(find).await?;
-        if rows.is_empty() {
-            return Ok(0);
+        let find =
+            doc! { "find": name, "filter": expired, "projection": only_id, "limit": most, "batchSize": SWEEP_RATE + 1 };
+        let (mut rows, mut removed) =
+            (std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), find).await?), 0);
+        let mut next = rows.try_next().await?;
+        while next.is_some() {
+            let (mut batch, mut bytes) = (Vec::new(), 0);
+            while let Some(row) = next
+                .take_if(|row| batch.is_empty() || (batch.len() < SWEEP_RATE && bytes + row.size() < MAX_DOCUMENT / 4))
+            {
+                bytes += row.size();
+                batch.push(row);
+                next = rows.try_next().await?;
+            }
+            self.remove_batch(name, expired, &batch, sets_aside).await?;
+            removed += batch.len();
         }
+        Ok(removed)
+    }
+
+    async fn remove_batch(&self, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<()> {
+        ensure!(sets_aside || !self.layout()?.sets_aside(), "destruction was stopped meanwhile");
         if sets_aside {
             let (aside, kept) = (self.aside().await?, Contents::set_aside(rows.iter().map(DocBuf::as_doc)));
-            rows.truncate(kept.len());
             self.db()?.run(doc! { "insert": aside, "documents": kept }).await?;
             metrics::counter!("mongoroll_set_aside_documents_total").increment(rows.len() as u64);
         }
         let entry = doc! { "q": both(by_ids(rows.iter().map(DocBuf::as_doc)).as_doc(), Some(expired)), "limit": 0 };
         self.db()?.run_unseen(vec![doc! { "delete": name, "deletes": array![entry] }]).await?;
         metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
-        Ok(rows.len())
+        Ok(())
     }
 
     /// Removes all that has expired in one collection, since no unique key may see it. Says whether
@@ -92,10 +104,6 @@ impl Job<'_> {
         let (layout, now) = (self.layout()?, self.catalog.upstream.now());
         let cutoff = layout.period(name).map_or(layout.rule.cutoff(now), |period| layout.cutoff(period, now));
         let Some(expired) = layout.rule.expired(cutoff) else { return Ok(false) };
-        let mut any = false;
-        while self.remove_expired(name, expired.as_doc()).await? > 0 {
-            any = true;
-        }
-        Ok(any)
+        Ok(self.remove_expired(name, expired.as_doc(), None).await? > 0)
     }
 }

@@ -10,8 +10,8 @@ use anyhow::{Context, Result};
 use super::{Job, Roller, collections::Described};
 use crate::{
     doc,
-    route::{Layout, Namespace, Period, Placement, State},
-    value::Millis,
+    route::{Layout, Namespace, Period, Placement, State, event, is_fence, naming::escaped},
+    value::{DocBuf, Millis},
     wire::Refusal,
 };
 
@@ -22,6 +22,8 @@ pub struct Findings {
     pub mismatch: Option<String>,
     /// Periods that the catalog lists and the database lacks.
     pub missing: Vec<String>,
+    /// Collections that are named like periods, but are not known to be.
+    pub namesakes: Vec<String>,
     pub duplicates: Vec<String>,
 }
 
@@ -36,7 +38,14 @@ fn unlisted<'a>(
         let slot = layout.slot_named(name);
         // Survivors are copies for as long as the periods that they came from are there.
         let is_ours = slot.is_some() || (lacks_some && name.starts_with(&kept));
-        (is_ours && found.is_marked() && layout.hidden_names().all(|listed| listed != name))
+        // A name of the operator's choosing may be that of a table which is not attached, and the mark of its validator.
+        let is_sure = event::stem_of(name).is_some()
+            || found
+                .options
+                .as_doc()
+                .doc("validator")
+                .is_none_or(|own| own.is_empty() || is_fence(found.options.as_doc()));
+        (is_ours && is_sure && found.is_marked() && layout.hidden_names().all(|listed| listed != name))
             .then(|| Period::new(name.clone(), found.uuid, slot, State::Open))
     };
     let mut periods: Vec<_> = candidates.filter_map(period).collect();
@@ -85,9 +94,20 @@ fn matched(layout: &Layout, stored: &Stored, strangers: &[&String], now: Millis)
     Some(new)
 }
 
+/// A filter for the collections that `layout` lists, or that are named like its periods.
+fn named_for(layout: &Layout) -> DocBuf {
+    let others: String = layout
+        .hidden_names()
+        .filter(|name| layout.slot_named(name).is_none())
+        .map(|name| format!("|{}", escaped(name)))
+        .collect();
+    doc! { "name": doc! { "$regex": format!("^({}{others})$", layout.names_pattern()) } }
+}
+
 impl Job<'_> {
     pub(super) async fn audit(&self) -> Result<()> {
-        let (stored, layout) = (self.db()?.list(doc! {}).await?, self.layout()?);
+        let layout = self.layout()?;
+        let stored = self.db()?.list(named_for(&layout)).await?;
         let strangers = strangers(self.catalog, self.namespace.db(), &stored);
         let Some(new) = matched(&layout, &stored, &strangers, self.catalog.upstream.now()) else { return Ok(()) };
         self.change(|layout| {
@@ -130,17 +150,17 @@ impl Roller {
         Ok(())
     }
 
-    /// Whether a collection that the catalog does not list has periods, so that its entry was lost.
-    pub(super) async fn has_lost_periods(&self, layout: &Layout) -> Result<bool> {
+    /// The first `layout` of a collection with the periods that it has already, if its entry was lost.
+    pub(super) async fn recovered(&self, layout: &Layout) -> Result<Option<Layout>> {
         let db = self.collections(&layout.namespace);
-        let named = doc! { "name": doc! { "$regex": format!("^{}$", layout.names_pattern()) } };
+        let named = named_for(layout);
         // Names alone are quick to list, and mostly there are none.
         if db.rows(doc! { "listCollections": 1, "nameOnly": true, "filter": &named }).await?.is_empty() {
-            return Ok(false);
+            return Ok(None);
         }
         let stored = db.list(named).await?;
         let strangers = strangers(&self.catalog, layout.namespace.db(), &stored);
-        Ok(matched(layout, &stored, &strangers, 0).is_some())
+        Ok(matched(layout, &stored, &strangers, self.catalog.upstream.now()))
     }
 
     /// Brings the layout in line with the database, and looks for keys that are held twice.
@@ -154,7 +174,12 @@ impl Roller {
         }
         let worded = |Refusal(error): &Refusal| Some(job.layout().ok()?.logical(error.as_doc().str("errmsg")?));
         let missing = layout.periods.iter().filter(|period| period.uuid.is_none() && !layout.is_base(period));
+        let mut namesakes: Vec<_> = job.db()?.list(named_for(&layout)).await?.into_keys().collect();
+        namesakes
+            .retain(|name| layout.slot_named(name).is_some() && layout.hidden_names().all(|listed| listed != name));
+        namesakes.sort();
         let findings = Findings {
+            namesakes,
             mismatch: layout.mismatch.clone(),
             missing: missing.map(|period| period.name.clone()).collect(),
             duplicates: duplicates.iter().filter_map(worded).collect(),

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use bson::Uuid;
+use futures_util::StreamExt;
 
 use super::{
     Job,
@@ -19,6 +20,9 @@ use crate::{
 const MODIFIABLE: [&str; 2] = ["hidden", "expireAfterSeconds"];
 /// The options of a collection, besides validation, that `collMod` changes.
 const IMAGES: &str = "changeStreamPreAndPostImages";
+
+/// As many as the server builds at once.
+const CONCURRENT_BUILDS: usize = 3;
 
 /// Whether two documents have the same fields, in any order.
 fn same_fields(a: Doc, b: Doc) -> bool {
@@ -105,6 +109,8 @@ impl Job<'_> {
             }
             (Err(error), _) => return Err(error),
         };
+        // A retired base takes nothing while it waits to be emptied.
+        while self.layout()?.leftovers.iter().any(|left| left.name == base) && !self.raise_fence(base).await? {}
         for scratch in self
             .change(|layout| layout.altering = None)
             .await?
@@ -118,7 +124,7 @@ impl Job<'_> {
     }
 
     pub(super) async fn drop_periods(&self) -> Result<()> {
-        let layout = self.change(Layout::clear).await?;
+        let layout = self.change(Layout::clear_all).await?;
         self.settle().await?;
         for left in &layout.leftovers {
             // One that a transaction holds is hidden, and goes later.
@@ -156,13 +162,24 @@ impl Job<'_> {
             return Ok(());
         }
         let base = self.namespace.collection();
-        if self.db()?.describe(base).await?.is_some() {
+        if let Some(found) = self.db()?.describe(base).await? {
+            if let Some(seconds) =
+                layout.base_expiry().filter(|wanted| Some(*wanted) != found.options.as_doc().int("expireAfterSeconds"))
+            {
+                self.db()?.run(doc! { "collMod": base, "expireAfterSeconds": seconds }).await?;
+            }
             self.conform_indexes(base, layout.template.secondary().map(|index| layout.base_index(index)).collect())
                 .await?;
         }
-        for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
-            self.conform_period(&layout, &period.name).await?;
-        }
+        let builds: Vec<_> = layout
+            .periods
+            .iter()
+            .filter(|period| !layout.is_base(period))
+            .map(|period| self.conform_period(&layout, &period.name))
+            .collect();
+        // All are waited for, so that none runs on while a failure is undone.
+        let built: Vec<_> = futures_util::stream::iter(builds).buffer_unordered(CONCURRENT_BUILDS).collect().await;
+        built.into_iter().collect::<Result<()>>()?;
         let new: Vec<_> = layout.template.unique().iter().filter(|index| !layout.has_built(index.name())).collect();
         if layout.rule.placement == Placement::Current
             && layout.periods.len() > 1

@@ -11,7 +11,7 @@ use super::{Action, Job, Proposal, Roller, roll::ACKNOWLEDGEMENT_WAIT, views};
 use crate::{
     catalog::Level,
     doc,
-    route::{Home, Namespace, Placement, Rule, Shift, Slot, View},
+    route::{Home, Layout, Namespace, Placement, Rule, Shift, Slot, View},
     value::Millis,
 };
 
@@ -26,14 +26,9 @@ impl Roller {
         match proposal.action {
             Action::Start => return Ok(()),
             Action::Refuse(_) => bail!("{proposal}"),
-            Action::Recover => {
-                self.list(namespace, rule, Some("the catalog had no entry for its periods")).await?;
-                let job = self.take(namespace).await?;
-                job.audit().await?;
-                job.release().await?;
-            }
+            Action::Recover => self.list(namespace, rule, true).await?,
             Action::Adopt { .. } => {
-                self.list(namespace, rule, None).await?;
+                self.list(namespace, rule, false).await?;
                 slot = self.first_slot(namespace).await?;
             }
             Action::Change { .. } | Action::Shorten { .. } => {
@@ -64,8 +59,9 @@ impl Roller {
     async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {
         let job = self.take(namespace).await?;
         // Data may have arrived since the proposal was made.
-        let (shift, has_data) = (rule.shift_from(job.layout()?.coming_rule()), job.has_data().await?);
-        if !has_data || shift == Shift::Safe || (approved && shift == Shift::Risky) {
+        let has_data = job.has_data().await?;
+        let shift = rule.shift_from(job.layout()?.coming_rule(), has_data);
+        if shift == Shift::Safe || (approved && shift == Shift::Risky) {
             let version = job.set_rule(rule, has_data).await?;
             self.catalog.settle(namespace, version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
         }
@@ -85,12 +81,17 @@ impl Roller {
         job.release().await
     }
 
-    /// Lists `namespace` in the catalog, with the base as its open period.
-    async fn list(&self, namespace: &Namespace, rule: &Rule, mismatch: Option<&str>) -> Result<()> {
+    /// Lists `namespace` in the catalog, with the base as its open period unless it `has_periods` already.
+    async fn list(&self, namespace: &Namespace, rule: &Rule, has_periods: bool) -> Result<()> {
         let template = self.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();
         let mut layout = self.catalog.new_layout(namespace, rule, template).await;
-        (layout.paused, layout.mismatch) = (self.catalog.pauses_all().await?, mismatch.map(str::to_owned));
-        if layout.template.indexes().any(|index| layout.must_park(index)) {
+        layout.paused = self.catalog.pauses_all().await?;
+        if has_periods && let Some(found) = self.recovered(&layout).await? {
+            layout = Layout { mismatch: Some("the catalog had no entry for its periods".into()), ..found };
+            layout.note_aliases();
+            layout.alter();
+        }
+        if layout.base_template(&layout.template) != layout.template {
             layout.alter();
         }
         let must_park = layout.altering.is_some();
@@ -123,7 +124,7 @@ impl Roller {
             return Ok(());
         };
         match proposal.action {
-            Action::Start => return self.list(namespace, &proposal.rule, None).await,
+            Action::Start => return self.list(namespace, &proposal.rule, false).await,
             Action::Recover => return self.apply(&proposal).await,
             _ => {}
         }
@@ -184,7 +185,10 @@ impl Job<'_> {
     pub(super) async fn set_rule(&self, rule: &Rule, has_data: bool) -> Result<i64> {
         let keeps_more = has_data && !self.layout()?.rule.retention.covers(rule.retention);
         if keeps_more && rule.placement == Placement::Time {
-            self.purge(self.namespace.collection()).await?;
+            // The base gets no floor. The second pass takes what has expired during the first.
+            for _ in 0..2 {
+                self.purge(self.namespace.collection()).await?;
+            }
         }
         let now = self.catalog.upstream.now();
         let changed = self.change(|layout| {

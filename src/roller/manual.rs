@@ -156,6 +156,7 @@ impl Roller {
             self.catalog
                 .change(namespace, |layout| {
                     layout.paused = paused;
+                    layout.alter();
                     Ok(())
                 })
                 .await?;
@@ -195,26 +196,38 @@ impl Job<'_> {
             // The first that is attached says what the collection is like.
             self.ensure_base(&Layout { template: found, ..Layout::clone(&*self.layout()?) }).await?;
         }
-        self.change(Layout::alter).await?;
-        self.conform(&[]).await?;
+        if self.read_template(&[]).await? != self.layout()?.template {
+            self.change(Layout::alter).await?;
+            self.conform(&[]).await?;
+        }
 
         let layout = self.layout()?;
         ensure!(layout.may_roll(), "`max_periods` is reached, or an unroll has begun");
         let uuid = self.db()?.describe(name).await?.and_then(|found| found.uuid);
         let period = Period::new(name.clone(), uuid, Some(*slot), State::Open);
-        if layout.rule.placement == Placement::Current {
-            let all: Vec<_> =
-                layout.periods.iter().cloned().chain([Period { state: State::Closed, ..period.clone() }]).collect();
-            if let Some(duplicate) =
-                self.duplicates(&all, &layout.template.unique().iter().collect::<Vec<_>>()).await?.first()
-            {
-                let message = self.layout()?.logical(duplicate.0.as_doc().str("errmsg").unwrap_or_default());
-                bail!("{name} was not attached, since a key would be held twice: {message}");
-            }
-        }
+        let mut listed = Layout::clone(&layout);
+        listed.list(period.clone(), 0);
+        // First so that a refused collection keeps its indexes, and again for the keys written meanwhile.
+        self.refuse_duplicates(&listed, name).await?;
         self.conform_period(&layout, name).await?;
         let now = self.catalog.upstream.now();
-        self.change(|layout| layout.list(period.clone(), now)).await?;
-        self.settle().await
+        let listed = self.change(|layout| layout.list(period.clone(), now)).await?;
+        self.settle().await?;
+        let checked = self.refuse_duplicates(&listed, name).await;
+        if checked.is_err() {
+            self.change(|layout| layout.periods.retain(|period| period.name != *name)).await?;
+        }
+        checked
+    }
+
+    async fn refuse_duplicates(&self, layout: &Layout, name: &str) -> Result<()> {
+        let indexes: Vec<_> = layout.template.unique().iter().collect();
+        if layout.rule.placement == Placement::Current
+            && let Some(duplicate) = self.duplicates(&layout.periods, &indexes).await?.first()
+        {
+            let message = self.layout()?.logical(duplicate.0.as_doc().str("errmsg").unwrap_or_default());
+            bail!("{name} was not attached, since a key would be held twice: {message}");
+        }
+        Ok(())
     }
 }

@@ -42,6 +42,7 @@ pub use self::{
     job::Job,
     manual::droppable,
     proposal::{Action, Proposal},
+    retire::PATIENCE_IN_PERIODS,
     unroll::Progress,
     views::record_views,
 };
@@ -153,7 +154,9 @@ impl Roller {
             desk.state.lock().rest(&first);
             return Ok(());
         }
-        let Some(job) = Job::take(&self.catalog, namespace, desk.turn.clone().lock_owned().await).await? else {
+        // A client's index build can have it for hours, which must not use up a permit.
+        let Ok(turn) = desk.turn.clone().try_lock_owned() else { return Ok(()) };
+        let Some(job) = Job::take(&self.catalog, namespace, turn).await? else {
             return Ok(());
         };
         let mut outcome = Ok(());
@@ -167,8 +170,8 @@ impl Roller {
         outcome.and(job.release().await)
     }
 
-    /// Asks for the period of `slot`, and waits for it unless the roll is blocked. Says whether it came.
-    pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot) -> bool {
+    /// Asks for the period of `slot`, and `waits` for it unless the roll is blocked. Says whether it came.
+    pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot, waits: bool) -> bool {
         let (desk, started) = (self.desk(namespace), Instant::now());
         while let Some(layout) = self.catalog.layout(namespace) {
             if plan::has_reached(&layout, slot) {
@@ -176,6 +179,9 @@ impl Roller {
             }
             desk.state.lock().wishes_for(&layout).slots.insert(slot);
             self.tend(namespace);
+            if !waits {
+                return false;
+            }
             // Others read periods placed by time by name, so those are worth a dead proxy's lease.
             let blocked = match layout.rule.placement {
                 Placement::Current => {
@@ -192,6 +198,12 @@ impl Roller {
         }
         desk.state.lock().stalled = true;
         false
+    }
+
+    /// Whether the period of `slot` has been asked for.
+    pub fn is_reaching(&self, layout: &Layout, slot: Slot) -> bool {
+        layout.next().is_some()
+            || self.desks.get(&layout.namespace).is_some_and(|desk| desk.state.lock().wishes.slots.contains(&slot))
     }
 
     /// Reports a fence that the catalog does not account for, as a restored dump can have.

@@ -116,7 +116,10 @@ fn needs_review(layout: &Layout, period: &Period, now: Millis) -> bool {
         None => {
             let edge = layout.cutoff(period, now - CLOCK_MARGIN).edge;
             // Where only a retention of their own ends documents, no time says when to look.
-            let is_timeless = edge.is_none() && layout.rule.ttl_field.is_some() && period.state != State::Next;
+            let is_timeless = edge.is_none()
+                && layout.rule.ttl_field.is_some()
+                && period.state != State::Next
+                && (period.is_closed() || period.slot.is_none_or(|slot| slot.end <= now));
             is_empty || is_timeless || layout.horizon(period).is_some_and(|time| Some(time) <= edge)
         }
     }

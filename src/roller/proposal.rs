@@ -137,16 +137,16 @@ impl Roller {
             _ if !can_roll => {
                 Action::Refuse("views and capped, time-series and encrypted collections do not roll".into())
             }
-            None if exists && self.has_lost_periods(&layout).await? => Action::Recover,
+            None if exists && self.recovered(&layout).await?.is_some() => Action::Recover,
             None if has_data => Action::Adopt { expiring },
             None => Action::Start,
-            Some(from) => match rule.shift_from(&from) {
-                Shift::Impossible(key) if has_data => Action::Refuse(format!(
+            Some(from) => match rule.shift_from(&from, has_data) {
+                Shift::Impossible(key) => Action::Refuse(format!(
                     "{key} cannot change while there are data; run `mongoroll unroll {namespace}`, then `mongoroll apply` \
                      with the new rule"
                 )),
-                Shift::Risky if has_data => Action::Shorten { from, expiring },
-                _ => Action::Change { from },
+                Shift::Risky => Action::Shorten { from, expiring },
+                Shift::Safe => Action::Change { from },
             },
         };
         Ok(Some(Proposal { namespace, action, rule }))

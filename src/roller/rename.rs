@@ -8,7 +8,7 @@ use super::{Job, record_views};
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Leftover, Namespace, Period, Template},
+    route::{Layout, Leftover, Namespace, Period, Rule, Template},
 };
 
 impl Job<'_> {
@@ -23,7 +23,7 @@ impl Job<'_> {
             |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
         let target = catalog.change(to, |layout| {
             layout.periods.retain(|period| !is_ours(period.uuid));
-            layout.clear();
+            layout.clear_all();
             Ok(())
         });
         let target = target.await?;
@@ -51,8 +51,11 @@ impl Job<'_> {
                 ..left.clone()
             });
             layout.leftovers.extend(emptied);
-            (layout.rule, layout.next_rule) = (from.rule.clone(), from.next_rule.clone());
-            (layout.paused, layout.mismatch) = (from.paused, from.mismatch.clone());
+            // The archive under this name is the operator's, and no client's rename may shorten or end it.
+            let archive = layout.rule.archive.take().or(from.coming_rule().archive.clone());
+            let archived = |rule: &Rule| Rule { archive: archive.clone(), ..rule.clone() };
+            (layout.rule, layout.next_rule) = (archived(&from.rule), from.next_rule.as_ref().map(archived));
+            (layout.paused, layout.mismatch) = (layout.paused || from.paused, from.mismatch.clone());
             (layout.template, layout.periods) = (from.template.clone(), periods.clone());
             layout.reshape();
             Ok(())

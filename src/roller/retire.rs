@@ -10,14 +10,14 @@ use crate::{
     catalog::Level,
     doc,
     route::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
-    value::{ArrayBuf, Doc, Millis, ValueBuf},
+    value::{ArrayBuf, DAY, Doc, Millis, ValueBuf},
 };
 
 /// More survivors than this, by count or by size, are not worth holding writes for.
 const FEW: usize = 10_000;
 const FEW_BYTES: usize = 15 << 20;
 /// A period whose many survivors will have expired within this many period lengths is not swept.
-const PATIENCE_IN_PERIODS: Millis = 32;
+pub const PATIENCE_IN_PERIODS: Millis = 32;
 /// How long a cursor or transaction can keep a retired period from being dropped.
 const PIN_LIMIT: Millis = 10 * 60_000;
 /// The longest pause between two looks at a period that could not be dropped.
@@ -56,7 +56,8 @@ impl Job<'_> {
             {
                 return self.prepare(slot).await.map(|()| true);
             }
-            pause = REVIEW_PAUSE;
+            // Whatever gives it a time to expire by also rolls.
+            pause = if layout.has_room() { DAY } else { REVIEW_PAUSE };
         } else {
             let holds_survivors =
                 cutoff.edge.is_none() || (period.slot.is_none() && (by_time || !layout.is_base(period)));
@@ -109,7 +110,7 @@ impl Job<'_> {
         // Old versions stay for as long as their times do.
         let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
         let Some(expired) = rule.expired(cutoff) else { return Ok(false) };
-        let swept = self.remove_expired(&period.name, expired.as_doc()).await?;
+        let swept = self.remove_expired(&period.name, expired.as_doc(), Some(SWEEP_RATE)).await?;
         if swept > 0 && !as_planned && period.review_at.is_none() {
             let namespace = &self.namespace;
             tracing::warn!(
@@ -118,7 +119,7 @@ impl Job<'_> {
                 "too many documents outlive this period, so it is swept and not dropped"
             );
         }
-        Ok(swept == SWEEP_RATE || (swept > 0 && self.db()?.has_match(&period.name, expired.as_doc()).await?))
+        Ok(swept == SWEEP_RATE)
     }
 
     /// Takes `period` out of the layout. On any failure, the step that lifts holds undoes the rest.

@@ -70,23 +70,9 @@ impl Job<'_> {
         let now = self.catalog.upstream.now();
         self.change(|layout| {
             layout.fencing = false;
-            if !ready {
-                return;
+            if ready {
+                layout.switch(now);
             }
-            if let Some(open) = &closing {
-                layout.edit(open, |period| {
-                    (period.state, period.fenced, period.closed_at, period.review_at) =
-                        (State::Closed, true, Some(now), None)
-                });
-            }
-            if let Some(rule) = layout.next_rule.take() {
-                layout.lengthen(rule, now);
-            }
-            layout
-                .periods
-                .iter_mut()
-                .filter(|period| period.state == State::Next)
-                .for_each(|next| next.state = State::Open);
         })
         .await?;
         if ready && sabotage::removes("fence") {

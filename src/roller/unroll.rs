@@ -36,7 +36,12 @@ impl Roller {
         let batch = BATCH.min(rate as usize);
         loop {
             let layout = self.rolling(namespace)?;
-            let Some(period) = layout.periods.iter().find(|period| !layout.is_base(period)) else { break };
+            let Some(period) = layout.periods.iter().find(|period| !layout.is_base(period)) else {
+                match self.end_unroll(namespace, &report).await? {
+                    Some(has_ttl) => return Ok(has_ttl),
+                    None => continue,
+                }
+            };
             let mut moved = 0;
             let mut ids =
                 std::pin::pin!(self.live_ids(&layout, period).await?.try_chunks(batch).map_err(|error| error.1));
@@ -57,7 +62,6 @@ impl Roller {
                 self.frozen(namespace, &report, async |job| job.unlist(self, &period.name).await).await?;
             }
         }
-        self.end_unroll(namespace, &report).await
     }
 
     async fn live_ids(
@@ -118,12 +122,8 @@ impl Roller {
         work: impl AsyncFn(&Job) -> Result<T>,
     ) -> Result<T> {
         loop {
-            let job = self.take(namespace).await?;
+            let job = self.take_unrolling(namespace).await?;
             let layout = job.layout()?;
-            if !layout.unrolling || layout.is_halted() {
-                job.release().await?;
-                anyhow::bail!("the unroll of {namespace} was cancelled, or the collection was paused or dropped");
-            }
             // A proxy that has died is waited for before anyone else has to wait.
             let mut outcome = None;
             if self.catalog.settle(namespace, layout.version, Level::Read, FREEZE_WAIT).await? {
@@ -144,26 +144,44 @@ impl Roller {
         }
     }
 
-    async fn end_unroll(&self, namespace: &Namespace, report: &impl Fn(Progress)) -> Result<bool> {
-        let base = namespace.collection();
+    async fn take_unrolling(&self, namespace: &Namespace) -> Result<Job<'_>> {
+        let job = self.take(namespace).await?;
+        let layout = job.layout()?;
+        if !layout.unrolling || layout.is_halted() {
+            job.release().await?;
+            anyhow::bail!("the unroll of {namespace} was cancelled, or the collection was paused or dropped");
+        }
+        Ok(job)
+    }
+
+    /// None if the collection has a period again.
+    async fn end_unroll(&self, namespace: &Namespace, report: &impl Fn(Progress)) -> Result<Option<bool>> {
+        // Under an archive each pass leaves more to wait for, so what expires after the second is the TTL index's.
+        let mut passes = 0;
         let job = loop {
-            let job = self.take(namespace).await?;
-            job.purge(base).await?;
+            let job = self.take_unrolling(namespace).await?;
+            if !job.layout()?.is_base_only() {
+                return job.release().await.map(|()| None);
+            }
+            if passes < 2 || !job.layout()?.sets_aside() {
+                job.purge(namespace.collection()).await?;
+            }
             if job.close_aside().await? && job.layout()?.leftovers.is_empty() {
                 break job;
             }
             job.release().await?;
+            passes += 1;
             // The periods are dropped, after they have been archived if the rule says so.
-            while !self.rolling(namespace)?.leftovers.is_empty() {
-                self.finish(namespace, None).await?;
+            self.finish(namespace, None).await?;
+            while self
+                .rolling(namespace)
+                .is_ok_and(|layout| layout.unrolling && !layout.is_halted() && !layout.leftovers.is_empty())
+            {
                 report(Progress::Waiting);
                 tokio::time::sleep(TICK).await;
                 self.catalog.refresh().await?;
+                self.finish(namespace, None).await?;
             }
-            // What expires from here on is the TTL index's, and is not archived.
-            let job = self.take(namespace).await?;
-            job.change(|layout| layout.rule.archive = None).await?;
-            job.release().await?;
         };
         let has_ttl = job.restore_ttl().await.context("cannot give the collection its TTL index")?;
         let ended = job.change(|layout| {
@@ -171,7 +189,7 @@ impl Roller {
             layout.views.clear();
         });
         self.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;
-        Ok(has_ttl)
+        Ok(Some(has_ttl))
     }
 }
 
@@ -280,6 +298,9 @@ impl Job<'_> {
     async fn restore_ttl(&self) -> Result<bool> {
         let (layout, base) = (self.layout()?, self.namespace.collection());
         let rule = &layout.rule;
+        if let Some(seconds) = layout.own_expiry() {
+            return self.db()?.run(doc! { "collMod": base, "expireAfterSeconds": seconds }).await.map(|_| true);
+        }
         let seconds = match rule.retention {
             Retention::For(span) if rule.is_like_a_ttl_index() && rule.time_field != "_id" => {
                 (span.longest() / 1000).min(PARKED.into()) as i32

@@ -72,7 +72,8 @@ impl Archive {
 
     /// Whether going from `old` to this destroys nothing, and so needs no `mongoroll apply`.
     pub fn keeps_all_of(&self, old: &Archive) -> bool {
-        self.retention.covers(old.retention)
+        // Another store may hold what was archived there before, under a longer retention.
+        self.retention.covers(if self.url == old.url { old.retention } else { Retention::Forever })
     }
 }
 

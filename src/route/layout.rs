@@ -5,7 +5,9 @@ use std::collections::HashSet;
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{Contents, Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, event, naming};
+use super::{
+    Contents, Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, event, index::RangeIndex, naming,
+};
 use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
@@ -22,7 +24,7 @@ const STRAYS_ENDED_AFTER: Millis = 10 * 60_000;
 /// Names one running proxy, or one run of a subcommand.
 pub type ProxyId = ObjectId;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Layout {
     #[serde(rename = "_id")]
     pub namespace: Namespace,
@@ -72,6 +74,8 @@ pub struct Layout {
     pub merging: Option<Merging>,
     /// It is a plain collection again. The entry stays so that versions never go back.
     pub unrolled: bool,
+    #[serde(skip)]
+    pub index: RangeIndex,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -136,6 +140,7 @@ impl Layout {
             unrolling: false,
             merging: None,
             unrolled: false,
+            index: RangeIndex::default(),
         }
     }
 
@@ -148,7 +153,8 @@ impl Layout {
     }
 
     pub fn next(&self) -> Option<&Period> {
-        self.periods.iter().rfind(|period| period.state == State::Next)
+        let among = if self.rule.placement == Placement::Time { 0 } else { self.periods.len().saturating_sub(1) };
+        self.periods[among..].iter().rfind(|period| period.state == State::Next)
     }
 
     pub fn period(&self, name: &str) -> Option<&Period> {
@@ -207,14 +213,13 @@ impl Layout {
     }
 
     pub fn may_drop(&self, left: &Leftover) -> bool {
-        left.unarchived.is_none() && !(left.has_expired() && self.is_halted())
+        !(left.unarchived || (left.has_expired() && self.is_halted()))
     }
 
     /// Takes a collection that has expired off the books, to be archived if the rule says so, and dropped.
     pub fn leave(&mut self, name: &str, uuid: Option<Uuid>, contents: Contents, deadline: Millis) {
-        let was_aside = contents == Contents::SetAside;
-        let unarchived = self.coming_rule().archive.is_some().then_some(contents);
-        self.leftovers.push(Leftover { deadline, unarchived, was_aside, ..Leftover::new(name, uuid, self.version) });
+        let (contents, unarchived) = (Some(contents), self.coming_rule().archive.is_some());
+        self.leftovers.push(Leftover { deadline, contents, unarchived, ..Leftover::new(name, uuid, self.version) });
     }
 
     /// Lists a collection that has documents already, where its slot belongs, and closed if periods close.
@@ -260,6 +265,19 @@ impl Layout {
         self.room() > 1
     }
 
+    /// Closes the open period, whose fence is up, and opens the next.
+    pub fn switch(&mut self, now: Millis) {
+        if self.rule.placement == Placement::Current {
+            self.edit(&self.open().name.clone(), |open| {
+                (open.state, open.fenced, open.closed_at, open.review_at) = (State::Closed, true, Some(now), None)
+            });
+        }
+        if let Some(rule) = self.next_rule.take() {
+            self.lengthen(rule, now);
+        }
+        self.periods.iter_mut().filter(|period| period.state == State::Next).for_each(|next| next.state = State::Open);
+    }
+
     /// Takes a rule that keeps more, without bringing back what has expired in the periods so far.
     pub fn lengthen(&mut self, rule: Rule, now: Millis) {
         let (edge, by_time) = (self.rule.retention.edge(now), self.rule.placement == Placement::Time);
@@ -276,7 +294,7 @@ impl Layout {
             self.forget_zones(Period::is_closed);
         }
         if rule.archive.is_none() {
-            self.leftovers.iter_mut().for_each(|left| left.unarchived = None);
+            self.leftovers.iter_mut().for_each(|left| left.unarchived = false);
         }
         self.rule = rule;
         // The base's TTL index may now have to be parked.
@@ -338,14 +356,19 @@ impl Layout {
         let since = self.version;
         self.leftovers.extend(periods.iter().map(|period| Leftover::new(&period.name, period.uuid, since)));
         if let Some(aside) = self.aside.take() {
-            self.leave(&aside.name, Some(aside.uuid), Contents::SetAside, 0);
+            self.leave(&aside.name, Some(aside.uuid), Contents::SetAside, 1);
         }
         (self.mismatch, self.stray_at, self.unrolling) = (None, None, false);
         self.leftovers.retain(|left| left.name != self.namespace.collection());
-        self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
         (self.template, self.moves_since, self.cleared) = (Template::default(), None, self.version);
         self.reshape();
+    }
+
+    /// [`Layout::clear`] for a collection that a client has dropped, with what had expired of it.
+    pub fn clear_all(&mut self) {
+        self.clear();
+        self.leftovers.iter_mut().for_each(|left| left.deadline = 0);
     }
 
     /// Marks the change being made as one that reads in flight must not miss.

@@ -8,6 +8,7 @@ mod fence;
 mod filter;
 #[cfg(test)]
 mod fuzz;
+mod index;
 mod layout;
 mod namespace;
 pub mod naming;

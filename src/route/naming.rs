@@ -151,7 +151,7 @@ impl Layout {
         let piece = |piece: Piece| match piece {
             Piece::Text(text) => escaped(text),
             Piece::Collection => escaped(&self.stem),
-            Piece::Value => ".*".into(),
+            Piece::Value => format!("({})", self.parts().map(escaped).collect::<Vec<_>>().join("|")),
             Piece::Field(at) => format!(r"\d{{{}}}", width(at)),
         };
         let made = self.name_templates().map(|template| pieces(&template).map(piece).collect::<String>());

@@ -69,13 +69,13 @@ pub struct Leftover {
     pub since: i64,
     /// When it is dropped even if a cursor or transaction still reads it.
     pub deadline: Millis,
-    /// What the archive must get of it before it may be dropped.
-    pub unarchived: Option<Contents>,
-    /// It holds [`Contents::SetAside`].
-    pub was_aside: bool,
+    /// What has expired in it, if that is why it goes.
+    pub contents: Option<Contents>,
+    /// The archive must get those before it may be dropped.
+    pub unarchived: bool,
 }
 
-/// The documents of a leftover that are to be archived.
+/// The documents of a leftover that have expired.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Contents {
@@ -88,6 +88,15 @@ pub enum Contents {
 
 impl Contents {
     pub const SET_ASIDE: &str = "document";
+
+    pub fn filter(&self) -> Doc<'_> {
+        if let Contents::Matching(filter) = self { filter.as_doc() } else { Doc::EMPTY }
+    }
+
+    /// The document in a row that [`Contents::filter`] matches.
+    pub fn document<'a>(&self, row: Doc<'a>) -> Doc<'a> {
+        row.doc(Self::SET_ASIDE).filter(|_| *self == Contents::SetAside).unwrap_or(row)
+    }
 
     /// The rows that set the first of `docs` aside: as many as one command can safely hold.
     pub fn set_aside<'a>(docs: impl Iterator<Item = Doc<'a>>) -> ArrayBuf {
@@ -105,7 +114,7 @@ impl Contents {
 impl Leftover {
     /// A collection that `since` no longer reads, and that may be dropped at once.
     pub fn new(name: &str, uuid: Option<Uuid>, since: i64) -> Self {
-        Leftover { name: name.to_owned(), uuid, since, deadline: 0, unarchived: None, was_aside: false }
+        Leftover { name: name.to_owned(), uuid, since, deadline: 0, contents: None, unarchived: false }
     }
 
     /// Whether it goes because of expiry, and not because a client dropped the collection.

@@ -163,6 +163,27 @@ impl<'a> Selector<'a> {
         self.keys.extend(hashes.map(|hashes| (place, hashes)));
     }
 
+    /// Paths that must have a value between two, either of which may be open.
+    pub fn spans(&self) -> impl Iterator<Item = (&[u8], Option<Value<'a>>, Option<Value<'a>>)> {
+        self.demands.iter().filter_map(|demand| match demand {
+            Demand::In(path, values) => Some((*path, values.first().copied(), values.last().copied())),
+            Demand::Compare(Comparison { path, wanted, value, .. }) => {
+                Some((*path, wanted.is_ge().then_some(*value), wanted.is_le().then_some(*value)))
+            }
+            Demand::Any(_) => None,
+        })
+    }
+
+    /// Whether it demands nothing that a zone could tell.
+    pub fn is_open(&self) -> bool {
+        self.demands.is_empty() && self.keys.is_empty()
+    }
+
+    /// Whether the filter names values of a key that has filters, and so probably matches few documents.
+    pub fn is_lookup(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
     /// Whether `period` may hold a live document that matches.
     pub fn admits(&self, view: &View, period: &Period) -> bool {
         self.reaches(view, period) && view.may_hold_live(period)

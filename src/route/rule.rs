@@ -139,7 +139,8 @@ impl Rule {
         self.placing_paths().chain(self.ttl_field.iter().chain(&self.lookup_keys).map(String::as_str))
     }
 
-    pub fn shift_from(&self, old: &Rule) -> Shift {
+    /// An archive can outlast all data, so whether the collection `has_data` says nothing of that.
+    pub fn shift_from(&self, old: &Rule, has_data: bool) -> Shift {
         let fixed = [
             ("`time_field`", self.time_field != old.time_field),
             ("`time_format`", self.time_format != old.time_format),
@@ -150,10 +151,10 @@ impl Rule {
             ("`lineage`", old.lineage && !self.lineage),
         ];
         let archives = |old| self.archive.as_ref().is_some_and(|archive| archive.keeps_all_of(old));
-        let is_safe = self.retention.covers(old.retention)
-            && (self.stamp, self.lineage, &self.ttl_field) == (old.stamp, old.lineage, &old.ttl_field)
-            && old.archive.as_ref().is_none_or(archives);
-        match fixed.into_iter().find(|(_, differs)| *differs) {
+        let keeps_data = self.retention.covers(old.retention)
+            && (self.stamp, self.lineage, &self.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
+        let is_safe = (keeps_data || !has_data) && old.archive.as_ref().is_none_or(archives);
+        match fixed.into_iter().find(|(_, differs)| *differs && has_data) {
             Some((key, _)) => Shift::Impossible(key),
             None if is_safe => Shift::Safe,
             None => Shift::Risky,

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{UniqueIndex, is_fence, open_validator};
+use super::{PARKED, UniqueIndex, is_fence, open_validator};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -104,9 +104,16 @@ impl Template {
         validation_of(self.options.as_doc())
     }
 
-    /// The base's `options` without a fence, or the defaults that lifting one leaves spelt out.
+    /// The base's `options` without parking, a fence, or the defaults that lifting one leaves spelt out.
     pub fn unfenced(&self, options: Doc) -> DocBuf {
         const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
+        let own = self
+            .options
+            .as_doc()
+            .get("expireAfterSeconds")
+            .filter(|_| options.int("expireAfterSeconds") == Some(PARKED.into()));
+        let unparked = own.map(|own| options.set("expireAfterSeconds", own));
+        let options = unparked.as_ref().map_or(options, DocBuf::as_doc);
         if !is_fence(options) && validation_of(options) != self.validation() {
             return options.to_buf();
         }

@@ -67,15 +67,32 @@ impl Rule {
 impl Layout {
     /// Whether this index would delete what the rule keeps, archives, or has been told to spare.
     pub fn must_park(&self, index: Doc) -> bool {
-        let rule = &self.rule;
-        let may_run =
-            |seconds| lasting(seconds).covers(rule.retention) && rule.is_like_a_ttl_index() && !self.sets_aside();
-        rule.ttl_of(index).is_some_and(|seconds| seconds >= 0 && seconds < PARKED.into() && !may_run(seconds))
+        self.rule.ttl_of(index).is_some_and(|seconds| {
+            !(self.rule.is_like_a_ttl_index() && self.may_run(seconds)) && (0..PARKED.into()).contains(&seconds)
+        })
+    }
+
+    fn may_run(&self, seconds: i64) -> bool {
+        lasting(seconds).covers(self.rule.retention) && self.rule.ttl_field.is_none() && !self.sets_aside()
+    }
+
+    /// The `expireAfterSeconds` of a clustered collection, if the rule takes over its work.
+    pub fn own_expiry(&self) -> Option<i64> {
+        self.template.options.as_doc().int("expireAfterSeconds").filter(|_| self.rule.time_field == "_id")
+    }
+
+    /// That, as the base carries it.
+    pub fn base_expiry(&self) -> Option<i64> {
+        self.own_expiry().map(|seconds| if self.may_run(seconds) { seconds } else { PARKED.into() })
     }
 
     /// `template` as the base carries it.
     pub fn base_template(&self, template: &Template) -> Template {
-        template.with(template.options.clone(), template.indexes().map(|index| self.base_index(index)).collect())
+        let options = template.options.as_doc();
+        template.with(
+            self.base_expiry().map_or_else(|| options.to_buf(), |seconds| options.set("expireAfterSeconds", seconds)),
+            template.indexes().map(|index| self.base_index(index)).collect(),
+        )
     }
 
     pub fn period_template(&self) -> Template {

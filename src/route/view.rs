@@ -92,9 +92,7 @@ impl View {
 
     /// The least and greatest sort key that `path` can have in `period`, if known.
     pub fn range<'p>(&self, period: &'p Period, path: &[u8]) -> Option<(Value<'p>, Value<'p>)> {
-        let loose = period.loose_since.is_some() && path == self.layout.rule.time_field.as_bytes();
-        let range = period.zone.as_ref().filter(|_| self.trusts_zones && !loose)?.range(path)?;
-        Some((range.min.as_value(), range.max.as_value()))
+        self.layout.range(period, path).filter(|_| self.trusts_zones)
     }
 
     /// Whether `period` may hold the key with this hash, in the index on `fields`.
@@ -117,10 +115,14 @@ impl View {
         self.range(period, path).map(|(min, max)| Bound::Key(if descending { max } else { min }))
     }
 
+    /// The edge at which all of `period` has expired; none if all has at any.
+    fn end(&self, period: &Period) -> Option<Millis> {
+        let Some(Known { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
+        times.map(|times| times.latest).filter(|latest| Some(*latest) > period.floor)
+    }
+
     pub fn may_hold_live(&self, period: &Period) -> bool {
-        self.times(period).is_none_or(|known| {
-            known.undated || known.times.is_some_and(|times| Some(times.latest) > self.cutoff(period).edge)
-        })
+        self.end(period) > self.edge
     }
 
     /// A filter for the expired documents of `period`; none if it can have none.
@@ -146,10 +148,45 @@ impl View {
         self.layout.rule.is_live(doc, self.cutoff(period))
     }
 
+    /// [`Layout::rises`], where zones are what bounds the periods.
+    pub fn rises(&self, path: &[u8]) -> Option<&[usize]> {
+        self.layout.rises(path).filter(|_| self.trusts_zones && self.layout.rule.placement == Placement::Current)
+    }
+
+    /// [`Layout::places_between`], as periods.
+    pub fn between(
+        &self,
+        path: &[u8],
+        least: Option<Value>,
+        greatest: Option<Value>,
+    ) -> Option<impl Iterator<Item = &Period> + use<'_>> {
+        let places = self.trusts_zones.then(|| self.layout.places_between(path, least, greatest))??;
+        Some(places.into_iter().map(|at| &self.layout.periods[at]))
+    }
+
     /// The periods that may hold a match, oldest first. There is always one, so that the database
     /// judges every request.
     pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
-        let mut periods: Vec<_> = self.layout.periods.iter().filter(|period| selector.admits(self, period)).collect();
+        let is_candidate = |period: &&Period| selector.admits(self, period);
+        let mut periods: Vec<_> = match selector
+            .spans()
+            .find_map(|(path, least, greatest)| self.between(path, least, greatest))
+        {
+            Some(near) => near.filter(is_candidate).collect(),
+            None if selector.is_open() && self.trusts_zones => {
+                let ends = self
+                    .layout
+                    .index
+                    .ends
+                    .get_or_init(|| self.layout.periods.iter().map(|period| self.end(period)).collect());
+                let mut live = Vec::with_capacity(ends.len());
+                live.extend(
+                    self.layout.periods.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period),
+                );
+                live
+            }
+            None => self.layout.periods.iter().filter(is_candidate).collect(),
+        };
         if periods.is_empty() {
             periods.push(self.layout.open());
         }
@@ -207,6 +244,12 @@ impl View {
                 && (layout.may_roll() || layout.next().is_some())
         };
         time.filter(rolls).and_then(|time| layout.rule.period.slot(time)).map_or(Home::In(open), Home::New)
+    }
+
+    /// Whether `slot` follows the open period's, and began so lately that its documents may as well go there.
+    pub fn has_just_begun(&self, slot: Slot) -> bool {
+        let follows = self.layout.open().slot.is_some_and(|open| open.end == slot.start);
+        follows && self.now - slot.start < ((slot.end - slot.start) / 4).min(1000)
     }
 
     fn home_by_time(&self, time: Millis, part: u16) -> Home<'_> {

@@ -103,7 +103,7 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
 impl Connection<'_> {
     async fn run(&mut self, activity: &Activity) -> io::Result<()> {
         while !activity.must_end.load(Relaxed) {
-            let Some(frame) = self.receive().await? else { continue };
+            let Some([frame, _charged]) = self.receive().await? else { continue };
             let message = Message::parse(&frame)?;
             let request = Request::new(&message);
             if self.presence.is_none() {
@@ -137,20 +137,25 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// The next request, unpacked; none if it was refused for its size.
-    async fn receive(&mut self) -> io::Result<Option<Bytes>> {
+    /// The next request, unpacked and as it came; none if it was refused for its size.
+    async fn receive(&mut self) -> io::Result<Option<[Bytes; 2]>> {
         let start = match self.client.read().await? {
             Received::Skipped(start) => start,
             Received::Frame(frame) => {
                 let (budget, size) = (&self.server.proxy.catalog.upstream.budget, Compressor::unpacked_size(&frame));
                 let charge = match size {
-                    Some(size) if size > LARGE => Some(Box::pin(budget.reserve(size, true)).await),
+                    Some(size) if size > LARGE && frame.len() <= LARGE => {
+                        Some(Box::pin(budget.reserve(size, true)).await)
+                    }
                     _ => None,
                 };
                 if !matches!(charge, Some(None)) {
                     let inner;
-                    (inner, self.compressor) = Compressor::unpack(frame)?;
-                    return Ok(Some(charge.flatten().into_iter().fold(inner, |inner, charge| charge.attach(inner))));
+                    (inner, self.compressor) = Compressor::unpack(frame.clone())?;
+                    return Ok(Some([
+                        inner,
+                        charge.flatten().into_iter().fold(frame, |frame, charge| charge.attach(frame)),
+                    ]));
                 }
                 frame
             }
@@ -185,7 +190,7 @@ impl Connection<'_> {
         let stoppable = kind.dies_with_client() && !message.more_to_come();
         loop {
             let started = Instant::now();
-            self.link.usage = Default::default();
+            self.link.begin_request(kind.dies_with_client() || kind == Kind::GetMore);
             let body = match self
                 .client
                 .while_connected(stoppable, self.server.proxy.answer(&mut self.link, request, kind))
@@ -232,7 +237,7 @@ impl Connection<'_> {
     }
 
     fn note_home(&self, request: &Request, reply: Doc) {
-        if self.link.member.is_secondary {
+        if matches!(self.link.member.can.kind, crate::upstream::Kind::ReplicaSet(_)) {
             self.server.homes.note(request, &self.link.member, reply);
         }
     }

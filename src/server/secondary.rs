@@ -20,7 +20,7 @@ const CHOICE_LIFE: Duration = Duration::from_secs(10);
 /// The server's limit on an idle session, and so on its cursors.
 const CURSOR_LIFE: Duration = Duration::from_secs(30 * 60);
 
-/// The cursors that read from a secondary. A `getMore` may come on any connection.
+/// The member that each cursor reads from. A `getMore` may come on any connection, and after an election.
 #[derive(Default)]
 pub struct Homes(DashMap<i64, (Member, Instant)>);
 
@@ -28,7 +28,7 @@ impl Homes {
     /// Notes where the cursor in `reply` lives, or that the request's has ended.
     pub fn note(&self, request: &Request, member: &Member, reply: Doc) {
         match reply.doc("cursor").and_then(|cursor| cursor.int("id")).filter(|id| *id != 0) {
-            Some(id) => drop(self.0.insert(id, (member.clone(), Instant::now()))),
+            Some(id) => drop(self.0.insert(id, (member.as_secondary(), Instant::now()))),
             None => drop(cursor_of(request).and_then(|id| self.0.remove(&id))),
         }
     }
@@ -68,7 +68,9 @@ impl Secondary {
         // Without cluster times, it cannot be told whether a secondary has caught up with a layout.
         matches!(primary.member.can.kind, upstream::Kind::ReplicaSet(_))
             && primary.member.can.is_mongodb()
-            && (preference(request, kind).is_some() || cursor_of(request).is_some_and(|id| homes.0.contains_key(&id)))
+            && (preference(request, kind).is_some()
+                || cursor_of(request)
+                    .is_some_and(|id| homes.0.get(&id).is_some_and(|home| !home.0.is(&primary.member))))
     }
 
     /// The socket on which to serve the request, unless that is `primary`. It is to be put back in `link`.
@@ -91,12 +93,10 @@ impl Secondary {
         };
         let Some(member) = member else { return Ok(Ok(None)) };
         metrics::counter!("mongoroll_secondary_reads_total").increment(1);
-        let mut link = match self.link.take().filter(|link| link.member == member && link.is_quiet()) {
+        let mut link = match self.link.take().filter(|link| link.member.is(&member) && link.is_quiet()) {
             Some(link) => link,
             // As if the client's own connection to it had failed, so that the driver tries again.
-            None => {
-                upstream.connect_as_own(member).await.ok_or_else(|| io::Error::other("cannot reach a secondary"))?
-            }
+            None => upstream.connect_as_own(member).await.map_err(io::Error::other)?,
         };
         link.client = primary.client;
         Ok(Ok(Some(link)))

@@ -14,6 +14,9 @@ use crate::{
     wire::{Refusal, Reply},
 };
 
+/// The most bytes of commands that are sent before any reply is read.
+const PIPELINED_BYTES: usize = 16 * 1024;
+
 /// Why a request did not get its answer.
 pub enum Fault {
     /// A socket failed, and the client's connection must close as a direct one would.
@@ -60,6 +63,8 @@ pub struct Exchange<'a> {
     pub namespace: Option<Namespace>,
     /// The request's, or that of the command that opened the cursor being read.
     pub read_concern: Option<ValueBuf>,
+    /// That of the command that opened the cursor being read.
+    pub read_preference: Option<DocBuf>,
     pub deadline: Option<Instant>,
     /// The last reply, which has the highest cluster time since all come from one server.
     last: Option<Reply>,
@@ -83,6 +88,7 @@ impl<'a> Exchange<'a> {
             namespace: None,
             read_concern,
             deadline,
+            read_preference: None,
             last: None,
             started: false,
             concern_error: None,
@@ -93,6 +99,26 @@ impl<'a> Exchange<'a> {
 
     pub fn can(&self) -> &Capabilities {
         &self.link.member.can
+    }
+
+    /// Whether the database has taken the request's last command.
+    pub fn has_succeeded(&self) -> bool {
+        self.last.as_ref().is_some_and(Reply::is_ok)
+    }
+
+    /// The last reply, for [`Exchange::note_reply`].
+    pub fn into_reply(self) -> Option<Reply> {
+        self.last
+    }
+
+    /// Takes in the cluster time of a reply that came on another socket.
+    pub fn note_reply(&mut self, reply: Reply) {
+        let time = |reply: &Reply| {
+            reply.body().get("operationTime").map(|time| u64::from_le_bytes(time.bytes.try_into().unwrap_or_default()))
+        };
+        if self.last.as_ref().is_none_or(|last| time(last) < time(&reply)) {
+            self.last = Some(reply);
+        }
     }
 
     /// Counts periods that the request reads other than by a command on this socket.
@@ -116,7 +142,13 @@ impl<'a> Exchange<'a> {
         self.deadline.map(|deadline| left(deadline).ok_or_else(Refusal::out_of_time)).transpose()
     }
 
-    fn stamp(&mut self, role: Role, mut command: DocBuf) -> Result<DocBuf, Refusal> {
+    fn stamp(&mut self, role: Role, command: DocBuf) -> Result<DocBuf, Refusal> {
+        let named = command.as_doc().first().map_or(0, |(_, target)| xxhash_rust::xxh3::xxh3_64(target.bytes));
+        if role != Role::Cursor && self.link.usage.pruned > 0 && !self.named.contains(&named) {
+            self.named.push(named);
+            self.touch(1);
+        }
+        let mut command = self.can().adapt(command);
         let request = self.request;
         let is_write = matches!(role, Role::Write | Role::EarlyWrite);
         if role != Role::Aside {
@@ -159,8 +191,9 @@ impl<'a> Exchange<'a> {
         command.push("$db", self.db());
         command.extend(request.body().iter().skip(1).filter(|(name, _)| is_ambient(name) && *name != b"$db"));
         // A `getMore` has no read preference, and may open another period.
-        if self.link.member.is_secondary && request.read_preference.is_none() {
-            command.push("$readPreference", doc! { "mode": "secondaryPreferred" });
+        if role == Role::Read && request.read_preference.is_none() {
+            let anywhere = self.link.member.is_secondary.then(|| doc! { "mode": "secondaryPreferred" });
+            command.push("$readPreference", anywhere.as_ref().or(self.read_preference.as_ref()));
         }
         self.started |= role != Role::Aside;
         Ok(command)
@@ -173,13 +206,31 @@ impl<'a> Exchange<'a> {
         command: DocBuf,
         sequence: Option<(&str, &[Doc<'_>])>,
     ) -> Result<Reply, Fault> {
-        let named = command.as_doc().first().map_or(0, |(_, target)| xxhash_rust::xxh3::xxh3_64(target.bytes));
-        if role != Role::Cursor && self.link.usage.pruned > 0 && !self.named.contains(&named) {
-            self.named.push(named);
-            self.touch(1);
-        }
-        let command = self.stamp(role, self.can().adapt(command))?;
+        let command = self.stamp(role, command)?;
         let reply = self.link.run(command.as_doc(), sequence).await?;
+        Ok(self.take_in(role, reply))
+    }
+
+    /// Runs reads that must all succeed, sending each without waiting for the one before where that is safe.
+    pub async fn run_all(&mut self, commands: Vec<DocBuf>) -> Result<Vec<Reply>, Fault> {
+        let mut replies = Vec::with_capacity(commands.len());
+        // The first reply can fix a snapshot. And both sides would wait if the commands filled the socket.
+        let is_small = commands.iter().map(DocBuf::size).sum::<usize>() < PIPELINED_BYTES;
+        if self.request.in_transaction() || self.request.reads_snapshot() || !is_small || !self.can().is_mongodb() {
+            for command in commands {
+                replies.push(self.run(Role::Read, command).await?);
+            }
+            return Ok(replies);
+        }
+        let commands =
+            commands.into_iter().map(|command| self.stamp(Role::Read, command)).collect::<Result<Vec<_>, _>>()?;
+        for reply in self.link.run_all(&commands).await? {
+            replies.push(accepted(self.take_in(Role::Read, reply))?);
+        }
+        Ok(replies)
+    }
+
+    fn take_in(&mut self, role: Role, reply: Reply) -> Reply {
         if role != Role::EarlyWrite && self.concern_error.is_none() && reply.body().has("writeConcernError") {
             self.concern_error = Some(reply.body().only(&["writeConcernError", "errorLabels"]));
         }
@@ -194,7 +245,7 @@ impl<'a> Exchange<'a> {
         }
         self.write_failed = matches!(role, Role::Write | Role::EarlyWrite) && !reply.is_ok();
         self.last = Some(reply.clone());
-        Ok(reply)
+        reply
     }
 
     /// Sends the request as it is.

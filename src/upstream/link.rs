@@ -81,6 +81,11 @@ impl Link {
         })
     }
 
+    /// Readies the socket for a request. The reply to one that `only_reads` may be refused for its size.
+    pub fn begin_request(&mut self, only_reads: bool) {
+        (self.usage, self.socket.must_keep) = (Usage::default(), !only_reads);
+    }
+
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
         BACKEND_COMMANDS.increment(1);
         self.socket.write(frame).await
@@ -93,7 +98,7 @@ impl Link {
         match frame? {
             Received::Frame(frame) => Ok(frame),
             Received::Skipped(start) => {
-                let refusal = Refusal::out_of_memory("the reply to a command that the database has run");
+                let refusal = Refusal::out_of_memory("the reply");
                 reply_to(&start, true, refusal.0.as_doc()).map(Bytes::from).ok_or_else(|| io::Error::other(refusal))
             }
         }
@@ -108,6 +113,18 @@ impl Link {
     pub async fn run(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<Reply> {
         self.send(&encode_request(body, sequence)).await?;
         Ok(Reply::parse(&self.receive().await?)?)
+    }
+
+    /// Sends complete commands in one write, and reads their replies.
+    pub(super) async fn run_all(&mut self, commands: &[DocBuf]) -> io::Result<Vec<Reply>> {
+        BACKEND_COMMANDS.increment(commands.len() as u64);
+        let frames: Vec<_> = commands.iter().flat_map(|command| encode_request(command.as_doc(), None)).collect();
+        self.socket.write(&frames[..]).await?;
+        let mut replies = Vec::with_capacity(commands.len());
+        for _ in commands {
+            replies.push(Reply::parse(&self.receive().await?)?);
+        }
+        Ok(replies)
     }
 
     /// Opaque bytes that are equal for connections logged in as the same user.

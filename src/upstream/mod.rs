@@ -58,6 +58,16 @@ pub struct Member {
     pub can: Capabilities,
 }
 
+impl Member {
+    pub fn is(&self, other: &Member) -> bool {
+        self.address == other.address
+    }
+
+    pub fn as_secondary(&self) -> Member {
+        Member { is_secondary: true, ..self.clone() }
+    }
+}
+
 pub struct Upstream {
     client: Client,
     /// The last server known to take writes.
@@ -144,7 +154,9 @@ impl Upstream {
     /// Finds out what the deployment is, and refuses one on which the promises would not hold.
     pub async fn examine(&self) -> Result<()> {
         let status = self.run("admin", doc! { "connectionStatus": 1 }).await?;
-        self.own.user.get_or_init(|| link::user_in(status.as_doc()).unwrap_or_default());
+        // A server that names nobody would make every client pass for the proxy's user.
+        let is_named = |user: &bytes::Bytes| self.is_anonymous || &user[..] != crate::value::Doc::EMPTY.bytes();
+        self.own.user.get_or_init(|| link::user_in(status.as_doc()).filter(is_named).unwrap_or_default());
         let engine = match self.run("admin", doc! { "getEngineVersion": 1 }).await {
             Ok(reply) => reply.as_doc().str("engineVersion").map(DocumentDb::of_engine),
             Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => None,

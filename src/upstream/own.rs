@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Result;
 use bytes::Bytes;
-use mongodb::options::{Credential, ReadPreference, ServerAddress};
+use mongodb::options::{AuthMechanism, Credential, ReadPreference, ServerAddress};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -21,13 +21,16 @@ const SPARE_LIFE: Duration = Duration::from_secs(60);
 /// How long the proxy does without after it has failed to log in.
 const LOGIN_PAUSE: Duration = Duration::from_secs(30);
 
+const LOGIN_LIMIT: Duration = Duration::from_secs(10);
+
 pub(super) struct Own {
     credential: Option<Credential>,
     /// As [`Link::user`] gives it.
     pub user: std::sync::OnceLock<Bytes>,
     idle: Mutex<Vec<(Link, Instant)>>,
     room: Arc<Semaphore>,
-    failed: Mutex<Option<Instant>>,
+    /// The proxy can log a socket of its own making in.
+    logs_in: bool,
 }
 
 /// A socket that is lent to one request. If it is dropped instead of being given back, it closes.
@@ -39,50 +42,69 @@ pub struct Spare {
 impl Own {
     pub fn new(credential: Option<Credential>) -> Self {
         let room = Semaphore::new(MOST_SPARE).into();
-        Own { credential, user: Default::default(), idle: Default::default(), room, failed: Default::default() }
+        let is_scram = |own: &Credential| {
+            matches!(own.mechanism, None | Some(AuthMechanism::ScramSha1 | AuthMechanism::ScramSha256))
+        };
+        Own {
+            logs_in: credential.as_ref().is_none_or(is_scram),
+            credential,
+            user: Default::default(),
+            idle: Default::default(),
+            room,
+        }
     }
 }
 
 impl Upstream {
     /// Whether the client of `link` is the proxy's own user, or neither has logged in.
     pub async fn is_own_user(&self, link: &mut Link) -> std::io::Result<bool> {
-        let has_failed = self.own.failed.lock().is_some_and(|failed| failed.elapsed() < LOGIN_PAUSE);
-        Ok(!has_failed && self.own.user.get() == Some(&link.user().await?))
+        Ok(self.own.logs_in && self.own.user.get() == Some(&link.user().await?))
     }
 
-    /// A new socket with the proxy's own rights; none if it cannot be had.
-    pub async fn connect_as_own(&self, member: Member) -> Option<Link> {
-        let mut link = Link::connect(self, member).await.ok()?;
-        if let Err(error) = log_in(&mut link, self.own.credential.as_ref()).await {
-            tracing::warn!("cannot open a further socket, so each client keeps to its one: {error:#}");
-            *self.own.failed.lock() = Some(Instant::now());
-            return None;
-        }
-        Some(link)
+    /// A new socket with the proxy's own rights.
+    pub async fn connect_as_own(&self, member: Member) -> Result<Link> {
+        let mut link = Link::connect(self, member).await?;
+        tokio::time::timeout(LOGIN_LIMIT, log_in(&mut link, self.own.credential.as_ref())).await??;
+        Ok(link)
     }
 
-    /// Another socket to the server of `beside`, whose client must be [`Upstream::is_own_user`].
-    pub async fn lend(&self, beside: &Member) -> Option<Spare> {
+    /// Another socket to the server of `beside`, whose client must be [`Upstream::is_own_user`]. If
+    /// none is ready, one is opened for the next request.
+    pub fn lend(self: &Arc<Self>, beside: &Member) -> Option<Spare> {
         let permit = self.own.room.clone().try_acquire_owned().ok()?;
-        let idle = {
-            let mut idle = self.own.idle.lock();
-            idle.retain(|(link, since)| since.elapsed() < SPARE_LIFE && link.is_quiet());
-            idle.iter().rposition(|(link, _)| link.member == *beside).map(|at| idle.remove(at).0)
-        };
-        let link = match idle {
-            Some(link) => link,
-            None => self.connect_as_own(beside.clone()).await?,
-        };
-        Some(Spare { link, _permit: permit })
+        let mut idle = self.own.idle.lock();
+        idle.retain(|(_, since)| since.elapsed() < SPARE_LIFE);
+        while let Some(at) = idle.iter().rposition(|(link, _)| link.member == *beside) {
+            let link = idle.remove(at).0;
+            if link.is_quiet() {
+                return Some(Spare { link, _permit: permit });
+            }
+        }
+        let (upstream, member) = (self.clone(), beside.clone());
+        tokio::spawn(async move {
+            match upstream.connect_as_own(member).await {
+                Ok(link) => upstream.give_back(Spare { link, _permit: permit }),
+                // The permit is kept meanwhile, which bounds the attempts.
+                Err(error) => {
+                    tracing::warn!("cannot open a further socket, so periods are read in turn: {error:#}");
+                    tokio::time::sleep(LOGIN_PAUSE).await;
+                }
+            }
+        });
+        None
     }
 
     pub fn give_back(&self, spare: Spare) {
-        self.own.idle.lock().push((spare.link, Instant::now()));
+        let mut idle = self.own.idle.lock();
+        if idle.len() < MOST_SPARE {
+            idle.push((spare.link, Instant::now()));
+        }
     }
 
     /// The secondary that the driver's own rules pick for a `$readPreference`; none if they pick the primary.
     pub async fn secondary_for(&self, preference: Doc<'_>, primary: &Member) -> Result<Option<Member>> {
-        let preference: ReadPreference = bson::deserialize_from_slice(preference.bytes())?;
+        let renamed = preference.only(&["mode", "maxStalenessSeconds"]).with("tagSets", preference.get("tags"));
+        let preference: ReadPreference = bson::deserialize_from_slice(renamed.as_doc().bytes())?;
         let admin = self.client.database("admin");
         let hello = admin
             .run_command(bson::doc! { "hello": 1 })
@@ -92,6 +114,6 @@ impl Upstream {
         if !hello.get_bool("secondary").unwrap_or(false) {
             return Ok(None);
         }
-        Ok(Some(Member { address: ServerAddress::parse(hello.get_str("me")?)?, is_secondary: true, ..primary.clone() }))
+        Ok(Some(Member { address: ServerAddress::parse(hello.get_str("me")?)?, ..primary.as_secondary() }))
     }
 }

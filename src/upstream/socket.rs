@@ -13,7 +13,7 @@ use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream, rustls::pki_types::Serv
 use tokio_util::either::Either;
 
 use super::{Budget, LARGE};
-use crate::wire::{HEADER, frame_length};
+use crate::wire::{Compressor, HEADER, frame_length};
 
 /// For connecting, and again for the TLS handshake.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -30,6 +30,8 @@ pub enum Received {
 pub struct Socket {
     budget: Arc<Budget>,
     is_client: bool,
+    /// No frame may be skipped: it can be the result of a write.
+    pub(super) must_keep: bool,
     stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
     buffer: BytesMut,
 }
@@ -46,7 +48,7 @@ impl Socket {
             (stream, None) => Either::Left(stream),
             (stream, Some(tls)) => Either::Right(Box::new(timeout(SETUP_TIMEOUT, tls.accept(stream)).await??.into())),
         };
-        Ok(Socket { budget, is_client: true, stream, buffer: BytesMut::new() })
+        Ok(Socket { budget, is_client: true, must_keep: false, stream, buffer: BytesMut::new() })
     }
 
     pub(super) async fn connect(
@@ -63,14 +65,14 @@ impl Socket {
                 Either::Right(Box::new(timeout(SETUP_TIMEOUT, tls.connect(name, stream)).await??.into()))
             }
         };
-        Ok(Socket { budget, is_client: false, stream, buffer: BytesMut::new() })
+        Ok(Socket { budget, is_client: false, must_keep: false, stream, buffer: BytesMut::new() })
     }
 
     /// The next frame. The peer hanging up is [`io::ErrorKind::UnexpectedEof`].
     pub async fn read(&mut self) -> io::Result<Received> {
         loop {
             match frame_length(&self.buffer)? {
-                Some(length) if length > LARGE && self.buffer.len() > HEADER + 4 => {
+                Some(length) if length > LARGE && self.buffer.len() > HEADER + 8 => {
                     return Box::pin(self.read_large(length)).await;
                 }
                 Some(length) if length <= self.buffer.len() => {
@@ -85,10 +87,14 @@ impl Socket {
         }
     }
 
-    /// It gets an allocation of its own, so that an idle connection keeps none of it.
+    /// It gets an allocation of its own, so that an idle connection keeps none of it. It is charged for
+    /// what it unpacks to as well.
     async fn read_large(&mut self, length: usize) -> io::Result<Received> {
         let (budget, is_client) = (self.budget.clone(), self.is_client);
-        let charge = budget.reserve(length, is_client).await;
+        let charge = match self.must_keep {
+            true => Some(budget.charge(length)),
+            false => budget.reserve(length + Compressor::unpacked_size(&self.buffer).unwrap_or(0), is_client).await,
+        };
         let start = self.buffer.split_to(self.buffer.len().min(length)).freeze();
         let mut rest = (&mut self.stream).take((length - start.len()) as u64);
         let Some(charge) = charge else {

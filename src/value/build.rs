@@ -63,6 +63,17 @@ impl DocBuf {
         self
     }
 
+    /// Appends a document of the elements that `fill` appends, with no copy of them.
+    pub fn with_inner(mut self, key: &str, fill: impl FnOnce(Self) -> Self) -> Self {
+        self.element(Tag::EmbeddedDocument, key.as_bytes(), &[0; 4]);
+        let start = self.size() - 5;
+        let mut outer = fill(self);
+        let length = (outer.size() - start) as i32;
+        outer.0[start..start + 4].copy_from_slice(&length.to_le_bytes());
+        outer.append(&[&[0]]);
+        outer
+    }
+
     #[inline]
     fn element(&mut self, tag: Tag, key: &[u8], bytes: &[u8]) {
         self.append(&[&[tag as u8], key, &[0], bytes]);
@@ -165,6 +176,10 @@ impl ArrayBuf {
     /// A copy of an array that has `length` elements.
     pub fn copy_of(array: Doc, length: usize) -> Self {
         ArrayBuf { doc: array.to_buf(), length }
+    }
+
+    pub fn reserve(&mut self, bytes: usize) {
+        self.doc.0.reserve(bytes);
     }
 
     pub fn len(&self) -> usize {

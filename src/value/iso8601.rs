@@ -26,6 +26,8 @@ pub const HAS_OFFSET: &str = "^.{16,}[Z+-]";
 pub struct Time {
     /// The date and time of day, as if they were UTC.
     pub written: Millis,
+    /// The instant, with a local time taken for UTC.
+    pub likeliest: Millis,
     pub latest: Millis,
 }
 
@@ -42,7 +44,7 @@ pub fn parse(value: Value) -> Option<Time> {
     let text = &mut (value.tag == Tag::String).then(|| value.text())?;
     let year = number(text, b"", 4).filter(|year| (1000..9000).contains(year))?;
     let (month, day) = (number(text, b"-", 2)?, number(text, b"-", 2)?);
-    let (mut clock, mut millis, mut slack) = ([0; 3], 0, DATE_SLACK);
+    let (mut clock, mut millis, mut slack, mut ahead) = ([0; 3], 0, DATE_SLACK, 0);
     if !text.is_empty() {
         clock[0] = number(text, b"T", 2).or_else(|| number(text, b" ", 2))?;
         clock[1] = number(text, b":", 2)?;
@@ -50,12 +52,12 @@ pub fn parse(value: Value) -> Option<Time> {
             clock[2] = second;
             millis = fraction(text)?;
         }
-        slack = if text.is_empty() { LOCAL_SLACK } else { -offset(text)? };
+        (slack, ahead) = if text.is_empty() { (LOCAL_SLACK, 0) } else { (0, offset(text)?) };
     }
     let [hour, minute, second] = clock.map(|part| part as i8);
     let time = DateTime::new(year, month as i8, day as i8, hour, minute, second, 0).ok()?;
     let written = Offset::UTC.to_timestamp(time).ok()?.as_millisecond() + millis;
-    Some(Time { written, latest: written + slack })
+    Some(Time { written, likeliest: written - ahead, latest: written - ahead + slack })
 }
 
 fn fraction(text: &mut &[u8]) -> Option<Millis> {

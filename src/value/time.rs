@@ -41,6 +41,11 @@ impl TimeFormat {
         if self == Self::Iso8601 { iso8601::parse(value).map(|time| time.written) } else { self.read(value) }
     }
 
+    /// The time by which people ask for `value`.
+    pub fn meant(self, value: Value) -> Option<Millis> {
+        if self == Self::Iso8601 { iso8601::parse(value).map(|time| time.likeliest) } else { self.read(value) }
+    }
+
     /// How much earlier, and how much later, [`Self::read`] can be than [`Self::place`].
     pub fn slack(self) -> (Millis, Millis) {
         if self == Self::Iso8601 { (iso8601::MOST_OFFSET, iso8601::DATE_SLACK) } else { (0, 0) }

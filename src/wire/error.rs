@@ -93,9 +93,9 @@ impl Refusal {
 
 impl std::fmt::Display for Refusal {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        // A duplicate key's message quotes a document, which must not reach a log.
+        // A message can quote a key, a document or a whole command, none of which may reach a log.
         let message = self.0.as_doc().str("errmsg").unwrap_or("the command failed");
-        f.write_str(message.split(" dup key: ").next().unwrap_or(message))
+        f.write_str(message.split('{').next().unwrap_or(message).trim_end())
     }
 }
 

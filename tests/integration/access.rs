@@ -145,3 +145,24 @@ async fn documented_roles_are_enough_for_the_proxy_and_the_application() {
     let log = proxy.process().stderr();
     assert!(!log.contains("WARN") && !log.contains(PASSWORD), "{log}");
 }
+
+#[tokio::test]
+async fn refusal_tells_nothing_to_a_client_that_may_not_read() {
+    let scene = Scene::hourly(Server::Authenticated).await;
+    scene.fill(2).await;
+    let (anonymous, version) =
+        (scene.as_user(None).await, doc! { "find": "collections", "projection": { "version": 1 } });
+    scene.settled().await;
+    let before = scene.catalog().rows(version.clone()).await;
+
+    for command in [
+        doc! { "insert": scene.home(0).await, "documents": [{}] },
+        doc! { "compact": EVENTS },
+        doc! { "aggregate": "plain", "pipeline": [{ "$out": EVENTS }], "cursor": {} },
+        doc! { "dropDatabase": 1, "maxTimeMS": -1 },
+        doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "k": 1 }, "name": "k" }], "maxTimeMS": -1 },
+    ] {
+        assert_eq!(anonymous.reply(command.clone()).await.code(), Some(code::UNAUTHORIZED), "{command}");
+    }
+    assert_eq!(scene.catalog().rows(version).await, before);
+}

@@ -55,8 +55,14 @@ async fn driver_sees_no_error_across_a_step_down_and_a_killed_primary() {
             tokio::time::sleep(Duration::from_secs(1)).await;
             stop.store(true, Ordering::Relaxed);
         };
+        scene.app.ok(doc! { "insert": "read", "documents": [{}, {}, {}], "writeConcern": { "w": "majority" } }).await;
+        let mut cursor = scene.app.collection::<Document>("read").find(doc! {}).batch_size(1).await.unwrap();
         let (through, direct, ()) =
             tokio::join!(work(events, &stop), work(scene.direct.collection(fault), &stop), disturb);
+        // As on a direct connection, a cursor outlives a step-down.
+        if fault == "step-down" {
+            assert!(cursor.advance().await.unwrap() && cursor.advance().await.unwrap());
+        }
         println!("{fault}: waited {through:.2?} through the proxy, and {direct:.2?} directly");
     }
 }

@@ -10,13 +10,22 @@ use crate::support::{Spec, eventually};
 
 const MB: usize = 1 << 20;
 
-/// A scene whose proxy may buffer 128 MB, and dies if it takes 400.
+const MOST: usize = 400 * MB;
+
+fn memory(scene: &Scene, field: &str) -> usize {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", scene.proxy.process().id())).unwrap();
+    let line = status.lines().find(|line| line.starts_with(field)).unwrap();
+    line.split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() * 1024
+}
+
+/// A scene whose proxy may buffer 128 MB, and dies if it asks for [`MOST`] more than it has.
 async fn capped(server: Server) -> Scene {
     let scene = Scene::configured(server, |config, name| {
         config.set("max_buffered_mb", "128").rule(&format!("{name}.{EVENTS}"), HOURLY)
     })
     .await;
-    let cap = Some(400 * MB as u64);
+    // Its allocator has reserved addresses already, so what it really takes is checked as well.
+    let cap = Some((memory(&scene, "VmData") + MOST) as u64);
     prlimit(Pid::from_raw(scene.proxy.process().id() as i32), Resource::Data, Rlimit { current: cap, maximum: cap })
         .unwrap();
     scene
@@ -32,6 +41,7 @@ fn frame(opcode: u32, payload: &[u8]) -> Vec<u8> {
 
 async fn assert_serves(scene: &Scene) {
     assert!(!scene.proxy.process().stderr().contains("panicked"));
+    assert!(memory(scene, "VmHWM") < MOST, "the proxy took {} MB", memory(scene, "VmHWM") / MB);
     scene.wire().await.run(doc! { "count": EVENTS }).await.succeeded();
 }
 

@@ -127,8 +127,7 @@ async fn what_holds_a_drop_back_is_shown() {
     edit_layout(&scene, doc! { "rule.retention": "1h" }).await;
     assert!(scene.config.run_ok(&["status"]).await.contains("! A drop is 8d "));
 
-    let left =
-        doc! { "name": "events_pold", "since": 1_i64, "deadline": HOUR, "unarchived": "all", "was_aside": false };
+    let left = doc! { "name": "events_pold", "since": 1_i64, "deadline": HOUR, "contents": "all", "unarchived": true };
     edit_layout(&scene, doc! { "paused": true, "mismatch": "a period is missing", "leftovers": [left] }).await;
     let status = scene.config.run_ok(&["status"]).await;
     let proxy = Proxy::start(&scene.bare_config()).await;

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 use mongodb::Client;
 
 use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server};
-use crate::support::{PASSWORD, Spec};
+use crate::support::{PASSWORD, Spec, eventually};
 
 #[tokio::test]
 async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_others() {
@@ -26,7 +26,14 @@ async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_
         scene.direct.ok(doc! { "count": "system.profile", "query": { "command.comment": comment } }).await.number("n")
     };
 
-    let own = connect("root", "readPreference=secondary").await;
+    let admin = scene.direct.client().database("admin");
+    let mut set = admin.ok(doc! { "replSetGetConfig": 1 }).await.get_document("config").unwrap().clone();
+    set.insert("version", set.number("version").unwrap() + 1);
+    for member in set.get_array_mut("members").unwrap() {
+        member.as_document_mut().unwrap().insert("tags", doc! { "dc": "east" });
+    }
+    admin.ok(doc! { "replSetReconfig": set }).await;
+    let own = connect("root", "readPreference=secondary&readPreferenceTags=dc:east").await;
     let other = connect("app", &format!("readPreference=secondary&authSource={}", scene.name())).await;
     for (database, comment) in [(&own, "own"), (&other, "other")] {
         for (name, count) in [(EVENTS, 4), ("plain", 3)] {
@@ -66,6 +73,7 @@ async fn further_sockets_log_in_by_either_mechanism() {
 
         let own = doc! { "$match": { "effectiveUsers.user": &user, "clientMetadata.driver.name": "mongoroll" } };
         let listing = doc! { "aggregate": 1, "pipeline": [{ "$currentOp": { "allUsers": true, "idleConnections": true } }, own], "cursor": {} };
-        assert_eq!(admin.rows(listing).await.len(), 3, "{}", scene.proxy.process().stderr());
+        eventually("three have logged in", async || admin.rows(listing.clone()).await.len() == 3).await;
+        assert_eq!(client.database(scene.name()).ok(doc! { "count": EVENTS }).await.number("n"), Some(6));
     }
 }

@@ -73,6 +73,13 @@ impl Recorder {
     }
 }
 
+/// The exporter takes two backslashes in a label for one, and so could give two names one series.
+fn distinct(key: &Key) -> Key {
+    let labels =
+        key.labels().map(|label| metrics::Label::new(label.key().to_owned(), label.value().replace('\\', r"\\")));
+    Key::from_parts(key.name().to_owned(), labels.collect::<Vec<_>>())
+}
+
 impl metrics::Recorder for Recorder {
     fn describe_counter(&self, name: KeyName, unit: Option<Unit>, meaning: SharedString) {
         self.exporter.describe_counter(name, unit, meaning);
@@ -87,11 +94,11 @@ impl metrics::Recorder for Recorder {
     }
 
     fn register_counter(&self, key: &Key, metadata: &Metadata) -> Counter {
-        self.exporter.register_counter(key, metadata)
+        self.exporter.register_counter(&distinct(key), metadata)
     }
 
     fn register_gauge(&self, key: &Key, metadata: &Metadata) -> Gauge {
-        self.exporter.register_gauge(key, metadata)
+        self.exporter.register_gauge(&distinct(key), metadata)
     }
 
     fn register_histogram(&self, key: &Key, _: &Metadata) -> Histogram {

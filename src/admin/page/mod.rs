@@ -33,10 +33,15 @@ impl Page {
         let matches = |layout: &&Arc<Layout>| layout.namespace.as_str().contains(&search);
         let mut shown: Vec<_> = snapshot.layouts().filter(matches).cloned().collect();
         let (total, matching, now) = (snapshot.layouts().count(), shown.len(), catalog.upstream.now());
-        shown.sort_by_cached_key(|layout| {
-            (Collection::unmeasured(layout, now).notices().is_empty(), layout.namespace.clone())
-        });
-        shown.truncate(SHOWN);
+        // With many collections this would hold up the clients.
+        let pick = move || {
+            shown.sort_by_cached_key(|layout| {
+                (Collection::unmeasured(layout, now).notices().is_empty(), layout.namespace.clone())
+            });
+            shown.truncate(SHOWN);
+            shown
+        };
+        let shown = tokio::task::spawn_blocking(pick).await.unwrap_or_default();
         let mut proxies = None;
         let ask = async {
             proxies = Some(status::live_proxies(catalog).await?);

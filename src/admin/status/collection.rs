@@ -60,9 +60,13 @@ pub struct Leftover<'a> {
 pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
     let new = |name, waits_for_archive, was_set_aside| Leftover { name, size: None, waits_for_archive, was_set_aside };
     // The others are names reserved for a period being made.
-    let retired = layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived.is_some());
+    let retired = layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived);
     let aside = layout.aside.iter().map(move |aside| new(aside.name.as_str(), layout.rule.archive.is_some(), true));
-    retired.map(move |left| new(left.name.as_str(), left.unarchived.is_some(), left.was_aside)).chain(aside)
+    retired
+        .map(move |left| {
+            new(left.name.as_str(), left.unarchived, left.contents == Some(crate::route::Contents::SetAside))
+        })
+        .chain(aside)
 }
 
 impl<'a> Collection<'a> {
@@ -81,7 +85,7 @@ impl<'a> Collection<'a> {
             .iter()
             .filter_map(|period| expires_at(layout, period).map(|at| Time(period.review_at.unwrap_or(at))));
         // The archive reports its own lag.
-        let drops = layout.leftovers.iter().filter(|left| left.unarchived.is_none() && left.has_expired());
+        let drops = layout.leftovers.iter().filter(|left| !left.unarchived && left.has_expired());
         let due = looks.chain(drops.map(|left| Time(left.deadline))).min();
         Collection {
             namespace: &layout.namespace,
@@ -125,7 +129,7 @@ pub(super) mod tests {
     use super::*;
     use crate::{
         config::Config,
-        route::{Contents, Slot, Template, Times, Zone},
+        route::{Slot, Template, Times, Zone},
     };
 
     const DAY: Millis = 86_400_000;
@@ -179,7 +183,7 @@ pub(super) mod tests {
         let first = layout.periods.remove(0);
         layout.leftovers.push(route::Leftover { deadline: DAY, ..route::Leftover::new(&first.name, None, 2) });
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
-        layout.leftovers[0].unarchived = Some(Contents::All);
+        layout.leftovers[0].unarchived = true;
         let collection = Collection::unmeasured(&layout, DAY + 3000);
         assert_eq!((collection.overdue_seconds, collection.leftovers[0].waits_for_archive), (0, true));
     }

@@ -120,7 +120,7 @@ impl Manifest {
     fn time_of(&self, doc: Doc) -> Option<Millis> {
         let mut earliest = None;
         path::visit(doc, self.time_field.as_bytes(), &mut |value| {
-            earliest = earliest.into_iter().chain(self.time_format.read(value)).min()
+            earliest = earliest.into_iter().chain(self.time_format.meant(value)).min()
         });
         earliest
     }

@@ -44,11 +44,20 @@ pub async fn own(store: &Store, catalog: &Catalog) -> Result<()> {
         match store.get(&key).await? {
             Some(bytes) => break decode(&key, &bytes)?,
             None => {
+                // An unmounted volume, say, which must not become a new store on another disk.
+                let lost = format!(
+                    "{} has lost its {}; if it is the right store, run `mongoroll archive take-over`",
+                    store.url,
+                    keys::OWNER
+                );
+                if owners(catalog).find_one(doc! { "url": &store.url }).await.map_err(cause)?.is_some()
+                    && store.get(&key).await?.is_none()
+                {
+                    bail!(StoreError(lost));
+                }
                 // Fails for a directory that has gone, which a write would make again.
                 Store::open(&store.url)?;
-                if mark(store, catalog, &format!("{} {}", catalog.id, store.url), PutMode::Create).await? {
-                    return Ok(());
-                }
+                mark(store, catalog, &format!("{} {}", catalog.id, store.url), PutMode::Create).await?;
             }
         }
     };
@@ -61,7 +70,8 @@ pub async fn own(store: &Store, catalog: &Catalog) -> Result<()> {
     };
     ensure!(marker.catalog == identity(catalog).await?, foreign());
     let (owners, current) = (owners(catalog), doc! { "_id": &marker.record, "count": { "$gte": marker.count } });
-    let counting = owners.find_one_and_update(current, doc! { "$inc": { "count": 1_i64 } });
+    let counting =
+        owners.find_one_and_update(current, doc! { "$inc": { "count": 1_i64 }, "$set": { "url": &store.url } });
     let Some(record) = counting.return_document(ReturnDocument::After).await.map_err(cause)? else { bail!(foreign()) };
     marker.count = record.get_i64("count")?;
     store.objects.put(&key, serde_json::to_vec(&marker)?.into()).await.map(drop).map_err(failed)
@@ -69,16 +79,26 @@ pub async fn own(store: &Store, catalog: &Catalog) -> Result<()> {
 
 /// Makes this catalog the store's owner, whoever was.
 pub async fn take_over(store: &Store, catalog: &Catalog) -> Result<()> {
-    mark(store, catalog, &bson::oid::ObjectId::new().to_hex(), PutMode::Overwrite).await.map(drop)
+    let (record, key) = (bson::oid::ObjectId::new().to_hex(), Path::from(keys::OWNER));
+    loop {
+        mark(store, catalog, &record, PutMode::Overwrite).await?;
+        // The old owner may have read the marker just before, and be about to write it back.
+        tokio::time::sleep(catalog.lease_length() / 2).await;
+        if let Some(bytes) = store.get(&key).await?
+            && decode::<Marker>(&key, &bytes)?.record == record
+        {
+            return Ok(());
+        }
+    }
 }
 
-/// Says whether the marker was written, and not one of another proxy's first.
-async fn mark(store: &Store, catalog: &Catalog, record: &str, mode: PutMode) -> Result<bool> {
+/// Writes a marker, unless `mode` lets another proxy's come first.
+async fn mark(store: &Store, catalog: &Catalog, record: &str, mode: PutMode) -> Result<()> {
     let start = doc! { "$setOnInsert": { "count": 0_i64 } };
     owners(catalog).update_one(doc! { "_id": record }, start).upsert(true).await.map_err(cause)?;
     let marker = Marker { format: FORMAT, record: record.to_owned(), catalog: identity(catalog).await?, count: 0 };
     match store.objects.put_opts(&keys::OWNER.into(), serde_json::to_vec(&marker)?.into(), mode.into()).await {
-        Err(Error::AlreadyExists { .. }) => Ok(false),
-        written => written.map(|_| true).map_err(failed),
+        Err(Error::AlreadyExists { .. }) => Ok(()),
+        written => written.map(drop).map_err(failed),
     }
 }

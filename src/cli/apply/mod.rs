@@ -7,17 +7,18 @@ use anyhow::{Result, ensure};
 
 use super::operate::Consent;
 use crate::{
-    roller::{Action, Proposal, Roller},
+    roller::{Action, PATIENCE_IN_PERIODS, Proposal, Roller},
     route::{Retention, Rule},
 };
 
-/// The longest that an expired document is kept.
+/// The longest that a document is kept.
 fn on_disk(rule: &Rule) -> Option<String> {
-    let Retention::For(retention) = rule.retention else { return None };
-    let (period, late) = (rule.period, "A late document counts from when it was written");
-    Some(format!(
-        "A document stays on disk for up to {retention} + {period}. {late}, and adopted ones from the adoption."
-    ))
+    let (Retention::For(retention), period) = (rule.retention, rule.period) else { return None };
+    let local = if rule.time_format.slack().1 > 0 { " + 36h" } else { "" };
+    let usual = format!(
+        "A document stays on disk for up to {retention} + {period}{local}, from its time or from when it was written or adopted"
+    );
+    Some(format!("{usual}; {PATIENCE_IN_PERIODS} periods longer where very many of its period expire later."))
 }
 
 /// Prints what `apply` would do, and fails if it could not.

@@ -27,25 +27,21 @@ pub struct Arguments {
 pub async fn run(roller: &Roller, Arguments { namespace, file }: Arguments) -> Result<()> {
     let (layout, now) = (roller.rolling(&namespace)?, roller.catalog.upstream.now());
     ensure!(layout.is_halted(), "expiry could destroy documents meanwhile; run `mongoroll pause {namespace}` first");
-    let periods =
-        layout.periods.iter().map(|period| (&period.name, layout.rule.expired(layout.cutoff(period, now)), false));
-    // A retired period's live documents are copies of those that were carried on.
-    let retired = layout.leftovers.iter().filter(|left| left.has_expired());
-    let retired = retired.map(|left| (&left.name, layout.rule.expired(layout.rule.cutoff(now)), left.was_aside));
+    let retired = layout.leftovers.iter().filter_map(|left| Some((&left.name, left.contents.clone()?)));
+    let periods = layout.periods.iter().filter_map(|period| {
+        Some((&period.name, Contents::Matching(layout.rule.expired(layout.cutoff(period, now))?)))
+    });
     // Last, so that it has what is set aside meanwhile.
-    let aside = layout.aside.iter().map(|aside| (&aside.name, None, true));
+    let aside = layout.aside.iter().map(|aside| (&aside.name, Contents::SetAside));
 
     let mut output =
         BufWriter::new(File::create_new(&file).with_context(|| format!("cannot create {}", file.display()))?);
     let mut count = 0_u64;
-    for (name, expired, is_aside) in
-        retired.chain(periods).chain(aside).filter(|(_, expired, is_aside)| expired.is_some() || *is_aside)
-    {
-        let find = doc! { "find": name, "filter": expired.filter(|_| !is_aside) };
+    for (name, contents) in retired.chain(periods).chain(aside) {
+        let find = doc! { "find": name, "filter": contents.filter() };
         let mut rows = std::pin::pin!(roller.catalog.upstream.stream(namespace.db(), find).await?);
         while let Some(row) = rows.try_next().await? {
-            let document = row.as_doc().doc(Contents::SET_ASIDE).filter(|_| is_aside).unwrap_or(row.as_doc());
-            output.write_all(document.bytes())?;
+            output.write_all(contents.document(row.as_doc()).bytes())?;
             count += 1;
         }
     }

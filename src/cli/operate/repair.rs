@@ -24,6 +24,10 @@ pub async fn run(roller: &Roller, namespace: Option<Namespace>, consent: Consent
         let state = findings.mismatch.as_deref().unwrap_or("the catalog matches the database");
         println!("{namespace}: {state}. It has {} periods, and keeps {}.", layout.periods.len(), layout.rule);
         findings.missing.iter().for_each(|name| println!("  missing: {name}"));
+        findings
+            .namesakes
+            .iter()
+            .for_each(|name| println!("  not attached: {name}; `mongoroll period attach` would make it a period"));
         findings.duplicates.iter().for_each(|duplicate| println!("  duplicate: {}", tame(duplicate)));
         match findings.duplicates.len() {
             0 => {}

@@ -86,7 +86,7 @@ pub async fn run(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
 
 async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>) -> Result<Many> {
     loop {
-        let scope = writer::scope(call).await?;
+        let scope = writer::scope(call, work).await?;
         let mut writer = Writer { call, work, scope: &scope };
         let attempt = if statement.multi {
             Box::pin(writer.many(statement)).await
@@ -188,7 +188,7 @@ async fn run_together(
     first: usize,
     totals: &mut Totals,
 ) -> Result<usize> {
-    let scope = writer::scope(call).await?;
+    let scope = writer::scope(call, work).await?;
     let attempt = Writer { call, work, scope: &scope }.together(&statements[first..], first, totals).await;
     let stands =
         call.proxy.catalog.covers(&scope.pin) || matches!(attempt, Ok(0) | Err(_)) || call.stands(&scope, true).await?;

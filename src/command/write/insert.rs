@@ -73,7 +73,7 @@ impl<'d> Insertion<'d> {
 
     pub async fn run(&mut self, call: &mut Call<'_>, work: &mut Work) -> Result<()> {
         while !self.pending.is_empty() {
-            let scope = writer::scope(call).await?;
+            let scope = writer::scope(call, work).await?;
             let attempt = Writer { call, work, scope: &scope }.insert(self).await;
             drop(scope);
             if !work.doubts.is_empty() {
@@ -115,11 +115,7 @@ impl<'w> Writer<'w, '_> {
         let home_of = |at: &usize| view.home_of(batch.docs[*at]);
         let home = self.settle_on(batch.pending.front().map_or(Home::In(layout.open()), home_of))?;
         let belongs = |at: &usize| self.settle_on(home_of(at)).is_ok_and(|period| period.name == home.name);
-        let most = if layout.template.unique().len() > 1 && !self.rivals(home).is_empty() {
-            RUN_WITH_KEYS
-        } else {
-            usize::MAX
-        };
+        let most = if layout.template.unique().len() > 1 && self.has_rivals(home) { RUN_WITH_KEYS } else { usize::MAX };
         let mut bytes = 0;
         let fits = |at: &usize| {
             let is_first = bytes == 0;
@@ -139,6 +135,19 @@ impl<'w> Writer<'w, '_> {
         let (home, mut run) = self.next_run(batch)?;
         let mut docs: Vec<_> = run.iter().map(|at| batch.docs[*at]).collect();
         let conflicts = self.conflicts(&docs, home, None).await?;
+        if self.call.request().is_retryable_write() && !conflicts.is_empty() {
+            // A retry finds its own documents.
+            let inserts = conflicts
+                .iter()
+                .map(|(place, conflict)| (batch.ids[run[*place]], docs[*place], conflict.period.as_str()));
+            let done = Box::pin(self.inserted_before(inserts.collect())).await?;
+            if !done.is_empty() {
+                run.retain(|at| done.contains(&batch.ids[*at]));
+                batch.inserted += run.len();
+                batch.settle(&run);
+                return Ok(());
+            }
+        }
         let mut duplicates = BTreeMap::new();
         if !conflicts.is_empty() {
             run.truncate(self.unentangled(&docs, &conflicts));
@@ -232,8 +241,8 @@ impl<'w> Writer<'w, '_> {
             .map_or(docs.len(), |(place, _)| *place)
     }
 
-    /// The errors of the conflicts that stand. A retry finds its own document, and one that fails
-    /// the validator gets that error first; the server is left to answer for both.
+    /// The errors of the conflicts that stand. One that fails the validator gets that error first,
+    /// which is left to the server.
     async fn duplicates(
         &mut self,
         batch: &Insertion<'_>,
@@ -242,13 +251,6 @@ impl<'w> Writer<'w, '_> {
     ) -> Attempt<BTreeMap<usize, DocBuf>> {
         conflicts.retain(|place, _| *place < run.len());
         let layout = &self.view().layout;
-        if self.call.request().is_retryable_write() && !conflicts.is_empty() {
-            let inserts = conflicts
-                .iter()
-                .map(|(place, conflict)| (batch.ids[run[*place]], batch.docs[run[*place]], conflict.period.as_str()));
-            let retried = self.inserted_before(inserts.collect()).await?;
-            conflicts.retain(|place, _| !retried.contains(&batch.ids[run[*place]]));
-        }
         let validates = layout.altering.is_none() && !self.work.options.as_doc().flag("bypassDocumentValidation");
         let validator = layout.template.strict_validator().filter(|_| validates);
         let mut errors = BTreeMap::new();

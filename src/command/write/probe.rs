@@ -38,18 +38,38 @@ impl<'w> Writer<'w, '_> {
     /// The periods whose keys the index of `home` does not guard. A transaction does not survive a
     /// duplicate key, so it must also find the expired holders in `home` beforehand.
     pub fn rivals(&self, home: &'w Period) -> Vec<&'w Period> {
-        let layout = &self.view().layout;
-        let is_guarded = layout.rule.placement == Placement::Current && !sabotage::removes("probe");
-        let closed = layout
-            .periods
-            .iter()
-            .filter(|period| is_guarded && period.is_closed() && self.view().may_hold_live(period));
-        closed.chain((self.in_transaction() && self.view().expired(home).is_some()).then_some(home)).collect()
+        self.rivals_among(self.view().layout.periods.iter(), home).collect()
+    }
+
+    pub fn has_rivals(&self, home: &'w Period) -> bool {
+        self.rivals_among(self.view().layout.periods.iter().rev(), home).next().is_some()
+    }
+
+    fn rivals_among(
+        &self,
+        periods: impl Iterator<Item = &'w Period>,
+        home: &'w Period,
+    ) -> impl Iterator<Item = &'w Period> {
+        let view = self.view();
+        let is_guarded = view.layout.rule.placement == Placement::Current && !sabotage::removes("probe");
+        let closed = periods.filter(move |period| is_guarded && period.is_closed() && view.may_hold_live(period));
+        closed.chain((self.in_transaction() && view.expired(home).is_some()).then_some(home))
+    }
+
+    /// The rivals of `home` that may hold a key of `docs`. Where `_id` is the only key and it rises, there are none.
+    fn rivals_for(&self, docs: &[Doc], home: &'w Period) -> Vec<&'w Period> {
+        let (view, template) = (self.view(), &self.view().layout.template);
+        let ids = || docs.iter().filter_map(|doc| doc.get("_id"));
+        let near = (template.unique().len() == 1 && template.collation().is_none()).then(|| {
+            let by_value = |a: &Value, b: &Value| compare(*a, *b);
+            view.between(b"_id", ids().min_by(by_value), ids().max_by(by_value))
+        });
+        near.flatten().map_or_else(|| self.rivals(home), |near| self.rivals_among(near, home).collect())
     }
 
     /// Whether the zones alone show that no rival of `home` holds a key of `doc`.
     pub fn is_free(&self, doc: Doc, home: &'w Period) -> bool {
-        let (view, rivals) = (self.view(), self.rivals(home));
+        let (view, rivals) = (self.view(), self.rivals_for(&[doc], home));
         view.layout.template.unique().iter().all(|index| {
             let wanted = Wanted::new(view, index, &[doc]);
             rivals.iter().all(|period| wanted.within(period).next().is_none())
@@ -65,7 +85,7 @@ impl<'w> Writer<'w, '_> {
         own: Option<Value<'_>>,
     ) -> Attempt<Conflicts<'d>> {
         let mut conflicts = Conflicts::new();
-        self.probe(docs, &self.rivals(home), own, &mut conflicts).await?;
+        self.probe(docs, &self.rivals_for(docs, home), own, &mut conflicts).await?;
         if !self.in_transaction() && conflicts.values().any(|conflict| conflict.rank > 0) {
             // The open period may hold a key that the server would have tried first.
             let mut nearer = Conflicts::new();

@@ -16,6 +16,7 @@ use crate::{
     route::{Period, Selector},
     upstream::Role,
     value::{ArrayBuf, Doc, Millis},
+    wire::Refusal,
 };
 
 /// How long the server keeps a session's record, and so how late a retry can come.
@@ -64,7 +65,10 @@ impl<'w> Writer<'w, '_> {
         for (period, (ids, updates)) in asked {
             let update = doc! { "update": period, "updates": updates, "stmtIds": ids.iter().collect::<ArrayBuf>() };
             // The record of an insert reads as that of an upsert.
-            let reply = self.call.exchange.run(Role::EarlyWrite, update).await?;
+            let reply = self.call.exchange.run(Role::Write, update).await?;
+            if let Some(error) = reply.body().array("writeErrors").docs().next() {
+                return Err(Refusal(doc! { "ok": 0.0 }.and(error.without(&["index"]).as_doc())).into());
+            }
             done.extend(
                 reply.body().array("upserted").docs().filter_map(|entry| ids.get(entry.int("index")? as usize)),
             );

@@ -9,32 +9,40 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    array, doc,
-    route::{Contents, Period, Selector, both, by_ids, collation_or_simple, is_fence_error},
+    array,
+    command::unsupported,
+    cursor::drain,
+    doc,
+    route::{Contents, Period, Selector, both, by_ids, is_fence_error, pipeline::mentions},
     upstream::Role,
-    value::{ArrayBuf, Doc, DocBuf},
+    value::{Doc, DocBuf},
 };
 
 /// Documents removed with one command.
 pub const BATCH: usize = 1000;
 const ROW: &str = "__mongoroll_row";
 
-/// Documents to remove from one collection.
-struct Removal<'r> {
-    collection: &'r str,
-    /// Whose holds it obeys.
-    period: &'r Period,
-    /// The command that gives the next batch.
-    search: DocBuf,
-    /// What must still be true of a document when it goes.
-    guard: Option<DocBuf>,
-    sets_aside: bool,
+/// The command that deletes those of `rows` that still match `guard`.
+fn deletion<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Option<&DocBuf>) -> DocBuf {
+    let doomed = both(by_ids(rows).as_doc(), guard.map(DocBuf::as_doc));
+    doc! { "delete": collection, "deletes": array![doc! { "q": doomed, "limit": 0 }] }
 }
 
-fn search(collection: &str, filter: DocBuf, options: Doc, whole: bool) -> DocBuf {
-    let only_id = (!whole).then(|| doc! { "_id": 1 });
-    doc! { "find": collection, "filter": filter, "projection": only_id, "batchSize": BATCH, "singleBatch": true }
-        .and(options)
+/// The command that finds the rows in which matches of `filter` are set aside.
+fn aside_search(name: &str, filter: Doc, options: Doc, collation: Option<Doc>) -> Attempt<DocBuf> {
+    if mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$text") || doc.has("$where"))) {
+        let cause =
+            "deleteMany by $text or $where while expired documents are set aside; find the _ids, and delete by those";
+        return Err(super::Stop::Failed(unsupported(cause).0));
+    }
+    let unwrapped = doc! { "$mergeObjects": array![format!("${}", Contents::SET_ASIDE), doc! { ROW: "$_id" }] };
+    let stages = array![
+        doc! { "$replaceRoot": doc! { "newRoot": unwrapped } },
+        doc! { "$match": filter },
+        doc! { "$project": doc! { "_id": format!("${ROW}") } },
+    ];
+    let options = options.set("collation", options.doc("collation").or(collation));
+    Ok(doc! { "aggregate": name, "pipeline": stages, "cursor": doc! { "batchSize": i32::MAX } }.and(options.as_doc()))
 }
 
 impl Writer<'_, '_> {
@@ -47,12 +55,44 @@ impl Writer<'_, '_> {
         collation: DocBuf,
         within: bool,
     ) -> Attempt<bool> {
-        let (guard, sets_aside) =
-            (self.view().layout.rule.expired(self.view().cutoff(period)), self.scope.current.sets_aside());
-        let Some(expired) = &guard else { return Ok(false) };
-        let options = doc! { "collation": collation };
-        let search = search(&period.name, both(filter, Some(expired.as_doc())), options.as_doc(), sets_aside);
-        self.remove(Removal { collection: &period.name, period, search, guard, sets_aside }, within).await
+        let Some(expired) = self.view().layout.rule.expired(self.view().cutoff(period)) else { return Ok(false) };
+        let (sets_aside, mut any) = (self.scope.current.sets_aside(), false);
+        let search = doc! {
+            "find": &period.name,
+            "filter": both(filter, Some(expired.as_doc())),
+            "projection": (!sets_aside).then(|| doc! { "_id": 1 }),
+            "collation": collation,
+            "batchSize": BATCH,
+            "singleBatch": true,
+        };
+        loop {
+            let found = self
+                .call
+                .exchange
+                .run(if within { Role::Read } else { Role::Aside }, search.clone())
+                .await
+                .map_err(for_statement)?;
+            let rows = found.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch");
+            if rows.is_empty() {
+                return Ok(any);
+            }
+            let (mut commands, mut count) = (Vec::new(), BATCH);
+            if sets_aside {
+                let aside = self.scope.current.aside.as_ref().ok_or(Stall::OpenAside)?;
+                let kept = Contents::set_aside(rows.docs());
+                count = kept.len();
+                commands.push(doc! { "insert": &aside.name, "documents": kept });
+            }
+            commands.push(deletion(&period.name, rows.docs().take(count), Some(&expired)));
+            let removed = self.write_unseen(period, commands, within).await?;
+            if sets_aside {
+                metrics::counter!("mongoroll_set_aside_documents_total").increment(count as u64);
+            }
+            any = true;
+            if removed == 0 {
+                return Ok(any);
+            }
+        }
     }
 
     /// Whether anything that has expired can still be on disk.
@@ -75,78 +115,42 @@ impl Writer<'_, '_> {
     }
 
     async fn erase(&mut self, filter: Doc<'_>, options: Doc<'_>) -> Attempt<()> {
-        let (view, layout, within) = (self.view(), &self.scope.current, self.in_transaction());
+        let (view, layout) = (self.view(), &self.scope.current);
         let (selector, open) = (Selector::new(&view.layout, filter, options.doc("collation")), view.layout.open());
-        let removal =
-            |collection, period, search, guard| Removal { collection, period, search, guard, sets_aside: false };
+        let search = |name: &str, filter: DocBuf| {
+            doc! { "find": name, "filter": filter, "projection": doc! { "_id": 1 }, "batchSize": i32::MAX }.and(options)
+        };
+        // Each collection, the period whose holds it obeys, its search, and what must still be true at the delete.
+        let mut searches = Vec::new();
         for period in view.layout.periods.iter().filter(|period| selector.reaches(view, period)) {
             if let Some(expired) = view.expired(period) {
-                let search = search(&period.name, both(filter, Some(expired.as_doc())), options, false);
-                self.remove(removal(&period.name, period, search, Some(expired)), within).await?;
+                searches.push((
+                    &period.name,
+                    period,
+                    search(&period.name, both(filter, Some(expired.as_doc()))),
+                    Some(expired),
+                ));
             }
         }
-
         // Those that wait to be archived or dropped, with their copies of survivors.
-        let waiting = layout.leftovers.iter().filter(|left| left.since > 0 && view.layout.period(&left.name).is_none());
-        let waiting = waiting
-            .map(|left| (&left.name, left.was_aside))
-            .chain(layout.aside.iter().map(|aside| (&aside.name, true)));
-        for (name, is_aside) in waiting.collect::<Vec<_>>() {
-            let search = if is_aside {
-                let unwrapped =
-                    doc! { "$mergeObjects": array![format!("${}", Contents::SET_ASIDE), doc! { ROW: "$_id" }] };
-                let stages = array![
-                    doc! { "$replaceRoot": doc! { "newRoot": unwrapped } },
-                    doc! { "$match": filter },
-                    doc! { "$limit": BATCH },
-                    doc! { "$project": doc! { "_id": format!("${ROW}") } },
-                ];
-                let collation = options
-                    .doc("collation")
-                    .or(layout.template.collation())
-                    .map(|given| collation_or_simple(Some(given)));
-                doc! { "aggregate": name, "pipeline": stages, "cursor": doc! { "batchSize": BATCH + 1 } }
-                    .and(options.set("collation", collation).as_doc())
-            } else {
-                search(name, filter.to_buf(), options, false)
-            };
-            self.remove(removal(name, open, search, None), within).await?;
+        let mut asides: Vec<_> = layout.aside.iter().map(|aside| &aside.name).collect();
+        for left in layout.leftovers.iter().filter(|left| view.layout.period(&left.name).is_none()) {
+            match left.contents {
+                Some(Contents::SetAside) => asides.push(&left.name),
+                Some(_) => searches.push((&left.name, open, search(&left.name, filter.to_buf()), None)),
+                None => {}
+            }
+        }
+        for name in asides {
+            searches.push((name, open, aside_search(name, filter, options, layout.template.collation())?, None));
+        }
+        for (name, period, search, guard) in searches {
+            for rows in drain(&mut self.call.exchange, search).await.map_err(for_statement)?.chunks(BATCH) {
+                let delete = deletion(name, rows.iter().map(DocBuf::as_doc), guard.as_ref());
+                self.write_unseen(period, vec![delete], self.in_transaction()).await?;
+            }
         }
         Ok(())
-    }
-
-    async fn remove(&mut self, removal: Removal<'_>, within: bool) -> Attempt<bool> {
-        let Removal { collection, period, search, guard, sets_aside } = removal;
-        let mut any = false;
-        loop {
-            let found = self
-                .call
-                .exchange
-                .run(if within { Role::Read } else { Role::Aside }, search.clone())
-                .await
-                .map_err(for_statement)?;
-            let rows = found.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch");
-            if rows.is_empty() {
-                return Ok(any);
-            }
-            let (mut commands, mut count) = (Vec::new(), BATCH);
-            if sets_aside {
-                let aside = self.scope.current.aside.as_ref().ok_or(Stall::OpenAside)?;
-                let kept: ArrayBuf = Contents::set_aside(rows.docs());
-                count = kept.len();
-                commands.push(doc! { "insert": &aside.name, "documents": kept });
-            }
-            let doomed = both(by_ids(rows.docs().take(count)).as_doc(), guard.as_ref().map(DocBuf::as_doc));
-            commands.push(doc! { "delete": collection, "deletes": array![doc! { "q": doomed, "limit": 0 }] });
-            let removed = self.write_unseen(period, commands, within).await?;
-            if sets_aside {
-                metrics::counter!("mongoroll_set_aside_documents_total").increment(count as u64);
-            }
-            any = true;
-            if removed == 0 {
-                return Ok(any);
-            }
-        }
     }
 
     /// Runs `commands` in turn, and gives the last one's count.

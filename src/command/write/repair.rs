@@ -45,7 +45,7 @@ pub async fn repair(call: &mut Call<'_>, work: &mut Work, added: Added<'_>) -> R
             .await
             .map_err(|_| in_doubt())?;
         loop {
-            let scope = writer::scope(call).await.map_err(|_| in_doubt())?;
+            let scope = writer::scope(call, work).await.map_err(|_| in_doubt())?;
             let attempt = Writer { call, work, scope: &scope }.undo_duplicates(&period, &added, &mut undone).await;
             drop(scope);
             match attempt {

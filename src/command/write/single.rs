@@ -47,7 +47,7 @@ impl<'w> Writer<'w, '_> {
     /// Whether what the statement does to a document must be known before it is sent.
     pub fn needs_foresight(&self, reach: Reach) -> bool {
         let layout = &self.view().layout;
-        (reach.keys && (layout.next().is_some() || !self.rivals(layout.open()).is_empty()))
+        (reach.keys && (layout.next().is_some() || self.has_rivals(layout.open())))
             || (reach.time && layout.rule.placement == Placement::Time && !layout.is_base_only())
     }
 

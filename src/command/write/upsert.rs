@@ -30,7 +30,7 @@ impl<'w> Writer<'w, '_> {
     pub fn upserts_freely(&self, statement: &Statement) -> bool {
         let open = self.view().layout.open();
         self.settle_on(self.upsert_home(statement)).is_ok_and(|home| home.name == open.name)
-            && (self.rivals(open).is_empty()
+            && (!self.has_rivals(open)
                 || statement
                     .change
                     .upserted_by(statement.filter, &self.key_paths())
@@ -40,7 +40,7 @@ impl<'w> Writer<'w, '_> {
     /// The end of an upsert that has found no match in the other periods.
     pub async fn upsert(&mut self, statement: &Statement<'_>, filter: Doc<'_>) -> Attempt<Outcome> {
         let home = self.settle_on(self.upsert_home(statement))?;
-        if !self.rivals(home).is_empty() {
+        if self.has_rivals(home) {
             let doc = match statement.change.upserted_by(statement.filter, &self.key_paths()) {
                 Some(doc) => doc,
                 None if self.in_transaction() => return self.apply_then_probe(statement, home, filter, None).await,

@@ -11,7 +11,7 @@ use super::{Stall, Stop};
 use crate::{
     catalog::{Catalog, Level},
     command::{Call, Result, transaction, unavailable},
-    route::{Layout, MoveHold, Namespace, Period},
+    route::{Layout, MoveHold, Namespace, Period, View},
     value::DocBuf,
     wire::Code,
 };
@@ -35,6 +35,8 @@ pub struct Work {
     /// Periods that were written to while the lease did not vouch that they were open.
     pub doubts: Vec<Period>,
     pub hold: Option<Hold>,
+    /// The layout as the roll whose fence was met will leave it, under the version that it has now.
+    pub switched: Option<Arc<Layout>>,
     stalled_since: Option<Instant>,
     authorised: Option<Namespace>,
 }
@@ -121,6 +123,17 @@ impl Work {
                 return Ok(());
             }
             Stall::Blocked { version, fenced } => {
+                if self.switched.is_none()
+                    && let Some(layout) = catalog.layout(&namespace).filter(|layout| layout.version == version)
+                {
+                    self.switched = fenced
+                        .as_ref()
+                        .and_then(|period| switched(&layout, period, catalog))
+                        .filter(|_| !call.request().in_transaction());
+                    if self.switched.is_some() {
+                        return Ok(());
+                    }
+                }
                 if let Some(period) = fenced.filter(|_| waited > FENCE_PATIENCE) {
                     proxy.roller.report_fence(&namespace, &period);
                 }
@@ -128,7 +141,10 @@ impl Work {
                 return Ok(());
             }
             Stall::Roll(slot) => {
-                self.roll_is_blocked = !proxy.roller.reach(&namespace, slot).await;
+                let is_live = catalog
+                    .layout(&namespace)
+                    .is_some_and(|layout| View::new(layout, catalog.upstream.now()).has_just_begun(slot));
+                self.roll_is_blocked = !proxy.roller.reach(&namespace, slot, !is_live).await;
                 self.stalled_since = None;
                 return Ok(());
             }
@@ -161,6 +177,20 @@ impl Work {
         }
         Ok(())
     }
+}
+
+/// `layout` after its roll, if the fence on `period` is that roll's. Nothing can undo it then, and every reader
+/// includes the next period, so a write need not wait for the catalog.
+fn switched(layout: &Layout, period: &str, catalog: &Catalog) -> Option<Arc<Layout>> {
+    let is_rolling =
+        layout.fencing && layout.next().is_some() && layout.next_rule.is_none() && layout.open().name == period;
+    // An error that does not name the fence may be the validator's, and a dump can have left a fence too.
+    let is_settled = || catalog.is_settled(&layout.namespace, layout.version, Level::Write);
+    (is_rolling && layout.template.strict_validator().is_none() && is_settled()).then(|| {
+        let mut switched = Layout { fencing: false, ..layout.clone() };
+        switched.switch(catalog.upstream.now());
+        switched.into()
+    })
 }
 
 /// The version since which a switch that readers must know of is on. Turns it on if it is not.

@@ -41,8 +41,14 @@ pub fn in_doubt() -> Refusal {
 }
 
 /// The scope for one attempt.
-pub async fn scope(call: &mut Call<'_>) -> Result<Scope> {
-    let scope = call.scope(Level::Write).await?;
+pub async fn scope(call: &mut Call<'_>, work: &Work) -> Result<Scope> {
+    let mut scope = call.scope(Level::Write).await?;
+    let is_ahead = |layout: &&Arc<Layout>| {
+        (layout.version, &layout.namespace) == (scope.current.version, &scope.current.namespace)
+    };
+    if let Some(switched) = work.switched.as_ref().filter(is_ahead) {
+        (scope.view, scope.current) = (View::new(switched.clone(), scope.view.now), switched.clone());
+    }
     let (pinned, current) = (&scope.view.layout, &scope.current);
     if pinned.version != current.version
         && (pinned.open().name != current.open().name || pinned.template != current.template)
@@ -82,6 +88,10 @@ impl<'w> Writer<'w, '_> {
         match home {
             Home::In(period) => return Ok(period),
             Home::New(slot) if self.in_transaction() => transaction::wish(self.call, slot),
+            // Under live traffic, a roll goes on beside the writes.
+            Home::New(slot)
+                if self.view().has_just_begun(slot)
+                    && self.call.proxy.roller.is_reaching(&self.scope.current, slot) => {}
             Home::New(slot) if !self.work.roll_is_blocked => return Err(Stall::Roll(slot).into()),
             Home::New(_) => {}
         }

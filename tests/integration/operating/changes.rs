@@ -46,3 +46,16 @@ async fn time_field_changes_by_the_way_that_its_refusal_names() {
 
     assert_eq!(scene.app.ids(doc! {}).await, [1]);
 }
+
+#[tokio::test]
+async fn archive_is_not_shortened_by_a_config_alone_even_without_data() {
+    let dir = tempfile::tempdir().unwrap();
+    let archive = |retention: &str| format!("{{ url = 'file://{}', retention = '{retention}' }}", dir.path().display());
+    let scene = Scene::with_rule(Server::ReplicaSet, &[HOURLY, &[("archive", &archive("7y"))]].concat()).await;
+    scene.fill(1).await;
+    scene.app.ok(doc! { "drop": crate::fixture::EVENTS }).await;
+
+    for rule in [[HOURLY, &[("archive", &archive("7d"))]].concat(), HOURLY.to_vec()] {
+        assert!(scene.config_with(&rule).run_ok(&["check"]).await.contains("needs `mongoroll apply`"));
+    }
+}

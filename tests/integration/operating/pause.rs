@@ -59,3 +59,42 @@ async fn pause_of_all_covers_collections_that_start_later() {
 
     assert!(scene.refusal_of(&format!("period drop NS {} --yes", scene.home(0).await)).await.contains("paused"));
 }
+
+#[tokio::test]
+async fn clustered_bases_own_expiry_is_parked_and_shown_as_it_was_made() {
+    let scene =
+        Scene::with_rule(Server::Standalone, &[("time_field", "_id"), ("time_format", "date"), ("retention", "1h")])
+            .await;
+    scene.app.ok(doc! { "create": EVENTS, "clusteredIndex": { "key": { "_id": 1 }, "unique": true }, "expireAfterSeconds": 3600 }).await;
+    scene.app.insert(doc! { "_id": from_now(0) }).await.succeeded();
+    let seconds = async |db: &mongodb::Database| {
+        db.rows(doc! { "listCollections": 1, "filter": { "name": EVENTS } }).await[0]
+            .number("options.expireAfterSeconds")
+    };
+
+    scene.operate("pause").await;
+    assert_eq!([seconds(&scene.direct).await, seconds(&scene.app).await], [Some(i32::MAX.into()), Some(3600)]);
+    scene.operate("resume --yes").await;
+    assert_eq!(seconds(&scene.direct).await, Some(3600));
+}
+
+#[tokio::test]
+async fn rename_does_not_drop_what_a_pause_has_set_aside() {
+    let scene = Scene::hourly(Server::ReplicaSet).await;
+    scene.fill(1).await;
+    scene.operate("pause").await;
+    for _ in 0..2 {
+        scene.app.insert(doc! { "_id": 1, "ts": crate::fixture::expired() }).await.succeeded();
+    }
+
+    scene
+        .app
+        .client()
+        .database("admin")
+        .ok(doc! { "renameCollection": scene.namespace(), "to": format!("{}.other", scene.name()) })
+        .await;
+    scene.settled().await;
+    until(from_now(SECOND)).await;
+
+    assert_eq!(scene.holders(doc! { "document._id": 1 }).await.len(), 1);
+}

@@ -12,6 +12,7 @@ async fn tables_are_named_by_month_and_attached_only_by_a_command() {
     let rule = [&MONTHLY[..], &[("time_format", "iso8601"), ("name", "Keyword_Search_Result_%Y-%m")]].concat();
     let scene = Scene::with_rule(Server::ReplicaSet, &rule).await;
     let table = |month: &str| format!("Keyword_Search_Result_{month}");
+    scene.direct.ok(doc! { "create": table("2014-11"), "validator": { "ts": { "$exists": true } }, "validationLevel": "strict" }).await;
     scene.direct.ok(doc! { "insert": table("2014-11"), "documents": [{ "_id": 0, "ts": "2014-11-30" }] }).await;
     scene.direct.ok(doc! { "insert": "mixed", "documents": [{ "ts": "2014-01-31" }, { "ts": "2014-02-01" }] }).await;
     let mut stream = scene.events().watch().await.unwrap();
@@ -19,6 +20,8 @@ async fn tables_are_named_by_month_and_attached_only_by_a_command() {
         scene.app.insert(doc! { "_id": id, "ts": time }).await.succeeded();
     }
     assert_eq!([scene.home(1).await, scene.home(2).await], ["2014-12", "2015-01"].map(table));
+    scene.direct.ok(doc! { "insert": table("2014-11"), "documents": [{ "_id": -1, "ts": "2014-11-01" }] }).await;
+    assert!(scene.operate("repair --yes").await.contains("not attached: Keyword_Search_Result_2014-11"));
     assert_eq!(scene.app.ids(doc! {}).await, [1, 2, 3]);
     assert_eq!(scene.app.collections().await, [table("2014-11"), EVENTS.into(), "mixed".into()]);
 
@@ -26,7 +29,7 @@ async fn tables_are_named_by_month_and_attached_only_by_a_command() {
     scene.operate(&format!("period attach NS {} --yes", table("2014-11"))).await;
     scene.app.insert(doc! { "_id": 4, "ts": "2014-11-02" }).await.succeeded();
     assert_eq!(scene.home(4).await, table("2014-11"));
-    assert_eq!(scene.app.ids(doc! { "ts": { "$lt": "2015-01-01" } }).await, [0, 1, 4]);
+    assert_eq!(scene.app.ids(doc! { "ts": { "$lt": "2015-01-01" } }).await, [-1, 0, 1, 4]);
     assert_eq!(
         scene.read_by(doc! { "ts": { "$gte": "2015-01-01", "$lt": "2015-02-01" } }).await,
         [EVENTS.into(), table("2015-01")]

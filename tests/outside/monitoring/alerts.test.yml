@@ -59,6 +59,7 @@ tests:
       - {series: 'mongoroll_paused{namespace="a.paused"}', values: 1x300}
       - {series: 'mongoroll_period_limit_reached{namespace="a.full"}', values: 1x300}
       - {series: 'mongoroll_archive_store_up{namespace="a.kept"}', values: 0x300}
+      - {series: 'mongoroll_archive_failures_total{namespace="a.kept"}', values: 0+1x300}
       - {series: 'mongoroll_archive_lag_seconds{namespace="a.kept"}', values: 0+300x300}
       - {series: 'mongoroll_archive_stream_lag_seconds{namespace="a.kept"}', values: 0+300x300}
     promql_expr_test:
@@ -70,6 +71,7 @@ tests:
           - {labels: '{alertname="MongorollPaused", namespace="a.paused"}', value: 1}
           - {labels: '{alertname="MongorollPeriodLimitReached", namespace="a.full"}', value: 1}
           - {labels: '{alertname="MongorollArchiveStoreDown", namespace="a.kept"}', value: 1}
+          - {labels: '{alertname="MongorollArchiveFailing", namespace="a.kept"}', value: 1}
           - {labels: '{alertname="MongorollArchiveBehind", namespace="a.kept"}', value: 1}
           - {labels: '{alertname="MongorollArchiveStreamBehind", namespace="a.kept"}', value: 1}
 
