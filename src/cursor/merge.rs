@@ -58,6 +58,7 @@ pub struct Merge {
     hidden: Vec<String>,
     /// No more than one row can match.
     is_single: bool,
+    /// Rows are being given in batches, which need not say what period each is from.
     has_begun: bool,
     /// How many periods in a row have had few rows, or none.
     sparse: usize,
@@ -286,7 +287,7 @@ impl Merge {
         let (first, united) = (&self.view.layout.periods[period], self.united.len());
         let command = match self
             .union_from(period, limit)
-            .filter(|_| size != Some(0) && !exchange.request.in_transaction() && exchange.can().is_mongodb())
+            .filter(|_| self.has_begun && !exchange.request.in_transaction() && exchange.can().is_mongodb())
         {
             Some((stages, more)) => {
                 let command = self.scan.union_command(first, stages, size);
