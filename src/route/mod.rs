@@ -14,6 +14,7 @@ mod namespace;
 pub mod naming;
 mod period;
 pub mod pipeline;
+pub mod projection;
 mod prune;
 mod rule;
 pub mod sources;

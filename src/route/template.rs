@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{PARKED, UniqueIndex, is_fence, open_validator};
+use super::{UniqueIndex, is_fence, open_validator, ttl::PARKED_COLLECTION};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -111,7 +111,7 @@ impl Template {
             .options
             .as_doc()
             .get("expireAfterSeconds")
-            .filter(|_| options.int("expireAfterSeconds") == Some(PARKED.into()));
+            .filter(|_| options.int("expireAfterSeconds") == Some(PARKED_COLLECTION));
         let unparked = own.map(|own| options.set("expireAfterSeconds", own));
         let options = unparked.as_ref().map_or(options, DocBuf::as_doc);
         if !is_fence(options) && validation_of(options) != self.validation() {

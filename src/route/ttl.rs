@@ -6,6 +6,9 @@ use crate::value::{Doc, DocBuf, TimeFormat, path};
 /// The `expireAfterSeconds` that switches a TTL index off, for which the server has no option.
 pub const PARKED: i32 = i32::MAX;
 
+/// The same for a clustered collection, which takes no more seconds than have passed since 1970.
+pub const PARKED_COLLECTION: i64 = 1_700_000_000;
+
 /// The field and the `expireAfterSeconds` of a TTL index that covers every document.
 fn full_ttl(index: Doc<'_>) -> Option<(&str, i64)> {
     let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
@@ -83,7 +86,7 @@ impl Layout {
 
     /// That, as the base carries it.
     pub fn base_expiry(&self) -> Option<i64> {
-        self.own_expiry().map(|seconds| if self.may_run(seconds) { seconds } else { PARKED.into() })
+        self.own_expiry().map(|seconds| if self.may_run(seconds) { seconds } else { PARKED_COLLECTION })
     }
 
     /// `template` as the base carries it.

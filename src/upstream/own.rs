@@ -103,7 +103,10 @@ impl Upstream {
 
     /// The secondary that the driver's own rules pick for a `$readPreference`; none if they pick the primary.
     pub async fn secondary_for(&self, preference: Doc<'_>, primary: &Member) -> Result<Option<Member>> {
-        let renamed = preference.only(&["mode", "maxStalenessSeconds"]).with("tagSets", preference.get("tags"));
+        // The crate has its own name for `tags`, and sends that too.
+        let renamed = preference
+            .only(&["mode", "maxStalenessSeconds"])
+            .with("tagSets", preference.get("tags").or(preference.get("tagSets")));
         let preference: ReadPreference = bson::deserialize_from_slice(renamed.as_doc().bytes())?;
         let admin = self.client.database("admin");
         let hello = admin

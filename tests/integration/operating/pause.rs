@@ -73,7 +73,7 @@ async fn clustered_bases_own_expiry_is_parked_and_shown_as_it_was_made() {
     };
 
     scene.operate("pause").await;
-    assert_eq!([seconds(&scene.direct).await, seconds(&scene.app).await], [Some(i32::MAX.into()), Some(3600)]);
+    assert_eq!([seconds(&scene.direct).await, seconds(&scene.app).await], [Some(1_700_000_000), Some(3600)]);
     scene.operate("resume --yes").await;
     assert_eq!(seconds(&scene.direct).await, Some(3600));
 }

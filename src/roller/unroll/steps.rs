@@ -1,0 +1,139 @@
+//! The steps of an unroll that need the collection to themselves.
+
+use super::{
+    ArrayBuf, BATCH, Code, Contents, Context, Doc, DocBuf, Job, MAX_DOCUMENT, Merging, PARKED, Period, Result,
+    Retention, Roller, StreamExt, Survivors, TryStreamExt, View, array, by_ids, doc, failed_with,
+};
+
+impl Job<'_> {
+    /// Moves the first of `ids` from a period to the base, and gives how many it has dealt with.
+    pub(super) async fn merge(&self, name: &str, ids: &[DocBuf]) -> Result<usize> {
+        let (view, base) = (View::new(self.layout()?, self.catalog.upstream.now()), self.namespace.collection());
+        let period = view.layout.period(name).context("the period has gone")?;
+        let mut taken = ids.len();
+        let docs = loop {
+            let wanted = view.live(period, by_ids(ids[..taken].iter().map(DocBuf::as_doc)).as_doc());
+            let rows = self
+                .catalog
+                .upstream
+                .stream(self.namespace.db(), doc! { "find": name, "filter": wanted, "batchSize": BATCH + 1 });
+            let (mut rows, mut docs, mut bytes) = (std::pin::pin!(rows.await?), Vec::new(), 0);
+            while bytes <= MAX_DOCUMENT / 2
+                && let Some(row) = rows.try_next().await?
+            {
+                bytes += row.size();
+                docs.push(row);
+            }
+            if bytes <= MAX_DOCUMENT / 2 || taken == 1 {
+                break docs;
+            }
+            taken = (docs.len() / 2).max(1);
+        };
+        if docs.is_empty() {
+            return Ok(taken);
+        }
+        // They come by `_id`, and go in as they were stored.
+        let mut by_id: std::collections::HashMap<_, _> =
+            docs.iter().map(|doc| (doc.as_doc().only(&["_id"]).as_doc().bytes().to_vec(), doc)).collect();
+        let ordered: ArrayBuf = ids[..taken].iter().filter_map(|id| by_id.remove(id.as_doc().bytes())).collect();
+        let filter = by_ids(ordered.as_doc().docs());
+        self.change(|layout| {
+            let version = layout.version;
+            layout.edit(name, |period| period.drained = version);
+            layout.merging = Some(Merging { period: name.to_owned(), filter: filter.clone() });
+        })
+        .await?;
+        let bypass = view.layout.template.strict_validator().map(|_| true);
+        let commands = vec![
+            doc! { "insert": base, "documents": ordered, "bypassDocumentValidation": bypass },
+            doc! { "delete": name, "deletes": array![doc! { "q": filter, "limit": 0 }] },
+        ];
+        match self.db()?.run_unseen(commands).await {
+            // The next pass takes them.
+            Err(error) if failed_with(&error, Code::DuplicateKey) && self.purge(base).await? => {
+                self.drop_copied().await?
+            }
+            moved => moved.context("cannot move a batch to the plain collection")?,
+        }
+        Ok(taken)
+    }
+
+    /// Takes a period off the list, if what it still holds is little enough to move at once.
+    pub(super) async fn unlist(&self, roller: &Roller, name: &str) -> Result<()> {
+        let layout = self.layout()?;
+        let Some(period) = layout.period(name) else { return Ok(()) };
+        let rest: Vec<_> = roller.live_ids(&layout, period).await?.take(BATCH).try_collect().await?;
+        if !rest.is_empty() {
+            self.merge(name, &rest).await?;
+        }
+        if period.name != layout.open().name {
+            return self.retire(period, Survivors::None).await.map(drop);
+        }
+        self.change(|layout| layout.edit(name, |period| period.fenced = true)).await?;
+        let live = layout.rule.surviving(layout.cutoff(period, self.catalog.upstream.now()));
+        if self.raise_fence(name).await? && !self.db()?.has_match(name, live.as_doc()).await? {
+            self.change(|layout| {
+                layout.periods = vec![Period::base(&self.namespace)];
+                layout.leave(name, period.uuid, Contents::All, 1);
+                layout.reshape();
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    /// Lets requests go on. If the batch `was_cut_short`, part of it may be in both places.
+    pub(in crate::roller) async fn thaw(&self, was_cut_short: bool) -> Result<()> {
+        if was_cut_short {
+            self.drop_copied().await?;
+        }
+        self.change(|layout| layout.merging = None).await?;
+        self.catalog.announce().await.map(drop)
+    }
+
+    /// Deletes from the batch's period the documents that the base has, byte for byte.
+    async fn drop_copied(&self) -> Result<()> {
+        let Some(Merging { period, filter }) = self.layout()?.merging.clone().filter(|batch| !batch.period.is_empty())
+        else {
+            return Ok(());
+        };
+        let copies = self.db()?.rows(doc! { "find": self.namespace.collection(), "filter": &filter }).await?;
+        let copies: std::collections::HashSet<_> = copies.iter().map(|copy| copy.as_doc().bytes()).collect();
+        let originals = self.db()?.rows(doc! { "find": &period, "filter": filter }).await?;
+        let copied = by_ids(originals.iter().map(DocBuf::as_doc).filter(|original| copies.contains(original.bytes())));
+        self.db()?
+            .run_unseen(vec![doc! { "delete": period, "deletes": array![doc! { "q": copied, "limit": 0 }] }])
+            .await
+    }
+
+    /// Makes the base's TTL index keep what the rule kept, where one can. Says whether one can.
+    pub(super) async fn restore_ttl(&self) -> Result<bool> {
+        let (layout, base) = (self.layout()?, self.namespace.collection());
+        let rule = &layout.rule;
+        if let Some(seconds) = layout.own_expiry() {
+            return self.db()?.run(doc! { "collMod": base, "expireAfterSeconds": seconds }).await.map(|_| true);
+        }
+        let seconds = match rule.retention {
+            Retention::For(span) if rule.is_like_a_ttl_index() && rule.time_field != "_id" => {
+                (span.longest() / 1000).min(PARKED.into()) as i32
+            }
+            _ => return Ok(false),
+        };
+        let is_on_time = |index: &Doc| rule.ttl_of(index.set("expireAfterSeconds", 0).as_doc()).is_some();
+        let wanted = doc! { "key": doc! { (&rule.time_field): 1 }, "name": format!("{}_1", rule.time_field) };
+        let index = layout.template.indexes().find(is_on_time);
+        if let Some(index) = index {
+            let change =
+                doc! { "collMod": base, "index": doc! { "name": index.get("name"), "expireAfterSeconds": seconds } };
+            match self.db()?.run(change).await {
+                // Before MongoDB 5.1, an index that has no TTL cannot be given one.
+                Err(_) if !index.has("expireAfterSeconds") => {
+                    self.db()?.run(doc! { "dropIndexes": base, "index": index.get("name") }).await?
+                }
+                changed => return changed.map(|_| true),
+            };
+        }
+        let index = index.unwrap_or(wanted.as_doc()).set("expireAfterSeconds", seconds);
+        self.db()?.run(doc! { "createIndexes": base, "indexes": array![index] }).await.map(|_| true)
+    }
+}
