@@ -1,6 +1,16 @@
 //! Opening and refilling the sources of a merge: which next, for how many rows, and in what command.
 
-use super::{ArrayBuf, BUFFER, Code, Exchange, Fault, HashSet, Merge, Source, UNION, Window, doc, pipeline};
+use std::collections::HashSet;
+
+use super::{BUFFER, Merge, UNION};
+use crate::{
+    cursor::source::Source,
+    doc,
+    route::pipeline::{self, Window},
+    upstream::{Exchange, Fault},
+    value::ArrayBuf,
+    wire::Code,
+};
 
 /// The bytes of rows that a sorted read holds at most to be exact while documents move.
 const READ_AHEAD: usize = 32 << 20;

@@ -9,7 +9,6 @@ mod waiting;
 use std::{
     cmp::Ordering,
     collections::{HashSet, VecDeque},
-    sync::Arc,
 };
 
 use super::{
@@ -17,11 +16,9 @@ use super::{
     source::{Row, Source},
 };
 use crate::{
-    doc,
-    route::{Bound, Layout, Period, View, pipeline, pipeline::Window},
+    route::{Period, View, pipeline::Window},
     upstream::{Exchange, Fault},
-    value::{ArrayBuf, Doc, DocBuf, Value, compare},
-    wire::Code,
+    value::{ArrayBuf, Doc, DocBuf, Value},
 };
 
 /// The bytes of rows that one cursor aims to hold over all its periods, and to give in a later batch.

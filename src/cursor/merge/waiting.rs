@@ -1,6 +1,13 @@
 //! The periods that a merge has not opened yet, and whether one of them could have the next row.
 
-use super::{Arc, Bound, Layout, Merge, Order, Row, Selection, VecDeque, compare};
+use std::{collections::VecDeque, sync::Arc};
+
+use super::Merge;
+use crate::{
+    cursor::{Order, Selection, source::Row},
+    route::{Bound, Layout},
+    value::compare,
+};
 
 impl Merge {
     /// Puts the periods in the order in which their rows can first come, those with no bound first.

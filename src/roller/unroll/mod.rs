@@ -10,14 +10,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 
-use super::{Job, Roller, TICK, collections::failed_with, retire::Survivors};
+use super::{Job, Roller, TICK};
 use crate::{
-    array,
     catalog::Level,
     doc,
-    route::{Contents, Layout, Merging, Namespace, PARKED, Period, Retention, State, View, by_ids},
-    value::{ArrayBuf, Doc, DocBuf},
-    wire::{Code, MAX_DOCUMENT},
+    route::{Layout, Merging, Namespace, Period, State, View},
+    value::{Doc, DocBuf},
 };
 
 const BATCH: usize = 1000;

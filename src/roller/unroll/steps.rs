@@ -1,8 +1,15 @@
 //! The steps of an unroll that need the collection to themselves.
 
-use super::{
-    ArrayBuf, BATCH, Code, Contents, Context, Doc, DocBuf, Job, MAX_DOCUMENT, Merging, PARKED, Period, Result,
-    Retention, Roller, StreamExt, Survivors, TryStreamExt, View, array, by_ids, doc, failed_with,
+use anyhow::{Context, Result};
+use futures_util::{StreamExt, TryStreamExt};
+
+use super::BATCH;
+use crate::{
+    array, doc,
+    roller::{Job, Roller, collections::failed_with, retire::Survivors},
+    route::{Contents, Merging, PARKED, Period, Retention, View, by_ids},
+    value::{ArrayBuf, Doc, DocBuf},
+    wire::{Code, MAX_DOCUMENT},
 };
 
 impl Job<'_> {

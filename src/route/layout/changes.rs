@@ -1,8 +1,13 @@
 //! The changes that make one version of a layout into the next.
 
-use super::{
-    Alteration, Contents, Deserialize, HashSet, Layout, Leftover, Millis, Period, Placement, Rule, Serialize, State,
-    Template, Uuid, event,
+use std::collections::HashSet;
+
+use bson::Uuid;
+
+use super::{Alteration, Layout};
+use crate::{
+    route::{Contents, Leftover, Period, Placement, Rule, State, Template, event},
+    value::Millis,
 };
 
 /// How many names of dropped periods are remembered.

@@ -2,14 +2,10 @@
 
 mod changes;
 
-use std::collections::HashSet;
-
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Contents, Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, event, index::RangeIndex, naming,
-};
+use super::{Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, index::RangeIndex, naming};
 use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
