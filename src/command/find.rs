@@ -134,7 +134,11 @@ impl<'a> Query<'a> {
             projection.push(Order::KEY, doc! { "$meta": key });
         }
         let merge = Merge::new(view, &periods, self.scan(projection), order, self.window).hiding(hidden);
-        let merge = if selector.is_lookup() && self.window.limit.is_none() { merge.sparse() } else { merge };
+        let merge = if selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some()) {
+            merge.sparse()
+        } else {
+            merge
+        };
         Ok(match id {
             _ if is_single => merge.single(),
             Some(IdProjection::Altered) | None => merge,

@@ -21,6 +21,9 @@ const FEW_ROWS: usize = 100;
 /// The cursors that one read keeps open where they are scarce, for as long as it has room to do without more.
 const FEW_CURSORS: usize = 2;
 
+/// Up to this many periods, a command for each costs less than a union.
+const PIPELINED: usize = 4;
+
 impl Merge {
     /// How many rows to ask a period for, when `wanted` more are to be given.
     fn fetch_size(&self, wanted: usize) -> Option<usize> {
@@ -38,6 +41,14 @@ impl Merge {
     /// Opens and refills sources until the next row is known, or there is none.
     pub(super) async fn prepare(&mut self, exchange: &mut Exchange<'_>, wanted: usize) -> Result<(), Fault> {
         let keyed = self.order.as_ref().is_some_and(|order| order.is_keyed);
+        if self.is_lookup
+            && self.active.is_empty()
+            && (2..=PIPELINED).contains(&self.waiting.len())
+            && !self.is_single
+            && exchange.can().is_mongodb()
+        {
+            Box::pin(self.open_all(exchange, wanted, keyed)).await?;
+        }
         loop {
             // Where cursors are scarce, asking for more than is needed ends most of them at once.
             let is_scarce = !exchange.can().is_mongodb();
@@ -66,6 +77,20 @@ impl Merge {
                 self.stop_tracking();
             }
         }
+    }
+
+    /// Opens every period that waits, without waiting for the one before.
+    async fn open_all(&mut self, exchange: &mut Exchange<'_>, wanted: usize, keyed: bool) -> Result<(), Fault> {
+        let (size, periods) = (self.fetch_size(wanted), std::mem::take(&mut self.waiting));
+        let command =
+            |at: &usize| self.scan.command(&self.view, &self.view.layout.periods[*at], Window::default(), size);
+        let replies = exchange.run_all(periods.iter().map(command).collect()).await?;
+        self.second_looks = 0;
+        // The source that is placed last comes first.
+        for (period, reply) in periods.into_iter().zip(replies).rev() {
+            self.place(Source::from_reply(period, &reply, keyed).into());
+        }
+        Ok(())
     }
 
     /// Reads a source to its end, if others have cursors open and there is room for its rows.

@@ -50,6 +50,8 @@ pub struct Merge {
     hidden: Vec<String>,
     /// No more than one row can match.
     is_single: bool,
+    /// Every period will be read, and will probably have few rows.
+    is_lookup: bool,
     /// Rows are being given in batches, which need not say what period each is from.
     has_begun: bool,
     /// How many periods in a row have had few rows, or none.
@@ -79,6 +81,7 @@ impl Merge {
             seen: None,
             second_looks: 0,
             is_single: false,
+            is_lookup: false,
             has_begun: false,
             sparse: 0,
             united: Vec::new(),
@@ -95,7 +98,7 @@ impl Merge {
 
     /// Reads the periods together from the start, since each will have few rows.
     pub fn sparse(self) -> Self {
-        Merge { sparse: UNION, ..self }
+        Merge { is_lookup: true, sparse: UNION, ..self }
     }
 
     /// Ends at the first row, since no other can match.

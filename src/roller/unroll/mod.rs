@@ -8,7 +8,7 @@ mod steps;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::TryStreamExt;
 
 use super::{Job, Roller, TICK};
 use crate::{

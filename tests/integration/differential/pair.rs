@@ -86,7 +86,10 @@ impl Client {
         for statement in statements {
             // An error aborts the transaction, which the commit must then report.
             if self.statement(statement).await? {
-                return same_code(&self.proxy.commit().await, &self.oracle.commit().await);
+                let (proxy, oracle) = (self.proxy.commit().await, self.oracle.commit().await);
+                // A mongos commits a transaction whose only statement it has refused by itself.
+                let is_void = matches!(self.profile.server, Server::Sharded) && oracle.code().is_none();
+                return if is_void { Ok(()) } else { same_code(&proxy, &oracle) };
             }
         }
         if commit {
