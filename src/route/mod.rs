@@ -34,7 +34,7 @@ pub use filter::{Bits, KeyFilter, bits_for, hash_key};
 pub use layout::{Alteration, Aside, CLOCK_MARGIN, FORMAT, Layout, Merging, MoveHold, ProxyId};
 pub use namespace::Namespace;
 pub use period::{Contents, Leftover, Period, Slot, State};
-pub use prune::Selector;
+pub use prune::{Selector, equality};
 pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
 pub use span::Span;
 pub use stamp::Stamp;

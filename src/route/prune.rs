@@ -38,7 +38,7 @@ struct Comparison<'a> {
 }
 
 /// The value that a filter's field must equal, if the condition says so.
-pub(super) fn equality(condition: Value<'_>) -> Option<Value<'_>> {
+pub fn equality(condition: Value<'_>) -> Option<Value<'_>> {
     match operators(condition) {
         Some(operators) => operators.get("$eq"),
         None => (condition.tag != Tag::RegularExpression).then_some(condition),

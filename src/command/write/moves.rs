@@ -10,7 +10,7 @@ use crate::{
     catalog::Level,
     command::UNSUPPORTED,
     doc,
-    route::{OLD_VERSION, Period, both, by_id},
+    route::{OLD_VERSION, Period, by_id},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
 };
@@ -74,7 +74,7 @@ impl Writer<'_, '_> {
     pub async fn move_to_open(&mut self, from: &Period, doc: Doc<'_>, bypass: bool) -> Attempt<()> {
         let (view, open) = (self.view(), self.view().layout.open());
         self.admit(open, bypass)?;
-        let filter = both(by_id(doc.get("_id")).as_doc(), Some(view.layout.template.shard_of(doc).as_doc()));
+        let filter = view.layout.template.shard_of(doc).as_doc().without(&["_id"]).and(by_id(doc.get("_id")).as_doc());
         let take = doc! { "findAndModify": &from.name, "query": view.live(from, filter.as_doc()) };
         let take = match view.layout.rule.lineage {
             true => take

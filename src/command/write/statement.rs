@@ -2,7 +2,7 @@
 
 use crate::{
     array, doc,
-    route::{Change, both, by_id},
+    route::{Change, both, by_id, equality},
     upstream::accepted,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
     wire::{Code, Refusal, Reply},
@@ -103,7 +103,13 @@ impl<'a> Statement<'a> {
                 |text: &DocBuf, with: &DocBuf| doc! { "$eq": array![doc! { "$indexOfBytes": array![text, with] }, 0] };
             doc! { "$and": array![starts(&own, &given), starts(&given, &own)] }
         });
-        both(self.filter, Some(by_id(id).with("$expr", exactly).as_doc()))
+        // A router finds no shard key in a filter that gives it twice.
+        let pin = if names_id(self.filter) && (exactly.is_some() || !self.fields.has("collation")) {
+            DocBuf::new()
+        } else {
+            by_id(id)
+        };
+        both(self.filter, Some(pin.with("$expr", exactly).as_doc()))
     }
 
     /// The statement's own fields, with another filter and perhaps no upsert.
@@ -127,6 +133,11 @@ impl<'a> Statement<'a> {
                 .and(options),
         }
     }
+}
+
+/// Whether `filter` demands one `_id`, so that a statement without a collation of its own has one match at most.
+fn names_id(filter: Doc) -> bool {
+    filter.get("_id").and_then(equality).is_some() || filter.array("$and").docs().any(names_id)
 }
 
 /// The `stmtIds` of a retryable command, unless they are what the server would assume.
