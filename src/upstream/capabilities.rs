@@ -66,6 +66,12 @@ impl Capabilities {
         self.is_mongodb() && self.wire_version >= 25
     }
 
+    /// Whether a shard's process aborts on a retryable insert of several documents, if the same
+    /// transaction number has written to another collection (8.0).
+    pub fn needs_session_per_insert_target(&self) -> bool {
+        self.is_router() && self.wire_version >= 25
+    }
+
     /// Whether a duplicate key's error gives collation keys in hexadecimal, with the collation (6.0).
     pub fn encodes_collation_keys(&self) -> bool {
         self.wire_version >= 17

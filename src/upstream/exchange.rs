@@ -50,10 +50,18 @@ pub enum Role {
     Write,
     /// It writes for the request, and a later command will wait for the write concern.
     EarlyWrite,
+    /// It is a write that only asks whether the request has inserted into its collection before.
+    Recall,
     /// It continues or closes a cursor.
     Cursor,
     /// It only has to come from the same user: no session.
     Aside,
+}
+
+impl Role {
+    fn is_write(self) -> bool {
+        matches!(self, Role::Write | Role::EarlyWrite | Role::Recall)
+    }
 }
 
 pub struct Exchange<'a> {
@@ -142,6 +150,18 @@ impl<'a> Exchange<'a> {
         self.deadline.map(|deadline| left(deadline).ok_or_else(Refusal::out_of_time)).transpose()
     }
 
+    /// The session that records retryable inserts into one collection, where the client's cannot.
+    /// Every proxy derives the same one.
+    fn insert_session(&self, role: Role, command: Doc) -> Option<DocBuf> {
+        if !self.can().needs_session_per_insert_target() || !self.request.is_retryable_write() {
+            return None;
+        }
+        let (_, collection) = command.first().filter(|(name, _)| *name == b"insert" || role == Role::Recall)?;
+        let session = self.request.session?.as_doc()?;
+        let parts = [session.get("id")?.bytes, collection.bytes, self.db().as_bytes()];
+        Some(session.set("id", bson::Uuid::from_bytes(xxhash_rust::xxh3::xxh3_128(&parts.concat()).to_le_bytes())))
+    }
+
     fn stamp(&mut self, role: Role, command: DocBuf) -> Result<DocBuf, Refusal> {
         let named = command.as_doc().first().map_or(0, |(_, target)| xxhash_rust::xxh3::xxh3_64(target.bytes));
         if role != Role::Cursor && self.link.usage.pruned > 0 && !self.named.contains(&named) {
@@ -150,9 +170,12 @@ impl<'a> Exchange<'a> {
         }
         let mut command = self.can().adapt(command);
         let request = self.request;
-        let is_write = matches!(role, Role::Write | Role::EarlyWrite);
+        let is_write = role.is_write();
         if role != Role::Aside {
-            command.push("lsid", request.session);
+            match self.insert_session(role, command.as_doc()) {
+                Some(session) => command.push("lsid", session),
+                None => command.push("lsid", request.session),
+            }
             if is_write || request.in_transaction() {
                 command.push("txnNumber", request.txn_number);
                 command.push("autocommit", request.autocommit);
@@ -243,7 +266,7 @@ impl<'a> Exchange<'a> {
                     Some(ValueBuf::new(concern.without(&["afterClusterTime"]).as_doc().set("atClusterTime", at)));
             }
         }
-        self.write_failed = matches!(role, Role::Write | Role::EarlyWrite) && !reply.is_ok();
+        self.write_failed = role.is_write() && !reply.is_ok();
         self.last = Some(reply.clone());
         reply
     }

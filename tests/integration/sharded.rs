@@ -70,6 +70,23 @@ async fn retry_after_a_roll_applies_once_although_the_key_is_now_on_another_shar
 
 #[tokio::test]
 #[ignore = "runs from tests/full"]
+async fn batch_that_spans_periods_is_retried_once_after_its_document_has_moved() {
+    let scene = Scene::with_rule(Server::Sharded, HOURLY).await;
+    let documents: Vec<_> = (0..6).map(|id| doc! { "_id": id, "ts": hours_ago(3 - id / 2) }).collect();
+    let mut session = scene.app.session().await;
+    let write = doc! { "insert": EVENTS, "documents": documents, "txnNumber": session.next_txn_number() };
+    assert_eq!(session.run(write.clone()).await.succeeded().number("n"), Some(6));
+    assert_ne!(scene.home(0).await, scene.home(5).await);
+
+    scene.app.insert(doc! { "_id": 6, "ts": hours_ago(0) }).await.succeeded();
+    scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "ts": hours_ago(0) } }).await.succeeded();
+    assert_eq!(scene.home(0).await, scene.home(6).await);
+    assert_eq!(session.run(write).await.succeeded().number("n"), Some(6));
+    assert_eq!(scene.app.ids(doc! {}).await, [0, 1, 2, 3, 4, 5, 6]);
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn documented_roles_adopt_index_unroll_and_drop() {
     let mut scene = Scene::without_rules(Server::Sharded).await;
     shard(&scene, doc! { "_id": "hashed" }).await;

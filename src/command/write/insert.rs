@@ -177,12 +177,22 @@ impl<'w> Writer<'w, '_> {
 
         let errors =
             reply.body().array("writeErrors").docs().filter_map(|error| Some((error.int("index")? as usize, error)));
-        let errors: BTreeMap<_, _> = errors.filter(|(place, _)| *place < run.len()).collect();
+        let mut errors: BTreeMap<_, _> = errors.filter(|(place, _)| *place < run.len()).collect();
         let tried = errors.keys().next().filter(|_| batch.ordered).map_or(run.len(), |place| place + 1);
         batch.inserted += reply.body().int("n").unwrap_or(0) as usize;
         batch.landed = (0..tried).filter(|place| !errors.contains_key(place)).map(|place| run[place]).collect();
         batch.settle(&batch.landed.clone());
 
+        if !errors.is_empty() && self.has_local_records() {
+            // A retry meets its own document, which has moved here.
+            let clashing = errors.iter().filter(|(_, error)| Code::DuplicateKey.is_in(**error));
+            let inserts = clashing.map(|(place, _)| (batch.ids[run[*place]], docs[*place], home.name.as_str()));
+            let done = Box::pin(self.inserted_before(inserts.collect())).await?;
+            let own = errors.extract_if(.., |place, _| done.contains(&batch.ids[run[*place]]));
+            let own: Vec<_> = own.map(|(place, _)| run[place]).collect();
+            batch.inserted += own.len();
+            batch.settle(&own);
+        }
         let may_have_expired = !self.in_transaction() && self.view().expired(home).is_some();
         let (mut clashes, mut refused, mut is_fenced) = (Vec::new(), Vec::new(), false);
         for (place, error) in errors {

@@ -23,6 +23,17 @@ use crate::{
 const RECORD_LIFE: Millis = 30 * 60_000;
 
 impl<'w> Writer<'w, '_> {
+    fn has_just_closed(&self, period: &Period) -> bool {
+        period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > self.view().now)
+    }
+
+    /// Whether this is a retryable insert that only the period of its first try would know.
+    pub fn has_local_records(&self) -> bool {
+        let is_sharded = self.view().layout.template.sharding.is_some();
+        self.call.request().is_retryable_write()
+            && (is_sharded || self.call.exchange.can().needs_session_per_insert_target())
+    }
+
     /// The periods that may have taken a first try, if the shard that gets this one need not know of it.
     pub fn witnesses(&self, selector: &Selector) -> Vec<&'w Period> {
         let (view, layout) = (self.view(), &self.view().layout);
@@ -30,7 +41,7 @@ impl<'w> Writer<'w, '_> {
             return Vec::new();
         }
         // One that was measured since may have lost the document by then.
-        let is_recent = |period: &Period| period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > view.now);
+        let is_recent = |period: &Period| self.has_just_closed(period);
         let may_differ = !selector.is_point || layout.moves_since.is_some() || layout.periods.iter().any(is_recent);
         let periods =
             layout.periods.iter().filter(|period| may_differ && (is_recent(period) || selector.reaches(view, period)));
@@ -52,20 +63,26 @@ impl<'w> Writer<'w, '_> {
     pub async fn inserted_before(&mut self, inserts: Vec<(i32, Doc<'_>, &str)>) -> Attempt<HashSet<i32>> {
         let layout = &self.view().layout;
         let mut asked = BTreeMap::<_, (Vec<_>, ArrayBuf)>::new();
-        for (id, doc, period) in inserts {
-            let (period, filter) = match layout.template.sharding {
-                Some(_) => (period, seeding(layout.template.shard_of(doc).as_doc())),
-                None => (layout.open().name.as_str(), no_match()),
+        let is_local = self.has_local_records();
+        // The document may have moved to its holder since.
+        let recent: Vec<_> = layout.periods.iter().filter(|period| is_local && self.has_just_closed(period)).collect();
+        for (id, doc, holder) in inserts {
+            let filter = match layout.template.sharding {
+                Some(_) => seeding(layout.template.shard_of(doc).as_doc()),
+                None => no_match(),
             };
-            let (ids, updates) = asked.entry(period).or_default();
-            ids.push(id);
-            updates.push(doc! { "q": filter, "u": doc! { "$unset": doc! { "none": 1 } } });
+            let others = recent.iter().map(|period| period.name.as_str()).filter(|name| *name != holder);
+            for period in others.chain([if is_local { holder } else { &layout.open().name }]) {
+                let (ids, updates) = asked.entry(period).or_default();
+                ids.push(id);
+                updates.push(doc! { "q": filter.as_doc(), "u": doc! { "$unset": doc! { "none": 1 } } });
+            }
         }
         let mut done = HashSet::new();
         for (period, (ids, updates)) in asked {
             let update = doc! { "update": period, "updates": updates, "stmtIds": ids.iter().collect::<ArrayBuf>() };
             // The record of an insert reads as that of an upsert.
-            let reply = self.call.exchange.run(Role::Write, update).await?;
+            let reply = self.call.exchange.run(Role::Recall, update).await?;
             if let Some(error) = reply.body().array("writeErrors").docs().next() {
                 return Err(Refusal(doc! { "ok": 0.0 }.and(error.without(&["index"]).as_doc())).into());
             }

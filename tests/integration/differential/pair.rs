@@ -85,6 +85,12 @@ impl Client {
         self.oracle.begin();
         for statement in statements {
             // An error aborts the transaction, which the commit must then report.
+            // A mongos that has enough kills the cursors still at work, which may abort the transaction.
+            let command = statement.command();
+            let stops_early = command.contains_key("aggregate") && command.to_string().contains("$limit");
+            if stops_early && matches!(self.profile.server, Server::Sharded) {
+                continue;
+            }
             if self.statement(statement).await? {
                 let (proxy, oracle) = (self.proxy.commit().await, self.oracle.commit().await);
                 // A mongos commits a transaction whose only statement it has refused by itself.
