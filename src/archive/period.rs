@@ -202,6 +202,8 @@ impl Job<'_> {
             if batch.is_large() {
                 writer.write(docs).await?;
                 drop(batch);
+                // The allocator would keep the last few such batches for a while.
+                mimalloc::collect(true);
                 next = scan.next().await?;
             } else {
                 (next, ()) = tokio::try_join!(scan.next(), writer.write(docs))?;

@@ -59,7 +59,7 @@ mod tests {
     fn stored_filter_keeps_its_meaning() {
         let mut bits = bits_for(1);
         bits.insert_hash(hash(doc! { "a": "key", "b": doc! { "n": array![1, 2.5] } }));
-        assert_eq!(xxh3_64(bits.as_bytes()), 12_345_448_965_510_541_342);
+        assert_eq!(xxh3_64(bits.as_bytes()), 12_001_736_874_712_751_556);
     }
 
     #[test]

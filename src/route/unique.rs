@@ -5,7 +5,7 @@ use std::cmp::Ordering;
 use super::{Period, View, both, hash_key};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, compare, hex, path},
+    value::{ArrayBuf, Doc, DocBuf, Sought, Tag, Value, compare, hex, path},
     wire::Code,
 };
 
@@ -138,7 +138,7 @@ impl UniqueIndex {
         let is_plain = |value: Value| !matches!(value.tag, Tag::Null | Tag::Undefined | Tag::RegularExpression);
         let filter = match &self.fields[..] {
             [field] if keys.iter().all(|key| is_plain(key[0])) => {
-                doc! { field: doc! { "$in": keys.iter().map(|key| key[0]).collect::<ArrayBuf>() } }
+                doc! { field: doc! { "$in": keys.iter().map(|key| Sought(key[0])).collect::<ArrayBuf>() } }
             }
             fields => {
                 let clause = |key: &&Key| {
@@ -216,6 +216,6 @@ fn equals(field: &str, value: Value) -> DocBuf {
             let arrays = field.match_indices('.').map(|(dot, _)| doc! { (&field[..dot]): doc! { "$type": "array" } });
             doc! { "$or": arrays.collect::<ArrayBuf>().with(doc! { field: value }) }
         }
-        _ => doc! { field: doc! { "$eq": value } },
+        _ => doc! { field: doc! { "$eq": Sought(value) } },
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Cutoff, Layout, Period, Placement, Selector, Slot, State, Times};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value},
+    value::{ArrayBuf, Doc, DocBuf, Millis, Sought, Tag, TimeFormat, Value},
 };
 
 #[derive(Clone)]
@@ -52,7 +52,7 @@ pub fn by_id(id: Option<Value>) -> DocBuf {
 
 /// A filter for the `_id`s of `docs`.
 pub fn by_ids<'a>(docs: impl Iterator<Item = Doc<'a>>) -> DocBuf {
-    doc! { "_id": doc! { "$in": docs.map(|doc| doc.get("_id")).collect::<ArrayBuf>() } }
+    doc! { "_id": doc! { "$in": docs.map(|doc| doc.get("_id").map(Sought)).collect::<ArrayBuf>() } }
 }
 
 /// A filter that demands both.

@@ -237,6 +237,29 @@ impl ValueBuf {
 #[derive(Clone, Copy)]
 pub struct Date(pub Millis);
 
+/// A value to look up in an index, with its arrays numbered as BSON requires. The server stores
+/// arrays that are not, but its index scan for one never ends.
+pub struct Sought<'a>(pub Value<'a>);
+
+impl Sought<'_> {
+    fn put_within(value: Value, depth: usize, key: &[u8], doc: &mut DocBuf) {
+        let is_container = depth > 0 && matches!(value.tag, Tag::Array | Tag::EmbeddedDocument);
+        let Some(nested) = value.nested().filter(|_| is_container) else { return value.put(key, doc) };
+        let (mut copy, mut digits) = (DocBuf::new(), itoa::Buffer::new());
+        for (at, (name, inner)) in nested.iter().enumerate() {
+            let name = if value.tag == Tag::Array { digits.format(at).as_bytes() } else { name };
+            Self::put_within(inner, depth - 1, name, &mut copy);
+        }
+        doc.element(value.tag, key, &copy.0);
+    }
+}
+
+impl Put for Sought<'_> {
+    fn put(&self, key: &[u8], doc: &mut DocBuf) {
+        Self::put_within(self.0, super::MAX_DEPTH, key, doc);
+    }
+}
+
 macro_rules! put {
     ($($type:ty => |$this:ident| ($tag:expr, $bytes:expr);)*) => {$(
         impl Put for $type {

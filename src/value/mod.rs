@@ -11,7 +11,7 @@ pub mod path;
 mod raw;
 mod time;
 
-pub use build::{ArrayBuf, Date, DocBuf, Put, ValueBuf};
+pub use build::{ArrayBuf, Date, DocBuf, Put, Sought, ValueBuf};
 pub use display::hex;
 pub use order::{compare, write_canonical};
 pub use raw::{Doc, MAX_DEPTH, Tag, Value};

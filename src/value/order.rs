@@ -56,7 +56,7 @@ pub fn write_canonical(value: Value, write: &mut impl FnMut(&[u8])) {
             write(&float.map_or(u64::MAX, |float| (float + 0.0).to_bits()).to_le_bytes());
         }
         Tag::EmbeddedDocument | Tag::Array => {
-            for (name, value) in value.nested().unwrap_or(Doc::EMPTY).iter() {
+            for (name, value) in members(value) {
                 write(name);
                 write_canonical(value, write);
             }
@@ -67,8 +67,14 @@ pub fn write_canonical(value: Value, write: &mut impl FnMut(&[u8])) {
     }
 }
 
+/// As an index sees them, which pays no heed to how an array is numbered.
+fn members(container: Value<'_>) -> impl Iterator<Item = (&[u8], Value<'_>)> {
+    let members = container.nested().unwrap_or(Doc::EMPTY).iter();
+    members.map(move |(name, value)| (if container.tag == Tag::Array { &[] } else { name }, value))
+}
+
 fn documents(a: Value, b: Value) -> Ordering {
-    let [mut a, mut b] = [a, b].map(|value| value.nested().unwrap_or(Doc::EMPTY).iter());
+    let [mut a, mut b] = [a, b].map(members);
     loop {
         let order = match (a.next(), b.next()) {
             (Some((a_name, a)), Some((b_name, b))) => {

@@ -1,6 +1,7 @@
 //! Bad input and heavy load, against a proxy whose memory is capped.
 
 use std::io::Write;
+use std::time::Duration;
 
 use bson::{Binary, Document, doc, spec::BinarySubtype};
 use rustix::process::{Pid, Resource, Rlimit, prlimit};
@@ -9,6 +10,7 @@ use crate::fixture::{Commands, Dice, EVENTS, HOURLY, Reply, Scene, Server, Wire,
 use crate::support::{Spec, eventually};
 
 const MB: usize = 1 << 20;
+const MINUTE: Duration = Duration::from_secs(60);
 
 const MOST: usize = 400 * MB;
 
@@ -96,9 +98,23 @@ async fn mutated_commands_never_take_the_proxy_down() {
         bytes[at] = if dice.percent(50) { dice.within(0..20) } else { dice.within(0..256) } as u8;
         wire.send_bytes(&bytes).await;
         // The server may quote bytes that are no text.
-        wire.read_frame().await.ok();
+        tokio::time::timeout(MINUTE, wire.read_frame()).await.expect("an answer or a hang-up").ok();
     }
     assert_serves(&scene).await;
+}
+
+#[tokio::test]
+async fn key_with_a_misnumbered_array_is_a_duplicate_of_the_proper_one() {
+    let scene = Scene::hourly(Server::Private(Spec::STANDALONE)).await;
+    scene.spread([doc! { "_id": { "k": [1.5] } }, doc! { "_id": 1 }]).await;
+    let mut wire = scene.wire().await;
+    let documents = [doc! { "_id": 2 }, doc! { "_id": { "k": [1.5] } }];
+    let mut bytes = wire.op_msg(0, doc! { "insert": EVENTS, "documents": documents.to_vec() }, None);
+    let name = bytes.windows(8).position(|bytes| bytes == 1.5_f64.to_le_bytes()).unwrap() - 2;
+    bytes[name] = b'W';
+    wire.send_bytes(&bytes).await;
+    let reply = wire.receive().await.body;
+    assert_eq!((reply.number("n"), reply.code()), (Some(1), Some(code::DUPLICATE_KEY)), "{reply}");
 }
 
 #[tokio::test]
@@ -159,7 +175,7 @@ async fn largest_documents_and_batches_work_across_periods() {
     let mut run = async |command: Document, list: &str, entries: Vec<Document>| {
         let retryable = doc! { "lsid": crate::fixture::new_session_id(), "txnNumber": 1_i64 };
         wire.send(0, command.into_iter().chain(retryable).collect(), Some((list, &entries))).await;
-        wire.receive().await.body
+        wire.try_receive_within(5 * MINUTE).await.unwrap().body
     };
     let largest = 16 * MB - padded(0, 0, 0).to_vec().unwrap().len();
     let large = vec![padded(-1, largest, 9), padded(-2, largest, 8), padded(-3, 47_990_000 - 32 * MB, 7)];

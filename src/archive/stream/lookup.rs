@@ -8,7 +8,7 @@ use super::{files::Files, row::Row, walk::Walk};
 use crate::{
     archive::{clerk::Clerk, scan::Scan},
     doc,
-    value::{ArrayBuf, Value},
+    value::{ArrayBuf, Sought, Value},
 };
 
 /// Adds `rows` to `files`, each update with its document if that still exists. Their order is not kept.
@@ -22,7 +22,7 @@ pub async fn add_completed(clerk: &Clerk, rows: Vec<Row>, files: &mut Files<'_>)
     while !lacking.is_empty()
         && let Some(visit) = walk.next(clerk).await?
     {
-        let ids: ArrayBuf = lacking.values().map(|rows| rows[0].id()).collect();
+        let ids: ArrayBuf = lacking.values().map(|rows| rows[0].id().map(Sought)).collect();
         let filter = visit.live(clerk, doc! { "_id": doc! { "$in": ids } }.as_doc());
         let mut scan = Scan::picked(&db, &visit.period.name, filter.as_doc()).await?;
         while let Some(batch) = scan.next().await? {

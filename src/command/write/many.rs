@@ -13,7 +13,7 @@ use crate::{
     cursor::Rows,
     doc,
     route::pipeline::Window,
-    value::{ArrayBuf, DocBuf, ValueBuf},
+    value::{ArrayBuf, DocBuf, Sought, ValueBuf},
 };
 
 pub enum Many {
@@ -71,7 +71,8 @@ impl Writer<'_, '_> {
             if self.erases_versions(statement) {
                 let ids = self.matching_ids(Query { window: Window::default(), ..query }).await?;
                 for chunk in ids.chunks(super::remove::BATCH) {
-                    self.erase_versions(doc! { "_id": doc! { "$in": chunk.iter().collect::<ArrayBuf>() } }).await?;
+                    let ids: ArrayBuf = chunk.iter().map(|id| Sought(id.as_value())).collect();
+                    self.erase_versions(doc! { "_id": doc! { "$in": ids } }).await?;
                 }
             }
             self.erase_unseen(statement).await?;
