@@ -203,6 +203,13 @@ impl Client {
             [reply, expected] =
                 [reply, expected].map(|reply| doc! { "code": reply.code(), "errorLabels": reply.list("errorLabels") });
         }
+        // A mongos lists upserts shard by shard.
+        for reply in [&mut reply, &mut expected].into_iter().filter(|_| matches!(self.profile.server, Server::Sharded))
+        {
+            if let Ok(upserted) = reply.get_array_mut("upserted") {
+                upserted.sort_by_key(|entry| entry.as_document().and_then(|entry| entry.number("index")));
+            }
+        }
         same_reply(self.profile, &reply, &expected)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {
             let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
