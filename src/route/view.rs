@@ -52,7 +52,12 @@ pub fn by_id(id: Option<Value>) -> DocBuf {
 
 /// A filter for the `_id`s of `docs`.
 pub fn by_ids<'a>(docs: impl Iterator<Item = Doc<'a>>) -> DocBuf {
-    doc! { "_id": doc! { "$in": docs.map(|doc| doc.get("_id").map(Sought)).collect::<ArrayBuf>() } }
+    among_ids(docs.filter_map(|doc| doc.get("_id")))
+}
+
+/// A filter for any of `ids`.
+pub fn among_ids<'a>(ids: impl Iterator<Item = Value<'a>>) -> DocBuf {
+    doc! { "_id": doc! { "$in": ids.map(Sought).collect::<ArrayBuf>() } }
 }
 
 /// A filter that demands both.

@@ -8,7 +8,8 @@ use super::{files::Files, row::Row, walk::Walk};
 use crate::{
     archive::{clerk::Clerk, scan::Scan},
     doc,
-    value::{ArrayBuf, Sought, Value},
+    route::among_ids,
+    value::Value,
 };
 
 /// Adds `rows` to `files`, each update with its document if that still exists. Their order is not kept.
@@ -22,8 +23,8 @@ pub async fn add_completed(clerk: &Clerk, rows: Vec<Row>, files: &mut Files<'_>)
     while !lacking.is_empty()
         && let Some(visit) = walk.next(clerk).await?
     {
-        let ids: ArrayBuf = lacking.values().map(|rows| rows[0].id().map(Sought)).collect();
-        let filter = visit.live(clerk, doc! { "_id": doc! { "$in": ids } }.as_doc());
+        let ids = among_ids(lacking.values().filter_map(|rows| rows[0].id()));
+        let filter = visit.live(clerk, ids.as_doc());
         let mut scan = Scan::picked(&db, &visit.period.name, filter.as_doc()).await?;
         while let Some(batch) = scan.next().await? {
             for document in batch.docs() {

@@ -12,8 +12,8 @@ use crate::{
     command::find::Query,
     cursor::Rows,
     doc,
-    route::pipeline::Window,
-    value::{ArrayBuf, DocBuf, Sought, ValueBuf},
+    route::{among_ids, pipeline::Window},
+    value::{DocBuf, ValueBuf},
 };
 
 pub enum Many {
@@ -71,8 +71,7 @@ impl Writer<'_, '_> {
             if self.erases_versions(statement) {
                 let ids = self.matching_ids(Query { window: Window::default(), ..query }).await?;
                 for chunk in ids.chunks(super::remove::BATCH) {
-                    let ids: ArrayBuf = chunk.iter().map(|id| Sought(id.as_value())).collect();
-                    self.erase_versions(doc! { "_id": doc! { "$in": ids } }).await?;
+                    self.erase_versions(among_ids(chunk.iter().map(ValueBuf::as_value))).await?;
                 }
             }
             self.erase_unseen(statement).await?;
