@@ -2,7 +2,7 @@
 
 use bson::doc;
 
-use crate::fixture::{Commands, HOURLY, Scene, Server};
+use crate::fixture::{HOURLY, Scene, Server};
 use crate::support::Signal;
 
 #[tokio::test]
@@ -62,9 +62,7 @@ async fn catalog_of_a_newer_format_is_refused() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(1).await;
     scene.proxy.process().signal(Signal::KILL);
-    let catalog = scene.direct.client().database(&format!("catalog_of_{}", scene.name()));
-    let newer = doc! { "q": {}, "u": { "$set": { "format": 2 } } };
-    catalog.ok(doc! { "update": "collections", "updates": [newer] }).await;
+    scene.edit_layout(doc! { "format": 2 }).await;
 
     for subcommand in ["serve", "check", "status"] {
         let output = scene.config.run(&[subcommand]).await;

@@ -2,7 +2,7 @@
 
 use std::net::{TcpListener, TcpStream};
 
-use bson::{DateTime, Document, doc};
+use bson::{DateTime, doc};
 use serde_json::{Value, json};
 
 use crate::fixture::{Commands, DAY, EVENTS, HOUR, HOURLY, Scene, Server, hours_ago};
@@ -110,13 +110,6 @@ async fn status_has_sizes_and_the_next_drop_with_the_least_rights() {
     .await;
 }
 
-/// Stores a state that takes long to come about. No proxy is running.
-async fn edit_layout(scene: &Scene, fields: Document) {
-    let update = doc! { "q": {}, "u": { "$set": fields, "$inc": { "version": 1_i64 } } };
-    let catalog = scene.direct.client().database(&format!("catalog_of_{}", scene.name()));
-    catalog.ok(doc! { "update": "collections", "updates": [update] }).await;
-}
-
 #[tokio::test]
 async fn what_holds_a_drop_back_is_shown() {
     let scene = Scene::hourly(Server::Standalone).await;
@@ -124,11 +117,11 @@ async fn what_holds_a_drop_back_is_shown() {
     scene.proxy.process().signal(Signal::TERM);
     eventually("the proxy has stopped", async || scene.proxy.process().has_exited()).await;
 
-    edit_layout(&scene, doc! { "rule.retention": "1h" }).await;
+    scene.edit_layout(doc! { "rule.retention": "1h" }).await;
     assert!(scene.config.run_ok(&["status"]).await.contains("! A drop is 8d "));
 
     let left = doc! { "name": "events_pold", "since": 1_i64, "deadline": HOUR, "contents": "all", "unarchived": true };
-    edit_layout(&scene, doc! { "paused": true, "mismatch": "a period is missing", "leftovers": [left] }).await;
+    scene.edit_layout(doc! { "paused": true, "mismatch": "a period is missing", "leftovers": [left] }).await;
     let status = scene.config.run_ok(&["status"]).await;
     let proxy = Proxy::start(&scene.bare_config()).await;
 

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::{Command, Output};
 
 use crate::fixture::{Scene, Server};
-use crate::support::{Config, PASSWORD};
+use crate::support::{Config, PASSWORD, output_of};
 
 /// The binary, in `dir`, with no `--config` and no environment.
 pub fn mongoroll(dir: &Path, args: &[&str]) -> Command {
@@ -19,7 +19,7 @@ pub async fn without_config(args: &[&str], env: &[(&str, &str)]) -> Output {
     let dir = tempfile::tempdir().expect("an empty directory");
     let mut command = mongoroll(dir.path(), args);
     command.envs(env.iter().copied());
-    tokio::task::spawn_blocking(move || command.output()).await.expect("wait").expect("run mongoroll")
+    output_of(command).await
 }
 
 /// What a run that must have succeeded printed.

@@ -13,7 +13,7 @@ mod upstream;
 mod wait;
 
 pub use metrics::{Metrics, http_get};
-pub use process::{Process, find_tool, free_port};
+pub use process::{Process, find_tool, free_port, output_of};
 pub use proxy::{Config, Proxy};
 pub use rustix::process::Signal;
 pub use upstream::{PASSWORD, Spec, Upstream};

@@ -4,9 +4,10 @@ use std::fs::{self, File};
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
@@ -93,6 +94,16 @@ impl Drop for Process {
         let _ = self.watcher.wait();
         let _ = self.child.wait();
     }
+}
+
+/// Runs `command` to its end. One that does not end is killed, and fails the test.
+pub async fn output_of(command: Command) -> Output {
+    const LIMIT: Duration = Duration::from_secs(300);
+    let name = format!("{:?} {:?}", command.get_program(), command.get_args());
+    let mut command = tokio::process::Command::from(command);
+    let output = tokio::time::timeout(LIMIT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
+    let output = output.unwrap_or_else(|_| panic!("{name} did not end within {LIMIT:?}"));
+    output.unwrap_or_else(|error| panic!("cannot run {name}: {error}"))
 }
 
 /// A loopback port that is free now and below the ephemeral range, so that no outgoing connection

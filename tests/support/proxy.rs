@@ -7,7 +7,7 @@ use std::process::{Command, Output};
 use mongodb::Client;
 use tempfile::TempDir;
 
-use super::{Metrics, Process, eventually, http_get};
+use super::{Metrics, Process, eventually, http_get, output_of};
 
 /// A `proxy.toml` and the environment to run it in.
 #[derive(Clone, Debug)]
@@ -53,9 +53,8 @@ impl Config {
 
     /// Runs a subcommand to its end.
     pub async fn run(&self, args: &[&str]) -> Output {
-        let (mut command, _dir) = self.command(args);
-        let output = tokio::task::spawn_blocking(move || command.output()).await;
-        output.expect("wait for mongoroll").expect("run mongoroll")
+        let (command, _dir) = self.command(args);
+        output_of(command).await
     }
 
     /// Runs a subcommand that must succeed, and returns what it printed.

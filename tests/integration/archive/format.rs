@@ -8,12 +8,12 @@ use bson::{Bson, Document, doc};
 use super::site::{Site, files, noise, succeeded, url_of};
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, expiring_after, from_now};
 use crate::support::store::{ACCESS_KEY, SECRET_KEY};
-use crate::support::{Config, eventually, find_tool};
+use crate::support::{Config, eventually, find_tool, output_of};
 
-fn mongorestore(scene: &Scene, volume: &std::path::Path, arguments: &[&str]) {
+async fn mongorestore(scene: &Scene, volume: &std::path::Path, arguments: &[&str]) {
     let mut command = Command::new(find_tool("mongorestore", None));
     command.args(["--uri", &scene.upstream.uri(), "--gzip", "--stopOnError", "--dir"]).arg(volume).args(arguments);
-    succeeded(command.output().unwrap());
+    succeeded(output_of(command).await);
 }
 
 #[tokio::test]
@@ -39,7 +39,7 @@ async fn period_in_s3_comes_back_byte_for_byte_by_restore_and_by_mongorestore() 
     let (from, into, uri) = (site.namespace(), format!("{}.ours", site.name()), site.upstream.uri());
     let (mut restore, _) = config.command(&["archive", "restore", &from, "--into", &into, "--url", &site.url]);
     restore.args(["--upstream", &uri]).env_remove("AWS_ACCESS_KEY_ID").env_remove("AWS_SECRET_ACCESS_KEY");
-    let said = succeeded(tokio::task::spawn_blocking(move || restore.output().unwrap()).await.unwrap());
+    let said = succeeded(output_of(restore).await);
     assert!(said.contains("Restored 90 documents"), "{said}");
 
     for key in bucket.keys().await {
@@ -49,7 +49,7 @@ async fn period_in_s3_comes_back_byte_for_byte_by_restore_and_by_mongorestore() 
         fs::write(path, bucket.get(&key).await).unwrap();
     }
     let renamed = ["--nsFrom", &from, "--nsTo", &format!("{}.theirs", site.name())];
-    mongorestore(&site, &scratch.path().join("dump"), &renamed);
+    mongorestore(&site, &scratch.path().join("dump"), &renamed).await;
 
     for name in ["ours", "theirs"] {
         site.assert_holds(name, &written).await;
@@ -80,6 +80,6 @@ async fn survivors_stay_out_of_the_archive_and_an_odd_name_stays_a_name() {
     assert!(manifest.starts_with(directory.path().join("periods").join(scene.name()).join("x%2F..%2Fé%20a%2Bb%252F")));
     let copy = format!("{}_copy", scene.name());
     let renamed = ["--nsFrom", &format!("{}.*", scene.name()), "--nsTo", &format!("{copy}.*")];
-    mongorestore(&scene, &manifest.with_file_name("dump1"), &renamed);
+    mongorestore(&scene, &manifest.with_file_name("dump1"), &renamed).await;
     assert_eq!(scene.direct.client().database(&copy).rows(doc! { "find": NAME }).await, [expiring]);
 }

@@ -5,12 +5,12 @@ use std::path::Path;
 use bson::doc;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code, expiring_after, from_now, until};
-use crate::support::{Signal, eventually, find_tool};
+use crate::support::{Signal, eventually, find_tool, output_of};
 
 async fn tool(scene: &Scene, name: &str, arguments: &[&str], dir: &Path) {
     let mut command = std::process::Command::new(find_tool(name, None));
     command.arg(format!("--uri={}", scene.upstream.uri())).args(arguments).current_dir(dir);
-    let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
+    let output = output_of(command).await;
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
 }
 
