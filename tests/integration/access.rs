@@ -21,6 +21,7 @@ fn writes() -> [Document; 7] {
 }
 
 async fn assert_refused(scene: &Scene, user: Option<&str>, commands: &[Document]) {
+    scene.settled().await;
     let stored = async || (scene.home(0).await, scene.holders(doc! {}).await, scene.app.find(doc! {}).await);
     let before = stored().await;
     let rolls = scene.proxy.metrics().await.total("mongoroll_rolls_total");
@@ -114,7 +115,7 @@ async fn documented_roles_are_enough_for_the_proxy_and_the_application() {
         })
         .await;
     let config =
-        Config::new(&upstream.uri().replace("root:", "proxy:"), "catalog").rule("app.events", &expiring_after("3s"));
+        Config::new(&upstream.uri().replace("root:", "proxy:"), "catalog").rule("app.events", &expiring_after("5s"));
     let proxy = Proxy::start(&config).await;
     let login = format!("mongodb://app:{PASSWORD}@{}/app?authMechanism=SCRAM-SHA-1", proxy.address());
     let app = Client::with_uri_str(login).await.unwrap().database("app");

@@ -10,7 +10,7 @@ async fn awaiting_adoption(server: Server) -> Scene {
     let mut scene = Scene::without_rules(server).await;
     let documents = [doc! { "_id": 0, "ts": hours_ago(300) }, doc! { "_id": 1, "ts": expired() }, doc! { "_id": 2 }];
     scene.events().insert_many(documents).await.unwrap();
-    scene.replace_proxy(scene.config_with(HOURLY)).await;
+    scene.restart_proxy(scene.config_with(HOURLY)).await;
     scene
 }
 
@@ -67,7 +67,7 @@ async fn shorter_retention_waits_for_apply() {
     scene.fill(2).await;
     scene.app.insert(doc! { "_id": 2, "ts": hours_ago(1) }).await.succeeded();
 
-    scene.replace_proxy(scene.config_with(&[HOURLY, &[("retention", "1d")]].concat())).await;
+    scene.restart_proxy(scene.config_with(&[HOURLY, &[("retention", "1d")]].concat())).await;
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1, 2]);
     scene.config.run_ok(&["apply", "--yes"]).await;
 
@@ -81,7 +81,8 @@ async fn longer_retention_applies_at_once_and_brings_nothing_back() {
     scene.fill(1).await;
     scene.app.insert(doc! { "_id": 1, "ts": expired() }).await.succeeded();
 
-    scene.replace_proxy(scene.config_with(&[HOURLY, &[("retention", "41d")]].concat())).await;
+    scene.restart_proxy(scene.config_with(&[HOURLY, &[("retention", "41d")]].concat())).await;
+    scene.settled().await;
     scene.app.insert(doc! { "_id": 2, "ts": expired() }).await.succeeded();
 
     assert_eq!(scene.app.ids(doc! {}).await, [0, 2]);

@@ -4,7 +4,7 @@ use bson::{DateTime, Document, doc};
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, now_millis};
 use crate::packaging::{mongoroll, printed, without_config};
-use crate::support::PASSWORD;
+use crate::support::{PASSWORD, output_of};
 
 /// A collection with a TTL of one day, and a document for every `gap` milliseconds.
 async fn fill(scene: &Scene, name: &str, count: i64, gap: i64, mut index: Document) {
@@ -53,7 +53,9 @@ async fn advice_is_a_config_for_the_collections_that_would_gain() {
     let dir = tempfile::tempdir().expect("a directory");
     std::fs::write(dir.path().join("proxy.toml"), advice).expect("write the config");
     let env = [("MONGOROLL_UPSTREAM", root), ("MONGOROLL_CATALOG", catalog)];
-    let check = printed(mongoroll(dir.path(), &["check"]).envs(env).output().expect("run check"));
+    let mut check = mongoroll(dir.path(), &["check"]);
+    check.envs(env);
+    let check = printed(output_of(check).await);
     assert!(check.contains(&format!("{db}.busy: adopt")) && check.contains("1d by at.ts"), "{check}");
     assert!(!check.contains("quiet"), "{check}");
 }

@@ -4,7 +4,7 @@ use bson::doc;
 use futures_util::TryStreamExt;
 
 use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, code, expiring_after, from_now, hours_ago};
-use crate::support::{eventually, gateway::Version};
+use crate::support::{eventually, gateway::Version, in_time};
 
 const SERVER: Server = Server::DocumentDb(Version::V5_0);
 
@@ -40,6 +40,8 @@ async fn sorted_read_over_more_periods_than_there_are_cursors_keeps_few_open() {
     let documents =
         (0..32 * 1100).map(|id| doc! { "_id": id, "n": id * 7919 % 35_201, "ts": hours_ago(100 - id / 1100) });
     scene.app.ok(doc! { "insert": EVENTS, "documents": documents.collect::<Vec<_>>() }).await;
+    // Measuring a period takes a cursor too.
+    scene.settled().await;
 
     let mut cursor = scene.events().find(doc! {}).sort(doc! { "n": 1 }).projection(doc! { "ts": 0 }).await.unwrap();
     let first = cursor.try_next().await.unwrap().unwrap();
@@ -65,7 +67,10 @@ async fn change_streams_are_switched_on_for_every_period() {
     scene.spread([doc! { "_id": 2 }, doc! { "_id": 3 }]).await;
 
     for id in [0, 3] {
-        assert_eq!(stream.try_next().await.unwrap().unwrap().document_key, Some(doc! { "_id": id }));
+        assert_eq!(
+            in_time("an event", stream.try_next()).await.unwrap().unwrap().document_key,
+            Some(doc! { "_id": id })
+        );
     }
     assert_sent_nothing_unsupported(&scene);
 }

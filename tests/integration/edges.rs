@@ -71,6 +71,7 @@ async fn refused_write_in_a_transaction_causes_no_roll() {
     let scene = Scene::hourly(Server::Authenticated).await;
     scene.fill(2).await;
     scene.upstream.create_user(scene.name(), "reader", &["read"]).await;
+    scene.settled().await;
     let mut session = scene.as_user(Some("reader")).await.session().await;
 
     session.begin();

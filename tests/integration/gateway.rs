@@ -34,7 +34,8 @@ async fn gateway_names_itself_as_the_only_member() {
 
     let address = gateway.address().to_owned();
     drop(gateway);
-    assert!(Wire::connect(&address, "admin").await.is_err());
+    // A child that another test is starting holds the listener until it executes.
+    eventually("it has stopped listening", async || Wire::connect(&address, "admin").await.is_err()).await;
 }
 
 #[tokio::test]

@@ -67,6 +67,7 @@ async fn reads_skip_the_periods_that_cannot_match() {
 async fn metrics_count_requests_rolls_probes_moves_and_periods() {
     let scene = Scene::hourly(Server::ReplicaSet).await;
     scene.fill(3).await;
+    scene.settled().await;
     let before = scene.proxy.metrics().await;
 
     scene.app.insert(doc! { "_id": 0 }).await;

@@ -114,6 +114,7 @@ async fn status_has_sizes_and_the_next_drop_with_the_least_rights() {
 async fn what_holds_a_drop_back_is_shown() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(2).await;
+    scene.settled().await;
     scene.proxy.process().signal(Signal::TERM);
     eventually("the proxy has stopped", async || scene.proxy.process().has_exited()).await;
 

@@ -2,7 +2,9 @@
 
 use bson::{DateTime, doc};
 
-use crate::fixture::{Commands, HOURLY, Reply, SECOND, Scene, Server, code, expiring_after, from_now};
+use crate::fixture::{
+    Commands, EVENTS, HOURLY, Reply, SECOND, SHORT_LEASE, Scene, Server, code, expiring_after, from_now,
+};
 use crate::support::{Signal, Spec, eventually};
 
 #[tokio::test]
@@ -47,7 +49,10 @@ async fn successor_of_a_killed_proxy_serves_its_data_and_drops_its_periods() {
 
     scene.replace_proxy(scene.config.clone()).await;
 
-    eventually("the period is dropped", async || !scene.periods().await.contains(&period)).await;
+    eventually("the period is dropped", async || {
+        !scene.periods().await.contains(&period) && scene.holders(doc! { "_id": 0 }).await.is_empty()
+    })
+    .await;
     assert_eq!(scene.app.ids(doc! { "_id": { "$lt": 2 } }).await, [1]);
 }
 
@@ -55,7 +60,7 @@ async fn successor_of_a_killed_proxy_serves_its_data_and_drops_its_periods() {
 async fn proxy_paused_beyond_its_lease_answers_waiting_requests_by_the_new_layout() {
     let scene = Scene::hourly(Server::ReplicaSet).await;
     scene.fill(2).await;
-    let (sleeper, stale) = scene.another_proxy(&scene.config).await;
+    let (sleeper, stale) = scene.another_proxy(&scene.config.clone().set("lease", SHORT_LEASE)).await;
     // Three at once, so that each request below finds a connection open.
     tokio::join!(stale.find(doc! {}), stale.find(doc! {}), stale.find(doc! {}));
     sleeper.process().signal(Signal::STOP);
@@ -83,7 +88,10 @@ async fn proxy_paused_beyond_its_lease_answers_waiting_requests_by_the_new_layou
 
 #[tokio::test]
 async fn reads_go_on_while_the_database_takes_no_writes() {
-    let scene = Scene::hourly(Server::Private(Spec::replica_set(1))).await;
+    let scene = Scene::configured(Server::Private(Spec::replica_set(1)), |config, database| {
+        config.set("lease", SHORT_LEASE).rule(&format!("{database}.{EVENTS}"), HOURLY)
+    })
+    .await;
     scene.fill(3).await;
     let admin = scene.direct.client().database("admin");
     admin.ok(doc! { "fsync": 1, "lock": true }).await;

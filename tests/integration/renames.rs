@@ -27,7 +27,7 @@ async fn renamed_collection_keeps_its_documents_keys_and_rule() {
     twins.same_rows(doc! { "find": "users" }).await;
     twins.same_reply(doc! { "insert": "users", "documents": [{ "_id": 0 }] }, &["writeErrors.0.code"]).await;
     assert_eq!((app.collections().await, app.find(doc! {}).await), (vec!["users".to_owned()], vec![]));
-    assert!(twins.scene.periods().await.is_empty());
+    eventually("no period is left", async || twins.scene.periods().await.is_empty()).await;
     twins.scene.spread([doc! { "_id": 50 }, doc! { "_id": 51 }]).await;
 }
 
@@ -38,7 +38,7 @@ async fn collection_renamed_over_a_rolling_one_replaces_all_of_it() {
         rename(db, "users", EVENTS, true).await.succeeded();
     }
     twins.same_rows(doc! { "find": EVENTS }).await;
-    assert!(twins.scene.periods().await.is_empty());
+    eventually("no period is left", async || twins.scene.periods().await.is_empty()).await;
 }
 
 #[tokio::test]
@@ -61,7 +61,14 @@ async fn index_build_whose_proxy_is_killed_is_finished_by_another() {
     scene.fill(4).await;
     let _survivor = scene.another_proxy(&scene.bare_config()).await;
     let admin = scene.direct.client().database("admin");
-    let slow = doc! { "failCommands": ["createIndexes"], "blockConnection": true, "blockTimeMS": 300 };
+    // One period's build hangs and then fails, so only the survivor can make that index.
+    let slow = doc! {
+        "failCommands": ["createIndexes"],
+        "namespace": format!("{}.{}", scene.name(), scene.home(2).await),
+        "blockConnection": true,
+        "blockTimeMS": 3000,
+        "errorCode": 262,
+    };
     admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "alwaysOn", "data": slow }).await;
     let built = async || {
         let mut count = 0;
@@ -76,6 +83,7 @@ async fn index_build_whose_proxy_is_killed_is_finished_by_another() {
     let kill = async {
         eventually("one period has the index", async || built().await > 0).await;
         scene.proxy.process().signal(Signal::KILL);
+        admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
     };
     assert!(tokio::join!(create.into_future(), kill).0.is_err());
     eventually("every period has the index", async || built().await == 4).await;

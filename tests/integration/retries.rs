@@ -38,6 +38,8 @@ async fn assert_each_applied_once(scene: &Scene) {
 async fn write_through(fail_point: Document) {
     let scene = Scene::hourly(OWN_SERVER).await;
     scene.fill(4).await;
+    // Maintenance would use up the fail point.
+    scene.settled().await;
     let admin = scene.direct.client().database("admin");
     let off = doc! { "configureFailPoint": fail_point.get("configureFailPoint"), "mode": "off" };
     let mut interruptions = 0;

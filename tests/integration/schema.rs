@@ -6,6 +6,7 @@ use bson::{Document, doc};
 use futures_util::future::join_all;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code};
+use crate::support::eventually;
 
 /// The index of that name on each period that holds documents.
 async fn stored_index(scene: &Scene, name: &str) -> Vec<Option<Document>> {
@@ -90,8 +91,10 @@ async fn dropped_collection_is_gone_and_starts_afresh() {
 
     scene.events().drop().await.unwrap();
 
-    assert_eq!(scene.direct.collections().await, [""; 0]);
     assert_eq!(other.find(doc! {}).await, []);
+    assert_eq!(scene.app.collections().await, [""; 0]);
+    // A drop that takes over 100 ms is put off.
+    eventually("nothing is stored", async || scene.direct.collections().await.is_empty()).await;
     other.insert(doc! { "_id": 0, "key": 0, "ts": scene.next_hour() }).await.succeeded();
     scene.spread([doc! { "_id": 1, "key": 0 }]).await;
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1]);

@@ -34,6 +34,8 @@ async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_
     }
     admin.ok(doc! { "replSetReconfig": set }).await;
     let own = connect("root", "readPreference=secondary&readPreferenceTags=dc:east").await;
+    let plain = own.collection::<bson::Document>("plain");
+    eventually("the proxy has seen the tags", async || plain.find_one(doc! {}).await.is_ok()).await;
     let other = connect("app", &format!("readPreference=secondary&authSource={}", scene.name())).await;
     for (database, comment) in [(&own, "own"), (&other, "other")] {
         for (name, count) in [(EVENTS, 4), ("plain", 3)] {
@@ -60,7 +62,7 @@ async fn further_sockets_log_in_by_either_mechanism() {
         let (admin, user) = (scene.direct.client().database("admin"), scene.name().to_owned());
         admin.ok(doc! { "createUser": &user, "pwd": PASSWORD, "roles": ["root"], "mechanisms": [mechanism] }).await;
         scene
-            .replace_proxy(scene.config_with(HOURLY).set("upstream", &scene.upstream.uri().replace("root", &user)))
+            .restart_proxy(scene.config_with(HOURLY).set("upstream", &scene.upstream.uri().replace("root", &user)))
             .await;
         scene.fill(6).await;
         let client =

@@ -41,7 +41,12 @@ impl Authority {
 }
 
 async fn database(uri: String) -> Database {
-    Client::with_uri_str(uri + "&serverSelectionTimeoutMS=1000").await.unwrap().database("app")
+    Client::with_uri_str(uri).await.unwrap().database("app")
+}
+
+/// A refused handshake shows only as a timeout, so this one is short.
+async fn answers(uri: String) -> bool {
+    database(uri + "&serverSelectionTimeoutMS=1000").await.run_command(doc! { "ping": 1 }).await.is_ok()
 }
 
 async fn rolls_and_reads(app: &Database) {
@@ -90,15 +95,13 @@ async fn listener_serves_tls_and_takes_a_new_certificate_on_sighup() {
     let proxy =
         Proxy::start(&Config::new(&upstream.uri(), "catalog").set("tls_cert", &certificate).rule("app.events", HOURLY))
             .await;
-    let trusting =
-        async |authority: &Authority| database(format!("{}&tlsCAFile={}", proxy.uri(), authority.path("ca"))).await;
-    let answers = async |app: Database| app.run_command(doc! { "ping": 1 }).await.is_ok();
+    let trusting = |authority: &Authority| format!("{}&tlsCAFile={}", proxy.uri(), authority.path("ca"));
 
-    rolls_and_reads(&trusting(&old).await).await;
-    assert!(!answers(database(proxy.uri().replace("tls=true", "tls=false")).await).await);
-    assert!(!answers(trusting(&new).await).await);
+    rolls_and_reads(&database(trusting(&old)).await).await;
+    assert!(!answers(proxy.uri().replace("tls=true", "tls=false")).await);
+    assert!(!answers(trusting(&new)).await);
 
     fs::copy(new.issue("proxy"), certificate).unwrap();
     proxy.process().signal(Signal::HUP);
-    eventually("the new certificate is in use", async || answers(trusting(&new).await).await).await;
+    eventually("the new certificate is in use", async || answers(trusting(&new)).await).await;
 }

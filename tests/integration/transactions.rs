@@ -27,6 +27,8 @@ async fn three_periods() -> Scene {
     let scene = Scene::hourly(Server::Authenticated).await;
     scene.fill(3).await;
     scene.app.ok(doc! { "create": "plain" }).await;
+    // A transaction that meets a fence is told to start again.
+    scene.settled().await;
     scene
 }
 
@@ -77,7 +79,8 @@ async fn two_transactions_cannot_insert_one_key_on_either_side_of_a_roll() {
     let scene = three_periods().await;
     // Its snapshot is older than the roll and than the other's insert.
     let mut early = started(&scene, doc! { "find": "plain" }).await;
-    scene.app.insert(doc! { "_id": 3, "ts": scene.next_hour() }).await.succeeded();
+    scene.spread([doc! { "_id": 3 }]).await;
+    scene.settled().await;
     let mut late = started(&scene, insert(doc! { "_id": 9, "by": "late" })).await;
     late.commit().await.succeeded();
 

@@ -3,6 +3,8 @@
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 
+use super::in_time;
+
 /// One scrape, in Prometheus's text format.
 #[derive(Debug)]
 pub struct Metrics(String);
@@ -34,7 +36,7 @@ pub async fn http_get(address: &str, path: &str) -> (u16, String) {
     let request = format!("GET {path} HTTP/1.0\r\nHost: {address}\r\n\r\n");
     stream.write_all(request.as_bytes()).await.expect("send the request");
     let mut response = String::new();
-    stream.read_to_string(&mut response).await.expect("read the response");
+    in_time(path, stream.read_to_string(&mut response)).await.expect("read the response");
     let (head, body) = response.split_once("\r\n\r\n").expect("an HTTP response");
     let status = head.split(' ').nth(1).and_then(|status| status.parse().ok());
     (status.expect("an HTTP status"), body.into())

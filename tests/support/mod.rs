@@ -17,4 +17,4 @@ pub use process::{Process, find_tool, free_port, output_of};
 pub use proxy::{Config, Proxy};
 pub use rustix::process::Signal;
 pub use upstream::{PASSWORD, Spec, Upstream};
-pub use wait::{eventually, eventually_within};
+pub use wait::{eventually, eventually_within, in_time};

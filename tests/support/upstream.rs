@@ -126,7 +126,8 @@ impl Upstream {
 
 async fn initiate(name: &str, members: &[Member]) {
     let listed: Vec<_> = (0..).zip(members).map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
-    let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 2000 };
+    // A stall of two seconds must not call an election.
+    let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 3000 };
     let admin = members[0].admin().await;
     let config = doc! { "_id": name, "members": listed, "settings": settings };
     admin.run_command(doc! { "replSetInitiate": config }).await.expect("initiate the set");

@@ -6,6 +6,13 @@ use std::time::{Duration, Instant};
 const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(25);
 
+/// Awaits `work`, and panics naming `what` if that takes longer than any one step of a test may.
+pub async fn in_time<T>(what: &str, work: impl IntoFuture<Output = T>) -> T {
+    const LIMIT: Duration = Duration::from_secs(300);
+    let outcome = tokio::time::timeout(LIMIT, Box::pin(work.into_future())).await;
+    outcome.unwrap_or_else(|_| panic!("waited {LIMIT:?} in vain for {what}"))
+}
+
 /// Polls until `condition` holds, and panics naming `what` if it never does.
 pub async fn eventually(what: &str, condition: impl AsyncFnMut() -> bool) {
     eventually_within(PATIENCE, what, condition).await;

@@ -27,15 +27,14 @@ async fn retention_removes_only_our_own_files_and_not_while_paused() {
     let archive = format!("{{ url = '{}', retention = '1s' }}", site.url);
     let shorter = site.config_with(&[&expiring_after("1s")[..], &[("archive", &archive)]].concat());
     shorter.run_ok(&["apply", "--yes"]).await;
-    site.scene.replace_proxy(shorter).await;
+    site.scene.restart_proxy(shorter).await;
     // A pruning would come in the first second after the archive has outlived its retention.
     tokio::time::sleep(std::time::Duration::from_millis(2000)).await;
     assert!(manifest.exists());
     site.config.run_ok(&["resume", "--yes"]).await;
-    eventually("the archive is removed", async || !manifest.exists()).await;
     let mut kept = [&theirs[..], &[directory.path().join("owner.json")]].concat();
     kept.sort();
-    assert_eq!(files(directory.path(), ""), kept);
+    eventually(&format!("just {kept:?} are left"), async || files(directory.path(), "") == kept).await;
 }
 
 #[tokio::test]

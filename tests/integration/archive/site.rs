@@ -12,7 +12,7 @@ use mongodb::{Collection, Database};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, expiring_after, from_now};
+use crate::fixture::{Commands, EVENTS, Reply, SHORT_LEASE, Scene, Server, expiring_after, from_now};
 use crate::support::store::Bucket;
 use crate::support::{Config, eventually};
 
@@ -51,7 +51,8 @@ impl Site {
     /// Its documents expire after a second.
     pub async fn in_bucket() -> (Self, Bucket) {
         let bucket = Bucket::new().await;
-        let reach = |config| bucket.reach(config);
+        // The pause after a failure grows to a lease.
+        let reach = |config| bucket.reach(config).set("lease", SHORT_LEASE);
         (Self::new(Server::ReplicaSet, &expiring_after("1s"), &bucket.url, "", reach).await, bucket)
     }
 

@@ -4,6 +4,7 @@ use bson::doc;
 use futures_util::TryStreamExt;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, expired};
+use crate::support::in_time;
 
 #[tokio::test]
 async fn expired_matches_go_too_uncounted_and_unseen() {
@@ -26,6 +27,9 @@ async fn expired_matches_go_too_uncounted_and_unseen() {
     assert_eq!(scene.holders(doc! { "user": "b" }).await.len(), 1);
     scene.app.insert(doc! { "_id": -1 }).await.succeeded();
     for id in [0, -1] {
-        assert_eq!(stream.try_next().await.unwrap().unwrap().document_key, Some(doc! { "_id": id }));
+        assert_eq!(
+            in_time("an event", stream.try_next()).await.unwrap().unwrap().document_key,
+            Some(doc! { "_id": id })
+        );
     }
 }

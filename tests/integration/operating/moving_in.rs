@@ -63,7 +63,7 @@ async fn what_is_written_around_the_proxy_shows_up_and_is_counted() {
         if is_adopted {
             scene.direct.insert(doc! { "_id": -1, "ts": expired() }).await.succeeded();
         }
-        scene.replace_proxy(scene.config_with(HOURLY)).await;
+        scene.restart_proxy(scene.config_with(HOURLY)).await;
         scene.operate("apply --yes").await;
         scene.fill(2).await;
         eventually("the adopted data have gone", async || scene.holders(doc! { "_id": -1 }).await.is_empty()).await;

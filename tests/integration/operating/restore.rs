@@ -51,8 +51,8 @@ async fn replaced_period_is_read_rightly_and_nothing_is_destroyed_until_repair()
     let scene =
         Scene::with_rule(Server::ReplicaSet, &[&expiring_after("1h")[..], &[("period", "1min")]].concat()).await;
     let doomed = from_now(-3_600_000 + 6000);
-    scene.app.insert(doc! { "_id": 0, "ts": doomed }).await.succeeded();
-    scene.app.insert(doc! { "_id": 1, "ts": from_now(0) }).await.succeeded();
+    scene.store_apart(&[doc! { "_id": 0, "ts": doomed }]).await;
+    scene.store_apart(&[doc! { "_id": 1, "ts": from_now(0) }]).await;
     let period = scene.home(0).await;
     scene.settled().await;
 

@@ -71,11 +71,11 @@ async fn fill(scene: &Scene, sampler: &mut Sampler) {
             document
         });
         let documents: Vec<_> = documents.collect();
-        for (db, name) in [(&scene.app, EVENTS), (&scene.direct, ORACLE)] {
-            assert_eq!(db.ok(doc! { "insert": name, "documents": &documents }).await.number("n"), Some(12));
-        }
+        scene.store_apart(&documents).await;
+        assert_eq!(scene.direct.ok(doc! { "insert": ORACLE, "documents": documents }).await.number("n"), Some(12));
     }
     assert_eq!(scene.periods().await.len() as i64, PERIODS);
+    scene.settled().await;
 }
 
 fn filter() -> impl Strategy<Value = Document> {

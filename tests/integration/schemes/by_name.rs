@@ -4,6 +4,7 @@ use bson::doc;
 use futures_util::TryStreamExt;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code};
+use crate::support::in_time;
 
 const MONTHLY: [(&str, &str); 3] = [("time_field", "ts"), ("retention", "forever"), ("placement", "time")];
 
@@ -37,7 +38,7 @@ async fn tables_are_named_by_month_and_attached_only_by_a_command() {
     let error = scene.app.insert(doc! { "_id": 2, "ts": "2015-01-05" }).await.to_string();
     assert!(error.contains(&scene.namespace()) && !error.contains("Keyword"), "{error}");
     for id in 1..5 {
-        let event = stream.try_next().await.unwrap().unwrap();
+        let event = in_time("an event", stream.try_next()).await.unwrap().unwrap();
         assert_eq!((event.ns.unwrap().coll.unwrap(), event.document_key), (EVENTS.into(), Some(doc! { "_id": id })));
     }
 }

@@ -9,7 +9,7 @@ async fn following(server: Server, days: i64) -> Scene {
     let scene = Scene::configured(server, |config, database| config.rule(&format!("{database}.*"), &[])).await;
     scene.app.create_index("ttl", ttl(days)).await.succeeded();
     for (id, age) in [(0, 20), (1, 10), (2, 1)] {
-        scene.app.insert(doc! { "_id": id, "ts": from_now(-age * DAY) }).await.succeeded();
+        scene.store_apart(&[doc! { "_id": id, "ts": from_now(-age * DAY) }]).await;
     }
     scene
 }
@@ -77,7 +77,7 @@ async fn dropped_collection_stays_dropped_and_then_follows_an_index_on_another_f
     let scene = following(Server::Standalone, 30).await;
     scene.app.ok(doc! { "drop": EVENTS }).await;
     scene.settled().await;
-    assert_eq!(scene.direct.collections().await, [""; 0]);
+    eventually("nothing is stored", async || scene.direct.collections().await.is_empty()).await;
 
     scene.app.create_index("ttl", doc! { "key": { "expires": 1 }, "expireAfterSeconds": 0 }).await.succeeded();
     for (id, days) in [(0, -1), (1, 1)] {
