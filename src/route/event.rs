@@ -22,11 +22,9 @@ pub fn narrowing(layout: &Layout) -> DocBuf {
     let collection = layout.namespace.collection();
     let named =
         doc! { "ns.coll": doc! { "$regex": format!(r"^({}|{})\z", escaped(collection), layout.names_pattern()) } };
-    doc! {
-        "$match": doc! {
-            "$or": crate::array![named, doc! { "to.coll": collection }, doc! { "operationType": "invalidate" }],
-        },
-    }
+    // A range keeps the server from rewriting the stage as an expression on the oplog, which is four times as slow.
+    let renamed = doc! { "to.coll": doc! { "$gte": collection, "$lte": collection } };
+    doc! { "$match": doc! { "$or": crate::array![named, renamed, doc! { "operationType": "invalidate" }] } }
 }
 
 /// The event as the application sees it; none if maintenance made it. `owner` gives the rolling
