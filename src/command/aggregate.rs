@@ -246,7 +246,7 @@ impl Resolved {
                 None => return Err(unsupported(TOO_MANY_ROWS).into()),
             }
         }
-        let mut stages = pipeline::union(view, periods, divided.branch.as_doc());
+        let mut stages = pipeline::union(view, periods, &divided.branch);
         stages.extend(divided.tail.as_doc().values());
         call.exchange.touch(periods.len() - 1);
         self.prepared(ValueBuf::new(&periods[0].name), stages, self.arguments.clone())

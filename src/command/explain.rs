@@ -85,7 +85,7 @@ pub async fn pipeline(call: &mut Call<'_>, aggregation: &Aggregation<'_>, option
         let whole = || Ok(Divided { branch: resolved.stages.clone(), tail: ArrayBuf::default() });
         let Divided { branch, tail } =
             if periods.len() == 1 { whole() } else { pipeline::divide(&list) }.map_err(unsupported)?;
-        (root, stages) = (ValueBuf::new(&periods[0].name), pipeline::union(view, &periods, branch.as_doc()));
+        (root, stages) = (ValueBuf::new(&periods[0].name), pipeline::union(view, &periods, &branch));
         stages.extend(tail.as_doc().values());
         summary = Some(verdicts(view, &selector, &[]));
     }

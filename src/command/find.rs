@@ -10,7 +10,7 @@ use crate::{
     doc,
     route::{
         Period, Selector, View,
-        pipeline::Window,
+        pipeline::{Window, is_plain_sort},
         projection::{IdProjection, widened},
     },
     upstream::Capabilities,
@@ -87,6 +87,24 @@ impl<'a> Query<'a> {
         self.sort().is_some() || is_backwards(self.arguments.as_doc()) || is_near(self.filter)
     }
 
+    /// Whether the rows will be few, and whole, so that the proxy can tell the expired ones itself. The filter
+    /// and the sort must be such that no document can make them fail.
+    fn is_worth_sifting(&self, view: &View, selector: &Selector) -> bool {
+        let arguments = self.arguments.as_doc();
+        let is_few = match self.sort() {
+            None => selector.is_point || selector.is_lookup(),
+            Some(sort) => {
+                let time = &view.layout.rule.time_field;
+                let is_latest = sort.iter().count() == 1 && sort.int(time) == Some(-1) && is_plain_sort(sort);
+                is_latest && self.window.end().is_some_and(|end| end <= FIRST_BATCH as i64)
+            }
+        };
+        is_few
+            && self.projection.is_empty()
+            && !arguments.flag("returnKey")
+            && self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
+    }
+
     /// The matches in `periods`, one period after another.
     pub fn merge_on(&self, view: &View, periods: &[&Period]) -> Merge {
         Merge::new(view, periods, self.scan(self.projection.to_buf()), None, self.window)
@@ -133,7 +151,9 @@ impl<'a> Query<'a> {
         if let Some(key) = order.as_ref().and_then(Order::key_projection) {
             projection.push(Order::KEY, doc! { "$meta": key });
         }
-        let merge = Merge::new(view, &periods, self.scan(projection), order, self.window).hiding(hidden);
+        let merge = Merge::new(view, &periods, self.scan(projection), order, self.window)
+            .hiding(hidden)
+            .sifting(self.is_worth_sifting(view, &selector));
         let merge = if selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some()) {
             merge.sparse()
         } else {

@@ -133,11 +133,9 @@ impl Scan {
             Some(branch) => {
                 let shares = periods.chunks(periods.len().div_ceil(lanes(upstream, exchange, periods.len()).await?));
                 exchange.touch(periods.len() - shares.len());
-                shares
-                    .map(|share| self.union_command(share[0], pipeline::union(view, share, branch.as_doc()), WHOLE))
-                    .collect()
+                shares.map(|share| self.union_command(share[0], pipeline::union(view, share, &branch), WHOLE)).collect()
             }
-            None => periods.iter().map(|period| self.command(view, period, Window::default(), WHOLE)).collect(),
+            None => periods.iter().map(|period| self.command(view, period, Window::default(), WHOLE, false)).collect(),
         };
         fan_out(upstream, exchange, &commands, most).await
     }

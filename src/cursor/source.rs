@@ -66,13 +66,17 @@ impl Scan {
         command.with("allowDiskUse", true).and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())
     }
 
-    /// A pipeline has its window built in; a `find` is given one.
-    pub fn command(&self, view: &View, period: &Period, window: Window, batch: Option<usize>) -> DocBuf {
+    /// A pipeline has its window built in; a `find` is given one. One whose rows are `sifted`
+    /// afterwards finds expired documents too.
+    pub fn command(&self, view: &View, period: &Period, window: Window, batch: Option<usize>, sifted: bool) -> DocBuf {
         let mut command = DocBuf::with_capacity(512);
         match &self.selection {
             Selection::Filter(filter) => {
                 command.push("find", &period.name);
-                command.push("filter", view.live(period, filter.as_doc()));
+                match sifted {
+                    true => command.push("filter", filter),
+                    false => command.push("filter", view.live(period, filter.as_doc())),
+                }
                 command.extend([("skip", (window.skip > 0).then_some(window.skip)), ("limit", window.limit)]);
                 // A server may keep its cursor open if the batch ends just at the limit.
                 command.push("batchSize", batch.map(|size| size + usize::from(Some(size as i64) == window.limit)));
@@ -117,6 +121,10 @@ pub(super) struct Source {
     ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
     pub row_size: Option<usize>,
+    /// Its batches may have expired documents.
+    needs_sifting: bool,
+    /// Some of the batch is not among the rows.
+    pub has_gaps: bool,
 }
 
 fn id_in(reply: &Reply) -> i64 {
@@ -140,6 +148,8 @@ impl Source {
             lead: (Tag::Null, 0..0),
             ahead: VecDeque::new(),
             row_size: None,
+            needs_sifting: false,
+            has_gaps: false,
         };
         source.id = id_in(reply);
         source.take(reply, "firstBatch", keyed);
@@ -156,8 +166,25 @@ impl Source {
         let key = |doc| if keyed { Doc::get(doc, Order::KEY).and_then(Value::nested).unwrap_or(doc) } else { doc };
         self.rows.clear();
         self.rows.extend(batch.docs().map(|doc| (offset(doc), offset(key(doc)))));
-        (self.batch, self.taken) = (reply.share(batch), 0);
+        (self.batch, self.taken, self.has_gaps) = (reply.share(batch), 0, false);
         self.row_size = self.batch.len().checked_div(self.rows.len()).or(self.row_size);
+    }
+
+    /// A source just opened, with only its live rows. It `needs` that if its command was sifted.
+    pub fn sifted(mut self, needs: bool, view: &View) -> Self {
+        self.needs_sifting = needs;
+        self.sift(view);
+        self
+    }
+
+    /// Takes the expired documents out of a new batch, unless the server has left them out.
+    pub fn sift(&mut self, view: &View) {
+        if self.needs_sifting {
+            let (period, all) = (&view.layout.periods[self.period], self.rows.len());
+            self.rows
+                .retain(|(at, _)| Doc::at(&self.batch[*at as usize..]).is_some_and(|doc| view.is_live(period, doc)));
+            self.has_gaps = self.rows.len() < all;
+        }
     }
 
     fn row(&self, at: usize) -> Option<Row<'_>> {
@@ -195,7 +222,9 @@ impl Source {
 
     /// The batch as the server sent it, and its last row, if no row has been taken.
     pub fn untouched(&self) -> Option<(Doc<'_>, Row<'_>)> {
-        Doc::at(&self.batch).zip(self.row(self.rows.len().checked_sub(1)?)).filter(|_| self.taken == 0)
+        Doc::at(&self.batch)
+            .zip(self.row(self.rows.len().checked_sub(1)?))
+            .filter(|_| self.taken == 0 && !self.has_gaps)
     }
 
     pub fn batch(&self) -> Doc<'_> {

@@ -99,8 +99,9 @@ impl Job<'_> {
         if !layout.fencing {
             layout = self.change(|layout| layout.fencing = true).await?;
         }
+        // A server that only stalled for a moment gets a second try, since a roll that is put off misplaces history.
         Ok(self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await?
-            && (sabotage::removes("fence") || self.raise_fence(open).await?))
+            && (sabotage::removes("fence") || self.raise_fence(open).await? || self.raise_fence(open).await?))
     }
 
     pub(super) async fn is_fenced(&self, name: &str) -> Result<bool> {

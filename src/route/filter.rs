@@ -8,8 +8,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::value::{Value, write_canonical};
 
-/// About one absent key in two thousand passes.
-const BITS_PER_KEY: usize = 20;
+/// About one absent key in 1,800 passes.
+const BITS_PER_KEY: usize = 19;
 /// A filter is one document. Past six million keys, more absent ones pass.
 const MAX_BYTES: usize = 15 << 20;
 

@@ -166,7 +166,7 @@ impl Sources {
             return Err(TOO_LARGE);
         }
         if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
-            let mut union = pipeline::union(view, &periods, branch.as_doc());
+            let mut union = pipeline::union(view, &periods, &branch);
             union.extend(tail.as_doc().values());
             return Ok(vec![reading(&periods[0].name, union)]);
         }
@@ -195,7 +195,7 @@ impl Sources {
                     }
                     // No $facet may stand in another. If there are rows, some period has a document to put them on.
                     true => pipeline::with_rows(
-                        pipeline::union(view, &periods, any.as_doc()).with(doc! { "$limit": 1 }),
+                        pipeline::union(view, &periods, &any).with(doc! { "$limit": 1 }),
                         rows_variable,
                     ),
                 };

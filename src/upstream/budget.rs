@@ -66,6 +66,11 @@ impl Budget {
         self.used.load(SeqCst)
     }
 
+    /// Whether so little is used that more may be spent on speed alone.
+    pub fn is_ample(&self) -> bool {
+        self.used() < self.limit.load(SeqCst) / 8
+    }
+
     /// Counts bytes that are in memory already.
     pub fn charge(self: &Arc<Self>, bytes: usize) -> Charge {
         self.used.fetch_add(bytes, SeqCst);

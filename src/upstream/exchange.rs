@@ -6,7 +6,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Capabilities, Link, Request, request::is_ambient};
+use super::{
+    Capabilities, Link, Request,
+    request::{is_ambient, reading_latest},
+};
 use crate::{
     doc,
     route::Namespace,
@@ -186,6 +189,9 @@ impl<'a> Exchange<'a> {
             if role != Role::Cursor && !(self.started && request.in_transaction()) {
                 command.push("readConcern", &self.read_concern);
             }
+        }
+        if role == Role::Aside || (role == Role::Read && request.is_write() && !request.in_transaction()) {
+            command = reading_latest(command);
         }
         let has_output = || {
             command

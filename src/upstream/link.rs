@@ -104,6 +104,10 @@ impl Link {
         }
     }
 
+    pub fn has_ample_memory(&self) -> bool {
+        self.socket.budget.is_ample()
+    }
+
     /// Whether an idle socket can still be used.
     pub fn is_quiet(&self) -> bool {
         self.socket.is_quiet()

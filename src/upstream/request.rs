@@ -40,6 +40,18 @@ fn is_envelope(name: &[u8]) -> bool {
         )
 }
 
+/// `command`, reading the latest data as a write does, whatever read concern is the deployment's default.
+/// One that reads no collection, or names a level, stays as it is.
+pub(super) fn reading_latest(command: DocBuf) -> DocBuf {
+    let reads =
+        |(name, target): (&[u8], Value)| matches!(name, b"find" | b"aggregate" | b"count") && target.as_str().is_some();
+    let concern = command.as_doc().doc("readConcern").unwrap_or(Doc::EMPTY);
+    match command.as_doc().first().is_some_and(reads) && !concern.has("level") {
+        true => command.as_doc().set("readConcern", concern.set("level", "local")),
+        false => command,
+    }
+}
+
 impl<'a> Request<'a> {
     pub fn new(message: &'a Message<'a>) -> Self {
         let mut fields = message.body.iter();
@@ -87,6 +99,10 @@ impl<'a> Request<'a> {
 
     pub fn in_transaction(&self) -> bool {
         self.autocommit.is_some()
+    }
+
+    pub(super) fn is_write(&self) -> bool {
+        matches!(self.name, "insert" | "update" | "delete" | "findAndModify" | "findandmodify" | "bulkWrite")
     }
 
     pub fn is_retryable_write(&self) -> bool {

@@ -28,7 +28,7 @@ pub enum Received {
 }
 
 pub struct Socket {
-    budget: Arc<Budget>,
+    pub(super) budget: Arc<Budget>,
     is_client: bool,
     /// No frame may be skipped: it can be the result of a write.
     pub(super) must_keep: bool,

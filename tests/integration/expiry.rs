@@ -6,7 +6,7 @@ use crate::fixture::{
     Commands, DAY, EVENTS, Reply, SECOND, Scene, Server, code, expired, expiring_after, from_now, hours_ago,
     now_millis, until,
 };
-use crate::support::eventually;
+use crate::support::{Spec, eventually};
 
 /// The contract allows the proxy's clock to be this far off.
 const CLOCK_ERROR: i64 = 100;
@@ -91,7 +91,7 @@ async fn expired_periods_are_dropped_whole_and_no_request_fails() {
 }
 
 async fn survivors_outlive_their_period(server: Server) {
-    let scene = Scene::with_rule(server, &expiring_after("1s")).await;
+    let scene = Scene::with_rule(server, &expiring_after("3s")).await;
     scene.app.create_index("key", doc! { "key": { "key": 1 }, "unique": true, "sparse": true }).await.succeeded();
     let times = [bson!(DateTime::now()), Bson::Null, bson!("soon"), bson!(from_now(DAY)), bson!([])];
     let documents = (0..).zip(times).map(|(id, time)| doc! { "_id": id, "key": id, "ts": time });
@@ -121,7 +121,7 @@ async fn survivors_outlive_their_period_on_a_replica_set() {
 
 #[tokio::test]
 async fn time_extended_in_place_saves_the_document_from_the_drop() {
-    let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("4s")).await;
+    let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("6s")).await;
     scene.events().insert_many([0, 1].map(|id| doc! { "_id": id, "ts": from_now(-2 * SECOND) })).await.unwrap();
     let period = scene.home(0).await;
     scene.app.insert(doc! { "ts": DateTime::now() }).await.succeeded();
@@ -167,4 +167,25 @@ async fn with_no_retention_the_field_is_the_time_of_expiry() {
     scene.app.ok(doc! { "insert": EVENTS, "documents": documents.collect::<Vec<_>>() }).await;
 
     assert_eq!(scene.app.ids(doc! {}).await, [1]);
+}
+
+#[tokio::test]
+async fn write_at_the_present_time_does_not_chase_rolls_that_outlast_their_periods() {
+    let scene = Scene::with_rule(Server::Private(Spec::STANDALONE), &expiring_after("100s")).await;
+    scene.app.insert(doc! { "_id": 0, "ts": DateTime::now() }).await.succeeded();
+    let slow = doc! { "failCommands": ["create"], "blockConnection": true, "blockTimeMS": 2_100 };
+    let admin = scene.direct.client().database("admin");
+    admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "alwaysOn", "data": slow }).await;
+    until(from_now(2 * SECOND)).await;
+
+    let (touch, future) = tokio::join!(
+        scene.app.reply(doc! {
+            "update": EVENTS,
+            "updates": [{ "q": { "_id": 0 }, "u": { "$currentDate": { "ts": true } } }],
+            "maxTimeMS": 15_000,
+        }),
+        scene.app.reply(doc! { "insert": EVENTS, "documents": [{ "ts": from_now(DAY) }], "maxTimeMS": 15_000 }),
+    );
+
+    assert_eq!([touch, future].map(|reply| reply.succeeded().number("n")), [Some(1); 2]);
 }

@@ -36,6 +36,7 @@ mod schema;
 mod schemes;
 mod secondaries;
 mod sharded;
+mod shortcuts;
 mod statistics;
 mod streams;
 mod tls;

@@ -119,7 +119,7 @@ async fn expiry_makes_no_events() {
     let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("2s")).await;
     let mut stream = Stream::open(&scene.app, 1, doc! {}, &[]).await;
     // The second is carried when its period goes, and is swept from there later.
-    for (id, time) in [(0, DateTime::now()), (1, from_now(3000)), (2, from_now(DAY))] {
+    for (id, time) in [(0, DateTime::now()), (1, from_now(5000)), (2, from_now(DAY))] {
         scene.app.insert(doc! { "_id": id, "ts": time }).await.succeeded();
     }
     eventually("both have left the disk", async || scene.holders(doc! { "_id": { "$lt": 2 } }).await.is_empty()).await;

@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Output, Stdio};
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicU32, Ordering};
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use tempfile::TempDir;
+
+use super::in_time;
 
 /// Blocks until its input closes, which the kernel does however the parent ends. The second `rm`
 /// takes what the child wrote while it was dying.
@@ -98,11 +99,9 @@ impl Drop for Process {
 
 /// Runs `command` to its end. One that does not end is killed, and fails the test.
 pub async fn output_of(command: Command) -> Output {
-    const LIMIT: Duration = Duration::from_secs(300);
     let name = format!("{:?} {:?}", command.get_program(), command.get_args());
     let mut command = tokio::process::Command::from(command);
-    let output = tokio::time::timeout(LIMIT, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
-    let output = output.unwrap_or_else(|_| panic!("{name} did not end within {LIMIT:?}"));
+    let output = in_time(&name, command.stdin(Stdio::null()).kill_on_drop(true).output()).await;
     output.unwrap_or_else(|error| panic!("cannot run {name}: {error}"))
 }
 

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use super::{
     Attempt, Stall, Stop,
     statement::{Outcome, Statement},
+    tour::Tour,
     upsert::seeding,
     writer::{Writer, for_statement, in_doubt},
 };
@@ -22,7 +23,7 @@ pub enum Many {
     OneByOne(Vec<ValueBuf>),
 }
 
-impl Writer<'_, '_> {
+impl<'w> Writer<'w, '_> {
     /// Everything that can stall does so before the first write, since an update cannot be run twice.
     pub async fn many(&mut self, statement: &Statement<'_>) -> Attempt<Many> {
         let (view, reach, query) = (self.view(), self.reach(statement), self.query(statement));
@@ -76,11 +77,15 @@ impl Writer<'_, '_> {
             }
             self.erase_unseen(statement).await?;
         }
-        let mut total = Outcome::default();
-        for period in periods {
+        let (mut tour, mut total) = (Tour::new(periods), Outcome::default());
+        while let Some(period) = tour.next(self, statement).await? {
+            let before = total.n;
             match self.apply(statement, period, statement.filter, false).await {
                 Err(Stop::Stall(_)) if total.n > 0 => return Err(in_doubt().into()),
                 outcome => total.add(outcome?),
+            }
+            if total.n > before {
+                tour.hit();
             }
             if total.error.is_some() {
                 // The server counts nothing of a statement that failed.

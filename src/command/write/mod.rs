@@ -14,6 +14,7 @@ mod remove;
 mod repair;
 mod single;
 mod statement;
+mod tour;
 mod upsert;
 mod work;
 mod writer;

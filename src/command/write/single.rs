@@ -3,6 +3,7 @@
 use super::{
     Attempt, MOST_TRIES, Stall, Stop,
     statement::{Outcome, Statement},
+    tour::Tour,
     upsert::seeding,
     writer::{Writer, for_statement},
 };
@@ -96,8 +97,8 @@ impl<'w> Writer<'w, '_> {
             // The upsert is itself the last look at the open period.
             periods.pop();
         }
-        let mut miss = None;
-        for period in periods {
+        let (mut tour, mut miss) = (Tour::new(periods), None);
+        while let Some(period) = tour.next(self, statement).await? {
             if reach.time && period.is_closed() {
                 let found =
                     query.merge_on(view, &[period]).first(&mut self.call.exchange).await.map_err(for_statement)?;

@@ -11,8 +11,8 @@ use super::{Stall, Stop};
 use crate::{
     catalog::{Catalog, Level},
     command::{Call, Result, transaction, unavailable},
-    route::{Layout, MoveHold, Namespace, Period, View},
-    value::DocBuf,
+    route::{Layout, MoveHold, Namespace, Period, Placement, Slot, View},
+    value::{DocBuf, Millis},
     wire::Code,
 };
 
@@ -29,7 +29,9 @@ pub struct Work {
     pub defers_concern: bool,
     pub writes: usize,
     /// A roll did not come in time, so the rest of the command goes to the open period.
-    pub roll_is_blocked: bool,
+    roll_is_blocked: bool,
+    /// When the command first waited for a roll.
+    first_roll: Option<Millis>,
     /// How often the statement has been run again after a duplicate key.
     pub duplicates: usize,
     /// Periods that were written to while the lease did not vouch that they were open.
@@ -72,6 +74,13 @@ impl Work {
     /// Forgets the last statement.
     pub fn next_statement(&mut self) {
         (self.duplicates, self.stalled_since, self.hold) = (0, None, None);
+    }
+
+    /// Whether to wait for the period of `slot`. A write at the present time does not wait for one that began
+    /// while it waited for another, or it would never end where rolls outlast their periods.
+    pub fn awaits_roll(&self, slot: Slot, placement: Placement) -> bool {
+        let is_chasing = placement == Placement::Current && self.first_roll.is_some_and(|first| slot.start > first);
+        !self.roll_is_blocked && !is_chasing
     }
 
     /// How long the statement has been stalled.
@@ -141,9 +150,10 @@ impl Work {
                 return Ok(());
             }
             Stall::Roll(slot) => {
-                let is_live = catalog
-                    .layout(&namespace)
-                    .is_some_and(|layout| View::new(layout, catalog.upstream.now()).has_just_begun(slot));
+                let now = catalog.upstream.now();
+                let is_live =
+                    catalog.layout(&namespace).is_some_and(|layout| View::new(layout, now).has_just_begun(slot));
+                self.first_roll.get_or_insert(now);
                 self.roll_is_blocked = !proxy.roller.reach(&namespace, slot, !is_live).await;
                 self.stalled_since = None;
                 return Ok(());

@@ -92,7 +92,9 @@ impl<'w> Writer<'w, '_> {
             Home::New(slot)
                 if self.view().has_just_begun(slot)
                     && self.call.proxy.roller.is_reaching(&self.scope.current, slot) => {}
-            Home::New(slot) if !self.work.roll_is_blocked => return Err(Stall::Roll(slot).into()),
+            Home::New(slot) if self.work.awaits_roll(slot, self.view().layout.rule.placement) => {
+                return Err(Stall::Roll(slot).into());
+            }
             Home::New(_) => {}
         }
         Ok(self.view().layout.open())

@@ -14,6 +14,8 @@ use crate::{
 
 /// The bytes of rows that a sorted read holds at most to be exact while documents move.
 const READ_AHEAD: usize = 32 << 20;
+/// What a long sorted read may hold instead of [`BUFFER`] while memory is ample, to need fewer commands.
+const LONG_BUFFER: usize = 16 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
 /// A period with fewer rows than this costs more in its round trip than in its rows.
@@ -26,12 +28,14 @@ const PIPELINED: usize = 4;
 
 impl Merge {
     /// How many rows to ask a period for, when `wanted` more are to be given.
-    fn fetch_size(&self, wanted: usize) -> Option<usize> {
+    fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> Option<usize> {
+        let is_long = self.order.is_some() && self.given > BUFFER && exchange.link.has_ample_memory();
+        let buffer = if is_long { self.given.saturating_mul(2).min(LONG_BUFFER) } else { BUFFER };
         let needed = wanted.saturating_add(self.window.skip as usize);
         let sharing = if self.order.is_some() { self.active.len() + self.waiting.len() } else { 1 };
         let affordable = match self.row_size {
             _ if self.is_reading_ahead() => usize::MAX,
-            Some(size) => (BUFFER / sharing.max(1) / size.max(1)).max(2),
+            Some(size) => (buffer / sharing.max(1) / size.max(1)).max(2),
             None if sharing > 1 => FIRST_GUESS,
             None => usize::MAX,
         };
@@ -52,11 +56,13 @@ impl Merge {
         loop {
             // Where cursors are scarce, asking for more than is needed ends most of them at once.
             let is_scarce = !exchange.can().is_mongodb();
-            let size = self.fetch_size(wanted).map(|size| if is_scarce { size.max(FIRST_GUESS) } else { size });
+            let size =
+                self.fetch_size(exchange, wanted).map(|size| if is_scarce { size.max(FIRST_GUESS) } else { size });
             let mut source = if self.must_refill()
                 && let Some(mut source) = self.active.pop()
             {
                 source.refill(exchange, size, keyed).await?;
+                source.sift(&self.view);
                 source
             } else if self.must_open()
                 && let Some(period) = self.waiting.pop_front()
@@ -81,14 +87,15 @@ impl Merge {
 
     /// Opens every period that waits, without waiting for the one before.
     async fn open_all(&mut self, exchange: &mut Exchange<'_>, wanted: usize, keyed: bool) -> Result<(), Fault> {
-        let (size, periods) = (self.fetch_size(wanted), std::mem::take(&mut self.waiting));
-        let command =
-            |at: &usize| self.scan.command(&self.view, &self.view.layout.periods[*at], Window::default(), size);
+        let (size, periods) = (self.fetch_size(exchange, wanted), std::mem::take(&mut self.waiting));
+        let command = |at: &usize| {
+            self.scan.command(&self.view, &self.view.layout.periods[*at], Window::default(), size, self.sifts)
+        };
         let replies = exchange.run_all(periods.iter().map(command).collect()).await?;
         self.second_looks = 0;
         // The source that is placed last comes first.
         for (period, reply) in periods.into_iter().zip(replies).rev() {
-            self.place(Source::from_reply(period, &reply, keyed).into());
+            self.place(Source::from_reply(period, &reply, keyed).sifted(self.sifts, &self.view).into());
         }
         Ok(())
     }
@@ -125,22 +132,28 @@ impl Merge {
         } else {
             self.window.end().map(|end| end.saturating_add(repeats))
         };
-        let (first, united) = (&self.view.layout.periods[period], self.united.len());
-        let command = match self
-            .union_from(period, limit)
-            .filter(|_| self.has_begun && !exchange.request.in_transaction() && exchange.can().is_mongodb())
-        {
+        let keyed = self.order.as_ref().is_some_and(|order| order.is_keyed);
+        let may_unite = self.has_begun && !exchange.request.in_transaction() && exchange.can().is_mongodb();
+        let (source, periods) = match self.union_from(period, limit).filter(|_| may_unite) {
             Some((stages, more)) => {
-                let command = self.scan.union_command(first, stages, size);
+                let command = self.scan.union_command(&self.view.layout.periods[period], stages, size);
                 self.united.extend(self.waiting.drain(..more));
                 exchange.touch(more);
-                command
+                (Source::open(exchange, period, command, keyed).await?, 1 + more)
             }
-            None => self.scan.command(&self.view, first, Window { skip: self.delegated_skip, limit }, size),
+            None => {
+                let (own, window) = (&self.view.layout.periods[period], Window { skip: self.delegated_skip, limit });
+                let command = |sifted| self.scan.command(&self.view, own, window, size, sifted);
+                let sifts = self.sifts && limit.is_none_or(|limit| size.is_some_and(|size| size as i64 >= limit));
+                let mut source = Source::open(exchange, period, command(sifts), keyed).await?.sifted(sifts, &self.view);
+                if sifts && limit.is_some() && (source.has_gaps || source.has_cursor()) {
+                    // Expired rows have used the limit up, or may yet.
+                    source.kill(exchange).await?;
+                    source = Source::open(exchange, period, command(false), keyed).await?;
+                }
+                (source, 1)
+            }
         };
-        let source =
-            Source::open(exchange, period, command, self.order.as_ref().is_some_and(|order| order.is_keyed)).await?;
-        let periods = 1 + self.united.len() - united;
         self.sparse = if !source.is_open() && source.left() < FEW_ROWS * periods { self.sparse + periods } else { 0 };
         Ok(source)
     }
@@ -158,7 +171,7 @@ impl Merge {
             .chain(self.waiting.iter().take(more))
             .map(|at| &self.view.layout.periods[*at])
             .collect();
-        let mut stages = pipeline::union(&self.view, &periods, branch.as_doc());
+        let mut stages = pipeline::union(&self.view, &periods, &branch);
         if let Some(order) = &self.order {
             // The server's sort of a union uses no index, so it needs a limit to stay cheap.
             stages.push(order.stage().filter(|_| limit.is_some())?);

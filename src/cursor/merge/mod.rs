@@ -52,6 +52,8 @@ pub struct Merge {
     is_single: bool,
     /// Every period will be read, and will probably have few rows.
     is_lookup: bool,
+    /// The proxy tells which rows have expired, and not the server.
+    sifts: bool,
     /// Rows are being given in batches, which need not say what period each is from.
     has_begun: bool,
     /// How many periods in a row have had few rows, or none.
@@ -59,6 +61,8 @@ pub struct Merge {
     /// Periods that were opened as part of a union, which the server reads when it comes to them.
     united: Vec<usize>,
     row_size: Option<usize>,
+    /// The bytes of the batches given so far.
+    given: usize,
 }
 
 fn without(doc: Doc, hidden: &[String]) -> DocBuf {
@@ -82,10 +86,12 @@ impl Merge {
             second_looks: 0,
             is_single: false,
             is_lookup: false,
+            sifts: false,
             has_begun: false,
             sparse: 0,
             united: Vec::new(),
             row_size: None,
+            given: 0,
         };
         merge.sort_waiting();
         merge
@@ -99,6 +105,11 @@ impl Merge {
     /// Reads the periods together from the start, since each will have few rows.
     pub fn sparse(self) -> Self {
         Merge { is_lookup: true, sparse: UNION, ..self }
+    }
+
+    /// Leaves the expiry predicate out, which costs the server more than a few whole rows cost the proxy to test.
+    pub fn sifting(self, sifts: bool) -> Self {
+        Merge { sifts: sifts && self.delegated_skip == 0, ..self }
     }
 
     /// Ends at the first row, since no other can match.
@@ -248,6 +259,7 @@ impl Merge {
             );
         }
         self.stop_tracking();
+        self.given += batch.size();
         Ok(batch)
     }
 

@@ -61,6 +61,8 @@ impl Client {
         let mut proxy = self.home;
         loop {
             let reply = tokio::time::timeout(self.patience, self.attempt(proxy, command.clone())).await;
+            // Sent again, a write that cannot be retried would apply twice.
+            assert!(reply.is_ok() || self.target.retryable_writes, "no answer to {command} in {:?}", self.patience);
             match reply.ok().flatten() {
                 Some(reply) if !retryable(&reply) => return reply,
                 last => assert!(Instant::now() < deadline, "no proxy answers {command}; last came {last:?}"),

@@ -1,0 +1,118 @@
+//! Where the proxy spares the server work, or reads for a write, the answer stays the same.
+
+use bson::{Document, doc};
+
+use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, Twins, expired, hours_ago};
+use crate::support::{PASSWORD, Spec};
+
+/// An expired document before, between and after the live ones, in a closed period and in the open one.
+#[tokio::test]
+async fn expired_rows_neither_show_nor_use_a_limit_up() {
+    let scene = Scene::with_rule(Server::Standalone, &[HOURLY, &[("lookup_keys", "['key']")]].concat()).await;
+    for first in [0, 10] {
+        let live = scene.next_hour();
+        // An array expires by its earliest time, and sorts downwards by its latest.
+        let times = [bson::bson!(live), bson::bson!([hours_ago(1), expired()]), expired().into(), live.into()];
+        for (id, ts) in (first..).zip(times) {
+            scene.app.insert(doc! { "_id": id, "ts": ts, "key": "k", "n": id }).await.succeeded();
+        }
+    }
+    let ids = async |options: Document| {
+        let rows = scene.app.rows(doc! { "find": EVENTS }.into_iter().chain(options).collect()).await;
+        rows.iter().filter_map(|row| row.number("_id")).collect::<Vec<_>>()
+    };
+
+    for id in [1, 2, 11, 12] {
+        assert_eq!(ids(doc! { "filter": { "_id": id } }).await, [0; 0]);
+    }
+    for size in [0, 1, 2, 101] {
+        assert_eq!(ids(doc! { "filter": { "key": "k" }, "batchSize": size }).await, [0, 3, 10, 13]);
+        assert_eq!(ids(doc! { "filter": { "key": "k" }, "limit": 3, "batchSize": size }).await, [0, 3, 10]);
+        assert_eq!(ids(doc! { "filter": { "key": "k" }, "skip": 1, "limit": 2, "batchSize": size }).await, [3, 10]);
+        assert_eq!(ids(doc! { "filter": { "_id": { "$in": [11, 12, 13] } }, "batchSize": size }).await, [13]);
+        let latest =
+            doc! { "filter": { "n": { "$nin": [0, 10] } }, "sort": { "ts": -1 }, "limit": 2, "batchSize": size };
+        assert_eq!(ids(latest).await, [13, 3]);
+    }
+    let failing = doc! { "_id": 12, "$expr": { "$divide": [1, { "$subtract": ["$n", 12] }] } };
+    assert_eq!(ids(doc! { "filter": failing }).await, [0; 0], "an expired document caused an error");
+}
+
+/// Twelve periods of two documents, whose `tag` is their period's number.
+async fn tagged(server: Server) -> Twins {
+    let twins = Twins::empty(server).await;
+    let documents =
+        (0..24).map(|id| doc! { "_id": id, "ts": hours_ago(100 - id / 2), "tag": id / 2, "name": format!("n{id}") });
+    let documents: Vec<_> = documents.collect();
+    for period in documents.chunks(2) {
+        twins.scene.store_apart(period).await;
+    }
+    twins.plain.ok(doc! { "insert": EVENTS, "documents": documents }).await;
+    twins.scene.settled().await;
+    twins
+}
+
+#[tokio::test]
+async fn write_skips_the_periods_without_a_match_and_no_other() {
+    let twins = tagged(Server::ReplicaSet).await;
+    let count = doc! { "$inc": { "n": 1 } };
+    let ignoring_case = doc! { "locale": "en", "strength": 2 };
+    for statement in [
+        doc! { "q": { "tag": 7 }, "u": &count },
+        doc! { "q": { "tag": { "$in": [5, 9] } }, "u": &count },
+        doc! { "q": { "tag": { "$in": [2, 6, 10, 11] } }, "u": &count, "multi": true },
+        doc! { "q": { "name": "N15" }, "u": &count, "collation": ignoring_case, "multi": true },
+        doc! { "q": { "tag": 99 }, "u": &count, "multi": true },
+        doc! { "q": { "tag": 11 }, "u": &count },
+    ] {
+        twins.same_reply(doc! { "update": EVENTS, "updates": [statement] }, &["n", "nModified"]).await;
+    }
+    for (tag, limit) in [(8, 1), (4, 0), (99, 0)] {
+        twins.same_reply(doc! { "delete": EVENTS, "deletes": [{ "q": { "tag": tag }, "limit": limit }] }, &["n"]).await;
+    }
+    twins.same_rows(doc! { "find": EVENTS }).await;
+
+    let sent = async || twins.scene.proxy.metrics().await.total("mongoroll_backend_commands_total");
+    let (mut wire, mut costs) = (twins.scene.wire().await, Vec::new());
+    for _ in 0..2 {
+        let before = sent().await;
+        wire.run(doc! { "update": EVENTS, "updates": [{ "q": { "tag": 9 }, "u": &count }] }).await.succeeded();
+        costs.push(sent().await - before);
+    }
+    assert!(costs.contains(&4.0), "two misses, a read and a hit should do: {costs:?}");
+}
+
+#[tokio::test]
+async fn user_who_may_not_read_still_writes_to_any_period() {
+    let twins = tagged(Server::Authenticated).await;
+    let scene = &twins.scene;
+    let privilege = doc! { "resource": { "db": scene.name(), "collection": "" }, "actions": ["update"] };
+    scene.direct.ok(doc! { "createRole": "blind", "privileges": [privilege], "roles": [] }).await;
+    scene.direct.ok(doc! { "createUser": "blind", "pwd": PASSWORD, "roles": ["blind"] }).await;
+
+    let reply = scene.as_user(Some("blind")).await.update_one(doc! { "tag": 9 }, doc! { "$set": { "n": 1 } }).await;
+
+    assert_eq!(reply.succeeded().number("nModified"), Some(1));
+}
+
+/// A write with `w: 1` is not majority-committed until the journal is next flushed.
+#[tokio::test]
+async fn write_sees_the_one_before_it_whatever_the_default_read_concern() {
+    let twins = tagged(Server::Private(Spec::replica_set(1))).await;
+    let admin = twins.plain.client().database("admin");
+    admin.ok(doc! { "setDefaultRWConcern": 1, "defaultReadConcern": { "level": "majority" } }).await;
+    let quickly = |mut command: Document| {
+        command.insert("writeConcern", doc! { "w": 1 });
+        command
+    };
+
+    for id in 10..20 {
+        let update =
+            |filter, fields| quickly(doc! { "update": EVENTS, "updates": [{ "q": filter, "u": { "$set": fields } }] });
+        twins.both(update(doc! { "_id": id }, doc! { "state": "new" })).await;
+        twins.same_reply(update(doc! { "state": "new" }, doc! { "state": "due" }), &["n"]).await;
+        let take = doc! { "findAndModify": EVENTS, "query": { "state": "due" }, "sort": { "tag": 1 }, "remove": true };
+        twins.same_reply(quickly(take), &["value._id"]).await;
+        twins.both(quickly(doc! { "insert": EVENTS, "documents": [{ "_id": id }] })).await;
+    }
+}
