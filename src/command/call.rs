@@ -7,7 +7,7 @@ use crate::{
     array,
     catalog::{Level, Pin, Snapshot},
     doc,
-    route::{Layout, Namespace, Stamp, View},
+    route::{Layout, Namespace, Stamp, View, no_match},
     upstream::{Exchange, Fault, Request},
     value::{Doc, DocBuf, ValueBuf, compare},
     wire::{Code, Refusal},
@@ -224,7 +224,7 @@ impl<'a> Call<'a> {
             false => {
                 doc! {
                     "update": namespace.collection(),
-                    "updates": array![doc! { "q": super::write::no_match(), "u": doc! {} }],
+                    "updates": array![doc! { "q": no_match(), "u": doc! {} }],
                 }
             }
         };
@@ -267,8 +267,7 @@ impl<'a> Call<'a> {
             Code::SnapshotTooOld,
         ];
         if !self.exchange.has_succeeded() && tells.iter().any(|code| code.is_in(refusal.0.as_doc())) {
-            let read =
-                doc! { "find": request.target.as_str().unwrap_or("mongoroll"), "filter": super::write::no_match() };
+            let read = doc! { "find": request.target.as_str().unwrap_or("mongoroll"), "filter": no_match() };
             match self.authorise(read, &[]).await {
                 Err(Fault::Refused(denial)) if Code::Unauthorized.is_in(denial.0.as_doc()) => refusal = denial,
                 Err(Fault::Io(error)) => return Err(error),

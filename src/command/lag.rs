@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Call, Result, unavailable};
 use crate::{
     doc,
-    route::{Layout, View},
+    route::{Layout, View, no_match},
     upstream::{CaughtUp, accepted},
     value::Value,
     wire::Code,
@@ -32,7 +32,7 @@ async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
     let primary = call.proxy.catalog.upstream.run("admin", doc! { "hello": 1 }).await.map_err(unavailable)?;
     let left = call.exchange.time_left()?.map(|left| left.as_millis() as i32 + 1);
     let wait = |time: Option<Value>, limit: Option<i32>| {
-        let find = doc! { "find": layout.namespace.collection(), "filter": super::write::no_match(), "maxTimeMS": limit.or(left) };
+        let find = doc! { "find": layout.namespace.collection(), "filter": no_match(), "maxTimeMS": limit.or(left) };
         let concern = doc! { "level": "local", "afterClusterTime": time };
         let preference = doc! { "mode": "secondaryPreferred" };
         find.with("readConcern", concern)

@@ -6,6 +6,7 @@ mod alter;
 mod call;
 mod count;
 mod cursors;
+mod distinct;
 mod explain;
 mod find;
 mod kind;
@@ -158,7 +159,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::Update | Kind::Delete => Box::pin(write::modify(call, kind)).await?,
         Kind::FindAndModify => Box::pin(write::find_and_modify(call)).await?,
         Kind::Count => Box::pin(count::count(call)).await?,
-        Kind::Distinct => Box::pin(count::distinct(call)).await?,
+        Kind::Distinct => Box::pin(distinct::distinct(call)).await?,
         Kind::CollStats => Box::pin(stats::collection(call)).await?,
         Kind::ListIndexes => return Box::pin(listing::indexes(call)).await,
         _ => return Box::pin(alter::alter(call, kind)).await,

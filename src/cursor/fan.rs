@@ -128,7 +128,7 @@ impl Scan {
         unites: bool,
         most: usize,
     ) -> Result<Option<ArrayBuf>, Fault> {
-        const WHOLE: Option<usize> = Some(i32::MAX as usize);
+        const WHOLE: usize = i32::MAX as usize;
         let commands: Vec<_> = match self.branch(None).filter(|_| unites) {
             Some(branch) => {
                 let shares = periods.chunks(periods.len().div_ceil(lanes(upstream, exchange, periods.len()).await?));

@@ -93,7 +93,12 @@ impl Order {
     }
 
     pub(super) fn compare(&self, a: Doc, b: Doc) -> Ordering {
-        let mut fields = self.fields.iter().enumerate().map(|(at, field)| {
+        self.compare_leads(self.lead(a), self.lead(b)).then_with(|| self.compare_rest(a, b))
+    }
+
+    /// The order of keys whose leads are equal.
+    pub(super) fn compare_rest(&self, a: Doc, b: Doc) -> Ordering {
+        let mut fields = self.fields.iter().enumerate().skip(1).map(|(at, field)| {
             let (path, descending) = (field.path.as_deref().unwrap_or(Self::KEY.as_bytes()), field.descending);
             let order = compare(self.part(a, at, path, descending), self.part(b, at, path, descending));
             if descending { order.reverse() } else { order }

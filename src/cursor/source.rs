@@ -61,14 +61,14 @@ impl Scan {
     }
 
     /// The command that runs `stages`, a union that starts on `first`.
-    pub fn union_command(&self, first: &Period, stages: ArrayBuf, batch: Option<usize>) -> DocBuf {
+    pub fn union_command(&self, first: &Period, stages: ArrayBuf, batch: usize) -> DocBuf {
         let command = doc! { "aggregate": &first.name, "pipeline": stages, "cursor": doc! { "batchSize": batch } };
         command.with("allowDiskUse", true).and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())
     }
 
     /// A pipeline has its window built in; a `find` is given one. One whose rows are `sifted`
     /// afterwards finds expired documents too.
-    pub fn command(&self, view: &View, period: &Period, window: Window, batch: Option<usize>, sifted: bool) -> DocBuf {
+    pub fn command(&self, view: &View, period: &Period, window: Window, batch: usize, sifted: bool) -> DocBuf {
         let mut command = DocBuf::with_capacity(512);
         match &self.selection {
             Selection::Filter(filter) => {
@@ -79,7 +79,7 @@ impl Scan {
                 }
                 command.extend([("skip", (window.skip > 0).then_some(window.skip)), ("limit", window.limit)]);
                 // A server may keep its cursor open if the batch ends just at the limit.
-                command.push("batchSize", batch.map(|size| size + usize::from(Some(size as i64) == window.limit)));
+                command.push("batchSize", batch + usize::from(Some(batch as i64) == window.limit));
             }
             Selection::Stages(stages) => {
                 command.push("aggregate", &period.name);
@@ -196,6 +196,10 @@ impl Source {
         self.row(self.taken)
     }
 
+    pub fn last(&self) -> Option<Row<'_>> {
+        self.row(self.rows.len().checked_sub(1)?)
+    }
+
     pub fn note_lead(&mut self, order: &Order) {
         let Value { tag, bytes } = self.next().map_or(Value::NULL, |row| order.lead(row.key));
         let start = bytes.first().and_then(|first| self.batch.element_offset(first)).unwrap_or(0);
@@ -222,9 +226,7 @@ impl Source {
 
     /// The batch as the server sent it, and its last row, if no row has been taken.
     pub fn untouched(&self) -> Option<(Doc<'_>, Row<'_>)> {
-        Doc::at(&self.batch)
-            .zip(self.row(self.rows.len().checked_sub(1)?))
-            .filter(|_| self.taken == 0 && !self.has_gaps)
+        Doc::at(&self.batch).zip(self.last()).filter(|_| self.taken == 0 && !self.has_gaps)
     }
 
     pub fn batch(&self) -> Doc<'_> {
@@ -237,20 +239,29 @@ impl Source {
 
     /// Whether there may be another batch.
     pub fn is_open(&self) -> bool {
-        self.has_cursor() || !self.ahead.is_empty()
+        self.has_cursor() || self.has_ahead()
     }
 
     pub fn bytes_ahead(&self) -> usize {
         self.ahead.iter().map(|reply| reply.body().bytes().len()).sum()
     }
 
-    async fn fetch(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<Reply, Fault> {
+    pub fn has_ahead(&self) -> bool {
+        !self.ahead.is_empty()
+    }
+
+    /// Asks for another batch. [`Source::collect`] must be the next to use the socket.
+    pub async fn ask(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
+        exchange.ask_cursor(doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }).await
+    }
+
+    pub async fn collect(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         // A failed `getMore` ends the server's cursor.
-        let command =
-            doc! { "getMore": std::mem::take(&mut self.id), "collection": &self.collection, "batchSize": batch };
-        let reply = exchange.run(Role::Cursor, command).await?;
+        self.id = 0;
+        let reply = exchange.cursor_reply().await?;
         self.id = id_in(&reply);
-        Ok(reply)
+        self.ahead.push_back(reply);
+        Ok(())
     }
 
     pub async fn refill(
@@ -259,19 +270,21 @@ impl Source {
         batch: Option<usize>,
         keyed: bool,
     ) -> Result<(), Fault> {
-        let reply = match self.ahead.pop_front() {
-            Some(reply) => reply,
-            None => self.fetch(exchange, batch).await?,
-        };
-        self.take(&reply, "nextBatch", keyed);
+        if !self.has_ahead() {
+            self.ask(exchange, batch).await?;
+            self.collect(exchange).await?;
+        }
+        if let Some(reply) = self.ahead.pop_front() {
+            self.take(&reply, "nextBatch", keyed);
+        }
         Ok(())
     }
 
     /// Fetches all the rest, or at least `bytes` of it.
     pub async fn read_ahead(&mut self, exchange: &mut Exchange<'_>, bytes: usize) -> Result<(), Fault> {
         while self.has_cursor() && self.bytes_ahead() < bytes {
-            let reply = self.fetch(exchange, None).await?;
-            self.ahead.push_back(reply);
+            self.ask(exchange, None).await?;
+            self.collect(exchange).await?;
         }
         Ok(())
     }

@@ -41,5 +41,5 @@ pub use stamp::Stamp;
 pub use template::{Template, collation_or_simple};
 pub use ttl::PARKED;
 pub use unique::{Claim, Key, UniqueIndex, Wanted, compare_keys};
-pub use view::{Bound, Home, View, among_ids, both, by_id, by_ids};
+pub use view::{Bound, Home, View, among_ids, both, by_id, by_ids, no_match};
 pub use zone::{Range, Times, Zone};

@@ -60,6 +60,11 @@ pub fn among_ids<'a>(ids: impl Iterator<Item = Value<'a>>) -> DocBuf {
     doc! { "_id": doc! { "$in": ids.map(Sought).collect::<ArrayBuf>() } }
 }
 
+/// A filter that matches nothing, reads nothing, and seeds no upsert.
+pub fn no_match() -> DocBuf {
+    among_ids(std::iter::empty())
+}
+
 /// A filter that demands both.
 pub fn both(filter: Doc, other: Option<Doc>) -> DocBuf {
     match other {

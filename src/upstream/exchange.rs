@@ -14,7 +14,7 @@ use crate::{
     doc,
     route::Namespace,
     value::{Doc, DocBuf, Value, ValueBuf},
-    wire::{Refusal, Reply},
+    wire::{Refusal, Reply, encode_request},
 };
 
 /// The most bytes of commands that are sent before any reply is read.
@@ -238,6 +238,17 @@ impl<'a> Exchange<'a> {
         let command = self.stamp(role, command)?;
         let reply = self.link.run(command.as_doc(), sequence).await?;
         Ok(self.take_in(role, reply))
+    }
+
+    /// Sends a `getMore` without waiting. [`Exchange::cursor_reply`] must come before any other command.
+    pub async fn ask_cursor(&mut self, command: DocBuf) -> Result<(), Fault> {
+        let command = self.stamp(Role::Cursor, command)?;
+        Ok(self.link.send(&encode_request(command.as_doc(), None)).await?)
+    }
+
+    pub async fn cursor_reply(&mut self) -> Result<Reply, Fault> {
+        let reply = Reply::parse(&self.link.receive().await?).map_err(io::Error::from)?;
+        Ok(accepted(self.take_in(Role::Cursor, reply))?)
     }
 
     /// Runs reads that must all succeed, sending each without waiting for the one before where that is safe.

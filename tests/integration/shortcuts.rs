@@ -38,6 +38,33 @@ async fn expired_rows_neither_show_nor_use_a_limit_up() {
     assert_eq!(ids(doc! { "filter": failing }).await, [0; 0], "an expired document caused an error");
 }
 
+/// Past a few megabytes, batches are asked for ahead of time. Periods interleave by `n`, and open late by `ts`.
+#[tokio::test]
+async fn long_sorted_read_gives_each_row_once_and_in_order() {
+    let twins = Twins::empty(Server::Standalone).await;
+    for period in 0..4 {
+        let times = [twins.scene.next_hour(), hours_ago(300 - period / 2)];
+        let row = |at: i64| {
+            let id = period * 300 + at;
+            doc! { "_id": id, "ts": times[usize::from(at > 0)], "n": id * 7 % 1200, "text": "x".repeat(30_000) }
+        };
+        let documents: Vec<_> = (0..300).map(row).collect();
+        twins.scene.store_apart(&documents).await;
+        twins.plain.ok(doc! { "insert": EVENTS, "documents": documents }).await;
+    }
+    twins.scene.settled().await;
+
+    for options in [
+        doc! { "sort": { "n": 1 } },
+        doc! { "sort": { "n": -1 }, "batchSize": 50, "skip": 5, "limit": 1000 },
+        doc! { "sort": { "ts": 1, "n": 1 }, "batchSize": 100 },
+    ] {
+        let find: Document = doc! { "find": EVENTS }.into_iter().chain(options).collect();
+        let ids = |rows: Vec<Document>| rows.iter().map(|row| row.number("_id")).collect::<Vec<_>>();
+        assert_eq!(ids(twins.scene.app.rows(find.clone()).await), ids(twins.plain.rows(find.clone()).await), "{find}");
+    }
+}
+
 /// Twelve periods of two documents, whose `tag` is their period's number.
 async fn tagged(server: Server) -> Twins {
     let twins = Twins::empty(server).await;

@@ -53,8 +53,7 @@ pub async fn run(selection: &Selection, summary: &Summary) {
 
     let mut by_proxy = Vec::new();
     for pair in &pairs {
-        let floor = bill(&pair.lab.mongod, async {}).await;
-        by_proxy.push((pair.expire_by_proxy().await, floor));
+        by_proxy.push((pair.expire_by_proxy().await, pair.roll_by_hand().await));
     }
     // A TTL monitor has one thread, and these take longest, so they run side by side.
     let by_ttl = join_all(pairs.iter().map(Pair::expire_by_ttl)).await;
@@ -71,7 +70,7 @@ pub async fn run(selection: &Selection, summary: &Summary) {
     for (((work, _, share), (proxy, floor)), ttl) in rows.into_iter().zip(by_proxy).zip(by_ttl) {
         table.row(&format!("{work}: TTL index"), &ttl);
         table.row(&format!("{work}: mongoroll"), &proxy);
-        table.row(&format!("{work}: a checkpoint with nothing to do"), &floor);
+        table.row(&format!("{work}: making one empty collection and dropping another, by hand"), &floor);
         for (at, measure) in MEASURES.iter().enumerate() {
             summary.judge(work, &format!("{measure} ÷ a TTL index's"), proxy[at] / ttl[at], Target::AtMost(share));
         }
@@ -108,6 +107,18 @@ impl Pair {
         let built = oplog(mongod).count_documents(filters).await.expect("read the oplog") > 0;
         assert_eq!(built, self.dataset.shape == Shape::Message, "whether a key filter was built");
         bill
+    }
+
+    /// The least that any way of rolling costs, with no documents to drop.
+    async fn roll_by_hand(&self) -> Bill {
+        let mut connection = self.lab.plain(&self.dataset).connect();
+        connection.run(self.dataset.shape.create_indexes("old", None));
+        let roll = async {
+            connection.run(self.dataset.shape.create_indexes("new", None));
+            connection.run(Command::insert("new", self.dataset.new_documents(1)));
+            connection.run(Command::new(doc! { "drop": "old" }));
+        };
+        bill(&self.lab.mongod, roll).await
     }
 
     async fn expire_by_ttl(&self) -> Bill {

@@ -1,7 +1,7 @@
 //! Batch inserts, flat out, while the oldest data expires.
 //!
 //! Each peer has its own mongod, and one turn in each period, so that it rolls once and drops once
-//! in every turn. The TTL collection's server is stopped between its turns: it would use those of
+//! in every turn. The proxy's turn begins with the period, as steady writes would. The TTL collection's server is stopped between its turns: it would use those of
 //! the others to catch up.
 
 use std::thread;
@@ -30,7 +30,7 @@ const PEERS: u32 = 3;
 
 struct Schedule {
     turn: Duration,
-    /// The rounds that fill the window. Expiry begins in the next.
+    /// The rounds that fill the window. Every peer expires in each one after them.
     filling: u32,
     measured: u32,
 }
@@ -40,9 +40,9 @@ impl Schedule {
         self.turn * PEERS
     }
 
-    /// A little short of whole periods, so that what one turn wrote has expired before the end of a later one.
+    /// A period also takes the first moments of the next turn, so it is dropped a round later than its own turn expires.
     fn retention(&self) -> Duration {
-        self.period() * self.filling - Duration::from_secs(1)
+        self.period() * (self.filling - 1)
     }
 }
 
@@ -63,7 +63,7 @@ struct Outcome {
 
 pub async fn run(selection: &Selection, summary: &Summary) {
     let rounds = |count| scaled(count).max(2) as u32;
-    let schedule = Schedule { turn: Duration::from_secs(scaled(2)), filling: rounds(4), measured: rounds(5) };
+    let schedule = Schedule { turn: Duration::from_secs(scaled(2)), filling: rounds(5), measured: rounds(5) };
     let mut table = Table::new(
         "Steady ingest",
         &format!(
@@ -106,9 +106,9 @@ async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
     let (ttl, by_hand, lab) = tokio::join!(behind_haproxy(), behind_haproxy(), Lab::start(&rules));
     ttl.1.expire_every_second().await;
     let mut writers = [
+        (Expiry::Proxy, &lab.mongod, lab.rolling(&events)),
         (Expiry::TtlIndex, &ttl.1, Peer::behind(&ttl.0, &events.name)),
         (Expiry::ByHand, &by_hand.1, Peer::behind(&by_hand.0, &events.name)),
-        (Expiry::Proxy, &lab.mongod, lab.rolling(&events)),
     ]
     .map(|(expiry, mongod, peer)| Writer {
         expiry,
@@ -124,7 +124,7 @@ async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
         writer.peer.connect().run(Shape::Event.create_indexes(&writer.collection(0), ttl));
     }
 
-    let mut end = next_boundary(schedule.turn);
+    let mut end = next_boundary(schedule.period());
     sleep_until(end);
     for round in 0..schedule.filling + schedule.measured {
         for writer in &mut writers {
@@ -132,7 +132,7 @@ async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
             writer.take_turn(round, end);
         }
     }
-    let [ttl, by_hand, proxy] = &writers;
+    let [proxy, ttl, by_hand] = &writers;
     [ttl.outcome().await, by_hand.outcome().await, proxy.outcome().await]
 }
 

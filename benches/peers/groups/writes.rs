@@ -65,6 +65,9 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
 
 fn event_rows(events: &Dataset) -> Vec<Row<'_>> {
     let update_many = |name: &str, n| Command::update_many(name, events.by_user(n), count(), PERIODS);
+    let by_token = move |n| events.by_token(events.any(n));
+    let update_one = move |name: &str, n| Command::update_one(name, by_token(n), count());
+    let update_few = move |name: &str, n| Command::update_many(name, by_token(n), count(), 1);
     let transaction = |name: &str, n| {
         let update = Command::update_one(name, events.by_id(events.any(n)), count());
         Command::transaction(vec![Command::insert(name, events.new_documents(1)), update])
@@ -72,6 +75,8 @@ fn event_rows(events: &Dataset) -> Vec<Row<'_>> {
     let delete = |name: &str, n| Command::delete_one(name, events.by_id(events.any(n)));
     vec![
         ("Update by ObjectId", events, update_by_id(events), Goal::OneCommand),
+        ("Update one by a key with no filter", events, Workload::new(update_one), Goal::None),
+        ("`updateMany`, one document in all", events, Workload::new(update_few), Goal::None),
         ("`updateMany`, one document in each period", events, Workload::new(update_many), Goal::None),
         ("Transaction: insert, update by ObjectId", events, Workload::of_several(transaction), Goal::None),
         // Last, since the others know which documents there are.

@@ -5,7 +5,6 @@ use std::collections::BTreeMap;
 use super::{
     Attempt,
     many::Many,
-    no_match,
     repair::{Added, repair},
     statement::{Form, Outcome, Statement, numbering, statement_ids},
     work::Work,
@@ -14,7 +13,7 @@ use super::{
 use crate::{
     command::{Call, Kind, Result},
     doc,
-    route::Change,
+    route::{Change, no_match},
     upstream::{Request, Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT, Refusal},

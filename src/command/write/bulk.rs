@@ -2,7 +2,7 @@
 
 use super::{
     batch::{self, is_ordered, write_error},
-    insert::Insertion,
+    insertion::Insertion,
     statement::{Form, Outcome, Statement, numbering, statement_ids},
     work::Work,
 };

@@ -1,15 +1,17 @@
 //! `insert`: probe the closed periods that may hold a key, then write to the open one.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::BTreeMap;
+
+use bson::oid::ObjectId;
 
 use super::{
     Attempt, MOST_TRIES,
+    insertion::Insertion,
     probe::Conflicts,
     refused_document,
-    repair::{Added, repair},
     statement::{numbering, statement_ids},
     work::Work,
-    writer::{self, Writer},
+    writer::Writer,
 };
 use crate::{
     command::{Call, Result},
@@ -24,78 +26,6 @@ use crate::{
 const RUN_BYTES: usize = MAX_FRAME - (4 << 20);
 /// Bounds the work of ordering conflicts on several unique indexes.
 const RUN_WITH_KEYS: usize = 1000;
-
-/// A batch of documents on its way in. Positions are the client's throughout.
-pub struct Insertion<'d> {
-    docs: &'d [Doc<'d>],
-    ids: &'d [i32],
-    /// It ends at the first error.
-    ordered: bool,
-    pending: VecDeque<usize>,
-    /// How often each has been tried again after a duplicate key.
-    retried: HashMap<usize, usize>,
-    /// Those of the last command that went in.
-    landed: Vec<usize>,
-    pub inserted: usize,
-    pub errors: BTreeMap<usize, DocBuf>,
-}
-
-impl<'d> Insertion<'d> {
-    pub fn new(docs: &'d [Doc<'d>], ids: &'d [i32], ordered: bool) -> Self {
-        let pending = (0..docs.len()).collect();
-        Insertion {
-            docs,
-            ids,
-            ordered,
-            pending,
-            retried: HashMap::new(),
-            landed: Vec::new(),
-            inserted: 0,
-            errors: BTreeMap::new(),
-        }
-    }
-
-    /// Takes documents, given in order, off the pending ones.
-    fn settle(&mut self, done: &[usize]) {
-        let Some(last) = done.last() else { return };
-        let reached = self.pending.partition_point(|at| at <= last);
-        let kept: Vec<_> = self.pending.drain(..reached).filter(|at| done.binary_search(at).is_err()).collect();
-        kept.into_iter().rev().for_each(|at| self.pending.push_front(at));
-    }
-
-    fn fail(&mut self, failures: Vec<(usize, DocBuf)>) {
-        self.settle(&failures.iter().map(|(at, _)| *at).collect::<Vec<_>>());
-        self.errors.extend(failures);
-        if self.ordered && !self.errors.is_empty() {
-            self.pending.clear();
-        }
-    }
-
-    pub async fn run(&mut self, call: &mut Call<'_>, work: &mut Work) -> Result<()> {
-        while !self.pending.is_empty() {
-            let scope = writer::scope(call, work).await?;
-            let attempt = Writer { call, work, scope: &scope }.insert(self).await;
-            drop(scope);
-            if !work.doubts.is_empty() {
-                let landed: Vec<_> = self.landed.iter().map(|at| self.docs[*at]).collect();
-                let undone = Box::pin(repair(call, work, Added::Documents(&landed))).await?;
-                self.inserted -= undone.len();
-                self.fail(undone.into_iter().map(|(place, error)| (self.landed[place], error)).collect());
-            }
-            match attempt {
-                Ok(()) => work.next_statement(),
-                Err(stop) => {
-                    let error = work.recover(call, stop).await?;
-                    self.fail(self.pending.front().copied().zip(error).into_iter().collect());
-                }
-            }
-        }
-        if !self.errors.is_empty() {
-            call.exchange.abort_transaction().await?;
-        }
-        Ok(())
-    }
-}
 
 pub async fn insert(call: &mut Call<'_>) -> Result<DocBuf> {
     let request = call.request();
@@ -130,21 +60,16 @@ impl<'w> Writer<'w, '_> {
         Ok((home, run))
     }
 
-    async fn insert(&mut self, batch: &mut Insertion<'_>) -> Attempt<()> {
+    /// Sends the next run of `batch`, and settles what comes of it.
+    pub async fn insert(&mut self, batch: &mut Insertion<'_>) -> Attempt<()> {
         batch.landed.clear();
         let (home, mut run) = self.next_run(batch)?;
         let mut docs: Vec<_> = run.iter().map(|at| batch.docs[*at]).collect();
         let conflicts = self.conflicts(&docs, home, None).await?;
         if self.call.request().is_retryable_write() && !conflicts.is_empty() {
             // A retry finds its own documents.
-            let inserts = conflicts
-                .iter()
-                .map(|(place, conflict)| (batch.ids[run[*place]], docs[*place], conflict.period.as_str()));
-            let done = Box::pin(self.inserted_before(inserts.collect())).await?;
-            if !done.is_empty() {
-                run.retain(|at| done.contains(&batch.ids[*at]));
-                batch.inserted += run.len();
-                batch.settle(&run);
+            let holders = conflicts.iter().map(|(place, conflict)| (run[*place], conflict.period.as_str()));
+            if !Box::pin(self.settle_recalled(batch, holders.collect())).await?.is_empty() {
                 return Ok(());
             }
         }
@@ -186,12 +111,9 @@ impl<'w> Writer<'w, '_> {
         if !errors.is_empty() && self.has_local_records() {
             // A retry meets its own document, which has moved here.
             let clashing = errors.iter().filter(|(_, error)| Code::DuplicateKey.is_in(**error));
-            let inserts = clashing.map(|(place, _)| (batch.ids[run[*place]], docs[*place], home.name.as_str()));
-            let done = Box::pin(self.inserted_before(inserts.collect())).await?;
-            let own = errors.extract_if(.., |place, _| done.contains(&batch.ids[run[*place]]));
-            let own: Vec<_> = own.map(|(place, _)| run[place]).collect();
-            batch.inserted += own.len();
-            batch.settle(&own);
+            let holders = clashing.map(|(place, _)| (run[*place], home.name.as_str())).collect();
+            let own = Box::pin(self.settle_recalled(batch, holders)).await?;
+            errors.retain(|place, _| own.binary_search(&run[*place]).is_err());
         }
         let may_have_expired = !self.in_transaction() && self.view().expired(home).is_some();
         let (mut clashes, mut refused, mut is_fenced) = (Vec::new(), Vec::new(), false);
@@ -207,23 +129,45 @@ impl<'w> Writer<'w, '_> {
         }
         batch.fail(refused);
         if !clashes.is_empty() {
-            let suspects: Vec<_> =
-                clashes.iter().map(|(at, _)| at).chain(&run[tried..]).map(|at| batch.docs[*at]).collect();
-            let evicted = Box::pin(self.evict_for(home, &suspects)).await?;
-            // Another writer may have just deleted an expired holder, so a clash stands only if a live one is found.
-            let mut held = Conflicts::new();
-            if !evicted {
-                Box::pin(self.probe(&suspects[..clashes.len()], &[home], None, &mut held)).await?;
-            }
-            let mut places = 0..;
-            clashes.retain(|(at, _)| {
-                let tries = batch.retried.entry(*at).or_default();
-                *tries += usize::from(!evicted);
-                places.next().is_some_and(|place| held.contains_key(&place)) || *tries == MOST_TRIES
-            });
-            batch.fail(clashes);
+            Box::pin(self.judge_clashes(batch, home, clashes, &run[tried..])).await?;
         }
         if is_fenced { Err(self.blocked(Some(home))) } else { Ok(()) }
+    }
+
+    /// Of documents whose key is held in the given period, counts and gives those that this write has inserted before.
+    async fn settle_recalled(&mut self, batch: &mut Insertion<'_>, holders: Vec<(usize, &str)>) -> Attempt<Vec<usize>> {
+        let inserts = holders.iter().map(|(at, holder)| (batch.ids[*at], batch.docs[*at], *holder));
+        let done = self.inserted_before(inserts.collect()).await?;
+        let own: Vec<_> = holders.iter().map(|(at, _)| *at).filter(|at| done.contains(&batch.ids[*at])).collect();
+        batch.inserted += own.len();
+        batch.settle(&own);
+        Ok(own)
+    }
+
+    /// Fails the documents whose duplicate in `home` is live. The others stay pending, and expired holders of their
+    /// keys and of those of the `untried` go.
+    async fn judge_clashes(
+        &mut self,
+        batch: &mut Insertion<'_>,
+        home: &Period,
+        mut clashes: Vec<(usize, DocBuf)>,
+        untried: &[usize],
+    ) -> Attempt<()> {
+        let suspects: Vec<_> = clashes.iter().map(|(at, _)| at).chain(untried).map(|at| batch.docs[*at]).collect();
+        let evicted = self.evict_for(home, &suspects).await?;
+        // Another writer may have just deleted an expired holder, so a clash stands only if a live one is found.
+        let mut held = Conflicts::new();
+        if !evicted {
+            self.probe(&suspects[..clashes.len()], &[home], None, &mut held).await?;
+        }
+        let mut places = 0..;
+        clashes.retain(|(at, _)| {
+            let tries = batch.retried.entry(*at).or_default();
+            *tries += usize::from(!evicted);
+            places.next().is_some_and(|place| held.contains_key(&place)) || *tries == MOST_TRIES
+        });
+        batch.fail(clashes);
+        Ok(())
     }
 
     /// How many of `docs` can go in one command. One whose conflict the server might not report
@@ -267,13 +211,7 @@ impl<'w> Writer<'w, '_> {
         for (place, conflict) in conflicts.iter().take(if batch.ordered { 1 } else { usize::MAX }) {
             let doc = batch.docs[run[*place]];
             // The validator sees the `_id` that the server adds.
-            let stored = doc.set(
-                "_id",
-                doc.get("_id").map_or_else(
-                    || crate::value::ValueBuf::new(bson::oid::ObjectId::new()),
-                    crate::value::ValueBuf::new,
-                ),
-            );
+            let stored = doc.to_buf().with("_id", (!doc.has("_id")).then(ObjectId::new));
             if self.satisfies(stored.as_doc(), validator, layout.template.collation()).await? {
                 errors.insert(*place, self.duplicate(conflict).await?);
             }

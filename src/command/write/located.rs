@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{
-    Attempt, Stall, Stop, no_match,
+    Attempt, Stall, Stop,
     single::Reach,
     statement::{Outcome, Statement},
     writer::Writer,
@@ -13,7 +13,7 @@ use crate::{
     catalog::Level,
     command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, State, UniqueIndex, both, by_id},
+    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, no_match},
     upstream::Fault,
     value::{ArrayBuf, Doc, DocBuf, path},
     wire::Code,

@@ -5,6 +5,7 @@ mod batch;
 mod bulk;
 mod foresight;
 mod insert;
+mod insertion;
 mod located;
 mod many;
 mod moves;
@@ -91,9 +92,4 @@ impl From<Stall> for Stop {
 /// A document that the server authorises, and then always refuses to insert.
 pub fn refused_document() -> DocBuf {
     doc! { "_id": array![] }
-}
-
-/// A filter that matches nothing, reads nothing, and seeds no upsert.
-pub fn no_match() -> DocBuf {
-    doc! { "_id": doc! { "$in": array![] } }
 }

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::{
-    Attempt, no_match,
+    Attempt,
     statement::{Outcome, Statement},
     upsert::seeding,
     writer::Writer,
 };
 use crate::{
     doc,
-    route::{Period, Selector},
+    route::{Period, Selector, no_match},
     upstream::Role,
     value::{ArrayBuf, Doc, Millis},
     wire::Refusal,

@@ -83,7 +83,7 @@ impl Writer<'_, '_> {
         };
         let stages =
             pipeline::union_of(self.view(), periods, &named).with((!statement.multi).then(|| doc! { "$limit": 1 }));
-        let command = scan.union_command(periods[0], stages, Some(periods.len() + 1));
+        let command = scan.union_command(periods[0], stages, periods.len() + 1);
         self.call.exchange.touch(periods.len() - 1);
         let reply = self.call.exchange.send(Role::Aside, command, None).await?;
         let place = |row: Doc| periods.iter().position(|period| row.str("_id") == Some(&period.name));

@@ -14,8 +14,8 @@ use crate::{
 
 /// The bytes of rows that a sorted read holds at most to be exact while documents move.
 const READ_AHEAD: usize = 32 << 20;
-/// What a long sorted read may hold instead of [`BUFFER`] while memory is ample, to need fewer commands.
-const LONG_BUFFER: usize = 16 << 20;
+/// What takes the place of [`BUFFER`] in a long sorted read, which holds as much again ahead of time.
+const LONG_BUFFER: usize = 8 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
 /// A period with fewer rows than this costs more in its round trip than in its rows.
@@ -28,9 +28,11 @@ const PIPELINED: usize = 4;
 
 impl Merge {
     /// How many rows to ask a period for, when `wanted` more are to be given.
-    fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> Option<usize> {
-        let is_long = self.order.is_some() && self.given > BUFFER && exchange.link.has_ample_memory();
-        let buffer = if is_long { self.given.saturating_mul(2).min(LONG_BUFFER) } else { BUFFER };
+    pub(super) fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> usize {
+        let (buffer, wanted) = match self.is_long(exchange) {
+            true => (LONG_BUFFER, self.window.limit.map_or(usize::MAX, |limit| limit as usize)),
+            false => (BUFFER, wanted),
+        };
         let needed = wanted.saturating_add(self.window.skip as usize);
         let sharing = if self.order.is_some() { self.active.len() + self.waiting.len() } else { 1 };
         let affordable = match self.row_size {
@@ -39,7 +41,7 @@ impl Merge {
             None if sharing > 1 => FIRST_GUESS,
             None => usize::MAX,
         };
-        Some(needed.min(affordable).min(i32::MAX as usize))
+        needed.min(affordable).min(i32::MAX as usize)
     }
 
     /// Opens and refills sources until the next row is known, or there is none.
@@ -54,14 +56,17 @@ impl Merge {
             Box::pin(self.open_all(exchange, wanted, keyed)).await?;
         }
         loop {
+            let must_refill = self.must_refill();
+            let is_ahead = || self.active.last().is_some_and(|source| source.has_ahead());
+            let needs_socket = if must_refill { !is_ahead() } else { self.must_open() };
+            if needs_socket {
+                self.collect(exchange).await?;
+            }
             // Where cursors are scarce, asking for more than is needed ends most of them at once.
             let is_scarce = !exchange.can().is_mongodb();
-            let size =
-                self.fetch_size(exchange, wanted).map(|size| if is_scarce { size.max(FIRST_GUESS) } else { size });
-            let mut source = if self.must_refill()
-                && let Some(mut source) = self.active.pop()
-            {
-                source.refill(exchange, size, keyed).await?;
+            let size = self.fetch_size(exchange, wanted).max(if is_scarce { FIRST_GUESS } else { 0 });
+            let mut source = if must_refill && let Some(mut source) = self.active.pop() {
+                source.refill(exchange, Some(size), keyed).await?;
                 source.sift(&self.view);
                 source
             } else if self.must_open()
@@ -123,7 +128,7 @@ impl Merge {
         &mut self,
         exchange: &mut Exchange<'_>,
         period: usize,
-        size: Option<usize>,
+        size: usize,
     ) -> Result<Source, Fault> {
         // A repeat takes the place of no other row only if each period can fill the window alone.
         let repeats = self.seen.as_ref().map_or(0, HashSet::len) as i64;
@@ -144,7 +149,7 @@ impl Merge {
             None => {
                 let (own, window) = (&self.view.layout.periods[period], Window { skip: self.delegated_skip, limit });
                 let command = |sifted| self.scan.command(&self.view, own, window, size, sifted);
-                let sifts = self.sifts && limit.is_none_or(|limit| size.is_some_and(|size| size as i64 >= limit));
+                let sifts = self.sifts && limit.is_none_or(|limit| size as i64 >= limit);
                 let mut source = Source::open(exchange, period, command(sifts), keyed).await?.sifted(sifts, &self.view);
                 if sifts && limit.is_some() && (source.has_gaps || source.has_cursor()) {
                     // Expired rows have used the limit up, or may yet.

@@ -4,6 +4,7 @@
 //! costs one command.
 
 mod fetch;
+mod forecast;
 mod waiting;
 
 use std::{
@@ -63,6 +64,8 @@ pub struct Merge {
     row_size: Option<usize>,
     /// The bytes of the batches given so far.
     given: usize,
+    /// The period whose next batch has been asked for. There is none between batches.
+    asked: Option<usize>,
 }
 
 fn without(doc: Doc, hidden: &[String]) -> DocBuf {
@@ -92,6 +95,7 @@ impl Merge {
             united: Vec::new(),
             row_size: None,
             given: 0,
+            asked: None,
         };
         merge.sort_waiting();
         merge
@@ -160,7 +164,7 @@ impl Merge {
                         other
                             .next()
                             .zip(source.next())
-                            .map_or(Ordering::Less, |(next, row)| order.compare(next.key, row.key))
+                            .map_or(Ordering::Less, |(next, row)| order.compare_rest(next.key, row.key))
                     };
                     let age = if order.descends() {
                         source.period.cmp(&other.period)
@@ -227,11 +231,15 @@ impl Merge {
             && (count == 0 || self.window.limit == Some(0))
             && let Some(period) = self.waiting.pop_front()
         {
-            let source = self.open(exchange, period, Some(0)).await?;
+            let source = self.open(exchange, period, 0).await?;
             self.place(source.into());
         }
         let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
+        let mut due = if self.is_long(exchange) { 0 } else { usize::MAX };
         while batch.len() < count && batch.size() < most && !self.is_done() {
+            if batch.size() >= due {
+                due = batch.size() + Box::pin(self.ask_ahead(exchange)).await?;
+            }
             if self.must_refill() || self.must_open() {
                 self.prepare(exchange, count - batch.len()).await?;
                 if batch.is_empty()
@@ -258,6 +266,7 @@ impl Merge {
                 |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(without(doc, hidden)) },
             );
         }
+        self.collect(exchange).await?;
         self.stop_tracking();
         self.given += batch.size();
         Ok(batch)

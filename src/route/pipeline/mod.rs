@@ -5,7 +5,7 @@ mod score;
 mod split;
 
 pub use self::split::{Divided, Split, divide, hoisted, is_plain_sort, leaves_alone, split};
-use super::{Period, View};
+use super::{Period, View, no_match};
 use crate::{
     array, doc,
     value::{ArrayBuf, Doc, DocBuf, Put, Value},
@@ -109,7 +109,7 @@ pub fn union_of(view: &View, periods: &[&Period], branch: &impl Fn(&Period) -> A
 /// Stages that turn any collection into the documents of the array that `rows` evaluates to.
 /// Unlike `$documents`, they keep the collection's collation.
 pub fn from_rows(rows: impl Put) -> ArrayBuf {
-    let nothing = doc! { "$match": doc! { "_id": doc! { "$in": array![] } } };
+    let nothing = doc! { "$match": no_match() };
     with_rows(array![nothing, doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } }], rows)
 }
 

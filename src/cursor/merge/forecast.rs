@@ -1,0 +1,37 @@
+//! Keeping the server busy while a long sorted read merges: the next batch of the period that will
+//! run out first is asked for ahead of time.
+
+use super::{BUFFER, Merge};
+use crate::upstream::{Exchange, Fault};
+
+impl Merge {
+    /// Whether a sorted read has gone on for long enough to spend memory on its speed.
+    pub(super) fn is_long(&self, exchange: &Exchange) -> bool {
+        self.order.is_some() && self.given > BUFFER && exchange.can().is_mongodb() && exchange.link.has_ample_memory()
+    }
+
+    /// Takes in the batch that was last asked for, and asks for another. Gives how many bytes to merge meanwhile.
+    pub(super) async fn ask_ahead(&mut self, exchange: &mut Exchange<'_>) -> Result<usize, Fault> {
+        self.collect(exchange).await?;
+        let Some(order) = self.order.as_ref().filter(|_| self.active.len() > 1 && self.is_long(exchange)) else {
+            return Ok(BUFFER);
+        };
+        let size = self.fetch_size(exchange, usize::MAX);
+        let short =
+            self.active.iter().enumerate().rev().filter(|(_, source)| source.has_cursor() && !source.has_ahead());
+        let ends = short.filter_map(|(at, source)| Some((at, source.last()?.key)));
+        if let Some((at, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b)) {
+            self.active[at].ask(exchange, Some(size)).await?;
+            self.asked = Some(self.active[at].period);
+        }
+        Ok(size.saturating_mul(self.row_size.unwrap_or(1)).min(BUFFER))
+    }
+
+    /// Frees the socket of the reply that is due on it, if one is.
+    pub(super) async fn collect(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        match self.asked.take().and_then(|period| self.active.iter_mut().find(|source| source.period == period)) {
+            Some(source) => source.collect(exchange).await,
+            None => Ok(()),
+        }
+    }
+}
