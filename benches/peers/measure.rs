@@ -93,7 +93,8 @@ impl<'a> Contest<'a> {
         }
         let plan = Plan {
             peers: self.runners.len(),
-            rounds: *ROUNDS,
+            // With several connections the scheduler makes a round fast or slow, so it takes more for a steady median.
+            rounds: *ROUNDS * if self.runners[0].connections.len() > 1 { 5 } else { 1 },
             in_step: self.parity == Parity::Operations,
             // The rest is for counting backend commands.
             supply: self.runners[0].steps_left() / 4 * 3,

@@ -195,9 +195,14 @@ impl<'a> Selector<'a> {
             // A lookup key is changed in place where times are.
             let is_loose = period.loose_since.is_some() && *place >= view.layout.template.unique().len();
             let fields = view.layout.filtered_keys().nth(*place).unwrap_or_default();
-            is_loose || hashes.iter().any(|hash| view.may_hold_key(period, fields, *hash))
+            let filter = view.key_filter(period, fields).filter(|_| !is_loose);
+            filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))
         };
-        meets(&self.demands, view, period) && self.keys.iter().all(may_hold)
+        // For one key, its filter rules out the most for the least.
+        match self.keys.iter().all(|(_, hashes)| hashes.len() == 1) {
+            true => self.keys.iter().all(may_hold) && meets(&self.demands, view, period),
+            false => meets(&self.demands, view, period) && self.keys.iter().all(may_hold),
+        }
     }
 }
 

@@ -52,14 +52,18 @@ impl<'v, 'd> Wanted<'v, 'd> {
     }
 
     /// Those that `period` may hold.
-    pub fn within(&self, period: &Period) -> impl Iterator<Item = &Claim<'d>> {
+    pub fn within<'s>(&'s self, period: &'s Period) -> impl Iterator<Item = &'s Claim<'d>> {
         let (mut claims, fields) = (&self.bounded[..], &self.index.fields);
-        if let Some((min, max)) = fields.first().and_then(|field| self.view.range(period, field.as_bytes())) {
+        let filter = self.view.key_filter(period, fields).filter(|_| self.index.collation().is_none());
+        let passes = move |(_, hash): &&(Claim, u64)| filter.is_none_or(|bits| bits.contains_hash(*hash));
+        // For one key, its filter rules out the most for the least.
+        if matches!(claims, [only] if !passes(&only)) {
+            claims = &[];
+        } else if let Some((min, max)) = fields.first().and_then(|field| self.view.range(period, field.as_bytes())) {
             claims = &claims[..claims.partition_point(|((key, _), _)| compare(key[0], max).is_le())];
             claims = &claims[claims.partition_point(|((key, _), _)| compare(key[0], min).is_lt())..];
         }
-        let is_exact = self.index.collation().is_none();
-        let passed = claims.iter().filter(move |(_, hash)| !is_exact || self.view.may_hold_key(period, fields, *hash));
+        let passed = claims.iter().filter(passes);
         passed.map(|(claim, _)| claim).chain(&self.unbounded)
     }
 }

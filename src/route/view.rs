@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Cutoff, Layout, Period, Placement, Selector, Slot, State, Times};
+use super::{Bits, Cutoff, Layout, Period, Placement, Selector, Slot, State, Times};
 use crate::{
     array, doc,
     value::{ArrayBuf, Doc, DocBuf, Millis, Sought, Tag, TimeFormat, Value},
@@ -105,14 +105,10 @@ impl View {
         self.layout.range(period, path).filter(|_| self.trusts_zones)
     }
 
-    /// Whether `period` may hold the key with this hash, in the index on `fields`.
-    pub fn may_hold_key(&self, period: &Period, fields: &[String], hash: u64) -> bool {
-        let filter = period
-            .zone
-            .as_ref()
-            .filter(|_| self.trusts_zones)
-            .and_then(|zone| zone.filters.iter().find(|filter| filter.fields == fields));
-        filter.and_then(|filter| filter.bits.get()).is_none_or(|bits| bits.contains_hash(hash))
+    /// The hashes that `period` may hold of the key on `fields`, if known.
+    pub fn key_filter<'p>(&self, period: &'p Period, fields: &[String]) -> Option<&'p Bits> {
+        let zone = period.zone.as_ref().filter(|_| self.trusts_zones)?;
+        zone.filters.iter().find(|filter| filter.fields == fields)?.bits.get()
     }
 
     /// The first sort key that `path` can have in `period`, going up or down, if known.

@@ -109,6 +109,29 @@ async fn write_skips_the_periods_without_a_match_and_no_other() {
     assert!(costs.contains(&4.0), "two misses, a read and a hit should do: {costs:?}");
 }
 
+/// Only the server can compare collated keys, so no zone rules a period out.
+#[tokio::test]
+async fn key_that_any_period_may_hold_is_looked_for_in_one_read() {
+    let twins = tagged(Server::ReplicaSet).await;
+    let index =
+        doc! { "key": { "name": 1 }, "name": "name", "unique": true, "collation": { "locale": "en", "strength": 2 } };
+    twins.scene.app.insert(doc! { "_id": 50, "ts": expired(), "name": "gone" }).await.succeeded();
+    twins.scene.roll().await;
+    twins.both(doc! { "createIndexes": EVENTS, "indexes": [index] }).await;
+    twins.scene.settled().await;
+    let probes = async || twins.scene.proxy.metrics().await.total("mongoroll_probes_total");
+
+    let before = probes().await;
+    twins.both(doc! { "insert": EVENTS, "documents": [{ "_id": 100, "name": "new" }] }).await;
+    assert_eq!(probes().await - before, 1.0);
+
+    let names = ["N3", "free", "N21", "GONE"];
+    let documents: Vec<_> = (101..).zip(names).map(|(id, name)| doc! { "_id": id, "name": name }).collect();
+    let paths = ["n", "writeErrors.0.index", "writeErrors.1.index", "writeErrors.2"];
+    twins.same_reply(doc! { "insert": EVENTS, "documents": documents, "ordered": false }, &paths).await;
+    assert_eq!(twins.scene.holders(doc! { "_id": 50 }).await, [""; 0], "the expired holder is still stored");
+}
+
 #[tokio::test]
 async fn user_who_may_not_read_still_writes_to_any_period() {
     let twins = tagged(Server::Authenticated).await;

@@ -7,8 +7,9 @@ use bson::{DateTime, Document, doc};
 use crate::command::{Command, count};
 use crate::dataset::{Dataset, PERIODS};
 use crate::lab::assert_same_writes;
-use crate::measure::{Contest, Parity, Workload};
+use crate::measure::{Contest, Parity, Peer, Workload};
 use crate::report::Table;
+use crate::rounds::Figures;
 use crate::selection::Selection;
 use crate::stock::Stock;
 use crate::summary::{Summary, Target};
@@ -16,6 +17,8 @@ use crate::workloads::{insert, update_by_id};
 
 /// The least speed that will do where keys are random.
 const RANDOM_KEYS: Target = Target::AtLeast(0.7);
+
+const WITH_PREDICATE: &str = "No proxy: the new upsert with the expiry predicate";
 
 #[derive(Clone, Copy)]
 enum Goal {
@@ -58,9 +61,27 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
         }
         written.insert(&dataset.name, [rolling, plain]);
     }
+    if selection.wants(WITH_PREDICATE) {
+        let [with, without] = predicate_alone(stock).await;
+        table.row(WITH_PREDICATE, &[without.micros(), with.micros(), with.per_second / without.per_second, f64::NAN]);
+    }
     for peers in written.values() {
         assert_same_writes(&peers.each_ref());
     }
+}
+
+/// What the expiry predicate costs the server: new upserts behind HAProxy, with it and without.
+async fn predicate_alone(stock: &Stock) -> [Figures; 2] {
+    let (sessions, lab) = (&stock.sessions, stock.lab_with(&stock.sessions).await);
+    let live = doc! { "$nor": [{ "ts": { "$lte": sessions.time(0) } }, { "_id": { "$exists": false } }] };
+    let [with, without] = [live, doc! {}].map(|predicate| {
+        let filter = move || sessions.by_new_id().into_iter().chain(predicate.clone()).collect();
+        Workload::new(move |name, _| Command::upsert(name, filter(), touch()))
+    });
+    let peer = Peer::behind(&lab.haproxy, "upserted");
+    peer.connect().run(sessions.shape.create_indexes(&peer.collection, None));
+    let figures = Contest::new(1, Parity::Operations, &[(&peer, &with), (&peer, &without)]).run().await;
+    [figures[0], figures[1]]
 }
 
 fn event_rows(events: &Dataset) -> Vec<Row<'_>> {

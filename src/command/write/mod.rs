@@ -13,6 +13,7 @@ mod probe;
 mod recall;
 mod remove;
 mod repair;
+mod scout;
 mod single;
 mod statement;
 mod tour;

@@ -3,10 +3,11 @@
 //! Closed periods gain no keys, so one that is free there stays free, and the open period's own
 //! index settles every race.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::{
     Attempt,
+    scout::SCOUTED,
     writer::{Writer, for_statement},
 };
 use crate::{
@@ -30,6 +31,9 @@ pub struct Conflict<'d> {
     /// Where the holder is.
     pub period: String,
 }
+
+/// A period, and the keys to look for in it.
+type Asked<'p, 'k, 'd> = (&'p Period, Vec<&'k Claim<'d>>);
 
 /// By the place of the document that wants the key.
 pub type Conflicts<'d> = BTreeMap<usize, Conflict<'d>>;
@@ -128,8 +132,12 @@ impl<'w> Writer<'w, '_> {
             .filter(|_| !periods.is_empty())
         {
             let wanted = Wanted::new(view, index, docs);
-            for period in periods {
-                let here: Vec<_> = wanted.within(period).collect();
+            let asked = periods.iter().map(|period| (*period, wanted.within(period).collect::<Vec<_>>()));
+            let mut asked: Vec<_> = asked.filter(|(_, here)| !here.is_empty()).collect();
+            if asked.len() >= *SCOUTED.start() {
+                asked = Box::pin(self.with_holders(index, asked)).await?;
+            }
+            for (period, here) in asked {
                 for chunk in here.chunks(CHUNK) {
                     for (key, at) in Box::pin(self.held(period, index, chunk, own)).await? {
                         if Box::pin(self.satisfies(docs[*at], index.partial(), index.collation())).await? {
@@ -144,6 +152,33 @@ impl<'w> Writer<'w, '_> {
             }
         }
         Ok(())
+    }
+
+    /// `asked` without the periods that are known to hold none of their keys. Most hold none.
+    async fn with_holders<'p, 'k, 'd>(
+        &mut self,
+        index: &UniqueIndex,
+        asked: Vec<Asked<'p, 'k, 'd>>,
+    ) -> Attempt<Vec<Asked<'p, 'k, 'd>>> {
+        let (options, mut kept) = (doc! { "collation": collation_of(index) }, Vec::new());
+        for some in asked.chunks(*SCOUTED.end()) {
+            let mut holding = None;
+            if some.iter().map(|(_, here)| here.len()).sum::<usize>() <= CHUNK {
+                let filter = |here: &[&Claim]| index.holders_of(&here.iter().map(|(key, _)| key).collect::<Vec<_>>());
+                let filters: HashMap<_, _> = some.iter().map(|(period, here)| (&period.name, filter(here))).collect();
+                if self.can_scout(some.len(), filters.values().map(DocBuf::size).sum()) {
+                    metrics::counter!("mongoroll_probes_total").increment(1);
+                    let periods: Vec<_> = some.iter().map(|(period, _)| *period).collect();
+                    holding =
+                        self.scout(&periods, |period| filters[&period.name].clone(), options.as_doc(), false).await?;
+                }
+            }
+            match holding {
+                Some(places) => kept.extend(places.into_iter().map(|place| some[place].clone())),
+                None => kept.extend_from_slice(some),
+            }
+        }
+        Ok(kept)
     }
 
     /// Those of `wanted` that a live document of `period` holds.

@@ -79,6 +79,7 @@ impl<'w> Writer<'w, '_> {
         let locates = self.needs_foresight(reach)
             || self.erases_versions(statement)
             || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
+        let mut is_free = false;
         if locates {
             let found = query
                 .merge(view, reach.time, self.call.exchange.can())
@@ -90,12 +91,13 @@ impl<'w> Writer<'w, '_> {
                 return Box::pin(self.change(statement, reach, &view.layout.periods[at], doc.as_doc())).await;
             }
             periods.clear();
-        } else if statement.upsert
-            && periods.last().is_some_and(|last| last.name == open.name)
-            && (periods.len() > 1 && periods[0].name == open.name || self.upserts_freely(statement))
-        {
-            // The upsert is itself the last look at the open period.
-            periods.pop();
+        } else if statement.upsert && periods.last().is_some_and(|last| last.name == open.name) {
+            let is_second_look = periods.len() > 1 && periods[0].name == open.name;
+            is_free = !is_second_look && self.upserts_freely(statement);
+            if is_second_look || is_free {
+                // The upsert is itself the last look at the open period.
+                periods.pop();
+            }
         }
         let (mut tour, mut miss) = (Tour::new(periods), None);
         while let Some(period) = tour.next(self, statement).await? {
@@ -120,6 +122,7 @@ impl<'w> Writer<'w, '_> {
         let only_inserts = locates.then(|| seeding(statement.filter));
         let filter = only_inserts.as_ref().map_or(statement.filter, DocBuf::as_doc);
         match miss {
+            _ if is_free => self.apply_judged(statement, open, filter, true).await,
             _ if statement.upsert => Box::pin(self.upsert(statement, filter)).await,
             Some(miss) => Ok(miss),
             // It may be a retry, and only the database can authorise it.

@@ -92,16 +92,15 @@ pub fn fits(periods: &[&Period], branch: &ArrayBuf) -> bool {
 
 /// The stages that run `branch` on each of `periods`, to be run on the first of them.
 pub fn union(view: &View, periods: &[&Period], branch: &ArrayBuf) -> ArrayBuf {
-    union_of(view, periods, &|_| branch.clone())
+    union_of(periods, &|period| on_live(view, period, branch.as_doc()))
 }
 
-/// The same, with a branch of its own for each period.
-pub fn union_of(view: &View, periods: &[&Period], branch: &impl Fn(&Period) -> ArrayBuf) -> ArrayBuf {
+/// The same with a branch of its own for each period, which sees expired documents too.
+pub fn union_of(periods: &[&Period], branch: &impl Fn(&Period) -> ArrayBuf) -> ArrayBuf {
     let Some((first, rest)) = periods.split_first() else { return ArrayBuf::default() };
-    let mut pipeline = on_live(view, first, branch(first).as_doc());
+    let mut pipeline = branch(first);
     for group in rest.chunks(rest.len().div_ceil(UNION_WIDTH).max(1)) {
-        let stages = union_of(view, group, branch);
-        pipeline.push(doc! { "$unionWith": doc! { "coll": &group[0].name, "pipeline": stages } });
+        pipeline.push(doc! { "$unionWith": doc! { "coll": &group[0].name, "pipeline": union_of(group, branch) } });
     }
     pipeline
 }
