@@ -85,6 +85,16 @@ impl Default for Config {
     }
 }
 
+/// The name of a character that comes along with text copied from a page, and that TOML refuses.
+fn pasted(character: char) -> Option<&'static str> {
+    match character {
+        '`' => Some("a backtick, as of a code fence"),
+        '‘' | '’' | '“' | '”' => Some("a curly quote"),
+        '\u{200b}' => Some("a zero-width space"),
+        _ => (character.is_whitespace() && !character.is_ascii()).then_some("a non-breaking or other special space"),
+    }
+}
+
 impl Config {
     /// Reads the file, then lets `MONGOROLL_*` variables override its top-level keys.
     pub fn load(path: &Path) -> Result<Self> {
@@ -96,7 +106,10 @@ impl Config {
         // The parser's own message quotes the line, which may hold the password.
         let mut config: Config = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            anyhow!("line {}: {}", before.matches('\n').count() + 1, error.message())
+            let line = before.matches('\n').count();
+            let pasted = text.lines().nth(line).and_then(|line| line.chars().find_map(pasted));
+            let hint = pasted.map(|what| format!("; the line has {what}")).unwrap_or_default();
+            anyhow!("line {}: {}{hint}", line + 1, error.message())
         })?;
         for key in KEYS {
             let name = format!("MONGOROLL_{}", key.to_uppercase());
@@ -196,6 +209,13 @@ retention = "30d"
 
     fn error(text: &str) -> String {
         format!("{:#}", Config::parse(text, |_| None).err().expect("an error"))
+    }
+
+    #[test]
+    fn character_pasted_from_a_page_is_named() {
+        assert!(error(&format!("```toml\n{FILE}```")).contains("code fence"));
+        assert!(error(&FILE.replace("retention =", "retention\u{a0}=")).contains("non-breaking"));
+        assert!(error(&FILE.replace("\"30d\"", "“30d”")).contains("curly quote"));
     }
 
     #[test]

@@ -116,7 +116,7 @@ async fn key_that_any_period_may_hold_is_looked_for_in_one_read() {
     let index =
         doc! { "key": { "name": 1 }, "name": "name", "unique": true, "collation": { "locale": "en", "strength": 2 } };
     twins.scene.app.insert(doc! { "_id": 50, "ts": expired(), "name": "gone" }).await.succeeded();
-    twins.scene.roll().await;
+    twins.scene.store_apart(&[doc! { "_id": 51, "ts": hours_ago(50) }]).await;
     twins.both(doc! { "createIndexes": EVENTS, "indexes": [index] }).await;
     twins.scene.settled().await;
     let probes = async || twins.scene.proxy.metrics().await.total("mongoroll_probes_total");
