@@ -228,7 +228,7 @@ impl<'a> Call<'a> {
                 }
             }
         };
-        self.authorise(harmless, &[]).await
+        self.authorise(harmless.with("writeConcern", doc! { "w": 1 }), &[]).await
     }
 
     /// Lets the server say what is wrong with a request whose fields the proxy cannot read.

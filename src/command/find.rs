@@ -153,7 +153,7 @@ impl<'a> Query<'a> {
         }
         let merge = Merge::new(view, &periods, self.scan(projection), order, self.window)
             .hiding(hidden)
-            .sifting(self.is_worth_sifting(view, &selector));
+            .sifting((selector.is_point || !is_single) && self.is_worth_sifting(view, &selector));
         let merge = if selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some()) {
             merge.sparse()
         } else {

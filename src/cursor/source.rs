@@ -66,14 +66,14 @@ impl Scan {
         command.with("allowDiskUse", true).and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())
     }
 
-    /// A pipeline has its window built in; a `find` is given one. One whose rows are `sifted`
-    /// afterwards finds expired documents too.
-    pub fn command(&self, view: &View, period: &Period, window: Window, batch: usize, sifted: bool) -> DocBuf {
+    /// A pipeline has its window built in; a `find` is given one. If the caller `sifts` the rows,
+    /// it finds expired documents too.
+    pub fn command(&self, view: &View, period: &Period, window: Window, batch: usize, sifts: bool) -> DocBuf {
         let mut command = DocBuf::with_capacity(512);
         match &self.selection {
             Selection::Filter(filter) => {
                 command.push("find", &period.name);
-                match sifted {
+                match sifts {
                     true => command.push("filter", filter),
                     false => command.push("filter", view.live(period, filter.as_doc())),
                 }
@@ -121,10 +121,10 @@ pub(super) struct Source {
     ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
     pub row_size: Option<usize>,
-    /// Its batches may have expired documents.
-    needs_sifting: bool,
-    /// Some of the batch is not among the rows.
-    pub has_gaps: bool,
+    /// Its batches may have expired documents, which are dropped.
+    sifts: bool,
+    /// How many of the batch were.
+    pub dropped: usize,
 }
 
 fn id_in(reply: &Reply) -> i64 {
@@ -148,8 +148,8 @@ impl Source {
             lead: (Tag::Null, 0..0),
             ahead: VecDeque::new(),
             row_size: None,
-            needs_sifting: false,
-            has_gaps: false,
+            sifts: false,
+            dropped: 0,
         };
         source.id = id_in(reply);
         source.take(reply, "firstBatch", keyed);
@@ -166,24 +166,24 @@ impl Source {
         let key = |doc| if keyed { Doc::get(doc, Order::KEY).and_then(Value::nested).unwrap_or(doc) } else { doc };
         self.rows.clear();
         self.rows.extend(batch.docs().map(|doc| (offset(doc), offset(key(doc)))));
-        (self.batch, self.taken, self.has_gaps) = (reply.share(batch), 0, false);
+        (self.batch, self.taken) = (reply.share(batch), 0);
         self.row_size = self.batch.len().checked_div(self.rows.len()).or(self.row_size);
     }
 
-    /// A source just opened, with only its live rows. It `needs` that if its command was sifted.
-    pub fn sifted(mut self, needs: bool, view: &View) -> Self {
-        self.needs_sifting = needs;
+    /// A source just opened, with only its live rows. `sifts` is as it was for [`Scan::command`].
+    pub fn sifting(mut self, sifts: bool, view: &View) -> Self {
+        self.sifts = sifts;
         self.sift(view);
         self
     }
 
     /// Takes the expired documents out of a new batch, unless the server has left them out.
     pub fn sift(&mut self, view: &View) {
-        if self.needs_sifting {
+        if self.sifts {
             let (period, all) = (&view.layout.periods[self.period], self.rows.len());
             self.rows
                 .retain(|(at, _)| Doc::at(&self.batch[*at as usize..]).is_some_and(|doc| view.is_live(period, doc)));
-            self.has_gaps = self.rows.len() < all;
+            self.dropped = all - self.rows.len();
         }
     }
 
@@ -196,7 +196,7 @@ impl Source {
         self.row(self.taken)
     }
 
-    pub fn last(&self) -> Option<Row<'_>> {
+    pub fn last_row(&self) -> Option<Row<'_>> {
         self.row(self.rows.len().checked_sub(1)?)
     }
 
@@ -226,7 +226,7 @@ impl Source {
 
     /// The batch as the server sent it, and its last row, if no row has been taken.
     pub fn untouched(&self) -> Option<(Doc<'_>, Row<'_>)> {
-        Doc::at(&self.batch).zip(self.last()).filter(|_| self.taken == 0 && !self.has_gaps)
+        Doc::at(&self.batch).zip(self.last_row()).filter(|_| self.taken == 0 && self.dropped == 0)
     }
 
     pub fn batch(&self) -> Doc<'_> {
@@ -250,12 +250,12 @@ impl Source {
         !self.ahead.is_empty()
     }
 
-    /// Asks for another batch. [`Source::collect`] must be the next to use the socket.
+    /// Asks for another batch. [`Source::receive`] must be the next to use the socket.
     pub async fn ask(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
         exchange.ask_cursor(doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }).await
     }
 
-    pub async fn collect(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+    pub async fn receive(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         // A failed `getMore` ends the server's cursor.
         self.id = 0;
         let reply = exchange.cursor_reply().await?;
@@ -272,7 +272,7 @@ impl Source {
     ) -> Result<(), Fault> {
         if !self.has_ahead() {
             self.ask(exchange, batch).await?;
-            self.collect(exchange).await?;
+            self.receive(exchange).await?;
         }
         if let Some(reply) = self.ahead.pop_front() {
             self.take(&reply, "nextBatch", keyed);
@@ -284,7 +284,7 @@ impl Source {
     pub async fn read_ahead(&mut self, exchange: &mut Exchange<'_>, bytes: usize) -> Result<(), Fault> {
         while self.has_cursor() && self.bytes_ahead() < bytes {
             self.ask(exchange, None).await?;
-            self.collect(exchange).await?;
+            self.receive(exchange).await?;
         }
         Ok(())
     }

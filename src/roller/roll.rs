@@ -14,6 +14,8 @@ use crate::{
 
 /// How long writes that must not meet a fence are kept waiting for other proxies to acknowledge it.
 pub(super) const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
+/// A server that only stalled for a moment gets a second try, since a roll that is put off misplaces history.
+const FENCE_TRIES: usize = 2;
 
 impl Job<'_> {
     /// Lists a free name as a leftover, so that a collection made under it is hidden from clients,
@@ -99,9 +101,15 @@ impl Job<'_> {
         if !layout.fencing {
             layout = self.change(|layout| layout.fencing = true).await?;
         }
-        // A server that only stalled for a moment gets a second try, since a roll that is put off misplaces history.
-        Ok(self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await?
-            && (sabotage::removes("fence") || self.raise_fence(open).await? || self.raise_fence(open).await?))
+        if !self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await? {
+            return Ok(false);
+        }
+        for _ in 0..FENCE_TRIES {
+            if sabotage::removes("fence") || self.raise_fence(open).await? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     pub(super) async fn is_fenced(&self, name: &str) -> Result<bool> {

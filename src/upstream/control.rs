@@ -66,7 +66,8 @@ impl Upstream {
             let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
             checked(self.run_in(db, command, Some(session)).await?)?;
         }
-        let commit = doc! { "commitTransaction": 1 }.and(transaction.as_doc());
+        let commit =
+            doc! { "commitTransaction": 1, "writeConcern": doc! { "w": "majority" } }.and(transaction.as_doc());
         checked(self.run_in("admin", commit, Some(session)).await?).map(drop)
     }
 

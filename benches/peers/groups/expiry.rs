@@ -13,6 +13,7 @@ use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 
 use crate::command::Command;
+use crate::connection::Connection;
 use crate::dataset::{DAY, Dataset, Shape};
 use crate::hops::Server;
 use crate::lab::Lab;
@@ -53,7 +54,8 @@ pub async fn run(selection: &Selection, summary: &Summary) {
 
     let mut by_proxy = Vec::new();
     for pair in &pairs {
-        by_proxy.push((pair.expire_by_proxy().await, pair.roll_by_hand().await));
+        let floor = pair.roll_by_hand().await;
+        by_proxy.push((pair.expire_by_proxy().await, floor));
     }
     // A TTL monitor has one thread, and these take longest, so they run side by side.
     let by_ttl = join_all(pairs.iter().map(Pair::expire_by_ttl)).await;
@@ -111,14 +113,16 @@ impl Pair {
 
     /// The least that any way of rolling costs, with no documents to drop.
     async fn roll_by_hand(&self) -> Bill {
-        let mut connection = self.lab.plain(&self.dataset).connect();
+        let mongod = Mongod::start(SPEC).await;
+        let mut connection = Connection::open(mongod.address());
         connection.run(self.dataset.shape.create_indexes("old", None));
+        mongod.settle(&[]).await;
         let roll = async {
             connection.run(self.dataset.shape.create_indexes("new", None));
             connection.run(Command::insert("new", self.dataset.new_documents(1)));
             connection.run(Command::new(doc! { "drop": "old" }));
         };
-        bill(&self.lab.mongod, roll).await
+        bill(&mongod, roll).await
     }
 
     async fn expire_by_ttl(&self) -> Bill {

@@ -1,8 +1,8 @@
 //! Batch inserts, flat out, while the oldest data expires.
 //!
 //! Each peer has its own mongod, and one turn in each period, so that it rolls once and drops once
-//! in every turn. The proxy's turn begins with the period, as steady writes would. The TTL collection's server is stopped between its turns: it would use those of
-//! the others to catch up.
+//! in every turn. The proxy's turn begins with the period, as steady writes would. The TTL
+//! collection's server is stopped between its turns: it would use those of the others to catch up.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -40,7 +40,7 @@ impl Schedule {
         self.turn * PEERS
     }
 
-    /// A period also takes the first moments of the next turn, so it is dropped a round later than its own turn expires.
+    /// A period also takes the first moments of the next turn, so it is dropped a round after its own has expired.
     fn retention(&self) -> Duration {
         self.period() * (self.filling - 1)
     }
@@ -117,6 +117,7 @@ async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
         schedule,
         events: &events,
         late_share,
+        filled: 0,
         turns: vec![],
     });
     for writer in &writers {
@@ -129,7 +130,7 @@ async fn measure(schedule: &Schedule, late_share: f64) -> [Outcome; 3] {
     for round in 0..schedule.filling + schedule.measured {
         for writer in &mut writers {
             end += schedule.turn;
-            writer.take_turn(round, end);
+            writer.take_turn(round, end).await;
         }
     }
     let [proxy, ttl, by_hand] = &writers;
@@ -162,12 +163,17 @@ struct Writer<'a> {
     schedule: &'a Schedule,
     events: &'a Dataset,
     late_share: f64,
+    /// How many documents were stored when the measured rounds began.
+    filled: u64,
     turns: Vec<Turn>,
 }
 
 impl Writer<'_> {
-    fn take_turn(&mut self, round: u32, end: Instant) {
+    async fn take_turn(&mut self, round: u32, end: Instant) {
         self.signal_if_ttl(Signal::CONT);
+        if round == self.schedule.filling {
+            self.filled = self.mongod.stored().await;
+        }
         let (began, start, server) = (DateTime::now(), Instant::now(), CpuClock::start(self.mongod.process()));
         let (batches, elapsed) = thread::scope(|scope| {
             if self.expiry == Expiry::ByHand {
@@ -226,13 +232,14 @@ impl Writer<'_> {
     /// Panics unless the last turn's documents are there, and older ones have gone.
     async fn outcome(&self) -> Outcome {
         self.signal_if_ttl(Signal::CONT);
-        let removed = self.turns.iter().map(Turn::documents).sum::<f64>() - self.mongod.stored().await as f64;
+        let turns = &self.turns[self.schedule.filling as usize..];
+        let removed =
+            self.filled as f64 + turns.iter().map(Turn::documents).sum::<f64>() - self.mongod.stored().await as f64;
         assert!(removed > 0.0, "nothing expired");
         let (round, last) = (self.turns.len() - 1, self.turns.last().expect("a turn"));
         let found = self.peer.connect().count(&self.collection(round as u32), doc! { "ts": { "$gte": last.began } });
         assert_eq!(found as usize, last.batches.iter().map(|batch| batch.fresh).sum::<usize>(), "documents kept");
 
-        let turns = &self.turns[self.schedule.filling as usize..];
         Outcome {
             inserted_per_second: median(turns.iter().map(|turn| turn.documents() / turn.elapsed.as_secs_f64())),
             removed_per_second: removed / turns.iter().map(|turn| turn.elapsed.as_secs_f64()).sum::<f64>(),

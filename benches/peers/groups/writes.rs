@@ -18,7 +18,7 @@ use crate::workloads::{insert, update_by_id};
 /// The least speed that will do where keys are random.
 const RANDOM_KEYS: Target = Target::AtLeast(0.7);
 
-const WITH_PREDICATE: &str = "No proxy: the new upsert with the expiry predicate";
+const WITH_PREDICATE: &str = "Upsert by random string `_id`, new, with no proxy";
 
 #[derive(Clone, Copy)]
 enum Goal {
@@ -63,7 +63,9 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
     }
     if selection.wants(WITH_PREDICATE) {
         let [with, without] = predicate_alone(stock).await;
-        table.row(WITH_PREDICATE, &[without.micros(), with.micros(), with.per_second / without.per_second, f64::NAN]);
+        let note = "Both are behind HAProxy, on one collection with the same data.";
+        Table::new("What the expiry predicate costs the server, µs", note, &["Without", "With", "Speed"])
+            .row(WITH_PREDICATE, &[without.micros(), with.micros(), with.per_second / without.per_second]);
     }
     for peers in written.values() {
         assert_same_writes(&peers.each_ref());
@@ -79,7 +81,7 @@ async fn predicate_alone(stock: &Stock) -> [Figures; 2] {
         Workload::new(move |name, _| Command::upsert(name, filter(), touch()))
     });
     let peer = Peer::behind(&lab.haproxy, "upserted");
-    peer.connect().run(sessions.shape.create_indexes(&peer.collection, None));
+    sessions.load(&peer);
     let figures = Contest::new(1, Parity::Operations, &[(&peer, &with), (&peer, &without)]).run().await;
     [figures[0], figures[1]]
 }

@@ -163,7 +163,9 @@ impl<'w> Writer<'w, '_> {
         let (options, mut kept) = (doc! { "collation": collation_of(index) }, Vec::new());
         for some in asked.chunks(*SCOUTED.end()) {
             let mut holding = None;
-            if some.iter().map(|(_, here)| here.len()).sum::<usize>() <= CHUNK {
+            // A holder can move to a period that is not closed, after the read and before the probe.
+            let are_closed = some.iter().all(|(period, _)| period.is_closed());
+            if are_closed && some.iter().map(|(_, here)| here.len()).sum::<usize>() <= CHUNK {
                 let filter = |here: &[&Claim]| index.holders_of(&here.iter().map(|(key, _)| key).collect::<Vec<_>>());
                 let filters: HashMap<_, _> = some.iter().map(|(period, here)| (&period.name, filter(here))).collect();
                 if self.can_scout(some.len(), filters.values().map(DocBuf::size).sum()) {

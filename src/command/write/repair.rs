@@ -84,7 +84,15 @@ impl Writer<'_, '_> {
             self.admit(period, false)?;
             // If it is gone, the other holder is this very document, which has moved.
             let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": by_id(Some(id)), "limit": 1 }] };
-            if self.call.exchange.run(Role::Aside, delete).await?.body().int("n") == Some(1) {
+            if self
+                .call
+                .exchange
+                .run(Role::Aside, delete.with("writeConcern", doc! { "w": "majority" }))
+                .await?
+                .body()
+                .int("n")
+                == Some(1)
+            {
                 undone.insert(*at, error);
             }
         }

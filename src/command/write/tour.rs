@@ -15,7 +15,7 @@ pub struct Tour<'w> {
     left: VecDeque<&'w Period>,
     /// The periods given since the last hit.
     misses: usize,
-    /// A read has not failed to tell.
+    /// False once scouting has turned out to be impossible.
     may_scout: bool,
 }
 
@@ -39,12 +39,16 @@ impl<'w> Tour<'w> {
         Ok(self.left.pop_front())
     }
 
-    /// Leaves out those of the next periods that have no match. Says whether that was all that it looked at.
+    /// Scouts the next periods, and leaves out those with no match. True if none had one.
     async fn skip_ahead(&mut self, writer: &mut Writer<'w, '_>, statement: &Statement<'_>) -> Attempt<bool> {
-        // Documents move into the others, so those are always tried.
-        let closed = self.left.iter().copied().take(*SCOUTED.end()).take_while(|period| period.is_closed());
+        // Documents move into the periods that are not closed. And a write must come last, to wait for the write concern.
+        let most = self.left.len().saturating_sub(1).min(*SCOUTED.end());
+        let closed = self.left.iter().copied().take(most).take_while(|period| period.is_closed());
         let (closed, view, filter): (Vec<_>, _, _) = (closed.collect(), writer.view(), statement.filter);
-        if !writer.can_scout(closed.len(), closed.len() * filter.bytes().len()) {
+        // Only a shard that gets the write can answer its retry, or wait for its write concern.
+        if writer.call.exchange.can().is_router()
+            || !writer.can_scout(closed.len(), closed.len() * filter.bytes().len())
+        {
             return Ok(false);
         }
         // A union takes no hint, and these can match other documents each time.
@@ -60,6 +64,7 @@ impl<'w> Tour<'w> {
             self.may_scout = false;
             return Ok(false);
         };
+        // A union reads its branches in order, so those before the first match have none.
         let known = matching.first().filter(|_| !statement.multi).map_or(closed.len(), |first| first + 1);
         let mut places = 0..;
         self.left.retain(|_| places.next().is_some_and(|place| place >= known || matching.contains(&place)));

@@ -76,11 +76,15 @@ impl Work {
         (self.duplicates, self.stalled_since, self.hold) = (0, None, None);
     }
 
-    /// Whether to wait for the period of `slot`. A write at the present time does not wait for one that began
-    /// while it waited for another, or it would never end where rolls outlast their periods.
-    pub fn awaits_roll(&self, slot: Slot, placement: Placement) -> bool {
-        let is_chasing = placement == Placement::Current && self.first_roll.is_some_and(|first| slot.start > first);
-        !self.roll_is_blocked && !is_chasing
+    /// Whether to wait for the period of `slot`. The present and the retention edge move on during a wait. A write
+    /// that followed them would never end where rolls outlast their periods.
+    pub fn awaits_roll(&self, slot: Slot, view: &View) -> bool {
+        let rule = &view.layout.rule;
+        let was_outrun = |first: Millis| {
+            let is_at_edge = rule.retention.edge(view.now).is_some_and(|edge| slot.holds(edge));
+            slot.start > first || (is_at_edge && Some(slot.start) > rule.retention.edge(first))
+        };
+        !(self.roll_is_blocked || (rule.placement == Placement::Current && self.first_roll.is_some_and(was_outrun)))
     }
 
     /// How long the statement has been stalled.

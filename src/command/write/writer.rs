@@ -92,7 +92,7 @@ impl<'w> Writer<'w, '_> {
             Home::New(slot)
                 if self.view().has_just_begun(slot)
                     && self.call.proxy.roller.is_reaching(&self.scope.current, slot) => {}
-            Home::New(slot) if self.work.awaits_roll(slot, self.view().layout.rule.placement) => {
+            Home::New(slot) if self.work.awaits_roll(slot, self.view()) => {
                 return Err(Stall::Roll(slot).into());
             }
             Home::New(_) => {}

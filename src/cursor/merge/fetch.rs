@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{BUFFER, Merge, UNION};
+use super::{BUFFER, Merge, UNION, forecast::LONG_BUFFER};
 use crate::{
     cursor::source::Source,
     doc,
@@ -14,8 +14,6 @@ use crate::{
 
 /// The bytes of rows that a sorted read holds at most to be exact while documents move.
 const READ_AHEAD: usize = 32 << 20;
-/// What takes the place of [`BUFFER`] in a long sorted read, which holds as much again ahead of time.
-const LONG_BUFFER: usize = 8 << 20;
 /// Rows asked of a period before the size of any is known.
 const FIRST_GUESS: usize = 1000;
 /// A period with fewer rows than this costs more in its round trip than in its rows.
@@ -29,10 +27,7 @@ const PIPELINED: usize = 4;
 impl Merge {
     /// How many rows to ask a period for, when `wanted` more are to be given.
     pub(super) fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> usize {
-        let (buffer, wanted) = match self.is_long(exchange) {
-            true => (LONG_BUFFER, self.window.limit.map_or(usize::MAX, |limit| limit as usize)),
-            false => (BUFFER, wanted),
-        };
+        let buffer = if self.is_long(exchange) { LONG_BUFFER } else { BUFFER };
         let needed = wanted.saturating_add(self.window.skip as usize);
         let sharing = if self.order.is_some() { self.active.len() + self.waiting.len() } else { 1 };
         let affordable = match self.row_size {
@@ -100,7 +95,7 @@ impl Merge {
         self.second_looks = 0;
         // The source that is placed last comes first.
         for (period, reply) in periods.into_iter().zip(replies).rev() {
-            self.place(Source::from_reply(period, &reply, keyed).sifted(self.sifts, &self.view).into());
+            self.place(Source::from_reply(period, &reply, keyed).sifting(self.sifts, &self.view).into());
         }
         Ok(())
     }
@@ -148,10 +143,12 @@ impl Merge {
             }
             None => {
                 let (own, window) = (&self.view.layout.periods[period], Window { skip: self.delegated_skip, limit });
-                let command = |sifted| self.scan.command(&self.view, own, window, size, sifted);
+                let command = |sifts| self.scan.command(&self.view, own, window, size, sifts);
                 let sifts = self.sifts && limit.is_none_or(|limit| size as i64 >= limit);
-                let mut source = Source::open(exchange, period, command(sifts), keyed).await?.sifted(sifts, &self.view);
-                if sifts && limit.is_some() && (source.has_gaps || source.has_cursor()) {
+                let mut source =
+                    Source::open(exchange, period, command(sifts), keyed).await?.sifting(sifts, &self.view);
+                let is_short = |limit: i64| source.dropped > 0 && (source.left() + source.dropped) as i64 >= limit;
+                if sifts && limit.is_some_and(|limit| source.has_cursor() || (is_short(limit) && !self.is_single)) {
                     // Expired rows have used the limit up, or may yet.
                     source.kill(exchange).await?;
                     source = Source::open(exchange, period, command(false), keyed).await?;

@@ -112,6 +112,7 @@ impl Merge {
     }
 
     /// Leaves the expiry predicate out, which costs the server more than a few whole rows cost the proxy to test.
+    /// If it is [`Merge::single`], no period may have a second match.
     pub fn sifting(self, sifts: bool) -> Self {
         Merge { sifts: sifts && self.delegated_skip == 0, ..self }
     }
@@ -238,7 +239,7 @@ impl Merge {
         let mut due = if self.is_long(exchange) { 0 } else { usize::MAX };
         while batch.len() < count && batch.size() < most && !self.is_done() {
             if batch.size() >= due {
-                due = batch.size() + Box::pin(self.ask_ahead(exchange)).await?;
+                due = batch.size() + Box::pin(self.ask_ahead(exchange, count)).await?;
             }
             if self.must_refill() || self.must_open() {
                 self.prepare(exchange, count - batch.len()).await?;
