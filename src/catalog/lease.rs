@@ -100,8 +100,9 @@ impl Catalog {
 
     /// Waits until [`Catalog::keep_lease`] has taken the lease.
     pub async fn await_lease(&self) {
+        let started = Instant::now();
         while self.term().is_none() {
-            sleep(Duration::from_millis(5)).await;
+            sleep((started.elapsed() / 4).clamp(Duration::from_millis(5), POLL)).await;
         }
     }
 

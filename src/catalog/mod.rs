@@ -25,7 +25,7 @@ use dashmap::DashMap;
 use futures_util::TryStreamExt;
 use mongodb::{
     Collection, Database,
-    options::{DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
+    options::{Acknowledgment, DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
 };
 use tokio::sync::{Mutex, Notify, watch};
 
@@ -81,8 +81,9 @@ async fn patiently<T>(operation: impl IntoFuture<Output = mongodb::error::Result
 impl Catalog {
     /// Reads the catalog in database `name`. Until [`Catalog::keep_lease`] runs, nothing is written.
     pub async fn open(upstream: Arc<Upstream>, name: &str, lease: Duration) -> Result<Arc<Self>> {
-        let options =
-            DatabaseOptions::builder().read_concern(ReadConcern::majority()).write_concern(WriteConcern::majority());
+        // The server would go on waiting for a write that the proxy has given up on.
+        let durably = WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(PATIENCE * 9 / 10).build();
+        let options = DatabaseOptions::builder().read_concern(ReadConcern::majority()).write_concern(durably);
         let catalog = Arc::new(Catalog {
             db: upstream.client().database_with_options(name, options.build()),
             upstream,

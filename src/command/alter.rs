@@ -13,7 +13,7 @@ use crate::{
     roller::{Job, record_views},
     route::{Alteration, Layout, PARKED, Template},
     upstream::Role,
-    value::{ArrayBuf, Doc, DocBuf, compare},
+    value::{ArrayBuf, Doc, DocBuf, ValueBuf, compare},
     wire::{Code, Refusal},
 };
 
@@ -160,7 +160,7 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
 
     let turn =
         tokio::time::timeout(call.exchange.time_left()?.unwrap_or(Duration::MAX), call.proxy.roller.take(&namespace));
-    let job = turn.await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?;
+    let mut job = turn.await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?;
     let layout = job.layout().map_err(unavailable)?;
     let Parked { command, declared } = park(call, kind, &layout);
     job.begin_alteration(|base| (kind == Kind::Drop).then_some(Alteration::Drop { base }))
@@ -170,6 +170,7 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
     if Code::DuplicateKey.is_in(reply.body()) && job.purge(base).await.map_err(unavailable)? {
         reply = call.exchange.send(Role::Write, command, None).await?;
     }
+    job.commit_quorum = request.body().get("commitQuorum").filter(|_| reply.is_ok()).map(ValueBuf::new);
     finish(job, &declared).await?;
     if request.body().has("viewOn") || !layout.template.can_roll() {
         record_views(&call.proxy.catalog, request.db).await.map_err(unavailable)?;

@@ -236,6 +236,7 @@ impl Job<'_> {
         let Some(build) = create_indexes(name, self.layout()?.template.options.as_doc(), missing.into_iter()) else {
             return Ok(());
         };
+        let build = build.with("commitQuorum", &self.commit_quorum);
         match self.db()?.run(build.clone()).await {
             Err(error) if failed_with(&error, Code::DuplicateKey) && self.purge(name).await? => {
                 self.db()?.run(build).await.map(drop)

@@ -4,7 +4,7 @@ use std::{
     collections::HashMap,
     mem::{Discriminant, discriminant},
     sync::Arc,
-    time::{Duration, Instant},
+    time::Instant,
 };
 
 use parking_lot::Mutex;
@@ -14,6 +14,9 @@ use super::{
     plan::{self, Step, Wishes},
 };
 use crate::{route::Layout, value::Millis};
+
+/// A step that has rested this often has been blocked for over a minute.
+const LONG_BLOCKED: u32 = 20;
 
 /// This proxy's own state for one collection.
 #[derive(Default)]
@@ -34,8 +37,8 @@ pub struct DeskState {
     is_full: bool,
     /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
     owed_to_expiry: u8,
-    /// Kinds of step that did not get through: until when they rest, and for how long they last did.
-    resting: HashMap<Discriminant<Step>, (Instant, Duration)>,
+    /// Kinds of step that did not get through: until when they rest, and how often they have.
+    resting: HashMap<Discriminant<Step>, (Instant, u32)>,
 }
 
 impl DeskState {
@@ -64,9 +67,10 @@ impl DeskState {
         &mut self.wishes
     }
 
-    pub fn record(&mut self, step: &Step, got_through: bool) {
+    /// Says whether the step has just turned out to be blocked for long.
+    pub fn record(&mut self, step: &Step, got_through: bool) -> bool {
         if !got_through {
-            return self.rest(step);
+            return self.rest(step) == LONG_BLOCKED;
         }
         self.resting.remove(&discriminant(step));
         match step {
@@ -76,12 +80,15 @@ impl DeskState {
             Step::Review(_) | Step::Drop(_) => self.owed_to_expiry = self.owed_to_expiry.saturating_sub(1),
             _ => {}
         }
+        false
     }
 
-    pub fn rest(&mut self, step: &Step) {
-        let (until, length) = self.resting.entry(discriminant(step)).or_insert((Instant::now(), TICK / 2));
-        *length = (*length * 2).min(Duration::from_secs(4));
-        *until = Instant::now() + *length;
+    /// Gives how often in a row its kind has not got through.
+    pub fn rest(&mut self, step: &Step) -> u32 {
+        let (until, tries) = self.resting.entry(discriminant(step)).or_insert((Instant::now(), 0));
+        *until = Instant::now() + TICK * (1 << (*tries).min(4));
+        *tries = tries.saturating_add(1);
         self.stalled |= step.delays_roll();
+        *tries
     }
 }

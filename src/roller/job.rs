@@ -12,6 +12,7 @@ use super::{
 use crate::{
     catalog::{Catalog, Level},
     route::{Layout, Namespace},
+    value::ValueBuf,
 };
 
 /// The right lasts as long as the lease. A job that is dropped half done is finished by whichever
@@ -19,6 +20,8 @@ use crate::{
 pub struct Job<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) namespace: Namespace,
+    /// That of the client whose indexes are being built.
+    pub commit_quorum: Option<ValueBuf>,
     term: u64,
     _turn: OwnedMutexGuard<()>,
 }
@@ -47,7 +50,7 @@ impl<'a> Job<'a> {
             Ok(())
         });
         match claim.await {
-            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), term, _turn: turn })),
+            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), commit_quorum: None, term, _turn: turn })),
             Err(error) if error.is::<Taken>() => Ok(None),
             Err(error) => Err(error),
         }
@@ -109,7 +112,7 @@ impl<'a> Job<'a> {
             Step::Prepare(slot) => self.prepare(*slot).await.map(|()| true),
             Step::Switch => self.switch().await,
             Step::Drop(leftover) => self.discard(leftover).await,
-            Step::Review(name) => self.review(name).await,
+            Step::Review(name) => self.review_or_put_off(name).await,
             Step::CloseAside => self.close_aside().await,
             Step::Thaw => self.thaw(true).await.map(|()| true),
             Step::Release => Ok(true),

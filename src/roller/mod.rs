@@ -24,6 +24,7 @@ mod unroll;
 mod views;
 
 use std::{
+    panic::AssertUnwindSafe,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -31,9 +32,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
+use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 pub use self::{
@@ -126,7 +128,9 @@ impl Roller {
         }
         let (roller, namespace) = (self.clone(), namespace.clone());
         tokio::spawn(async move {
-            if let Err(error) = roller.work(&desk, &namespace).await {
+            // A panic must not leave the collection untended for good.
+            let work = AssertUnwindSafe(roller.work(&desk, &namespace)).catch_unwind().await;
+            if let Err(error) = work.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
                 metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
                 tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
             }
@@ -164,7 +168,13 @@ impl Roller {
             && let Some(step) = self.next_step(desk, namespace).filter(|step| *step != Step::Release)
         {
             let done = job.perform(&step).await;
-            desk.state.lock().record(&step, matches!(done, Ok(true)));
+            if desk.state.lock().record(&step, matches!(done, Ok(true))) && done.is_ok() {
+                tracing::warn!(
+                    %namespace,
+                    step = <&str>::from(&step),
+                    "maintenance is held up by a transaction, a cursor, a write that does not end, or a slow proxy"
+                );
+            }
             outcome = done.map(drop);
         }
         outcome.and(job.release().await)

@@ -20,7 +20,7 @@ pub struct Wishes {
     pub fenced: BTreeSet<String>,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, strum::IntoStaticStr)]
 pub enum Step {
     /// Make the periods follow the base.
     Conform,
@@ -88,7 +88,10 @@ pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
     };
     // A longer retention that waits for its roll already protects what it will keep.
     let destroys = layout.next_rule.is_none() && !layout.is_halted();
-    let review = (destroys && !layout.unrolling).then(|| first(&|period| needs_review(layout, period, now))).flatten();
+    // One that has been looked at before comes after those that have not.
+    let reviews =
+        layout.periods.iter().filter(|period| destroys && !layout.unrolling && needs_review(layout, period, now));
+    let review = reviews.min_by_key(|period| period.review_at).map(|period| period.name.clone());
     // Periods that are being restored may still gain.
     let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
     let may_go = |left: &&Leftover| layout.may_drop(left);

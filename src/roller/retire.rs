@@ -11,6 +11,7 @@ use crate::{
     doc,
     route::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
     value::{ArrayBuf, DAY, Doc, Millis, ValueBuf},
+    wire::Refusal,
 };
 
 /// More survivors than this, by count or by size, are not worth holding writes for.
@@ -23,6 +24,9 @@ const PIN_LIMIT: Millis = 10 * 60_000;
 /// The longest pause between two looks at a period that could not be dropped.
 const REVIEW_PAUSE: Millis = 10 * 60_000;
 
+/// The longest pause after a look that failed, short enough to keep the alert on failures firing.
+const FAILURE_PAUSE: Millis = 60_000;
+
 /// What becomes of the live documents of a period that is retired.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Survivors {
@@ -34,8 +38,19 @@ pub(super) enum Survivors {
 }
 
 impl Job<'_> {
+    /// A period on which the server refuses a review must not keep the later ones from theirs.
+    pub(super) async fn review_or_put_off(&self, name: &str) -> Result<bool> {
+        let outcome = self.review(name).await;
+        let refusal = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Refusal>());
+        if refusal.is_some_and(|refusal| !refusal.is_retryable()) {
+            let later = self.catalog.upstream.now() + self.layout()?.rule.period.longest().min(FAILURE_PAUSE);
+            self.change(|layout| layout.edit(name, |period| period.review_at = Some(later))).await?;
+        }
+        outcome
+    }
+
     /// Only the period itself is asked what it holds: a zone is never trusted for destruction.
-    pub(super) async fn review(&self, name: &str) -> Result<bool> {
+    async fn review(&self, name: &str) -> Result<bool> {
         let layout = self.layout()?;
         let Some(period) = layout.period(name) else { return Ok(true) };
         if !layout.is_base(period) && self.db()?.describe(name).await?.and_then(|found| found.uuid) != period.uuid {

@@ -8,7 +8,7 @@ use futures_util::{Stream, TryStreamExt};
 
 use mongodb::{ClientSession, action::Action};
 
-use super::{OWN_TRANSACTIONS, Upstream, request::reading_latest};
+use super::{OWN_TRANSACTIONS, Upstream, request::without_defaults};
 use crate::{
     doc,
     value::{Doc, DocBuf},
@@ -73,7 +73,7 @@ impl Upstream {
 
     /// Runs a command, whose reply may have write errors.
     pub async fn attempt(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
-        self.run_in(db, reading_latest(command), None).await
+        self.run_in(db, without_defaults(command), None).await
     }
 
     async fn run_in(&self, db: &str, command: DocBuf, session: Option<&mut ClientSession>) -> Result<DocBuf> {
@@ -90,7 +90,7 @@ impl Upstream {
 
     /// Runs a command that opens a cursor.
     pub async fn stream(&self, db: &str, command: DocBuf) -> Result<impl Stream<Item = Result<DocBuf>> + use<>> {
-        let command = RawDocumentBuf::from_bytes(reading_latest(command).as_doc().bytes().to_vec())?;
+        let command = RawDocumentBuf::from_bytes(without_defaults(command).as_doc().bytes().to_vec())?;
         let cursor = self.client.database(db).run_raw_cursor_command(command).await.map_err(cause)?;
         Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| owned(&row)).map_err(cause))
     }

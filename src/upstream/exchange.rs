@@ -8,7 +8,7 @@ use std::{
 
 use super::{
     Capabilities, Link, Request,
-    request::{is_ambient, reading_latest},
+    request::{is_ambient, without_defaults},
 };
 use crate::{
     doc,
@@ -190,9 +190,6 @@ impl<'a> Exchange<'a> {
                 command.push("readConcern", &self.read_concern);
             }
         }
-        if role == Role::Aside || (role == Role::Read && request.is_write() && !request.in_transaction()) {
-            command = reading_latest(command);
-        }
         let has_output = || {
             command
                 .as_doc()
@@ -212,10 +209,16 @@ impl<'a> Exchange<'a> {
         }
         if role != Role::Cursor {
             // The first command gets the client's own value, so that the server judges it.
-            match self.last.is_none() && request.name != "getMore" {
+            // So do all if it is zero, which lifts the deployment's default.
+            match (self.last.is_none() && request.name != "getMore")
+                || request.max_time.and_then(Value::as_int) == Some(0)
+            {
                 true => command.push("maxTimeMS", request.max_time),
                 false => command.push("maxTimeMS", self.time_left()?.map(|left| left.as_millis() as i64 + 1)),
             }
+        }
+        if role == Role::Aside || (role == Role::Read && request.is_write() && !request.in_transaction()) {
+            command = without_defaults(command);
         }
         command.push("$db", self.db());
         command.extend(request.body().iter().skip(1).filter(|(name, _)| is_ambient(name) && *name != b"$db"));
@@ -308,7 +311,9 @@ impl<'a> Exchange<'a> {
     /// Ends the client's transaction, as the server does when a statement fails.
     pub async fn abort_transaction(&mut self) -> io::Result<()> {
         if self.request.in_transaction() && !self.is_before_transaction() {
-            let session = self.request.body().only(&["lsid", "txnNumber", "autocommit"]);
+            // The server refuses an abort whose API version is not the transaction's.
+            let session = ["lsid", "txnNumber", "autocommit", "apiVersion", "apiStrict", "apiDeprecationErrors"];
+            let session = self.request.body().only(&session);
             self.end_own(session.as_doc(), "abortTransaction").await?;
         }
         Ok(())

@@ -24,7 +24,7 @@ use anyhow::{Context, Result, ensure};
 use mongodb::{
     Client, ServerType,
     event::{EventHandler, sdam::SdamEvent},
-    options::{ClientOptions, ReadPreference, ServerAddress, Tls},
+    options::{ClientOptions, ConnectionString, ReadPreference, ServerAddress, Tls},
 };
 use tokio::sync::watch;
 
@@ -83,10 +83,22 @@ pub struct Upstream {
     pub is_anonymous: bool,
 }
 
+/// Reads a connection string. Options of other drivers that mean nothing to the proxy are passed over.
+pub fn parse_address(text: &str) -> mongodb::error::Result<ConnectionString> {
+    const IGNORED: [&str; 5] =
+        ["compressors", "zlibCompressionLevel", "socketTimeoutMS", "timeoutMS", "waitQueueMultiple"];
+    let Some((address, options)) = text.split_once('?') else { return ConnectionString::parse(text) };
+    let is_ignored = |option: &str| {
+        option.split_once('=').is_some_and(|(key, _)| IGNORED.iter().any(|ignored| key.eq_ignore_ascii_case(ignored)))
+    };
+    let options: Vec<_> = options.split('&').filter(|option| !is_ignored(option)).collect();
+    ConnectionString::parse(format!("{address}?{}", options.join("&")))
+}
+
 impl Upstream {
     /// Starts watching the deployment. The database need not be up yet.
     pub async fn new(connection_string: &str) -> Result<Self> {
-        let mut options = ClientOptions::parse(connection_string)
+        let mut options = async { ClientOptions::parse(parse_address(connection_string)?).await }
             .await
             .map_err(|error| *error.kind)
             .context("`upstream` is not a MongoDB connection string")?;

@@ -40,16 +40,17 @@ fn is_envelope(name: &[u8]) -> bool {
         )
 }
 
-/// `command`, reading the latest data as a write does, whatever read concern is the deployment's default.
-/// One that reads no collection, or names a level, stays as it is.
-pub(super) fn reading_latest(command: DocBuf) -> DocBuf {
-    let reads =
-        |(name, target): (&[u8], Value)| matches!(name, b"find" | b"aggregate" | b"count") && target.as_str().is_some();
-    let concern = command.as_doc().doc("readConcern").unwrap_or(Doc::EMPTY);
-    match command.as_doc().first().is_some_and(reads) && !concern.has("level") {
-        true => command.as_doc().set("readConcern", concern.set("level", "local")),
-        false => command,
+/// A read for a write or for maintenance sees the latest data and takes its time, whatever read concern and time
+/// limit are the deployment's defaults. Any other command stays as it is.
+pub(super) fn without_defaults(command: DocBuf) -> DocBuf {
+    let reads = |(name, _): (&[u8], _)| matches!(name, b"find" | b"aggregate" | b"count");
+    let fields = command.as_doc();
+    if !fields.first().filter(|(_, target)| target.as_str().is_some()).is_some_and(reads) {
+        return command;
     }
+    let concern = fields.doc("readConcern").unwrap_or(Doc::EMPTY);
+    let concern = concern.to_buf().with("level", (!concern.has("level")).then_some("local"));
+    fields.set("readConcern", concern).with("maxTimeMS", (!fields.has("maxTimeMS")).then_some(0))
 }
 
 impl<'a> Request<'a> {

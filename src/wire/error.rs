@@ -35,6 +35,7 @@ pub enum Code {
     MechanismUnavailable = 334,
     UnsupportedOpQueryCommand = 352,
     DuplicateKey = 11000,
+    Interrupted = 11601,
 }
 
 impl Code {

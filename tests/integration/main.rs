@@ -35,6 +35,7 @@ mod retries;
 mod schema;
 mod schemes;
 mod secondaries;
+mod settings;
 mod sharded;
 mod shortcuts;
 mod statistics;

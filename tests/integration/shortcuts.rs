@@ -1,9 +1,9 @@
-//! Where the proxy spares the server work, or reads for a write, the answer stays the same.
+//! Where the proxy spares the server work, the answer stays the same.
 
 use bson::{Document, doc};
 
 use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, Twins, expired, hours_ago};
-use crate::support::{PASSWORD, Spec};
+use crate::support::PASSWORD;
 
 /// An expired document before, between and after the live ones, in a closed period and in the open one.
 #[tokio::test]
@@ -66,7 +66,7 @@ async fn long_sorted_read_gives_each_row_once_and_in_order() {
 }
 
 /// Twelve periods of two documents, whose `tag` is their period's number.
-async fn tagged(server: Server) -> Twins {
+pub async fn tagged(server: Server) -> Twins {
     let twins = Twins::empty(server).await;
     let documents =
         (0..24).map(|id| doc! { "_id": id, "ts": hours_ago(100 - id / 2), "tag": id / 2, "name": format!("n{id}") });
@@ -143,26 +143,4 @@ async fn user_who_may_not_read_still_writes_to_any_period() {
     let reply = scene.as_user(Some("blind")).await.update_one(doc! { "tag": 9 }, doc! { "$set": { "n": 1 } }).await;
 
     assert_eq!(reply.succeeded().number("nModified"), Some(1));
-}
-
-/// A write with `w: 1` is not majority-committed until the journal is next flushed.
-#[tokio::test]
-async fn write_sees_the_one_before_it_whatever_the_default_read_concern() {
-    let twins = tagged(Server::Private(Spec::replica_set(1))).await;
-    let admin = twins.plain.client().database("admin");
-    admin.ok(doc! { "setDefaultRWConcern": 1, "defaultReadConcern": { "level": "majority" } }).await;
-    let quickly = |mut command: Document| {
-        command.insert("writeConcern", doc! { "w": 1 });
-        command
-    };
-
-    for id in 10..20 {
-        let update =
-            |filter, fields| quickly(doc! { "update": EVENTS, "updates": [{ "q": filter, "u": { "$set": fields } }] });
-        twins.both(update(doc! { "_id": id }, doc! { "state": "new" })).await;
-        twins.same_reply(update(doc! { "state": "new" }, doc! { "state": "due" }), &["n"]).await;
-        let take = doc! { "findAndModify": EVENTS, "query": { "state": "due" }, "sort": { "tag": 1 }, "remove": true };
-        twins.same_reply(quickly(take), &["value._id"]).await;
-        twins.both(quickly(doc! { "insert": EVENTS, "documents": [{ "_id": id }] })).await;
-    }
 }

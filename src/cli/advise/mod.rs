@@ -5,7 +5,6 @@ mod report;
 mod verdict;
 
 use anyhow::{Context, Result};
-use mongodb::options::ConnectionString;
 
 use crate::{catalog::Catalog, config::Config, route::Namespace};
 
@@ -30,7 +29,7 @@ pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     upstream.read_clock().await.context("cannot connect")?;
     upstream.examine().await?;
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;
-    let mut databases = match ConnectionString::parse(&uri)?.default_database.filter(is_own) {
+    let mut databases = match crate::upstream::parse_address(&uri)?.default_database.filter(is_own) {
         Some(named) => vec![named],
         None => upstream.client().list_database_names().authorized_databases(true).await?,
     };

@@ -32,6 +32,10 @@ impl Writer<'_, '_> {
         let refusal = Refusal(doc! { "ok": 0.0 }.and(error.without(&["ok", "index", "errorLabels"]).as_doc()));
         Err(match error {
             _ if self.met_fence(period, error) => self.blocked(Some(period)),
+            // Another proxy took this one for dead, and ended its transaction.
+            _ if Code::Interrupted.is_in(error) && !self.call.proxy.catalog.covers(&self.scope.pin) => {
+                Stall::Again.into()
+            }
             _ if error.has("errorLabels") && !refusal.is_retryable() => Stall::Contended.into(),
             _ => for_statement(refusal.into()),
         })

@@ -38,12 +38,12 @@ pub async fn repair(call: &mut Call<'_>, work: &mut Work, added: Added<'_>) -> R
             period = period.name,
             "wrote to a period that closed while this proxy had no lease; repairing"
         );
-        let relisted = call.proxy.roller.distrust(&call.namespace(), &period).await.map_err(|_| in_doubt())?;
-        call.proxy
-            .catalog
-            .settle(&call.namespace(), relisted, Level::Seen, Duration::MAX)
-            .await
-            .map_err(|_| in_doubt())?;
+        let (namespace, proxy) = (call.namespace(), call.proxy);
+        let distrust = || async {
+            let relisted = proxy.roller.distrust(&namespace, &period).await?;
+            proxy.catalog.settle(&namespace, relisted, Level::Seen, Duration::MAX).await
+        };
+        writer::persist(distrust).await?;
         loop {
             let scope = writer::scope(call, work).await.map_err(|_| in_doubt())?;
             let attempt = Writer { call, work, scope: &scope }.undo_duplicates(&period, &added, &mut undone).await;

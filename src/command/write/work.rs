@@ -18,6 +18,8 @@ use crate::{
 
 /// How long a write waits for a fence or a hold: twice the server's default limit on a transaction.
 const STALL_LIMIT: Duration = Duration::from_secs(120);
+/// How long a write that must change the catalog waits for the proxy to have a lease.
+const LEASE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a fence may stand unexplained before the roller is asked to look at it.
 const FENCE_PATIENCE: Duration = Duration::from_millis(250);
 
@@ -58,7 +60,11 @@ impl Drop for Hold {
                 layout.move_holds.retain(|hold| *hold != entry);
                 Ok(())
             };
-            while catalog.change(&namespace, release).await.is_err() {
+            loop {
+                catalog.await_lease().await;
+                if catalog.change(&namespace, release).await.is_ok() {
+                    break;
+                }
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
             catalog.announce().await.ok();
@@ -103,25 +109,24 @@ impl Work {
 
     async fn clear(&mut self, call: &mut Call<'_>, stall: Stall) -> Result<()> {
         let (namespace, proxy) = (call.namespace(), call.proxy);
+        // What fails from here on is not the write that stalled.
+        call.exchange.write_failed = false;
         let waited = self.stalled_since.get_or_insert_with(Instant::now).elapsed();
         let patience = call.exchange.time_left()?.unwrap_or(STALL_LIMIT).min(STALL_LIMIT.saturating_sub(waited));
         if patience.is_zero() {
             let cause = "the write waited two minutes for maintenance of a rolling collection; see the proxies' logs";
             return Err(Code::ExceededTimeLimit.refuse(cause).into());
         }
-        // These cause work under the proxy's own rights.
-        if matches!(
-            stall,
-            Stall::Roll(_)
-                | Stall::Loosen(_)
-                | Stall::RemoveFloor(_)
-                | Stall::OpenAside
-                | Stall::AllowMoves
-                | Stall::HoldMoves
-        ) && self.authorised.as_ref() != Some(&namespace)
-        {
+        let changes_catalog = !matches!(stall, Stall::Again | Stall::Contended | Stall::Blocked { .. });
+        // That is work under the proxy's own rights.
+        if changes_catalog && self.authorised.as_ref() != Some(&namespace) {
             call.authorise_write().await?;
             self.authorised = Some(namespace.clone());
+        }
+        // While the catalog takes no writes, attempts would only use up the connections that reads need.
+        if changes_catalog && !matches!(stall, Stall::Roll(_)) {
+            let lease = tokio::time::timeout(patience.min(LEASE_PATIENCE), proxy.catalog.await_lease());
+            lease.await.map_err(|elapsed| unavailable(elapsed.into()))?;
         }
         let catalog = &proxy.catalog;
         let (version, level) = match stall {

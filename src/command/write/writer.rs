@@ -40,6 +40,17 @@ pub fn in_doubt() -> Refusal {
     )
 }
 
+/// Tries a step that a write already made depends on, until it succeeds or an election would have ended.
+pub async fn persist<T, E, F: Future<Output = Result<T, E>>>(step: impl Fn() -> F) -> Result<T, Refusal> {
+    let started = Instant::now();
+    loop {
+        match step().await.ok() {
+            None if started.elapsed() < CATALOG_PATIENCE => tokio::time::sleep(Duration::from_millis(100)).await,
+            outcome => return outcome.ok_or_else(in_doubt),
+        }
+    }
+}
+
 /// The scope for one attempt.
 pub async fn scope(call: &mut Call<'_>, work: &Work) -> Result<Scope> {
     let mut scope = call.scope(Level::Write).await?;
@@ -127,21 +138,15 @@ impl<'w> Writer<'w, '_> {
         let role = if self.work.defers_concern && self.work.writes > 0 { Role::EarlyWrite } else { Role::Write };
         self.work.writes += 1;
         let reply = self.call.exchange.send(role, command, sequence).await?;
-        if gains {
+        if gains && !is_miss(reply.body()) {
             self.note_gain(period).await?;
         }
         Ok(reply)
     }
 
-    /// The latest layout, on which it depends whether a write stands. An election is waited out.
+    /// The latest layout, on which it depends whether a write stands.
     async fn latest_after_writing(&self) -> Result<Arc<Layout>, Refusal> {
-        let started = Instant::now();
-        loop {
-            match self.call.latest(self.scope).await {
-                Err(_) if started.elapsed() < CATALOG_PATIENCE => tokio::time::sleep(Duration::from_millis(100)).await,
-                latest => return latest.map_err(|_| in_doubt()),
-            }
-        }
+        persist(|| self.call.latest(self.scope)).await
     }
 
     /// Remembers a period that has gained, if the proxy was away while it closed.
@@ -199,6 +204,11 @@ impl<'w> Writer<'w, '_> {
         let reply = self.write(period, !statement.is_delete(), command, None).await?;
         Ok(Outcome::read(statement.form, reply)?)
     }
+}
+
+/// Whether the reply to a write says that it matched nothing.
+fn is_miss(reply: Doc) -> bool {
+    reply.doc("lastErrorObject").unwrap_or(reply).int("n") == Some(0) && !reply.has("writeErrors")
 }
 
 /// The failure of a read made for a statement is that statement's, as it would be without the read,
