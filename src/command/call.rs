@@ -196,7 +196,11 @@ impl<'a> Call<'a> {
             return Ok(());
         }
         // With no field of the client's, which could make it fail before it is authorised.
-        let harmless = harmless.with("$db", self.exchange.db());
+        // Nor does it wait for the default write concern, but for a router's changes of definition, which must.
+        let (fields, is_router) = (harmless.as_doc(), self.exchange.can().is_router());
+        let is_unhurried = !fields.has("find") && (!is_router || fields.has("insert") || fields.has("update"));
+        let harmless =
+            harmless.with("writeConcern", is_unhurried.then(|| doc! { "w": 1 })).with("$db", self.exchange.db());
         let reply = self.exchange.link.run(harmless.as_doc(), None).await?;
         let (error, is_known) =
             (Refusal(reply.body().to_buf()), self.exchange.can().is_mongodb() || expected.is_empty());
@@ -228,7 +232,7 @@ impl<'a> Call<'a> {
                 }
             }
         };
-        self.authorise(harmless.with("writeConcern", doc! { "w": 1 }), &[]).await
+        self.authorise(harmless, &[]).await
     }
 
     /// Lets the server say what is wrong with a request whose fields the proxy cannot read.

@@ -1,5 +1,7 @@
 //! Settings of deployments and drivers that the other tests leave at their defaults.
 
+use std::time::Duration;
+
 use bson::{DateTime, Document, doc};
 use futures_util::TryStreamExt;
 use mongodb::Client;
@@ -34,20 +36,6 @@ async fn write_sees_the_one_before_it_whatever_the_default_read_concern() {
 }
 
 #[tokio::test]
-async fn write_with_its_own_concern_does_not_wait_for_the_default_one() {
-    let scene = Scene::hourly(Server::Private(Spec::AUTHENTICATED)).await;
-    scene.fill(2).await;
-    let unmet = doc! { "setDefaultRWConcern": 1, "defaultWriteConcern": { "w": 2, "wtimeout": 60_000 } };
-    scene.direct.client().database("admin").ok(unmet).await;
-
-    let insert = doc! { "insert": EVENTS, "documents": [{ "_id": 2, "ts": hours_ago(1) }], "writeConcern": { "w": 1 } };
-    let reply = tokio::time::timeout(std::time::Duration::from_secs(30), scene.app.reply(insert)).await;
-
-    reply.expect("it waited for the default").succeeded();
-    eventually("it has rolled", async || scene.periods().await.len() == 3).await;
-}
-
-#[tokio::test]
 async fn client_of_the_stable_api_reads_writes_and_cannot_commit_a_duplicate() {
     let twins = Twins::filled(Server::ReplicaSet).await;
     twins.scene.app.create_index("n", doc! { "key": { "n": 1 }, "unique": true }).await.succeeded();
@@ -75,18 +63,24 @@ async fn client_of_the_stable_api_reads_writes_and_cannot_commit_a_duplicate() {
 }
 
 #[tokio::test]
-async fn index_is_built_on_every_period_with_the_clients_commit_quorum() {
-    let scene = Scene::hourly(Server::Private(Spec::replica_set(3))).await;
+async fn request_with_its_own_concern_and_quorum_does_not_wait_for_a_member_that_is_down() {
+    let scene = Scene::hourly(Server::Private(Spec { members: 3, ..Spec::AUTHENTICATED })).await;
     scene.fill(2).await;
-    let hello = scene.direct.ok(doc! { "hello": 1 }).await;
+    let admin = scene.direct.client().database("admin");
+    admin.ok(doc! { "setDefaultRWConcern": 1, "defaultWriteConcern": { "w": 3 } }).await;
+    let hello = admin.ok(doc! { "hello": 1 }).await;
     let mut members = scene.upstream.addresses().zip(scene.upstream.processes());
     members.find(|(address, _)| Some(*address) != hello.text("primary")).expect("a secondary").1.signal(Signal::KILL);
 
-    let create =
-        doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "n": 1 }, "name": "n" }], "commitQuorum": "majority" };
-    let reply = tokio::time::timeout(std::time::Duration::from_secs(30), scene.app.reply(create)).await;
-
-    reply.expect("it waited for the member that is down").succeeded();
+    for mut command in [
+        doc! { "insert": EVENTS, "documents": [{ "_id": 2, "ts": hours_ago(1) }] },
+        doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "n": 1 }, "name": "n" }], "commitQuorum": "majority" },
+    ] {
+        command.insert("writeConcern", doc! { "w": "majority" });
+        let reply = tokio::time::timeout(Duration::from_secs(30), scene.app.reply(command.clone())).await;
+        reply.unwrap_or_else(|_| panic!("{command} waited")).succeeded();
+    }
+    eventually("it has rolled", async || scene.periods().await.len() == 3).await;
 }
 
 #[tokio::test]
