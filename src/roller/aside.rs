@@ -5,10 +5,9 @@ use futures_util::TryStreamExt;
 
 use super::{Job, Roller};
 use crate::{
-    array,
     catalog::Level,
     doc,
-    route::{Aside, Contents, Namespace, both, by_ids},
+    route::{Aside, Contents, Namespace, Removal},
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
 };
@@ -87,14 +86,16 @@ impl Job<'_> {
 
     async fn remove_batch(&self, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<()> {
         ensure!(sets_aside || !self.layout()?.sets_aside(), "destruction was stopped meanwhile");
-        if sets_aside {
-            let (aside, kept) = (self.aside().await?, Contents::set_aside(rows.iter().map(DocBuf::as_doc)));
-            self.db()?.run(doc! { "insert": aside, "documents": kept }).await?;
-            metrics::counter!("mongoroll_set_aside_documents_total").increment(rows.len() as u64);
+        let docs = rows.iter().map(DocBuf::as_doc);
+        let removal = match sets_aside {
+            true => Removal::to_aside(name, docs, &self.aside().await?),
+            false => Removal::new(name, docs, Some(expired)),
+        };
+        let set_aside = removal.set_aside.unwrap_or(0);
+        if self.db()?.remove(removal).await? {
+            metrics::counter!("mongoroll_set_aside_documents_total").increment(set_aside as u64);
+            metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
         }
-        let entry = doc! { "q": both(by_ids(rows.iter().map(DocBuf::as_doc)).as_doc(), Some(expired)), "limit": 0 };
-        self.db()?.run_unseen(vec![doc! { "delete": name, "deletes": array![entry] }]).await?;
-        metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
         Ok(())
     }
 

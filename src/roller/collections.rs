@@ -8,7 +8,7 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    route::{Template, open_validator},
+    route::{Removal, Template, open_validator},
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -57,7 +57,12 @@ impl<'a> Collections<'a> {
     }
 
     pub async fn run_unseen(self, commands: Vec<DocBuf>) -> Result<()> {
-        self.upstream.run_unseen(self.db, commands).await
+        self.upstream.run_unseen(self.db, commands, None).await.map(drop)
+    }
+
+    /// Says whether it was done. It is not if a writer has set one of the documents aside first.
+    pub async fn remove(self, removal: Removal) -> Result<bool> {
+        self.upstream.run_unseen(self.db, removal.commands, removal.set_aside).await
     }
 
     /// Runs a command that needs a collection to itself. Says whether it got it in time.

@@ -47,12 +47,13 @@ impl Upstream {
     }
 
     /// Runs writes that change streams through a proxy do not show; in one transaction, where there are such.
-    pub async fn run_unseen(&self, db: &str, commands: Vec<DocBuf>) -> Result<()> {
+    /// That is given up if the last one's count is not as `expected`. Says whether the writes stand.
+    pub async fn run_unseen(&self, db: &str, commands: Vec<DocBuf>, expected: Option<usize>) -> Result<bool> {
         if !self.can().await.has_transactions() {
             for command in commands {
                 self.run(db, command).await?;
             }
-            return Ok(());
+            return Ok(true);
         }
         // The driver cannot number a transaction, so this one is spelt out, in a session kept from it.
         let mut unseen = self.unseen.lock().await;
@@ -62,13 +63,15 @@ impl Upstream {
         };
         *number += 1;
         let transaction = doc! { "txnNumber": *number, "autocommit": false };
+        let mut count = None;
         for (at, command) in commands.into_iter().enumerate() {
             let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
-            checked(self.run_in(db, command, Some(session)).await?)?;
+            count = checked(self.run_in(db, command, Some(session)).await?)?.as_doc().int("n");
         }
-        let commit =
-            doc! { "commitTransaction": 1, "writeConcern": doc! { "w": "majority" } }.and(transaction.as_doc());
-        checked(self.run_in("admin", commit, Some(session)).await?).map(drop)
+        let stands = expected.is_none_or(|expected| count == Some(expected as i64));
+        let end = if stands { "commitTransaction" } else { "abortTransaction" };
+        let end = doc! { end: 1, "writeConcern": doc! { "w": "majority" } }.and(transaction.as_doc());
+        checked(self.run_in("admin", end, Some(session)).await?).map(|_| stands)
     }
 
     /// Runs a command, whose reply may have write errors.

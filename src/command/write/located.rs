@@ -13,7 +13,7 @@ use crate::{
     catalog::Level,
     command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, no_match},
+    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, equal_to, no_match},
     upstream::Fault,
     value::{ArrayBuf, Doc, DocBuf, path},
     wire::Code,
@@ -53,11 +53,6 @@ impl<'w> Writer<'w, '_> {
         let (mut keys, mut probes_after) = (false, false);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
-            let whole = || {
-                doc! {
-                    "$expr": doc! { "$eq": array![doc! { "$mergeObjects": "$$ROOT" }, doc! { "$literal": doc }] },
-                }
-            };
             let after = match statement.change.applied_to(doc, &paths) {
                 Some(after) => Some((after, unchanged(statement, doc, &paths))),
                 None if layout.rule.placement == Placement::Time && layout.is_base(period) => None,
@@ -71,7 +66,7 @@ impl<'w> Writer<'w, '_> {
                     Err(Stop::Failed(error)) => {
                         return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                     }
-                    after => Some((after?, whole())),
+                    after => Some((after?, equal_to(doc))),
                 },
             };
             probes_after = after.is_none() && layout.rule.placement == Placement::Current;

@@ -10,7 +10,7 @@ use crate::{
     catalog::Level,
     command::UNSUPPORTED,
     doc,
-    route::{OLD_VERSION, Period, by_id},
+    route::{OLD_VERSION, Period, Removal, by_id},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
 };
@@ -150,14 +150,19 @@ impl Writer<'_, '_> {
         reply.body().doc("value").map(Doc::to_buf).ok_or(Stall::Again.into())
     }
 
-    /// Runs `commands` as one transaction, and gives the last one's count.
-    pub async fn in_own_transaction(&mut self, period: &Period, commands: Vec<DocBuf>) -> Attempt<i64> {
-        let mut commands = commands.into_iter();
+    /// Gives how many documents went: none if another writer has set one of them aside first.
+    pub async fn remove_in_own_transaction(&mut self, period: &Period, removal: Removal) -> Attempt<i64> {
+        let mut commands = removal.commands.into_iter();
         let (session, mut reply) = self.begin(period, commands.next().unwrap_or_default()).await?;
         for command in commands {
             reply = self.call.exchange.continue_own(session.as_doc(), command, None).await?;
             reply = self.check(session.as_doc(), period, reply).await?;
         }
-        self.commit(session.as_doc(), period).await.map(|()| reply.body().int("n").unwrap_or(0))
+        let removed = reply.body().int("n").unwrap_or(0);
+        if removal.set_aside.is_some_and(|copies| copies as i64 != removed) {
+            self.call.exchange.end_own(session.as_doc(), "abortTransaction").await?;
+            return Ok(0);
+        }
+        self.commit(session.as_doc(), period).await.map(|()| removed)
     }
 }

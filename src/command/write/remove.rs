@@ -3,7 +3,7 @@
 //! It happens under the client's rights, and where it can in transactions that change streams leave out.
 
 use super::{
-    Attempt, Stall,
+    Attempt, MOST_TRIES, Stall,
     moves::error_of,
     statement::Statement,
     writer::{Writer, for_statement},
@@ -13,7 +13,7 @@ use crate::{
     command::unsupported,
     cursor::drain,
     doc,
-    route::{Contents, Period, Selector, both, by_ids, is_fence_error, pipeline::mentions},
+    route::{Contents, Period, Removal, Selector, both, is_fence_error, pipeline::mentions},
     upstream::Role,
     value::{Doc, DocBuf},
 };
@@ -21,12 +21,6 @@ use crate::{
 /// Documents removed with one command.
 pub const BATCH: usize = 1000;
 const ROW: &str = "__mongoroll_row";
-
-/// The command that deletes those of `rows` that still match `guard`.
-fn deletion<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Option<&DocBuf>) -> DocBuf {
-    let doomed = both(by_ids(rows).as_doc(), guard.map(DocBuf::as_doc));
-    doc! { "delete": collection, "deletes": array![doc! { "q": doomed, "limit": 0 }] }
-}
 
 /// The command that finds the rows in which matches of `filter` are set aside.
 fn aside_search(name: &str, filter: Doc, options: Doc, collation: Option<Doc>) -> Attempt<DocBuf> {
@@ -56,7 +50,7 @@ impl Writer<'_, '_> {
         within: bool,
     ) -> Attempt<bool> {
         let Some(expired) = self.view().layout.rule.expired(self.view().cutoff(period)) else { return Ok(false) };
-        let (sets_aside, mut any) = (self.scope.current.sets_aside(), false);
+        let (sets_aside, mut any, mut misses) = (self.scope.current.sets_aside(), false, 0);
         let search = doc! {
             "find": &period.name,
             "filter": both(filter, Some(expired.as_doc())),
@@ -76,21 +70,20 @@ impl Writer<'_, '_> {
             if rows.is_empty() {
                 return Ok(any);
             }
-            let (mut commands, mut count) = (Vec::new(), BATCH);
+            let removal = match sets_aside {
+                true => {
+                    let aside = self.scope.current.aside.as_ref().ok_or(Stall::OpenAside)?;
+                    Removal::to_aside(&period.name, rows.docs(), &aside.name)
+                }
+                false => Removal::new(&period.name, rows.docs(), Some(expired.as_doc())),
+            };
+            let removed = self.write_unseen(period, removal, within).await?;
             if sets_aside {
-                let aside = self.scope.current.aside.as_ref().ok_or(Stall::OpenAside)?;
-                let kept = Contents::set_aside(rows.docs());
-                count = kept.len();
-                commands.push(doc! { "insert": &aside.name, "documents": kept });
+                metrics::counter!("mongoroll_set_aside_documents_total").increment(removed.unsigned_abs());
             }
-            commands.push(deletion(&period.name, rows.docs().take(count), Some(&expired)));
-            let removed = self.write_unseen(period, commands, within).await?;
-            if sets_aside {
-                metrics::counter!("mongoroll_set_aside_documents_total").increment(count as u64);
-            }
-            any = true;
-            if removed == 0 {
-                return Ok(any);
+            (any, misses) = (true, misses + usize::from(removed == 0));
+            if misses == MOST_TRIES {
+                return Ok(false);
             }
         }
     }
@@ -146,21 +139,21 @@ impl Writer<'_, '_> {
         }
         for (name, period, search, guard) in searches {
             for rows in drain(&mut self.call.exchange, search).await.map_err(for_statement)?.chunks(BATCH) {
-                let delete = deletion(name, rows.iter().map(DocBuf::as_doc), guard.as_ref());
-                self.write_unseen(period, vec![delete], self.in_transaction()).await?;
+                let removal = Removal::new(name, rows.iter().map(DocBuf::as_doc), guard.as_ref().map(DocBuf::as_doc));
+                self.write_unseen(period, removal, self.in_transaction()).await?;
             }
         }
         Ok(())
     }
 
-    /// Runs `commands` in turn, and gives the last one's count.
-    async fn write_unseen(&mut self, period: &Period, commands: Vec<DocBuf>, within: bool) -> Attempt<i64> {
+    /// Gives how many documents went.
+    async fn write_unseen(&mut self, period: &Period, removal: Removal, within: bool) -> Attempt<i64> {
         if self.has_transactions() && !within {
-            return self.in_own_transaction(period, commands).await;
+            return self.remove_in_own_transaction(period, removal).await;
         }
         self.admit(period, false)?;
         let mut count = 0;
-        for command in commands {
+        for command in removal.commands {
             let reply = self
                 .call
                 .exchange

@@ -1,12 +1,13 @@
 //! `mongoroll archive list`, `verify` and `restore`.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use bson::{Document, doc};
 
 use super::site::{Site, assert_fails, begun, files, succeeded, url_of, written};
 use crate::fixture::{Commands, EVENTS, Reply, Server, expired, expiring_after, from_now};
-use crate::support::eventually;
+use crate::support::{Spec, eventually};
 
 #[tokio::test]
 async fn restore_refuses_damage_and_resumes_where_it_stopped() {
@@ -100,4 +101,35 @@ async fn swept_documents_and_expired_holders_of_a_key_are_archived_too() {
     found.extend(versions.iter().map(|row| row.get_document("document").unwrap().clone()));
     found.sort_by_key(|document| document.number("n"));
     assert_eq!(found, [&[swept][..], &holders].concat());
+}
+
+#[tokio::test]
+async fn holder_that_takes_an_id_while_the_last_one_is_swept_is_archived_too() {
+    for spec in [Spec::STANDALONE, Spec::replica_set(1)] {
+        let directory = tempfile::tempdir().unwrap();
+        let rule = [&expiring_after("5s")[..], &[("placement", "time")]].concat();
+        let site = Site::new(Server::Private(spec), &rule, &url_of(directory.path()), "", |config| config).await;
+        let (admin, aside) = (site.direct.client().database("admin"), format!("{}_paside", site.namespace()));
+        let slow = doc! {
+            "failCommands": ["insert"],
+            "namespace": aside,
+            "appName": "mongoroll",
+            "blockConnection": true,
+            "blockTimeMS": 1500,
+        };
+        admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": slow }).await;
+        site.events().insert_one(doc! { "_id": 0, "n": 1, "ts": expired() }).await.unwrap();
+        admin.ok(doc! { "waitForFailPoint": "failCommand", "timesEntered": 1, "maxTimeMS": 30_000 }).await;
+
+        site.events().insert_one(doc! { "_id": 0, "n": 2, "ts": expired() }).await.unwrap();
+
+        // Without a transaction, the sweep's copy of the first stays too.
+        let copies = if spec.members == 0 { 3 } else { 2 };
+        eventually("all are archived", async || site.archived().await == copies).await;
+        succeeded(site.restore("back", &[]).await);
+        let mut rows = site.direct.rows(doc! { "find": "back" }).await;
+        rows.extend(site.direct.rows(doc! { "find": "back_versions" }).await);
+        let found: BTreeSet<_> = rows.iter().filter_map(|row| row.number("n").or(row.number("document.n"))).collect();
+        assert_eq!(found, [1, 2].into());
+    }
 }
