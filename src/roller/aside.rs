@@ -1,6 +1,6 @@
 //! Removing expired documents one by one, and setting them aside where they may not be destroyed yet.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use futures_util::TryStreamExt;
 
 use super::{Job, Roller};
@@ -14,6 +14,8 @@ use crate::{
 
 /// Documents removed with one command, and swept from one period in a second.
 pub(super) const SWEEP_RATE: usize = 1000;
+/// A batch is given up if a writer takes one of its documents first, and then it takes another pass.
+const PURGE_PASSES: usize = 16;
 
 impl Roller {
     /// Gives `namespace` a collection in which writes can set expired holders of their keys aside.
@@ -60,14 +62,20 @@ impl Job<'_> {
         self.catalog.announce().await.map(|_| true)
     }
 
-    /// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many.
-    pub(super) async fn remove_expired(&self, name: &str, expired: Doc<'_>, most: Option<usize>) -> Result<usize> {
+    /// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many it
+    /// found, and whether all of those went.
+    pub(super) async fn remove_expired(
+        &self,
+        name: &str,
+        expired: Doc<'_>,
+        most: Option<usize>,
+    ) -> Result<(usize, bool)> {
         let sets_aside = self.layout()?.sets_aside();
         let only_id = (!sets_aside).then(|| doc! { "_id": 1 });
         let find =
             doc! { "find": name, "filter": expired, "projection": only_id, "limit": most, "batchSize": SWEEP_RATE + 1 };
-        let (mut rows, mut removed) =
-            (std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), find).await?), 0);
+        let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), find).await?);
+        let (mut found, mut is_complete) = (0, true);
         let mut next = rows.try_next().await?;
         while next.is_some() {
             let (mut batch, mut bytes) = (Vec::new(), 0);
@@ -78,25 +86,26 @@ impl Job<'_> {
                 batch.push(row);
                 next = rows.try_next().await?;
             }
-            self.remove_batch(name, expired, &batch, sets_aside).await?;
-            removed += batch.len();
+            is_complete &= self.remove_batch(name, expired, &batch, sets_aside).await?;
+            found += batch.len();
         }
-        Ok(removed)
+        Ok((found, is_complete))
     }
 
-    async fn remove_batch(&self, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<()> {
+    async fn remove_batch(&self, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<bool> {
         ensure!(sets_aside || !self.layout()?.sets_aside(), "destruction was stopped meanwhile");
         let docs = rows.iter().map(DocBuf::as_doc);
         let removal = match sets_aside {
             true => Removal::to_aside(name, docs, &self.aside().await?),
-            false => Removal::new(name, docs, Some(expired)),
+            false => Removal::new(name, docs, expired, Doc::EMPTY),
         };
-        let set_aside = removal.set_aside.unwrap_or(0);
-        if self.db()?.remove(removal).await? {
+        let set_aside = removal.copies.unwrap_or(0);
+        let is_done = self.db()?.remove(removal).await?;
+        if is_done {
             metrics::counter!("mongoroll_set_aside_documents_total").increment(set_aside as u64);
             metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);
         }
-        Ok(())
+        Ok(is_done)
     }
 
     /// Removes all that has expired in one collection, since no unique key may see it. Says whether
@@ -105,6 +114,11 @@ impl Job<'_> {
         let (layout, now) = (self.layout()?, self.catalog.upstream.now());
         let cutoff = layout.period(name).map_or(layout.rule.cutoff(now), |period| layout.cutoff(period, now));
         let Some(expired) = layout.rule.expired(cutoff) else { return Ok(false) };
-        Ok(self.remove_expired(name, expired.as_doc(), None).await? > 0)
+        for pass in 0..PURGE_PASSES {
+            if let (found, true) = self.remove_expired(name, expired.as_doc(), None).await? {
+                return Ok(found > 0 || pass > 0);
+            }
+        }
+        bail!("the expired documents of {} kept changing while they were set aside", self.namespace)
     }
 }

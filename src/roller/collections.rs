@@ -56,13 +56,9 @@ impl<'a> Collections<'a> {
         self.upstream.attempt(self.db, command).await
     }
 
-    pub async fn run_unseen(self, commands: Vec<DocBuf>) -> Result<()> {
-        self.upstream.run_unseen(self.db, commands, None).await.map(drop)
-    }
-
-    /// Says whether it was done. It is not if a writer has set one of the documents aside first.
+    /// Removes with no change events. Says whether it was done: it is not if a document has changed or gone.
     pub async fn remove(self, removal: Removal) -> Result<bool> {
-        self.upstream.run_unseen(self.db, removal.commands, removal.set_aside).await
+        self.upstream.run_unseen(self.db, removal.commands, removal.copies).await
     }
 
     /// Runs a command that needs a collection to itself. Says whether it got it in time.

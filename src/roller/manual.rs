@@ -203,6 +203,7 @@ impl Job<'_> {
 
         let layout = self.layout()?;
         ensure!(layout.may_roll(), "`max_periods` is reached, or an unroll has begun");
+        ensure!(layout.hidden_names().all(|taken| taken != name), "{name} is a period already");
         let uuid = self.db()?.describe(name).await?.and_then(|found| found.uuid);
         let period = Period::new(name.clone(), uuid, Some(*slot), State::Open);
         let mut listed = Layout::clone(&layout);

@@ -125,7 +125,7 @@ impl Job<'_> {
         // Old versions stay for as long as their times do.
         let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
         let Some(expired) = rule.expired(cutoff) else { return Ok(false) };
-        let swept = self.remove_expired(&period.name, expired.as_doc(), Some(SWEEP_RATE)).await?;
+        let (swept, is_complete) = self.remove_expired(&period.name, expired.as_doc(), Some(SWEEP_RATE)).await?;
         if swept > 0 && !as_planned && period.review_at.is_none() {
             let namespace = &self.namespace;
             tracing::warn!(
@@ -134,7 +134,7 @@ impl Job<'_> {
                 "too many documents outlive this period, so it is swept and not dropped"
             );
         }
-        Ok(swept == SWEEP_RATE)
+        Ok(swept == SWEEP_RATE || !is_complete)
     }
 
     /// Takes `period` out of the layout. On any failure, the step that lifts holds undoes the rest.

@@ -36,7 +36,7 @@ pub use layout::{Alteration, Aside, CLOCK_MARGIN, FORMAT, Layout, Merging, MoveH
 pub use namespace::Namespace;
 pub use period::{Contents, Leftover, Period, Slot, State};
 pub use prune::{Selector, equality};
-pub use removal::{Removal, equal_to};
+pub use removal::{Removal, one_of};
 pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
 pub use span::Span;
 pub use stamp::Stamp;

@@ -1,4 +1,4 @@
-//! The commands that remove documents which have been read, and that set them aside first if need be.
+//! The commands that remove documents which have been read, and that copy them elsewhere first if need be.
 
 use super::{Contents, both, by_ids};
 use crate::{
@@ -6,39 +6,43 @@ use crate::{
     value::{ArrayBuf, Doc, DocBuf},
 };
 
-/// A filter for a document that is just like `doc`.
-pub fn equal_to(doc: Doc) -> DocBuf {
-    let (stored, given) = (doc! { "$mergeObjects": "$$ROOT" }, doc! { "$mergeObjects": doc! { "$literal": doc } });
-    doc! { "$expr": doc! { "$eq": array![stored, given] } }
+/// A filter for the documents that are just like one of `docs`. The server hashes such a list.
+pub fn one_of<'a>(docs: impl Iterator<Item = Doc<'a>>) -> DocBuf {
+    let place = doc! { "$indexOfArray": array![doc! { "$literal": docs.collect::<ArrayBuf>() }, "$$ROOT"] };
+    doc! { "$expr": doc! { "$gte": array![place, 0] } }
 }
 
 /// To be run in one transaction, where there are such.
 pub struct Removal {
     /// The last one deletes.
     pub commands: Vec<DocBuf>,
-    /// How many documents it sets aside, if it does.
-    pub set_aside: Option<usize>,
+    /// How many documents it copies, if it does. The transaction is given up unless just so many go.
+    pub copies: Option<usize>,
 }
 
 impl Removal {
-    /// Deletes those of `rows` that still match `guard`.
-    pub fn new<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Option<Doc>) -> Self {
-        let entry = doc! { "q": both(by_ids(rows).as_doc(), guard), "limit": 0 };
-        Removal { commands: vec![doc! { "delete": collection, "deletes": array![entry] }], set_aside: None }
+    /// Deletes those of `rows` that still match `guard`, under the collation and variables in `options`.
+    pub fn new<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Doc, options: Doc) -> Self {
+        let filter = both(by_ids(rows).as_doc(), Some(guard));
+        let entry = doc! { "q": filter, "limit": 0, "collation": options.get("collation") };
+        let delete = doc! { "delete": collection, "deletes": array![entry], "let": options.get("let") };
+        Removal { commands: vec![delete], copies: None }
     }
 
-    /// Takes the first of `rows`, which are whole documents, to the collection `aside`. Another expired document
-    /// may have got the `_id` of one since it was read, and that must stay until it has been copied itself.
-    pub fn to_aside<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>> + Clone, aside: &str) -> Self {
-        let copies = Contents::set_aside(rows.clone());
-        let entry = |doc: Doc| doc! { "q": by_ids(std::iter::once(doc)).and(equal_to(doc).as_doc()), "limit": 0 };
-        let entries: ArrayBuf = rows.take(copies.len()).map(entry).collect();
-        Removal {
-            set_aside: Some(copies.len()),
-            commands: vec![
-                doc! { "insert": aside, "documents": copies },
-                doc! { "delete": collection, "deletes": entries },
-            ],
-        }
+    /// Deletes whole documents. One that has changed since it was read stays, as does another that has got its `_id`.
+    pub fn exactly<'a>(collection: &str, docs: impl Iterator<Item = Doc<'a>> + Clone) -> Self {
+        Removal::new(collection, docs.clone(), one_of(docs).as_doc(), Doc::EMPTY)
+    }
+
+    /// The same, after the command `copy` has stored them elsewhere.
+    pub fn after<'a>(copy: DocBuf, collection: &str, docs: impl Iterator<Item = Doc<'a>> + Clone) -> Self {
+        let commands = [copy].into_iter().chain(Removal::exactly(collection, docs.clone()).commands).collect();
+        Removal { commands, copies: Some(docs.count()) }
+    }
+
+    /// Takes the first of `docs` to the collection `aside`.
+    pub fn to_aside<'a>(collection: &str, docs: impl Iterator<Item = Doc<'a>> + Clone, aside: &str) -> Self {
+        let rows = Contents::set_aside(docs.clone());
+        Removal::after(doc! { "insert": aside, "documents": &rows }, collection, docs.take(rows.len()))
     }
 }

@@ -117,3 +117,20 @@ async fn documented_roles_adopt_index_unroll_and_drop() {
     scene.app.ok(doc! { "dropDatabase": 1 }).await;
     assert_eq!(scene.direct.collections().await, [""; 0]);
 }
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn unroll_loses_neither_of_two_documents_that_have_one_id_on_two_shards() {
+    let scene = Scene::with_rule(Server::Sharded, HOURLY).await;
+    shard(&scene, doc! { "k": "hashed" }).await;
+    let mut stored = 0;
+    for k in 0..20 {
+        stored += usize::from(scene.app.insert(doc! { "_id": 0, "k": k, "ts": hours_ago(9) }).await.code().is_none());
+    }
+    assert_eq!(stored, 2);
+
+    // It fails if the base would have both on one shard.
+    scene.config.run(&["unroll", &scene.namespace(), "--yes"]).await;
+
+    assert_eq!(scene.app.ids(doc! {}).await, [0, 0]);
+}

@@ -13,7 +13,7 @@ use crate::{
     catalog::Level,
     command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, equal_to, no_match},
+    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, no_match, one_of},
     upstream::Fault,
     value::{ArrayBuf, Doc, DocBuf, path},
     wire::Code,
@@ -66,7 +66,7 @@ impl<'w> Writer<'w, '_> {
                     Err(Stop::Failed(error)) => {
                         return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                     }
-                    after => Some((after?, equal_to(doc))),
+                    after => Some((after?, one_of(std::iter::once(doc)))),
                 },
             };
             probes_after = after.is_none() && layout.rule.placement == Placement::Current;

@@ -159,7 +159,7 @@ impl Writer<'_, '_> {
             reply = self.check(session.as_doc(), period, reply).await?;
         }
         let removed = reply.body().int("n").unwrap_or(0);
-        if removal.set_aside.is_some_and(|copies| copies as i64 != removed) {
+        if removal.copies.is_some_and(|copies| copies as i64 != removed) {
             self.call.exchange.end_own(session.as_doc(), "abortTransaction").await?;
             return Ok(0);
         }

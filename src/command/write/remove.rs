@@ -75,7 +75,7 @@ impl Writer<'_, '_> {
                     let aside = self.scope.current.aside.as_ref().ok_or(Stall::OpenAside)?;
                     Removal::to_aside(&period.name, rows.docs(), &aside.name)
                 }
-                false => Removal::new(&period.name, rows.docs(), Some(expired.as_doc())),
+                false => Removal::new(&period.name, rows.docs(), expired.as_doc(), Doc::EMPTY),
             };
             let removed = self.write_unseen(period, removal, within).await?;
             if sets_aside {
@@ -110,36 +110,36 @@ impl Writer<'_, '_> {
     async fn erase(&mut self, filter: Doc<'_>, options: Doc<'_>) -> Attempt<()> {
         let (view, layout) = (self.view(), &self.scope.current);
         let (selector, open) = (Selector::new(&view.layout, filter, options.doc("collation")), view.layout.open());
-        let search = |name: &str, filter: DocBuf| {
-            doc! { "find": name, "filter": filter, "projection": doc! { "_id": 1 }, "batchSize": i32::MAX }.and(options)
-        };
         // Each collection, the period whose holds it obeys, its search, and what must still be true at the delete.
+        let search = |name, period, filter: DocBuf| {
+            let find = doc! { "find": name, "filter": &filter, "projection": doc! { "_id": 1 }, "batchSize": i32::MAX };
+            (name, period, find.and(options), filter)
+        };
         let mut searches = Vec::new();
         for period in view.layout.periods.iter().filter(|period| selector.reaches(view, period)) {
-            if let Some(expired) = view.expired(period) {
-                searches.push((
-                    &period.name,
-                    period,
-                    search(&period.name, both(filter, Some(expired.as_doc()))),
-                    Some(expired),
-                ));
-            }
+            let expired = view.expired(period).map(|expired| both(filter, Some(expired.as_doc())));
+            searches.extend(expired.map(|expired| search(&period.name, period, expired)));
         }
         // Those that wait to be archived or dropped, with their copies of survivors.
         let mut asides: Vec<_> = layout.aside.iter().map(|aside| &aside.name).collect();
         for left in layout.leftovers.iter().filter(|left| view.layout.period(&left.name).is_none()) {
             match left.contents {
                 Some(Contents::SetAside) => asides.push(&left.name),
-                Some(_) => searches.push((&left.name, open, search(&left.name, filter.to_buf()), None)),
+                Some(_) => searches.push(search(&left.name, open, filter.to_buf())),
                 None => {}
             }
         }
         for name in asides {
-            searches.push((name, open, aside_search(name, filter, options, layout.template.collation())?, None));
+            searches.push((
+                name,
+                open,
+                aside_search(name, filter, options, layout.template.collation())?,
+                DocBuf::new(),
+            ));
         }
         for (name, period, search, guard) in searches {
             for rows in drain(&mut self.call.exchange, search).await.map_err(for_statement)?.chunks(BATCH) {
-                let removal = Removal::new(name, rows.iter().map(DocBuf::as_doc), guard.as_ref().map(DocBuf::as_doc));
+                let removal = Removal::new(name, rows.iter().map(DocBuf::as_doc), guard.as_doc(), options);
                 self.write_unseen(period, removal, self.in_transaction()).await?;
             }
         }
@@ -154,6 +154,9 @@ impl Writer<'_, '_> {
         self.admit(period, false)?;
         let mut count = 0;
         for command in removal.commands {
+            if self.call.proxy.catalog.has_lapsed(&self.scope.pin) {
+                return Err(Stall::Again.into());
+            }
             let reply = self
                 .call
                 .exchange

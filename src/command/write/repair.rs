@@ -82,17 +82,14 @@ impl Writer<'_, '_> {
         for (at, conflict) in &conflicts {
             let (id, error) = (docs[*at].get("_id").ok_or_else(in_doubt)?, self.duplicate(conflict).await?);
             self.admit(period, false)?;
-            // If it is gone, the other holder is this very document, which has moved.
-            let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": by_id(Some(id)), "limit": 1 }] };
-            if self
-                .call
-                .exchange
-                .run(Role::Aside, delete.with("writeConcern", doc! { "w": "majority" }))
-                .await?
-                .body()
-                .int("n")
-                == Some(1)
-            {
+            // If it is gone, or is an old version, the other holder is this very document, which has moved.
+            let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));
+            let delete = doc! {
+                "delete": &period.name,
+                "deletes": array![doc! { "q": own, "limit": 1 }],
+                "writeConcern": doc! { "w": "majority" },
+            };
+            if self.call.exchange.run(Role::Aside, delete).await?.body().int("n") == Some(1) {
                 undone.insert(*at, error);
             }
         }

@@ -1,13 +1,15 @@
 //! The steps of an unroll that need the collection to themselves.
 
-use anyhow::{Context, Result};
+use std::collections::{HashMap, HashSet};
+
+use anyhow::{Context, Result, ensure};
 use futures_util::{StreamExt, TryStreamExt};
 
 use super::BATCH;
 use crate::{
     array, doc,
     roller::{Job, Roller, collections::failed_with, retire::Survivors},
-    route::{Contents, Merging, PARKED, Period, Retention, View, by_ids},
+    route::{Contents, Merging, PARKED, Period, Removal, Retention, View, by_ids},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT},
 };
@@ -18,7 +20,7 @@ impl Job<'_> {
         let (view, base) = (View::new(self.layout()?, self.catalog.upstream.now()), self.namespace.collection());
         let period = view.layout.period(name).context("the period has gone")?;
         let mut taken = ids.len();
-        let docs = loop {
+        let mut docs = loop {
             let wanted = view.live(period, by_ids(ids[..taken].iter().map(DocBuf::as_doc)).as_doc());
             let rows = self
                 .catalog
@@ -39,10 +41,10 @@ impl Job<'_> {
         if docs.is_empty() {
             return Ok(taken);
         }
-        // They come by `_id`, and go in as they were stored.
-        let mut by_id: std::collections::HashMap<_, _> =
-            docs.iter().map(|doc| (doc.as_doc().only(&["_id"]).as_doc().bytes().to_vec(), doc)).collect();
-        let ordered: ArrayBuf = ids[..taken].iter().filter_map(|id| by_id.remove(id.as_doc().bytes())).collect();
+        // They come by `_id`, and go in as they were stored. Two shards can have the same one.
+        let places: HashMap<_, _> = ids[..taken].iter().map(|id| id.as_doc().bytes()).zip(0..).collect();
+        docs.sort_by_cached_key(|doc| places.get(doc.as_doc().only(&["_id"]).as_doc().bytes()).copied());
+        let ordered: ArrayBuf = docs.iter().collect();
         let filter = by_ids(ordered.as_doc().docs());
         self.change(|layout| {
             let version = layout.version;
@@ -51,16 +53,16 @@ impl Job<'_> {
         })
         .await?;
         let bypass = view.layout.template.strict_validator().map(|_| true);
-        let commands = vec![
-            doc! { "insert": base, "documents": ordered, "bypassDocumentValidation": bypass },
-            doc! { "delete": name, "deletes": array![doc! { "q": filter, "limit": 0 }] },
-        ];
-        match self.db()?.run_unseen(commands).await {
+        let copy = doc! { "insert": base, "documents": &ordered, "bypassDocumentValidation": bypass };
+        match self.db()?.remove(Removal::after(copy, name, ordered.as_doc().docs())).await {
             // The next pass takes them.
             Err(error) if failed_with(&error, Code::DuplicateKey) && self.purge(base).await? => {
                 self.drop_copied().await?
             }
-            moved => moved.context("cannot move a batch to the plain collection")?,
+            moved => ensure!(
+                moved.context("cannot move a batch to the plain collection")?,
+                "a batch changed as it was moved"
+            ),
         }
         Ok(taken)
     }
@@ -105,12 +107,10 @@ impl Job<'_> {
             return Ok(());
         };
         let copies = self.db()?.rows(doc! { "find": self.namespace.collection(), "filter": &filter }).await?;
-        let copies: std::collections::HashSet<_> = copies.iter().map(|copy| copy.as_doc().bytes()).collect();
+        let copies: HashSet<_> = copies.iter().map(|copy| copy.as_doc().bytes()).collect();
         let originals = self.db()?.rows(doc! { "find": &period, "filter": filter }).await?;
-        let copied = by_ids(originals.iter().map(DocBuf::as_doc).filter(|original| copies.contains(original.bytes())));
-        self.db()?
-            .run_unseen(vec![doc! { "delete": period, "deletes": array![doc! { "q": copied, "limit": 0 }] }])
-            .await
+        let copied = originals.iter().map(DocBuf::as_doc).filter(|original| copies.contains(original.bytes()));
+        self.db()?.remove(Removal::exactly(&period, copied)).await.map(drop)
     }
 
     /// Makes the base's TTL index keep what the rule kept, where one can. Says whether one can.

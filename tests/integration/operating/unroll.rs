@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bson::doc;
+use futures_util::TryStreamExt;
 
 use super::under_traffic;
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, expired, hours_ago};
@@ -70,4 +71,30 @@ async fn open_cursor_holds_the_unroll_back_and_misses_nothing() {
 
     assert_eq!(tokio::join!(read, scene.operate("unroll NS --yes")).0, DOCUMENTS as usize);
     assert_is_plain(&scene, DOCUMENTS).await;
+}
+
+/// A document is deleted from its period only if the server finds it equal to its copy.
+#[tokio::test]
+async fn unroll_moves_documents_with_odd_values_byte_for_byte() {
+    let scene = Scene::hourly(Server::ReplicaSet).await;
+    let deep = (0..90).fold(bson::rawdoc! {}, |inner, _| bson::rawdoc! { "a": inner });
+    let odd = [
+        bson::rawdoc! { "nan": f64::NAN, "zero": -0.0, "decimal": "NaN".parse::<bson::Decimal128>().unwrap() },
+        bson::rawdoc! { "twice": 1, "twice": 2, "": bson::RawBson::Undefined, "a.b": { "$c": "$d" } },
+        bson::rawdoc! { "$sortKey": [bson::RawBson::MinKey], "text": "x".repeat(15 << 20) },
+        deep,
+    ];
+    let events = scene.events().clone_with_type::<bson::RawDocumentBuf>();
+    for (id, mut document) in (0..).zip(odd) {
+        document.append(bson::cstr!("_id"), id);
+        document.append(bson::cstr!("ts"), hours_ago(9));
+        events.insert_one(document).await.unwrap();
+    }
+    let all = async || events.find(doc! {}).await.unwrap().try_collect::<Vec<_>>().await.unwrap();
+    let before = all().await;
+
+    scene.operate("unroll NS --yes").await;
+
+    assert!(before.len() == 4 && all().await == before);
+    assert_eq!(scene.direct.collections().await, [EVENTS]);
 }
