@@ -12,6 +12,7 @@ mod chart;
 mod clock;
 mod command;
 mod connection;
+mod cores;
 mod dataset;
 mod groups;
 mod hops;

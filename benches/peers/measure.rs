@@ -93,8 +93,7 @@ impl<'a> Contest<'a> {
         }
         let plan = Plan {
             peers: self.runners.len(),
-            // With several connections the scheduler makes a round fast or slow, so it takes more for a steady median.
-            rounds: *ROUNDS * if self.runners[0].connections.len() > 1 { 5 } else { 1 },
+            rounds: *ROUNDS,
             in_step: self.parity == Parity::Operations,
             // The rest is for counting backend commands.
             supply: self.runners[0].steps_left() / 4 * 3,

@@ -65,11 +65,9 @@ impl Upstream {
         for member in &members {
             member.listening().await;
         }
-        if spec.members > 0 {
-            initiate(SET_NAME, &members).await;
-        }
+        let primary = if spec.members > 0 { initiate(SET_NAME, &members).await } else { &members[0] };
+        let admin = primary.admin().await;
         let upstream = Self { spec, members, behind };
-        let admin = upstream.members[0].admin().await;
         if spec.auth {
             let root = doc! { "createUser": "root", "pwd": PASSWORD, "roles": ["root"] };
             admin.run_command(root).await.expect("create the first user");
@@ -124,19 +122,25 @@ impl Upstream {
     }
 }
 
-async fn initiate(name: &str, members: &[Member]) {
+/// Gives the member that wins the election, once it takes writes.
+async fn initiate<'m>(name: &str, members: &'m [Member]) -> &'m Member {
     let listed: Vec<_> = (0..).zip(members).map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
     // A stall of two seconds must not call an election.
     let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 3000 };
     let admin = members[0].admin().await;
     let config = doc! { "_id": name, "members": listed, "settings": settings };
     admin.run_command(doc! { "replSetInitiate": config }).await.expect("initiate the set");
+    let mut primary = &members[0];
     eventually("the set has a primary", async || {
-        let hello = admin.run_command(doc! { "hello": 1 }).await.expect("hello");
+        let hello = primary.admin().await.run_command(doc! { "hello": 1 }).await.expect("hello");
+        primary = members
+            .iter()
+            .find(|member| hello.get_str("primary").is_ok_and(|named| named == member.address))
+            .unwrap_or(primary);
         hello.get_bool("isWritablePrimary").unwrap_or(false)
-            || hello.get_str("primary").is_ok_and(|primary| primary != members[0].address)
     })
     .await;
+    primary
 }
 
 /// The config server, and then the shards.

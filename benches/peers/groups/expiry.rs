@@ -13,7 +13,6 @@ use futures_util::TryStreamExt;
 use futures_util::future::join_all;
 
 use crate::command::Command;
-use crate::connection::Connection;
 use crate::dataset::{DAY, Dataset, Shape};
 use crate::hops::Server;
 use crate::lab::Lab;
@@ -54,8 +53,7 @@ pub async fn run(selection: &Selection, summary: &Summary) {
 
     let mut by_proxy = Vec::new();
     for pair in &pairs {
-        let floor = pair.roll_by_hand().await;
-        by_proxy.push((pair.expire_by_proxy().await, floor));
+        by_proxy.push((pair.expire_by_proxy().await, pair.expire_by_hand().await));
     }
     // A TTL monitor has one thread, and these take longest, so they run side by side.
     let by_ttl = join_all(pairs.iter().map(Pair::expire_by_ttl)).await;
@@ -69,10 +67,10 @@ pub async fn run(selection: &Selection, summary: &Summary) {
         ),
         &["Server CPU, ms", "Oplog, kB", "Disk writes, kB"],
     );
-    for (((work, _, share), (proxy, floor)), ttl) in rows.into_iter().zip(by_proxy).zip(by_ttl) {
+    for (((work, _, share), (proxy, by_hand)), ttl) in rows.into_iter().zip(by_proxy).zip(by_ttl) {
         table.row(&format!("{work}: TTL index"), &ttl);
         table.row(&format!("{work}: mongoroll"), &proxy);
-        table.row(&format!("{work}: making one empty collection and dropping another, by hand"), &floor);
+        table.row(&format!("{work}: rolling by hand"), &by_hand);
         for (at, measure) in MEASURES.iter().enumerate() {
             summary.judge(work, &format!("{measure} ÷ a TTL index's"), proxy[at] / ttl[at], Target::AtMost(share));
         }
@@ -111,18 +109,19 @@ impl Pair {
         bill
     }
 
-    /// The least that any way of rolling costs, with no documents to drop.
-    async fn roll_by_hand(&self) -> Bill {
+    /// The least that any way of rolling costs: make the next collection, and drop the last.
+    async fn expire_by_hand(&self) -> Bill {
         let mongod = Mongod::start(SPEC).await;
-        let mut connection = Connection::open(mongod.address());
-        connection.run(self.dataset.shape.create_indexes("old", None));
+        let hop = Server::haproxy(mongod.address()).await;
+        let [old, new] = ["old", "new"].map(|name| Peer::behind(&hop, name));
+        self.dataset.load(&old);
         mongod.settle(&[]).await;
         let roll = async {
-            connection.run(self.dataset.shape.create_indexes("new", None));
-            connection.run(Command::insert("new", self.dataset.new_documents(1)));
-            connection.run(Command::new(doc! { "drop": "old" }));
+            new.connect().run(self.dataset.shape.create_indexes(&new.collection, None));
+            self.insert_fresh(&new);
+            old.connect().run(Command::new(doc! { "drop": &old.collection }));
         };
-        bill(&mongod, roll).await
+        self.checked_bill(&mongod, roll).await
     }
 
     async fn expire_by_ttl(&self) -> Bill {

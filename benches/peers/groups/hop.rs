@@ -4,6 +4,7 @@ use bson::doc;
 
 use crate::command::Command;
 use crate::connection::Connection;
+use crate::cores::Separation;
 use crate::dataset::{Dataset, PERIODS};
 use crate::hops::Cluster;
 use crate::lab::assert_same_writes;
@@ -61,10 +62,14 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
     let (plain, rolling) = (lab.plain(events), lab.rolling(events));
     let relayed = Peer::behind(&lab.proxy.server, &events.name);
 
+    let hops = [lab.proxy.process(), &lab.haproxy.process, &cluster.mongos.process];
+    let _separation = Separation::new(&hops, &[lab.mongod.process(), &cluster.shard.process]);
+
     let columns = ["HAProxy", "mongos", "mongoroll", "÷ HAProxy", "÷ mongos"];
     let note = format!(
         "{PERIODS} periods of {} events with three secondary indexes. The other peers have them in one \
-         collection. To relay is to find by `_id` in that one through the proxy.",
+         collection. To relay is to find by `_id` in that one through the proxy. The databases have half of \
+         the cores, and the clients and hops the other half.",
         events.per_period
     );
     let mut speed_table = Table::new("Operations per second", &note, &columns);

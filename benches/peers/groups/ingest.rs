@@ -63,7 +63,7 @@ struct Outcome {
 
 pub async fn run(selection: &Selection, summary: &Summary) {
     let rounds = |count| scaled(count).max(2) as u32;
-    let schedule = Schedule { turn: Duration::from_secs(scaled(2)), filling: rounds(5), measured: rounds(5) };
+    let schedule = Schedule { turn: Duration::from_secs(scaled(2)), filling: rounds(5), measured: rounds(11) };
     let mut table = Table::new(
         "Steady ingest",
         &format!(
