@@ -16,7 +16,7 @@ const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_maintenance_failures_total", "Maintenance steps that failed and will be tried again."),
     ("mongoroll_moves_total", "Documents moved to the open period."),
     ("mongoroll_periods_dropped_total", "Periods that this proxy dropped."),
-    ("mongoroll_probes_total", "Searches of a period for the holder of a unique key."),
+    ("mongoroll_probes_total", "Searches of one or more periods for the holder of a unique key."),
     ("mongoroll_refusals_total", "Requests refused because they cannot be answered rightly."),
     ("mongoroll_rolls_total", "Periods that this proxy opened."),
     ("mongoroll_secondary_reads_total", "Reads sent to a secondary."),
