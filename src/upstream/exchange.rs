@@ -8,13 +8,13 @@ use std::{
 
 use super::{
     Capabilities, Link, Request,
-    request::{is_ambient, without_defaults},
+    request::{API_FIELDS, is_ambient, without_defaults},
 };
 use crate::{
     doc,
     route::Namespace,
     value::{Doc, DocBuf, Value, ValueBuf},
-    wire::{Refusal, Reply, encode_request},
+    wire::{Refusal, Reply},
 };
 
 /// The most bytes of commands that are sent before any reply is read.
@@ -246,11 +246,11 @@ impl<'a> Exchange<'a> {
     /// Sends a `getMore` without waiting. [`Exchange::cursor_reply`] must come before any other command.
     pub async fn ask_cursor(&mut self, command: DocBuf) -> Result<(), Fault> {
         let command = self.stamp(Role::Cursor, command)?;
-        Ok(self.link.send(&encode_request(command.as_doc(), None)).await?)
+        Ok(self.link.ask(command.as_doc(), None).await?)
     }
 
     pub async fn cursor_reply(&mut self) -> Result<Reply, Fault> {
-        let reply = Reply::parse(&self.link.receive().await?).map_err(io::Error::from)?;
+        let reply = self.link.reply().await?;
         Ok(accepted(self.take_in(Role::Cursor, reply))?)
     }
 
@@ -295,7 +295,7 @@ impl<'a> Exchange<'a> {
     pub async fn forward(&mut self) -> io::Result<Reply> {
         self.started = true;
         self.link.send(&self.request.message.awaiting_reply()).await?;
-        Ok(Reply::parse(&self.link.receive().await?)?)
+        self.link.reply().await
     }
 
     /// Sends a command that must succeed.
@@ -312,8 +312,7 @@ impl<'a> Exchange<'a> {
     pub async fn abort_transaction(&mut self) -> io::Result<()> {
         if self.request.in_transaction() && !self.is_before_transaction() {
             // The server refuses an abort whose API version is not the transaction's.
-            let session = ["lsid", "txnNumber", "autocommit", "apiVersion", "apiStrict", "apiDeprecationErrors"];
-            let session = self.request.body().only(&session);
+            let session = self.request.body().only(&[["lsid", "txnNumber", "autocommit"], API_FIELDS].concat());
             self.end_own(session.as_doc(), "abortTransaction").await?;
         }
         Ok(())

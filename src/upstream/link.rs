@@ -115,7 +115,16 @@ impl Link {
 
     /// Runs a complete command.
     pub async fn run(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<Reply> {
-        self.send(&encode_request(body, sequence)).await?;
+        self.ask(body, sequence).await?;
+        self.reply().await
+    }
+
+    /// Sends a complete command without waiting for its reply.
+    pub(super) async fn ask(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<()> {
+        self.send(&encode_request(body, sequence)).await
+    }
+
+    pub(super) async fn reply(&mut self) -> io::Result<Reply> {
         Ok(Reply::parse(&self.receive().await?)?)
     }
 
@@ -126,7 +135,7 @@ impl Link {
         self.socket.write(&frames[..]).await?;
         let mut replies = Vec::with_capacity(commands.len());
         for _ in commands {
-            replies.push(Reply::parse(&self.receive().await?)?);
+            replies.push(self.reply().await?);
         }
         Ok(replies)
     }

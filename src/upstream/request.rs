@@ -21,9 +21,12 @@ pub struct Request<'a> {
     pub read_preference: Option<Doc<'a>>,
 }
 
+/// Those of the Stable API.
+pub(super) const API_FIELDS: [&str; 3] = ["apiVersion", "apiStrict", "apiDeprecationErrors"];
+
 /// Fields that go unchanged on every backend command that a request causes.
 pub(super) fn is_ambient(name: &[u8]) -> bool {
-    name.starts_with(b"$") || matches!(name, b"comment" | b"apiVersion" | b"apiStrict" | b"apiDeprecationErrors")
+    name.starts_with(b"$") || name == b"comment" || API_FIELDS.iter().any(|field| field.as_bytes() == name)
 }
 
 fn is_envelope(name: &[u8]) -> bool {

@@ -23,7 +23,7 @@ pub enum Many {
     OneByOne(Vec<ValueBuf>),
 }
 
-impl<'w> Writer<'w, '_> {
+impl Writer<'_, '_> {
     /// Everything that can stall does so before the first write, since an update cannot be run twice.
     pub async fn many(&mut self, statement: &Statement<'_>) -> Attempt<Many> {
         let (view, reach, query) = (self.view(), self.reach(statement), self.query(statement));

@@ -160,27 +160,32 @@ impl<'w> Writer<'w, '_> {
         index: &UniqueIndex,
         asked: Vec<Asked<'p, 'k, 'd>>,
     ) -> Attempt<Vec<Asked<'p, 'k, 'd>>> {
-        let (options, mut kept) = (doc! { "collation": collation_of(index) }, Vec::new());
+        let mut kept = Vec::new();
         for some in asked.chunks(*SCOUTED.end()) {
-            let mut holding = None;
-            // A holder can move to a period that is not closed, after the read and before the probe.
-            let are_closed = some.iter().all(|(period, _)| period.is_closed());
-            if are_closed && some.iter().map(|(_, here)| here.len()).sum::<usize>() <= CHUNK {
-                let filter = |here: &[&Claim]| index.holders_of(&here.iter().map(|(key, _)| key).collect::<Vec<_>>());
-                let filters: HashMap<_, _> = some.iter().map(|(period, here)| (&period.name, filter(here))).collect();
-                if self.can_scout(some.len(), filters.values().map(DocBuf::size).sum()) {
-                    metrics::counter!("mongoroll_probes_total").increment(1);
-                    let periods: Vec<_> = some.iter().map(|(period, _)| *period).collect();
-                    holding =
-                        self.scout(&periods, |period| filters[&period.name].clone(), options.as_doc(), false).await?;
-                }
-            }
-            match holding {
+            match self.scout_holders(index, some).await? {
                 Some(places) => kept.extend(places.into_iter().map(|place| some[place].clone())),
                 None => kept.extend_from_slice(some),
             }
         }
         Ok(kept)
+    }
+
+    /// The places of those `asked` that hold one of their keys, if one read can tell.
+    async fn scout_holders(&mut self, index: &UniqueIndex, asked: &[Asked<'_, '_, '_>]) -> Attempt<Option<Vec<usize>>> {
+        let periods: Vec<_> = asked.iter().map(|(period, _)| *period).collect();
+        // A holder can move to a period that is not closed, after the read and before the probe.
+        let are_closed = periods.iter().all(|period| period.is_closed());
+        if !are_closed || asked.iter().map(|(_, here)| here.len()).sum::<usize>() > CHUNK {
+            return Ok(None);
+        }
+        let filters: HashMap<_, _> =
+            asked.iter().map(|(period, here)| (&period.name, index.holders_of(&keys_of(here)))).collect();
+        if !self.can_scout(periods.len(), filters.values().map(DocBuf::size).sum()) {
+            return Ok(None);
+        }
+        metrics::counter!("mongoroll_probes_total").increment(1);
+        let options = doc! { "collation": collation_of(index) };
+        self.scout(&periods, |period| filters[&period.name].clone(), options.as_doc(), false).await
     }
 
     /// Those of `wanted` that a live document of `period` holds.
@@ -191,7 +196,7 @@ impl<'w> Writer<'w, '_> {
         wanted: &[&'k Claim<'d>],
         own: Option<Value<'_>>,
     ) -> Attempt<Vec<&'k Claim<'d>>> {
-        let holders = self.holders(period, index, &wanted.iter().map(|(key, _)| key).collect::<Vec<_>>(), own).await?;
+        let holders = self.holders(period, index, &keys_of(wanted), own).await?;
         let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
         taken.sort_by(compare_keys);
         let mut held = Vec::new();
@@ -332,6 +337,10 @@ fn holders_named(error: Doc) -> Option<DocBuf> {
     let key: Key = error.doc("keyValue")?.values().collect();
     let is_collated = error.str("errmsg").is_some_and(|message| message.contains(" collation: "));
     (!key.is_empty() && key.len() == index.fields.len() && !is_collated).then(|| index.holders_of(&[&key]))
+}
+
+fn keys_of<'k, 'd>(claims: &[&'k Claim<'d>]) -> Vec<&'k Key<'d>> {
+    claims.iter().map(|(key, _)| key).collect()
 }
 
 fn collation_of(index: &UniqueIndex) -> DocBuf {

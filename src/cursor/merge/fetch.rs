@@ -52,9 +52,11 @@ impl Merge {
         }
         loop {
             let must_refill = self.must_refill();
-            let is_ahead = || self.active.last().is_some_and(|source| source.has_ahead());
-            let needs_socket = if must_refill { !is_ahead() } else { self.must_open() };
-            if needs_socket {
+            if !must_refill && !self.must_open() {
+                return Ok(());
+            }
+            // Only a batch that has come already needs no socket.
+            if !(must_refill && self.active.last().is_some_and(|source| source.has_ahead())) {
                 self.collect(exchange).await?;
             }
             // Where cursors are scarce, asking for more than is needed ends most of them at once.
@@ -64,9 +66,7 @@ impl Merge {
                 source.refill(exchange, Some(size), keyed).await?;
                 source.sift(&self.view);
                 source
-            } else if self.must_open()
-                && let Some(period) = self.waiting.pop_front()
-            {
+            } else if let Some(period) = self.waiting.pop_front() {
                 Box::new(self.open(exchange, period, size).await?)
             } else {
                 return Ok(());
