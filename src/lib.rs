@@ -9,13 +9,14 @@
 //! | `config` | `proxy.toml` to validated rules |
 //! | `server` | listener, connection loop, handshake |
 //! | `command` | a file for each family of commands |
-//! | `cursor` | reading several periods as one |
+//! | `exec` | runs a plan: all of a request's I/O |
 //! | `upstream` | topology, clock, sockets; alone stamps sessions and deadlines |
 //! | `catalog` | stored layouts, leases, pins |
 //! | `roller` | roll, measure, carry, drop; audit, attach, unroll |
 //! | `archive` | writing what expires to a store, and reading it back |
 //! | `admin` | metrics, health and the status page |
-//! | `route` | periods, zones, pruning, pipeline splits (pure) |
+//! | `plan` | what to do for a request, and for maintenance (pure) |
+//! | `model` | rules, layouts, periods and zones (pure) |
 //! | [`value`] | BSON order, paths, times (pure) |
 //! | `wire` | frames and messages (pure) |
 //!
@@ -27,9 +28,10 @@ mod catalog;
 pub mod cli;
 mod command;
 mod config;
-mod cursor;
+mod exec;
+mod model;
+mod plan;
 mod roller;
-mod route;
 mod sabotage;
 mod server;
 mod upstream;

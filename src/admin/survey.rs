@@ -8,7 +8,7 @@ use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::status::{Size, Sizes};
-use crate::{catalog::Catalog, route::Namespace};
+use crate::{catalog::Catalog, model::Namespace};
 
 const PAUSE: Duration = Duration::from_secs(5);
 /// How many periods one round measures, which paces the first pass over a large catalog.

@@ -12,7 +12,7 @@ use super::{
     clerk::{Clerk, Duty},
     scan::cause,
 };
-use crate::{catalog::Catalog, route::ProxyId};
+use crate::{catalog::Catalog, model::ProxyId};
 
 /// One of the archive's collections in the catalog's database.
 pub fn records<T: Send + Sync>(catalog: &Catalog, name: &str) -> Collection<T> {

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     catalog::Catalog,
-    route::{Alteration, Archive, Layout, Namespace},
+    model::{Alteration, Archive, Layout, Namespace},
     value::Millis,
 };
 

@@ -36,7 +36,7 @@ pub use self::{
     restore::Restore,
     store::{Store, take_over},
 };
-use crate::{catalog::Catalog, route::Layout};
+use crate::{catalog::Catalog, model::Layout};
 
 const TICK: Duration = Duration::from_millis(250);
 /// Level 1 is faster still, but its files are far larger.

@@ -22,8 +22,8 @@ use crate::{
     array,
     catalog::Level,
     doc,
+    model::{Archive, Contents, Layout, Leftover, Namespace},
     roller::Collections,
-    route::{Archive, Contents, Layout, Leftover, Namespace},
     upstream::Upstream,
 };
 

@@ -12,7 +12,7 @@ use super::{
     stream,
 };
 use crate::{
-    route::{Archive, Retention},
+    model::{Archive, Retention},
     value::Millis,
 };
 

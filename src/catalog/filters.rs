@@ -7,7 +7,7 @@ use bson::{Binary, Document, doc, oid::ObjectId, spec::BinarySubtype};
 use mongodb::Collection;
 
 use super::{Catalog, patiently};
-use crate::route::{Bits, KeyFilter, Layout};
+use crate::model::{Bits, KeyFilter, Layout};
 
 /// The memory that one proxy gives to filters. A period whose filter is left out is asked instead.
 const BUDGET: usize = 256 << 20;

@@ -19,7 +19,7 @@ use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
-use crate::{route::ProxyId, value::Millis};
+use crate::{model::ProxyId, value::Millis};
 
 /// A capped collection whose tail wakes every proxy. It is only a hint: renewals read the epoch.
 const SIGNALS: &str = "signals";
@@ -211,7 +211,7 @@ impl Catalog {
 
     async fn tail(&self) -> Result<()> {
         // Without capped collections there is nothing to wait on.
-        while !self.upstream.can().await.is_mongodb() {
+        while !self.upstream.can().await.has_capped_collections() {
             self.follow().await?;
             sleep(POLL).await;
         }

@@ -35,7 +35,7 @@ pub use self::{
     snapshot::Snapshot,
 };
 use crate::{
-    route::{FORMAT, Layout, Namespace, ProxyId, Rule, State, Template},
+    model::{FORMAT, Layout, Namespace, ProxyId, Rule, State, Template},
     upstream::{Upstream, refusal_of},
     value::Doc,
     wire::Code,

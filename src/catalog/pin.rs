@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::{Catalog, Snapshot};
-use crate::route::Namespace;
+use crate::model::Namespace;
 
 /// How much of a proxy's earlier work a change waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

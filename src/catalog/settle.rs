@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 
 use super::{Catalog, Level};
-use crate::{route::Namespace, sabotage};
+use crate::{model::Namespace, sabotage};
 
 impl Catalog {
     /// Whether `version` is known to have settled at `level`.

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    route::{Layout, Namespace, event::stem_of},
+    model::{Layout, Namespace, names::stem_of},
     value::{Doc, DocBuf},
 };
 

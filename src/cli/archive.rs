@@ -14,7 +14,7 @@ use crate::{
     archive::{Manifest, Range, Restore, Shelf, Store, take_over},
     catalog::Catalog,
     config::Config,
-    route::Namespace,
+    model::Namespace,
     upstream::Upstream,
     value::{Millis, instant},
 };

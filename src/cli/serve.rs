@@ -13,8 +13,8 @@ use super::exit::BadConfig;
 use crate::{
     admin::Admin,
     catalog::NewerFormat,
-    command::Proxy,
     config::Config,
+    exec::Proxy,
     roller::Roller,
     server::{Presentation, Server},
     upstream::{Unsupported, Upstream, tls},

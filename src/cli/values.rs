@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
-use crate::{route::Namespace, value::Millis};
+use crate::{model::Namespace, value::Millis};
 
 pub fn namespace(text: &str) -> Result<Namespace> {
     Namespace::parse(text).context("write db.collection")

@@ -1,46 +1,26 @@
 //! Serving one command: decide whether it concerns a rolling collection, and answer it if so.
 
-mod administer;
-mod aggregate;
-mod alter;
-mod call;
-mod count;
-mod cursors;
-mod distinct;
-mod explain;
-mod find;
 mod kind;
-mod lag;
-mod listing;
-mod rename;
-mod stats;
+mod read;
+mod schema;
 mod stream;
-mod transaction;
-mod view;
 mod write;
 
 use std::{io, sync::Arc};
 
 pub use self::kind::Kind;
-use self::{call::Call, stream::RelayedStreams, transaction::Transactions};
+use self::{
+    read::{aggregate, count, cursors, distinct, explain, find, stats, view},
+    schema::{administer, alter, listing, rename},
+};
 use crate::{
-    catalog::{Catalog, Level, Pin},
-    cursor::Cursors,
-    roller::Roller,
-    route::{Layout, Namespace, Retention},
+    catalog::{Level, Pin},
+    exec::{Call, Proxy, Result, transaction, unavailable, unsupported},
+    model::{Layout, Namespace, Retention},
     upstream::{Exchange, Fault, Link, Request},
     value::DocBuf,
-    wire::{Code, Refusal},
+    wire::Code,
 };
-
-/// What all connections share.
-pub struct Proxy {
-    pub catalog: Arc<Catalog>,
-    roller: Arc<Roller>,
-    pub cursors: Cursors,
-    transactions: Transactions,
-    relayed_streams: RelayedStreams,
-}
 
 pub enum Answer {
     /// The database must get the request as it is. The pin is to be held until it has replied.
@@ -48,68 +28,25 @@ pub enum Answer {
     Body(DocBuf),
 }
 
-type Result<T, E = Fault> = std::result::Result<T, E>;
-
-const UNSUPPORTED: &str = "mongoroll cannot run this on a rolling collection: ";
-
-/// The refusal for what cannot be answered rightly.
-fn unsupported(what: impl std::fmt::Display) -> Refusal {
-    metrics::counter!("mongoroll_refusals_total").increment(1);
-    Code::CommandNotSupported.refuse(format!("{UNSUPPORTED}{what}"))
-}
-
-/// The refusal for a failure of the proxy's own connection to the database, which a retry may outlast.
-fn unavailable(error: anyhow::Error) -> Refusal {
-    tracing::debug!("a request needed the catalog: {error:#}");
-    Code::HostUnreachable.refuse("mongoroll cannot reach its catalog in the database; its log has the cause")
-}
-
-impl Proxy {
-    pub fn new(roller: Arc<Roller>) -> Self {
-        Proxy {
-            catalog: roller.catalog.clone(),
-            roller,
-            cursors: Cursors::default(),
-            transactions: Transactions::default(),
-            relayed_streams: RelayedStreams::default(),
+/// Serves one request of a client.
+pub async fn answer(proxy: &Proxy, link: &mut Link, request: &Request<'_>, kind: Kind) -> io::Result<Answer> {
+    let mut call = Call::new(proxy, Exchange::new(link, request));
+    let body = match dispatch(&mut call, kind).await {
+        Ok(Answer::Body(body)) => call.exchange.finish(body),
+        Ok(Answer::Relay(_pin)) if request.start_transaction.is_some() => {
+            Box::pin(call.exchange.forward()).await?.body().to_buf()
         }
+        Ok(relay) => return Ok(relay),
+        Err(Fault::Refused(refusal)) => Box::pin(call.fail(refusal)).await?,
+        Err(Fault::Io(error)) => return Err(error),
+    };
+    if request.in_transaction()
+        && !body.as_doc().flag("ok")
+        && (request.start_transaction.is_some() || Code::Unauthorized.is_in(body.as_doc()))
+    {
+        transaction::refused(&call);
     }
-
-    /// Forgets cursors and transactions that clients have abandoned.
-    pub fn expire(&self, is_connected: impl Fn(u64) -> bool) {
-        for cursor in self.cursors.forget(|_, cursor| !is_connected(cursor.client) && !cursor.never_times_out) {
-            let (upstream, kills) = (self.catalog.upstream.clone(), cursor.rows.kill_commands());
-            // The server allows it for the proxy's own user, and ends the others when they time out.
-            tokio::spawn(async move {
-                for kill in kills {
-                    upstream.run(cursor.namespace.db(), kill).await.ok();
-                }
-            });
-        }
-        self.cursors.expire();
-        self.transactions.expire();
-        self.relayed_streams.expire();
-    }
-
-    pub async fn answer(&self, link: &mut Link, request: &Request<'_>, kind: Kind) -> io::Result<Answer> {
-        let mut call = Call::new(self, Exchange::new(link, request));
-        let body = match dispatch(&mut call, kind).await {
-            Ok(Answer::Body(body)) => call.exchange.finish(body),
-            Ok(Answer::Relay(_pin)) if request.start_transaction.is_some() => {
-                Box::pin(call.exchange.forward()).await?.body().to_buf()
-            }
-            Ok(relay) => return Ok(relay),
-            Err(Fault::Refused(refusal)) => Box::pin(call.fail(refusal)).await?,
-            Err(Fault::Io(error)) => return Err(error),
-        };
-        if request.in_transaction()
-            && !body.as_doc().flag("ok")
-            && (request.start_transaction.is_some() || Code::Unauthorized.is_in(body.as_doc()))
-        {
-            transaction::refused(&call);
-        }
-        Ok(Answer::Body(body))
-    }
+    Ok(Answer::Body(body))
 }
 
 async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
@@ -125,7 +62,9 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         Kind::GetMore => return Box::pin(cursors::get_more(call)).await,
         Kind::KillCursors => return Box::pin(cursors::kill(call)).await,
         Kind::Sessions => return Box::pin(cursors::tend_sessions(call)).await,
-        Kind::EndTransaction => return Box::pin(transaction::end(call)).await,
+        Kind::EndTransaction => {
+            return Ok(Box::pin(transaction::end(call)).await?.map_or(Answer::Relay(None), Answer::Body));
+        }
         Kind::ListCollections => return Box::pin(listing::collections(call)).await,
         Kind::DropDatabase => return Box::pin(alter::drop_database(call)).await,
         Kind::BulkWrite => return Box::pin(write::bulk(call)).await,
@@ -147,7 +86,7 @@ async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         return not_rolling(call, kind, &namespace).await;
     }
     call.check_wellformed()?;
-    if request.is_retryable_write() && !call.exchange.can().is_mongodb() {
+    if request.is_retryable_write() && !call.exchange.can().has_statement_ids() {
         let cause = "a retryable write on Amazon DocumentDB, where one write cannot be spread over periods; add \
                      retryWrites=false to the connection string";
         return Err(unsupported(cause).into());

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
 pub use self::rules::Rules;
-use crate::route::Span;
+use crate::model::Span;
 
 /// Those that the environment can set.
 const KEYS: [&str; 13] = [
@@ -197,7 +197,7 @@ impl Config {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::route::Namespace;
+    use crate::model::Namespace;
 
     const FILE: &str = r#"upstream = "mongodb://127.0.0.1"
 

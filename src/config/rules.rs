@@ -6,7 +6,7 @@ use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
 use crate::{
-    route::{Archive, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, naming},
+    model::{Archive, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names},
     value::{TimeFormat, path},
 };
 
@@ -152,13 +152,10 @@ fn check_fields(rule: &Rule) -> Result<(), String> {
     )?;
     let Some(SplitBy { values, .. }) = &rule.split_by else { return Ok(()) };
     let distinct: HashSet<_> =
-        values.iter().filter(|value| naming::is_nameable(value) && *value != naming::OTHER_VALUES).collect();
+        values.iter().filter(|value| names::is_nameable(value) && *value != names::OTHER_VALUES).collect();
     refuse_if(
         distinct.len() != values.len() || !(1..=1000).contains(&values.len()),
-        format!(
-            "`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{}\"",
-            naming::OTHER_VALUES
-        ),
+        format!("`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{}\"", names::OTHER_VALUES),
     )
 }
 
@@ -195,7 +192,7 @@ fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
     let Rule { retention, period, max_periods, .. } = *rule;
     refuse_if(period.shortest() == 0, "`period` must be at least 1s")?;
     if let Some(name) = &rule.name {
-        naming::check(name, period, rule.split_by.is_some(), is_pattern)?;
+        names::check(name, period, rule.split_by.is_some(), is_pattern)?;
     }
     let whole = match retention {
         Retention::For(span) => (span.longest() / period.shortest()) as usize,

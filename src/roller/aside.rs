@@ -7,7 +7,8 @@ use super::{Job, Roller};
 use crate::{
     catalog::Level,
     doc,
-    route::{Aside, Contents, Namespace, Removal},
+    model::{Aside, Contents, Namespace},
+    plan::Removal,
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
 };

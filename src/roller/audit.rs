@@ -10,7 +10,10 @@ use anyhow::{Context, Result};
 use super::{Job, Roller, collections::Described};
 use crate::{
     doc,
-    route::{Layout, Namespace, Period, Placement, State, event, is_fence, naming::escaped},
+    model::{
+        Layout, Namespace, Period, Placement, State, is_fence,
+        names::{escaped, stem_of},
+    },
     value::{DocBuf, Millis},
     wire::Refusal,
 };
@@ -39,7 +42,7 @@ fn unlisted<'a>(
         // Survivors are copies for as long as the periods that they came from are there.
         let is_ours = slot.is_some() || (lacks_some && name.starts_with(&kept));
         // A name of the operator's choosing may be that of a table which is not attached, and the mark of its validator.
-        let is_sure = event::stem_of(name).is_some()
+        let is_sure = stem_of(name).is_some()
             || found
                 .options
                 .as_doc()
@@ -76,7 +79,7 @@ fn matched(layout: &Layout, stored: &Stored, strangers: &[&String], now: Millis)
         .iter_mut()
         .filter(|left| left.uuid.is_some())
         .for_each(|left| left.uuid = uuid(&left.name).or(left.uuid));
-    new.aside = new.aside.and_then(|aside| Some(crate::route::Aside { uuid: uuid(&aside.name)?, ..aside }));
+    new.aside = new.aside.and_then(|aside| Some(crate::model::Aside { uuid: uuid(&aside.name)?, ..aside }));
     for period in found {
         new.list(period, now);
     }

@@ -8,7 +8,8 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    route::{Removal, Template, open_validator},
+    model::{Template, open_validator},
+    plan::Removal,
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -29,7 +30,7 @@ pub struct Described {
 }
 
 impl Described {
-    /// Whether it was made as [`crate::route::Layout::period_options`] makes periods.
+    /// Whether it was made as [`crate::model::Layout::period_options`] makes periods.
     pub fn is_marked(&self) -> bool {
         self.options.as_doc().has("validationLevel")
     }
@@ -83,15 +84,15 @@ impl<'a> Collections<'a> {
     /// The collections that match `filter`, by name.
     pub async fn list(self, filter: DocBuf) -> Result<HashMap<String, Described>> {
         let listed = self.rows(doc! { "listCollections": 1, "filter": filter }).await?;
-        let is_mongodb = self.upstream.can().await.is_mongodb();
+        let has_uuids = self.upstream.can().await.has_collection_uuids();
         let described = |entry: Doc| {
             let uuid = entry.doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
             let mut options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
             // Amazon DocumentDB spells two defaults out, and has no UUIDs: there a name is all that a collection has.
-            if !is_mongodb {
+            if !has_uuids {
                 options = options.as_doc().without(&["autoIndexId", "capped"]);
             }
-            let uuid = uuid.or((!is_mongodb).then_some([0; 16]));
+            let uuid = uuid.or((!has_uuids).then_some([0; 16]));
             (entry.str("name").unwrap_or_default().to_owned(), Described { uuid: uuid.map(Uuid::from_bytes), options })
         };
         Ok(listed.iter().map(DocBuf::as_doc).map(described).collect())
@@ -99,7 +100,7 @@ impl<'a> Collections<'a> {
 
     /// The entries of `listCollections` of one `type`, whole or with names only.
     pub async fn of_type(self, kind: &str, name_only: bool) -> Result<Vec<DocBuf>> {
-        let filter = doc! { "type": self.upstream.can().await.is_mongodb().then_some(kind) };
+        let filter = doc! { "type": self.upstream.can().await.filters_listings_by_type().then_some(kind) };
         let mut listed = self.rows(doc! { "listCollections": 1, "nameOnly": name_only, "filter": filter }).await?;
         listed.retain(|entry| entry.as_doc().str("type").unwrap_or("collection") == kind);
         Ok(listed)
@@ -107,14 +108,15 @@ impl<'a> Collections<'a> {
 
     /// Gives a collection these options, of which an empty validator lifts a fence.
     pub async fn modification(self, name: &str, options: Doc<'_>) -> DocBuf {
-        let is_open = options.doc("validator").is_some_and(Doc::is_empty) && !self.upstream.can().await.is_mongodb();
+        let is_open =
+            options.doc("validator").is_some_and(Doc::is_empty) && !self.upstream.can().await.takes_empty_validator();
         doc! { "collMod": name }
             .and(if is_open { options.set("validator", open_validator()) } else { options.to_buf() }.as_doc())
     }
 
     /// Whether change streams are switched on for the collection by name, where they must be.
     async fn is_watched(self, name: &str) -> Result<bool> {
-        if self.upstream.can().await.is_mongodb() {
+        if self.upstream.can().await.watches_all_collections() {
             return Ok(false);
         }
         let switches = self
@@ -164,7 +166,7 @@ impl<'a> Collections<'a> {
 
     /// About how many documents a collection has, without reading them.
     pub async fn estimate(self, name: &str) -> Result<i64> {
-        if self.upstream.can().await.is_mongodb() {
+        if self.upstream.can().await.has_cheap_counts() {
             return self.count(name, Doc::EMPTY).await;
         }
         match self.upstream.run(self.db, doc! { "collStats": name }).await {

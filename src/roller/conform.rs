@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     doc,
-    route::{Alteration, Layout, PARKED, Period, Placement, Template},
+    model::{Alteration, Layout, PARKED, Period, Placement, Template},
     upstream::refusal_of,
     value::{Doc, DocBuf, compare},
     wire::{Code, Refusal},

@@ -13,7 +13,7 @@ use super::{
     TICK,
     plan::{self, Step, Wishes},
 };
-use crate::{route::Layout, value::Millis};
+use crate::{model::Layout, value::Millis};
 
 /// A step that has rested this often has been blocked for over a minute.
 const LONG_BLOCKED: u32 = 20;

@@ -6,8 +6,9 @@ use futures_util::TryStreamExt;
 use super::Job;
 use crate::{
     doc,
-    route::{Period, Template, UniqueIndex, View, by_id},
-    value::{ArrayBuf, Doc, DocBuf, path},
+    model::{Period, Template, UniqueIndex},
+    plan::Routing,
+    value::{ArrayBuf, Doc, DocBuf, filter::by_id, path},
     wire::{Code, MAX_DOCUMENT, Refusal},
 };
 
@@ -20,8 +21,8 @@ impl Job<'_> {
     /// `indexes`. All keys are gathered in one collection, so that the server itself compares them.
     pub(super) async fn duplicates(&self, periods: &[Period], indexes: &[&UniqueIndex]) -> Result<Vec<Refusal>> {
         let scratch = self.reserve(&self.layout()?.helper_name("keys")).await?;
-        let view = View::new(self.layout()?, self.catalog.upstream.now());
-        let options = view.layout.template.options.as_doc().only(&["collation"]);
+        let routing = Routing::new(self.layout()?, self.catalog.upstream.now());
+        let options = routing.layout.template.options.as_doc().only(&["collation"]);
         let secondary =
             indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&["expireAfterSeconds"]));
         let template = Template::new(options, secondary.collect());
@@ -30,7 +31,7 @@ impl Job<'_> {
         let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
         let wants_ids = indexes.iter().any(|index| index.is_id());
         for period in periods {
-            let scan = doc! { "find": &period.name, "filter": view.live(period, Doc::EMPTY), "projection": &fields };
+            let scan = doc! { "find": &period.name, "filter": routing.live(period, Doc::EMPTY), "projection": &fields };
             let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
             loop {
                 let mut batch = ArrayBuf::default();
@@ -51,7 +52,7 @@ impl Job<'_> {
                     // A document that moved meanwhile is met twice.
                     let id = by_id(error.int("index").and_then(|at| docs.get(at as usize)?.get("_id")));
                     let is_met_again = error.str("errmsg").is_some_and(|message| message.contains(" index: _id_"));
-                    if !is_met_again || (wants_ids && self.holders(&view, periods, id).await? > 1) {
+                    if !is_met_again || (wants_ids && self.holders(&routing, periods, id).await? > 1) {
                         found.push(refusal);
                     }
                     if found.len() == MOST_DUPLICATES {
@@ -64,11 +65,11 @@ impl Job<'_> {
     }
 
     /// Asked newest first, so that a document that is moving does not count twice.
-    async fn holders(&self, view: &View, periods: &[Period], filter: DocBuf) -> Result<usize> {
+    async fn holders(&self, routing: &Routing, periods: &[Period], filter: DocBuf) -> Result<usize> {
         let mut holders = 0;
         for period in periods.iter().rev() {
             holders +=
-                usize::from(self.db()?.has_match(&period.name, view.live(period, filter.as_doc()).as_doc()).await?);
+                usize::from(self.db()?.has_match(&period.name, routing.live(period, filter.as_doc()).as_doc()).await?);
         }
         Ok(holders)
     }

@@ -11,7 +11,8 @@ use super::{Action, Job, Proposal, Roller, roll::ACKNOWLEDGEMENT_WAIT, views};
 use crate::{
     catalog::Level,
     doc,
-    route::{Home, Layout, Namespace, Placement, Rule, Shift, Slot, View},
+    model::{Layout, Namespace, Placement, Rule, Shift, Slot},
+    plan::{Home, Routing},
     value::Millis,
 };
 
@@ -41,8 +42,10 @@ impl Roller {
     /// The period that follows an adopted base: that of the newest time in it, if it has any.
     async fn first_slot(&self, namespace: &Namespace) -> Result<Option<Slot>> {
         let layout = self.catalog.layout(namespace).filter(|layout| layout.rule.placement == Placement::Current);
-        let Some(view) = layout.map(|layout| View::new(layout, self.catalog.upstream.now())) else { return Ok(None) };
-        let (rule, mut newest) = (&view.layout.rule, None);
+        let Some(routing) = layout.map(|layout| Routing::new(layout, self.catalog.upstream.now())) else {
+            return Ok(None);
+        };
+        let (rule, mut newest) = (&routing.layout.rule, None);
         let dated = rule.dated_until(Millis::MAX);
         let find = doc! {
             "find": namespace.collection(),
@@ -53,7 +56,7 @@ impl Roller {
         for row in self.collections(namespace).rows(find).await? {
             rule.each_time(row.as_doc(), |time| newest = newest.max(Some(time)));
         }
-        Ok(if let Home::New(slot) = view.home_at(newest) { Some(slot) } else { None })
+        Ok(if let Home::New(slot) = routing.home_at(newest) { Some(slot) } else { None })
     }
 
     async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {

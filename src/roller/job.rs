@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     catalog::{Catalog, Level},
-    route::{Layout, Namespace},
+    model::{Layout, Namespace},
     value::ValueBuf,
 };
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Action, Job, Roller, TICK, retire::Survivors};
 use crate::{
     catalog::Level,
-    route::{Layout, Namespace, Period, Placement, Slot, State},
+    model::{Layout, Namespace, Period, Placement, Slot, State},
     value::{Millis, instant, path},
 };
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::Job;
 use crate::{
     doc,
-    route::{Layout, Range, Times, UniqueIndex, Zone, bits_for, hash_key},
+    model::{Layout, Range, Times, UniqueIndex, Zone, bits_for, hash_key},
     upstream::refusal_of,
     value::{DocBuf, Tag, Value, ValueBuf, compare, path},
 };
@@ -112,7 +112,7 @@ impl Job<'_> {
 
     /// The first sort key of `path` in one direction; none if there is none, or it is too long to keep.
     async fn end(&self, name: &str, path: &str, direction: i32) -> Result<Option<ValueBuf>> {
-        let has_keys = self.catalog.upstream.can().await.is_mongodb();
+        let has_keys = self.catalog.upstream.can().await.has_sort_keys();
         let projection = if has_keys {
             doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } }
         } else {

@@ -52,7 +52,7 @@ use self::{desk::Desk, plan::Step};
 use crate::{
     catalog::{Catalog, Level},
     config::Rules,
-    route::{Layout, Namespace, Period, Placement, Rule, Slot, State},
+    model::{Layout, Namespace, Period, Placement, Rule, Slot, State},
     value::Doc,
 };
 

@@ -13,7 +13,7 @@ use anyhow::Result;
 use super::{Roller, record_views};
 use crate::{
     doc,
-    route::{Layout, Namespace, Period, Placement},
+    model::{Layout, Namespace, Period, Placement},
 };
 
 /// The most bases that are looked at in one round.

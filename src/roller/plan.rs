@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    route::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, Slot, State},
+    model::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, Slot, State},
     value::Millis,
 };
 

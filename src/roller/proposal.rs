@@ -6,7 +6,8 @@ use anyhow::Result;
 
 use super::{Roller, collections::Collections};
 use crate::{
-    route::{Namespace, Rule, Shift, Template, View},
+    model::{Namespace, Rule, Shift, Template},
+    plan::Routing,
     value::Doc,
 };
 
@@ -127,9 +128,9 @@ impl Roller {
 
         let (mut expiring, now) = (0, self.catalog.upstream.now());
         if let Some(expired) = rule.expired(rule.cutoff(now)).filter(|_| count && has_data) {
-            let view = View::new(layout.clone(), now);
+            let routing = Routing::new(layout.clone(), now);
             for period in &layout.periods {
-                let filter = if from.is_some() { view.live(period, expired.as_doc()) } else { expired.clone() };
+                let filter = if from.is_some() { routing.live(period, expired.as_doc()) } else { expired.clone() };
                 expiring += db.count(&period.name, filter.as_doc()).await?;
             }
         }

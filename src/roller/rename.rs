@@ -8,7 +8,7 @@ use super::{Job, record_views};
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Leftover, Namespace, Period, Rule, Template},
+    model::{Layout, Leftover, Namespace, Period, Rule, Template},
 };
 
 impl Job<'_> {

@@ -9,7 +9,7 @@ use super::{Job, aside::SWEEP_RATE, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    route::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
+    model::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
     value::{ArrayBuf, DAY, Doc, Millis, ValueBuf},
     wire::Refusal,
 };

@@ -8,7 +8,7 @@ use bson::Uuid;
 use super::Job;
 use crate::{
     doc,
-    route::{Leftover, Period, Placement, Slot, State, fence, is_fence},
+    model::{Leftover, Period, Placement, Slot, State, fence, is_fence},
     sabotage,
 };
 

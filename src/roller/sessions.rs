@@ -53,7 +53,7 @@ async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
 /// Aborting one that is merely slow makes it start again.
 async fn abort_stuck_moves(catalog: &Catalog) -> Result<()> {
     let can = catalog.upstream.can().await;
-    if !can.has_transactions() || !can.is_mongodb() {
+    if !can.has_transactions() || !can.lists_idle_sessions() {
         return Ok(());
     }
     let stuck = doc! {

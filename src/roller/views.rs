@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::roll::ACKNOWLEDGEMENT_WAIT;
 use crate::{
     catalog::{Catalog, Level},
-    route::{Namespace, sources},
+    model::Namespace,
+    plan::sources,
     value::{Doc, DocBuf},
 };
 

@@ -15,7 +15,7 @@ use tokio::net::TcpStream;
 
 use super::{Server, clients::Presence, hello, secondary::Secondary, tally::Route};
 use crate::{
-    command::{Answer, Kind},
+    command::{self, Answer, Kind},
     upstream::{LARGE, Link, Received, Request, Socket},
     value::Doc,
     wire::{Code, Compressor, Message, Opcode, Refusal, encode_prefix, reply_to},
@@ -193,7 +193,7 @@ impl Connection<'_> {
             self.link.begin_request(kind.dies_with_client() || kind == Kind::GetMore);
             let body = match self
                 .client
-                .while_connected(stoppable, self.server.proxy.answer(&mut self.link, request, kind))
+                .while_connected(stoppable, command::answer(&self.server.proxy, &mut self.link, request, kind))
                 .await?
             {
                 Answer::Body(body) => body,

@@ -15,7 +15,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
 use self::{clients::Clients, secondary::Homes, tally::Tally};
-use crate::{command::Proxy, config::Config};
+use crate::{config::Config, exec::Proxy};
 
 /// How long requests in flight may take once the proxy is told to stop.
 const DRAIN_LIMIT: Duration = Duration::from_secs(20);

@@ -9,7 +9,7 @@ use dashmap::DashMap;
 
 use crate::{
     command::Kind,
-    route::pipeline,
+    plan::pipeline,
     upstream::{self, Link, Member, Request, Upstream},
     value::{Doc, DocBuf},
     wire::{Code, Refusal},
@@ -67,7 +67,7 @@ impl Secondary {
     pub fn concerns(request: &Request, kind: Kind, primary: &Link, homes: &Homes) -> bool {
         // Without cluster times, it cannot be told whether a secondary has caught up with a layout.
         matches!(primary.member.can.kind, upstream::Kind::ReplicaSet(_))
-            && primary.member.can.is_mongodb()
+            && primary.member.can.has_cluster_times()
             && (preference(request, kind).is_some()
                 || cursor_of(request)
                     .is_some_and(|id| homes.0.get(&id).is_some_and(|home| !home.0.is(&primary.member))))

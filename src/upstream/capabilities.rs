@@ -2,7 +2,7 @@
 
 use crate::value::{Doc, DocBuf};
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     Standalone,
     ReplicaSet(String),
@@ -10,7 +10,7 @@ pub enum Kind {
 }
 
 /// Amazon DocumentDB, by what its release has added.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DocumentDb {
     has_unions: bool,
 }
@@ -23,19 +23,54 @@ impl DocumentDb {
     }
 }
 
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub kind: Kind,
     pub(super) wire_version: i32,
     pub(super) documentdb: Option<DocumentDb>,
 }
 
+/// Defines the capabilities that every MongoDB has and that Amazon DocumentDB lacks.
+macro_rules! mongodb_only {
+    ($($(#[$doc:meta])* $name:ident,)*) => {
+        $($(#[$doc])* pub fn $name(&self) -> bool {
+            self.documentdb.is_none()
+        })*
+    };
+}
+
 impl Capabilities {
-    /// Whether it has all that MongoDB has of: server-made sort keys, `$facet`, capped collections,
-    /// cluster times, collection UUIDs, statement ids, cheap cursors and counts, and refusals that
-    /// the proxy can rely on to the letter. Amazon DocumentDB has none of these.
-    pub fn is_mongodb(&self) -> bool {
-        self.documentdb.is_none()
+    mongodb_only! {
+        /// Whether `{$meta: "sortKey"}` gives the key by which the server sorted a row.
+        has_sort_keys,
+        /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
+        has_facets,
+        /// Whether it has capped collections, and so tailable cursors.
+        has_capped_collections,
+        /// Whether replies carry cluster times, by which a read can wait for a secondary.
+        has_cluster_times,
+        /// Whether a collection has a UUID, which tells it from an earlier one of its name.
+        has_collection_uuids,
+        /// Whether one retryable write can be spread over several commands by `stmtIds`.
+        has_statement_ids,
+        /// Whether it is known which harmless commands it refuses, and with which codes.
+        has_exact_errors,
+        /// Whether one read may keep a cursor open on each of many periods.
+        has_cheap_cursors,
+        /// Whether `count` without a filter reads no documents.
+        has_cheap_counts,
+        /// Whether a `$unionWith` is known to cost less than a command for each period.
+        has_cheap_unions,
+        /// Whether commands may be sent on a socket before the earlier ones have been answered.
+        takes_pipelined_commands,
+        /// Whether `collMod` with an empty validator is known to remove the old one.
+        takes_empty_validator,
+        /// Whether `$currentOp` shows the open transactions of idle sessions.
+        lists_idle_sessions,
+        /// Whether `listCollections` takes a filter on `type`.
+        filters_listings_by_type,
+        /// Whether change streams work without being switched on for each collection.
+        watches_all_collections,
     }
 
     pub fn is_router(&self) -> bool {
@@ -58,12 +93,12 @@ impl Capabilities {
 
     /// Whether `drop` can be told which collection it is meant for (6.0).
     pub fn drops_by_uuid(&self) -> bool {
-        self.is_mongodb() && self.wire_version >= 17
+        self.has_collection_uuids() && self.wire_version >= 17
     }
 
     /// Whether the `bulkWrite` command exists (8.0).
     pub fn has_bulk_write(&self) -> bool {
-        self.is_mongodb() && self.wire_version >= 25
+        self.documentdb.is_none() && self.wire_version >= 25
     }
 
     /// Whether a shard's process aborts on a retryable insert of several documents, if the same
@@ -90,6 +125,33 @@ impl Capabilities {
         {
             true => command.as_doc().without(&["collation"]),
             false => command,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    impl Capabilities {
+        /// MongoDB 7.0.
+        pub fn mongodb(kind: Kind) -> Self {
+            Capabilities { kind, wire_version: 21, documentdb: None }
+        }
+
+        pub fn replica_set() -> Self {
+            Self::mongodb(Kind::ReplicaSet("rs0".into()))
+        }
+
+        pub fn documentdb(engine: &str) -> Self {
+            Capabilities { documentdb: Some(DocumentDb::of_engine(engine)), ..Self::replica_set() }
+        }
+    }
+
+    #[test]
+    fn documentdb_has_unions_from_8_0_3() {
+        for (engine, has_unions) in [("2.0.1", false), ("8.0.2", false), ("8.0.3", true), ("8.1.0+1", true)] {
+            assert_eq!(Capabilities::documentdb(engine).has_unions(), has_unions, "{engine}");
         }
     }
 }

@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     doc,
-    route::Namespace,
+    model::Namespace,
     value::{Doc, DocBuf, Value, ValueBuf},
     wire::{Refusal, Reply},
 };
@@ -259,7 +259,11 @@ impl<'a> Exchange<'a> {
         let mut replies = Vec::with_capacity(commands.len());
         // The first reply can fix a snapshot. And both sides would wait if the commands filled the socket.
         let is_small = commands.iter().map(DocBuf::size).sum::<usize>() < PIPELINED_BYTES;
-        if self.request.in_transaction() || self.request.reads_snapshot() || !is_small || !self.can().is_mongodb() {
+        if self.request.in_transaction()
+            || self.request.reads_snapshot()
+            || !is_small
+            || !self.can().takes_pipelined_commands()
+        {
             for command in commands {
                 replies.push(self.run(Role::Read, command).await?);
             }

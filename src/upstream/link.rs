@@ -15,7 +15,7 @@ use mongodb::options::ServerAddress;
 use super::{Member, Received, Socket, Upstream};
 use crate::{
     doc,
-    route::Namespace,
+    model::Namespace,
     value::{Doc, DocBuf},
     wire::{Refusal, Reply, encode_request, reply_to},
 };

@@ -5,6 +5,7 @@
 
 mod build;
 mod display;
+pub mod filter;
 pub mod iso8601;
 mod order;
 pub mod path;

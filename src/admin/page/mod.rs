@@ -8,7 +8,7 @@ use std::{sync::Arc, time::Duration};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::status::{self, Collection, Proxy, Sizes, Time};
-use crate::{roller::Roller, route::Layout, value::Millis};
+use crate::{model::Layout, roller::Roller, value::Millis};
 
 /// More collections than this are reached by searching, so that one view measures few periods.
 const SHOWN: usize = 20;

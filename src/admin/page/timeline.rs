@@ -6,7 +6,7 @@ use maud::{Markup, html};
 
 use crate::{
     admin::status::{Collection, Period, Time, units},
-    route::{Retention, Span},
+    model::{Retention, Span},
     value::Millis,
 };
 

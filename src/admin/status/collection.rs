@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Size, Sizes, Time, expiry::expires_at};
 use crate::{
-    route::{self, Layout, Namespace, Rule, State},
+    model::{self, Layout, Namespace, Rule, State},
     value::Millis,
 };
 
@@ -64,7 +64,7 @@ pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
     let aside = layout.aside.iter().map(move |aside| new(aside.name.as_str(), layout.rule.archive.is_some(), true));
     retired
         .map(move |left| {
-            new(left.name.as_str(), left.unarchived, left.contents == Some(crate::route::Contents::SetAside))
+            new(left.name.as_str(), left.unarchived, left.contents == Some(crate::model::Contents::SetAside))
         })
         .chain(aside)
 }
@@ -106,7 +106,7 @@ impl<'a> Collection<'a> {
 }
 
 impl<'a> Period<'a> {
-    fn new(layout: &Layout, period: &'a route::Period) -> Self {
+    fn new(layout: &Layout, period: &'a model::Period) -> Self {
         let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.loose_since.is_none());
         let (expiry, was_kept) = (expires_at(layout, period), period.review_at.is_some());
         let is_heir = period.slot.is_none() && !layout.is_base(period);
@@ -129,7 +129,7 @@ pub(super) mod tests {
     use super::*;
     use crate::{
         config::Config,
-        route::{Slot, Template, Times, Zone},
+        model::{Slot, Template, Times, Zone},
     };
 
     const DAY: Millis = 86_400_000;
@@ -145,7 +145,7 @@ pub(super) mod tests {
             let slot = Slot { start: day * DAY, end: (day + 1) * DAY, part: 0 };
             let state = if day + 1 < days { State::Closed } else { State::Open };
             let closed_at = (state == State::Closed).then_some(slot.end);
-            route::Period { closed_at, ..route::Period::new(format!("{name}_p{day}"), None, Some(slot), state) }
+            model::Period { closed_at, ..model::Period::new(format!("{name}_p{day}"), None, Some(slot), state) }
         };
         layout.periods = (0..days).map(period).collect();
         layout
@@ -181,7 +181,7 @@ pub(super) mod tests {
     fn leftover_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
         let mut layout = daily("events", 3);
         let first = layout.periods.remove(0);
-        layout.leftovers.push(route::Leftover { deadline: DAY, ..route::Leftover::new(&first.name, None, 2) });
+        layout.leftovers.push(model::Leftover { deadline: DAY, ..model::Leftover::new(&first.name, None, 2) });
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
         layout.leftovers[0].unarchived = true;
         let collection = Collection::unmeasured(&layout, DAY + 3000);

@@ -3,7 +3,7 @@
 use jiff::{Timestamp, ToSpan, tz::Offset};
 
 use crate::{
-    route::{Layout, Period, Retention, Span},
+    model::{Layout, Period, Retention, Span},
     value::Millis,
 };
 

@@ -1,7 +1,7 @@
 //! A collection's status in words, for the terminal and the page alike. Pure.
 
 use super::{Collection, Size, Time, units};
-use crate::{route::State, value::Millis};
+use crate::{model::State, value::Millis};
 
 /// The headings of [`Collection::rows`], and whether each column holds amounts.
 pub const COLUMNS: [(&str, bool); 8] = [

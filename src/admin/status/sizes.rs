@@ -15,7 +15,7 @@ use serde::Serialize;
 use super::collection::leftovers;
 use crate::{
     doc,
-    route::{Layout, Namespace},
+    model::{Layout, Namespace},
     upstream::{Upstream, refusal_of},
     wire::Code,
 };
@@ -150,7 +150,8 @@ impl Sizes {
 
 #[cfg(test)]
 mod tests {
-    use super::{super::collection::tests::daily, *};
+    use super::*;
+    use crate::admin::status::collection::tests::daily;
 
     fn measure_stale(sizes: &Sizes, layouts: &[Arc<Layout>], now: Instant) -> usize {
         sizes.stale(layouts, now).iter().map(|part| sizes.note(part, Some(Size::default()), now)).count()

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use crate::{
     archive::store::{FORMAT, keys},
-    route::{Layout, Namespace},
+    model::{Layout, Namespace},
     value::{Doc, Millis, TimeFormat, hex, path},
 };
 

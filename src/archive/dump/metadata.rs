@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::{
     archive::{COMPRESSION, json::Json},
     doc,
-    route::Layout,
+    model::Layout,
     value::{ArrayBuf, Doc},
 };
 

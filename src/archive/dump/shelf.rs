@@ -7,7 +7,7 @@ use object_store::path::Path;
 use super::Manifest;
 use crate::{
     archive::store::{Store, decode, keys},
-    route::Namespace,
+    model::Namespace,
 };
 
 /// How many manifests are fetched at a time.

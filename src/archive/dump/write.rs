@@ -145,7 +145,7 @@ mod tests {
         archive::Shelf,
         config::Config,
         doc,
-        route::{Layout, Namespace, Template},
+        model::{Layout, Namespace, Template},
         value::Date,
     };
 

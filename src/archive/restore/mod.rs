@@ -8,7 +8,7 @@ use mongodb::{Client, Collection};
 
 use self::target::Target;
 use super::{Manifest, Range, Shelf, scan::cause};
-use crate::{route::Namespace, value::DocBuf};
+use crate::{model::Namespace, value::DocBuf};
 
 pub struct Restore<'a> {
     shelf: &'a Shelf<'a>,

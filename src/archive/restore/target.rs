@@ -13,8 +13,8 @@ use sha2::{Digest, Sha256};
 use crate::{
     archive::scan::{Scan, cause, raw},
     doc,
-    route::{Contents, Namespace, by_ids},
-    value::{ArrayBuf, Doc, DocBuf, Tag, hex},
+    model::{Contents, Namespace},
+    value::{ArrayBuf, Doc, DocBuf, Tag, filter::by_ids, hex},
     wire::Code,
 };
 

@@ -8,7 +8,7 @@ use object_store::path::{Path, PathPart};
 use sha2::{Digest, Sha256};
 
 use crate::{
-    route::Namespace,
+    model::Namespace,
     value::{Millis, hex},
 };
 

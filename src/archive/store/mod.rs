@@ -13,7 +13,7 @@ use metrics::Counter;
 use object_store::{Error, ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path, prefix::PrefixStore};
 
 pub use self::owner::{own, take_over};
-use crate::route::Archive;
+use crate::model::Archive;
 
 /// The version of everything in a store. A later one is refused.
 pub const FORMAT: u32 = 1;

@@ -14,7 +14,7 @@ use super::{FORMAT, Store, StoreError, decode, failed, keys};
 use crate::{
     archive::{claim::records, period::uuid_of, scan::cause},
     catalog::Catalog,
-    route::Namespace,
+    model::Namespace,
 };
 
 const OWNERS: &str = "archive_owners";

@@ -8,8 +8,7 @@ use super::{files::Files, row::Row, walk::Walk};
 use crate::{
     archive::{clerk::Clerk, scan::Scan},
     doc,
-    route::among_ids,
-    value::Value,
+    value::{Value, filter::among_ids},
 };
 
 /// Adds `rows` to `files`, each update with its document if that still exists. Their order is not kept.

@@ -30,7 +30,8 @@ use crate::{
     array,
     catalog::{Level, Snapshot},
     doc,
-    route::{Archive, event},
+    model::Archive,
+    plan::event,
     upstream::{Kind, OWN_TRANSACTIONS},
     value::{Doc, DocBuf, Millis},
 };

@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::{
     archive::json::{Json, rfc3339},
     doc,
-    route::Rule,
+    model::Rule,
     value::{Doc, DocBuf, Millis, TimeFormat, Value},
 };
 

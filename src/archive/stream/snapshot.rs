@@ -17,7 +17,7 @@ use crate::{
         clerk::{Clerk, Duty, IDLE},
         scan::Scan,
     },
-    route::Archive,
+    model::Archive,
     value::{Doc, Millis},
 };
 

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     archive::{TICK, clerk::Clerk},
-    route::{Layout, Period, State, View},
+    model::{Layout, Period, State},
+    plan::Routing,
     value::{Doc, DocBuf},
 };
 
@@ -31,7 +32,7 @@ pub struct Visit {
 impl Visit {
     /// `filter`, for the documents that the application can see.
     pub fn live(&self, clerk: &Clerk, filter: Doc) -> DocBuf {
-        View::new(self.layout.clone(), clerk.now()).without_zones().live(&self.period, filter)
+        Routing::new(self.layout.clone(), clerk.now()).without_zones().live(&self.period, filter)
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{
     array,
     catalog::Snapshot,
     doc,
-    route::{Namespace, Template},
+    model::{Namespace, Template},
     upstream::Upstream,
     value::{Doc, DocBuf, Millis, TimeFormat, path},
 };

@@ -6,7 +6,7 @@ mod verdict;
 
 use anyhow::{Context, Result};
 
-use crate::{catalog::Catalog, config::Config, route::Namespace};
+use crate::{catalog::Catalog, config::Config, model::Namespace};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

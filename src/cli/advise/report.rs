@@ -4,7 +4,7 @@ use super::verdict::{Candidate, Verdict};
 use crate::{
     admin::status::units,
     cli::output::{table, tame},
-    route::Span,
+    model::Span,
     value::Millis,
 };
 
@@ -80,10 +80,8 @@ fn comment(text: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::{
-        super::verdict::tests::{NOW, written},
-        *,
-    };
+    use super::*;
+    use crate::cli::advise::verdict::tests::{NOW, written};
 
     #[test]
     fn odd_names_stay_in_their_strings_and_comments() {

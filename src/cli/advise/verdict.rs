@@ -2,7 +2,7 @@
 
 use crate::{
     admin::status::{Size, Time},
-    route::Namespace,
+    model::Namespace,
     value::Millis,
 };
 

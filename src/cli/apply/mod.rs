@@ -7,8 +7,8 @@ use anyhow::{Result, ensure};
 
 use super::operate::Consent;
 use crate::{
+    model::{Retention, Rule},
     roller::{Action, PATIENCE_IN_PERIODS, Proposal, Roller},
-    route::{Retention, Rule},
 };
 
 /// The longest that a document is kept.

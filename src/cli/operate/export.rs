@@ -12,8 +12,8 @@ use futures_util::TryStreamExt;
 use super::namespace;
 use crate::{
     doc,
+    model::{Contents, Namespace},
     roller::Roller,
-    route::{Contents, Namespace},
 };
 
 #[derive(clap::Args)]

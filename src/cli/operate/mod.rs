@@ -10,7 +10,7 @@ use anyhow::Result;
 
 pub use self::consent::Consent;
 use super::values::namespace;
-use crate::{roller::Roller, route::Namespace};
+use crate::{model::Namespace, roller::Roller};
 
 #[derive(clap::Subcommand)]
 pub enum Command {

@@ -5,8 +5,8 @@ use anyhow::{Context, Result, ensure};
 use super::{Consent, namespace};
 use crate::{
     cli::{output, values::time},
+    model::{Namespace, Placement},
     roller::{Roller, droppable},
-    route::{Namespace, Placement},
     value::{Millis, ValueBuf, instant},
 };
 

@@ -5,8 +5,8 @@ use anyhow::Result;
 use super::{Consent, chosen};
 use crate::{
     cli::output::tame,
+    model::Namespace,
     roller::{Action, MOST_DUPLICATES, Roller},
-    route::Namespace,
 };
 
 pub async fn run(roller: &Roller, namespace: Option<Namespace>, consent: Consent) -> Result<()> {

@@ -5,8 +5,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::{Consent, namespace};
 use crate::{
+    model::{Namespace, Retention},
     roller::{Progress, Roller},
-    route::{Namespace, Retention},
 };
 
 #[derive(clap::Args)]

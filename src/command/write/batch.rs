@@ -11,11 +11,12 @@ use super::{
     writer::{self, Writer, in_doubt},
 };
 use crate::{
-    command::{Call, Kind, Result},
+    command::Kind,
     doc,
-    route::{Change, no_match},
+    exec::{Call, Result},
+    plan::Change,
     upstream::{Request, Role, accepted},
-    value::{ArrayBuf, Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf, filter::no_match},
     wire::{Code, MAX_DOCUMENT, Refusal},
 };
 
@@ -214,7 +215,7 @@ impl Writer<'_, '_> {
         if entries.len() < 2 || !self.call.proxy.catalog.covers(&self.scope.pin) {
             return Ok(0);
         }
-        let (form, open) = (statements[0].form, self.view().layout.open());
+        let (form, open) = (statements[0].form, self.routing().layout.open());
         let ids = numbering(
             self.call.request().is_retryable_write(),
             statements[..entries.len()].iter().map(|statement| statement.id),

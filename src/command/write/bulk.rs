@@ -8,10 +8,10 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    command::{Answer, Call, Result, cursors},
-    cursor::Rows,
+    command::{Answer, read::cursors},
     doc,
-    route::Namespace,
+    exec::{Call, Result, cursor::Rows},
+    model::Namespace,
     upstream::{Role, accepted},
     value::{Doc, DocBuf},
     wire::Code,
@@ -52,7 +52,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Relay(None));
     }
     // Held until the reply, so that none of the collections starts to roll under the request.
-    let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(crate::command::unavailable)?;
+    let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(crate::exec::unavailable)?;
     let concerns = |namespace: &Namespace| {
         pin.snapshot.rolling(namespace).or(pin.snapshot.owner_of(namespace)).is_some()
             || call.proxy.roller.may_start(namespace)

@@ -7,16 +7,16 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    command::unsupported,
     doc,
-    route::{Period, Placement, by_id},
-    value::{Doc, DocBuf, Value},
+    exec::unsupported,
+    model::{Period, Placement},
+    value::{Doc, DocBuf, Value, filter::by_id},
 };
 
 impl<'w> Writer<'w, '_> {
     /// The paths that decide where a document may be: its keys', and its time's if that places it.
     pub fn guarded_paths(&self) -> Vec<&'w str> {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         match layout.rule.placement {
             Placement::Current => self.key_paths(),
             Placement::Time => layout.rule.placing_paths().collect(),
@@ -24,7 +24,7 @@ impl<'w> Writer<'w, '_> {
     }
 
     pub fn key_paths(&self) -> Vec<&'w str> {
-        ["_id"].into_iter().chain(self.view().layout.template.key_paths()).collect()
+        ["_id"].into_iter().chain(self.routing().layout.template.key_paths()).collect()
     }
 
     /// What a statement that computes its values makes of `before`, or upserts.
@@ -72,7 +72,7 @@ impl<'w> Writer<'w, '_> {
         filter: Doc<'_>,
         error: DocBuf,
     ) -> Attempt<Outcome> {
-        let outcome = self.apply_judged(statement, self.view().layout.open(), filter, false).await?;
+        let outcome = self.apply_judged(statement, self.routing().layout.open(), filter, false).await?;
         if outcome.is_final() { Ok(outcome) } else { Err(Stop::Failed(error)) }
     }
 
@@ -102,6 +102,6 @@ impl<'w> Writer<'w, '_> {
 
     pub async fn read_back(&mut self, period: &Period, id: Value<'_>) -> Attempt<Option<DocBuf>> {
         let find = doc! { "find": &period.name, "filter": by_id(Some(id)), "limit": 1 };
-        Ok(crate::cursor::drain(&mut self.call.exchange, find).await.map_err(for_statement)?.pop())
+        Ok(crate::exec::cursor::drain(&mut self.call.exchange, find).await.map_err(for_statement)?.pop())
     }
 }

@@ -8,15 +8,15 @@ use super::{
     Attempt, MOST_TRIES,
     insertion::Insertion,
     probe::Conflicts,
-    refused_document,
     statement::{numbering, statement_ids},
     work::Work,
     writer::Writer,
 };
 use crate::{
-    command::{Call, Result},
     doc,
-    route::{Home, Period, Placement},
+    exec::{Call, Result, refused_document},
+    model::{Period, Placement},
+    plan::Home,
     upstream::accepted,
     value::{Doc, DocBuf},
     wire::{Code, MAX_FRAME},
@@ -41,8 +41,8 @@ pub async fn insert(call: &mut Call<'_>) -> Result<DocBuf> {
 impl<'w> Writer<'w, '_> {
     /// The next documents that go to one period.
     fn next_run(&self, batch: &Insertion) -> Attempt<(&'w Period, Vec<usize>)> {
-        let (view, layout) = (self.view(), &self.view().layout);
-        let home_of = |at: &usize| view.home_of(batch.docs[*at]);
+        let (routing, layout) = (self.routing(), &self.routing().layout);
+        let home_of = |at: &usize| routing.home_of(batch.docs[*at]);
         let home = self.settle_on(batch.pending.front().map_or(Home::In(layout.open()), home_of))?;
         let belongs = |at: &usize| self.settle_on(home_of(at)).is_ok_and(|period| period.name == home.name);
         let most = if layout.template.unique().len() > 1 && self.has_rivals(home) { RUN_WITH_KEYS } else { usize::MAX };
@@ -79,7 +79,7 @@ impl<'w> Writer<'w, '_> {
             docs.truncate(run.len());
             duplicates = Box::pin(self.duplicates(batch, &run, conflicts)).await?;
         }
-        if !duplicates.is_empty() && !self.call.exchange.can().is_mongodb() {
+        if !duplicates.is_empty() && !self.call.exchange.can().has_exact_errors() {
             // No document is known that this server always refuses, so the duplicates are left out.
             let first = duplicates.keys().next().copied().filter(|_| batch.ordered).unwrap_or(0);
             if first == 0 {
@@ -115,7 +115,7 @@ impl<'w> Writer<'w, '_> {
             let own = Box::pin(self.settle_recalled(batch, holders)).await?;
             errors.retain(|place, _| own.binary_search(&run[*place]).is_err());
         }
-        let may_have_expired = !self.in_transaction() && self.view().expired(home).is_some();
+        let may_have_expired = !self.in_transaction() && self.routing().expired(home).is_some();
         let (mut clashes, mut refused, mut is_fenced) = (Vec::new(), Vec::new(), false);
         for (place, error) in errors {
             match duplicates.remove(&place) {
@@ -173,7 +173,7 @@ impl<'w> Writer<'w, '_> {
     /// How many of `docs` can go in one command. One whose conflict the server might not report
     /// first, because an earlier one takes another of its keys, waits for the next.
     fn unentangled(&self, docs: &[Doc], conflicts: &Conflicts) -> usize {
-        let indexes = self.view().layout.template.unique();
+        let indexes = self.routing().layout.template.unique();
         if indexes.len() == 1 {
             return docs.len();
         }
@@ -204,7 +204,7 @@ impl<'w> Writer<'w, '_> {
         mut conflicts: Conflicts<'_>,
     ) -> Attempt<BTreeMap<usize, DocBuf>> {
         conflicts.retain(|place, _| *place < run.len());
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         let validates = layout.altering.is_none() && !self.work.options.as_doc().flag("bypassDocumentValidation");
         let validator = layout.template.strict_validator().filter(|_| validates);
         let mut errors = BTreeMap::new();

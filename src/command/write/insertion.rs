@@ -8,7 +8,7 @@ use super::{
     writer::{self, Writer},
 };
 use crate::{
-    command::{Call, Result},
+    exec::{Call, Result},
     value::{Doc, DocBuf},
 };
 

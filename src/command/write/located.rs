@@ -11,11 +11,16 @@ use super::{
 use crate::{
     array,
     catalog::Level,
-    command::{transaction, unsupported},
     doc,
-    route::{Change, Period, Placement, State, UniqueIndex, both, by_id, no_match, one_of},
+    exec::{transaction, unsupported},
+    model::{Period, Placement, State, UniqueIndex},
+    plan::{Change, one_of},
     upstream::Fault,
-    value::{ArrayBuf, Doc, DocBuf, path},
+    value::{
+        ArrayBuf, Doc, DocBuf,
+        filter::{both, by_id, no_match},
+        path,
+    },
     wire::Code,
 };
 
@@ -33,8 +38,8 @@ impl<'w> Writer<'w, '_> {
         mut period: &'w Period,
         doc: Doc<'_>,
     ) -> Attempt<Outcome> {
-        let (view, id) = (self.view(), doc.get("_id"));
-        let (layout, open) = (&view.layout, view.layout.open());
+        let (routing, id) = (self.routing(), doc.get("_id"));
+        let (layout, open) = (&routing.layout, routing.layout.open());
         if period.state == State::Next {
             // The roll is further on than this proxy knows, and the open period's keys are not probed.
             return Err(self.blocked(None));
@@ -77,7 +82,7 @@ impl<'w> Writer<'w, '_> {
                     && !layout.rule.place_of(after.as_doc()).is_some_and(|(time, part)| {
                         slot.holds(time)
                             && slot.part == part
-                            && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(view.now))
+                            && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(routing.now))
                     })
                 {
                     let cause = "an update that takes a document out of its period under `placement = \"time\"`; \
@@ -147,7 +152,7 @@ impl<'w> Writer<'w, '_> {
                 // The open period refuses it as it is, or the user may not delete.
                 Err(Stop::Failed(_)) if !keys => {}
                 Err(Stop::Fault(Fault::Refused(refusal))) if !keys && Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
-                moved => return moved.map(|()| self.view().layout.open()),
+                moved => return moved.map(|()| self.routing().layout.open()),
             }
         }
         self.await_loosening(period).map(|()| period)
@@ -157,7 +162,7 @@ impl<'w> Writer<'w, '_> {
     pub fn await_loosening(&self, period: &Period) -> Attempt<()> {
         let layout = &self.scope.current;
         let now = layout.period(&period.name).ok_or_else(|| self.blocked(None))?;
-        if layout.has_floor(period, self.view().now) {
+        if layout.has_floor(period, self.routing().now) {
             return Err(if now.floor.is_some() {
                 Stall::RemoveFloor(period.name.clone()).into()
             } else {

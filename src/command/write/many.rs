@@ -10,11 +10,11 @@ use super::{
     writer::{Writer, for_statement, in_doubt},
 };
 use crate::{
-    command::find::Query,
-    cursor::Rows,
+    command::read::find::Query,
     doc,
-    route::{among_ids, pipeline::Window},
-    value::{DocBuf, ValueBuf},
+    exec::cursor::Rows,
+    plan::pipeline::Window,
+    value::{DocBuf, ValueBuf, filter::among_ids},
 };
 
 pub enum Many {
@@ -26,13 +26,13 @@ pub enum Many {
 impl Writer<'_, '_> {
     /// Everything that can stall does so before the first write, since an update cannot be run twice.
     pub async fn many(&mut self, statement: &Statement<'_>) -> Attempt<Many> {
-        let (view, reach, query) = (self.view(), self.reach(statement), self.query(statement));
+        let (routing, reach, query) = (self.routing(), self.reach(statement), self.query(statement));
         self.roll_for(reach)?;
-        let selector = query.selector(view);
-        let mut periods = view.candidates(&selector);
+        let selector = query.selector(routing);
+        let mut periods = routing.candidates(&selector);
         // A duplicate key that an expired document causes would stop it half way.
-        let one_by_one =
-            self.needs_foresight(reach) || (reach.keys && periods.iter().any(|period| view.expired(period).is_some()));
+        let one_by_one = self.needs_foresight(reach)
+            || (reach.keys && periods.iter().any(|period| routing.expired(period).is_some()));
         if one_by_one {
             let ids = self.matching_ids(Query { window: Window::default(), ..query }).await?;
             return Ok(match ids.is_empty() {
@@ -40,7 +40,7 @@ impl Writer<'_, '_> {
                     Many::Done(self.upsert(statement, seeding(statement.filter).as_doc()).await?)
                 }
                 true => Many::Done(
-                    self.apply(statement, view.layout.open(), seeding(statement.filter).as_doc(), false).await?,
+                    self.apply(statement, routing.layout.open(), seeding(statement.filter).as_doc(), false).await?,
                 ),
                 false => Many::OneByOne(ids),
             });
@@ -50,7 +50,7 @@ impl Writer<'_, '_> {
                 && let Err(stall) = self.await_loosening(periods[at])
             {
                 match query
-                    .merge_on(view, &periods[at..=at])
+                    .merge_on(routing, &periods[at..=at])
                     .first(&mut self.call.exchange)
                     .await
                     .map_err(for_statement)?
@@ -62,7 +62,7 @@ impl Writer<'_, '_> {
         }
         let is_held = self.work.hold.as_ref().is_some_and(|hold| self.scope.current.move_holds.contains(&hold.entry));
         // A transaction's snapshot holds every document still.
-        if !statement.is_delete() && view.moves_among(&periods) && !is_held && !self.in_transaction() {
+        if !statement.is_delete() && routing.moves_among(&periods) && !is_held && !self.in_transaction() {
             return Err(Stall::HoldMoves.into());
         }
         for period in &periods {
@@ -109,9 +109,9 @@ impl Writer<'_, '_> {
     }
 
     async fn matching_ids(&mut self, query: Query<'_>) -> Attempt<Vec<ValueBuf>> {
-        let (view, only_id) = (self.view(), doc! { "_id": 1 });
+        let (routing, only_id) = (self.routing(), doc! { "_id": 1 });
         let query = Query { projection: only_id.as_doc(), ..query };
-        let mut rows = Rows::from(query.merge_on(view, &view.candidates(&query.selector(view))));
+        let mut rows = Rows::from(query.merge_on(routing, &routing.candidates(&query.selector(routing))));
         let (mut ids, mut seen) = (Vec::new(), HashSet::new());
         while !rows.is_done() {
             let batch = rows.batch(&mut self.call.exchange, usize::MAX).await.map_err(for_statement)?;
@@ -125,17 +125,17 @@ impl Writer<'_, '_> {
     /// The statement's entry for the open period, if it needs no other and nothing done first, so
     /// that it can go in one command with its neighbours.
     pub fn direct_entry(&self, statement: &Statement) -> Option<DocBuf> {
-        let (view, reach, open) = (self.view(), self.reach(statement), self.view().layout.open());
-        let selector = self.query(statement).selector(view);
-        let periods = view.candidates(&selector);
+        let (routing, reach, open) = (self.routing(), self.reach(statement), self.routing().layout.open());
+        let selector = self.query(statement).selector(routing);
+        let periods = routing.candidates(&selector);
         let is_direct = matches!(periods[..], [only] if only.name == open.name)
             && self.roll_for(reach).is_ok()
             && !self.needs_foresight(reach)
-            && (!statement.upsert || (self.upserts_freely(statement) && !view.layout.rule.computes_expiry()))
+            && (!statement.upsert || (self.upserts_freely(statement) && !routing.layout.rule.computes_expiry()))
             && !self.erases_versions(statement)
             && !(statement.multi && statement.is_delete() && self.has_unseen())
             && self.witnesses(&selector).is_empty()
             && !(statement.multi && (reach.keys || self.scope.current.fencing));
-        is_direct.then(|| statement.entry(view.live(open, statement.filter).as_doc(), statement.upsert))
+        is_direct.then(|| statement.entry(routing.live(open, statement.filter).as_doc(), statement.upsert))
     }
 }

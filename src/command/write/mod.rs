@@ -26,7 +26,7 @@ pub use self::{
     bulk::bulk,
     insert::insert,
 };
-use crate::{array, doc, route::Slot, upstream::Fault, value::DocBuf, wire::Refusal};
+use crate::{model::Slot, upstream::Fault, value::DocBuf, wire::Refusal};
 
 /// The server's `maxWriteBatchSize`.
 const MAX_BATCH: usize = 100_000;
@@ -88,9 +88,4 @@ impl From<Stall> for Stop {
     fn from(stall: Stall) -> Self {
         Stop::Stall(stall)
     }
-}
-
-/// A document that the server authorises, and then always refuses to insert.
-pub fn refused_document() -> DocBuf {
-    doc! { "_id": array![] }
 }

@@ -8,10 +8,11 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    command::UNSUPPORTED,
     doc,
-    route::{OLD_VERSION, Period, Removal, by_id},
-    value::{Doc, DocBuf},
+    exec::UNSUPPORTED,
+    model::{OLD_VERSION, Period},
+    plan::Removal,
+    value::{Doc, DocBuf, filter::by_id},
     wire::{Code, Refusal, Reply},
 };
 
@@ -76,11 +77,12 @@ impl Writer<'_, '_> {
 
     /// Moves a document, unchanged, from a closed period to the open one.
     pub async fn move_to_open(&mut self, from: &Period, doc: Doc<'_>, bypass: bool) -> Attempt<()> {
-        let (view, open) = (self.view(), self.view().layout.open());
+        let (routing, open) = (self.routing(), self.routing().layout.open());
         self.admit(open, bypass)?;
-        let filter = view.layout.template.shard_of(doc).as_doc().without(&["_id"]).and(by_id(doc.get("_id")).as_doc());
-        let take = doc! { "findAndModify": &from.name, "query": view.live(from, filter.as_doc()) };
-        let take = match view.layout.rule.lineage {
+        let filter =
+            routing.layout.template.shard_of(doc).as_doc().without(&["_id"]).and(by_id(doc.get("_id")).as_doc());
+        let take = doc! { "findAndModify": &from.name, "query": routing.live(from, filter.as_doc()) };
+        let take = match routing.layout.rule.lineage {
             true => take
                 .with("update", doc! { "$set": doc! { OLD_VERSION: true } })
                 .with("bypassDocumentValidation", bypass.then_some(true)),
@@ -131,7 +133,7 @@ impl Writer<'_, '_> {
         let command = doc! {
             "findAndModify": &period.name,
             // An upsert is rehearsed with a filter that matches nothing.
-        "query": if upsert { filter.to_buf() } else { self.view().live(period, filter) },
+        "query": if upsert { filter.to_buf() } else { self.routing().live(period, filter) },
             "update": fields.get(if statement.form == Form::Update { "u" } else { "update" }),
             "upsert": upsert,
             "new": true,

@@ -11,17 +11,17 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    array,
-    cursor::{drain, on_rows},
-    doc,
-    route::{Claim, Key, Period, Placement, UniqueIndex, Wanted, both, collation_or_simple, compare_keys},
+    array, doc,
+    exec::cursor::{drain, on_rows},
+    model::{Key, Period, Placement, UniqueIndex, collation_or_simple, compare_keys},
+    plan::{Claim, Wanted},
     sabotage,
-    value::{Doc, DocBuf, Value, compare, path},
+    value::{Doc, DocBuf, Value, compare, filter::both, path},
 };
 
 /// Keys asked for in one command.
 const CHUNK: usize = 1000;
-const SORT_KEY: &str = crate::cursor::Order::KEY;
+const SORT_KEY: &str = crate::exec::cursor::Order::KEY;
 
 /// A live document holds a key that another wants.
 pub struct Conflict<'d> {
@@ -42,11 +42,11 @@ impl<'w> Writer<'w, '_> {
     /// The periods whose keys the index of `home` does not guard. A transaction does not survive a
     /// duplicate key, so it must also find the expired holders in `home` beforehand.
     pub fn rivals(&self, home: &'w Period) -> Vec<&'w Period> {
-        self.rivals_among(self.view().layout.periods.iter(), home).collect()
+        self.rivals_among(self.routing().layout.periods.iter(), home).collect()
     }
 
     pub fn has_rivals(&self, home: &'w Period) -> bool {
-        self.rivals_among(self.view().layout.periods.iter().rev(), home).next().is_some()
+        self.rivals_among(self.routing().layout.periods.iter().rev(), home).next().is_some()
     }
 
     fn rivals_among(
@@ -54,28 +54,28 @@ impl<'w> Writer<'w, '_> {
         periods: impl Iterator<Item = &'w Period>,
         home: &'w Period,
     ) -> impl Iterator<Item = &'w Period> {
-        let view = self.view();
-        let is_guarded = view.layout.rule.placement == Placement::Current && !sabotage::removes("probe");
-        let closed = periods.filter(move |period| is_guarded && period.is_closed() && view.may_hold_live(period));
-        closed.chain((self.in_transaction() && view.expired(home).is_some()).then_some(home))
+        let routing = self.routing();
+        let is_guarded = routing.layout.rule.placement == Placement::Current && !sabotage::removes("probe");
+        let closed = periods.filter(move |period| is_guarded && period.is_closed() && routing.may_hold_live(period));
+        closed.chain((self.in_transaction() && routing.expired(home).is_some()).then_some(home))
     }
 
     /// The rivals of `home` that may hold a key of `docs`. Where `_id` is the only key and it rises, there are none.
     fn rivals_for(&self, docs: &[Doc], home: &'w Period) -> Vec<&'w Period> {
-        let (view, template) = (self.view(), &self.view().layout.template);
+        let (routing, template) = (self.routing(), &self.routing().layout.template);
         let ids = || docs.iter().filter_map(|doc| doc.get("_id"));
         let near = (template.unique().len() == 1 && template.collation().is_none()).then(|| {
             let by_value = |a: &Value, b: &Value| compare(*a, *b);
-            view.between(b"_id", ids().min_by(by_value), ids().max_by(by_value))
+            routing.between(b"_id", ids().min_by(by_value), ids().max_by(by_value))
         });
         near.flatten().map_or_else(|| self.rivals(home), |near| self.rivals_among(near, home).collect())
     }
 
     /// Whether the zones alone show that no rival of `home` holds a key of `doc`.
     pub fn is_free(&self, doc: Doc, home: &'w Period) -> bool {
-        let (view, rivals) = (self.view(), self.rivals_for(&[doc], home));
-        view.layout.template.unique().iter().all(|index| {
-            let wanted = Wanted::new(view, index, &[doc]);
+        let (routing, rivals) = (self.routing(), self.rivals_for(&[doc], home));
+        routing.layout.template.unique().iter().all(|index| {
+            let wanted = Wanted::new(routing, index, &[doc]);
             rivals.iter().all(|period| wanted.within(period).next().is_none())
         })
     }
@@ -104,7 +104,7 @@ impl<'w> Writer<'w, '_> {
     }
 
     fn keep_first<'d>(&self, conflicts: &mut Conflicts<'d>, at: usize, new: Conflict<'d>) {
-        let index = &self.view().layout.template.unique()[new.rank];
+        let index = &self.routing().layout.template.unique()[new.rank];
         if conflicts
             .get(&at)
             .is_none_or(|old| new.rank.cmp(&old.rank).then_with(|| index.order(&new.key, &old.key)).is_lt())
@@ -121,8 +121,8 @@ impl<'w> Writer<'w, '_> {
         own: Option<Value<'_>>,
         conflicts: &mut Conflicts<'d>,
     ) -> Attempt<()> {
-        let view = self.view();
-        for (rank, index) in view
+        let routing = self.routing();
+        for (rank, index) in routing
             .layout
             .template
             .unique()
@@ -131,7 +131,7 @@ impl<'w> Writer<'w, '_> {
             .skip(usize::from(own.is_some()))
             .filter(|_| !periods.is_empty())
         {
-            let wanted = Wanted::new(view, index, docs);
+            let wanted = Wanted::new(routing, index, docs);
             let asked = periods.iter().map(|period| (*period, wanted.within(period).collect::<Vec<_>>()));
             let mut asked: Vec<_> = asked.filter(|(_, here)| !here.is_empty()).collect();
             if asked.len() >= *SCOUTED.start() {
@@ -223,7 +223,7 @@ impl<'w> Writer<'w, '_> {
         own: Option<Value<'_>>,
     ) -> Attempt<Vec<DocBuf>> {
         metrics::counter!("mongoroll_probes_total").increment(1);
-        let (view, rule) = (self.view(), &self.view().layout.rule);
+        let (routing, rule) = (self.routing(), &self.routing().layout.rule);
         // An old version in a closed period is in no key's way, and stays.
         let is_current = (rule.lineage && period.is_closed()).then(|| doc! { "$nor": array![rule.old_versions()] });
         let filter = both(index.holders_of(keys).as_doc(), is_current.as_ref().map(DocBuf::as_doc));
@@ -236,11 +236,11 @@ impl<'w> Writer<'w, '_> {
             "batchSize": CHUNK + 1,
         };
         let mut holders = drain(&mut self.call.exchange, find.clone()).await.map_err(for_statement)?;
-        if holders.iter().any(|holder| !view.is_live(period, holder.as_doc())) {
+        if holders.iter().any(|holder| !routing.is_live(period, holder.as_doc())) {
             self.remove_expired(period, filter.as_doc(), collation_of(index), self.in_transaction()).await?;
             // One may have had its time extended in between.
             holders = drain(&mut self.call.exchange, find).await.map_err(for_statement)?;
-            holders.retain(|holder| view.is_live(period, holder.as_doc()));
+            holders.retain(|holder| routing.is_live(period, holder.as_doc()));
         }
         holders.retain(|holder| !holder.as_doc().get("_id").zip(own).is_some_and(|(id, own)| compare(id, own).is_eq()));
         Ok(holders)
@@ -248,7 +248,7 @@ impl<'w> Writer<'w, '_> {
 
     /// What the server makes of `doc` with `stages`.
     pub async fn evaluate(&mut self, doc: Doc<'_>, stages: Doc<'_>, arguments: DocBuf) -> Attempt<Option<DocBuf>> {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         let (collection, stages) =
             on_rows(&mut self.call.exchange, layout, &array![doc], stages).await.map_err(for_statement)?;
         let command = doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! {} };
@@ -269,10 +269,10 @@ impl<'w> Writer<'w, '_> {
 
     /// The write error for a conflict.
     pub async fn duplicate(&mut self, conflict: &Conflict<'_>) -> Attempt<DocBuf> {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         let index = &layout.template.unique()[conflict.rank];
         let mut holders = Vec::new();
-        if index.collation().is_some() && self.call.exchange.can().is_mongodb() {
+        if index.collation().is_some() && self.call.exchange.can().has_sort_keys() {
             // The server reports strings by their collation keys, which are also the holder's sort keys.
             let find = doc! {
                 "find": &conflict.period,
@@ -301,9 +301,9 @@ impl<'w> Writer<'w, '_> {
 
     /// Deletes the expired holders in `period` of the keys of `docs`. Says whether there were any.
     pub async fn evict_for(&mut self, period: &Period, docs: &[Doc<'_>]) -> Attempt<bool> {
-        let (view, mut evicted) = (self.view(), false);
-        for index in view.layout.template.unique() {
-            let wanted = Wanted::new(view, index, docs);
+        let (routing, mut evicted) = (self.routing(), false);
+        for index in routing.layout.template.unique() {
+            let wanted = Wanted::new(routing, index, docs);
             let keys: Vec<_> = wanted.within(period).map(|(key, _)| key).collect();
             for chunk in keys.chunks(CHUNK) {
                 evicted |= self.evict(period, index.holders_of(chunk).as_doc(), collation_of(index)).await?;
@@ -321,13 +321,13 @@ impl<'w> Writer<'w, '_> {
     /// Whether the key in a duplicate-key `error` is known to have no live holder in `period`.
     pub async fn has_lost_holder(&mut self, period: &Period, error: Doc<'_>) -> Attempt<bool> {
         let Some(holders) = holders_named(error) else { return Ok(false) };
-        let find = doc! { "find": &period.name, "filter": self.view().live(period, holders.as_doc()), "projection": doc! { "_id": 1 }, "limit": 1 };
+        let find = doc! { "find": &period.name, "filter": self.routing().live(period, holders.as_doc()), "projection": doc! { "_id": 1 }, "limit": 1 };
         Ok(drain(&mut self.call.exchange, find).await.map_err(for_statement)?.is_empty())
     }
 
     /// Runs outside the client's transaction, which the duplicate key has ended.
     async fn evict(&mut self, period: &Period, filter: Doc<'_>, collation: DocBuf) -> Attempt<bool> {
-        Ok(self.view().expired(period).is_some() && self.remove_expired(period, filter, collation, false).await?)
+        Ok(self.routing().expired(period).is_some() && self.remove_expired(period, filter, collation, false).await?)
     }
 }
 

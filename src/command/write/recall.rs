@@ -13,9 +13,10 @@ use super::{
 };
 use crate::{
     doc,
-    route::{Period, Selector, no_match},
+    model::Period,
+    plan::Selector,
     upstream::Role,
-    value::{ArrayBuf, Doc, Millis},
+    value::{ArrayBuf, Doc, Millis, filter::no_match},
     wire::Refusal,
 };
 
@@ -24,27 +25,29 @@ const RECORD_LIFE: Millis = 30 * 60_000;
 
 impl<'w> Writer<'w, '_> {
     fn has_just_closed(&self, period: &Period) -> bool {
-        period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > self.view().now)
+        period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > self.routing().now)
     }
 
     /// Whether this is a retryable insert that only the period of its first try would know.
     pub fn has_local_records(&self) -> bool {
-        let is_sharded = self.view().layout.template.sharding.is_some();
+        let is_sharded = self.routing().layout.template.sharding.is_some();
         self.call.request().is_retryable_write()
             && (is_sharded || self.call.exchange.can().needs_session_per_insert_target())
     }
 
     /// The periods that may have taken a first try, if the shard that gets this one need not know of it.
     pub fn witnesses(&self, selector: &Selector) -> Vec<&'w Period> {
-        let (view, layout) = (self.view(), &self.view().layout);
+        let (routing, layout) = (self.routing(), &self.routing().layout);
         if layout.template.sharding.is_none() || !self.call.request().is_retryable_write() {
             return Vec::new();
         }
         // One that was measured since may have lost the document by then.
         let is_recent = |period: &Period| self.has_just_closed(period);
         let may_differ = !selector.is_point || layout.moves_since.is_some() || layout.periods.iter().any(is_recent);
-        let periods =
-            layout.periods.iter().filter(|period| may_differ && (is_recent(period) || selector.reaches(view, period)));
+        let periods = layout
+            .periods
+            .iter()
+            .filter(|period| may_differ && (is_recent(period) || selector.reaches(routing, period)));
         Some(periods.collect::<Vec<_>>()).filter(|periods| periods.len() > 1).unwrap_or_default()
     }
 
@@ -61,7 +64,7 @@ impl<'w> Writer<'w, '_> {
 
     /// Of the statement ids of documents whose key is held in the given period, those that have been done.
     pub async fn inserted_before(&mut self, inserts: Vec<(i32, Doc<'_>, &str)>) -> Attempt<HashSet<i32>> {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         let mut asked = BTreeMap::<_, (Vec<_>, ArrayBuf)>::new();
         let is_local = self.has_local_records();
         // The document may have moved to its holder since.

@@ -9,13 +9,12 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    array,
-    command::unsupported,
-    cursor::drain,
-    doc,
-    route::{Contents, Period, Removal, Selector, both, is_fence_error, pipeline::mentions},
+    array, doc,
+    exec::{cursor::drain, unsupported},
+    model::{Contents, Period, is_fence_error},
+    plan::{Removal, Selector, pipeline::mentions},
     upstream::Role,
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, filter::both},
 };
 
 /// Documents removed with one command.
@@ -49,7 +48,7 @@ impl Writer<'_, '_> {
         collation: DocBuf,
         within: bool,
     ) -> Attempt<bool> {
-        let Some(expired) = self.view().layout.rule.expired(self.view().cutoff(period)) else { return Ok(false) };
+        let Some(expired) = self.routing().layout.rule.expired(self.routing().cutoff(period)) else { return Ok(false) };
         let (sets_aside, mut any, mut misses) = (self.scope.current.sets_aside(), false, 0);
         let search = doc! {
             "find": &period.name,
@@ -90,10 +89,10 @@ impl Writer<'_, '_> {
 
     /// Whether anything that has expired can still be on disk.
     pub fn has_unseen(&self) -> bool {
-        let (view, layout) = (self.view(), &self.scope.current);
+        let (routing, layout) = (self.routing(), &self.scope.current);
         layout.aside.is_some()
             || !layout.leftovers.is_empty()
-            || view.layout.periods.iter().any(|period| view.expired(period).is_some())
+            || routing.layout.periods.iter().any(|period| routing.expired(period).is_some())
     }
 
     /// Deletes, uncounted, what a `deleteMany` would match if it had not expired.
@@ -108,21 +107,22 @@ impl Writer<'_, '_> {
     }
 
     async fn erase(&mut self, filter: Doc<'_>, options: Doc<'_>) -> Attempt<()> {
-        let (view, layout) = (self.view(), &self.scope.current);
-        let (selector, open) = (Selector::new(&view.layout, filter, options.doc("collation")), view.layout.open());
+        let (routing, layout) = (self.routing(), &self.scope.current);
+        let (selector, open) =
+            (Selector::new(&routing.layout, filter, options.doc("collation")), routing.layout.open());
         // Each collection, the period whose holds it obeys, its search, and what must still be true at the delete.
         let search = |name, period, filter: DocBuf| {
             let find = doc! { "find": name, "filter": &filter, "projection": doc! { "_id": 1 }, "batchSize": i32::MAX };
             (name, period, find.and(options), filter)
         };
         let mut searches = Vec::new();
-        for period in view.layout.periods.iter().filter(|period| selector.reaches(view, period)) {
-            let expired = view.expired(period).map(|expired| both(filter, Some(expired.as_doc())));
+        for period in routing.layout.periods.iter().filter(|period| selector.reaches(routing, period)) {
+            let expired = routing.expired(period).map(|expired| both(filter, Some(expired.as_doc())));
             searches.extend(expired.map(|expired| search(&period.name, period, expired)));
         }
         // Those that wait to be archived or dropped, with their copies of survivors.
         let mut asides: Vec<_> = layout.aside.iter().map(|aside| &aside.name).collect();
-        for left in layout.leftovers.iter().filter(|left| view.layout.period(&left.name).is_none()) {
+        for left in layout.leftovers.iter().filter(|left| routing.layout.period(&left.name).is_none()) {
             match left.contents {
                 Some(Contents::SetAside) => asides.push(&left.name),
                 Some(_) => searches.push(search(&left.name, open, filter.to_buf())),

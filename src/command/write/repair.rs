@@ -14,11 +14,11 @@ use super::{
 use crate::{
     array,
     catalog::Level,
-    command::{Call, Result},
     doc,
-    route::{Period, by_id},
+    exec::{Call, Result},
+    model::Period,
     upstream::Role,
-    value::{Doc, DocBuf, ValueBuf},
+    value::{Doc, DocBuf, ValueBuf, filter::by_id},
 };
 
 /// What a write may have added.
@@ -65,7 +65,7 @@ impl Writer<'_, '_> {
         added: &Added<'_>,
         undone: &mut BTreeMap<usize, DocBuf>,
     ) -> Attempt<()> {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         // If it was retired, its fence is still up, and so the write came before that.
         let Some(period) = layout.period(&period.name) else { return Ok(()) };
         let upserted = match added {

@@ -5,7 +5,8 @@ use std::ops::RangeInclusive;
 use super::{Attempt, writer::Writer};
 use crate::{
     array, doc,
-    route::{Period, pipeline},
+    model::Period,
+    plan::pipeline,
     upstream::Role,
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
@@ -17,7 +18,7 @@ pub const SCOUTED: RangeInclusive<usize> = 3..=32;
 impl Writer<'_, '_> {
     /// Whether so many periods can be scouted, with filters of `bytes` in all.
     pub fn can_scout(&self, periods: usize, bytes: usize) -> bool {
-        let has_unions = self.call.exchange.can().is_mongodb() && !self.in_transaction();
+        let has_unions = self.call.exchange.can().has_cheap_unions() && !self.in_transaction();
         has_unions && SCOUTED.contains(&periods) && bytes < MAX_DOCUMENT / 16
     }
 

@@ -8,8 +8,10 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    command::{find::Query, transaction},
-    route::{Period, Placement, pipeline::Window},
+    command::read::find::Query,
+    exec::transaction,
+    model::{Period, Placement},
+    plan::pipeline::Window,
     value::{Doc, DocBuf},
     wire::Code,
 };
@@ -17,14 +19,14 @@ use crate::{
 /// Which of the fields that routing depends on a statement may write.
 #[derive(Clone, Copy)]
 pub struct Reach {
-    /// The time, or anything else in [`crate::route::Rule::zoned_paths`].
+    /// The time, or anything else in [`crate::model::Rule::zoned_paths`].
     pub time: bool,
     pub keys: bool,
 }
 
 impl<'w> Writer<'w, '_> {
     pub fn reach(&self, statement: &Statement) -> Reach {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         Reach {
             time: layout.rule.zoned_paths().any(|path| statement.change.writes(path)),
             keys: layout.template.key_paths().any(|path| statement.change.writes(path)),
@@ -47,48 +49,48 @@ impl<'w> Writer<'w, '_> {
 
     /// Whether what the statement does to a document must be known before it is sent.
     pub fn needs_foresight(&self, reach: Reach) -> bool {
-        let layout = &self.view().layout;
+        let layout = &self.routing().layout;
         (reach.keys && (layout.next().is_some() || self.has_rivals(layout.open())))
             || (reach.time && layout.rule.placement == Placement::Time && !layout.is_base_only())
     }
 
     /// Whether the statement deletes documents that may have left old versions.
     pub fn erases_versions(&self, statement: &Statement) -> bool {
-        self.view().layout.rule.lineage && statement.is_delete()
+        self.routing().layout.rule.lineage && statement.is_delete()
     }
 
     /// An update of the time counts as now.
     pub fn roll_for(&self, reach: Reach) -> Attempt<()> {
-        if reach.time && self.view().layout.rule.placement == Placement::Current {
-            self.settle_on(self.view().home_at(Some(self.view().now)))?;
+        if reach.time && self.routing().layout.rule.placement == Placement::Current {
+            self.settle_on(self.routing().home_at(Some(self.routing().now)))?;
         }
         Ok(())
     }
 
     pub async fn one(&mut self, statement: &Statement<'_>) -> Attempt<Outcome> {
-        let (view, reach, query) = (self.view(), self.reach(statement), self.query(statement));
+        let (routing, reach, query) = (self.routing(), self.reach(statement), self.query(statement));
         self.roll_for(reach)?;
-        let (selector, open) = (query.selector(view), view.layout.open());
+        let (selector, open) = (query.selector(routing), routing.layout.open());
         let witnesses = self.witnesses(&selector);
         if !witnesses.is_empty()
             && let Some(first) = Box::pin(self.recall(statement, witnesses)).await?
         {
             return Ok(first);
         }
-        let mut periods = view.search_order(&selector, reach.time);
+        let mut periods = routing.search_order(&selector, reach.time);
         let locates = self.needs_foresight(reach)
             || self.erases_versions(statement)
             || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
         let mut is_free = false;
         if locates {
             let found = query
-                .merge(view, reach.time, self.call.exchange.can())
+                .merge(routing, reach.time, self.call.exchange.can())
                 .map_err(|refusal| Stop::Failed(refusal.0))?
                 .first(&mut self.call.exchange)
                 .await
                 .map_err(for_statement)?;
             if let Some((at, doc)) = found {
-                return Box::pin(self.change(statement, reach, &view.layout.periods[at], doc.as_doc())).await;
+                return Box::pin(self.change(statement, reach, &routing.layout.periods[at], doc.as_doc())).await;
             }
             periods.clear();
         } else if statement.upsert && periods.last().is_some_and(|last| last.name == open.name) {
@@ -103,7 +105,7 @@ impl<'w> Writer<'w, '_> {
         while let Some(period) = tour.next(self, statement).await? {
             if reach.time && period.is_closed() {
                 let found =
-                    query.merge_on(view, &[period]).first(&mut self.call.exchange).await.map_err(for_statement)?;
+                    query.merge_on(routing, &[period]).first(&mut self.call.exchange).await.map_err(for_statement)?;
                 if let Some((_, doc)) = found {
                     return Box::pin(self.change(statement, reach, period, doc.as_doc())).await;
                 }
@@ -160,7 +162,7 @@ impl<'w> Writer<'w, '_> {
             };
         }
         self.work.duplicates += usize::from(!evicted);
-        let is_doubtful = self.work.duplicates < MOST_TRIES && self.view().expired(period).is_some();
+        let is_doubtful = self.work.duplicates < MOST_TRIES && self.routing().expired(period).is_some();
         match evicted || self.work.duplicates == 1 || (is_doubtful && self.has_lost_holder(period, error).await?) {
             true => Err(Stall::Again.into()),
             false => Ok(()),

@@ -2,9 +2,12 @@
 
 use crate::{
     array, doc,
-    route::{Change, both, by_id, equality},
+    plan::{Change, equality},
     upstream::accepted,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
+    value::{
+        ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf,
+        filter::{both, by_id},
+    },
     wire::{Code, Refusal, Reply},
 };
 
@@ -75,7 +78,7 @@ impl<'a> Statement<'a> {
                 } else {
                     update("update")
                 };
-                (crate::command::find::document(fields, "query").ok()?, change?, false)
+                (crate::command::read::find::document(fields, "query").ok()?, change?, false)
             }
         };
         Some(Statement {

@@ -3,10 +3,7 @@
 use std::collections::VecDeque;
 
 use super::{Attempt, scout::SCOUTED, statement::Statement, writer::Writer};
-use crate::{
-    route::{Period, pipeline::mentions},
-    value::Value,
-};
+use crate::{model::Period, plan::pipeline::mentions, value::Value};
 
 /// After this many misses in a row, more are likely.
 const MISSES: usize = 2;
@@ -44,7 +41,7 @@ impl<'w> Tour<'w> {
         // Documents move into the periods that are not closed. And a write must come last, to wait for the write concern.
         let most = self.left.len().saturating_sub(1).min(*SCOUTED.end());
         let closed = self.left.iter().copied().take(most).take_while(|period| period.is_closed());
-        let (closed, view, filter): (Vec<_>, _, _) = (closed.collect(), writer.view(), statement.filter);
+        let (closed, routing, filter): (Vec<_>, _, _) = (closed.collect(), writer.routing(), statement.filter);
         // Only a shard that gets the write can answer its retry, or wait for its write concern.
         if writer.call.exchange.can().is_router()
             || !writer.can_scout(closed.len(), closed.len() * filter.bytes().len())
@@ -57,7 +54,7 @@ impl<'w> Tour<'w> {
         let matching = match options.as_doc().has("hint") || mentions(filter.into(), &varies) {
             true => None,
             false => {
-                writer.scout(&closed, |period| view.live(period, filter), options.as_doc(), !statement.multi).await?
+                writer.scout(&closed, |period| routing.live(period, filter), options.as_doc(), !statement.multi).await?
             }
         };
         let Some(matching) = matching else {

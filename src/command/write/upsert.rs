@@ -7,8 +7,9 @@ use super::{
 };
 use crate::{
     array, doc,
-    route::{Home, Placement, both},
-    value::{Doc, DocBuf},
+    model::Placement,
+    plan::Home,
+    value::{Doc, DocBuf, filter::both},
 };
 
 /// A filter that seeds an upsert as `filter` does, and matches nothing.
@@ -19,16 +20,16 @@ pub fn seeding(filter: Doc) -> DocBuf {
 impl<'w> Writer<'w, '_> {
     /// Where the document of an upsert belongs, as far as can be told without running it.
     fn upsert_home(&self, statement: &Statement) -> Home<'w> {
-        let (view, rule) = (self.view(), &self.view().layout.rule);
+        let (routing, rule) = (self.routing(), &self.routing().layout.rule);
         match statement.change.upserted_by(statement.filter, &rule.placing_paths().collect::<Vec<_>>()) {
-            Some(doc) => view.home_of(doc.as_doc()),
-            None => view.home_at((rule.placement == Placement::Current).then_some(view.now)),
+            Some(doc) => routing.home_of(doc.as_doc()),
+            None => routing.home_at((rule.placement == Placement::Current).then_some(routing.now)),
         }
     }
 
     /// Whether an upsert can go to the open period with no roll and no probe.
     pub fn upserts_freely(&self, statement: &Statement) -> bool {
-        let open = self.view().layout.open();
+        let open = self.routing().layout.open();
         self.settle_on(self.upsert_home(statement)).is_ok_and(|home| home.name == open.name)
             && (!self.has_rivals(open)
                 || statement

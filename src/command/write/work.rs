@@ -10,8 +10,9 @@ use bson::oid::ObjectId;
 use super::{Stall, Stop};
 use crate::{
     catalog::{Catalog, Level},
-    command::{Call, Result, transaction, unavailable},
-    route::{Layout, MoveHold, Namespace, Period, Placement, Slot, View},
+    exec::{Call, Result, transaction, unavailable},
+    model::{Layout, MoveHold, Namespace, Period, Placement, Slot},
+    plan::Routing,
     value::{DocBuf, Millis},
     wire::Code,
 };
@@ -84,10 +85,10 @@ impl Work {
 
     /// Whether to wait for the period of `slot`. The present and the retention edge move on during a wait. A write
     /// that followed them would never end where rolls outlast their periods.
-    pub fn awaits_roll(&self, slot: Slot, view: &View) -> bool {
-        let rule = &view.layout.rule;
+    pub fn awaits_roll(&self, slot: Slot, routing: &Routing) -> bool {
+        let rule = &routing.layout.rule;
         let was_outrun = |first: Millis| {
-            let is_at_edge = rule.retention.edge(view.now).is_some_and(|edge| slot.holds(edge));
+            let is_at_edge = rule.retention.edge(routing.now).is_some_and(|edge| slot.holds(edge));
             slot.start > first || (is_at_edge && Some(slot.start) > rule.retention.edge(first))
         };
         !(self.roll_is_blocked || (rule.placement == Placement::Current && self.first_roll.is_some_and(was_outrun)))
@@ -161,7 +162,7 @@ impl Work {
             Stall::Roll(slot) => {
                 let now = catalog.upstream.now();
                 let is_live =
-                    catalog.layout(&namespace).is_some_and(|layout| View::new(layout, now).has_just_begun(slot));
+                    catalog.layout(&namespace).is_some_and(|layout| Routing::new(layout, now).has_just_begun(slot));
                 self.first_roll.get_or_insert(now);
                 self.roll_is_blocked = !proxy.roller.reach(&namespace, slot, !is_live).await;
                 self.stalled_since = None;

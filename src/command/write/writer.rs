@@ -13,8 +13,9 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    command::{Call, Result, call::Scope, transaction},
-    route::{Home, Layout, Period, View, is_fence_error},
+    exec::{Call, Result, Scope, transaction},
+    model::{Layout, Period, is_fence_error},
+    plan::{Home, Routing},
     upstream::{Fault, Role},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
@@ -58,9 +59,9 @@ pub async fn scope(call: &mut Call<'_>, work: &Work) -> Result<Scope> {
         (layout.version, &layout.namespace) == (scope.current.version, &scope.current.namespace)
     };
     if let Some(switched) = work.switched.as_ref().filter(is_ahead) {
-        (scope.view, scope.current) = (View::new(switched.clone(), scope.view.now), switched.clone());
+        (scope.routing, scope.current) = (Routing::new(switched.clone(), scope.routing.now), switched.clone());
     }
-    let (pinned, current) = (&scope.view.layout, &scope.current);
+    let (pinned, current) = (&scope.routing.layout, &scope.current);
     if pinned.version != current.version
         && (pinned.open().name != current.open().name || pinned.template != current.template)
     {
@@ -70,8 +71,8 @@ pub async fn scope(call: &mut Call<'_>, work: &Work) -> Result<Scope> {
 }
 
 impl<'w> Writer<'w, '_> {
-    pub fn view(&self) -> &'w View {
-        &self.scope.view
+    pub fn routing(&self) -> &'w Routing {
+        &self.scope.routing
     }
 
     pub fn in_transaction(&self) -> bool {
@@ -101,21 +102,22 @@ impl<'w> Writer<'w, '_> {
             Home::New(slot) if self.in_transaction() => transaction::wish(self.call, slot),
             // Under live traffic, a roll goes on beside the writes.
             Home::New(slot)
-                if self.view().has_just_begun(slot)
+                if self.routing().has_just_begun(slot)
                     && self.call.proxy.roller.is_reaching(&self.scope.current, slot) => {}
-            Home::New(slot) if self.work.awaits_roll(slot, self.view()) => {
+            Home::New(slot) if self.work.awaits_roll(slot, self.routing()) => {
                 return Err(Stall::Roll(slot).into());
             }
             Home::New(_) => {}
         }
-        Ok(self.view().layout.open())
+        Ok(self.routing().layout.open())
     }
 
     /// Stalls unless `period` may be written to now. A write that would pass the fence, or be cut
     /// in two by it, says so in `must_not_meet_fence`.
     pub fn admit(&self, period: &Period, must_not_meet_fence: bool) -> Attempt<()> {
         let layout = &self.scope.current;
-        let now = if layout.version == self.view().layout.version { Some(period) } else { layout.period(&period.name) };
+        let now =
+            if layout.version == self.routing().layout.version { Some(period) } else { layout.period(&period.name) };
         let meets_fence = |now: &Period| now.fenced || (layout.fencing && !now.is_closed());
         match now {
             Some(now) if !(now.held || (must_not_meet_fence && meets_fence(now))) => Ok(()),
@@ -171,9 +173,9 @@ impl<'w> Writer<'w, '_> {
         filter: Doc<'_>,
         upsert: bool,
     ) -> Attempt<Outcome> {
-        let (view, live) = (self.view(), self.view().live(period, filter));
+        let (routing, live) = (self.routing(), self.routing().live(period, filter));
         // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
-        let is_apart = statement.upsert && view.layout.rule.computes_expiry();
+        let is_apart = statement.upsert && routing.layout.rule.computes_expiry();
         let mut outcome = self.send(statement, period, statement.entry(live.as_doc(), upsert && !is_apart)).await?;
         // For a retry the server has the first result on record, and writes nothing.
         let is_retry =

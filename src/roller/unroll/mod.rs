@@ -14,7 +14,8 @@ use super::{Job, Roller, TICK};
 use crate::{
     catalog::Level,
     doc,
-    route::{Layout, Merging, Namespace, Period, State, View},
+    model::{Layout, Merging, Namespace, Period, State},
+    plan::Routing,
     value::{Doc, DocBuf},
 };
 
@@ -69,7 +70,7 @@ impl Roller {
         layout: &std::sync::Arc<Layout>,
         period: &Period,
     ) -> Result<impl futures_util::Stream<Item = Result<DocBuf>> + use<>> {
-        let live = View::new(layout.clone(), self.catalog.upstream.now()).live(period, Doc::EMPTY);
+        let live = Routing::new(layout.clone(), self.catalog.upstream.now()).live(period, Doc::EMPTY);
         let find = doc! { "find": &period.name, "filter": live, "projection": doc! { "_id": 1 }, "batchSize": BATCH };
         self.catalog.upstream.stream(layout.namespace.db(), find).await
     }

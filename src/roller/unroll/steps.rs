@@ -8,20 +8,21 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::BATCH;
 use crate::{
     array, doc,
+    model::{Contents, Merging, PARKED, Period, Retention},
+    plan::{Removal, Routing},
     roller::{Job, Roller, collections::failed_with, retire::Survivors},
-    route::{Contents, Merging, PARKED, Period, Removal, Retention, View, by_ids},
-    value::{ArrayBuf, Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf, filter::by_ids},
     wire::{Code, MAX_DOCUMENT},
 };
 
 impl Job<'_> {
     /// Moves the first of `ids` from a period to the base, and gives how many it has dealt with.
     pub(super) async fn merge(&self, name: &str, ids: &[DocBuf]) -> Result<usize> {
-        let (view, base) = (View::new(self.layout()?, self.catalog.upstream.now()), self.namespace.collection());
-        let period = view.layout.period(name).context("the period has gone")?;
+        let (routing, base) = (Routing::new(self.layout()?, self.catalog.upstream.now()), self.namespace.collection());
+        let period = routing.layout.period(name).context("the period has gone")?;
         let mut taken = ids.len();
         let mut docs = loop {
-            let wanted = view.live(period, by_ids(ids[..taken].iter().map(DocBuf::as_doc)).as_doc());
+            let wanted = routing.live(period, by_ids(ids[..taken].iter().map(DocBuf::as_doc)).as_doc());
             let rows = self
                 .catalog
                 .upstream
@@ -52,7 +53,7 @@ impl Job<'_> {
             layout.merging = Some(Merging { period: name.to_owned(), filter: filter.clone() });
         })
         .await?;
-        let bypass = view.layout.template.strict_validator().map(|_| true);
+        let bypass = routing.layout.template.strict_validator().map(|_| true);
         let copy = doc! { "insert": base, "documents": &ordered, "bypassDocumentValidation": bypass };
         match self.db()?.remove(Removal::after(copy, name, ordered.as_doc().docs())).await {
             // The next pass takes them.

@@ -1,0 +1,71 @@
+//! `listCollections` and `listIndexes`, which show the base as the application made it, and no period.
+
+use crate::{
+    catalog::{Level, Snapshot},
+    command::{Answer, read::cursors},
+    doc,
+    exec::{
+        Call, Result,
+        cursor::{Rows, drain},
+        unavailable,
+    },
+    model::{Namespace, PARKED},
+    value::{Doc, DocBuf},
+};
+
+/// Every row of the request's own command.
+async fn listed(call: &mut Call<'_>) -> Result<(Vec<DocBuf>, usize)> {
+    let request = call.request();
+    call.check_wellformed()?;
+    let Ok(batch_size) = cursors::first_batch_size(request.body(), usize::MAX) else {
+        return Err(call.malformed().await);
+    };
+    let command = doc! { (request.name): request.target }.and(request.arguments(&["cursor"]).as_doc());
+    Ok((drain(&mut call.exchange, command).await?, batch_size))
+}
+
+pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
+    let (db, catalog) = (call.request().db, &call.proxy.catalog);
+    let before = call.pin(Level::Read).await?.snapshot.clone();
+    if before.in_db(db).next().is_none() {
+        return Ok(Answer::Relay(None));
+    }
+    let (mut rows, batch_size) = listed(call).await?;
+    let name = |row: &DocBuf| Namespace::new(db, row.as_doc().str("name").unwrap_or_default());
+    let hide = |rows: &mut Vec<DocBuf>, snapshot: &Snapshot| rows.retain(|row| snapshot.owner_of(&name(row)).is_none());
+    hide(&mut rows, &before);
+    let named: Vec<_> =
+        before.in_db(db).filter(|layout| layout.rule.name.is_some() || layout.rule.split_by.is_some()).collect();
+    // Another proxy may be making a period that it has not announced yet.
+    if rows.iter().map(name).any(|row| {
+        before.namesake_of(&row).is_some() || named.iter().any(|layout| layout.slot_named(row.collection()).is_some())
+    }) {
+        catalog.refresh().await.map_err(unavailable)?;
+        hide(&mut rows, &catalog.snapshot());
+    }
+    for row in &mut rows {
+        if let (Some(options), Some(layout)) = (row.as_doc().doc("options"), before.rolling(&name(row))) {
+            *row = row.as_doc().set("options", layout.template.unfenced(options));
+        }
+    }
+    Ok(Answer::Body(
+        cursors::open_unpinned(call, Namespace::new(db, "$cmd.listCollections"), Rows::Ready(rows.into()), batch_size)
+            .await?,
+    ))
+}
+
+pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
+    let layout = call.scope(Level::Read).await?.current;
+    if !layout.template.indexes().any(|index| layout.must_park(index)) {
+        return Ok(Answer::Relay(None));
+    }
+    let (rows, batch_size) = listed(call).await?;
+    let as_made = |index: Doc| match layout.template.index(index.str("name").unwrap_or_default()) {
+        Some(made) if layout.rule.ttl_of(index) == Some(PARKED.into()) => {
+            index.set("expireAfterSeconds", made.get("expireAfterSeconds"))
+        }
+        _ => index.to_buf(),
+    };
+    let rows: Vec<_> = rows.iter().map(|row| as_made(row.as_doc())).collect();
+    Ok(Answer::Body(cursors::open_unpinned(call, call.namespace(), Rows::Ready(rows.into()), batch_size).await?))
+}

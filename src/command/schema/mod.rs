@@ -1,0 +1,6 @@
+//! The commands that define collections and indexes, and that list them.
+
+pub mod administer;
+pub mod alter;
+pub mod listing;
+pub mod rename;

@@ -1,0 +1,120 @@
+//! The open cursors of the whole process.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use dashmap::DashMap;
+
+use super::Rows;
+use crate::{
+    catalog::Pin,
+    model::{Layout, Namespace},
+    value::{DocBuf, ValueBuf},
+};
+
+/// The server's idle limits: that of a cursor, and that of a session, which its cursors share.
+const IDLE: Duration = Duration::from_secs(10 * 60);
+const IDLE_IN_SESSION: Duration = Duration::from_secs(30 * 60);
+
+/// A cursor between two batches.
+pub struct Parked {
+    /// What the client knows it by.
+    pub namespace: Namespace,
+    pub rows: Rows,
+    /// The layouts that it reads, and the pins that keep their periods from being dropped.
+    pub pinned: Vec<(Arc<Layout>, Pin)>,
+    /// The client that last read it.
+    pub client: u64,
+    pub session: Option<ValueBuf>,
+    pub transaction: Option<i64>,
+    pub read_concern: Option<ValueBuf>,
+    pub read_preference: Option<DocBuf>,
+    /// What is left of the `maxTimeMS` of the command that opened it.
+    pub budget: Option<Duration>,
+    pub never_times_out: bool,
+}
+
+struct Entry {
+    user: Bytes,
+    /// None while a `getMore` has it.
+    parked: Option<Parked>,
+    used: Instant,
+}
+
+pub enum Lookup {
+    Found(Parked),
+    InUse,
+    /// It is another user's.
+    Foreign,
+    Unknown,
+}
+
+#[derive(Default)]
+pub struct Cursors(DashMap<i64, Entry>);
+
+impl Cursors {
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn has(&self, id: i64) -> bool {
+        self.0.contains_key(&id)
+    }
+
+    pub fn add(&self, user: Bytes, parked: Parked) -> i64 {
+        let id = rand::random_range(1..i64::MAX);
+        self.0.insert(id, Entry { user, parked: Some(parked), used: Instant::now() });
+        id
+    }
+
+    /// Lends a cursor out until [`Cursors::put_back`] or [`Cursors::remove`].
+    pub fn take(&self, id: i64, user: &Bytes) -> Lookup {
+        match self.0.get_mut(&id) {
+            None => Lookup::Unknown,
+            Some(entry) if entry.user != user => Lookup::Foreign,
+            Some(mut entry) => {
+                entry.used = Instant::now();
+                entry.parked.take().map_or(Lookup::InUse, Lookup::Found)
+            }
+        }
+    }
+
+    /// Gives the cursor back to the caller if it was killed meanwhile.
+    pub fn put_back(&self, id: i64, parked: Parked) -> Option<Parked> {
+        let Some(mut entry) = self.0.get_mut(&id) else { return Some(parked) };
+        (entry.parked, entry.used) = (Some(parked), Instant::now());
+        None
+    }
+
+    pub fn remove(&self, id: i64) {
+        self.0.remove(&id);
+    }
+
+    /// Takes out the cursors that `ended` picks.
+    pub fn forget(&self, ended: impl Fn(&Bytes, &Parked) -> bool) -> Vec<Parked> {
+        let mut forgotten = Vec::new();
+        self.0.retain(|_, Entry { user, parked, .. }| {
+            parked.take_if(|parked| ended(user, parked)).map(|parked| forgotten.push(parked)).is_none()
+        });
+        forgotten
+    }
+
+    /// Restarts the idle time of the cursors that `wanted` picks.
+    pub fn refresh(&self, wanted: impl Fn(&Bytes, &Parked) -> bool) {
+        for mut entry in
+            self.0.iter_mut().filter(|entry| entry.parked.as_ref().is_some_and(|parked| wanted(&entry.user, parked)))
+        {
+            entry.used = Instant::now();
+        }
+    }
+
+    pub fn expire(&self) {
+        self.0.retain(|_, entry| match &entry.parked {
+            Some(Parked { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,
+            _ => entry.used.elapsed() < IDLE_IN_SESSION,
+        });
+    }
+}

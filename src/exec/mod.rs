@@ -1,0 +1,16 @@
+//! Runs plans: all the I/O that a request causes.
+
+mod call;
+pub mod cursor;
+mod lag;
+mod proxy;
+mod refusal;
+mod relayed_streams;
+pub mod transaction;
+
+pub use self::{
+    call::{Call, Scope, refused_document},
+    proxy::Proxy,
+    refusal::{Result, UNSUPPORTED, unavailable, unsupported},
+    relayed_streams::Watched,
+};

@@ -1,0 +1,43 @@
+//! The state of one proxy process that outlasts a request.
+
+use std::sync::Arc;
+
+use super::{cursor::Cursors, relayed_streams::RelayedStreams, transaction::Transactions};
+use crate::{catalog::Catalog, roller::Roller};
+
+/// What all connections share.
+pub struct Proxy {
+    pub catalog: Arc<Catalog>,
+    pub roller: Arc<Roller>,
+    pub cursors: Cursors,
+    pub transactions: Transactions,
+    pub relayed_streams: RelayedStreams,
+}
+
+impl Proxy {
+    pub fn new(roller: Arc<Roller>) -> Self {
+        Proxy {
+            catalog: roller.catalog.clone(),
+            roller,
+            cursors: Cursors::default(),
+            transactions: Transactions::default(),
+            relayed_streams: RelayedStreams::default(),
+        }
+    }
+
+    /// Forgets cursors and transactions that clients have abandoned.
+    pub fn expire(&self, is_connected: impl Fn(u64) -> bool) {
+        for cursor in self.cursors.forget(|_, cursor| !is_connected(cursor.client) && !cursor.never_times_out) {
+            let (upstream, kills) = (self.catalog.upstream.clone(), cursor.rows.kill_commands());
+            // The server allows it for the proxy's own user, and ends the others when they time out.
+            tokio::spawn(async move {
+                for kill in kills {
+                    upstream.run(cursor.namespace.db(), kill).await.ok();
+                }
+            });
+        }
+        self.cursors.expire();
+        self.transactions.expire();
+        self.relayed_streams.expire();
+    }
+}

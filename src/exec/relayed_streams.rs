@@ -1,0 +1,25 @@
+//! The change streams that cover no rolling collection yet, and so pass through unchanged.
+
+use std::time::{Duration, Instant};
+
+use dashmap::DashMap;
+
+use crate::model::Namespace;
+
+/// What a stream watches.
+#[derive(Clone)]
+pub enum Watched {
+    Collection(Namespace),
+    Database(String),
+    Cluster,
+}
+
+/// The streams that are relayed as they are, by cursor id, and when each was last used.
+#[derive(Default)]
+pub struct RelayedStreams(pub DashMap<i64, (Watched, Instant)>);
+
+impl RelayedStreams {
+    pub fn expire(&self) {
+        self.0.retain(|_, (_, used)| used.elapsed() < Duration::from_secs(30 * 60));
+    }
+}

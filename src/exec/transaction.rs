@@ -1,0 +1,169 @@
+//! Client transactions. One keeps the layouts that it began with, and never rolls or moves.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use dashmap::DashMap;
+
+use super::{Call, Result, unavailable};
+use crate::{
+    catalog::{Level, Pin},
+    model::{Layout, Namespace, Period, Slot},
+    plan::Routing,
+    value::{DocBuf, Millis, ValueBuf},
+    wire::{Code, Refusal},
+};
+
+/// Twice the server's default limit on a transaction's life.
+const ABANDONED_AFTER: Duration = Duration::from_secs(120);
+/// How long a transaction waits for a roll or a retirement to end before it touches the collection.
+const CALM_WAIT: Duration = Duration::from_secs(1);
+
+/// More than the server accepts.
+const LONGEST_SESSION_ID: usize = 256;
+
+struct Transaction {
+    number: i64,
+    pin: Pin,
+    /// The layouts that were found to hold for this transaction's snapshot.
+    touched: Vec<Arc<Layout>>,
+    /// The periods that its writes would have rolled to.
+    wishes: Vec<(Namespace, Slot)>,
+    used: Instant,
+}
+
+/// By user and session, as the server has them.
+#[derive(Default)]
+pub struct Transactions(DashMap<Vec<u8>, Transaction>);
+
+impl Transactions {
+    pub fn expire(&self) {
+        self.0.retain(|_, transaction| transaction.used.elapsed() < ABANDONED_AFTER);
+    }
+}
+
+/// What the request's transaction is kept under, and its number.
+pub type Key = (Vec<u8>, i64);
+
+pub async fn key_of(call: &mut Call<'_>) -> Result<Option<Key>> {
+    let (user, request) = (call.exchange.link.user().await?, call.request());
+    let session = request.session.filter(|session| session.bytes.len() <= LONGEST_SESSION_ID);
+    Ok(session
+        .map(|session| [&user, session.bytes].concat())
+        .zip(request.txn_number.and_then(|number| number.as_int())))
+}
+
+fn with<T>(call: &Call, use_it: impl FnOnce(&mut Transaction) -> T) -> Option<T> {
+    let (key, number) = call.transaction.as_ref()?;
+    let mut transaction = call.proxy.transactions.0.get_mut(key).filter(|transaction| transaction.number == *number)?;
+    transaction.used = Instant::now();
+    Some(use_it(&mut transaction))
+}
+
+fn remove(call: &Call) -> Option<Transaction> {
+    let (key, number) = call.transaction.as_ref()?;
+    Some(call.proxy.transactions.0.remove_if(key, |_, transaction| transaction.number == *number)?.1)
+}
+
+/// Notes a roll to make once the transaction has committed.
+pub fn wish(call: &Call, slot: Slot) {
+    let wish = (call.namespace(), slot);
+    with(call, |transaction| transaction.wishes.extend((!transaction.wishes.contains(&wish)).then_some(wish)));
+}
+
+/// A statement that the user may not run leaves the transaction open, but must have no effect here.
+/// One that fails to start a transaction leaves none.
+pub fn refused(call: &Call) {
+    if call.request().start_transaction.is_some() {
+        remove(call);
+    }
+    with(call, |transaction| transaction.wishes.clear());
+}
+
+/// The error after which a driver runs the whole transaction again.
+pub fn conflict(cause: &str) -> Refusal {
+    Code::WriteConflict
+        .refuse(format!("the transaction met a change to a rolling collection: {cause}. Retry the transaction."))
+        .transient()
+}
+
+/// Pins the catalog for a transaction's first statement, whatever collection that is on.
+pub async fn begin(call: &Call<'_>) -> Result<()> {
+    let Some((key, number)) = call.transaction.clone() else { return Ok(()) };
+    let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
+    let transaction = Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now() };
+    let transactions = &call.proxy.transactions.0;
+    // The server will refuse an old number, and the newer transaction goes on.
+    if transactions.get(&key).is_none_or(|other| other.number <= number) {
+        transactions.insert(key, transaction);
+    }
+    Ok(())
+}
+
+/// A transaction that has read a fenced period keeps the fence from being lifted, and so stalls
+/// that period's writers. Before it first touches a collection, it lets the fence go by.
+pub async fn await_calm(call: &Call<'_>) {
+    let (namespace, catalog, started) = (call.namespace(), &call.proxy.catalog, Instant::now());
+    let is_touched =
+        |transaction: &mut Transaction| transaction.touched.iter().any(|layout| layout.namespace == namespace);
+    if !call.exchange.is_before_transaction() && with(call, is_touched) != Some(false) {
+        return;
+    }
+    while let Some(layout) =
+        catalog.layout(&namespace).filter(|layout| layout.fencing || layout.periods.iter().any(Period::is_blocked))
+        && started.elapsed() < CALM_WAIT
+    {
+        catalog.changed(&namespace, layout.version, CALM_WAIT / 4).await;
+    }
+}
+
+/// The view in which a statement of a transaction works, given the `current` layout.
+pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Result<Routing> {
+    let is_first = call.exchange.is_before_transaction();
+    if is_first {
+        begin(call).await?;
+    }
+    let pinned = with(call, |transaction| {
+        if let Some(layout) = transaction.touched.iter().find(|layout| layout.namespace == current.namespace) {
+            return Some(if layout.is_base_only() && current.is_base_only() { current } else { layout }.clone());
+        }
+        let layout = match transaction.pin.snapshot.layout(&current.namespace) {
+            _ if is_first || current.is_base_only() => current,
+            layout => layout.filter(|layout| layout.shape == current.shape)?,
+        };
+        transaction.touched.push(layout.clone());
+        Some(layout.clone())
+    });
+    let unknown = || {
+        Code::NoSuchTransaction
+            .refuse("this proxy has no such transaction in progress; all its statements must go through one proxy")
+            .transient()
+    };
+    let layout = pinned.ok_or_else(unknown)?.ok_or_else(|| conflict("it rolled since the transaction began"))?;
+    // The transaction itself may have changed times in a period that was loosened for it.
+    let loosened = current.periods.iter().any(|period| period.loose_since > Some(layout.version));
+    let routing = Routing::new(layout, now);
+    Ok(if loosened { routing.without_zones() } else { routing })
+}
+
+/// Commits or aborts, and then makes the rolls that the transaction put off. Gives the reply, unless the request
+/// has only to be relayed.
+pub async fn end(call: &mut Call<'_>) -> Result<Option<DocBuf>> {
+    let request = call.request();
+    let (session, number) = (request.session.map(ValueBuf::new), request.txn_number.and_then(|number| number.as_int()));
+    let user = call.exchange.link.user().await?;
+    call.proxy.cursors.forget(|owner, cursor| {
+        number.is_some() && cursor.transaction == number && cursor.session == session && *owner == user
+    });
+    let wishes = remove(call).map(|transaction| transaction.wishes).unwrap_or_default();
+    if wishes.is_empty() || request.name != "commitTransaction" {
+        return Ok(None);
+    }
+    let reply = call.exchange.forward().await?;
+    for (namespace, slot) in wishes.into_iter().filter(|_| reply.is_ok()) {
+        call.proxy.roller.reach(&namespace, slot, true).await;
+    }
+    Ok(Some(reply.body().to_buf()))
+}

@@ -1,0 +1,33 @@
+//! What a rolling collection consists of, as the catalog stores it. Pure.
+
+mod archive;
+mod expiry;
+mod fence;
+mod key_filter;
+mod layout;
+pub mod names;
+mod namespace;
+mod period;
+mod range_index;
+mod rule;
+mod span;
+mod template;
+#[cfg(test)]
+pub mod testing;
+mod ttl;
+mod unique;
+mod zone;
+
+pub use archive::Archive;
+pub use expiry::{Cutoff, OLD_VERSION};
+pub use fence::{fence, is_fence, is_fence_error, open_validator};
+pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
+pub use layout::{Alteration, Aside, CLOCK_MARGIN, FORMAT, Layout, Merging, MoveHold, ProxyId};
+pub use namespace::Namespace;
+pub use period::{Contents, Leftover, Period, Slot, State};
+pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
+pub use span::Span;
+pub use template::{Template, collation_or_simple};
+pub use ttl::PARKED;
+pub use unique::{Key, UniqueIndex, compare_keys};
+pub use zone::{Range, Times, Zone};

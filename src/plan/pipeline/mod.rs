@@ -1,0 +1,130 @@
+//! Aggregation pipelines: reading their stages, and running them on periods.
+
+mod group;
+mod score;
+mod split;
+
+pub use self::split::{Divided, Split, divide, hoisted, is_plain_sort, leaves_alone, split};
+use super::Routing;
+use crate::{
+    array, doc,
+    model::Period,
+    value::{ArrayBuf, Doc, DocBuf, Put, Value, filter::no_match},
+};
+
+/// A pipeline holds 200 stages on some builds, so larger unions are nested.
+const UNION_WIDTH: usize = 40;
+
+/// The rows that skips and limits leave.
+#[derive(Clone, Copy, Default, Debug, PartialEq)]
+pub struct Window {
+    pub skip: i64,
+    pub limit: Option<i64>,
+}
+
+impl Window {
+    /// How many rows it takes to fill the window.
+    pub fn end(self) -> Option<i64> {
+        self.limit.map(|limit| limit.saturating_add(self.skip))
+    }
+
+    /// How many of `total` rows fall in the window.
+    pub fn count(self, total: i64) -> i64 {
+        (total - self.skip).clamp(0, self.limit.unwrap_or(i64::MAX))
+    }
+
+    /// This window narrowed by `stage`, if that is a valid `$skip` or `$limit`.
+    fn then(self, stage: Doc) -> Option<Self> {
+        let (name, value) = parts(stage);
+        let amount = value.as_int().filter(|amount| Some(*amount as f64) == value.as_f64())?;
+        match name {
+            b"$skip" if amount >= 0 => Some(Window {
+                skip: self.skip.checked_add(amount)?,
+                limit: self.limit.map(|limit| (limit - amount).max(0)),
+            }),
+            b"$limit" if amount > 0 => Some(Window { limit: Some(amount.min(self.limit.unwrap_or(amount))), ..self }),
+            _ => None,
+        }
+    }
+}
+
+/// A stage's name and argument. A malformed stage has no name, and goes to the server as it is.
+pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
+    stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
+}
+
+pub(super) fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
+    let (found, value) = parts(*stage?);
+    value.as_doc().filter(|_| found == name.as_bytes())
+}
+
+/// What every document that enters the pipeline's work must match.
+pub fn leading_filter(stages: &[Doc]) -> DocBuf {
+    let near = argument(stages.first(), "$geoNear").and_then(|near| near.doc("query"));
+    let matches = stages.iter().map_while(|stage| argument(Some(stage), "$match"));
+    match near.into_iter().chain(matches).collect::<Vec<_>>()[..] {
+        [] => DocBuf::new(),
+        [only] => only.to_buf(),
+        ref all => doc! { "$and": all.iter().collect::<ArrayBuf>() },
+    }
+}
+
+/// `stages` as they run on the live documents of one period.
+pub fn on_live(routing: &Routing, period: &Period, stages: Doc) -> ArrayBuf {
+    let first = stages.docs().next();
+    // `$geoNear`, and a `$match` with `$text`, must stay the first stage.
+    let (head, replaced) = match (argument(first.as_ref(), "$geoNear"), argument(first.as_ref(), "$match")) {
+        (Some(near), _) => {
+            (doc! { "$geoNear": near.set("query", routing.live(period, near.doc("query").unwrap_or(Doc::EMPTY))) }, 1)
+        }
+        (_, filter) => {
+            (doc! { "$match": routing.live(period, filter.unwrap_or(Doc::EMPTY)) }, usize::from(filter.is_some()))
+        }
+    };
+    let mut pipeline = array![head];
+    pipeline.extend(stages.values().skip(replaced));
+    pipeline
+}
+
+/// Whether one command can hold `branch` once for each of `periods`, with room for the rest.
+pub fn fits(periods: &[&Period], branch: &ArrayBuf) -> bool {
+    periods.len() * (branch.size() + 256) < crate::wire::MAX_DOCUMENT * 3 / 4
+}
+
+/// The stages that run `branch` on each of `periods`, to be run on the first of them.
+pub fn union(routing: &Routing, periods: &[&Period], branch: &ArrayBuf) -> ArrayBuf {
+    union_of(periods, &|period| on_live(routing, period, branch.as_doc()))
+}
+
+/// The same with a branch of its own for each period, which sees expired documents too.
+pub fn union_of(periods: &[&Period], branch: &impl Fn(&Period) -> ArrayBuf) -> ArrayBuf {
+    let Some((first, rest)) = periods.split_first() else { return ArrayBuf::default() };
+    let mut pipeline = branch(first);
+    for group in rest.chunks(rest.len().div_ceil(UNION_WIDTH).max(1)) {
+        pipeline.push(doc! { "$unionWith": doc! { "coll": &group[0].name, "pipeline": union_of(group, branch) } });
+    }
+    pipeline
+}
+
+/// Stages that turn any collection into the documents of the array that `rows` evaluates to.
+/// Unlike `$documents`, they keep the collection's collation.
+pub fn from_rows(rows: impl Put) -> ArrayBuf {
+    let nothing = doc! { "$match": no_match() };
+    with_rows(array![nothing, doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } }], rows)
+}
+
+/// `stages`, which give one document, and then those that replace it by `rows`.
+pub fn with_rows(stages: ArrayBuf, rows: impl Put) -> ArrayBuf {
+    let stages = stages.with(doc! { "$project": doc! { "row": rows } }).with(doc! { "$unwind": "$row" });
+    stages.with(doc! { "$replaceRoot": doc! { "newRoot": "$row" } })
+}
+
+/// The stage that removes `fields`. Amazon DocumentDB 5.0 has no `$unset`.
+pub fn removing(fields: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DocBuf {
+    doc! { "$project": fields.into_iter().map(|field| (field, 0)).collect::<DocBuf>() }
+}
+
+/// Whether `found` holds for `value` or anything in it.
+pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
+    found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
+}

@@ -1,0 +1,224 @@
+//! Splits an aggregation into what each period runs and what runs on their union.
+
+use super::{
+    Window, argument,
+    group::{counter, partial_group},
+    parts, removing,
+    score::{SCORE, carry_score, is_score},
+};
+use crate::{
+    array, doc,
+    value::{ArrayBuf, Doc, DocBuf, Value, path},
+};
+
+/// The most stages that one is moved past.
+const HOIST: usize = 32;
+
+/// How the rows of several periods become the result.
+pub enum Split {
+    /// The proxy merges, skips and limits. `sort` is set if the periods' rows come sorted.
+    Merge {
+        branch: ArrayBuf,
+        sort: Option<Sort>,
+        window: Window,
+    },
+    /// Each period gives `{n}`. The result is `shape` with the sum, cut to the window, in `field`.
+    Count {
+        branch: ArrayBuf,
+        window: Window,
+        shape: DocBuf,
+        field: Vec<u8>,
+    },
+    Server(Divided),
+}
+
+pub struct Sort {
+    pub keys: DocBuf,
+    /// It follows nothing but filters, so zones bound it and the server can tell its keys.
+    pub is_on_stored_fields: bool,
+    /// The rows that leave the branch still have the fields sorted by.
+    pub survives: bool,
+}
+
+/// The server runs `tail` on the rows that `branch` gives in all periods.
+pub struct Divided {
+    pub branch: ArrayBuf,
+    pub tail: ArrayBuf,
+}
+
+impl Divided {
+    /// Whether each period groups its documents, and so probably gives few rows for much work.
+    pub fn groups(&self) -> bool {
+        self.branch.as_doc().docs().last().is_some_and(|stage| parts(stage).0 == b"$group")
+    }
+}
+
+fn is_per_document(stage: Doc) -> bool {
+    matches!(
+        parts(stage).0,
+        b"$match"
+            | b"$project"
+            | b"$addFields"
+            | b"$set"
+            | b"$unset"
+            | b"$unwind"
+            | b"$replaceRoot"
+            | b"$replaceWith"
+            | b"$redact"
+            | b"$lookup"
+            | b"$graphLookup"
+    )
+}
+
+/// Whether a stage only picks fields. It cannot fail, so it may run on rows that are then cut.
+fn only_picks(stage: Doc) -> bool {
+    let is_pick = |value: Value| value.is_switch() || value.as_doc().is_some_and(is_score);
+    match parts(stage) {
+        (b"$project", fields) => fields.as_doc().is_some_and(|fields| fields.values().all(is_pick)),
+        (name, _) => name == b"$unset",
+    }
+}
+
+/// A pipeline in its parts: per-document stages, then perhaps a sort, a window and picks of fields.
+struct Outline<'s, 'a> {
+    head: &'s [Doc<'a>],
+    /// All that follows the head.
+    rest: &'s [Doc<'a>],
+    sort: Option<Doc<'a>>,
+    window: Window,
+    picks: Vec<Doc<'a>>,
+    /// What follows those.
+    remainder: &'s [Doc<'a>],
+}
+
+impl<'s, 'a> Outline<'s, 'a> {
+    fn of(stages: &'s [Doc<'a>]) -> Self {
+        let near = usize::from(argument(stages.first(), "$geoNear").is_some());
+        let (head, rest) =
+            stages.split_at(near + stages[near..].iter().take_while(|stage| is_per_document(**stage)).count());
+        let sort = argument(rest.first(), "$sort");
+        let (mut window, mut picks, mut remainder) =
+            (Window::default(), Vec::new(), &rest[usize::from(sort.is_some())..]);
+        while let [stage, later @ ..] = remainder {
+            match window.then(*stage) {
+                Some(narrower) => window = narrower,
+                None if only_picks(*stage) => picks.push(*stage),
+                None => break,
+            }
+            remainder = later;
+        }
+        Outline { head, rest, sort, window, picks, remainder }
+    }
+
+    /// Whether the rows must come nearest first.
+    fn is_by_distance(&self) -> bool {
+        self.sort.is_none() && argument(self.head.first(), "$geoNear").is_some()
+    }
+
+    /// The head, and the first rows of its order if the window ends.
+    fn branch(&self, sorted: bool) -> ArrayBuf {
+        let limit = self.window.end().map(|end| doc! { "$limit": end.max(1) });
+        let sort = self.sort.filter(|_| sorted || limit.is_some()).map(|sort| doc! { "$sort": sort });
+        self.head.iter().collect::<ArrayBuf>().with(sort).with(limit)
+    }
+}
+
+/// Whether a stage that only picks fields lets a top-level field through whole.
+fn keeps(pick: Doc, field: &[u8]) -> bool {
+    let (name, fields) = parts(pick);
+    let touches = |path: &[u8]| path::overlap(path, field);
+    let Some(fields) = fields.as_doc().filter(|_| name == b"$project") else {
+        return !fields
+            .as_array()
+            .map_or(touches(fields.text()), |paths| paths.values().any(|path| touches(path.text())));
+    };
+    match fields.iter().find(|(path, _)| touches(path)) {
+        Some((path, how)) => path == field && how.as_doc().is_none() && how.is_truthy(),
+        None => field == b"_id" || !fields.values().any(Value::is_truthy),
+    }
+}
+
+/// Whether a filter on a top-level field gives the same before `stage` as after it.
+pub fn leaves_alone(stage: Doc, field: &[u8]) -> bool {
+    match parts(stage) {
+        (b"$match" | b"$sort", _) => true,
+        (b"$set" | b"$addFields", fields) => {
+            fields.as_doc().is_some_and(|fields| fields.iter().all(|(path, _)| !path::overlap(path, field)))
+        }
+        _ => only_picks(stage) && keeps(stage, field),
+    }
+}
+
+/// `stages` with filters before the sort that they follow, and limits before stages that give one
+/// row for each. The server does the same, and each period can then stop early.
+pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
+    let mut ordered: Vec<Doc> = Vec::with_capacity(stages.len());
+    for &stage in stages {
+        let passes = |earlier: &&Doc| match (parts(stage), parts(**earlier).0) {
+            ((b"$match", filter), b"$sort") => filter.as_doc().is_some_and(|filter| !filter.has("$text")),
+            ((b"$limit" | b"$skip", _), name) => {
+                matches!(name, b"$set" | b"$addFields" | b"$project" | b"$unset" | b"$lookup")
+            }
+            _ => false,
+        };
+        let passed = ordered.iter().rev().take(HOIST).take_while(passes).count();
+        ordered.insert(ordered.len() - passed, stage);
+    }
+    ordered
+}
+
+/// `collated` says whether strings sort by a collation. A server that lacks `has_sort_keys` also
+/// keeps an order only if `$sort` is the last stage. The error names what cannot be split.
+pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Split, &'static str> {
+    let outline = Outline::of(stages);
+    let Outline { window, picks, .. } = &outline;
+    let sort = outline.sort.map(|keys| Sort {
+        keys: keys.to_buf(),
+        is_on_stored_fields: outline.head.iter().all(|stage| parts(*stage).0 == b"$match"),
+        survives: keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field))),
+    });
+    // After any other stage than a filter, the server gives `{$meta: "sortKey"}` as an empty array.
+    let has_keys = |sort: &Sort| {
+        (has_sort_keys && sort.is_on_stored_fields) || (sort.survives && !collated && is_plain_sort(sort.keys.as_doc()))
+    };
+    match outline.remainder {
+        _ if outline.is_by_distance() => {}
+        [] if sort.as_ref().is_none_or(has_keys) => {
+            let mut branch = outline.branch(true);
+            branch.extend(picks);
+            let is_sort_last = picks.is_empty() && window.end().is_none();
+            branch.push(outline.sort.filter(|_| !has_sort_keys && !is_sort_last).map(|sort| doc! { "$sort": sort }));
+            return Ok(Split::Merge { branch, sort, window: *window });
+        }
+        [last] if sort.is_none() && picks.is_empty() => {
+            if let Some((shape, field)) = counter(*last) {
+                let branch = outline.branch(false).with(doc! { "$count": "n" });
+                return Ok(Split::Count { branch, window: *window, shape, field });
+            }
+        }
+        _ => {}
+    }
+    divide(stages).map(Split::Server)
+}
+
+/// Whether a sort is on top-level fields, so that a row's keys can be read off it.
+pub fn is_plain_sort(sort: Doc) -> bool {
+    sort.iter().all(|(path, direction)| !path.contains(&b'.') && direction.as_f64().is_some())
+}
+
+/// Leaves to each period as much as can be done there. The error names what cannot be divided.
+pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
+    let outline = Outline::of(stages);
+    let (branch, rest) = (outline.branch(false), outline.rest);
+    if outline.is_by_distance() {
+        let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
+        let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, removing([SCORE])];
+        tail.extend(rest);
+        return Ok(Divided { branch, tail });
+    }
+    if let Some((partial, total)) = argument(rest.first(), "$group").and_then(partial_group) {
+        let tail = total.into_iter().chain(rest[1..].iter().map(|stage| stage.to_buf())).collect();
+        return Ok(Divided { branch: branch.with(partial), tail });
+    }
+    carry_score(branch, rest)
+}

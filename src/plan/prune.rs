@@ -1,0 +1,262 @@
+//! Reads from a filter what it demands of the fields that zones describe.
+
+use std::cmp::Ordering;
+
+use smallvec::SmallVec;
+
+use super::Routing;
+use crate::{
+    model::{Layout, Period, Placement, Times, hash_key},
+    value::{DAY, Doc, Millis, Tag, TimeFormat, Value, compare},
+};
+
+/// What a filter demands, as far as zones can tell. Whatever is not understood demands nothing.
+pub struct Selector<'a> {
+    demands: Demands<'a>,
+    /// For each of [`Layout::filtered_keys`] that the filter confines: its place, and the hashes of the keys allowed.
+    keys: SmallVec<[(usize, SmallVec<[u64; 1]>); 1]>,
+    /// The filter names a whole unique key, so at most one document matches.
+    pub is_point: bool,
+}
+
+type Demands<'a> = SmallVec<[Demand<'a>; 2]>;
+
+enum Demand<'a> {
+    /// One of these lists is met in full.
+    Any(Vec<Demands<'a>>),
+    /// The field has one of these values, which are sorted.
+    In(&'a [u8], Vec<Value<'a>>),
+    Compare(Comparison<'a>),
+}
+
+/// Each comparison stands alone: on an array, different elements can meet different ones.
+struct Comparison<'a> {
+    path: &'a [u8],
+    /// How the field must compare with the value.
+    wanted: Ordering,
+    or_equal: bool,
+    value: Value<'a>,
+    /// The value's time, if the path is the time field.
+    time: Option<Millis>,
+}
+
+/// The value that a filter's field must equal, if the condition says so.
+pub fn equality(condition: Value<'_>) -> Option<Value<'_>> {
+    match operators(condition) {
+        Some(operators) => operators.get("$eq"),
+        None => (condition.tag != Tag::RegularExpression).then_some(condition),
+    }
+}
+
+fn operators(condition: Value<'_>) -> Option<Doc<'_>> {
+    let is_operator = |name: &[u8]| name.starts_with(b"$") && !matches!(name, b"$ref" | b"$id" | b"$db");
+    condition.as_doc().filter(|doc| doc.first().is_some_and(|(name, _)| is_operator(name)))
+}
+
+/// Whether matching this value means having it as a sort key.
+fn is_plain(value: Value) -> bool {
+    !matches!(value.tag, Tag::Array | Tag::Null | Tag::Undefined | Tag::RegularExpression | Tag::MinKey | Tag::MaxKey)
+}
+
+struct Reader<'l> {
+    layout: &'l Layout,
+    collated: bool,
+}
+
+impl Reader<'_> {
+    fn usable(&self, value: Value) -> bool {
+        is_plain(value) && !(self.collated && value.is_collatable())
+    }
+
+    fn read<'a>(&self, filter: Doc<'a>, demands: &mut Demands<'a>) {
+        for (name, condition) in filter.iter() {
+            let clauses = || condition.as_array().unwrap_or(Doc::EMPTY).docs();
+            match (name, operators(condition)) {
+                (b"$and", _) => clauses().for_each(|clause| self.read(clause, demands)),
+                (b"$or", _) => demands.push(Demand::Any(clauses().map(|clause| self.demands(clause)).collect())),
+                _ if !self.is_zoned(name) => {}
+                (_, None) => demands.extend(self.demand(name, b"$eq", condition)),
+                (_, Some(tests)) => {
+                    demands.extend(tests.iter().filter_map(|(test, value)| self.demand(name, test, value)))
+                }
+            }
+        }
+    }
+
+    fn demands<'a>(&self, filter: Doc<'a>) -> Demands<'a> {
+        let mut demands = Demands::new();
+        self.read(filter, &mut demands);
+        demands
+    }
+
+    fn is_zoned(&self, path: &[u8]) -> bool {
+        self.layout.ranged_paths().chain(self.layout.rule.zoned_paths()).any(|zoned| zoned.as_bytes() == path)
+    }
+
+    fn demand<'a>(&self, path: &'a [u8], operator: &[u8], value: Value<'a>) -> Option<Demand<'a>> {
+        let (wanted, or_equal) = match operator {
+            b"$eq" => (Ordering::Equal, true),
+            b"$gt" => (Ordering::Greater, false),
+            b"$gte" => (Ordering::Greater, true),
+            b"$lt" => (Ordering::Less, false),
+            b"$lte" => (Ordering::Less, true),
+            b"$in" => {
+                let mut values: Vec<_> = value.as_array()?.values().collect();
+                values.sort_by(|a, b| compare(*a, *b));
+                return values.iter().all(|value| self.usable(*value)).then_some(Demand::In(path, values));
+            }
+            _ => return None,
+        };
+        let rule = &self.layout.rule;
+        let time = rule.time_format.place(value).filter(|_| path == rule.time_field.as_bytes());
+        self.usable(value).then_some(Demand::Compare(Comparison { path, wanted, or_equal, value, time }))
+    }
+}
+
+impl<'a> Selector<'a> {
+    /// `collation` is the command's own, if it has one.
+    pub fn new(layout: &Layout, filter: Doc<'a>, collation: Option<Doc>) -> Self {
+        // Zones are measured under the collection's collation, and compared as bytes.
+        let reader = Reader { layout, collated: collation.is_some() || layout.template.collation().is_some() };
+        let mut selector = Selector { demands: reader.demands(filter), keys: SmallVec::new(), is_point: false };
+        for (place, index) in layout.template.unique().iter().enumerate() {
+            // A multikey compound index allows two documents with the same values in other pairs.
+            if index.fields.len() > 1 && index.fields.iter().any(|field| field.contains('.')) {
+                continue;
+            }
+            let value = |field| filter.get(field).and_then(equality).filter(|value| is_plain(*value));
+            if let Some(key) = index.fields.iter().map(value).collect::<Option<SmallVec<[_; 2]>>>() {
+                let same_collation = collation.is_none() && (index.is_id() || !reader.collated);
+                let is_unique = layout.has_built(index.name())
+                    && index.partial().is_none()
+                    && !index.spec().has("prepareUnique")
+                    && layout.rule.placement == Placement::Current;
+                selector.is_point |= is_unique && (same_collation || !key.iter().any(|value| value.is_collatable()));
+                if key.iter().all(|value| reader.usable(*value)) {
+                    selector.keys.push((place, [hash_key(&key)].into()));
+                }
+            } else if let [field] = &index.fields[..] {
+                selector.confine(place, field);
+            }
+        }
+        for (place, field) in (layout.template.unique().len()..).zip(&layout.rule.lookup_keys) {
+            selector.confine(place, field);
+        }
+        selector
+    }
+
+    /// Notes the values, if any, to which the filter confines a key of one field.
+    fn confine(&mut self, place: usize, field: &str) {
+        let values = self.demands.iter().find_map(|demand| demand.allowed(field));
+        let hashes = values.map(|values| values.iter().map(|value| hash_key(&[*value])).collect());
+        self.keys.extend(hashes.map(|hashes| (place, hashes)));
+    }
+
+    /// Paths that must have a value between two, either of which may be open.
+    pub fn spans(&self) -> impl Iterator<Item = (&[u8], Option<Value<'a>>, Option<Value<'a>>)> {
+        self.demands.iter().filter_map(|demand| match demand {
+            Demand::In(path, values) => Some((*path, values.first().copied(), values.last().copied())),
+            Demand::Compare(Comparison { path, wanted, value, .. }) => {
+                Some((*path, wanted.is_ge().then_some(*value), wanted.is_le().then_some(*value)))
+            }
+            Demand::Any(_) => None,
+        })
+    }
+
+    /// Whether it demands nothing that a zone could tell.
+    pub fn is_open(&self) -> bool {
+        self.demands.is_empty() && self.keys.is_empty()
+    }
+
+    /// Whether the filter names values of a key that has filters, and so probably matches few documents.
+    pub fn is_lookup(&self) -> bool {
+        !self.keys.is_empty()
+    }
+
+    /// Whether `period` may hold a live document that matches.
+    pub fn admits(&self, routing: &Routing, period: &Period) -> bool {
+        self.reaches(routing, period) && routing.may_hold_live(period)
+    }
+
+    /// Whether `period` may hold a document that matches, live or not.
+    pub fn reaches(&self, routing: &Routing, period: &Period) -> bool {
+        let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
+            // A lookup key is changed in place where times are.
+            let is_loose = period.loose_since.is_some() && *place >= routing.layout.template.unique().len();
+            let fields = routing.layout.filtered_keys().nth(*place).unwrap_or_default();
+            let filter = routing.key_filter(period, fields).filter(|_| !is_loose);
+            filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))
+        };
+        // For one key, its filter rules out the most for the least.
+        match self.keys.iter().all(|(_, hashes)| hashes.len() == 1) {
+            true => self.keys.iter().all(may_hold) && meets(&self.demands, routing, period),
+            false => meets(&self.demands, routing, period) && self.keys.iter().all(may_hold),
+        }
+    }
+}
+
+impl<'a> Demand<'a> {
+    /// The values of which `field` must have one, if that is the demand.
+    fn allowed(&self, field: &str) -> Option<&[Value<'a>]> {
+        match self {
+            Demand::In(path, values) if *path == field.as_bytes() => Some(values),
+            Demand::Compare(test) if test.path == field.as_bytes() && test.wanted.is_eq() => {
+                Some(std::slice::from_ref(&test.value))
+            }
+            _ => None,
+        }
+    }
+
+    fn fits_part(&self, routing: &Routing, period: &Period) -> bool {
+        let Some((split, slot)) = routing.layout.rule.split_by.as_ref().zip(period.slot) else { return true };
+        self.allowed(&split.field).is_none_or(|values| values.iter().any(|value| split.part_of(*value) == slot.part))
+    }
+}
+
+fn meets(demands: &Demands, routing: &Routing, period: &Period) -> bool {
+    demands.iter().all(|demand| match demand {
+        _ if !demand.fits_part(routing, period) => false,
+        Demand::Any(clauses) => clauses.iter().any(|clause| meets(clause, routing, period)),
+        Demand::In(path, values) => routing.range(period, path).is_none_or(|(min, max)| {
+            let from_min = values.partition_point(|value| compare(*value, min).is_lt());
+            values.get(from_min).is_some_and(|value| compare(*value, max).is_le())
+        }),
+        Demand::Compare(test) => test.fits_times(routing, period) && test.fits_range(routing, period),
+    })
+}
+
+impl Comparison<'_> {
+    /// Whether something between bounds that compare with the value as `min` and `max` can pass.
+    fn fits(&self, min: impl Fn() -> Ordering, max: impl Fn() -> Ordering, or_equal: bool) -> bool {
+        let above = || if or_equal { max().is_ge() } else { max().is_gt() };
+        let below = || if or_equal { min().is_le() } else { min().is_lt() };
+        (self.wanted.is_lt() || above()) && (self.wanted.is_gt() || below())
+    }
+
+    fn fits_range(&self, routing: &Routing, period: &Period) -> bool {
+        let range = routing.range(period, self.path);
+        range
+            .is_none_or(|(min, max)| self.fits(|| compare(min, self.value), || compare(max, self.value), self.or_equal))
+    }
+
+    /// Many values share one time, so a strict comparison can still pass at the bound.
+    fn fits_times(&self, routing: &Routing, period: &Period) -> bool {
+        let Some(time) = self.time else { return true };
+        let rule = &routing.layout.rule;
+        let (time, times) = match period.slot {
+            _ if rule.time_format.is_ordered() => {
+                // Seconds in a field of milliseconds are unreadable, and less than every time.
+                let has_lesser = rule.time_format == TimeFormat::EpochMs && self.wanted.is_lt();
+                (time, routing.times(period).filter(|known| !(has_lesser && known.undated)).map(|known| known.times))
+            }
+            // Strings sort by their dates, but within a day by how they are written.
+            Some(slot) if rule.placement == Placement::Time => {
+                let days = Times { earliest: slot.start.div_euclid(DAY), latest: (slot.end - 1).div_euclid(DAY) };
+                (time.div_euclid(DAY), Some(Some(days)))
+            }
+            _ => return true,
+        };
+        let fits = |times: Times| self.fits(|| times.earliest.cmp(&time), || times.latest.cmp(&time), true);
+        times.is_none_or(|times| times.is_some_and(fits))
+    }
+}

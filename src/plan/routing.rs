@@ -1,0 +1,246 @@
+//! A layout at one instant: which documents are live, and where a new one belongs.
+
+use std::sync::Arc;
+
+use super::Selector;
+use crate::{
+    array, doc,
+    model::{Bits, Cutoff, Layout, Period, Placement, Slot, State, Times},
+    value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value, filter::both},
+};
+
+#[derive(Clone)]
+pub struct Routing {
+    pub layout: Arc<Layout>,
+    pub now: Millis,
+    /// The retention edge at `now`.
+    edge: Option<Millis>,
+    /// A zone says nothing of the time before it was measured, which a snapshot may read.
+    trusts_zones: bool,
+}
+
+/// What is known of a period's times.
+pub struct Known {
+    pub times: Option<Times>,
+    pub undated: bool,
+}
+
+pub enum Bound<'a> {
+    Key(Value<'a>),
+    Date([u8; 8]),
+}
+
+impl Bound<'_> {
+    pub fn as_value(&self) -> Value<'_> {
+        match self {
+            Bound::Key(key) => *key,
+            Bound::Date(bytes) => Value { tag: Tag::DateTime, bytes },
+        }
+    }
+}
+
+/// Where a new document belongs.
+pub enum Home<'a> {
+    In(&'a Period),
+    /// In a period that is yet to be made; failing that, in [`Layout::open`].
+    New(Slot),
+}
+
+impl Routing {
+    pub fn new(layout: Arc<Layout>, now: Millis) -> Self {
+        Routing { edge: layout.rule.retention.edge(now), layout, now, trusts_zones: true }
+    }
+
+    pub fn without_zones(self) -> Self {
+        Routing { trusts_zones: false, ..self }
+    }
+
+    pub fn cutoff(&self, period: &Period) -> Cutoff {
+        Cutoff { now: self.now, edge: self.edge.max(period.floor) }
+    }
+
+    pub(super) fn times(&self, period: &Period) -> Option<Known> {
+        let rule = &self.layout.rule;
+        if let (Placement::Time, Some(slot)) = (rule.placement, period.slot) {
+            let (early, late) = rule.time_format.slack();
+            let times = Times { earliest: slot.start - early, latest: slot.end - 1 + late };
+            return Some(Known { times: Some(times), undated: rule.ttl_field.is_some() });
+        }
+        let zone = period.zone.as_ref().filter(|_| self.trusts_zones && period.loose_since.is_none())?;
+        Some(Known { times: zone.times, undated: zone.undated })
+    }
+
+    /// The least and greatest sort key that `path` can have in `period`, if known.
+    pub fn range<'p>(&self, period: &'p Period, path: &[u8]) -> Option<(Value<'p>, Value<'p>)> {
+        self.layout.range(period, path).filter(|_| self.trusts_zones)
+    }
+
+    /// The hashes that `period` may hold of the key on `fields`, if known.
+    pub fn key_filter<'p>(&self, period: &'p Period, fields: &[String]) -> Option<&'p Bits> {
+        let zone = period.zone.as_ref().filter(|_| self.trusts_zones)?;
+        zone.filters.iter().find(|filter| filter.fields == fields)?.bits.get()
+    }
+
+    /// The first sort key that `path` can have in `period`, going up or down, if known.
+    pub fn bound<'p>(&self, period: &'p Period, path: &[u8], descending: bool) -> Option<Bound<'p>> {
+        let rule = &self.layout.rule;
+        if let (Placement::Time, TimeFormat::Date, Some(slot)) = (rule.placement, rule.time_format, period.slot) {
+            let time = if descending { slot.end - 1 } else { slot.start };
+            return (path == rule.time_field.as_bytes()).then(|| Bound::Date(time.to_le_bytes()));
+        }
+        self.range(period, path).map(|(min, max)| Bound::Key(if descending { max } else { min }))
+    }
+
+    /// The edge at which all of `period` has expired; none if all has at any.
+    fn end(&self, period: &Period) -> Option<Millis> {
+        let Some(Known { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
+        times.map(|times| times.latest).filter(|latest| Some(*latest) > period.floor)
+    }
+
+    pub fn may_hold_live(&self, period: &Period) -> bool {
+        self.end(period) > self.edge
+    }
+
+    /// A filter for the expired documents of `period`; none if it can have none.
+    pub fn expired(&self, period: &Period) -> Option<DocBuf> {
+        let Cutoff { now, edge } = self.cutoff(period);
+        let reaches = |edge: &Millis| {
+            self.times(period).is_none_or(|known| known.times.is_some_and(|times| times.earliest <= *edge))
+        };
+        self.layout.rule.expired(Cutoff { now, edge: edge.filter(reaches) })
+    }
+
+    /// `filter`, narrowed to the live documents of `period`.
+    ///
+    /// The second clause never holds. It keeps the planner from rewriting the first as a scan of
+    /// the time index, which would reorder unsorted results.
+    pub fn live(&self, period: &Period, filter: Doc) -> DocBuf {
+        let never = || doc! { "_id": doc! { "$exists": false } };
+        let live = self.expired(period).map(|expired| doc! { "$nor": array![expired, never()] });
+        both(filter, live.as_ref().map(DocBuf::as_doc))
+    }
+
+    pub fn is_live(&self, period: &Period, doc: Doc) -> bool {
+        self.layout.rule.is_live(doc, self.cutoff(period))
+    }
+
+    /// [`Layout::rises`], where zones are what bounds the periods.
+    pub fn rises(&self, path: &[u8]) -> Option<&[usize]> {
+        self.layout.rises(path).filter(|_| self.trusts_zones && self.layout.rule.placement == Placement::Current)
+    }
+
+    /// [`Layout::places_between`], as periods.
+    pub fn between(
+        &self,
+        path: &[u8],
+        least: Option<Value>,
+        greatest: Option<Value>,
+    ) -> Option<impl Iterator<Item = &Period> + use<'_>> {
+        let places = self.trusts_zones.then(|| self.layout.places_between(path, least, greatest))??;
+        Some(places.into_iter().map(|at| &self.layout.periods[at]))
+    }
+
+    /// The periods that may hold a match, oldest first. There is always one, so that the database
+    /// judges every request.
+    pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
+        let is_candidate = |period: &&Period| selector.admits(self, period);
+        let mut periods: Vec<_> = match selector
+            .spans()
+            .find_map(|(path, least, greatest)| self.between(path, least, greatest))
+        {
+            Some(near) => near.filter(is_candidate).collect(),
+            None if selector.is_open() && self.trusts_zones => {
+                let ends = self
+                    .layout
+                    .index
+                    .ends
+                    .get_or_init(|| self.layout.periods.iter().map(|period| self.end(period)).collect());
+                let mut live = Vec::with_capacity(ends.len());
+                live.extend(
+                    self.layout.periods.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period),
+                );
+                live
+            }
+            None => self.layout.periods.iter().filter(is_candidate).collect(),
+        };
+        if periods.is_empty() {
+            periods.push(self.layout.open());
+        }
+        periods
+    }
+
+    /// Whether a document may move from one of `periods` to another. The open one may have closed by now.
+    pub fn moves_among(&self, periods: &[&Period]) -> bool {
+        self.layout.moves_since.is_some() && periods.len() > 1
+    }
+
+    /// The candidates in the order in which to look for one document.
+    ///
+    /// Any match will do, so the oldest is taken, as a plain collection would. If there can be only
+    /// one, or `recent` says that matches gather in the open period, the likeliest period comes first.
+    /// Where documents move, the open period comes last as well.
+    pub fn search_order(&self, selector: &Selector, recent: bool) -> Vec<&Period> {
+        let mut periods = self.candidates(selector);
+        let moves = self.moves_among(&periods);
+        if selector.is_point || recent {
+            let closed = periods.iter().filter(|period| period.is_closed()).count();
+            let open = periods[closed..].to_vec();
+            // A zone that singles out one period is seldom wrong, unless the document has moved.
+            if recent || moves || closed > 1 {
+                periods.reverse();
+                periods.extend(open.into_iter().filter(|_| moves));
+            } else {
+                periods[..closed].reverse();
+            }
+        }
+        periods
+    }
+
+    /// Where `doc` belongs.
+    pub fn home_of(&self, doc: Doc) -> Home<'_> {
+        let rule = &self.layout.rule;
+        // The server is about to give it an ObjectId, which states the present.
+        let assigned = (rule.time_field == "_id" && rule.time_format == TimeFormat::ObjectId && !doc.has("_id"))
+            .then_some(self.now);
+        match rule.placement {
+            Placement::Current => self.home_at(rule.time_of(doc).or(assigned)),
+            Placement::Time => {
+                rule.place_of(doc).map_or(Home::In(self.layout.open()), |(time, part)| self.home_by_time(time, part))
+            }
+        }
+    }
+
+    /// Where a document of this time belongs, unless it is placed by time.
+    pub fn home_at(&self, time: Option<Millis>) -> Home<'_> {
+        let (layout, open) = (&self.layout, self.layout.open());
+        let time = time.map(|time| time.max(self.edge.unwrap_or(Millis::MIN)).min(self.now));
+        let rolls = |time: &Millis| {
+            open.slot.is_none_or(|slot| *time >= slot.end)
+                && layout.rule.placement == Placement::Current
+                && (layout.may_roll() || layout.next().is_some())
+        };
+        time.filter(rolls).and_then(|time| layout.rule.period.slot(time)).map_or(Home::In(open), Home::New)
+    }
+
+    /// Whether `slot` follows the open period's, and began so lately that its documents may as well go there.
+    pub fn has_just_begun(&self, slot: Slot) -> bool {
+        let follows = self.layout.open().slot.is_some_and(|open| open.end == slot.start);
+        follows && self.now - slot.start < ((slot.end - slot.start) / 4).min(1000)
+    }
+
+    fn home_by_time(&self, time: Millis, part: u16) -> Home<'_> {
+        let (layout, rule) = (&self.layout, &self.layout.rule);
+        let (early, late) = rule.time_format.slack();
+        let is_own = |period: &&Period| period.slot.is_some_and(|slot| slot.holds(time) && slot.part == part);
+        let is_wanted = match layout.periods.iter().rfind(is_own) {
+            _ if Some(time.saturating_add(late)) <= self.edge || layout.unrolling => false,
+            Some(period) if period.state == State::Next => true,
+            Some(period) if Some(time - early) > period.floor => return Home::In(period),
+            Some(_) => false,
+            // Far-future times must not use up the periods that the present will need.
+            None => layout.has_room() && (time <= self.now || layout.room() > rule.max_periods / 2),
+        };
+        let slot = rule.period.slot(time).filter(|_| is_wanted);
+        slot.map_or(Home::In(layout.open()), |slot| Home::New(Slot { part, ..slot }))
+    }
+}

@@ -1,0 +1,255 @@
+//! Pipelines that read other collections: `$lookup`, `$unionWith`, `$graphLookup` and views.
+
+use std::collections::HashMap;
+
+use super::{
+    Routing, Selector,
+    pipeline::{self, Divided, argument, from_rows, mentions, parts},
+};
+use crate::{
+    array, doc,
+    value::{ArrayBuf, Doc, DocBuf, Value, path},
+    wire::MAX_DOCUMENT,
+};
+
+/// The server's own limit on views and on pipelines within pipelines.
+const MAX_NESTING: usize = 20;
+const TOO_LARGE: &str = "a pipeline that exceeds 16 MB once it is repeated for each period; nest it less deeply, or \
+                         narrow it by time";
+const ROWS: &str = "mongoroll_rows";
+
+#[derive(Clone, Copy)]
+struct Nesting {
+    left: usize,
+    in_facet: bool,
+}
+
+type Rewritten<T> = Result<T, &'static str>;
+
+/// The collection that a stage reads, and the pipeline that it runs there.
+fn source_of(stage: Doc<'_>) -> Option<(&str, Doc<'_>)> {
+    let (name, spec) = parts(stage);
+    let inner = spec.as_doc().map_or(Doc::EMPTY, |spec| spec.array("pipeline"));
+    let collection = match name {
+        b"$unionWith" => spec.as_str().or_else(|| spec.as_doc()?.str("coll")),
+        b"$lookup" | b"$graphLookup" => spec.as_doc()?.str("from"),
+        _ => return None,
+    };
+    Some((collection.unwrap_or_default(), inner))
+}
+
+/// Every collection that `stages` read, at any depth.
+pub fn named_in(stages: Doc<'_>) -> Vec<&str> {
+    let mut names = Vec::new();
+    let mut pending = vec![stages];
+    while let Some(stages) = pending.pop() {
+        for stage in stages.docs() {
+            if let Some((name, inner)) = source_of(stage) {
+                names.push(name);
+                pending.push(inner);
+            }
+            pending
+                .extend(argument(Some(&stage), "$facet").into_iter().flat_map(Doc::values).filter_map(Value::as_array));
+        }
+    }
+    names
+}
+
+/// The rolling collections and the views over them that one request reads, by name.
+#[derive(Default)]
+pub struct Sources {
+    pub rolling: HashMap<String, Routing>,
+    /// Each view's `viewOn`, `pipeline` and `collation`.
+    pub views: HashMap<String, DocBuf>,
+    /// A transaction allows no `$unionWith`.
+    pub in_transaction: bool,
+    /// The upstream has no `$unionWith`, and no `$lookup` with both a join and a pipeline.
+    pub lacks_unions: bool,
+}
+
+impl Sources {
+    /// The collection under all views of that name, and the stages that they put before a reader's.
+    pub fn expand<'s>(&'s self, mut name: &'s str) -> (&'s str, Vec<Doc<'s>>) {
+        let mut stages = Vec::new();
+        for _ in 0..MAX_NESTING {
+            let Some(view) = self.views.get(name).map(DocBuf::as_doc) else { break };
+            stages.splice(0..0, view.array("pipeline").docs());
+            name = view.str("viewOn").unwrap_or_default();
+        }
+        (name, stages)
+    }
+
+    /// `stages`, reading the live documents of all periods wherever they name a rolling collection.
+    /// The error names what cannot be rewritten.
+    pub fn rewrite(&self, stages: &[Doc]) -> Rewritten<ArrayBuf> {
+        self.rewrite_within(stages, Nesting { left: 2 * MAX_NESTING, in_facet: false })
+    }
+
+    fn rewrite_within(&self, stages: &[Doc], nesting: Nesting) -> Rewritten<ArrayBuf> {
+        let left = nesting.left.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
+        let nesting = Nesting { left, ..nesting };
+        let mut rewritten = ArrayBuf::default();
+        for stage in pipeline::hoisted(stages) {
+            if rewritten.size() > MAX_DOCUMENT {
+                return Err(TOO_LARGE);
+            }
+            if let Some(facets) = argument(Some(&stage), "$facet")
+                .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
+            {
+                let rewrite = |facet: Value| {
+                    self.rewrite_within(
+                        &facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(),
+                        Nesting { left, in_facet: true },
+                    )
+                };
+                let facets: Rewritten<DocBuf> =
+                    facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
+                rewritten.push(doc! { "$facet": facets? });
+            } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
+                rewritten.extend(self.rewrite_reader(stage, name, inner, nesting)?);
+            } else {
+                rewritten.push(stage);
+            }
+        }
+        Ok(rewritten)
+    }
+
+    fn concerns(&self, name: &str, inner: Doc) -> bool {
+        [name]
+            .into_iter()
+            .chain(named_in(inner))
+            .any(|name| self.rolling.contains_key(name) || self.views.contains_key(name))
+    }
+
+    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Rewritten<Vec<DocBuf>> {
+        let (kind, spec) = parts(stage);
+        let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
+        let (root, mut stages) = self.expand(name);
+        // The join must come after a view's own stages, where the server would put it before them.
+        let foreign = spec.as_doc().str("foreignField").filter(|_| kind == b"$lookup").map(path::root);
+        let is_reshaped =
+            foreign.is_some_and(|field| !stages.iter().all(|stage| pipeline::leaves_alone(*stage, field.as_bytes())));
+        let join = if is_reshaped { explicit_join(&mut spec)? } else { None };
+        stages.extend(join.as_ref().map(DocBuf::as_doc));
+        stages.extend(inner.docs());
+        let stages = self.rewrite_within(&stages, nesting)?;
+        let reading = |collection: &str, stages: ArrayBuf| {
+            let from = doc! {
+                (if kind == b"$unionWith" { "coll" } else { "from" }): (!collection.is_empty()).then_some(collection),
+            };
+            doc! { kind: from.and(spec.as_doc()).with("pipeline", stages) }
+        };
+        let routing = self.rolling.get(root);
+        if kind == b"$graphLookup" {
+            let only = routing.filter(|routing| stages.is_empty() && routing.layout.periods.len() == 1);
+            let routing =
+                only.ok_or("$graphLookup from it; copy what the search needs to a plain collection with $out")?;
+            let (period, restriction) =
+                (routing.layout.open(), spec.as_doc().doc("restrictSearchWithMatch").unwrap_or(Doc::EMPTY));
+            let spec = spec.as_doc().set("restrictSearchWithMatch", routing.live(period, restriction));
+            return Ok(vec![doc! { kind: spec.with("from", &period.name) }]);
+        }
+        let Some(routing) = routing else { return Ok(vec![reading(root, stages)]) };
+
+        if self.lacks_unions {
+            return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own");
+        }
+        let list: Vec<_> = stages.as_doc().docs().collect();
+        // The collation is the outer pipeline's, so strings prune nothing.
+        let periods = routing.candidates(&Selector::new(
+            &routing.layout,
+            pipeline::leading_filter(&list).as_doc(),
+            Some(Doc::EMPTY),
+        ));
+        if let [only] = periods[..] {
+            return Ok(vec![reading(&only.name, pipeline::on_live(routing, only, stages.as_doc()))]);
+        }
+        let Divided { branch, tail } = pipeline::divide(&list)?;
+        if !pipeline::fits(&periods, &branch) {
+            return Err(TOO_LARGE);
+        }
+        if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
+            let mut union = pipeline::union(routing, &periods, &branch);
+            union.extend(tail.as_doc().values());
+            return Ok(vec![reading(&periods[0].name, union)]);
+        }
+
+        // `localField` would filter only a union's first period, so each gets a `$lookup` of its own.
+        let (spec, variables) = (spec.as_doc(), spec.as_doc().doc("let").unwrap_or(Doc::EMPTY));
+        if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
+            return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs");
+        }
+        let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
+        let one = |(period, field): (&&crate::model::Period, &String)| {
+            let stages = pipeline::on_live(routing, period, branch.as_doc());
+            doc! { kind: spec.set("as", field).with("from", &period.name).with("pipeline", stages) }
+        };
+        let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
+        let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
+        lookups.push(match spec.str("as") {
+            Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
+            _ => {
+                let (rows_variable, any) = (format!("$${ROWS}"), array![doc! { "$limit": 1 }]);
+                let mut stages = match nesting.in_facet {
+                    false => from_rows(rows_variable),
+                    true if self.in_transaction => {
+                        return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
+    move it out of the $facet");
+                    }
+                    // No $facet may stand in another. If there are rows, some period has a document to put them on.
+                    true => pipeline::with_rows(
+                        pipeline::union(routing, &periods, &any).with(doc! { "$limit": 1 }),
+                        rows_variable,
+                    ),
+                };
+                stages.extend(tail.as_doc().values());
+                let from = &periods[0].name;
+                doc! {
+                    kind: doc! {
+                        "from": from,
+                        "as": spec.get("as"),
+                        "let": variables.set(ROWS, rows),
+                        "pipeline": stages,
+                    },
+                }
+            }
+        });
+        lookups.push(pipeline::removing(&fields));
+        Ok(lookups)
+    }
+}
+
+/// Takes `localField` and `foreignField` out of a `$lookup`, and gives the stage that does their work.
+fn explicit_join(spec: &mut DocBuf) -> Rewritten<Option<DocBuf>> {
+    let Some((local, foreign)) = spec.as_doc().str("localField").zip(spec.as_doc().str("foreignField")) else {
+        return Ok(None);
+    };
+    if [local, foreign].iter().any(|path| path::has_position(path) || path.matches('.').count() > 1) {
+        return Err("a $lookup from a view that computes the joined field, by a path with a position or of three \
+                    parts; $set it to a top-level field first");
+    }
+    let listed = |value: &str, missing: DocBuf| {
+        doc! {
+            "$cond": array![doc! { "$isArray": array![value] }, value, array![missing]],
+        }
+    };
+    let values = |path: &str| {
+        let value = format!("${path}");
+        let list = listed(&value, doc! { "$ifNull": array![&value, Value::NULL] });
+        // A path through an array of documents that hold arrays gives a list of lists.
+        let flat = doc! {
+            "$concatArrays": array!["$$value", listed("$$this", doc! { "$ifNull": array!["$$this", Value::NULL] })],
+        };
+        if path.contains('.') {
+            doc! {
+                "$reduce": doc! { "input": list, "initialValue": array![], "in": flat },
+            }
+        } else {
+            list
+        }
+    };
+    let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(foreign)] };
+    let variables = spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(local));
+    *spec = spec.as_doc().without(&["localField", "foreignField", "let"]).with("let", variables);
+    Ok(Some(doc! { "$match": doc! { "$expr": doc! { "$gt": array![doc! { "$size": shared }, 0] } } }))
+}
