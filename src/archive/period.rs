@@ -22,7 +22,7 @@ use crate::{
     array,
     catalog::Level,
     doc,
-    model::{Archive, Contents, Layout, Leftover, Namespace},
+    model::{Archive, Contents, Layout, Namespace, Retired},
     roller::Collections,
     upstream::Upstream,
 };
@@ -41,12 +41,12 @@ struct Attempt {
 struct Changed;
 
 /// The leftovers that await their archives.
-pub fn pending(layout: &Layout) -> impl Iterator<Item = &Leftover> {
-    layout.leftovers.iter().filter(|left| left.unarchived)
+pub fn pending(layout: &Layout) -> impl Iterator<Item = &Retired> {
+    layout.retired.iter().filter(|left| left.unarchived)
 }
 
 /// Those of them that can be archived now. A pause does not stop that, since it destroys nothing.
-fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Leftover> {
+fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Retired> {
     let is_sure = layout.mismatch.is_none() && !clerk.is_in_flux(layout);
     pending(layout).filter(move |_| is_sure)
 }
@@ -84,7 +84,7 @@ struct Job<'a> {
     clerk: &'a Clerk,
     archive: &'a Archive,
     layout: &'a Layout,
-    left: &'a Leftover,
+    left: &'a Retired,
 }
 
 impl Job<'_> {
@@ -133,7 +133,7 @@ impl Job<'_> {
         due(self.clerk, layout).any(|left| self.is_it(left))
     }
 
-    fn is_it(&self, left: &Leftover) -> bool {
+    fn is_it(&self, left: &Retired) -> bool {
         (&left.name, left.since, left.unarchived) == (&self.left.name, self.left.since, true)
     }
 
@@ -236,7 +236,7 @@ impl Job<'_> {
                 if layout.version != seen.version + 1 {
                     bail!(Changed);
                 }
-                layout.leftovers.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = false);
+                layout.retired.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = false);
                 Ok(())
             });
             match released.await {

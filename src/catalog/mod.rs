@@ -35,7 +35,7 @@ pub use self::{
     snapshot::Snapshot,
 };
 use crate::{
-    model::{FORMAT, Layout, Namespace, ProxyId, Rule, State, Template},
+    model::{FORMAT, Layout, Namespace, ProxyId, Rule, Template},
     upstream::{Upstream, refusal_of},
     value::Doc,
     wire::Code,
@@ -243,8 +243,8 @@ impl Catalog {
 
     /// Lists a new rolling collection, unless another proxy just has.
     pub async fn add(&self, layout: Layout) -> Result<()> {
-        if let Some(unrolled) = self.snapshot().entry(layout.namespace.as_str()).filter(|entry| entry.unrolled) {
-            let again = Layout { version: unrolled.version + 1, shape: unrolled.version + 1, ..layout };
+        if let Some(unrolled) = self.snapshot().entry(layout.namespace.as_str()).filter(|entry| entry.is_unrolled()) {
+            let again = Layout { version: unrolled.version + 1, routing_version: unrolled.version + 1, ..layout };
             let unchanged = doc! { "_id": again.namespace.as_str(), "version": unrolled.version };
             patiently(self.layouts().replace_one(unchanged, encode(&again)?)).await?;
             return self.refresh().await;
@@ -293,10 +293,8 @@ fn decode(stored: &RawDocumentBuf, known: &Snapshot) -> Result<Arc<Layout>> {
     ensure!(format <= FORMAT.into(), NewerFormat(name.to_owned(), format));
     let mut layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
         .with_context(|| format!("the catalog's entry for {name} is damaged"))?;
-    ensure!(
-        layout.periods.iter().any(|period| period.state == State::Open),
-        "the catalog's entry for {name} has no open period"
-    );
+    ensure!(layout.periods.iter().any(|period| period.is_open()), "the catalog's entry for {name} has no open period");
+    layout.edit_periods(|_| {});
     if let Some(old) = known.layout(&layout.namespace) {
         filters::share(&mut layout, old);
     }

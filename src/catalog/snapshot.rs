@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    model::{Layout, Namespace, names::stem_of},
+    model::{Layout, Namespace, names::split_period_name},
     value::{Doc, DocBuf},
 };
 
@@ -20,7 +20,7 @@ pub struct Snapshot {
 
 impl Snapshot {
     pub fn layout(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
-        self.entry(namespace.as_str()).filter(|layout| !layout.unrolled)
+        self.entry(namespace.as_str()).filter(|layout| !layout.is_unrolled())
     }
 
     /// The last layout of that name, even if the collection has been unrolled.
@@ -38,7 +38,7 @@ impl Snapshot {
     }
 
     pub fn layouts(&self) -> impl Iterator<Item = &Arc<Layout>> {
-        self.entries().filter(|layout| !layout.unrolled)
+        self.entries().filter(|layout| !layout.is_unrolled())
     }
 
     pub fn in_db(&self, db: &str) -> impl Iterator<Item = &Arc<Layout>> {
@@ -54,7 +54,7 @@ impl Snapshot {
     pub fn namesake_of(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
         match self.aliases.get(namespace) {
             Some(owner) => self.entry(owner.as_str()),
-            None => self.entry(stem_of(namespace.as_str())?.0),
+            None => self.entry(split_period_name(namespace.as_str())?.0),
         }
     }
 

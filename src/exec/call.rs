@@ -172,8 +172,10 @@ impl<'a> Call<'a> {
             return Ok(true);
         }
         let in_transaction = self.request().in_transaction();
-        let shifts = latest.moves_since.is_some() || latest.periods.iter().any(|period| period.loose_since.is_some());
-        let outdated = read.shape != latest.shape && !scope.is_fixed && (in_transaction || (exact && shifts));
+        let shifts =
+            latest.moves_since.is_some() || latest.periods.iter().any(|period| period.unbounded_since.is_some());
+        let outdated =
+            read.routing_version != latest.routing_version && !scope.is_fixed && (in_transaction || (exact && shifts));
         match !outdated && read.periods.iter().all(|period| latest.still_has(period, self.proxy.catalog.upstream.now()))
         {
             false if in_transaction => Err(transaction::conflict("its periods changed")),
@@ -255,7 +257,7 @@ impl<'a> Call<'a> {
             "errmsg",
             snapshot
                 .in_db(self.exchange.db())
-                .filter(|layout| !layout.aliases.is_empty() || message.contains(&layout.stem))
+                .filter(|layout| !layout.aliases.is_empty() || message.contains(&layout.prefix))
                 .fold(message.to_owned(), |message, layout| layout.logical(&message)),
         )
     }

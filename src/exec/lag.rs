@@ -42,7 +42,7 @@ async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
             .and(primary.as_doc().only(&["$clusterTime"]).as_doc())
     };
     // Documents that an unroll has moved must have arrived, however long that takes.
-    let limit = (!layout.unrolling).then_some(PATIENCE_MS);
+    let limit = (!layout.is_unrolling()).then_some(PATIENCE_MS);
     let reply = call.exchange.link.run(wait(primary.as_doc().get("operationTime"), limit).as_doc(), None).await?;
     let is_whole = limit.is_none() || !Code::MaxTimeMSExpired.is_in(reply.body());
     match &layout.carried_at {

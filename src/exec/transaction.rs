@@ -112,7 +112,7 @@ pub async fn await_calm(call: &Call<'_>) {
         return;
     }
     while let Some(layout) =
-        catalog.layout(&namespace).filter(|layout| layout.fencing || layout.periods.iter().any(Period::is_blocked))
+        catalog.layout(&namespace).filter(|layout| layout.is_fencing() || layout.periods.iter().any(Period::is_blocked))
         && started.elapsed() < CALM_WAIT
     {
         catalog.changed(&namespace, layout.version, CALM_WAIT / 4).await;
@@ -131,7 +131,7 @@ pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Res
         }
         let layout = match transaction.pin.snapshot.layout(&current.namespace) {
             _ if is_first || current.is_base_only() => current,
-            layout => layout.filter(|layout| layout.shape == current.shape)?,
+            layout => layout.filter(|layout| layout.routing_version == current.routing_version)?,
         };
         transaction.touched.push(layout.clone());
         Some(layout.clone())
@@ -143,7 +143,7 @@ pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Res
     };
     let layout = pinned.ok_or_else(unknown)?.ok_or_else(|| conflict("it rolled since the transaction began"))?;
     // The transaction itself may have changed times in a period that was loosened for it.
-    let loosened = current.periods.iter().any(|period| period.loose_since > Some(layout.version));
+    let loosened = current.periods.iter().any(|period| period.unbounded_since > Some(layout.version));
     let routing = Routing::new(layout, now);
     Ok(if loosened { routing.without_zones() } else { routing })
 }

@@ -106,7 +106,7 @@ impl Layout {
         for piece in pieces(&self.name_templates().next().unwrap_or_default()) {
             match piece {
                 Piece::Text(text) => name += text,
-                Piece::Collection => name += &self.stem,
+                Piece::Collection => name += &self.prefix,
                 Piece::Value => name.extend(self.parts().nth(slot.part.into())),
                 Piece::Field(at) => write!(name, "{}", start.strftime(FIELDS[at])).unwrap_or_default(),
             }
@@ -116,7 +116,7 @@ impl Layout {
 
     /// The name of a collection of this kind that the proxy needs beside the periods.
     pub fn helper_name(&self, kind: &str) -> String {
-        format!("{}_p{kind}", self.stem)
+        format!("{}_p{kind}", self.prefix)
     }
 
     /// The slot whose period could have this name.
@@ -132,7 +132,7 @@ impl Layout {
         for piece in pieces(template) {
             name = match piece {
                 Piece::Text(text) => name.strip_prefix(text)?,
-                Piece::Collection => name.strip_prefix(&self.stem)?,
+                Piece::Collection => name.strip_prefix(&self.prefix)?,
                 Piece::Value => name.strip_prefix(value)?,
                 Piece::Field(at) => {
                     let (digits, rest) = name.split_at_checked(width(at))?;
@@ -150,7 +150,7 @@ impl Layout {
     pub fn names_pattern(&self) -> String {
         let piece = |piece: Piece| match piece {
             Piece::Text(text) => escaped(text),
-            Piece::Collection => escaped(&self.stem),
+            Piece::Collection => escaped(&self.prefix),
             Piece::Value => format!("({})", self.parts().map(escaped).collect::<Vec<_>>().join("|")),
             Piece::Field(at) => format!(r"\d{{{}}}", width(at)),
         };
@@ -163,7 +163,7 @@ impl Layout {
 }
 
 /// What the names of a collection's periods start with, so that none is longer than `longest` bytes.
-pub fn stem_for(collection: &str, longest: usize) -> String {
+pub fn prefix_for(collection: &str, longest: usize) -> String {
     let room = longest.saturating_sub(LONGEST_ENDING);
     if collection.len() <= room {
         return collection.to_owned();
@@ -173,7 +173,7 @@ pub fn stem_for(collection: &str, longest: usize) -> String {
 }
 
 /// The logical name and the kind in the name of a collection that the proxy may have made.
-pub fn stem_of(name: &str) -> Option<(&str, &str)> {
+pub fn split_period_name(name: &str) -> Option<(&str, &str)> {
     let (stem, suffix) = name.rsplit_once("_p")?;
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     let mut parts = suffix.split('_');

@@ -1,14 +1,12 @@
-//! A period, as the catalog lists it.
+//! A period as the catalog lists it, and the list of a collection's periods.
 
-use bson::{Uuid, oid::ObjectId};
+use std::ops::Deref;
+
+use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
-use super::{Namespace, Zone};
-use crate::{
-    doc,
-    value::{ArrayBuf, Doc, DocBuf, Millis},
-    wire::MAX_DOCUMENT,
-};
+use super::{Namespace, Placement, Zone};
+use crate::value::Millis;
 
 /// The stretch of time that a period is named for, `start` included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -41,110 +39,73 @@ pub struct Period {
     pub uuid: Option<Uuid>,
     /// None for the base, and for a period of survivors.
     pub slot: Option<Slot>,
-    pub state: State,
+    state: State,
     pub closed_at: Option<Millis>,
-    /// Its fence may be up.
+    /// The fence of the roll that closed it may still be up.
     pub fenced: bool,
     /// It is being retired, and writes to it must wait.
-    pub held: bool,
-    /// Times at or before this expired under an earlier, shorter retention.
-    pub floor: Option<Millis>,
+    #[serde(rename = "held")]
+    pub retiring: bool,
+    /// Times at or before this expired under an earlier, shorter retention, and stay expired.
+    #[serde(rename = "floor")]
+    pub hidden_until: Option<Millis>,
     pub zone: Option<Zone>,
-    /// The last version that made a measurement in progress worthless.
-    pub disturbed: i64,
-    /// The version since which times may be changed in place, so that the zone says nothing of them.
-    pub loose_since: Option<i64>,
-    /// When to look again at a period that was due but could not be dropped.
+    /// The last version that discarded the zone. A measurement that began before it is out of date.
+    #[serde(rename = "disturbed")]
+    pub zone_reset: i64,
+    /// The version since which times may be changed in place, so that the zone no longer bounds them.
+    #[serde(rename = "loose_since")]
+    pub unbounded_since: Option<i64>,
+    /// When to look again at a period that was due but could not be retired.
     pub review_at: Option<Millis>,
     /// The last version at which an unroll took documents out of it.
-    pub drained: i64,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Leftover {
-    pub name: String,
-    /// None for a collection that was being made, and has never been read.
-    pub uuid: Option<Uuid>,
-    /// The first version that does not read it.
-    pub since: i64,
-    /// When it is dropped even if a cursor or transaction still reads it.
-    pub deadline: Millis,
-    /// What has expired in it, if that is why it goes.
-    pub contents: Option<Contents>,
-    /// The archive must get those before it may be dropped.
-    pub unarchived: bool,
-}
-
-/// The documents of a leftover that have expired.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Contents {
-    All,
-    /// Those that match this filter. The others were carried to another period.
-    Matching(DocBuf),
-    /// Each row holds one document in [`Contents::SET_ASIDE`]. Several may have the same `_id`.
-    SetAside,
-}
-
-impl Contents {
-    pub const SET_ASIDE: &str = "document";
-
-    pub fn filter(&self) -> Doc<'_> {
-        if let Contents::Matching(filter) = self { filter.as_doc() } else { Doc::EMPTY }
-    }
-
-    /// The document in a row that [`Contents::filter`] matches.
-    pub fn document<'a>(&self, row: Doc<'a>) -> Doc<'a> {
-        row.doc(Self::SET_ASIDE).filter(|_| *self == Contents::SetAside).unwrap_or(row)
-    }
-
-    /// The rows that set the first of `docs` aside: as many as one command can safely hold.
-    pub fn set_aside<'a>(docs: impl Iterator<Item = Doc<'a>>) -> ArrayBuf {
-        let mut rows = ArrayBuf::default();
-        for doc in docs {
-            if !rows.is_empty() && rows.size() + doc.bytes().len() > MAX_DOCUMENT / 2 {
-                break;
-            }
-            rows.push(doc! { "_id": ObjectId::new(), (Self::SET_ASIDE): doc });
-        }
-        rows
-    }
-}
-
-impl Leftover {
-    /// A collection that `since` no longer reads, and that may be dropped at once.
-    pub fn new(name: &str, uuid: Option<Uuid>, since: i64) -> Self {
-        Leftover { name: name.to_owned(), uuid, since, deadline: 0, contents: None, unarchived: false }
-    }
-
-    /// Whether it goes because of expiry, and not because a client dropped the collection.
-    pub fn has_expired(&self) -> bool {
-        self.deadline > 0
-    }
+    #[serde(rename = "drained")]
+    pub last_unrolled: i64,
 }
 
 impl Period {
-    pub fn new(name: String, uuid: Option<Uuid>, slot: Option<Slot>, state: State) -> Self {
+    /// An open period.
+    pub fn new(name: String, uuid: Option<Uuid>, slot: Option<Slot>) -> Self {
         Period {
             name,
             uuid,
             slot,
-            state,
+            state: State::Open,
             closed_at: None,
             fenced: false,
-            held: false,
-            floor: None,
+            retiring: false,
+            hidden_until: None,
             zone: None,
-            disturbed: 0,
-            loose_since: None,
+            zone_reset: 0,
+            unbounded_since: None,
             review_at: None,
-            drained: 0,
+            last_unrolled: 0,
         }
     }
 
-    /// The base of `namespace`, as its only period.
+    /// The base of `namespace`, as an open period.
     pub fn base(namespace: &Namespace) -> Self {
-        Period::new(namespace.collection().to_owned(), None, None, State::Open)
+        Period::new(namespace.collection().to_owned(), None, None)
+    }
+
+    pub fn closed(self, now: Millis) -> Self {
+        Period { state: State::Closed, closed_at: Some(now), ..self }
+    }
+
+    pub fn in_state(self, state: State) -> Self {
+        Period { state, ..self }
+    }
+
+    pub fn state(&self) -> State {
+        self.state
+    }
+
+    pub fn is_next(&self) -> bool {
+        self.state == State::Next
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.state == State::Open
     }
 
     pub fn is_closed(&self) -> bool {
@@ -153,6 +114,61 @@ impl Period {
 
     /// Whether a write to it must wait.
     pub fn is_blocked(&self) -> bool {
-        self.fenced || self.held
+        self.fenced || self.retiring
+    }
+}
+
+/// A collection's periods, oldest first. Documents move only towards the end.
+///
+/// Under `placement = "current"` they are the closed ones, then one open period, then at most one next. Under `"time"`
+/// the base comes first, and all but at most one next are open. [`Periods::new`] is the only way to make such a list,
+/// and a period's state cannot be set from outside, so no other combination can arise.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Periods(Vec<Period>);
+
+impl Periods {
+    /// The last open and the last next period of `list` keep their states. Any others are closed: version 0.1.0 could
+    /// store several of each, but wrote only to the last. None if no period is open.
+    pub(super) fn new(mut list: Vec<Period>, placement: Placement, version: i64) -> Option<Self> {
+        let (open, next) = (list.iter().rposition(Period::is_open)?, list.iter().rposition(Period::is_next));
+        let others = list.iter_mut().enumerate().filter(|(at, _)| *at != open && Some(*at) != next);
+        for (_, period) in others.filter(|(_, period)| !period.is_closed()) {
+            period.state = State::Open;
+            if placement == Placement::Current {
+                (period.state, period.zone_reset) = (State::Closed, version);
+                period.closed_at = Some(period.slot.map_or(0, |slot| slot.end));
+            }
+        }
+        match placement {
+            Placement::Current => list.sort_by_key(|period| (period.is_next(), period.is_open())),
+            Placement::Time => list.sort_by_key(|period| period.slot),
+        }
+        Some(Periods(list))
+    }
+
+    pub(super) fn of_base(namespace: &Namespace) -> Self {
+        Periods(vec![Period::base(namespace)])
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Period> {
+        self.0.iter_mut()
+    }
+}
+
+impl Deref for Periods {
+    type Target = [Period];
+
+    fn deref(&self) -> &[Period] {
+        &self.0
+    }
+}
+
+impl<'a> IntoIterator for &'a Periods {
+    type Item = &'a Period;
+    type IntoIter = std::slice::Iter<'a, Period>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        self.0.iter()
     }
 }

@@ -46,7 +46,7 @@ impl Layout {
 
     /// The least and greatest sort key that `path` can have in `period`, if known.
     pub fn range<'p>(&self, period: &'p Period, path: &[u8]) -> Option<(Value<'p>, Value<'p>)> {
-        let loose = period.loose_since.is_some() && path == self.rule.time_field.as_bytes();
+        let loose = period.unbounded_since.is_some() && path == self.rule.time_field.as_bytes();
         let range = period.zone.as_ref().filter(|_| !loose)?.range(path)?;
         Some((range.min.as_value(), range.max.as_value()))
     }
@@ -105,8 +105,7 @@ mod tests {
     use proptest::prelude::*;
 
     use crate::{
-        config::Config,
-        model::{Layout, Namespace, Period, Range, State, Zone},
+        model::{Range, Zone, testing},
         value::ValueBuf,
     };
 
@@ -115,14 +114,11 @@ mod tests {
         fn no_period_whose_range_meets_the_values_is_left_out(
             ranges in prop::collection::vec(prop::option::of((0..30, 0..8)), 0..12), least in 0..40, width in 0..5,
         ) {
-            let config = "upstream = 'mongodb://h'\n[[collection]]\nnamespace = 'd.c'\ntime_field = 't'\nretention = '1d'";
-            let namespace = Namespace::new("d", "c");
-            let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
             let zone = |(min, length): (i32, i32)| {
                 Zone { ranges: vec![Range { path: "_id".into(), min: ValueBuf::new(min), max: ValueBuf::new(min + length) }], ..Zone::default() }
             };
-            let periods = ranges.iter().map(|range| Period { zone: range.map(zone), ..Period::new("p".into(), None, None, State::Closed) });
-            let layout = Layout { periods: periods.collect(), ..Layout::new(namespace, rule, Default::default(), 99) };
+            let mut layout = testing::layout("", Vec::new(), ranges.len() as i64 + 1);
+            layout.periods.iter_mut().zip(&ranges).for_each(|(period, range)| period.zone = range.map(zone));
 
             let [from, to] = [least, least + width].map(ValueBuf::new);
             let places = layout.places_between(b"_id", Some(from.as_value()), Some(to.as_value())).unwrap();

@@ -1,6 +1,6 @@
 //! Layouts for the tests of planners.
 
-use super::{Layout, Namespace, Period, Placement, Range, Rule, Slot, State, Template, Times, Zone};
+use super::{Layout, Namespace, Period, Placement, Range, Rule, Slot, Template, Times, Zone};
 use crate::{
     config::Config,
     value::{DAY, Date, DocBuf, Millis, Put, ValueBuf},
@@ -31,16 +31,18 @@ pub fn layout(keys: &str, indexes: Vec<DocBuf>, days: i64) -> Layout {
     let template = Template::new(DocBuf::new(), indexes);
     let mut layout = Layout::new(Namespace::new("app", "events"), rule(keys), template, 255);
     let by_time = layout.rule.placement == Placement::Time;
-    if !by_time && days > 0 {
-        layout.periods.clear();
-    }
-    layout.periods.extend((0..days).map(|at| {
-        let period = Period::new(format!("p{at}"), None, Some(day(at)), State::Open);
-        match by_time || at + 1 == days {
-            true => period,
-            false => Period { state: State::Closed, closed_at: Some(day(at).end), zone: Some(zone(at)), ..period },
+    let period = |at| {
+        let mut period = Period::new(format!("p{at}"), None, Some(day(at)));
+        if !by_time && at + 1 < days {
+            period.zone = Some(zone(at));
+            period = period.closed(day(at).end);
         }
-    }));
+        period
+    };
+    layout.edit_periods(|periods| {
+        periods.retain(|_| by_time);
+        periods.extend((0..days).map(period));
+    });
     layout
 }
 

@@ -4,7 +4,7 @@ use crate::{
     doc,
     model::{
         Layout, is_fence,
-        names::{escaped, stem_of},
+        names::{escaped, split_period_name},
     },
     value::{Doc, DocBuf, Tag, Value},
 };
@@ -34,7 +34,7 @@ pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>, ow
             operation == "modify" && [event.doc("operationDescription"), before].into_iter().flatten().any(is_fence);
         return (!is_fencing).then(|| event.to_buf());
     };
-    let is_the_applications = match (stem_of(name).unwrap_or_default().1, operation) {
+    let is_the_applications = match (split_period_name(name).unwrap_or_default().1, operation) {
         ("keys" | "empty" | "aside", _) | ("kept", "insert") => false,
         _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
     };
@@ -87,10 +87,10 @@ mod tests {
 
     #[test]
     fn only_names_that_the_proxy_makes_have_a_stem() {
-        assert_eq!(stem_of("a_pb_p20270102_0300_2"), Some(("a_pb", "20270102")));
-        assert_eq!(stem_of("events_pkept"), Some(("events", "kept")));
+        assert_eq!(split_period_name("a_pb_p20270102_0300_2"), Some(("a_pb", "20270102")));
+        assert_eq!(split_period_name("events_pkept"), Some(("events", "kept")));
         for name in ["events", "events_p2027", "events_pending", "events_p20270102_x", "events_p20270102_"] {
-            assert_eq!(stem_of(name), None, "{name}");
+            assert_eq!(split_period_name(name), None, "{name}");
         }
     }
 }

@@ -182,7 +182,7 @@ impl<'a> Selector<'a> {
     pub fn reaches(&self, routing: &Routing, period: &Period) -> bool {
         let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
             // A lookup key is changed in place where times are.
-            let is_loose = period.loose_since.is_some() && *place >= routing.layout.template.unique().len();
+            let is_loose = period.unbounded_since.is_some() && *place >= routing.layout.template.unique().len();
             let fields = routing.layout.filtered_keys().nth(*place).unwrap_or_default();
             let filter = routing.key_filter(period, fields).filter(|_| !is_loose);
             filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))

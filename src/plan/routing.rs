@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Selector;
 use crate::{
     array, doc,
-    model::{Bits, Cutoff, Layout, Period, Placement, Slot, State, Times},
+    model::{Bits, Cutoff, Layout, Period, Placement, Slot, Times},
     value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value, filter::both},
 };
 
@@ -56,7 +56,7 @@ impl Routing {
     }
 
     pub fn cutoff(&self, period: &Period) -> Cutoff {
-        Cutoff { now: self.now, edge: self.edge.max(period.floor) }
+        Cutoff { now: self.now, edge: self.edge.max(period.hidden_until) }
     }
 
     pub(super) fn times(&self, period: &Period) -> Option<Known> {
@@ -66,7 +66,7 @@ impl Routing {
             let times = Times { earliest: slot.start - early, latest: slot.end - 1 + late };
             return Some(Known { times: Some(times), undated: rule.ttl_field.is_some() });
         }
-        let zone = period.zone.as_ref().filter(|_| self.trusts_zones && period.loose_since.is_none())?;
+        let zone = period.zone.as_ref().filter(|_| self.trusts_zones && period.unbounded_since.is_none())?;
         Some(Known { times: zone.times, undated: zone.undated })
     }
 
@@ -94,7 +94,7 @@ impl Routing {
     /// The edge at which all of `period` has expired; none if all has at any.
     fn end(&self, period: &Period) -> Option<Millis> {
         let Some(Known { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
-        times.map(|times| times.latest).filter(|latest| Some(*latest) > period.floor)
+        times.map(|times| times.latest).filter(|latest| Some(*latest) > period.hidden_until)
     }
 
     pub fn may_hold_live(&self, period: &Period) -> bool {
@@ -233,9 +233,9 @@ impl Routing {
         let (early, late) = rule.time_format.slack();
         let is_own = |period: &&Period| period.slot.is_some_and(|slot| slot.holds(time) && slot.part == part);
         let is_wanted = match layout.periods.iter().rfind(is_own) {
-            _ if Some(time.saturating_add(late)) <= self.edge || layout.unrolling => false,
-            Some(period) if period.state == State::Next => true,
-            Some(period) if Some(time - early) > period.floor => return Home::In(period),
+            _ if Some(time.saturating_add(late)) <= self.edge || layout.is_unrolling() => false,
+            Some(period) if period.is_next() => true,
+            Some(period) if Some(time - early) > period.hidden_until => return Home::In(period),
             Some(_) => false,
             // Far-future times must not use up the periods that the present will need.
             None => layout.has_room() && (time <= self.now || layout.room() > rule.max_periods / 2),

@@ -41,7 +41,7 @@ impl Job<'_> {
         let uuid = self.db()?.create(&name, &Default::default()).await?;
         let aside = Aside { name: name.clone(), uuid, opened: self.catalog.upstream.now() };
         let listed = self.change(|layout| {
-            layout.leftovers.retain(|left| left.name != name);
+            layout.retired.retain(|left| left.name != name);
             layout.aside = Some(aside.clone());
         });
         self.catalog.settle(&self.namespace, listed.await?.version, Level::Seen, std::time::Duration::ZERO).await?;
@@ -57,7 +57,7 @@ impl Job<'_> {
         let now = self.catalog.upstream.now();
         self.change(|layout| {
             layout.aside = None;
-            layout.leave(&aside.name, Some(aside.uuid), Contents::SetAside, now);
+            layout.retire(&aside.name, Some(aside.uuid), Contents::SetAside, Some(now));
         })
         .await?;
         self.catalog.announce().await.map(|_| true)

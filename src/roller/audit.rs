@@ -11,8 +11,8 @@ use super::{Job, Roller, collections::Described};
 use crate::{
     doc,
     model::{
-        Layout, Namespace, Period, Placement, State, is_fence,
-        names::{escaped, stem_of},
+        Layout, Namespace, Period, Placement, is_fence,
+        names::{escaped, split_period_name},
     },
     value::{DocBuf, Millis},
     wire::Refusal,
@@ -42,14 +42,14 @@ fn unlisted<'a>(
         // Survivors are copies for as long as the periods that they came from are there.
         let is_ours = slot.is_some() || (lacks_some && name.starts_with(&kept));
         // A name of the operator's choosing may be that of a table which is not attached, and the mark of its validator.
-        let is_sure = stem_of(name).is_some()
+        let is_sure = split_period_name(name).is_some()
             || found
                 .options
                 .as_doc()
                 .doc("validator")
                 .is_none_or(|own| own.is_empty() || is_fence(found.options.as_doc()));
         (is_ours && is_sure && found.is_marked() && layout.hidden_names().all(|listed| listed != name))
-            .then(|| Period::new(name.clone(), found.uuid, slot, State::Open))
+            .then(|| Period::new(name.clone(), found.uuid, slot))
     };
     let mut periods: Vec<_> = candidates.filter_map(period).collect();
     periods.sort_by(|a, b| (a.slot, &a.name).cmp(&(b.slot, &b.name)));
@@ -75,7 +75,7 @@ fn matched(layout: &Layout, stored: &Stored, strangers: &[&String], now: Millis)
     let mut new = layout.clone();
     let base = layout.namespace.collection();
     new.periods.iter_mut().filter(|period| period.name != base).for_each(|period| period.uuid = uuid(&period.name));
-    new.leftovers
+    new.retired
         .iter_mut()
         .filter(|left| left.uuid.is_some())
         .for_each(|left| left.uuid = uuid(&left.name).or(left.uuid));
@@ -88,10 +88,11 @@ fn matched(layout: &Layout, stored: &Stored, strangers: &[&String], now: Millis)
         && new.rule.placement == Placement::Current
         && new.periods.iter().any(|period| period.slot.is_some())
     {
-        new.periods.rotate_right(1);
-        let newest = new.periods.len() - 1;
-        (new.periods[0].state, new.periods[0].closed_at, new.periods[newest].state) =
-            (State::Closed, Some(now), State::Open);
+        new.edit_periods(|periods| {
+            let (base, newest) = (periods.pop(), periods.pop());
+            periods.splice(0..0, base.map(|base| base.closed(now)));
+            periods.extend(newest.map(|newest| Period::new(newest.name, newest.uuid, newest.slot)));
+        });
     }
     new.mismatch.get_or_insert(cause);
     Some(new)
@@ -114,7 +115,7 @@ impl Job<'_> {
         let strangers = strangers(self.catalog, self.namespace.db(), &stored);
         let Some(new) = matched(&layout, &stored, &strangers, self.catalog.upstream.now()) else { return Ok(()) };
         self.change(|layout| {
-            (layout.periods, layout.leftovers) = (new.periods.clone(), new.leftovers.clone());
+            (layout.periods, layout.retired) = (new.periods.clone(), new.retired.clone());
             (layout.aside, layout.mismatch) = (new.aside.clone(), new.mismatch.clone());
             layout.forget_zones(|_| true);
             layout.alter();
@@ -205,7 +206,9 @@ impl Roller {
         }
         job.change(|layout| {
             layout.edit(&open.name, |open| open.uuid = remade.or(open.uuid));
-            layout.periods.retain(|period| period.uuid.is_some() || period.name == namespace.collection());
+            layout.edit_periods(|periods| {
+                periods.retain(|period| period.uuid.is_some() || period.name == namespace.collection())
+            });
             layout.periods.iter_mut().for_each(|period| period.review_at = None);
             layout.mismatch = None;
             layout.forget_zones(|_| true);

@@ -59,7 +59,7 @@ impl Job<'_> {
         if !layout.is_base_only() {
             self.ensure_base(&layout).await?;
         }
-        while layout.leftovers.iter().any(|left| left.name == base) && !self.lower_fence(base).await? {}
+        while layout.retired.iter().any(|left| left.name == base) && !self.lower_fence(base).await? {}
         let mark = mark(self.db()?.describe(base).await?.and_then(|base| base.uuid));
         let marked = self.change(|layout| {
             layout.altering = mark.clone();
@@ -110,13 +110,9 @@ impl Job<'_> {
             (Err(error), _) => return Err(error),
         };
         // A retired base takes nothing while it waits to be emptied.
-        while self.layout()?.leftovers.iter().any(|left| left.name == base) && !self.raise_fence(base).await? {}
-        for scratch in self
-            .change(|layout| layout.altering = None)
-            .await?
-            .leftovers
-            .iter()
-            .filter(|left| left.uuid.is_none() && left.since == 0)
+        while self.layout()?.retired.iter().any(|left| left.name == base) && !self.raise_fence(base).await? {}
+        for scratch in
+            self.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved())
         {
             self.discard(scratch).await?;
         }
@@ -126,7 +122,7 @@ impl Job<'_> {
     pub(super) async fn drop_periods(&self) -> Result<()> {
         let layout = self.change(Layout::clear_all).await?;
         self.settle().await?;
-        for left in &layout.leftovers {
+        for left in &layout.retired {
             // One that a transaction holds is hidden, and goes later.
             self.discard(left).await?;
         }

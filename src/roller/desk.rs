@@ -61,8 +61,8 @@ impl DeskState {
     }
 
     pub fn wishes_for(&mut self, layout: &Layout) -> &mut Wishes {
-        if self.wishes.cleared < layout.cleared {
-            self.wishes = Wishes { cleared: layout.cleared, ..Wishes::default() };
+        if self.wishes.cleared < layout.last_dropped {
+            self.wishes = Wishes { cleared: layout.last_dropped, ..Wishes::default() };
         }
         &mut self.wishes
     }

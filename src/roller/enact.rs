@@ -77,8 +77,8 @@ impl Roller {
         job.purge(period).await?;
         job.change(|layout| {
             let version = layout.version;
-            layout.edit(period, |period| (period.floor, period.loose_since) = (None, Some(version)));
-            layout.reshape();
+            layout.edit(period, |period| (period.hidden_until, period.unbounded_since) = (None, Some(version)));
+            layout.invalidate_reads();
         })
         .await?;
         job.release().await

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Action, Job, Roller, TICK, retire::Survivors};
 use crate::{
     catalog::Level,
-    model::{Layout, Namespace, Period, Placement, Slot, State},
+    model::{Layout, Namespace, Period, Placement, Slot},
     value::{Millis, instant, path},
 };
 
@@ -182,7 +182,7 @@ pub fn droppable<'a>(layout: &'a Layout, name: &str) -> Result<&'a Period> {
         .with_context(|| format!("{} has no period {name}; `mongoroll period list` shows them", layout.namespace))?;
     ensure!(!layout.is_halted(), "{} is paused, or waits for `mongoroll repair`", layout.namespace);
     ensure!(
-        period.name != layout.open().name && period.state != State::Next,
+        period.name != layout.open().name && !period.is_next(),
         "{name} takes the writes; under `placement = \"current\"`, close it first with `mongoroll period add`"
     );
     Ok(period)
@@ -205,7 +205,7 @@ impl Job<'_> {
         ensure!(layout.may_roll(), "`max_periods` is reached, or an unroll has begun");
         ensure!(layout.hidden_names().all(|taken| taken != name), "{name} is a period already");
         let uuid = self.db()?.describe(name).await?.and_then(|found| found.uuid);
-        let period = Period::new(name.clone(), uuid, Some(*slot), State::Open);
+        let period = Period::new(name.clone(), uuid, Some(*slot));
         let mut listed = Layout::clone(&layout);
         listed.list(period.clone(), 0);
         // First so that a refused collection keeps its indexes, and again for the keys written meanwhile.
@@ -216,7 +216,7 @@ impl Job<'_> {
         self.settle().await?;
         let checked = self.refuse_duplicates(&listed, name).await;
         if checked.is_err() {
-            self.change(|layout| layout.periods.retain(|period| period.name != *name)).await?;
+            self.change(|layout| layout.edit_periods(|periods| periods.retain(|period| period.name != *name))).await?;
         }
         checked
     }

@@ -30,14 +30,14 @@ fn needs_filter(layout: &Layout, zone: &Zone, index: &UniqueIndex) -> bool {
 impl Job<'_> {
     pub(super) async fn measure(&self, name: &str) -> Result<()> {
         let layout = self.layout()?;
-        let Some(disturbed) = layout.period(name).map(|period| period.disturbed) else { return Ok(()) };
+        let Some(zone_reset) = layout.period(name).map(|period| period.zone_reset) else { return Ok(()) };
         // Its closing settled before the fence was lifted, but a new unique key may not have.
-        if disturbed > 0 {
-            self.settle_within(disturbed, Duration::MAX).await?;
+        if zone_reset > 0 {
+            self.settle_within(zone_reset, Duration::MAX).await?;
         }
         let zone = self.zone_of(&layout, name).await?;
         let store = |layout: &mut Layout| {
-            layout.edit(name, |period| period.zone = (period.disturbed == disturbed).then(|| zone.clone()))
+            layout.edit(name, |period| period.zone = (period.zone_reset == zone_reset).then(|| zone.clone()))
         };
         self.change(store).await.map(drop)
     }

@@ -52,7 +52,7 @@ use self::{desk::Desk, plan::Step};
 use crate::{
     catalog::{Catalog, Level},
     config::Rules,
-    model::{Layout, Namespace, Period, Placement, Rule, Slot, State},
+    model::{Layout, Namespace, Period, Placement, Rule, Slot},
     value::Doc,
 };
 
@@ -152,7 +152,7 @@ impl Roller {
         let Some(first) = self.next_step(desk, namespace) else { return Ok(()) };
         // A cursor can hold a drop back for minutes, which is no reason to keep taking the collection.
         if let Step::Drop(left) = &first
-            && left.deadline > self.catalog.upstream.now()
+            && left.awaits_readers(self.catalog.upstream.now())
             && self.catalog.is_awaited(namespace, left.since, Level::Read, 0).await?
         {
             desk.state.lock().rest(&first);
@@ -231,7 +231,7 @@ impl Roller {
         let changed = self.catalog.change(namespace, |layout| {
             let is_retired = |uuid| {
                 layout
-                    .leftovers
+                    .retired
                     .iter()
                     .any(|left| left.name == period.name && (left.uuid == uuid || layout.is_base(period)))
             };
@@ -239,14 +239,9 @@ impl Roller {
                 .as_ref()
                 .filter(|found| has_data && layout.period(&period.name).is_none() && !is_retired(found.uuid))
             {
-                layout.leftovers.retain(|left| left.name != period.name);
-                layout.periods.insert(
-                    0,
-                    Period {
-                        closed_at: Some(now),
-                        ..Period::new(period.name.clone(), found.uuid, period.slot, State::Closed)
-                    },
-                );
+                layout.retired.retain(|left| left.name != period.name);
+                let found = Period::new(period.name.clone(), found.uuid, period.slot).closed(now);
+                layout.edit_periods(|periods| periods.insert(0, found));
                 layout.alter();
             }
             layout.forget_zones(|other| other.name == period.name);

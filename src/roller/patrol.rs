@@ -81,8 +81,10 @@ impl Roller {
         };
         // Deletes can hide inserts from the count, and an update of the time does not show in it.
         let mut is_beyond = false;
-        for range in
-            zone.iter().filter(|_| listed.is_some_and(|base| base.loose_since.is_none())).flat_map(|zone| &zone.ranges)
+        for range in zone
+            .iter()
+            .filter(|_| listed.is_some_and(|base| base.unbounded_since.is_none()))
+            .flat_map(|zone| &zone.ranges)
         {
             let later = doc! { (&range.path): doc! { "$gt": &range.max } };
             is_beyond |= layout.template.has_index_on(&range.path) && db.has_match(base, later.as_doc()).await?;
@@ -123,7 +125,7 @@ fn has_closed_base(layout: &Layout) -> bool {
     let base = layout.namespace.collection();
     layout.rule.placement == Placement::Current
         && layout.period(base).is_none_or(Period::is_closed)
-        && layout.leftovers.iter().all(|left| left.name != base)
+        && layout.retired.iter().all(|left| left.name != base)
         && layout.altering.is_none()
-        && !layout.unrolling
+        && !layout.is_unrolling()
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    model::{CLOCK_MARGIN, Layout, Leftover, Period, Placement, Slot, State},
+    model::{CLOCK_MARGIN, Layout, Period, Placement, Retired, Slot, Unroll},
     value::Millis,
 };
 
@@ -13,7 +13,7 @@ const ASIDE_LIFE: Millis = 60 * 60_000;
 /// What this proxy's requests have asked for.
 #[derive(Default)]
 pub struct Wishes {
-    /// The [`Layout::cleared`] under which they were made. A roll must not bring a dropped collection back.
+    /// The [`Layout::last_dropped`] under which they were made. A roll must not bring a dropped collection back.
     pub cleared: i64,
     pub slots: BTreeSet<Slot>,
     /// Periods on which a write met a fence that the catalog does not account for.
@@ -32,7 +32,7 @@ pub enum Step {
     Prepare(Slot),
     /// Close the open period and open the next.
     Switch,
-    Drop(Leftover),
+    Drop(Retired),
     /// Look at what has expired in a period, and retire or sweep it.
     Review(String),
     /// Hand on what has been set aside.
@@ -53,16 +53,16 @@ impl Step {
 pub fn has_reached(layout: &Layout, slot: Slot) -> bool {
     match layout.rule.placement {
         Placement::Current => layout.open().slot.is_some_and(|open| open.end >= slot.end),
-        Placement::Time => layout.periods.iter().any(|period| period.state == State::Open && period.slot == Some(slot)),
+        Placement::Time => layout.periods.iter().any(|period| period.is_open() && period.slot == Some(slot)),
     }
 }
 
 /// The step that an interrupted job left, and that must come before any other.
 pub fn unfinished(layout: &Layout) -> Option<Step> {
-    if layout.merging.is_some() {
+    if matches!(layout.unroll, Unroll::Frozen(_)) {
         return Some(Step::Thaw);
     }
-    if layout.fencing {
+    if layout.is_fencing() {
         return Some(Step::Switch);
     }
     let blocked = layout.periods.iter().find(|period| period.is_blocked());
@@ -90,11 +90,11 @@ pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
     let destroys = layout.next_rule.is_none() && !layout.is_halted();
     // One that has been looked at before comes after those that have not.
     let reviews =
-        layout.periods.iter().filter(|period| destroys && !layout.unrolling && needs_review(layout, period, now));
+        layout.periods.iter().filter(|period| destroys && !layout.is_unrolling() && needs_review(layout, period, now));
     let review = reviews.min_by_key(|period| period.review_at).map(|period| period.name.clone());
     // Periods that are being restored may still gain.
     let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
-    let may_go = |left: &&Leftover| layout.may_drop(left);
+    let may_go = |left: &&Retired| layout.may_drop(left);
     let aside = layout
         .aside
         .as_ref()
@@ -103,7 +103,7 @@ pub fn due(layout: &Layout, wishes: &Wishes, now: Millis) -> Vec<Step> {
         wishes.fenced.first().cloned().map(Step::Heal),
         first(&|period| period.is_closed() && period.zone.is_none() && is_steady(period)).map(Step::Measure),
         roll,
-        layout.leftovers.iter().filter(may_go).min_by_key(|left| left.deadline).cloned().map(Step::Drop),
+        layout.retired.iter().filter(may_go).min_by_key(|left| left.cause).cloned().map(Step::Drop),
         aside.map(|_| Step::CloseAside),
         review.map(Step::Review),
         release,
@@ -121,9 +121,9 @@ fn needs_review(layout: &Layout, period: &Period, now: Millis) -> bool {
             // Where only a retention of their own ends documents, no time says when to look.
             let is_timeless = edge.is_none()
                 && layout.rule.ttl_field.is_some()
-                && period.state != State::Next
+                && !period.is_next()
                 && (period.is_closed() || period.slot.is_none_or(|slot| slot.end <= now));
-            is_empty || is_timeless || layout.horizon(period).is_some_and(|time| Some(time) <= edge)
+            is_empty || is_timeless || layout.review_time(period).is_some_and(|time| Some(time) <= edge)
         }
     }
 }

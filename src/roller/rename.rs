@@ -8,7 +8,7 @@ use super::{Job, record_views};
 use crate::{
     catalog::Level,
     doc,
-    model::{Layout, Leftover, Namespace, Period, Rule, Template},
+    model::{Layout, Namespace, Period, Retired, Rule, Template},
 };
 
 impl Job<'_> {
@@ -22,7 +22,7 @@ impl Job<'_> {
         let is_ours =
             |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
         let target = catalog.change(to, |layout| {
-            layout.periods.retain(|period| !is_ours(period.uuid));
+            layout.edit_periods(|periods| periods.retain(|period| !is_ours(period.uuid)));
             layout.clear_all();
             Ok(())
         });
@@ -35,35 +35,33 @@ impl Job<'_> {
                 self.carry_over(period, &target).await?
             };
             // Versions and key filters belong to one collection, so what depends on them is made anew.
-            periods.push(Period {
-                name,
-                loose_since: period.loose_since.map(|_| target.version),
-                disturbed: 0,
-                zone: None,
-                ..period.clone()
-            });
+            let mut period = period.clone();
+            (period.name, period.zone, period.zone_reset) = (name, None, 0);
+            period.unbounded_since = period.unbounded_since.map(|_| target.version);
+            periods.push(period);
         }
-        let stale_base = from.leftovers.iter().find(|left| left.name == self.namespace.collection());
+        let stale_base = from.retired.iter().find(|left| left.name == self.namespace.collection());
         let renamed = catalog.change(to, |layout| {
-            let emptied = stale_base.map(|left| Leftover {
+            let emptied = stale_base.map(|left| Retired {
                 name: to.collection().to_owned(),
                 since: layout.version,
                 ..left.clone()
             });
-            layout.leftovers.extend(emptied);
+            layout.retired.extend(emptied);
             // The archive under this name is the operator's, and no client's rename may shorten or end it.
             let archive = layout.rule.archive.take().or(from.coming_rule().archive.clone());
             let archived = |rule: &Rule| Rule { archive: archive.clone(), ..rule.clone() };
             (layout.rule, layout.next_rule) = (archived(&from.rule), from.next_rule.as_ref().map(archived));
             (layout.paused, layout.mismatch) = (layout.paused || from.paused, from.mismatch.clone());
-            (layout.template, layout.periods) = (from.template.clone(), periods.clone());
-            layout.reshape();
+            layout.template = from.template.clone();
+            layout.edit_periods(|own| own.clone_from(&periods));
+            layout.invalidate_reads();
             Ok(())
         });
         catalog.settle(to, renamed.await?.version, Level::Seen, Duration::MAX).await?;
         record_views(catalog, to.db()).await?;
         self.change(|layout| {
-            layout.periods.clear();
+            layout.edit_periods(Vec::clear);
             layout.clear();
         })
         .await
@@ -74,7 +72,7 @@ impl Job<'_> {
     async fn carry_over(&self, period: &Period, target: &Layout) -> Result<String> {
         let to = &target.namespace;
         let stem =
-            [&target.stem, period.name.strip_prefix(&self.layout()?.stem).unwrap_or(&format!("_{}", period.name))]
+            [&target.prefix, period.name.strip_prefix(&self.layout()?.prefix).unwrap_or(&format!("_{}", period.name))]
                 .concat();
         let mut name = stem.clone();
         for suffix in 2.. {

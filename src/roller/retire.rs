@@ -9,7 +9,7 @@ use super::{Job, aside::SWEEP_RATE, roll::ACKNOWLEDGEMENT_WAIT};
 use crate::{
     catalog::Level,
     doc,
-    model::{CLOCK_MARGIN, Contents, Cutoff, Layout, Leftover, Period, Placement, Rule, State},
+    model::{CLOCK_MARGIN, Contents, Cutoff, Layout, Period, Placement, Retired, Rule},
     value::{ArrayBuf, DAY, Doc, Millis, ValueBuf},
     wire::Refusal,
 };
@@ -60,7 +60,7 @@ impl Job<'_> {
         let cutoff = layout.cutoff(period, now - CLOCK_MARGIN);
         let by_time = layout.rule.placement == Placement::Time;
         let mut pause = layout.rule.period.longest().min(REVIEW_PAUSE);
-        if period.state == State::Open
+        if period.is_open()
             && !by_time
             && let Some(edge) = cutoff.edge
         {
@@ -141,7 +141,7 @@ impl Job<'_> {
     pub(super) async fn retire(&self, period: &Period, fate: Survivors) -> Result<bool> {
         let (layout, carrying) = (self.layout()?, fate == Survivors::Carried);
         // What an unroll has left behind has expired by its own clock, and nobody can see it again.
-        let now = self.catalog.upstream.now() - if layout.unrolling { 0 } else { CLOCK_MARGIN };
+        let now = self.catalog.upstream.now() - if layout.is_unrolling() { 0 } else { CLOCK_MARGIN };
         let cutoff = layout.cutoff(period, now);
         let mut leaving = vec![(period, cutoff)];
         // The survivors of earlier periods come along, so that there is one small period and not many.
@@ -149,7 +149,7 @@ impl Job<'_> {
         if let Some(earlier) =
             layout.periods[..at].last().filter(|earlier| carrying && earlier.slot.is_none() && !layout.is_base(earlier))
         {
-            let cutoff = Cutoff { now, edge: cutoff.edge.max(earlier.floor) };
+            let cutoff = Cutoff { now, edge: cutoff.edge.max(earlier.hidden_until) };
             if self.survivors(earlier, cutoff, true).await?.is_some_and(|survivors| survivors.len() <= FEW / 2) {
                 leaving.insert(0, (earlier, cutoff));
             }
@@ -162,12 +162,12 @@ impl Job<'_> {
         let heir = if carrying { Some(self.make_heir().await?) } else { None };
         let held = self
             .change(|layout| {
-                layout.periods.iter_mut().filter(|period| is_leaving(period)).for_each(|period| period.held = true)
+                layout.periods.iter_mut().filter(|period| is_leaving(period)).for_each(|period| period.retiring = true)
             })
             .await?;
         if !self.settle_within(held.version, ACKNOWLEDGEMENT_WAIT).await? {
             // Nothing has been done yet, so the writes that wait need not also wait for the slow one.
-            self.change(|layout| layout.periods.iter_mut().for_each(|period| period.held = false)).await?;
+            self.change(|layout| layout.periods.iter_mut().for_each(|period| period.retiring = false)).await?;
             return self.catalog.announce().await.map(|_| false);
         }
         let mut carried_at = None;
@@ -189,19 +189,24 @@ impl Job<'_> {
             Some(heir) => Some(self.seal_heir(&layout, heir).await?),
             None => None,
         };
-        let deadline = now + if layout.unrolling { 0 } else { PIN_LIMIT };
+        let grace_until = (!layout.is_unrolling()).then_some(now + PIN_LIMIT);
         self.change(|layout| {
             if let Some(heir) = &heir {
-                layout.leftovers.retain(|left| left.name != heir.name);
+                layout.retired.retain(|left| left.name != heir.name);
                 let at = layout.periods.iter().position(&is_leaving).unwrap_or(0);
-                layout.periods.insert(at, heir.clone());
+                layout.edit_periods(|periods| periods.insert(at, heir.clone()));
                 layout.carried_at = carried_at.clone().or(layout.carried_at.take());
-                layout.reshape();
+                layout.invalidate_reads();
             }
-            layout.periods.retain(|period| !is_leaving(period));
+            layout.edit_periods(|periods| periods.retain(|period| !is_leaving(period)));
             for (period, cutoff) in &leaving {
                 let expired = layout.rule.expired(*cutoff).filter(|_| carrying);
-                layout.leave(&period.name, period.uuid, expired.map_or(Contents::All, Contents::Matching), deadline);
+                layout.retire(
+                    &period.name,
+                    period.uuid,
+                    expired.map_or(Contents::All, Contents::Matching),
+                    grace_until,
+                );
             }
         })
         .await
@@ -213,21 +218,23 @@ impl Job<'_> {
         let name = self.reserve(&self.layout()?.helper_name("kept")).await?;
         let uuid = self.create_period(&name).await?;
         self.db()?.run(doc! { "collMod": &name, "validationLevel": "off" }).await?;
-        Ok(Period::new(name, Some(uuid), None, State::Closed))
+        Ok(Period::new(name, Some(uuid), None))
     }
 
     /// It is listed as held, so that nobody writes to it while others still read the original.
     async fn seal_heir(&self, layout: &Layout, heir: Period) -> Result<Period> {
         self.db()?.run(self.db()?.modification(&heir.name, layout.template.validation().as_doc()).await).await?;
         let zone = Some(self.zone_of(layout, &heir.name).await?);
-        Ok(Period { zone, held: true, closed_at: Some(self.catalog.upstream.now()), ..heir })
+        let mut heir = heir.closed(self.catalog.upstream.now());
+        (heir.zone, heir.retiring) = (zone, true);
+        Ok(heir)
     }
 
     /// Drops a leftover, or empties it if it is the base, once nothing reads it.
-    pub(super) async fn discard(&self, left: &Leftover) -> Result<bool> {
-        let is_overdue = left.deadline <= self.catalog.upstream.now();
+    pub(super) async fn discard(&self, left: &Retired) -> Result<bool> {
+        let is_overdue = !left.awaits_readers(self.catalog.upstream.now());
         let level = if is_overdue { Level::Write } else { Level::Read };
-        if left.since > 0
+        if !left.is_reserved()
             && !self.catalog.settle(&self.namespace, left.since, level, Duration::from_millis(250)).await?
         {
             return Ok(false);
@@ -254,8 +261,8 @@ impl Job<'_> {
             None => true,
         };
         if gone {
-            let layout = self.change(|layout| layout.leftovers.retain(|other| other.name != left.name)).await?;
-            if left.since > 0 {
+            let layout = self.change(|layout| layout.retired.retain(|other| other.name != left.name)).await?;
+            if !left.is_reserved() {
                 self.catalog.discard_filters(&layout).await?;
                 metrics::counter!("mongoroll_periods_dropped_total").increment(1);
                 tracing::info!(namespace = %self.namespace, period = left.name, "dropped");

@@ -8,7 +8,7 @@ use bson::Uuid;
 use super::Job;
 use crate::{
     doc,
-    model::{Leftover, Period, Placement, Slot, State, fence, is_fence},
+    model::{Period, Placement, Retired, Slot, State, fence, is_fence},
     sabotage,
 };
 
@@ -29,7 +29,7 @@ impl Job<'_> {
             }
             name = format!("{stem}_{suffix}");
         }
-        self.change(|layout| layout.leftovers.push(Leftover::new(&name, None, 0))).await?;
+        self.change(|layout| layout.retired.push(Retired::reserved(&name))).await?;
         Ok(name)
     }
 
@@ -48,15 +48,12 @@ impl Job<'_> {
         }
         let layout = self.layout()?;
         let name = self.reserve(&layout.period_name(slot)).await?;
-        let next = Period::new(name.clone(), Some(self.create_period(&name).await?), Some(slot), State::Next);
+        let next = Period::new(name.clone(), Some(self.create_period(&name).await?), Some(slot)).in_state(State::Next);
         self.change(|layout| {
-            layout.leftovers.retain(|left| left.name != name);
-            layout.periods.push(next.clone());
-            if layout.rule.placement == Placement::Time {
-                layout.periods.sort_by_key(|period| period.slot);
-            }
+            layout.retired.retain(|left| left.name != name);
+            layout.edit_periods(|periods| periods.push(next.clone()));
             layout.fencing = layout.rule.placement == Placement::Current;
-            layout.reshape();
+            layout.invalidate_reads();
         })
         .await
         .map(drop)
@@ -98,7 +95,7 @@ impl Job<'_> {
             return Ok(true);
         }
         let mut layout = self.layout()?;
-        if !layout.fencing {
+        if !layout.is_fencing() {
             layout = self.change(|layout| layout.fencing = true).await?;
         }
         if !self.settle_within(layout.version, ACKNOWLEDGEMENT_WAIT).await? {
@@ -134,7 +131,7 @@ impl Job<'_> {
         self.settle().await?;
         let lowered = self.lower_fence(name).await?;
         if lowered {
-            self.change(|layout| layout.edit(name, |period| (period.fenced, period.held) = (false, false))).await?;
+            self.change(|layout| layout.edit(name, |period| (period.fenced, period.retiring) = (false, false))).await?;
             self.catalog.announce().await?;
         }
         Ok(lowered)
@@ -144,7 +141,7 @@ impl Job<'_> {
     pub(super) async fn heal(&self, name: &str) -> Result<bool> {
         let layout = self.layout()?;
         match layout.period(name) {
-            Some(period) if period.state == State::Open && layout.next().is_some() => self.switch().await,
+            Some(period) if period.is_open() && layout.next().is_some() => self.switch().await,
             Some(_) => self.lift(name).await,
             None => Ok(true),
         }

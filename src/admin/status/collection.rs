@@ -60,7 +60,7 @@ pub struct Leftover<'a> {
 pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
     let new = |name, waits_for_archive, was_set_aside| Leftover { name, size: None, waits_for_archive, was_set_aside };
     // The others are names reserved for a period being made.
-    let retired = layout.leftovers.iter().filter(|left| left.since > 0 || left.unarchived);
+    let retired = layout.retired.iter().filter(|left| !left.is_reserved() || left.unarchived);
     let aside = layout.aside.iter().map(move |aside| new(aside.name.as_str(), layout.rule.archive.is_some(), true));
     retired
         .map(move |left| {
@@ -85,8 +85,8 @@ impl<'a> Collection<'a> {
             .iter()
             .filter_map(|period| expires_at(layout, period).map(|at| Time(period.review_at.unwrap_or(at))));
         // The archive reports its own lag.
-        let drops = layout.leftovers.iter().filter(|left| !left.unarchived && left.has_expired());
-        let due = looks.chain(drops.map(|left| Time(left.deadline))).min();
+        let drops = layout.retired.iter().filter(|left| !left.unarchived);
+        let due = looks.chain(drops.filter_map(|left| left.grace_until().map(Time))).min();
         Collection {
             namespace: &layout.namespace,
             rule: &layout.rule,
@@ -97,7 +97,7 @@ impl<'a> Collection<'a> {
             overdue_seconds: due.map_or(0, |due| due.seconds_until(now).max(0)),
             paused: layout.paused,
             needs_repair: layout.mismatch.as_deref(),
-            unrolling: layout.unrolling,
+            unrolling: layout.is_unrolling(),
             period_limit_reached: !layout.has_room(),
             leftovers: leftovers(layout).collect(),
             periods,
@@ -107,12 +107,12 @@ impl<'a> Collection<'a> {
 
 impl<'a> Period<'a> {
     fn new(layout: &Layout, period: &'a model::Period) -> Self {
-        let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.loose_since.is_none());
+        let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.unbounded_since.is_none());
         let (expiry, was_kept) = (expires_at(layout, period), period.review_at.is_some());
         let is_heir = period.slot.is_none() && !layout.is_base(period);
         Period {
             name: &period.name,
-            state: period.state,
+            state: period.state(),
             size: None,
             start: period.slot.map(|slot| Time(slot.start)),
             end: period.slot.map(|slot| Time(slot.end)),
@@ -143,11 +143,10 @@ pub(super) mod tests {
         let mut layout = Layout::new(namespace, rule, Template::default(), 255);
         let period = |day: i64| {
             let slot = Slot { start: day * DAY, end: (day + 1) * DAY, part: 0 };
-            let state = if day + 1 < days { State::Closed } else { State::Open };
-            let closed_at = (state == State::Closed).then_some(slot.end);
-            model::Period { closed_at, ..model::Period::new(format!("{name}_p{day}"), None, Some(slot), state) }
+            let period = model::Period::new(format!("{name}_p{day}"), None, Some(slot));
+            if day + 1 < days { period.closed(slot.end) } else { period }
         };
-        layout.periods = (0..days).map(period).collect();
+        layout.edit_periods(|periods| *periods = (0..days).map(period).collect());
         layout
     }
 
@@ -163,16 +162,16 @@ pub(super) mod tests {
     #[test]
     fn drop_is_due_when_the_last_document_expires_unless_that_is_a_survivor() {
         let mut layout = daily("events", 3);
-        layout.periods[0].zone = zone(DAY / 2);
+        layout.periods.iter_mut().next().unwrap().zone = zone(DAY / 2);
         assert_eq!(forecast(&layout, 30 * DAY), (Some(Time(30 * DAY + DAY / 2)), 0));
-        layout.periods[0].zone = zone(900 * DAY);
+        layout.periods.iter_mut().next().unwrap().zone = zone(900 * DAY);
         assert_eq!(forecast(&layout, 31 * DAY + 7000), (Some(Time(31 * DAY - 1)), 7));
     }
 
     #[test]
     fn period_kept_for_its_survivors_is_overdue_only_when_nobody_looks_again() {
         let mut layout = daily("events", 3);
-        layout.periods[0].review_at = Some(31 * DAY + 60_000);
+        layout.periods.iter_mut().next().unwrap().review_at = Some(31 * DAY + 60_000);
         assert_eq!(forecast(&layout, 31 * DAY + 50_000), (Some(Time(32 * DAY)), 0));
         assert_eq!(forecast(&layout, 31 * DAY + 70_000).1, 10);
     }
@@ -180,10 +179,10 @@ pub(super) mod tests {
     #[test]
     fn leftover_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
         let mut layout = daily("events", 3);
-        let first = layout.periods.remove(0);
-        layout.leftovers.push(model::Leftover { deadline: DAY, ..model::Leftover::new(&first.name, None, 2) });
+        layout.edit_periods(|periods| drop(periods.remove(0)));
+        layout.retire("events_p0", None, model::Contents::All, Some(DAY));
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
-        layout.leftovers[0].unarchived = true;
+        layout.retired[0].unarchived = true;
         let collection = Collection::unmeasured(&layout, DAY + 3000);
         assert_eq!((collection.overdue_seconds, collection.leftovers[0].waits_for_archive), (0, true));
     }

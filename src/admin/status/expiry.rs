@@ -12,10 +12,10 @@ use crate::{
 pub fn expires_at(layout: &Layout, period: &Period) -> Option<Millis> {
     let Retention::For(retention) = layout.rule.retention else { return None };
     let is_empty = period.zone.as_ref().is_some_and(|zone| zone.is_empty());
-    if layout.unrolling || period.slot.is_none() && (is_empty || !layout.is_base(period)) {
+    if layout.is_unrolling() || period.slot.is_none() && (is_empty || !layout.is_base(period)) {
         return None;
     }
-    let last = layout.horizon(period).or(period.slot.map(|slot| slot.end)).or(period.closed_at)?;
+    let last = layout.review_time(period).or(period.slot.map(|slot| slot.end)).or(period.closed_at)?;
     // Nothing is dropped before it has closed, however old its documents are.
     after(retention, last).max(period.closed_at)
 }

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     archive::{TICK, clerk::Clerk},
-    model::{Layout, Period, State},
+    model::{Layout, Period},
     plan::Routing,
     value::{Doc, DocBuf},
 };
@@ -46,9 +46,9 @@ impl Walk {
         let is_visited = |period: &Period| self.visited.iter().any(|seen| *seen == (period.name.clone(), period.uuid));
         let rest = layout.periods.iter().rposition(is_visited).map_or(0, |last| last + 1);
         // A period that is not open yet holds nothing, but could gain what moves while an earlier one is read.
-        let period = layout.periods[rest..].iter().find(|period| period.state != State::Next).cloned();
+        let period = layout.periods[rest..].iter().find(|period| !period.is_next()).cloned();
         // An unroll moves documents the other way.
-        let base = layout.period(layout.namespace.collection()).filter(|_| layout.unrolling && !self.has_returned);
+        let base = layout.period(layout.namespace.collection()).filter(|_| layout.is_unrolling() && !self.has_returned);
         let is_return = period.is_none();
         Ok(period.or(base.cloned()).map(|period| Visit { layout, period, is_return }))
     }

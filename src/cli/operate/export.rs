@@ -27,7 +27,7 @@ pub struct Arguments {
 pub async fn run(roller: &Roller, Arguments { namespace, file }: Arguments) -> Result<()> {
     let (layout, now) = (roller.rolling(&namespace)?, roller.catalog.upstream.now());
     ensure!(layout.is_halted(), "expiry could destroy documents meanwhile; run `mongoroll pause {namespace}` first");
-    let retired = layout.leftovers.iter().filter_map(|left| Some((&left.name, left.contents.clone()?)));
+    let retired = layout.retired.iter().filter_map(|left| Some((&left.name, left.contents.clone()?)));
     let periods = layout.periods.iter().filter_map(|period| {
         Some((&period.name, Contents::Matching(layout.rule.expired(layout.cutoff(period, now))?)))
     });

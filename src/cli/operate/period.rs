@@ -54,7 +54,7 @@ async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
         let [from, until] = period.slot.map_or_else(Default::default, |slot| [slot.start, slot.end].map(instant));
         rows.push([
             period.name.clone(),
-            format!("{:?}", period.state).to_lowercase(),
+            format!("{:?}", period.state()).to_lowercase(),
             documents.to_string(),
             from,
             until,

@@ -13,7 +13,7 @@ use crate::{
     catalog::Level,
     doc,
     exec::{transaction, unsupported},
-    model::{Period, Placement, State, UniqueIndex},
+    model::{Period, Placement, UniqueIndex},
     plan::{Change, one_of},
     upstream::Fault,
     value::{
@@ -40,7 +40,7 @@ impl<'w> Writer<'w, '_> {
     ) -> Attempt<Outcome> {
         let (routing, id) = (self.routing(), doc.get("_id"));
         let (layout, open) = (&routing.layout, routing.layout.open());
-        if period.state == State::Next {
+        if period.is_next() {
             // The roll is further on than this proxy knows, and the open period's keys are not probed.
             return Err(self.blocked(None));
         }
@@ -82,7 +82,8 @@ impl<'w> Writer<'w, '_> {
                     && !layout.rule.place_of(after.as_doc()).is_some_and(|(time, part)| {
                         slot.holds(time)
                             && slot.part == part
-                            && (Some(time) > period.floor || Some(time) <= layout.rule.retention.edge(routing.now))
+                            && (Some(time) > period.hidden_until
+                                || Some(time) <= layout.rule.retention.edge(routing.now))
                     })
                 {
                     let cause = "an update that takes a document out of its period under `placement = \"time\"`; \
@@ -162,14 +163,14 @@ impl<'w> Writer<'w, '_> {
     pub fn await_loosening(&self, period: &Period) -> Attempt<()> {
         let layout = &self.scope.current;
         let now = layout.period(&period.name).ok_or_else(|| self.blocked(None))?;
-        if layout.has_floor(period, self.routing().now) {
-            return Err(if now.floor.is_some() {
+        if layout.hides_kept_times(period, self.routing().now) {
+            return Err(if now.hidden_until.is_some() {
                 Stall::RemoveFloor(period.name.clone()).into()
             } else {
                 self.blocked(None)
             });
         }
-        let since = now.loose_since;
+        let since = now.unbounded_since;
         match since.is_some_and(|since| self.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Seen)) {
             true => Ok(()),
             false => Err(Stall::Loosen(period.name.clone()).into()),

@@ -135,7 +135,7 @@ impl Writer<'_, '_> {
             && !self.erases_versions(statement)
             && !(statement.multi && statement.is_delete() && self.has_unseen())
             && self.witnesses(&selector).is_empty()
-            && !(statement.multi && (reach.keys || self.scope.current.fencing));
+            && !(statement.multi && (reach.keys || self.scope.current.is_fencing()));
         is_direct.then(|| statement.entry(routing.live(open, statement.filter).as_doc(), statement.upsert))
     }
 }

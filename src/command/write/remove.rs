@@ -91,7 +91,7 @@ impl Writer<'_, '_> {
     pub fn has_unseen(&self) -> bool {
         let (routing, layout) = (self.routing(), &self.scope.current);
         layout.aside.is_some()
-            || !layout.leftovers.is_empty()
+            || !layout.retired.is_empty()
             || routing.layout.periods.iter().any(|period| routing.expired(period).is_some())
     }
 
@@ -122,7 +122,7 @@ impl Writer<'_, '_> {
         }
         // Those that wait to be archived or dropped, with their copies of survivors.
         let mut asides: Vec<_> = layout.aside.iter().map(|aside| &aside.name).collect();
-        for left in layout.leftovers.iter().filter(|left| routing.layout.period(&left.name).is_none()) {
+        for left in layout.retired.iter().filter(|left| routing.layout.period(&left.name).is_none()) {
             match left.contents {
                 Some(Contents::SetAside) => asides.push(&left.name),
                 Some(_) => searches.push(search(&left.name, open, filter.to_buf())),

@@ -169,9 +169,9 @@ impl Work {
                 return Ok(());
             }
             Stall::Loosen(name) => {
-                let since = |layout: &Layout| layout.period(&name).map_or(Some(0), |period| period.loose_since);
+                let since = |layout: &Layout| layout.period(&name).map_or(Some(0), |period| period.unbounded_since);
                 let loosen =
-                    |layout: &mut Layout, version| layout.edit(&name, |period| period.loose_since = Some(version));
+                    |layout: &mut Layout, version| layout.edit(&name, |period| period.unbounded_since = Some(version));
                 (switch_on(catalog, &namespace, since, loosen).await?, Level::Seen)
             }
             Stall::RemoveFloor(name) => {
@@ -202,12 +202,11 @@ impl Work {
 /// `layout` after its roll, if the fence on `period` is that roll's. Nothing can undo it then, and every reader
 /// includes the next period, so a write need not wait for the catalog.
 fn switched(layout: &Layout, period: &str, catalog: &Catalog) -> Option<Arc<Layout>> {
-    let is_rolling =
-        layout.fencing && layout.next().is_some() && layout.next_rule.is_none() && layout.open().name == period;
+    let is_rolling = layout.is_fencing() && layout.next_rule.is_none() && layout.open().name == period;
     // An error that does not name the fence may be the validator's, and a dump can have left a fence too.
     let is_settled = || catalog.is_settled(&layout.namespace, layout.version, Level::Write);
     (is_rolling && layout.template.strict_validator().is_none() && is_settled()).then(|| {
-        let mut switched = Layout { fencing: false, ..layout.clone() };
+        let mut switched = layout.clone();
         switched.switch(catalog.upstream.now());
         switched.into()
     })
@@ -226,7 +225,7 @@ async fn switch_on(
     let changed = catalog.change(namespace, |layout| {
         if since(layout).is_none() {
             set(layout, layout.version);
-            layout.reshape();
+            layout.invalidate_reads();
         }
         Ok(())
     });

@@ -91,7 +91,7 @@ impl<'w> Writer<'w, '_> {
                 || !self.call.proxy.catalog.covers(&self.scope.pin)
                 || layout
                     .period(&period.name)
-                    .is_none_or(|now| now.is_blocked() || (layout.fencing && !now.is_closed()))
+                    .is_none_or(|now| now.is_blocked() || (layout.is_fencing() && !now.is_closed()))
         })
     }
 
@@ -118,9 +118,9 @@ impl<'w> Writer<'w, '_> {
         let layout = &self.scope.current;
         let now =
             if layout.version == self.routing().layout.version { Some(period) } else { layout.period(&period.name) };
-        let meets_fence = |now: &Period| now.fenced || (layout.fencing && !now.is_closed());
+        let meets_fence = |now: &Period| now.fenced || (layout.is_fencing() && !now.is_closed());
         match now {
-            Some(now) if !(now.held || (must_not_meet_fence && meets_fence(now))) => Ok(()),
+            Some(now) if !(now.retiring || (must_not_meet_fence && meets_fence(now))) => Ok(()),
             _ => Err(self.blocked(None)),
         }
     }
@@ -189,7 +189,7 @@ impl<'w> Writer<'w, '_> {
         // A delete passes the fence, so a period's survivors may have been copied before it came.
         if statement.is_delete() && outcome.n > 0 && !self.call.proxy.catalog.covers(&self.scope.pin) {
             let latest = self.latest_after_writing().await?;
-            if latest.period(&period.name).is_none_or(|now| now.held) {
+            if latest.period(&period.name).is_none_or(|now| now.retiring) {
                 return Err(in_doubt().into());
             }
         }

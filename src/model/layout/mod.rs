@@ -1,11 +1,15 @@
 //! A layout: one version of a rolling collection's entry in the catalog.
 
 mod changes;
+mod unroll;
 
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use super::{Cutoff, Leftover, Namespace, Period, Placement, Rule, State, Template, names, range_index::RangeIndex};
+pub use self::unroll::{Batch, Unroll};
+use super::{
+    Cutoff, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names, range_index::RangeIndex,
+};
 use crate::value::{DocBuf, Millis, ValueBuf};
 
 /// The version of the stored format. A catalog with a later one is refused.
@@ -20,6 +24,8 @@ const STRAYS_ENDED_AFTER: Millis = 10 * 60_000;
 /// Names one running proxy, or one run of a subcommand.
 pub type ProxyId = ObjectId;
 
+/// Three fields are state machines, and the others are facts that hold in any of their states: `periods` goes through
+/// the steps of a roll, `altering` through a change of definition, and `unroll` through an unroll.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Layout {
     #[serde(rename = "_id")]
@@ -28,64 +34,56 @@ pub struct Layout {
     /// Counts every change.
     pub version: i64,
     /// The last version after which a read on an earlier one could miss a document.
-    pub shape: i64,
+    #[serde(rename = "shape")]
+    pub routing_version: i64,
     pub rule: Rule,
     /// A rule with a longer retention, which takes over at the next roll.
     pub next_rule: Option<Rule>,
     pub template: Template,
     /// What the names of periods start with: the collection's name, shortened if need be.
-    pub stem: String,
-    /// The names, now and lately, of those of its collections that the name alone does not tell as such.
+    #[serde(rename = "stem")]
+    pub prefix: String,
+    /// The names of its current and recent collections that do not look like its periods' names.
     pub aliases: Vec<String>,
-    /// Where expired documents go that must make room, but may not be destroyed yet.
+    /// Where expired documents are set aside that must make room for others, but may not be destroyed yet.
     pub aside: Option<Aside>,
     /// The views that read it, directly or through other views, as `listCollections` gives them.
     pub views: Vec<DocBuf>,
-    /// Oldest first. Documents move only towards the end.
-    pub periods: Vec<Period>,
-    /// Collections that hold nothing that a new request needs, and are to be dropped.
-    pub leftovers: Vec<Leftover>,
+    pub periods: Periods,
+    #[serde(rename = "leftovers")]
+    pub retired: Vec<Retired>,
     /// The proxy that is rolling, retiring or altering this collection.
     pub owner: Option<ProxyId>,
-    /// The fence may rise on the open period at any moment.
+    /// See [`Layout::is_fencing`].
     pub fencing: bool,
     /// A client's command has changed the base, or is about to, and the periods must follow.
     pub altering: Option<Alteration>,
-    /// The version since which documents may move. Reads of other collections need not allow for it.
+    /// The version since which documents may move. Until then, reads need not allow for moves.
     pub moves_since: Option<i64>,
     pub move_holds: Vec<MoveHold>,
-    /// The cluster time at which survivors were last carried. An earlier snapshot would not find them.
+    /// The cluster time at which survivors were last copied. An earlier snapshot would not find them.
     pub carried_at: Option<ValueBuf>,
-    /// The version at which the collection was last dropped.
-    pub cleared: i64,
+    /// The version at which a client last dropped the collection.
+    #[serde(rename = "cleared")]
+    pub last_dropped: i64,
     /// An operator has stopped all destruction.
     pub paused: bool,
     /// How the stored periods differ from this list, which stops destruction until `mongoroll repair`.
     pub mismatch: Option<String>,
-    /// When something was last seen written to the base around the proxies. It has no zone for a while after.
+    /// When a client was last seen writing to the base directly. The base has no zone for a while after.
     pub stray_at: Option<Millis>,
-    /// An unroll has begun: the base gains the periods' documents, and nothing rolls or retires by itself.
-    pub unrolling: bool,
-    /// Requests wait while an unroll moves these documents.
-    pub merging: Option<Merging>,
-    /// It is a plain collection again. The entry stays so that versions never go back.
-    pub unrolled: bool,
+    #[serde(flatten)]
+    pub unroll: Unroll,
     #[serde(skip)]
     pub index: RangeIndex,
 }
 
+/// The collection in which expired documents are set aside.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Aside {
     pub name: String,
     pub uuid: Uuid,
     pub opened: Millis,
-}
-
-/// Empty until the batch is known.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Merging {
-    pub period: String,
-    pub filter: DocBuf,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -110,47 +108,60 @@ impl Layout {
     /// A collection in which the base serves.
     pub fn new(namespace: Namespace, rule: Rule, template: Template, longest_name: usize) -> Self {
         Layout {
-            stem: names::stem_for(namespace.collection(), longest_name),
+            prefix: names::prefix_for(namespace.collection(), longest_name),
             aliases: Vec::new(),
             aside: None,
-            periods: vec![Period::base(&namespace)],
+            periods: Periods::of_base(&namespace),
             namespace,
             format: FORMAT,
             version: 1,
-            shape: 1,
+            routing_version: 1,
             rule,
             next_rule: None,
             views: Vec::new(),
             template,
-            leftovers: Vec::new(),
+            retired: Vec::new(),
             owner: None,
             fencing: false,
             altering: None,
             moves_since: None,
             move_holds: Vec::new(),
             carried_at: None,
-            cleared: 0,
+            last_dropped: 0,
             paused: false,
             mismatch: None,
             stray_at: None,
-            unrolling: false,
-            merging: None,
-            unrolled: false,
+            unroll: Unroll::NotBegun,
             index: RangeIndex::default(),
         }
     }
 
-    /// The period that takes documents with no better place: the open one, or under
-    /// `placement = "time"` the base. The catalog refuses a layout that has none.
+    /// The period that takes documents with no better place: the open one, or under `placement = "time"` the base.
     pub fn open(&self) -> &Period {
-        let mut open = self.periods.iter().filter(|period| period.state == State::Open);
-        let found = if self.rule.placement == Placement::Time { open.next() } else { open.next_back() };
-        found.unwrap_or(&self.periods[0])
+        match self.rule.placement {
+            Placement::Current => &self.periods[self.periods.len() - 1 - usize::from(self.next().is_some())],
+            Placement::Time => &self.periods[0],
+        }
     }
 
     pub fn next(&self) -> Option<&Period> {
-        let among = if self.rule.placement == Placement::Time { 0 } else { self.periods.len().saturating_sub(1) };
-        self.periods[among..].iter().rfind(|period| period.state == State::Next)
+        match self.rule.placement {
+            Placement::Current => self.periods.last().filter(|last| last.is_next()),
+            Placement::Time => self.periods.iter().find(|period| period.is_next()),
+        }
+    }
+
+    /// Whether a roll may raise the fence on the open period at any moment.
+    pub fn is_fencing(&self) -> bool {
+        self.fencing && self.next().is_some()
+    }
+
+    pub fn is_unrolling(&self) -> bool {
+        matches!(self.unroll, Unroll::Running | Unroll::Frozen(_))
+    }
+
+    pub fn is_unrolled(&self) -> bool {
+        self.unroll == Unroll::Done
     }
 
     pub fn period(&self, name: &str) -> Option<&Period> {
@@ -173,7 +184,7 @@ impl Layout {
 
     /// Every collection that belongs to this one and must not show, the base aside.
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.periods.iter().map(|period| &period.name).chain(self.leftovers.iter().map(|left| &left.name));
+        let names = self.periods.iter().map(|period| &period.name).chain(self.retired.iter().map(|left| &left.name));
         let names = names.chain(self.aside.iter().map(|aside| &aside.name));
         names.map(String::as_str).filter(|name| *name != self.namespace.collection())
     }
@@ -193,23 +204,23 @@ impl Layout {
         self.is_halted() || self.coming_rule().archive.is_some()
     }
 
-    pub fn may_drop(&self, left: &Leftover) -> bool {
+    pub fn may_drop(&self, left: &Retired) -> bool {
         !(left.unarchived || (left.has_expired() && self.is_halted()))
     }
 
     /// Whether the base gains documents although it is closed, and so must have no zone.
     pub fn base_gains(&self, now: Millis) -> bool {
-        self.unrolling || self.stray_at.is_some_and(|seen| now < seen + STRAYS_ENDED_AFTER)
+        self.is_unrolling() || self.stray_at.is_some_and(|seen| now < seen + STRAYS_ENDED_AFTER)
     }
 
     /// Whether requests must wait for a later version.
     pub fn is_frozen(&self) -> bool {
-        self.merging.is_some() || self.renamed_to().is_some()
+        matches!(self.unroll, Unroll::Frozen(_)) || self.renamed_to().is_some()
     }
 
     /// Whether a write may call for a new period.
     pub fn may_roll(&self) -> bool {
-        self.has_room() && !self.unrolling
+        self.has_room() && !self.is_unrolling()
     }
 
     /// `text` with the logical name in place of each period's.
@@ -221,7 +232,7 @@ impl Layout {
 
     /// How many more collections `max_periods` allows.
     pub fn room(&self) -> usize {
-        self.rule.max_periods.saturating_sub(self.periods.len() + self.leftovers.len())
+        self.rule.max_periods.saturating_sub(self.periods.len() + self.retired.len())
     }
 
     /// Whether another period may be made. One stays spare, for the survivors of one being retired.
@@ -240,11 +251,16 @@ impl Layout {
     /// Whether the collection of that name still exists for a reader that began on an earlier version.
     pub fn still_has(&self, period: &Period, now: Millis) -> bool {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
-        let is_listed =
-            self.periods.iter().any(|other| same(&other.name, other.uuid) && other.drained == period.drained);
+        let is_listed = self
+            .periods
+            .iter()
+            .any(|other| same(&other.name, other.uuid) && other.last_unrolled == period.last_unrolled);
         self.renamed_to().is_none()
             && (is_listed
-                || self.leftovers.iter().any(|left| same(&left.name, left.uuid) && left.deadline > now + CLOCK_MARGIN))
+                || self
+                    .retired
+                    .iter()
+                    .any(|left| same(&left.name, left.uuid) && left.awaits_readers(now + CLOCK_MARGIN)))
     }
 
     /// Whether every period is known to have the template's index of that name, and to obey it.
@@ -265,14 +281,14 @@ impl Layout {
     }
 
     /// Whether `period` hides times that the rule alone would keep.
-    pub fn has_floor(&self, period: &Period, now: Millis) -> bool {
-        period.floor > self.rule.retention.edge(now)
+    pub fn hides_kept_times(&self, period: &Period, now: Millis) -> bool {
+        period.hidden_until > self.rule.retention.edge(now)
     }
 
     /// The time whose expiry makes `period` worth a look.
-    pub fn horizon(&self, period: &Period) -> Option<Millis> {
+    pub fn review_time(&self, period: &Period) -> Option<Millis> {
         let end = period.slot.map(|slot| slot.end - 1);
-        match period.state {
+        match period.state() {
             State::Next => None,
             State::Open if self.rule.placement == Placement::Time => {
                 end.map(|end| end + self.rule.time_format.slack().1).or(Some(Millis::MIN))
@@ -281,7 +297,7 @@ impl Layout {
             State::Closed => {
                 let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
                 if period.slot.is_none() && !self.is_base(period) {
-                    return times.map(|times| times.earliest).or(period.loose_since.map(|_| closed_at));
+                    return times.map(|times| times.earliest).or(period.unbounded_since.map(|_| closed_at));
                 }
                 // A time far beyond the period's own is a survivor's, and is not waited for.
                 let latest = times.map(|times| times.latest).filter(|latest| {
@@ -294,6 +310,6 @@ impl Layout {
 
     /// What has expired in `period` at `now`.
     pub fn cutoff(&self, period: &Period, now: Millis) -> Cutoff {
-        Cutoff { now, edge: self.rule.retention.edge(now).max(period.floor) }
+        Cutoff { now, edge: self.rule.retention.edge(now).max(period.hidden_until) }
     }
 }

@@ -14,7 +14,7 @@ use super::{Job, Roller, TICK};
 use crate::{
     catalog::Level,
     doc,
-    model::{Layout, Merging, Namespace, Period, State},
+    model::{Layout, Namespace, Period, Unroll},
     plan::Routing,
     value::{Doc, DocBuf},
 };
@@ -83,7 +83,7 @@ impl Roller {
             let job = self.take(namespace).await?;
             let layout = job.layout()?;
             // A base that has been retired must be emptied before it takes anything.
-            if layout.leftovers.iter().any(|left| left.name == base) || layout.next().is_some() {
+            if layout.retired.iter().any(|left| left.name == base) || layout.next().is_some() {
                 job.release().await?;
                 tokio::time::sleep(TICK).await;
                 continue;
@@ -95,13 +95,11 @@ impl Roller {
             let now = self.catalog.upstream.now();
             job.change(|layout| {
                 if layout.period(base).is_none() {
-                    layout
-                        .periods
-                        .insert(0, Period { state: State::Closed, closed_at: Some(now), ..Period::base(namespace) });
+                    layout.edit_periods(|periods| periods.insert(0, Period::base(namespace).closed(now)));
                 }
-                layout.edit(base, |base| base.floor = None);
+                layout.edit(base, |base| base.hidden_until = None);
                 layout.forget_zones(|period| period.name == base);
-                layout.unrolling = true;
+                layout.unroll = Unroll::Running;
             })
             .await?;
             return job.release().await;
@@ -111,7 +109,7 @@ impl Roller {
     /// Lets a collection whose unroll was cut short roll on.
     pub async fn cancel_unroll(&self, namespace: &Namespace) -> Result<()> {
         let job = self.take(namespace).await?;
-        job.change(|layout| layout.unrolling = false).await?;
+        job.change(|layout| layout.unroll = Unroll::NotBegun).await?;
         job.release().await
     }
 
@@ -128,7 +126,7 @@ impl Roller {
             // A proxy that has died is waited for before anyone else has to wait.
             let mut outcome = None;
             if self.catalog.settle(namespace, layout.version, Level::Read, FREEZE_WAIT).await? {
-                let frozen = job.change(|layout| layout.merging = Some(Merging::default())).await?;
+                let frozen = job.change(|layout| layout.unroll = Unroll::Frozen(None)).await?;
                 if self.catalog.settle(namespace, frozen.version, Level::Read, FREEZE_WAIT).await? {
                     outcome = Some(work(&job).await);
                 }
@@ -148,7 +146,7 @@ impl Roller {
     async fn take_unrolling(&self, namespace: &Namespace) -> Result<Job<'_>> {
         let job = self.take(namespace).await?;
         let layout = job.layout()?;
-        if !layout.unrolling || layout.is_halted() {
+        if !layout.is_unrolling() || layout.is_halted() {
             job.release().await?;
             anyhow::bail!("the unroll of {namespace} was cancelled, or the collection was paused or dropped");
         }
@@ -167,7 +165,7 @@ impl Roller {
             if passes < 2 || !job.layout()?.sets_aside() {
                 job.purge(namespace.collection()).await?;
             }
-            if job.close_aside().await? && job.layout()?.leftovers.is_empty() {
+            if job.close_aside().await? && job.layout()?.retired.is_empty() {
                 break job;
             }
             job.release().await?;
@@ -176,7 +174,7 @@ impl Roller {
             self.finish(namespace, None).await?;
             while self
                 .rolling(namespace)
-                .is_ok_and(|layout| layout.unrolling && !layout.is_halted() && !layout.leftovers.is_empty())
+                .is_ok_and(|layout| layout.is_unrolling() && !layout.is_halted() && !layout.retired.is_empty())
             {
                 report(Progress::Waiting);
                 tokio::time::sleep(TICK).await;
@@ -186,7 +184,7 @@ impl Roller {
         };
         let has_ttl = job.restore_ttl().await.context("cannot give the collection its TTL index")?;
         let ended = job.change(|layout| {
-            (layout.unrolled, layout.unrolling, layout.owner) = (true, false, None);
+            (layout.unroll, layout.owner) = (Unroll::Done, None);
             layout.views.clear();
         });
         self.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;

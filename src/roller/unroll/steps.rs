@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::BATCH;
 use crate::{
     array, doc,
-    model::{Contents, Merging, PARKED, Period, Retention},
+    model::{Batch, Contents, PARKED, Retention, Unroll},
     plan::{Removal, Routing},
     roller::{Job, Roller, collections::failed_with, retire::Survivors},
     value::{ArrayBuf, Doc, DocBuf, filter::by_ids},
@@ -49,8 +49,8 @@ impl Job<'_> {
         let filter = by_ids(ordered.as_doc().docs());
         self.change(|layout| {
             let version = layout.version;
-            layout.edit(name, |period| period.drained = version);
-            layout.merging = Some(Merging { period: name.to_owned(), filter: filter.clone() });
+            layout.edit(name, |period| period.last_unrolled = version);
+            layout.unroll = Unroll::Frozen(Some(Batch { period: name.to_owned(), filter: filter.clone() }));
         })
         .await?;
         let bypass = routing.layout.template.strict_validator().map(|_| true);
@@ -83,9 +83,9 @@ impl Job<'_> {
         let live = layout.rule.surviving(layout.cutoff(period, self.catalog.upstream.now()));
         if self.raise_fence(name).await? && !self.db()?.has_match(name, live.as_doc()).await? {
             self.change(|layout| {
-                layout.periods = vec![Period::base(&self.namespace)];
-                layout.leave(name, period.uuid, Contents::All, 1);
-                layout.reshape();
+                layout.edit_periods(Vec::clear);
+                layout.retire(name, period.uuid, Contents::All, None);
+                layout.invalidate_reads();
             })
             .await?;
         }
@@ -97,14 +97,13 @@ impl Job<'_> {
         if was_cut_short {
             self.drop_copied().await?;
         }
-        self.change(|layout| layout.merging = None).await?;
+        self.change(|layout| layout.unroll = Unroll::Running).await?;
         self.catalog.announce().await.map(drop)
     }
 
     /// Deletes from the batch's period the documents that the base has, byte for byte.
     async fn drop_copied(&self) -> Result<()> {
-        let Some(Merging { period, filter }) = self.layout()?.merging.clone().filter(|batch| !batch.period.is_empty())
-        else {
+        let Unroll::Frozen(Some(Batch { period, filter })) = self.layout()?.unroll.clone() else {
             return Ok(());
         };
         let copies = self.db()?.rows(doc! { "find": self.namespace.collection(), "filter": &filter }).await?;
