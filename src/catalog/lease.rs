@@ -1,4 +1,4 @@
-//! This proxy's lease: renewing it, acknowledging changes under it, and hearing of them early.
+//! This proxy's lease: renewing it, and acknowledging changes under it.
 
 use std::{
     sync::{
@@ -11,18 +11,11 @@ use std::{
 use anyhow::Result;
 use bson::{DateTime, Document, doc};
 use futures_util::TryStreamExt;
-use mongodb::{
-    Collection,
-    options::{CollectionOptions, CursorType, ReadConcern, WriteConcern},
-};
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
 use crate::{model::ProxyId, value::Millis};
-
-/// A capped collection whose tail wakes every proxy. It is only a hint: renewals read the epoch.
-const SIGNALS: &str = "signals";
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -73,13 +66,6 @@ impl Lease {
 }
 
 impl Catalog {
-    /// Reads see the latest lease, and writes do not wait for a majority unless they ask to.
-    fn unreplicated<T: Send + Sync>(&self, name: &str) -> Collection<T> {
-        let options =
-            CollectionOptions::builder().read_concern(ReadConcern::local()).write_concern(WriteConcern::nodes(1));
-        self.db.collection_with_options(name, options.build())
-    }
-
     pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
         patiently(async { self.unreplicated("leases").find(doc! {}).await?.try_collect().await }).await
     }
@@ -189,49 +175,6 @@ impl Catalog {
                 None => left,
             };
             timeout(pause.min(left), self.wake.notified()).await.ok();
-        }
-        Ok(())
-    }
-
-    pub(super) async fn signal(&self) {
-        // An insert would make the collection without its cap, so the first listener makes it.
-        if self.listening.load(SeqCst) {
-            patiently(self.unreplicated(SIGNALS).insert_one(doc! {})).await.ok();
-        }
-    }
-
-    async fn listen(&self) -> anyhow::Error {
-        loop {
-            if let Err(error) = self.tail().await {
-                tracing::debug!("not listening for changes: {error:#}");
-            }
-            sleep(Duration::from_millis(500)).await;
-        }
-    }
-
-    async fn tail(&self) -> Result<()> {
-        // Without capped collections there is nothing to wait on.
-        while !self.upstream.can().await.has_capped_collections() {
-            self.follow().await?;
-            sleep(POLL).await;
-        }
-        let signals = self.unreplicated::<Document>(SIGNALS);
-        if patiently(signals.find_one(doc! {})).await?.is_none() {
-            patiently(self.db.create_collection(SIGNALS).capped(true).size(16_384)).await.ok();
-            // A tailable cursor on an empty collection is dead at once.
-            patiently(signals.insert_one(doc! {})).await?;
-        }
-        self.listening.store(true, SeqCst);
-        let mut tail = patiently(
-            signals.find(doc! {}).cursor_type(CursorType::TailableAwait).max_await_time(Duration::from_secs(30)),
-        )
-        .await?;
-        while tail.try_next().await?.is_some() {
-            // Signals that came together need one look.
-            while futures_util::FutureExt::now_or_never(tail.try_next()).is_some_and(|next| matches!(next, Ok(Some(_))))
-            {
-            }
-            self.follow().await?;
         }
         Ok(())
     }

@@ -7,6 +7,7 @@ mod filters;
 mod lease;
 mod pin;
 mod settle;
+mod signals;
 mod snapshot;
 
 use std::{
@@ -25,7 +26,7 @@ use dashmap::DashMap;
 use futures_util::TryStreamExt;
 use mongodb::{
     Collection, Database,
-    options::{Acknowledgment, DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
+    options::{Acknowledgment, CollectionOptions, DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
 };
 use tokio::sync::{Mutex, Notify, watch};
 
@@ -113,6 +114,13 @@ impl Catalog {
 
     fn layouts(&self) -> Collection<RawDocumentBuf> {
         self.db.collection("collections")
+    }
+
+    /// A collection whose reads see the latest write, and whose writes do not wait for a majority.
+    fn unreplicated<T: Send + Sync>(&self, name: &str) -> Collection<T> {
+        let options =
+            CollectionOptions::builder().read_concern(ReadConcern::local()).write_concern(WriteConcern::nodes(1));
+        self.db.collection_with_options(name, options.build())
     }
 
     /// What this proxy knows now, with no promise that it is current.
