@@ -30,6 +30,7 @@ mod pipelines;
 mod placement;
 mod properties;
 mod proxies;
+mod refused_batches;
 mod renames;
 mod retries;
 mod schema;

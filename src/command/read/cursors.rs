@@ -10,7 +10,7 @@ use crate::{
     doc,
     exec::{
         Call, Result, Scope,
-        cursor::{FIRST_BATCH, Lookup, Parked, Rows},
+        cursor::{FIRST_BATCH, Lookup, Parked, Rows, is_repeatable},
     },
     model::{Layout, Namespace},
     upstream::{Fault, Role},
@@ -203,7 +203,8 @@ pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let (namespace, token) =
         (cursor.namespace.clone(), batch.as_ref().ok().and_then(|batch| resume_token(&cursor.rows, batch)));
-    let ended = if batch.is_err() || cursor.rows.is_done() { Some(cursor) } else { cursors.put_back(id, cursor) };
+    let has_ended = batch.as_ref().map_or_else(|fault| !is_repeatable(fault), |_| cursor.rows.is_done());
+    let ended = if has_ended { Some(cursor) } else { cursors.put_back(id, cursor) };
     let id = if ended.is_some() {
         cursors.remove(id);
         0

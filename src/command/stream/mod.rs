@@ -113,7 +113,10 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
         own_stages: own,
         stages,
         arguments,
+        before_lookup: Default::default(),
+        before_stages: Default::default(),
         ready: Default::default(),
+        restart_after: None,
         resume_token: None,
     };
 
@@ -135,6 +138,10 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
             end(call, &mut stream, vec![event::invalidate(token.as_doc(), None)]).await?;
         }
         _ => drop(take(call, &mut stream, &reply).await?),
+    }
+    if let Err(fault) = catch_up(call, &mut stream).await {
+        stream.close(&mut call.exchange).await?;
+        return Err(fault);
     }
     let namespace = Namespace::new(request.db, request.target.as_str().unwrap_or("$cmd.aggregate"));
     cursors::open_unpinned(call, namespace, Rows::Stream(Box::new(stream)), batch_size).await.map(Answer::Body)
@@ -187,6 +194,7 @@ pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, batch_size: usize
     let started = Instant::now();
     let patience =
         Duration::from_millis(call.request().max_time.and_then(Value::as_int).unwrap_or(1000).unsigned_abs());
+    catch_up(call, stream).await.map_err(resumable)?;
     while stream.ready.is_empty() && stream.id != 0 {
         let left = patience.saturating_sub(started.elapsed());
         let command = doc! {
@@ -196,15 +204,17 @@ pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, batch_size: usize
             "maxTimeMS": call.request().max_time.map(|_| left.as_millis() as i64 + 1),
         };
         let reply = call.exchange.run(Role::Cursor, command).await?;
+        let had_events = take(call, stream, &reply).await.map_err(resumable)?;
+        catch_up(call, stream).await.map_err(resumable)?;
         // Events that were all left out are no reason to answer early.
-        if !take(call, stream, &reply).await.map_err(resumable)? || started.elapsed() > patience {
+        if !had_events || started.elapsed() > patience {
             break;
         }
     }
     Ok(())
 }
 
-/// Makes a batch of the server's ready for the client. Says whether it had any events.
+/// Queues the logical events of a batch of the server's. Says whether it had any events.
 async fn take(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result<bool> {
     let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
     let batch = cursor.get("firstBatch").or(cursor.get("nextBatch")).and_then(Value::as_array).unwrap_or(Doc::EMPTY);
@@ -219,7 +229,7 @@ async fn take(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result
                 .into());
         }
     }
-    let mut events = Vec::new();
+
     for event in batch
         .docs()
         .filter_map(|event| event::logical(event, |db, name| snapshot.logical_name(db, name), OWN_TRANSACTIONS))
@@ -234,31 +244,40 @@ async fn take(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
         match fields.str("operationType").unwrap_or_default() {
             "drop" | "rename" if stream.collection.is_some() => {
-                events.extend([
-                    fields.set("_id", Mark::Last.put_on(token)),
-                    event::invalidate(token, fields.get("wallTime")),
-                ]);
-                return end(call, stream, events).await.map(|()| true);
+                let last =
+                    vec![fields.set("_id", Mark::Last.put_on(token)), event::invalidate(token, fields.get("wallTime"))];
+                return end(call, stream, last).await.map(|()| true);
             }
             // The database was dropped, but the collection was not in it.
-            "invalidate" if stream.collection.is_some() => {
-                let reply = begin(call, stream, doc! { "startAfter": token }, 0).await?;
-                stream.id = reply.body().doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0);
-            }
-            "update" if stream.options.as_doc().str("fullDocument") == Some("updateLookup") => {
-                events.push(look_up(call, fields).await?)
-            }
-            _ => events.push(event),
+            "invalidate" if stream.collection.is_some() => stream.restart_after = Some(token.to_buf()),
+            _ => stream.before_lookup.push_back(event),
         }
     }
-    run_stages(call, stream, events).await?;
     Ok(!batch.is_empty())
 }
 
 async fn end(call: &mut Call<'_>, stream: &mut Stream, last_events: Vec<DocBuf>) -> Result<()> {
     stream.resume_token = last_events.last().and_then(|event| event.as_doc().doc("_id")).map(Doc::to_buf);
-    stream.close(&mut call.exchange).await?;
-    run_stages(call, stream, last_events).await
+    stream.before_lookup.extend(last_events);
+    stream.close(&mut call.exchange).await
+}
+
+/// Makes all queued events ready for the client.
+async fn catch_up(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
+    let looks_up = stream.options.as_doc().str("fullDocument") == Some("updateLookup");
+    while let Some(event) = stream.before_lookup.front_mut() {
+        if looks_up && event.as_doc().str("operationType") == Some("update") {
+            *event = look_up(call, event.as_doc()).await?;
+        }
+        stream.before_stages.extend(stream.before_lookup.pop_front());
+    }
+    run_stages(call, stream).await?;
+    if let Some(token) = &stream.restart_after {
+        let reply = begin(call, stream, doc! { "startAfter": token }, 0).await?;
+        stream.id = reply.body().doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0);
+        stream.restart_after = None;
+    }
+    Ok(())
 }
 
 /// An update event with the document as it is now. The server looks only in the event's own period,
@@ -283,21 +302,22 @@ async fn look_up(call: &mut Call<'_>, event: Doc<'_>) -> Result<DocBuf> {
         arguments: DocBuf::new(),
     };
     let own = call.exchange.namespace.replace(namespace);
-    let scope = call.scope(Level::Write).await?;
-    let found = query.merge(&scope.routing, false, call.exchange.can())?.first(&mut call.exchange).await?;
+    let found = async {
+        let scope = call.scope(Level::Write).await?;
+        query.merge(&scope.routing, false, call.exchange.can())?.first(&mut call.exchange).await
+    }
+    .await;
     call.exchange.namespace = own;
-    Ok(event.set("fullDocument", found.as_ref().map_or(Value::NULL, |(_, doc)| doc.as_doc().into())))
+    Ok(event.set("fullDocument", found?.as_ref().map_or(Value::NULL, |(_, doc)| doc.as_doc().into())))
 }
 
-/// Queues what the client's stages make of `events`.
-async fn run_stages(call: &mut Call<'_>, stream: &mut Stream, events: Vec<DocBuf>) -> Result<()> {
+/// Queues what the client's stages make of the events that wait for them.
+async fn run_stages(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
     if stream.stages.is_empty() {
-        stream.ready.extend(events);
-        return Ok(());
+        stream.ready.append(&mut stream.before_stages);
     }
-    let mut events = events.iter().peekable();
-    while let Some(first) = events.next() {
-        let mut rows = array![first];
+    while let Some(first) = stream.before_stages.front() {
+        let (mut rows, mut events) = (array![first], stream.before_stages.iter().skip(1).peekable());
         while let Some(next) = events.next_if(|next| rows.size() + next.size() < MAX_DOCUMENT / 2) {
             rows.push(next);
         }
@@ -319,8 +339,9 @@ async fn run_stages(call: &mut Call<'_>, stream: &mut Stream, events: Vec<DocBuf
             "collation": collation_or_simple(arguments.doc("collation")),
             "let": arguments.get("let"),
         };
-        let results = drain(&mut call.exchange, command).await?;
+        let results = drain(&mut call.exchange, command).await;
         call.exchange.namespace = own;
+        let results = results?;
         let mut tokens = rows.as_doc().docs().map(|event| event.get("_id"));
         let keeps_token = |row: &DocBuf| {
             tokens.any(|token| {
@@ -332,6 +353,7 @@ async fn run_stages(call: &mut Call<'_>, stream: &mut Stream, events: Vec<DocBuf
                 "Encountered an event whose _id field, which contains the resume token, was modified by the pipeline";
             return Err(Code::ChangeStreamFatalError.refuse(cause).labelled("NonResumableChangeStreamError").into());
         }
+        stream.before_stages.drain(..rows.len());
         stream.ready.extend(results);
     }
     Ok(())

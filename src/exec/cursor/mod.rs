@@ -16,7 +16,7 @@ pub use self::{
     merge::Merge,
     order::Order,
     rows::{on_rows, stages_for},
-    source::{Scan, Selection, drain},
+    source::{Scan, Selection, drain, is_repeatable},
     stream::Stream,
     table::{Cursors, Lookup, Parked},
 };

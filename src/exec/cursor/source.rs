@@ -131,6 +131,13 @@ pub(super) struct Source {
     pub dropped: usize,
 }
 
+/// Whether the database refused a command before running it, so that the driver will repeat the request.
+pub fn is_repeatable(fault: &Fault) -> bool {
+    let Fault::Refused(refusal) = fault else { return false };
+    let has_label = |label| refusal.0.as_doc().array("errorLabels").values().any(|own| own.as_str() == Some(label));
+    refusal.0.as_doc().int("code") == Some(391) || (has_label("SystemOverloadedError") && has_label("RetryableError"))
+}
+
 fn id_in(reply: &Reply) -> i64 {
     reply.body().doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0)
 }
@@ -260,9 +267,12 @@ impl Source {
     }
 
     pub async fn receive(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        // A failed `getMore` ends the server's cursor.
-        self.id = 0;
-        let reply = exchange.cursor_reply().await?;
+        // A `getMore` that ran and failed has ended the server's cursor.
+        let reply = exchange.cursor_reply().await.inspect_err(|fault| {
+            if !is_repeatable(fault) {
+                self.id = 0;
+            }
+        })?;
         self.id = id_in(&reply);
         self.ahead.push_back(reply);
         Ok(())

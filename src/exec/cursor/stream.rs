@@ -20,7 +20,13 @@ pub struct Stream {
     /// The client's, which run on the logical events.
     pub stages: ArrayBuf,
     pub arguments: DocBuf,
+    /// An event passes through these three queues, and leaves one only when its command has succeeded. So a
+    /// `getMore` that is refused halfway can be repeated.
+    pub before_lookup: VecDeque<DocBuf>,
+    pub before_stages: VecDeque<DocBuf>,
     pub ready: VecDeque<DocBuf>,
+    /// Set when the server's cursor has ended at this token although the client's goes on.
+    pub restart_after: Option<DocBuf>,
     /// Where to resume once all that is ready has been given.
     pub resume_token: Option<DocBuf>,
 }

@@ -39,7 +39,8 @@ impl Merge {
         needed.min(affordable).min(i32::MAX as usize)
     }
 
-    /// Opens and refills sources until the next row is known, or there is none.
+    /// Opens and refills sources until the next row is known, or there is none. A command that fails leaves every
+    /// source and waiting period where it was, so that a repeated `getMore` can go on.
     pub(super) async fn prepare(&mut self, exchange: &mut Exchange<'_>, wanted: usize) -> Result<(), Fault> {
         let keyed = self.order.as_ref().is_some_and(|order| order.is_keyed);
         if self.is_lookup
@@ -63,19 +64,21 @@ impl Merge {
             let is_scarce = !exchange.can().has_cheap_cursors();
             let size = self.fetch_size(exchange, wanted).max(if is_scarce { FIRST_GUESS } else { 0 });
             let mut source = if must_refill && let Some(mut source) = self.active.pop() {
-                source.refill(exchange, Some(size), keyed).await?;
+                if let Err(fault) = source.refill(exchange, Some(size), keyed).await {
+                    self.active.push(source);
+                    return Err(fault);
+                }
                 source.sift(&self.routing);
                 source
             } else if let Some(period) = self.waiting.pop_front() {
-                Box::new(self.open(exchange, period, size).await?)
+                Box::new(self.open(exchange, period, size).await.inspect_err(|_| self.waiting.push_front(period))?)
             } else {
                 return Ok(());
             };
             self.row_size = source.row_size.or(self.row_size);
-            if is_scarce {
-                self.spare_cursors(exchange, &mut source).await?;
-            }
+            let spared = if is_scarce { self.spare_cursors(exchange, &mut source).await } else { Ok(()) };
             self.place(source);
+            spared?;
             if self.is_reading_ahead()
                 && self.active.iter().map(|source| source.left() * source.row_size.unwrap_or(0)).sum::<usize>()
                     > READ_AHEAD
@@ -87,14 +90,14 @@ impl Merge {
 
     /// Opens every period that waits, without waiting for the one before.
     async fn open_all(&mut self, exchange: &mut Exchange<'_>, wanted: usize, keyed: bool) -> Result<(), Fault> {
-        let (size, periods) = (self.fetch_size(exchange, wanted), std::mem::take(&mut self.waiting));
+        let size = self.fetch_size(exchange, wanted);
         let command = |at: &usize| {
             self.scan.command(&self.routing, &self.routing.layout.periods[*at], Window::default(), size, self.sifts)
         };
-        let replies = exchange.run_all(periods.iter().map(command).collect()).await?;
+        let replies = exchange.run_all(self.waiting.iter().map(command).collect()).await?;
         self.second_looks = 0;
         // The source that is placed last comes first.
-        for (period, reply) in periods.into_iter().zip(replies).rev() {
+        for (period, reply) in std::mem::take(&mut self.waiting).into_iter().zip(replies).rev() {
             self.place(Source::from_reply(period, &reply, keyed).sifting(self.sifts, &self.routing).into());
         }
         Ok(())
@@ -102,6 +105,12 @@ impl Merge {
 
     /// Reads a source to its end, if others have cursors open and there is room for its rows.
     async fn spare_cursors(&mut self, exchange: &mut Exchange<'_>, source: &mut Source) -> Result<(), Fault> {
+        if self.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.is_blind_to(row))) {
+            source.kill(exchange).await?;
+            let cause =
+                "mongoroll cannot merge periods by strings under a collation on Amazon DocumentDB; sort in a pipeline";
+            return Err(Code::CommandNotSupported.refuse(cause).into());
+        }
         if self.active.iter().filter(|source| source.has_cursor()).count() >= FEW_CURSORS {
             source
                 .read_ahead(
@@ -109,12 +118,6 @@ impl Merge {
                     READ_AHEAD.saturating_sub(self.active.iter().map(|source| source.bytes_ahead()).sum()),
                 )
                 .await?;
-        }
-        if self.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.is_blind_to(row))) {
-            source.kill(exchange).await?;
-            let cause =
-                "mongoroll cannot merge periods by strings under a collation on Amazon DocumentDB; sort in a pipeline";
-            return Err(Code::CommandNotSupported.refuse(cause).into());
         }
         Ok(())
     }
@@ -137,9 +140,10 @@ impl Merge {
         let (source, periods) = match self.union_from(period, limit).filter(|_| may_unite) {
             Some((stages, more)) => {
                 let command = self.scan.union_command(&self.routing.layout.periods[period], stages, size);
-                self.united.extend(self.waiting.drain(..more));
                 exchange.touch(more);
-                (Source::open(exchange, period, command, keyed).await?, 1 + more)
+                let source = Source::open(exchange, period, command, keyed).await?;
+                self.united.extend(self.waiting.drain(..more));
+                (source, 1 + more)
             }
             None => {
                 let (own, window) = (&self.routing.layout.periods[period], Window { skip: self.delegated_skip, limit });

@@ -14,7 +14,7 @@ use std::{
 
 use super::{
     Order, Scan, Selection, fits,
-    source::{Row, Source},
+    source::{Row, Source, is_repeatable},
 };
 use crate::{
     model::Period,
@@ -227,7 +227,18 @@ impl Merge {
     }
 
     pub(super) async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
-        let mut batch = ArrayBuf::default();
+        let (mut batch, is_later) = (ArrayBuf::default(), self.has_begun);
+        match self.fill(exchange, &mut batch, count).await {
+            // The rows that were merged have left their sources, so they go out as a short batch.
+            Err(fault) if is_later && !batch.is_empty() && is_repeatable(&fault) => {}
+            filled => filled?,
+        }
+        self.stop_tracking();
+        self.given += batch.size();
+        Ok(batch)
+    }
+
+    async fn fill(&mut self, exchange: &mut Exchange<'_>, batch: &mut ArrayBuf, count: usize) -> Result<(), Fault> {
         // Even a request for no rows goes to the database, which alone can authorise it.
         if self.active.is_empty()
             && (count == 0 || self.window.limit == Some(0))
@@ -247,7 +258,7 @@ impl Merge {
                 if batch.is_empty()
                     && let Some(whole) = self.take_whole(count)
                 {
-                    batch = whole;
+                    *batch = whole;
                     // The client can take this in while the next period is read.
                     if most == BUFFER && batch.size() > BUFFER / 16 {
                         break;
@@ -260,7 +271,7 @@ impl Merge {
                 .active
                 .last()
                 .and_then(|source| source.next())
-                .is_some_and(|row| !fits(&batch, row.doc.bytes().len()))
+                .is_some_and(|row| !fits(batch, row.doc.bytes().len()))
             {
                 break;
             }
@@ -268,10 +279,7 @@ impl Merge {
                 |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(without(doc, hidden)) },
             );
         }
-        self.collect(exchange).await?;
-        self.stop_tracking();
-        self.given += batch.size();
-        Ok(batch)
+        self.collect(exchange).await
     }
 
     /// The first row and the period it is in.
