@@ -65,7 +65,7 @@ fn exercise(routing: &Routing, doc: Doc) {
     routing.is_live(layout.open(), doc);
     path::index_keys(doc, &[b"a.b", b"a.0"]);
     split(&hoisted(&stages), false, true).ok();
-    Sources { rolling: [("c".to_owned(), routing.clone())].into(), ..Sources::default() }.rewrite(&stages).ok();
+    Sources { rolling: [("c".to_owned(), routing.clone())].into(), ..Sources::default() }.rewrite("c", &stages).ok();
     event::logical(doc, |_, _| Some("c"), 0);
     Stamp::of(&layout.rule, 0).map(|stamp| stamp.statement(doc, "u"));
     for value in doc.values() {

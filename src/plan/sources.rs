@@ -24,7 +24,29 @@ struct Nesting {
     in_facet: bool,
 }
 
-type Rewritten<T> = Result<T, &'static str>;
+type Rewritten<T> = Result<T, String>;
+
+/// Stages that read a collection's search indexes, which its periods do not have.
+const SEARCHES: [&str; 7] =
+    ["$search", "$searchBeta", "$searchMeta", "$vectorSearch", "$rankFusion", "$scoreFusion", "$listSearchIndexes"];
+
+/// Refuses the stages that cannot run on the periods of a rolling collection. The proxy sums statistics only at the
+/// start of the client's own pipeline.
+fn check_runs_on_periods(stages: &[Doc], is_nested: bool) -> Rewritten<()> {
+    for name in stages.iter().map(|stage| str::from_utf8(parts(*stage).0).unwrap_or_default()) {
+        let way_out = match name {
+            _ if SEARCHES.contains(&name) => {
+                "which needs all documents in one collection; keep what is searched in a plain collection, or make \
+                 this one plain with `mongoroll unroll`"
+            }
+            "$planCacheStats" => "since each period has its own plans; run it on a period, on a direct connection",
+            "$collStats" | "$indexStats" if is_nested => "inside another stage; run it as a pipeline of its own",
+            _ => continue,
+        };
+        return Err(format!("{name}, {way_out}"));
+    }
+    Ok(())
+}
 
 /// The collection that a stage reads, and the pipeline that it runs there.
 fn source_of(stage: Doc<'_>) -> Option<(&str, Doc<'_>)> {
@@ -79,9 +101,12 @@ impl Sources {
         (name, stages)
     }
 
-    /// `stages`, reading the live documents of all periods wherever they name a rolling collection.
+    /// `stages` that run on `root`, reading the live documents of all periods wherever they name a rolling collection.
     /// The error names what cannot be rewritten.
-    pub fn rewrite(&self, stages: &[Doc]) -> Rewritten<ArrayBuf> {
+    pub fn rewrite(&self, root: &str, stages: &[Doc]) -> Rewritten<ArrayBuf> {
+        if self.rolling.contains_key(root) {
+            check_runs_on_periods(stages, false)?;
+        }
         self.rewrite_within(stages, Nesting { left: 2 * MAX_NESTING, in_facet: false })
     }
 
@@ -91,7 +116,7 @@ impl Sources {
         let mut rewritten = ArrayBuf::default();
         for stage in pipeline::hoisted(stages) {
             if rewritten.size() > MAX_DOCUMENT {
-                return Err(TOO_LARGE);
+                return Err(TOO_LARGE.into());
             }
             if let Some(facets) = argument(Some(&stage), "$facet")
                 .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
@@ -132,6 +157,9 @@ impl Sources {
         let join = if is_reshaped { explicit_join(&mut spec)? } else { None };
         stages.extend(join.as_ref().map(DocBuf::as_doc));
         stages.extend(inner.docs());
+        if self.rolling.contains_key(root) {
+            check_runs_on_periods(&stages, true)?;
+        }
         let stages = self.rewrite_within(&stages, nesting)?;
         let reading = |collection: &str, stages: ArrayBuf| {
             let from = doc! {
@@ -152,7 +180,7 @@ impl Sources {
         let Some(routing) = routing else { return Ok(vec![reading(root, stages)]) };
 
         if self.lacks_unions {
-            return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own");
+            return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own".into());
         }
         let list: Vec<_> = stages.as_doc().docs().collect();
         // The collation is the outer pipeline's, so strings prune nothing.
@@ -166,7 +194,7 @@ impl Sources {
         }
         let Divided { branch, tail } = pipeline::divide(&list)?;
         if !pipeline::fits(&periods, &branch) {
-            return Err(TOO_LARGE);
+            return Err(TOO_LARGE.into());
         }
         if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
             let mut union = pipeline::union(routing, &periods, &branch);
@@ -177,7 +205,7 @@ impl Sources {
         // `localField` would filter only a union's first period, so each gets a `$lookup` of its own.
         let (spec, variables) = (spec.as_doc(), spec.as_doc().doc("let").unwrap_or(Doc::EMPTY));
         if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
-            return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs");
+            return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs".into());
         }
         let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
         let one = |(period, field): (&&crate::model::Period, &String)| {
@@ -194,7 +222,8 @@ impl Sources {
                     false => from_rows(rows_variable),
                     true if self.in_transaction => {
                         return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
-    move it out of the $facet");
+    move it out of the $facet"
+                            .into());
                     }
                     // No $facet may stand in another. If there are rows, some period has a document to put them on.
                     true => pipeline::with_rows(
@@ -226,7 +255,8 @@ fn explicit_join(spec: &mut DocBuf) -> Rewritten<Option<DocBuf>> {
     };
     if [local, foreign].iter().any(|path| path::has_position(path) || path.matches('.').count() > 1) {
         return Err("a $lookup from a view that computes the joined field, by a path with a position or of three \
-                    parts; $set it to a top-level field first");
+                    parts; $set it to a top-level field first"
+            .into());
     }
     let listed = |value: &str, missing: DocBuf| {
         doc! {

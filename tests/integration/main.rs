@@ -24,6 +24,7 @@ mod metrics;
 mod monitoring;
 mod moves;
 mod names;
+mod odd_reads;
 mod operating;
 mod packaging;
 mod pipelines;

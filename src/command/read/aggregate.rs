@@ -11,7 +11,7 @@ use crate::{
     doc,
     exec::{
         Call, Result, Scope,
-        cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection, lanes, on_rows},
+        cursor::{FIRST_BATCH, Merge, Order, Rows, Scan, Selection, dry_run, lanes, on_rows},
         unsupported,
     },
     model::{Namespace, Period, Retention, collation_or_simple},
@@ -73,7 +73,7 @@ pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
             .await
             .map(Answer::Body);
     }
-    if command.doc("cursor").is_none() {
+    if !cursors::has_cursor_option(command) {
         return Err(call.malformed().await);
     }
     if is_rolling && matches!(first, b"$collStats" | b"$indexStats") {
@@ -146,6 +146,19 @@ impl Aggregation<'_> {
             .into())
     }
 
+    /// The server refuses a view under any collation but its own, and no longer sees the view once it is expanded.
+    async fn check_view_collations(&self, call: &mut Call<'_>, sources: &Sources) -> Result<()> {
+        let stages: ArrayBuf = self.stages.iter().filter(|stage| !stage.has("$out") && !stage.has("$merge")).collect();
+        let joins_view = sources::named_in(stages.as_doc()).iter().any(|name| sources.views.contains_key(*name));
+        let any_is_collated = sources.views.values().any(|view| view.as_doc().has("collation"))
+            || sources.rolling.values().any(|routing| routing.layout.template.collation().is_some());
+        if sources.views.is_empty() || !(self.arguments.as_doc().has("collation") || (joins_view && any_is_collated)) {
+            return Ok(());
+        }
+        let command = doc! { "aggregate": self.target, "pipeline": stages, "cursor": doc! { "batchSize": 0 } };
+        dry_run(&mut call.exchange, command.and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())).await
+    }
+
     pub async fn resolve(&self, call: &mut Call<'_>, level: Level) -> Result<Resolved> {
         let namespace = call.namespace();
         let mut sources = Sources {
@@ -169,23 +182,18 @@ impl Aggregation<'_> {
             call.exchange.namespace = Some(namespace.clone());
         }
 
+        self.check_view_collations(call, &sources).await?;
         let mut arguments = self.arguments.clone();
         if let Some(view) = self.target.as_str().and_then(|name| sources.views.get(name)) {
             // A view has its own collation, and does not inherit its collection's.
-            let own = collation_or_simple(view.as_doc().doc("collation"));
-            let given = self.arguments.as_doc().doc("collation").unwrap_or(Doc::EMPTY);
-            if !given.iter().all(|(name, value)| own.as_doc().get(name).is_some_and(|own| compare(own, value).is_eq()))
-            {
-                return Err(Code::OptionNotSupportedOnView.refuse("Cannot override a view's default collation").into());
-            }
-            arguments = arguments.as_doc().set("collation", own);
+            arguments = arguments.as_doc().set("collation", collation_or_simple(view.as_doc().doc("collation")));
         }
         let (root, mut stages) = sources.expand(self.target.as_str().unwrap_or_default());
         stages.extend(&self.stages);
         Ok(Resolved {
             root: if root.is_empty() { ValueBuf::new(self.target) } else { ValueBuf::new(root) },
             routing: sources.rolling.get(root).cloned(),
-            stages: sources.rewrite(&stages).map_err(unsupported)?,
+            stages: sources.rewrite(root, &stages).map_err(unsupported)?,
             arguments,
             scopes,
         })

@@ -1,6 +1,10 @@
 //! Opening, continuing and killing the cursors that the proxy holds.
 
-use std::{collections::HashSet, sync::Arc, time::Instant};
+use std::{
+    collections::{BTreeSet, HashSet},
+    sync::Arc,
+    time::Instant,
+};
 
 use bytes::Bytes;
 
@@ -31,6 +35,11 @@ pub fn amount(doc: Doc, key: &str) -> Result<Option<i64>, ()> {
 /// The size of the first batch of a command that has a `cursor` option.
 pub fn first_batch_size(command: Doc, default: usize) -> Result<usize, ()> {
     Ok(amount(command.doc("cursor").unwrap_or(Doc::EMPTY), "batchSize")?.map_or(default, |size| size as usize))
+}
+
+/// Whether an `aggregate` has the `cursor` option, or else an `explain` in its place.
+pub fn has_cursor_option(command: Doc) -> bool {
+    command.doc("cursor").is_some() || command.has("explain")
 }
 
 /// How a read makes its first batch.
@@ -176,10 +185,38 @@ fn mismatch(call: &Call, id: i64, cursor: &Parked) -> Option<Refusal> {
     }
 }
 
+/// Has the server check a `getMore` that is not as drivers send it. The server parses a command before it looks
+/// for the cursor, which it does not have.
+async fn check_get_more(call: &mut Call<'_>) -> Result<()> {
+    let (request, arguments) = (call.request(), call.request().arguments(&[]));
+    let (size, collection) = (arguments.as_doc().get("batchSize"), arguments.as_doc().str("collection"));
+    let is_count = |value: Value| {
+        value.as_f64().is_some_and(|count| (0.0..=i32::MAX.into()).contains(&count) && count.fract() == 0.0)
+    };
+    if collection.is_some_and(|name| !name.is_empty())
+        && arguments.as_doc().iter().count() == 1 + usize::from(size.is_some())
+        && [size, request.max_time].into_iter().flatten().all(is_count)
+    {
+        return Ok(());
+    }
+    // Outside the session, since the error would abort a transaction.
+    let command = request.body().without(&["lsid", "txnNumber", "autocommit"]);
+    let reply = call.exchange.link.run(command.as_doc(), None).await?;
+    if Code::CursorNotFound.is_in(reply.body()) { Ok(()) } else { Err(Refusal(reply.body().to_buf()).into()) }
+}
+
+/// The id of a cursor, which the server takes in no other type.
+fn cursor_id(value: Value) -> Option<i64> {
+    value.as_int().filter(|_| value.tag == Tag::Int64)
+}
+
 pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
     let (request, cursors) = (call.request(), &call.proxy.cursors);
-    let Some(id) = request.target.as_int().filter(|id| cursors.has(*id)) else { return stream::relay_more(call).await };
-    let Ok(size) = amount(request.body(), "batchSize") else { return Err(call.malformed().await) };
+    let Some(id) = cursor_id(request.target).filter(|id| cursors.has(*id)) else {
+        return stream::relay_more(call).await;
+    };
+    check_get_more(call).await?;
+    let size = request.body().int("batchSize");
     let mut cursor = match cursors.take(id, &call.exchange.link.user().await?) {
         Lookup::Found(cursor) => cursor,
         Lookup::InUse => return Err(Code::CursorInUse.refuse(format!("cursor id {id} is already in use")).into()),
@@ -254,23 +291,29 @@ async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) ->
 pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
     let (request, cursors) = (call.request(), &call.proxy.cursors);
     let ids = request.body().array("cursors").values();
-    if !ids.clone().filter_map(Value::as_int).any(|id| cursors.has(id)) {
+    if !ids.clone().filter_map(cursor_id).any(|id| cursors.has(id)) {
         return Ok(Answer::Relay(None));
     }
-    let (user, mut killed, mut others) = (call.exchange.link.user().await?, ArrayBuf::default(), ArrayBuf::default());
-    for (value, id) in ids.map(|value| (value, value.as_int().unwrap_or(0))) {
-        match cursors.take(id, &user) {
-            Lookup::Foreign | Lookup::Unknown => others.push(value),
-            found => {
-                cursors.remove(id);
-                killed.push(id);
-                if let Lookup::Found(mut cursor) = found {
-                    cursor.rows.close(&mut call.exchange).await?;
-                }
-            }
+    let (user, mut own, mut others) = (call.exchange.link.user().await?, BTreeSet::new(), ArrayBuf::default());
+    for value in ids {
+        if !cursor_id(value).is_some_and(|id| cursors.belongs_to(id, &user) && own.insert(id)) {
+            others.push(value);
         }
     }
-    let reply = call.exchange.run(Role::Cursor, doc! { "killCursors": request.target, "cursors": others }).await?;
+    // The server goes first, so that a command that it refuses kills nothing.
+    let mut command = doc! { "killCursors": request.target };
+    for (name, value) in request.arguments(&[]).as_doc().iter() {
+        if name == b"cursors" { command.push(name, &others) } else { command.push(name, value) }
+    }
+    let reply = call.exchange.run(Role::Cursor, command).await?;
+    for &id in &own {
+        let found = cursors.take(id, &user);
+        cursors.remove(id);
+        if let Lookup::Found(mut cursor) = found {
+            cursor.rows.close(&mut call.exchange).await?;
+        }
+    }
+    let mut killed: ArrayBuf = own.iter().collect();
     killed.extend(reply.body().array("cursorsKilled").values());
     Ok(Answer::Body(reply.body().set("cursorsKilled", killed)))
 }

@@ -32,7 +32,12 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     if !is_rolling && (kind != Kind::Aggregate || call.proxy.catalog.snapshot().view(&namespace).is_none()) {
         return Ok(Answer::Relay(None));
     }
+    if inner.array("pipeline").docs().next().is_some_and(|stage| stage.has("$changeStream")) {
+        return Ok(Answer::Relay(None));
+    }
     call.check_wellformed()?;
+    // The command is taken apart below, so the server first checks it as it is.
+    call.exchange.run(Role::Read, doc! { "explain": inner, "verbosity": "queryPlanner" }).await?;
     let options = request.arguments(&[]);
     // Where the statement is, and the name of its filter.
     let (list, key) = match kind {

@@ -30,7 +30,7 @@ pub struct Query<'a> {
 
 /// A document in a command: absent reads as empty. Anything else is `Err`.
 pub fn document<'a>(command: Doc<'a>, key: &str) -> Result<Doc<'a>, ()> {
-    match command.get(key).filter(|value| value.tag != Tag::Null) {
+    match command.get(key).filter(|value| !matches!(value.tag, Tag::Null | Tag::Undefined)) {
         None => Ok(Doc::EMPTY),
         Some(value) => value.as_doc().ok_or(()),
     }

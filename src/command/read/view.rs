@@ -11,9 +11,9 @@ use crate::{
     array,
     command::Kind,
     doc,
-    exec::{Call, Result},
+    exec::{Call, Result, cursor::dry_run},
     plan::pipeline::Window,
-    value::{Doc, DocBuf, Value},
+    value::{Doc, DocBuf, Value, filter::no_match},
 };
 
 fn windowed(window: Window) -> impl Iterator<Item = DocBuf> {
@@ -25,8 +25,24 @@ fn stage(name: &str, argument: Doc) -> Option<DocBuf> {
     (!argument.is_empty()).then(|| doc! { name: argument })
 }
 
+/// Whether the server takes this option on a view as it does on a collection.
+fn suits_views(command: Doc, kind: Kind, (name, value): (&[u8], Value)) -> bool {
+    match name {
+        b"singleBatch" => !value.is_truthy() || command.int("limit") == Some(1),
+        b"limit" => kind == Kind::Find || value.is_truthy(),
+        b"filter" | b"query" | b"key" | b"projection" | b"sort" | b"skip" | b"batchSize" => true,
+        name => matches!(name, b"hint" | b"collation" | b"let" | b"allowDiskUse"),
+    }
+}
+
 pub async fn read(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
-    let (request, command) = (call.request(), call.request().body());
+    let (request, command, options) = (call.request(), call.request().body(), call.request().arguments(&[]));
+    // The pipeline leaves other options out, so the server must say whether a view allows them.
+    if !options.as_doc().iter().all(|option| suits_views(command, kind, option)) {
+        let options = options.as_doc();
+        let options = if kind == Kind::Find { options.set("batchSize", 0) } else { options.set("query", no_match()) };
+        dry_run(&mut call.exchange, doc! { (request.name): request.target }.and(options.as_doc())).await?;
+    }
     let hint = command
         .get("hint")
         .or(command.get("sort").filter(|sort| sort.as_doc().is_some_and(|sort| sort.has("$natural"))));
@@ -52,12 +68,14 @@ pub async fn read(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
         stages.extend(windowed(window).chain([doc! { "$count": "n" }]));
     } else {
         let Some(key) = command.str("key") else { return Err(call.malformed().await) };
-        let prefixes = key.match_indices('.').map(|(dot, _)| &key[..dot]).chain([key]);
-        stages.extend(
-            prefixes.map(
-                |path| doc! { "$unwind": doc! { "path": format!("${path}"), "preserveNullAndEmptyArrays": true } },
-            ),
-        );
+        let unwind =
+            |path: &str| doc! { "$unwind": doc! { "path": format!("${path}"), "preserveNullAndEmptyArrays": true } };
+        for parent in key.match_indices('.').map(|(dot, _)| &key[..dot]) {
+            // `distinct` does not look into an array that lies directly in another.
+            let is_object = doc! { "$eq": array![doc! { "$type": format!("${parent}") }, "object"] };
+            stages.extend([unwind(parent), doc! { "$match": doc! { "$expr": is_object } }]);
+        }
+        stages.push(unwind(key));
         stages.push(doc! { "$group": doc! { "_id": Value::NULL, "values": doc! { "$addToSet": format!("${key}") } } });
     }
     let aggregation = aggregation(stages.iter().map(DocBuf::as_doc).collect());

@@ -15,7 +15,7 @@ use crate::{
     doc,
     exec::{
         Call, Result, Watched,
-        cursor::{FIRST_BATCH, Rows, Stream, drain, stages_for},
+        cursor::{FIRST_BATCH, Rows, Stream, drain, dry_run, stages_for},
         unavailable, unsupported,
     },
     model::{Namespace, collation_or_simple},
@@ -66,7 +66,8 @@ pub async fn relay_more(call: &mut Call<'_>) -> Result<Answer> {
 pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
     let (request, command) = (call.request(), call.request().body());
     let mut stages = command.array("pipeline").docs();
-    let Some(options) = stages.next().and_then(|stage| stage.doc("$changeStream")) else {
+    let Some(options) = stages.next().and_then(|stage| stage.doc("$changeStream")).filter(|_| !command.flag("explain"))
+    else {
         return Ok(Answer::Relay(None));
     };
     let watched = match request.target.as_str() {
@@ -82,12 +83,12 @@ pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Body(reply.body().to_buf()));
     }
     call.check_wellformed()?;
-    let (Ok(batch_size), true) = (cursors::first_batch_size(command, FIRST_BATCH), command.doc("cursor").is_some())
+    let (Ok(batch_size), true) = (cursors::first_batch_size(command, FIRST_BATCH), cursors::has_cursor_option(command))
     else {
         return Err(call.malformed().await);
     };
     let (arguments, mut stages): (_, ArrayBuf) = (request.arguments(&["pipeline", "cursor"]), stages.collect());
-    if !stages.is_empty() {
+    if !stages.is_empty() || arguments.as_doc().has("collation") {
         check_stages(call, &stages, &arguments).await?;
     }
     let splits = |stage: Doc| stage.has("$changeStreamSplitLargeEvent");
@@ -156,7 +157,7 @@ async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf> {
     })
 }
 
-/// Has the server say whether the client's stages are allowed in a change stream.
+/// Has the server say whether the client's stages and collation are allowed in a change stream.
 async fn check_stages(call: &mut Call<'_>, stages: &ArrayBuf, arguments: &DocBuf) -> Result<()> {
     let request = call.request();
     let cluster = request
@@ -168,10 +169,7 @@ async fn check_stages(call: &mut Call<'_>, stages: &ArrayBuf, arguments: &DocBuf
     let mut pipeline = array![doc! { "$changeStream": doc! { "allChangesForCluster": cluster } }];
     pipeline.extend(stages.as_doc().values());
     let command = doc! { "aggregate": request.target, "pipeline": pipeline, "cursor": doc! { "batchSize": 0 } };
-    let reply = call.exchange.run(Role::Read, command.and(arguments.as_doc())).await?;
-    let id = reply.body().doc("cursor").and_then(|cursor| cursor.get("id"));
-    let kill = doc! { "killCursors": request.target.as_str().unwrap_or("$cmd.aggregate"), "cursors": array![id] };
-    call.exchange.send(Role::Cursor, kill, None).await.map(drop)
+    dry_run(&mut call.exchange, command.and(arguments.as_doc())).await
 }
 
 async fn begin(call: &mut Call<'_>, stream: &Stream, start: DocBuf, batch_size: usize) -> Result<Reply> {

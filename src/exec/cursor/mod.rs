@@ -16,7 +16,7 @@ pub use self::{
     merge::Merge,
     order::Order,
     rows::{on_rows, stages_for},
-    source::{Scan, Selection, drain, is_repeatable},
+    source::{Scan, Selection, drain, dry_run, is_repeatable},
     stream::Stream,
     table::{Cursors, Lookup, Parked},
 };

@@ -328,3 +328,8 @@ pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<D
         source.refill(exchange, None, false).await?;
     }
 }
+
+/// Has the server check `command`, which must ask for no rows, and kills the cursor that it may open.
+pub async fn dry_run(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<(), Fault> {
+    Source::open(exchange, 0, command, false).await?.kill(exchange).await
+}

@@ -64,6 +64,10 @@ impl Cursors {
         self.0.contains_key(&id)
     }
 
+    pub fn belongs_to(&self, id: i64, user: &Bytes) -> bool {
+        self.0.get(&id).is_some_and(|entry| entry.user == user)
+    }
+
     pub fn add(&self, user: Bytes, parked: Parked) -> i64 {
         let id = rand::random_range(1..i64::MAX);
         self.0.insert(id, Entry { user, parked: Some(parked), used: Instant::now() });
