@@ -6,57 +6,76 @@ use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 
 use anyhow::Result;
 use bson::{Document, doc};
-use futures_util::TryStreamExt;
-use mongodb::options::CursorType;
+use futures_util::{FutureExt, TryStreamExt};
+use mongodb::{Collection, Cursor, error::ErrorKind, options::CursorType};
 use tokio::time::sleep;
 
 use super::{Catalog, patiently};
+use crate::wire::Code;
 
-const SIGNALS: &str = "signals";
-
+/// How often the epoch is read where the upstream has no capped collections.
 const POLL: Duration = Duration::from_millis(100);
 
 impl Catalog {
+    fn signals(&self) -> Collection<Document> {
+        self.unreplicated("signals")
+    }
+
+    /// Only a proxy that is tailing the collection signals, since an insert into a missing one makes it without a cap.
     pub(super) async fn signal(&self) {
-        // An insert would make the collection without its cap, so the first listener makes it.
         if self.listening.load(SeqCst) {
-            patiently(self.unreplicated(SIGNALS).insert_one(doc! {})).await.ok();
+            patiently(self.signals().insert_one(doc! {})).await.ok();
         }
     }
 
+    /// Reads the catalog whenever a change is announced, for as long as it is polled.
     pub(super) async fn listen(&self) -> anyhow::Error {
         loop {
-            if let Err(error) = self.tail().await {
+            if let Err(error) = self.follow_signals().await {
                 tracing::debug!("not listening for changes: {error:#}");
             }
+            self.listening.store(false, SeqCst);
             sleep(Duration::from_millis(500)).await;
         }
     }
 
-    async fn tail(&self) -> Result<()> {
-        // Without capped collections there is nothing to wait on.
+    async fn follow_signals(&self) -> Result<()> {
         while !self.upstream.can().await.has_capped_collections() {
             self.follow().await?;
             sleep(POLL).await;
         }
-        let signals = self.unreplicated::<Document>(SIGNALS);
-        if patiently(signals.find_one(doc! {})).await?.is_none() {
-            patiently(self.db.create_collection(SIGNALS).capped(true).size(16_384)).await.ok();
-            // A tailable cursor on an empty collection is dead at once.
-            patiently(signals.insert_one(doc! {})).await?;
-        }
-        self.listening.store(true, SeqCst);
-        let mut tail = patiently(
-            signals.find(doc! {}).cursor_type(CursorType::TailableAwait).max_await_time(Duration::from_secs(30)),
-        )
-        .await?;
-        while tail.try_next().await?.is_some() {
-            // Signals that came together need one look.
-            while futures_util::FutureExt::now_or_never(tail.try_next()).is_some_and(|next| matches!(next, Ok(Some(_))))
-            {
+        let mut tail = match self.tail().await {
+            // The collection has no cap: it was dropped, and a signal that was on its way made it again.
+            Err(error) if is_uncapped(&error) => {
+                patiently(self.signals().drop()).await?;
+                self.tail().await?
             }
+            tail => tail?,
+        };
+        self.listening.store(true, SeqCst);
+        while tail.try_next().await?.is_some() {
+            // Signals that came together need only one look at the epoch.
+            while matches!(tail.try_next().now_or_never(), Some(Ok(Some(_)))) {}
             self.follow().await?;
         }
         Ok(())
     }
+
+    /// Opens a tailable cursor on the collection, which it makes if need be.
+    async fn tail(&self) -> Result<Cursor<Document>> {
+        let signals = self.signals();
+        if patiently(signals.find_one(doc! {})).await?.is_none() {
+            // Another proxy may make it first.
+            patiently(self.db.create_collection(signals.name()).capped(true).size(16_384)).await.ok();
+            // A tailable cursor on an empty collection is dead at once.
+            patiently(signals.insert_one(doc! {})).await?;
+        }
+        let find = signals.find(doc! {}).cursor_type(CursorType::TailableAwait);
+        patiently(find.max_await_time(Duration::from_secs(30))).await
+    }
+}
+
+/// Whether the server refused a tailable cursor as it does on a collection without a cap.
+fn is_uncapped(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(ErrorKind::Command(refusal)) if refusal.code == Code::BadValue as i32)
 }

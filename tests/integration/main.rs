@@ -40,6 +40,7 @@ mod secondaries;
 mod settings;
 mod sharded;
 mod shortcuts;
+mod signals;
 mod statistics;
 mod streams;
 mod tls;
