@@ -9,6 +9,8 @@ mod pin;
 mod settle;
 mod signals;
 mod snapshot;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::HashMap,
@@ -63,7 +65,7 @@ pub struct Catalog {
     lease: Lease,
     /// Wakes the lease keeper when there may be something to acknowledge.
     wake: Notify,
-    /// The collection of signals is known to exist.
+    /// This proxy is tailing the collection of signals.
     listening: AtomicBool,
     /// This process does maintenance by itself, unlike a subcommand.
     pub serves: AtomicBool,

@@ -32,6 +32,7 @@ mod placement;
 mod properties;
 mod proxies;
 mod refused_batches;
+mod release;
 mod renames;
 mod retries;
 mod schema;

@@ -46,6 +46,12 @@ impl Config {
         self
     }
 
+    /// Adds `[[collection]]` tables as they are written in a file.
+    pub fn rules_in_toml(mut self, tables: &str) -> Self {
+        self.rules.push(format!("\n{tables}"));
+        self
+    }
+
     pub fn env(mut self, name: &str, value: &str) -> Self {
         self.env.push((name.into(), value.into()));
         self

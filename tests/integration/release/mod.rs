@@ -1,0 +1,3 @@
+//! Taking over from the last release, and running beside it.
+
+mod stored;
