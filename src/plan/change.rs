@@ -3,8 +3,18 @@
 //! The server runs every update. This only tells which paths one may write, and the values that it
 //! plainly assigns.
 
-use super::{pipeline::parts, prune::equality};
-use crate::value::{Doc, DocBuf, Tag, Value, path};
+use super::{
+    pipeline::{mentions, parts},
+    prune::equality,
+};
+use crate::{
+    array, doc,
+    value::{Doc, DocBuf, Tag, Value, ValueBuf, compare, path},
+};
+
+/// Expressions whose value can differ between two commands on the same document.
+const VOLATILE_OPERATORS: [&str; 6] = ["$rand", "$function", "$meta", "$currentDate", "$createUUID", "$createObjectId"];
+const VOLATILE_VARIABLES: [&str; 2] = ["$$NOW", "$$CLUSTER_TIME"];
 
 #[derive(Clone, Copy)]
 pub enum Change<'a> {
@@ -78,6 +88,35 @@ impl<'a> Change<'a> {
         self.predict(seed(DocBuf::new(), filter, paths)?.as_doc(), paths, true)
     }
 
+    /// Whether two runs on the same document, with these `let` variables, may give different values at `paths`.
+    pub fn is_volatile(self, variables: Doc, paths: &[&str]) -> bool {
+        let varies = |value: Value| match value.as_str() {
+            Some(text) => VOLATILE_VARIABLES.contains(&path::root(text)),
+            None => value.as_doc().is_some_and(|doc| VOLATILE_OPERATORS.iter().any(|operator| doc.has(operator))),
+        };
+        match self {
+            Change::Pipeline(stages) => mentions(stages.into(), &varies) || mentions(variables.into(), &varies),
+            Change::Operators(operators) => {
+                let mut dated = operators.doc("$currentDate").unwrap_or(Doc::EMPTY).iter();
+                dated.any(|(field, _)| paths.iter().any(|path| path::overlap(field, path.as_bytes())))
+            }
+            Change::Delete | Change::Replace(_) => false,
+        }
+    }
+
+    /// An update of the same kind that computes nothing, and turns `before` into `after`.
+    pub fn with_result(self, before: Doc, after: Doc) -> ValueBuf {
+        if let Change::Pipeline(_) = self {
+            return ValueBuf::new(array![doc! { "$replaceWith": doc! { "$literal": after } }]);
+        }
+        // With `_id` in it, `$set` is never empty.
+        let set: DocBuf =
+            after.iter().filter(|(name, value)| *name == b"_id" || before.get(name) != Some(*value)).collect();
+        let unset: DocBuf =
+            before.iter().filter(|(name, _)| after.get(name).is_none()).map(|(name, _)| (name, 1)).collect();
+        ValueBuf::new(doc! { "$set": set, "$unset": (!unset.as_doc().is_empty()).then_some(unset) })
+    }
+
     fn predict(self, before: Doc, paths: &[&str], inserting: bool) -> Option<DocBuf> {
         // An `_id` cannot change, so once there is one the update's word on it does not matter.
         let free = paths.iter().filter(|path| !(path::root(path) == "_id" && before.has("_id")));
@@ -112,6 +151,8 @@ fn seed(mut doc: DocBuf, filter: Doc, paths: &[&str]) -> Option<DocBuf> {
         let clauses = value.as_array().unwrap_or(Doc::EMPTY).docs();
         if name == b"$and" || (name == b"$or" && clauses.clone().count() == 1) {
             doc = clauses.into_iter().try_fold(doc, |doc, clause| seed(doc, clause, paths))?;
+        } else if name == b"$or" && may_imply_equality(value.as_array()?, paths) {
+            return None;
         } else if paths.iter().any(|path| path::overlap(name, path.as_bytes())) {
             match equality(value) {
                 Some(value) => doc = path::assign(doc.as_doc(), name, Some(value))?,
@@ -124,10 +165,28 @@ fn seed(mut doc: DocBuf, filter: Doc, paths: &[&str]) -> Option<DocBuf> {
     Some(doc)
 }
 
+/// Whether every clause of an `$or` that can match demands the same value at one of `paths`. MongoDB 8.0 may then
+/// simplify the filter and seed the upsert with that value, while 7.0 does not.
+fn may_imply_equality(clauses: Doc, paths: &[&str]) -> bool {
+    let is_unmet = |(name, operand): (&[u8], Value)| match name {
+        b"$in" | b"$all" => operand.as_array().is_some_and(Doc::is_empty),
+        b"$expr" => !operand.is_truthy(),
+        _ => name == b"$alwaysFalse",
+    };
+    let is_impossible = |value: Value| value.as_doc().is_some_and(|tests| tests.iter().any(is_unmet));
+    let possible = clauses.docs().filter(|clause| !mentions((*clause).into(), &is_impossible));
+    let seeds: Vec<_> = possible.map(|clause| seed(DocBuf::new(), clause, paths)).collect();
+    let is_shared = |path: &&str| {
+        let mut values = seeds.iter().map(|seed| path::sole(seed.as_ref()?.as_doc(), path.as_bytes()));
+        let first = values.next().flatten();
+        first.is_some_and(|first| values.all(|value| value.is_some_and(|value| compare(first, value).is_eq())))
+    };
+    matches!(seeds[..], [None]) || paths.iter().any(is_shared)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{array, doc, value::ValueBuf};
 
     #[test]
     fn only_updates_that_reach_a_path_write_it() {
@@ -136,6 +195,39 @@ mod tests {
         assert!(writes(ValueBuf::new(array![doc! { "$project": doc! { "x": 1 } }])));
         assert!(!writes(ValueBuf::new(doc! { "$inc": doc! { "m.n": 1 }, "$setOnInsert": doc! { "m.ts": 1 } })));
         assert!(!writes(ValueBuf::new(array![doc! { "$set": doc! { "n": "$m.ts" } }])));
+    }
+
+    #[test]
+    fn update_is_volatile_if_chance_or_the_clock_can_reach_a_key() {
+        let set = |value: &dyn Fn(&str) -> DocBuf| ValueBuf::new(array![doc! { "$set": value("k") }]);
+        let (none, random) = (doc! {}, doc! { "r": doc! { "$rand": doc! {} } });
+        for (update, variables, is_volatile) in [
+            (set(&|k| doc! { k: doc! { "$add": array![1, doc! { "$rand": doc! {} }] } }), &none, true),
+            (set(&|k| doc! { k: "$$NOW" }), &none, true),
+            (set(&|k| doc! { k: "$$CLUSTER_TIME" }), &none, true),
+            (set(&|k| doc! { k: "$$r" }), &random, true),
+            (set(&|k| doc! { k: "$$NOWHERE" }), &none, false),
+            (ValueBuf::new(doc! { "$currentDate": doc! { "k.at": true } }), &none, true),
+            (ValueBuf::new(doc! { "$currentDate": doc! { "at": true }, "$inc": doc! { "k": 1 } }), &random, false),
+        ] {
+            let change = Change::of_update(update.as_value()).unwrap();
+            assert_eq!(change.is_volatile(variables.as_doc(), &["k"]), is_volatile, "{update:?}");
+        }
+    }
+
+    #[test]
+    fn key_that_a_simplified_or_would_seed_is_unknown() {
+        let update = doc! { "$set": doc! { "n": 1 } };
+        for (other, is_known) in [
+            (doc! { "k": 1.0, "a": 2 }, false),
+            (doc! { "a": doc! { "$in": array![] } }, false),
+            (doc! { "k": 2 }, true),
+            (doc! { "a": 1 }, true),
+        ] {
+            let filter = doc! { "$or": array![doc! { "k": 1 }, other] };
+            let predicted = Change::Operators(update.as_doc()).upserted_by(filter.as_doc(), &["k"]);
+            assert_eq!(predicted, is_known.then(DocBuf::new), "{filter:?}");
+        }
     }
 
     #[test]

@@ -49,3 +49,4 @@ mod transactions;
 mod uniqueness;
 mod views;
 mod wire;
+mod writes;

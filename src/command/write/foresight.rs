@@ -27,6 +27,10 @@ impl<'w> Writer<'w, '_> {
         ["_id"].into_iter().chain(self.routing().layout.template.key_paths()).collect()
     }
 
+    pub fn is_volatile(&self, statement: &Statement) -> bool {
+        statement.change.is_volatile(statement.variables(self.work.options.as_doc()).as_doc(), &self.guarded_paths())
+    }
+
     /// What a statement that computes its values makes of `before`, or upserts.
     pub async fn foresee(
         &mut self,
@@ -36,13 +40,9 @@ impl<'w> Writer<'w, '_> {
         before: Option<Doc<'_>>,
     ) -> Attempt<DocBuf> {
         if let (Some(stages), Some(before)) = (statement.change.reshaping_stages(), before) {
-            let mut arguments = self.query(statement).arguments.as_doc().only(&["collation", "let"]);
-            if let Some(constants) = statement.fields.doc("c") {
-                let literal =
-                    constants.iter().map(|(name, value)| (name, doc! { "$literal": value })).collect::<DocBuf>();
-                arguments =
-                    arguments.as_doc().set("let", literal.and(arguments.as_doc().doc("let").unwrap_or(Doc::EMPTY)));
-            }
+            let variables =
+                Some(statement.variables(self.work.options.as_doc())).filter(|all| !all.as_doc().is_empty());
+            let arguments = doc! { "collation": statement.fields.get("collation"), "let": variables };
             return self.evaluate(before, stages, arguments).await?.ok_or(Stall::Again.into());
         }
         if !self.has_transactions() || self.in_transaction() {

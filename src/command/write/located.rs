@@ -55,7 +55,7 @@ impl<'w> Writer<'w, '_> {
         if self.erases_versions(statement) {
             self.erase_versions(by_id(id)).await?;
         }
-        let (mut keys, mut probes_after) = (false, false);
+        let (mut keys, mut probes_after, mut fixed) = (false, false, None);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
             let after = match statement.change.applied_to(doc, &paths) {
@@ -71,7 +71,11 @@ impl<'w> Writer<'w, '_> {
                     Err(Stop::Failed(error)) => {
                         return self.fail_unless_retry(statement, no_match().as_doc(), error).await;
                     }
-                    after => Some((after?, one_of(std::iter::once(doc)))),
+                    after => {
+                        let after = after?;
+                        fixed = self.is_volatile(statement).then(|| statement.with_result(doc, after.as_doc()));
+                        Some((after, one_of(std::iter::once(doc))))
+                    }
                 },
             };
             probes_after = after.is_none() && layout.rule.placement == Placement::Current;
@@ -113,6 +117,7 @@ impl<'w> Writer<'w, '_> {
                 period => period?,
             };
         }
+        let statement = &Statement { fields: fixed.as_ref().map_or(statement.fields, DocBuf::as_doc), ..*statement };
         let outcome = match probes_after {
             true => self.apply_then_probe(statement, period, filter.as_doc(), id).await?,
             false => self.apply_judged(statement, period, filter.as_doc(), false).await?,

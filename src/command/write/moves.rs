@@ -137,9 +137,9 @@ impl Writer<'_, '_> {
             "update": fields.get(if statement.form == Form::Update { "u" } else { "update" }),
             "upsert": upsert,
             "new": true,
-            "let": fields.get("c").filter(|_| !options.has("let")),
+            "let": Some(statement.variables(options)).filter(|all| !all.as_doc().is_empty()),
         };
-        let shared = ["arrayFilters", "collation", "let", "bypassDocumentValidation"];
+        let shared = ["arrayFilters", "collation", "bypassDocumentValidation"];
         let command = command.and(fields.only(&shared).as_doc()).and(options.only(&shared).as_doc());
         let (session, reply) = match self.begin(period, command).await {
             Err(Stop::Failed(error)) => {

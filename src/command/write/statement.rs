@@ -96,6 +96,19 @@ impl<'a> Statement<'a> {
         matches!(self.change, Change::Delete)
     }
 
+    /// The `let` that gives a read or a `findAndModify` the statement's constants and the variables in `options`.
+    pub fn variables(&self, options: Doc) -> DocBuf {
+        let constants = self.fields.doc("c").unwrap_or(Doc::EMPTY);
+        let given = self.fields.doc("let").or(options.doc("let")).unwrap_or(Doc::EMPTY).to_buf();
+        constants.iter().fold(given, |all, (name, value)| all.as_doc().set(name, doc! { "$literal": value }))
+    }
+
+    /// The fields of a statement that turns `before` into `after`, whatever this one would compute next time.
+    pub fn with_result(&self, before: Doc, after: Doc) -> DocBuf {
+        let key = if self.form == Form::Update { "u" } else { "update" };
+        self.fields.without(&["arrayFilters"]).as_doc().set(key, self.change.with_result(before, after))
+    }
+
     /// The statement's filter, narrowed to one document.
     pub fn pinned_to(&self, id: Option<Value>) -> DocBuf {
         // Under the statement's collation, another document's `_id` may equal this one.

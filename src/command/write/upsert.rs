@@ -42,7 +42,9 @@ impl<'w> Writer<'w, '_> {
     pub async fn upsert(&mut self, statement: &Statement<'_>, filter: Doc<'_>) -> Attempt<Outcome> {
         let home = self.settle_on(self.upsert_home(statement))?;
         if self.has_rivals(home) {
-            let doc = match statement.change.upserted_by(statement.filter, &self.key_paths()) {
+            let literal = statement.change.upserted_by(statement.filter, &self.key_paths());
+            let is_volatile = literal.is_none() && self.is_volatile(statement);
+            let doc = match literal {
                 Some(doc) => doc,
                 None if self.in_transaction() => return self.apply_then_probe(statement, home, filter, None).await,
                 None => match self.foresee(statement, home, seeding(filter).as_doc(), None).await {
@@ -52,6 +54,16 @@ impl<'w> Writer<'w, '_> {
             };
             if let Some(error) = self.duplicate_of(doc.as_doc(), home, None).await? {
                 return self.fail_unless_retry(statement, filter, error).await;
+            }
+            if is_volatile {
+                // The result is that of an insert, so it must not be applied to a match.
+                let outcome = self.apply_judged(statement, home, filter, false).await?;
+                if outcome.is_final() {
+                    return Ok(outcome);
+                }
+                let fields = statement.with_result(Doc::EMPTY, doc.as_doc());
+                let fixed = Statement { fields: fields.as_doc(), ..*statement };
+                return self.apply_judged(&fixed, home, seeding(filter).as_doc(), true).await;
             }
         }
         self.apply_judged(statement, home, filter, true).await

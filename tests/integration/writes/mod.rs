@@ -1,0 +1,3 @@
+//! Writes that take several backend commands, between which the world can change.
+
+mod computed_keys;
