@@ -3,6 +3,7 @@
 use crate::{
     array, doc,
     model::Contents,
+    upstream::Capabilities,
     value::{
         ArrayBuf, Doc, DocBuf,
         filter::{both, by_ids},
@@ -15,21 +16,31 @@ pub fn one_of<'a>(docs: impl Iterator<Item = Doc<'a>>) -> DocBuf {
     doc! { "$expr": doc! { "$gte": array![place, 0] } }
 }
 
-/// To be run in one transaction, where there are such.
+/// The deletion of documents that have been read, to be run in one transaction where there are such.
 pub struct Removal {
-    /// The last one deletes.
-    pub commands: Vec<DocBuf>,
+    /// The command that stores the documents elsewhere first.
+    copy: Option<DocBuf>,
+    collection: String,
+    filter: DocBuf,
+    variables: Option<DocBuf>,
     /// How many documents it copies, if it does. The transaction is given up unless just so many go.
     pub copies: Option<usize>,
 }
 
 impl Removal {
-    /// Deletes those of `rows` that still match `guard`, under the collation and variables in `options`.
-    pub fn new<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Doc, options: Doc) -> Self {
-        let filter = both(by_ids(rows).as_doc(), Some(guard));
-        let entry = doc! { "q": filter, "limit": 0, "collation": options.get("collation") };
-        let delete = doc! { "delete": collection, "deletes": array![entry], "let": options.get("let") };
-        Removal { commands: vec![delete], copies: None }
+    /// Deletes those of `rows` that still match `guard`, which may use `variables` and must need no index of its own.
+    pub fn new<'a>(collection: &str, rows: impl Iterator<Item = Doc<'a>>, guard: Doc, variables: Doc) -> Self {
+        let (filter, variables) =
+            (both(by_ids(rows).as_doc(), Some(guard)), (!variables.is_empty()).then(|| variables.to_buf()));
+        Removal { copy: None, collection: collection.to_owned(), filter, variables, copies: None }
+    }
+
+    /// The last command deletes. Without the hint, the server may take the guard's time index for each batch of `_id`s,
+    /// and so examine all that has expired again and again.
+    pub fn commands(&self, can: &Capabilities) -> Vec<DocBuf> {
+        let entry = doc! { "q": &self.filter, "limit": 0, "hint": can.takes_delete_hints().then(|| doc! { "_id": 1 }) };
+        let delete = doc! { "delete": &self.collection, "deletes": array![entry], "let": &self.variables };
+        self.copy.iter().cloned().chain([delete]).collect()
     }
 
     /// Deletes whole documents. One that has changed since it was read stays, as does another that has got its `_id`.
@@ -39,8 +50,7 @@ impl Removal {
 
     /// The same, after the command `copy` has stored them elsewhere.
     pub fn after<'a>(copy: DocBuf, collection: &str, docs: impl Iterator<Item = Doc<'a>> + Clone) -> Self {
-        let commands = [copy].into_iter().chain(Removal::exactly(collection, docs.clone()).commands).collect();
-        Removal { commands, copies: Some(docs.count()) }
+        Removal { copy: Some(copy), copies: Some(docs.clone().count()), ..Removal::exactly(collection, docs) }
     }
 
     /// Takes the first of `docs` to the collection `aside`.

@@ -65,6 +65,10 @@ impl Capabilities {
         takes_pipelined_commands,
         /// Whether `collMod` with an empty validator is known to remove the old one.
         takes_empty_validator,
+        /// Whether a `delete` is known to take a `hint`.
+        takes_delete_hints,
+        /// Whether a write takes `let`, with `$$NOW` in it.
+        takes_variables,
         /// Whether `$currentOp` shows the open transactions of idle sessions.
         lists_idle_sessions,
         /// Whether `listCollections` takes a filter on `type`.

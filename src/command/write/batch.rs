@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use super::{
     Attempt,
-    many::Many,
+    many::{Many, Page, Rest},
+    remove::BATCH,
     repair::{Added, repair},
     statement::{Form, Outcome, Statement, numbering, statement_ids},
     work::Work,
@@ -14,9 +15,12 @@ use crate::{
     command::Kind,
     doc,
     exec::{Call, Result},
-    plan::Change,
+    plan::{Change, equality},
     upstream::{Request, Role, accepted},
-    value::{ArrayBuf, Doc, DocBuf, filter::no_match},
+    value::{
+        ArrayBuf, Doc, DocBuf, ValueBuf,
+        filter::{among_ids, both, by_id, no_match},
+    },
     wire::{Code, MAX_DOCUMENT, Refusal},
 };
 
@@ -61,37 +65,73 @@ pub async fn run(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
         );
         return Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?);
     }
-    let mut total = Outcome::default();
-    match attempt(call, work, statement).await? {
-        Many::Done(outcome) => total = outcome,
-        Many::OneByOne(ids) => {
-            for id in &ids {
-                let filter = statement.pinned_to(Some(id.as_value()));
-                let one = Statement { filter: filter.as_doc(), multi: false, upsert: false, ..*statement };
-                if let Many::Done(outcome) = attempt(call, work, &one).await? {
-                    total.add(outcome);
-                }
-                if let Some(error) = total.error {
-                    total = Outcome::failed(error);
-                    break;
-                }
+    let total = match attempt(call, work, statement, Part::Whole).await? {
+        Many::Done(outcome) => {
+            // A retry finds no document, and may follow a try that ended before the old versions were erased.
+            let id =
+                outcome.located.as_ref().map(ValueBuf::as_value).or(statement.filter.get("_id").and_then(equality));
+            let has_deleted = statement.is_delete() && !statement.multi && outcome.n > 0;
+            let has_lineage = || call.proxy.catalog.layout(&call.namespace()).is_some_and(|layout| layout.rule.lineage);
+            match id.filter(|_| has_deleted && has_lineage()).map(|id| by_id(Some(id))) {
+                Some(id) => match Box::pin(attempt(call, work, statement, Part::Versions(id.as_doc()))).await? {
+                    Many::Done(failure @ Outcome { error: Some(_), .. }) => failure,
+                    _ => outcome,
+                },
+                None => outcome,
             }
         }
-    }
+        Many::ById(page) => Box::pin(run_by_id(call, work, statement, page)).await?,
+    };
     if total.error.is_some() {
         call.exchange.abort_transaction().await?;
     }
     Ok(total)
 }
 
-async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>) -> Result<Many> {
+async fn run_by_id(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>, mut page: Page) -> Result<Outcome> {
+    let (mut total, is_delete) = (Outcome::default(), statement.is_delete());
+    loop {
+        for ids in page.ids.chunks(if is_delete { BATCH } else { 1 }) {
+            let among = among_ids(ids.iter().map(ValueBuf::as_value));
+            let filter = match is_delete {
+                true => both(statement.filter, Some(among.as_doc())),
+                false => statement.pinned_to(Some(ids[0].as_value())),
+            };
+            let narrowed = Statement { filter: filter.as_doc(), multi: is_delete, upsert: false, ..*statement };
+            for part in [Part::ById].into_iter().chain(is_delete.then_some(Part::Versions(among.as_doc()))) {
+                if let Many::Done(outcome) = attempt(call, work, &narrowed, part).await? {
+                    total.add(outcome);
+                }
+                if let Some(error) = total.error {
+                    return Ok(Outcome::failed(error));
+                }
+            }
+        }
+        let Some(rest) = &page.rest else { return Ok(total) };
+        page = match attempt(call, work, statement, Part::NextPage(rest)).await? {
+            Many::ById(page) => page,
+            Many::Done(failure) => return Ok(failure),
+        };
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Part<'a> {
+    Whole,
+    ById,
+    NextPage(&'a Rest),
+    Versions(Doc<'a>),
+}
+
+async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>, part: Part<'_>) -> Result<Many> {
     loop {
         let scope = writer::scope(call, work).await?;
         let mut writer = Writer { call, work, scope: &scope };
-        let attempt = if statement.multi {
-            Box::pin(writer.many(statement)).await
-        } else {
-            writer.one(statement).await.map(Many::Done)
+        let attempt = match part {
+            Part::NextPage(rest) => Box::pin(writer.next_page(statement, rest)).await.map(Many::ById),
+            Part::Versions(ids) => Box::pin(writer.erase_versions(ids)).await.map(|()| Many::Done(Outcome::default())),
+            _ if statement.multi => Box::pin(writer.many(statement, matches!(part, Part::ById))).await,
+            _ => writer.one(statement).await.map(Many::Done),
         };
         drop(scope);
         let mut undone = None;

@@ -17,8 +17,8 @@ use crate::{
     plan::{Change, one_of},
     upstream::Fault,
     value::{
-        ArrayBuf, Doc, DocBuf,
-        filter::{both, by_id, no_match},
+        ArrayBuf, Doc, DocBuf, ValueBuf,
+        filter::{both, no_match},
         path,
     },
     wire::Code,
@@ -52,9 +52,6 @@ impl<'w> Writer<'w, '_> {
         let zoned: Vec<_> = layout.rule.zoned_paths().collect();
         let is_rezoned = |after: DocBuf| zoned.iter().any(|path| differs(&after, &[path]));
         let time = reach.time && statement.change.applied_to(doc, &zoned).is_none_or(is_rezoned);
-        if self.erases_versions(statement) {
-            self.erase_versions(by_id(id)).await?;
-        }
         let (mut keys, mut probes_after, mut fixed) = (false, false, None);
         if self.needs_foresight(reach) {
             let paths = self.guarded_paths();
@@ -122,6 +119,7 @@ impl<'w> Writer<'w, '_> {
             true => self.apply_then_probe(statement, period, filter.as_doc(), id).await?,
             false => self.apply_judged(statement, period, filter.as_doc(), false).await?,
         };
+        let outcome = Outcome { located: id.filter(|_| statement.is_delete()).map(ValueBuf::new), ..outcome };
         if outcome.is_final() { Ok(outcome) } else { Err(Stall::Again.into()) }
     }
 

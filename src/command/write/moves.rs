@@ -154,7 +154,7 @@ impl Writer<'_, '_> {
 
     /// Gives how many documents went: none if another writer has set one of them aside first.
     pub async fn remove_in_own_transaction(&mut self, period: &Period, removal: Removal) -> Attempt<i64> {
-        let mut commands = removal.commands.into_iter();
+        let mut commands = removal.commands(self.call.exchange.can()).into_iter();
         let (session, mut reply) = self.begin(period, commands.next().unwrap_or_default()).await?;
         for command in commands {
             reply = self.call.exchange.continue_own(session.as_doc(), command, None).await?;

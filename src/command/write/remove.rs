@@ -4,25 +4,31 @@
 
 use super::{
     Attempt, MOST_TRIES, Stall,
+    many::ids_only,
     moves::error_of,
     statement::Statement,
     writer::{Writer, for_statement},
 };
 use crate::{
     array, doc,
-    exec::{cursor::drain, unsupported},
+    exec::unsupported,
     model::{Contents, Period, is_fence_error},
     plan::{Removal, Selector, pipeline::mentions},
     upstream::Role,
-    value::{Doc, DocBuf, filter::both},
+    value::{
+        Doc, DocBuf,
+        filter::{among_ids, both, no_match},
+    },
 };
 
 /// Documents removed with one command.
 pub const BATCH: usize = 1000;
 const ROW: &str = "__mongoroll_row";
+/// The field in which a row that was set aside gives the `_id` of its document.
+const OWNER: &str = "owner";
 
 /// The command that finds the rows in which matches of `filter` are set aside.
-fn aside_search(name: &str, filter: Doc, options: Doc, collation: Option<Doc>) -> Attempt<DocBuf> {
+fn aside_search(name: &str, filter: Doc, options: Doc, collation: Option<Doc>, batch: usize) -> Attempt<DocBuf> {
     if mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$text") || doc.has("$where"))) {
         let cause =
             "deleteMany by $text or $where while expired documents are set aside; find the _ids, and delete by those";
@@ -32,10 +38,10 @@ fn aside_search(name: &str, filter: Doc, options: Doc, collation: Option<Doc>) -
     let stages = array![
         doc! { "$replaceRoot": doc! { "newRoot": unwrapped } },
         doc! { "$match": filter },
-        doc! { "$project": doc! { "_id": format!("${ROW}") } },
+        doc! { "$project": doc! { "_id": format!("${ROW}"), OWNER: "$_id" } },
     ];
     let options = options.set("collation", options.doc("collation").or(collation));
-    Ok(doc! { "aggregate": name, "pipeline": stages, "cursor": doc! { "batchSize": i32::MAX } }.and(options.as_doc()))
+    Ok(doc! { "aggregate": name, "pipeline": stages, "cursor": doc! { "batchSize": batch } }.and(options.as_doc()))
 }
 
 impl Writer<'_, '_> {
@@ -98,34 +104,49 @@ impl Writer<'_, '_> {
     /// Deletes, uncounted, what a `deleteMany` would match if it had not expired.
     pub async fn erase_unseen(&mut self, statement: &Statement<'_>) -> Attempt<()> {
         let options = self.query(statement).arguments.as_doc().only(&["collation", "let"]);
-        self.erase(statement.filter, options.as_doc()).await
+        self.erase(statement.filter, options.as_doc()).await.map(drop)
     }
 
-    /// Deletes the old versions of the documents that the filter `ids` names.
-    pub async fn erase_versions(&mut self, ids: DocBuf) -> Attempt<()> {
-        self.erase(ids.as_doc(), Doc::EMPTY).await
+    /// Deletes the old versions of those documents that the filter `ids` names and that have been deleted.
+    pub async fn erase_versions(&mut self, ids: Doc<'_>) -> Attempt<()> {
+        if self.erase(ids, Doc::EMPTY).await? > 0 && !self.in_transaction() {
+            // The client's delete came first, so its write concern does not cover these.
+            let nothing = doc! {
+                "delete": &self.routing().layout.open().name,
+                "deletes": array![doc! { "q": no_match(), "limit": 0 }],
+                "writeConcern": self.call.request().write_concern,
+            };
+            self.call.exchange.run(Role::Aside, nothing).await?;
+        }
+        Ok(())
     }
 
-    async fn erase(&mut self, filter: Doc<'_>, options: Doc<'_>) -> Attempt<()> {
+    async fn erase(&mut self, filter: Doc<'_>, options: Doc<'_>) -> Attempt<i64> {
         let (routing, layout) = (self.routing(), &self.scope.current);
         let (selector, open) =
             (Selector::new(&routing.layout, filter, options.doc("collation")), routing.layout.open());
+        // Amazon DocumentDB has no `getMore` in a transaction.
+        let batch = if self.in_transaction() { i32::MAX as usize } else { BATCH };
+        // The delete goes by the `_id` index, which these would rule out. No client can change an expired document.
+        let needs_index = |doc: Doc| ["$text", "$near", "$nearSphere", "$geoNear"].iter().any(|name| doc.has(name));
+        let can_repeat =
+            !options.has("collation") && !mentions(filter.into(), &|value| value.as_doc().is_some_and(needs_index));
         // Each collection, the period whose holds it obeys, its search, and what must still be true at the delete.
-        let search = |name, period, filter: DocBuf| {
-            let find = doc! { "find": name, "filter": &filter, "projection": doc! { "_id": 1 }, "batchSize": i32::MAX };
-            (name, period, find.and(options), filter)
+        let search = |name, period, expired: Option<Doc>| {
+            let find = doc! { "find": name, "filter": both(filter, expired), "projection": doc! { "_id": 1 }, "batchSize": batch };
+            (name, period, find.and(options), both(if can_repeat { filter } else { Doc::EMPTY }, expired))
         };
         let mut searches = Vec::new();
         for period in routing.layout.periods.iter().filter(|period| selector.reaches(routing, period)) {
-            let expired = routing.expired(period).map(|expired| both(filter, Some(expired.as_doc())));
-            searches.extend(expired.map(|expired| search(&period.name, period, expired)));
+            searches
+                .extend(routing.expired(period).map(|expired| search(&period.name, period, Some(expired.as_doc()))));
         }
         // Those that wait to be archived or dropped, with their copies of survivors.
         let mut asides: Vec<_> = layout.aside.iter().map(|aside| &aside.name).collect();
         for left in layout.retired.iter().filter(|left| routing.layout.period(&left.name).is_none()) {
             match left.contents {
                 Some(Contents::SetAside) => asides.push(&left.name),
-                Some(_) => searches.push(search(&left.name, open, filter.to_buf())),
+                Some(_) => searches.push(search(&left.name, open, None)),
                 None => {}
             }
         }
@@ -133,17 +154,58 @@ impl Writer<'_, '_> {
             searches.push((
                 name,
                 open,
-                aside_search(name, filter, options, layout.template.collation())?,
+                aside_search(name, filter, options, layout.template.collation(), batch)?,
                 DocBuf::new(),
             ));
         }
+        let mut erased = 0;
         for (name, period, search, guard) in searches {
-            for rows in drain(&mut self.call.exchange, search).await.map_err(for_statement)?.chunks(BATCH) {
-                let removal = Removal::new(name, rows.iter().map(DocBuf::as_doc), guard.as_doc(), options);
-                self.write_unseen(period, removal, self.in_transaction()).await?;
+            let mut reply = self.call.exchange.run(Role::Read, search).await.map_err(for_statement)?;
+            loop {
+                let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
+                let rows: Vec<_> = cursor.array("firstBatch").docs().chain(cursor.array("nextBatch").docs()).collect();
+                let removed = self.erase_rows(name, period, &rows, guard.as_doc(), options).await;
+                let id = cursor.int("id").unwrap_or(0);
+                if removed.is_err() && id != 0 {
+                    self.call
+                        .exchange
+                        .send(Role::Cursor, doc! { "killCursors": name, "cursors": array![id] }, None)
+                        .await?;
+                }
+                erased += removed?;
+                if id == 0 {
+                    break;
+                }
+                let more = doc! { "getMore": id, "collection": name, "batchSize": batch };
+                reply = self.call.exchange.run(Role::Cursor, more).await.map_err(for_statement)?;
             }
         }
-        Ok(())
+        Ok(erased)
+    }
+
+    async fn erase_rows(
+        &mut self,
+        name: &str,
+        period: &Period,
+        rows: &[Doc<'_>],
+        guard: Doc<'_>,
+        options: Doc<'_>,
+    ) -> Attempt<i64> {
+        let mut erased = 0;
+        for chunk in rows.chunks(BATCH) {
+            let mut rows = chunk.to_vec();
+            if self.routing().layout.rule.lineage {
+                // Old versions stay for as long as their document does.
+                let owners = among_ids(chunk.iter().filter_map(|row| row.get(OWNER).or(row.get("_id"))));
+                let (live, _) = self.unordered_ids(ids_only(owners.as_doc(), DocBuf::new())).await?;
+                rows.retain(|row| live.iter().all(|id| Some(id.as_value()) != row.get(OWNER).or(row.get("_id"))));
+            }
+            if !rows.is_empty() {
+                let removal = Removal::new(name, rows.into_iter(), guard, options.doc("let").unwrap_or(Doc::EMPTY));
+                erased += self.write_unseen(period, removal, self.in_transaction()).await?;
+            }
+        }
+        Ok(erased)
     }
 
     /// Gives how many documents went.
@@ -153,7 +215,7 @@ impl Writer<'_, '_> {
         }
         self.admit(period, false)?;
         let mut count = 0;
-        for command in removal.commands {
+        for command in removal.commands(self.call.exchange.can()) {
             if self.call.proxy.catalog.has_lapsed(&self.scope.pin) {
                 return Err(Stall::Again.into());
             }

@@ -176,6 +176,8 @@ pub struct Outcome {
     pub n: i64,
     pub modified: i64,
     pub upserted: Option<ValueBuf>,
+    /// The `_id` of the document that a delete was aimed at, if it was read first.
+    pub located: Option<ValueBuf>,
     pub error: Option<DocBuf>,
     /// That of a `findAndModify`, which goes to the client as it is.
     pub reply: Option<Reply>,
@@ -192,7 +194,7 @@ impl Outcome {
             let last = reply.body().doc("lastErrorObject").unwrap_or(Doc::EMPTY);
             let error = (!reply.is_ok()).then(|| reply.body().to_buf());
             let (n, upserted) = (last.int("n").unwrap_or(0), last.get("upserted").map(ValueBuf::new));
-            return Ok(Outcome { n, modified: 0, upserted, error, reply: Some(reply) });
+            return Ok(Outcome { n, modified: 0, upserted, located: None, error, reply: Some(reply) });
         }
         let reply = accepted(reply)?;
         let (body, first) = (reply.body(), |key| reply.body().array(key).docs().next());
@@ -201,6 +203,7 @@ impl Outcome {
             modified: body.int("nModified").unwrap_or(0),
             upserted: first("upserted").and_then(|upserted| upserted.get("_id")).map(ValueBuf::new),
             error: first("writeErrors").map(|error| error.without(&["index"])),
+            located: None,
             reply: None,
         })
     }

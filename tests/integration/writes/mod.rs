@@ -1,3 +1,5 @@
 //! Writes that take several backend commands, between which the world can change.
 
 mod computed_keys;
+mod lineage;
+mod scale;
