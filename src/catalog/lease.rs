@@ -84,6 +84,16 @@ impl Catalog {
         self.lease.term()
     }
 
+    /// The upstream's time until which the others wait for `pin`. Without a lease they do not, and this is only a
+    /// time within which a write should arrive.
+    pub fn lease_end(&self, pin: &super::Pin) -> Millis {
+        let now = self.upstream.now();
+        let left =
+            Duration::from_micros(self.lease.valid_until.load(SeqCst)).saturating_sub(self.lease.origin.elapsed());
+        let left = if self.covers(pin) { left } else { self.lease.length / 2 };
+        now + (left + self.lease.length / 10).as_millis() as Millis
+    }
+
     /// Waits until [`Catalog::keep_lease`] has taken the lease.
     pub async fn await_lease(&self) {
         let started = Instant::now();

@@ -15,7 +15,7 @@ use crate::{
     command::Kind,
     doc,
     exec::{Call, Result},
-    plan::{Change, equality},
+    plan::{Change, equality, missed_deadline},
     upstream::{Request, Role, accepted},
     value::{
         ArrayBuf, Doc, DocBuf, ValueBuf,
@@ -137,7 +137,7 @@ async fn attempt(call: &mut Call<'_>, work: &mut Work, statement: &Statement<'_>
         let mut undone = None;
         if !work.doubts.is_empty() {
             let added = match &attempt {
-                Ok(Many::Done(Outcome { upserted: Some(id), .. })) => Added::Upserted(id),
+                Ok(Many::Done(Outcome { upserted: Some(id), .. })) => Added::Upserted(std::slice::from_ref(id)),
                 _ => Added::Nothing,
             };
             undone = Box::pin(repair(call, work, added)).await?.into_values().next();
@@ -229,12 +229,15 @@ async fn run_together(
     totals: &mut Totals,
 ) -> Result<usize> {
     let scope = writer::scope(call, work).await?;
+    let upserted_before = totals.upserted.len();
     let attempt = Writer { call, work, scope: &scope }.together(&statements[first..], first, totals).await;
     let stands =
         call.proxy.catalog.covers(&scope.pin) || matches!(attempt, Ok(0) | Err(_)) || call.stands(&scope, true).await?;
     drop(scope);
     if !stands || !work.doubts.is_empty() {
-        repair(call, work, Added::Nothing).await?;
+        let upserted = totals.upserted.as_doc().docs().skip(upserted_before);
+        let ids: Vec<_> = upserted.map(|entry| ValueBuf::new(entry.get("_id"))).collect();
+        repair(call, work, Added::Upserted(&ids)).await?;
         return Err(in_doubt().into());
     }
     match attempt {
@@ -262,6 +265,7 @@ impl Writer<'_, '_> {
         );
         let command =
             doc! { (form.name()): &open.name, "ordered": true, "stmtIds": ids }.and(self.work.options.as_doc());
+        let command = self.bounded(command, &statements[..entries.len()]);
         let docs: Vec<_> = entries.iter().map(DocBuf::as_doc).collect();
         let reply = accepted(self.write(open, form == Form::Update, command, Some((form.list(), &docs))).await?)?;
         let (body, place) = (reply.body(), |entry: Doc| entry.int("index").unwrap_or(0) as usize);
@@ -271,7 +275,9 @@ impl Writer<'_, '_> {
         let Some(error) = body.array("writeErrors").docs().next() else { return Ok(entries.len()) };
         match (self.met_fence(open, error), self.in_transaction()) {
             (true, true) => Err(self.blocked(Some(open))),
-            (is_fenced, false) if is_fenced || Code::DuplicateKey.is_in(error) => Ok(place(error)),
+            (is_fenced, false) if is_fenced || missed_deadline(error) || Code::DuplicateKey.is_in(error) => {
+                Ok(place(error))
+            }
             _ => {
                 totals.errors.insert(first + place(error), error.without(&["index"]));
                 Ok(place(error) + 1)

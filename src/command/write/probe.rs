@@ -215,6 +215,13 @@ impl<'w> Writer<'w, '_> {
         Ok(held)
     }
 
+    /// The live document of `period` that has the key of `conflict`.
+    pub async fn holder_in(&mut self, period: &Period, conflict: &Conflict<'_>) -> Attempt<Option<DocBuf>> {
+        let index = &self.routing().layout.template.unique()[conflict.rank];
+        let holds = |holder: &DocBuf| index.keys(holder.as_doc()).iter().any(|key| index.may_equal(key, &conflict.key));
+        Ok(self.holders(period, index, &[&conflict.key], None).await?.into_iter().find(holds))
+    }
+
     async fn holders(
         &mut self,
         period: &Period,

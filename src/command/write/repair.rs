@@ -25,7 +25,7 @@ use crate::{
 pub enum Added<'a> {
     Nothing,
     Documents(&'a [Doc<'a>]),
-    Upserted(&'a ValueBuf),
+    Upserted(&'a [ValueBuf]),
 }
 
 /// Repairs the periods that `work` is in doubt about. Gives the errors of those `added` documents
@@ -68,10 +68,12 @@ impl Writer<'_, '_> {
         let layout = &self.routing().layout;
         // If it was retired, its fence is still up, and so the write came before that.
         let Some(period) = layout.period(&period.name) else { return Ok(()) };
-        let upserted = match added {
-            Added::Upserted(id) => self.read_back(period, id.as_value()).await?,
-            _ => None,
-        };
+        let mut upserted = Vec::new();
+        if let Added::Upserted(ids) = added {
+            for id in *ids {
+                upserted.extend(self.read_back(period, id.as_value()).await?);
+            }
+        }
         let docs = match added {
             Added::Documents(docs) => docs.to_vec(),
             _ => upserted.iter().map(DocBuf::as_doc).collect(),
@@ -80,7 +82,10 @@ impl Writer<'_, '_> {
         let mut conflicts = Conflicts::new();
         self.probe(&docs, &others, None, &mut conflicts).await?;
         for (at, conflict) in &conflicts {
-            let (id, error) = (docs[*at].get("_id").ok_or_else(in_doubt)?, self.duplicate(conflict).await?);
+            let error = self.duplicate(conflict).await?;
+            // The server gave it an `_id` if it had none. The period's own index makes it the key's only holder there.
+            let holder = if docs[*at].has("_id") { None } else { self.holder_in(period, conflict).await? };
+            let Some(id) = holder.as_ref().map_or(docs[*at], DocBuf::as_doc).get("_id") else { continue };
             self.admit(period, false)?;
             // If it is gone, or is an old version, the other holder is this very document, which has moved.
             let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));

@@ -7,6 +7,7 @@ use std::{
 
 use super::{
     Attempt, Stall, Stop,
+    moves::error_of,
     statement::{Outcome, Statement},
     upsert::seeding,
     work::Work,
@@ -14,8 +15,8 @@ use super::{
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
-    model::{Layout, Period, is_fence_error},
-    plan::{Home, Routing},
+    model::{Layout, Period, Placement, is_fence_error},
+    plan::{Home, Routing, missed_deadline, with_deadline},
     upstream::{Fault, Role},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, Reply},
@@ -140,10 +141,27 @@ impl<'w> Writer<'w, '_> {
         let role = if self.work.defers_concern && self.work.writes > 0 { Role::EarlyWrite } else { Role::Write };
         self.work.writes += 1;
         let reply = self.call.exchange.send(role, command, sequence).await?;
+        if error_of(&reply).is_some_and(|error| missed_deadline(error) && error.int("index").unwrap_or(0) == 0) {
+            return Err(Stall::Contended.into());
+        }
         if gains && !is_miss(reply.body()) {
             self.note_gain(period).await?;
         }
         Ok(reply)
+    }
+
+    /// `command`, which runs `statements`, with the end of the lease as its deadline if one may change a unique key.
+    /// A transaction needs none: it is checked after each write, and no fence can rise before it ends.
+    pub fn bounded(&self, command: DocBuf, statements: &[Statement]) -> DocBuf {
+        let needs_deadline = statements.iter().any(|statement| self.reach(statement).keys)
+            && self.routing().layout.rule.placement == Placement::Current
+            && self.call.exchange.can().takes_variables()
+            && !self.in_transaction();
+        if needs_deadline {
+            with_deadline(command.as_doc(), self.call.proxy.catalog.lease_end(&self.scope.pin))
+        } else {
+            command
+        }
     }
 
     /// The latest layout, on which it depends whether a write stands.
@@ -203,6 +221,7 @@ impl<'w> Writer<'w, '_> {
             self.work.options.as_doc(),
             self.call.request().is_retryable_write(),
         );
+        let command = self.bounded(command, std::slice::from_ref(statement));
         let reply = self.write(period, !statement.is_delete(), command, None).await?;
         Ok(Outcome::read(statement.form, reply)?)
     }
