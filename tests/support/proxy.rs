@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Command, Output};
 
 use mongodb::Client;
@@ -9,12 +10,13 @@ use tempfile::TempDir;
 
 use super::{Metrics, Process, eventually, http_get, output_of};
 
-/// A `proxy.toml` and the environment to run it in.
+/// A `proxy.toml`, and the binary and environment to run it with.
 #[derive(Clone, Debug)]
 pub struct Config {
     keys: toml::Table,
     rules: Vec<String>,
     env: Vec<(String, String)>,
+    program: PathBuf,
 }
 
 fn typed(value: &str) -> toml::Value {
@@ -24,7 +26,8 @@ fn typed(value: &str) -> toml::Value {
 impl Config {
     /// No rules, and any free ports.
     pub fn new(upstream: &str, catalog: &str) -> Self {
-        Self { keys: toml::Table::new(), rules: Vec::new(), env: Vec::new() }
+        let program = env!("CARGO_BIN_EXE_mongoroll").into();
+        Self { keys: toml::Table::new(), rules: Vec::new(), env: Vec::new(), program }
             .set("listen", "127.0.0.1:0")
             .set("metrics", "127.0.0.1:0")
             .set("upstream", upstream)
@@ -57,6 +60,12 @@ impl Config {
         self
     }
 
+    /// Runs the last release's binary in place of this version's.
+    pub fn for_last_release(self) -> Self {
+        let program = std::env::var_os("LAST_RELEASE").expect("LAST_RELEASE names a binary; run `tests/full release`");
+        Self { program: program.into(), ..self }
+    }
+
     /// Runs a subcommand to its end.
     pub async fn run(&self, args: &[&str]) -> Output {
         let (command, _dir) = self.command(args);
@@ -77,7 +86,7 @@ impl Config {
         let dir = tempfile::tempdir().expect("a directory for the config");
         let path = dir.path().join("proxy.toml");
         fs::write(&path, self.keys.to_string() + &self.rules.concat()).expect("write the config");
-        let mut command = Command::new(env!("CARGO_BIN_EXE_mongoroll"));
+        let mut command = Command::new(&self.program);
         // The developer's own MONGOROLL_UPSTREAM would override the file.
         for (name, _) in std::env::vars_os() {
             if name.to_string_lossy().starts_with("MONGOROLL_") {

@@ -9,6 +9,7 @@ mod compare;
 mod documents;
 mod filters;
 mod generator;
+mod last_release;
 mod operation;
 mod pair;
 mod pipelines;
@@ -22,7 +23,7 @@ mod writes;
 
 use bson::doc;
 
-use crate::fixture::{Commands, Reply, Server, setting};
+use crate::fixture::{Commands, Reply, Scene, Server, setting};
 use crate::support::gateway::{Gateway, Version};
 use generator::Generator;
 use pair::Pair;
@@ -32,21 +33,31 @@ use profile::{Profile, Time};
 const ROLLS: u64 = 8;
 
 async fn agrees_with_the_oracle(profile: Profile) {
-    let seed = setting("DIFFERENTIAL_SEED", 1);
-    let steps = setting("DIFFERENTIAL_STEPS", 400);
-    let mut generator = Generator::new(seed, profile);
+    let mut generator = Generator::new(seed(), profile);
     let scene = profile.scene(&mut generator).await;
+    compare(&scene, generator, &mut [Pair::new(&scene, profile).await]).await;
+}
+
+fn seed() -> u64 {
+    setting("DIFFERENTIAL_SEED", 1)
+}
+
+/// The pairs take turns, at the rolls and at the other operations.
+async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
+    let (seed, steps, profile) = (seed(), setting("DIFFERENTIAL_STEPS", 400), generator.profile);
     let hello = scene.direct.ok(doc! { "hello": 1 }).await;
     generator.has_8_0_writes = hello.number("maxWireVersion") >= Some(25) && profile.has_exact_errors();
-    let mut pair = Pair::new(&scene, profile).await;
+    let roll_every = (steps / 2 / ROLLS).max(1);
 
     for step in 0..steps {
         if step == steps / 2 {
             generator.timeline.reach_the_present();
         }
-        let operation =
-            if step % (steps / 2 / ROLLS).max(1) == 0 { generator.roll().await } else { generator.operation() };
-        if let Err(mismatch) = pair.check(&operation).await {
+        let (operation, turn) = match step % roll_every {
+            0 => (generator.roll().await, step / roll_every),
+            _ => (generator.operation(), step),
+        };
+        if let Err(mismatch) = pairs[turn as usize % pairs.len()].check(&operation).await {
             panic!(
                 "DIFFERENTIAL_SEED={seed} DIFFERENTIAL_STEPS={steps}, step {step}, {profile:?}\n{operation}\n{mismatch}"
             );

@@ -1,6 +1,7 @@
 //! Runs each operation through the proxy and on the oracle, and compares.
 
 use bson::{Bson, Document, doc};
+use mongodb::Database;
 
 use super::compare::{Mismatch, Verdict, difference, listed, same_multiset, same_reply, same_sequence};
 use super::operation::{Operation, Statement, Write};
@@ -16,7 +17,12 @@ pub struct Pair {
 
 impl Pair {
     pub async fn new(scene: &Scene, profile: Profile) -> Self {
-        Self { client: Client::new(scene, profile).await, other: Client::new(scene, profile).await }
+        Self::through(&scene.app, &scene.app, scene, profile).await
+    }
+
+    /// Operations go to `app`. The writes in between and the reads of the contents go to `other`.
+    pub async fn through(app: &Database, other: &Database, scene: &Scene, profile: Profile) -> Self {
+        Self { client: Client::new(app, scene, profile).await, other: Client::new(other, scene, profile).await }
     }
 
     pub async fn check(&mut self, operation: &Operation) -> Verdict {
@@ -57,9 +63,9 @@ struct Sent {
 }
 
 impl Client {
-    async fn new(scene: &Scene, profile: Profile) -> Self {
+    async fn new(app: &Database, scene: &Scene, profile: Profile) -> Self {
         Self {
-            proxy: scene.app.session().await,
+            proxy: app.session().await,
             oracle: oracle(scene).session().await,
             namespace: scene.namespace(),
             profile,

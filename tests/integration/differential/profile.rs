@@ -49,11 +49,20 @@ pub struct Profile {
     pub adopted: bool,
     /// Gives up uniqueness between periods and updates of the time, so the run tries neither.
     pub placed_by_time: bool,
+    /// The scene's proxy is the last release's, and shares the catalog and the operations with one of this version.
+    pub beside_last_release: bool,
 }
 
 impl Profile {
     pub fn on(server: Server) -> Self {
-        Self { server, time: Time::Hours, constrained: false, adopted: false, placed_by_time: false }
+        Self {
+            server,
+            time: Time::Hours,
+            constrained: false,
+            adopted: false,
+            placed_by_time: false,
+            beside_last_release: false,
+        }
     }
 
     pub fn has_transactions(self) -> bool {
@@ -91,13 +100,15 @@ impl Profile {
     /// Creates the rolling collection and its oracle.
     pub async fn scene(self, generator: &mut Generator) -> Scene {
         let mut commands = self.schema();
-        let mut scene = if self.adopted {
+        if self.adopted {
             let documents: Vec<_> = (0..30).map(|_| generator.newest_document()).collect();
             commands.push(doc! { "insert": EVENTS, "documents": documents });
-            Scene::without_rules(self.server).await
-        } else {
-            Scene::with_rule(self.server, &self.rule()).await
-        };
+        }
+        let mut scene = Scene::configured(self.server, |config, database| {
+            let config = if self.beside_last_release { config.for_last_release() } else { config };
+            if self.adopted { config } else { config.rule(&format!("{database}.{EVENTS}"), &self.rule()) }
+        })
+        .await;
         for command in commands {
             scene.app.ok(command.clone()).await;
             oracle(&scene).ok(command).await;
@@ -117,7 +128,7 @@ impl Profile {
         scene
     }
 
-    fn rule(self) -> Vec<(&'static str, &'static str)> {
+    pub fn rule(self) -> Vec<(&'static str, &'static str)> {
         let mut rule = match self.time {
             Time::Hours => HOURLY.to_vec(),
             Time::Seconds => expiring_after("15min").to_vec(),
