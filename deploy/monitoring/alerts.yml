@@ -17,6 +17,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot write to the catalog. Check the database and the proxy's rights."
 
+      - alert: MongorollClockInDoubt
+        expr: mongoroll_clock_in_doubt == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} doubts the database's clock, and drops nothing. Its log has the way out."
+
       - alert: MongorollConnectionsRefused
         expr: increase(mongoroll_connections_refused_total[10m]) > 0
         labels: {severity: critical}

@@ -46,8 +46,10 @@ pub fn pending(layout: &Layout) -> impl Iterator<Item = &Retired> {
 }
 
 /// Those of them that can be archived now. A pause does not stop that, since it destroys nothing.
+/// A doubt of the clock does, since an archive's name and its own retention rest on the time.
 fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Retired> {
-    let is_sure = layout.mismatch.is_none() && !clerk.is_in_flux(layout);
+    let is_sure =
+        layout.mismatch.is_none() && !clerk.is_in_flux(layout) && clerk.catalog.upstream.clock_doubt().is_none();
     pending(layout).filter(move |_| is_sure)
 }
 

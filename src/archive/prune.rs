@@ -22,14 +22,16 @@ struct Stopped;
 
 /// The archive, if it may be pruned now.
 fn prunable(clerk: &Clerk) -> Option<Archive> {
-    clerk.archive().filter(|_| clerk.layout().is_ok_and(|layout| !layout.is_halted()))
+    let may_destroy = clerk.layout().is_ok_and(|layout| !layout.is_halted());
+    clerk.archive().filter(|_| may_destroy && clerk.catalog.upstream.clock_doubt().is_none())
 }
 
 /// The claim's state is the time of the last pruning.
 pub async fn prune(clerk: &Clerk) -> Result<Duration> {
     let Some(archive @ Archive { retention: Retention::For(span), .. }) = &prunable(clerk) else { return Ok(IDLE) };
     let every = (span.shortest() / 10).clamp(1000, 3_600_000);
-    let is_due = |last: Option<Millis>| last.is_none_or(|last| last + every <= clerk.now());
+    // A last pruning in the future was noted under a wrong clock.
+    let is_due = |last: Option<Millis>| last.is_none_or(|last| !(last..last + every).contains(&clerk.now()));
     if is_due(Claim::peek(clerk, Duty::Prune).await?) {
         let work = async |claim: &mut Claim<Millis>| {
             if !is_due(claim.state) {

@@ -1,6 +1,9 @@
-//! This proxy's lease: renewing it, and acknowledging changes under it.
+//! Leases: how this proxy keeps its own and acknowledges changes under it, and how it judges the others'.
+//!
+//! Both go by the host's uptime and by no wall clock, so a clock that jumps cannot end a lease or lengthen one.
 
 use std::{
+    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::SeqCst},
@@ -11,68 +14,110 @@ use std::{
 use anyhow::Result;
 use bson::{DateTime, Document, doc};
 use futures_util::TryStreamExt;
+use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
-use crate::{model::ProxyId, value::Millis};
+use crate::{model::ProxyId, upstream::uptime, value::Millis};
 
 const POLL: Duration = Duration::from_millis(100);
 
-/// What the other proxies see of one.
+/// One proxy's document in the collection `leases`.
 #[derive(Deserialize)]
 pub struct LeaseRecord {
     #[serde(rename = "_id")]
     pub id: ProxyId,
+    /// By the upstream's clock.
     pub renewed: DateTime,
+    /// The holder's trusted time at the renewal. The first release does not write it.
+    pub(super) time: Option<Millis>,
+    #[serde(default)]
+    pub(super) trusts_clock: bool,
     millis: Millis,
     pub serves: bool,
     pub(super) epoch: i64,
     pub(super) behind: Vec<Behind>,
+    /// False only once this process has itself watched the lease go unrenewed for its whole length.
+    #[serde(skip)]
+    pub is_live: bool,
 }
 
 impl LeaseRecord {
-    pub fn is_live(&self, now: Millis) -> bool {
-        self.renewed.timestamp_millis() + self.millis > now
+    pub(super) fn length(&self) -> Duration {
+        Duration::from_millis(self.millis.unsigned_abs())
+    }
+
+    /// Whether the lease runs at `shown` by its own dates. That is for a report, which cannot wait and watch.
+    pub fn looks_live(&self, shown: Millis) -> bool {
+        self.is_live && self.renewed.timestamp_millis() + self.millis > shown
+    }
+}
+
+/// The times in a lease, of which one changes with each renewal.
+type Renewal = (DateTime, Option<Millis>);
+
+/// The latest renewal of each proxy that this process has seen, and the uptime at which it first saw that.
+#[derive(Default)]
+struct Sightings(HashMap<ProxyId, (Renewal, Duration)>);
+
+impl Sightings {
+    /// Marks the live ones of `leases`, which were read between the uptimes `asked` and `answered`.
+    fn judge(&mut self, leases: &mut [LeaseRecord], asked: Duration, answered: Duration) {
+        let earlier = std::mem::take(&mut self.0);
+        for lease in leases {
+            let renewal = (lease.renewed, lease.time);
+            let since = earlier.get(&lease.id).filter(|(seen, _)| *seen == renewal).map_or(answered, |(_, at)| *at);
+            lease.is_live = asked < since + lease.length();
+            self.0.insert(lease.id, (renewal, since));
+        }
     }
 }
 
 pub(super) struct Lease {
     length: Duration,
-    origin: Instant,
-    /// Microseconds after `origin`.
+    /// An uptime, in microseconds.
     valid_until: AtomicU64,
     /// Counts the times that the lease was taken anew.
     term: AtomicU64,
+    others: Mutex<Sightings>,
 }
 
 impl Lease {
     pub fn new(length: Duration) -> Self {
-        Lease { length, origin: Instant::now(), valid_until: AtomicU64::new(0), term: AtomicU64::new(0) }
+        Lease { length, valid_until: AtomicU64::new(0), term: AtomicU64::new(0), others: Mutex::default() }
     }
 
     pub fn term(&self) -> Option<u64> {
-        let is_valid = (self.origin.elapsed().as_micros() as u64) < self.valid_until.load(SeqCst);
+        let is_valid = (uptime().as_micros() as u64) < self.valid_until.load(SeqCst);
         is_valid.then(|| self.term.load(SeqCst))
     }
 
-    /// The last fifth of a lease goes unused, as the margin for clocks that disagree.
-    fn extend(&self, asked: Instant) {
+    /// The last fifth of a lease goes unused, so that a write sent under it has time to arrive.
+    fn margin(&self) -> Duration {
+        self.length / 5
+    }
+
+    /// `asked` is the uptime at which the renewal was sent.
+    fn extend(&self, asked: Duration) {
         if self.term().is_none() {
             self.term.fetch_add(1, SeqCst);
         }
-        self.valid_until.store((asked - self.origin + self.length * 4 / 5).as_micros() as u64, SeqCst);
+        self.valid_until.store((asked + self.length - self.margin()).as_micros() as u64, SeqCst);
     }
 }
 
 impl Catalog {
     pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
-        patiently(async { self.unreplicated("leases").find(doc! {}).await?.try_collect().await }).await
+        let asked = uptime();
+        let mut leases: Vec<_> =
+            patiently(async { self.unreplicated("leases").find(doc! {}).await?.try_collect().await }).await?;
+        self.lease.others.lock().judge(&mut leases, asked, uptime());
+        Ok(leases)
     }
 
     pub async fn live_proxies(&self) -> Result<Vec<ProxyId>> {
-        let now = self.upstream.now();
-        Ok(self.leases().await?.iter().filter(|lease| lease.is_live(now)).map(|lease| lease.id).collect())
+        Ok(self.leases().await?.iter().filter(|lease| lease.is_live).map(|lease| lease.id).collect())
     }
 
     pub fn lease_length(&self) -> Duration {
@@ -84,14 +129,14 @@ impl Catalog {
         self.lease.term()
     }
 
-    /// The upstream's time until which the others wait for `pin`. Without a lease they do not, and this is only a
-    /// time within which a write should arrive.
+    /// A time, by the clock that `$$NOW` reads, until which the other proxies are sure to wait for `pin`. Without
+    /// a lease they do not wait, and this is only a time by which a write should arrive.
     pub fn lease_end(&self, pin: &super::Pin) -> Millis {
-        let now = self.upstream.now();
-        let left =
-            Duration::from_micros(self.lease.valid_until.load(SeqCst)).saturating_sub(self.lease.origin.elapsed());
-        let left = if self.covers(pin) { left } else { self.lease.length / 2 };
-        now + (left + self.lease.length / 10).as_millis() as Millis
+        let valid_until = match self.covers(pin) {
+            true => Duration::from_micros(self.lease.valid_until.load(SeqCst)),
+            false => uptime() + self.lease.length / 2,
+        };
+        self.upstream.clock.shown_at(valid_until + self.lease.margin() / 2)
     }
 
     /// Waits until [`Catalog::keep_lease`] has taken the lease.
@@ -104,11 +149,8 @@ impl Catalog {
 
     /// Deletes a lease, unless it has been renewed since it was read.
     pub async fn remove_lease(&self, lease: &LeaseRecord) -> Result<()> {
-        patiently(
-            self.unreplicated::<Document>("leases").delete_one(doc! { "_id": lease.id, "renewed": lease.renewed }),
-        )
-        .await
-        .map(drop)
+        let unrenewed = doc! { "_id": lease.id, "renewed": lease.renewed, "time": lease.time };
+        patiently(self.unreplicated::<Document>("leases").delete_one(unrenewed)).await.map(drop)
     }
 
     /// Gives up the lease, so that no change waits for it. [`Catalog::keep_lease`] must have stopped.
@@ -127,19 +169,26 @@ impl Catalog {
     /// The lease is written before the catalog is read, and a change is stored before the leases
     /// are read. So either this proxy sees the change, or the change waits for this proxy.
     pub async fn renew(&self) -> Result<()> {
-        let asked = Instant::now();
+        self.check_clock().await?;
+        let asked = uptime();
         let (epoch, behind) = self.acknowledgement();
         let millis = self.lease.length.as_millis() as Millis;
         let renewal = doc! {
-            "$set": { "millis": millis, "serves": self.serves.load(SeqCst),
-        "epoch": epoch, "behind": bson::serialize_to_bson(&behind)? },
+            "$set": {
+                "millis": millis,
+                "serves": self.serves.load(SeqCst),
+                "epoch": epoch,
+                "behind": bson::serialize_to_bson(&behind)?,
+                "time": self.upstream.now(),
+                "trusts_clock": self.upstream.clock_doubt().is_none(),
+            },
             "$currentDate": { "renewed": true },
         };
         patiently(self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true))
             .await?;
         self.follow().await?;
         self.lease.extend(asked);
-        self.upstream.read_clock().await
+        Ok(())
     }
 
     /// Keeps the lease and acknowledges changes. Ends only if the catalog becomes unreadable for good.
@@ -149,6 +198,9 @@ impl Catalog {
             loop {
                 let next_renewal = Instant::now() + self.lease.length / 4;
                 let outcome = async {
+                    if self.lease.term.load(SeqCst) == 0 {
+                        self.join_clock().await?;
+                    }
                     self.renew().await?;
                     self.acknowledge_until(next_renewal).await
                 };
@@ -187,5 +239,32 @@ impl Catalog {
             timeout(pause.min(left), self.wake.notified()).await.ok();
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lease_is_dead_once_it_has_been_watched_unrenewed_whatever_its_date() {
+        const YEAR: i64 = 365 * 86_400_000;
+        let (id, mut sightings) = (ProxyId::new(), Sightings::default());
+        for (case, renewed, time, asked, answered, is_live) in [
+            ("first seen, with a date long past", -YEAR, None, 0, 2, true),
+            ("counted from the answer, and up to the question", -YEAR, None, 11, 20, true),
+            ("not renewed", -YEAR, None, 12, 21, false),
+            ("renewed, with a date far ahead", YEAR, Some(1_i64), 30, 30, true),
+            ("renewed while the upstream's clock stands still", YEAR, Some(2), 40, 40, true),
+            ("not renewed, with a date far ahead", YEAR, Some(2), 50, 50, false),
+        ] {
+            let stored = doc! {
+                "_id": id, "renewed": DateTime::from_millis(renewed), "time": time,
+                "millis": 10_000, "serves": true, "epoch": 0, "behind": [],
+            };
+            let mut leases: [LeaseRecord; 1] = [bson::deserialize_from_document(stored).unwrap()];
+            sightings.judge(&mut leases, Duration::from_secs(asked), Duration::from_secs(answered));
+            assert_eq!(leases[0].is_live, is_live, "{case}");
+        }
     }
 }

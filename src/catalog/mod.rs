@@ -3,6 +3,7 @@
 //! A change is stored, then announced by raising the epoch. It has *settled* once every proxy has
 //! acknowledged it or lost its lease. A request works from one [`Pin`]ned snapshot.
 
+mod clock;
 mod filters;
 mod lease;
 mod pin;
@@ -106,6 +107,7 @@ impl Catalog {
         catalog.upstream.examine().await?;
         catalog.upstream.read_clock().await?;
         catalog.refresh().await?;
+        catalog.recall_clock().await?;
         Ok(catalog)
     }
 

@@ -39,9 +39,7 @@ impl Catalog {
         if blocks(&self.behind()) {
             return Ok(true);
         }
-        // The time is read first: a lease that had lapsed by then cannot be in use unseen.
-        let now = self.upstream.now();
-        let mut others = self.leases().await?.into_iter().filter(|lease| lease.id != self.id && lease.is_live(now));
+        let mut others = self.leases().await?.into_iter().filter(|lease| lease.id != self.id && lease.is_live);
         Ok(others.any(|lease| lease.epoch < epoch || blocks(&lease.behind)))
     }
 }

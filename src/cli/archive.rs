@@ -108,7 +108,7 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
         Command::Restore(request) => restore(&store, config, request).await,
         Command::TakeOver { .. } => {
             let config = Config::load(config).map_err(BadConfig)?;
-            let upstream = Arc::new(Upstream::new(&config.upstream).await?);
+            let upstream = Arc::new(Upstream::new(&config.upstream, config.max_clock_skew()).await?);
             take_over(&store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
             println!("{} now belongs to this deployment.", store.url);
             Ok(())
@@ -198,7 +198,8 @@ async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()>
     let newest =
         manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
     let config = config.unwrap_or_default();
-    let upstream = Arc::new(Upstream::new(upstream.as_ref().unwrap_or(&config.upstream)).await?);
+    let upstream =
+        Arc::new(Upstream::new(upstream.as_ref().unwrap_or(&config.upstream), config.max_clock_skew()).await?);
     // The catalog may be gone, or be closed to this user.
     let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await;
     ensure!(

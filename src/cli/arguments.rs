@@ -56,6 +56,8 @@ pub enum Command {
     Advise(advise::Arguments),
     #[command(flatten)]
     Operate(operate::Command),
+    /// Declare the database's clock right after it has jumped, so that expiry goes on
+    AcceptClock(operate::Consent),
     /// List, verify or restore archives
     Archive(archive::Arguments),
     /// Print completions for a shell

@@ -4,6 +4,7 @@ mod advise;
 mod apply;
 mod archive;
 mod arguments;
+mod clock;
 mod exit;
 mod logging;
 mod operate;
@@ -37,7 +38,7 @@ fn run(path: &Path, command: Command) -> Result<()> {
     match command {
         Command::Serve => {
             let config = load()?;
-            block_on(config.threads, async { serve::serve(path, &config, upstream(&config.upstream).await?).await })
+            block_on(config.threads, async { serve::serve(path, &config, upstream(&config).await?).await })
         }
         Command::Check => with_roller(&load()?, async |roller| apply::check(roller).await),
         Command::Apply { yes } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
@@ -52,6 +53,9 @@ fn run(path: &Path, command: Command) -> Result<()> {
             with_roller(&config?, async |roller| status::run(&roller.catalog, arguments).await)
         }
         Command::Operate(command) => with_roller(&load()?, async |roller| operate::run(roller, command).await),
+        Command::AcceptClock(consent) => {
+            with_roller(&load()?, async |roller| clock::accept(&roller.catalog, consent).await)
+        }
         Command::Advise(arguments) => block_on(1, advise::run(arguments)),
         Command::Archive(arguments) => tokio::runtime::Runtime::new()?.block_on(archive::run(path, arguments)),
         Command::Completions { shell } => output::print(&arguments::completions(shell)).map(drop),
@@ -64,11 +68,11 @@ fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()
 }
 
 fn with_roller(config: &Config, work: impl AsyncFnOnce(&Arc<Roller>) -> Result<()>) -> Result<()> {
-    block_on(config.threads, async { work(&connect(config, upstream(&config.upstream).await?).await?).await })
+    block_on(config.threads, async { work(&connect(config, upstream(config).await?).await?).await })
 }
 
-async fn upstream(connection_string: &str) -> Result<Arc<Upstream>> {
-    Ok(Arc::new(Upstream::new(connection_string).await.map_err(BadConfig)?))
+async fn upstream(config: &Config) -> Result<Arc<Upstream>> {
+    Ok(Arc::new(Upstream::new(&config.upstream, config.max_clock_skew()).await.map_err(BadConfig)?))
 }
 
 async fn connect(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {

@@ -15,7 +15,7 @@ pub use self::rules::Rules;
 use crate::model::Span;
 
 /// Those that the environment can set.
-const KEYS: [&str; 13] = [
+const KEYS: [&str; 14] = [
     "listen",
     "upstream",
     "metrics",
@@ -23,6 +23,7 @@ const KEYS: [&str; 13] = [
     "present_as",
     "catalog",
     "lease",
+    "max_clock_skew",
     "slow_request_ms",
     "threads",
     "max_connections",
@@ -44,6 +45,8 @@ pub struct Config {
     /// The database that holds the catalog.
     pub catalog: String,
     lease: Span,
+    /// How far this host's clock may be from the upstream's before expiry stops destroying.
+    max_clock_skew: Span,
     /// A request that takes longer is logged.
     slow_request_ms: u64,
     pub threads: usize,
@@ -74,6 +77,7 @@ impl Default for Config {
             present_as: None,
             catalog: "mongoroll".into(),
             lease: Span::Seconds(10),
+            max_clock_skew: Span::Seconds(60),
             slow_request_ms: 1000,
             threads: 1,
             max_connections: 10_000,
@@ -122,6 +126,7 @@ impl Config {
             "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string"
         );
         ensure!((1000..=300_000).contains(&config.lease.longest()), "`lease` must be from 1s to 5min");
+        ensure!(config.max_clock_skew.longest() > 0, "`max_clock_skew` must be at least 1s");
         ensure!((1..=256).contains(&config.threads), "`threads` must be from 1 to 256");
         ensure!(
             !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']),
@@ -153,6 +158,7 @@ impl Config {
             "present_as" => self.present_as = Some(toml::Value::String(value).try_into()?),
             "catalog" => self.catalog = value,
             "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
+            "max_clock_skew" => self.max_clock_skew = value.parse().map_err(anyhow::Error::msg)?,
             "slow_request_ms" => self.slow_request_ms = value.parse()?,
             "max_buffered_mb" => self.max_buffered_mb = value.parse()?,
             "max_connections" => self.max_connections = value.parse()?,
@@ -171,7 +177,7 @@ impl Config {
                 names,
                 config.advertise.clone(),
                 config.present_as,
-                (config.lease, config.slow_request_ms),
+                (config.lease, config.max_clock_skew, config.slow_request_ms),
                 config.threads,
                 (config.max_connections, config.max_buffered_mb),
                 config.tls_cert.is_some(),
@@ -182,6 +188,10 @@ impl Config {
 
     pub fn lease(&self) -> Duration {
         Duration::from_millis(self.lease.longest().unsigned_abs())
+    }
+
+    pub fn max_clock_skew(&self) -> Duration {
+        Duration::from_millis(self.max_clock_skew.longest().unsigned_abs())
     }
 
     pub fn slow_request(&self) -> Duration {

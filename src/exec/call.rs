@@ -125,10 +125,12 @@ impl<'a> Call<'a> {
             .entry(namespace.as_str())
             .cloned()
             .ok_or_else(|| Code::InternalError.refuse("the collection has left the catalog"))?;
-        let now = self.proxy.catalog.upstream.now();
+        let moment = self.proxy.catalog.upstream.moment();
         let is_fixed = self.request().in_transaction() && !self.exchange.is_before_transaction();
         let routing = match self.request() {
-            request if request.in_transaction() => Box::pin(transaction::routing(self, &current, now)).await?,
+            request if request.in_transaction() => {
+                Box::pin(transaction::routing(self, &current, moment.shown)).await?.doubting(moment)
+            }
             request if request.reads_snapshot() => {
                 let carried = current.carried_at.as_ref().map(ValueBuf::as_value);
                 if self
@@ -141,9 +143,9 @@ impl<'a> Call<'a> {
                         "documents have been copied out of an expiring period since this snapshot; start a new one";
                     return Err(Code::SnapshotTooOld.refuse(cause).into());
                 }
-                Routing::new(current.clone(), now).without_zones()
+                Routing::at(current.clone(), moment).without_zones()
             }
-            _ => Routing::new(current.clone(), now),
+            _ => Routing::at(current.clone(), moment),
         };
         let routing = if self.exchange.link.member.is_secondary {
             Box::pin(super::lag::on_secondary(self, routing)).await?

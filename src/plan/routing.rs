@@ -6,6 +6,7 @@ use super::Selector;
 use crate::{
     array, doc,
     model::{Bits, Cutoff, Layout, Period, Placement, Slot, Times},
+    upstream::Moment,
     value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value, filter::both},
 };
 
@@ -13,6 +14,8 @@ use crate::{
 pub struct Routing {
     pub layout: Arc<Layout>,
     pub now: Millis,
+    /// While the upstream's clock is in doubt, the time that it should show in place of `now`.
+    instead: Option<Millis>,
     /// The retention edge at `now`.
     edge: Option<Millis>,
     /// A zone says nothing of the time before it was measured, which a snapshot may read.
@@ -48,7 +51,41 @@ pub enum Home<'a> {
 
 impl Routing {
     pub fn new(layout: Arc<Layout>, now: Millis) -> Self {
-        Routing { edge: layout.rule.retention.edge(now), layout, now, trusts_zones: true }
+        Routing { edge: layout.rule.retention.edge(now), layout, now, instead: None, trusts_zones: true }
+    }
+
+    /// For a client's request.
+    pub fn at(layout: Arc<Layout>, moment: Moment) -> Self {
+        Self::new(layout, moment.shown).doubting(moment)
+    }
+
+    pub fn doubting(self, moment: Moment) -> Self {
+        Routing { instead: moment.instead, ..self }
+    }
+
+    /// Makes sure that a write takes nothing for expired only because the upstream's clock is ahead. It would
+    /// give such a document's keys to another, or miss it, and the document will show again.
+    pub fn prepare_for_writing(&mut self) {
+        if self.trusted_now() < self.now {
+            (self.now, self.edge) = (self.trusted_now(), self.trusted_edge());
+        }
+    }
+
+    pub fn moment(&self) -> Moment {
+        Moment { shown: self.now, instead: self.instead }
+    }
+
+    pub fn is_clock_in_doubt(&self) -> bool {
+        self.instead.is_some()
+    }
+
+    /// The time by which documents are placed, so that a wrong clock makes no period.
+    pub fn trusted_now(&self) -> Millis {
+        self.instead.unwrap_or(self.now)
+    }
+
+    fn trusted_edge(&self) -> Option<Millis> {
+        self.instead.map_or(self.edge, |now| self.layout.rule.retention.edge(now))
     }
 
     pub fn without_zones(self) -> Self {
@@ -213,7 +250,7 @@ impl Routing {
     /// Where a document of this time belongs, unless it is placed by time.
     pub fn home_at(&self, time: Option<Millis>) -> Home<'_> {
         let (layout, open) = (&self.layout, self.layout.open());
-        let time = time.map(|time| time.max(self.edge.unwrap_or(Millis::MIN)).min(self.now));
+        let time = time.map(|time| time.max(self.trusted_edge().unwrap_or(Millis::MIN)).min(self.trusted_now()));
         let rolls = |time: &Millis| {
             open.slot.is_none_or(|slot| *time >= slot.end)
                 && layout.rule.placement == Placement::Current
@@ -225,7 +262,7 @@ impl Routing {
     /// Whether `slot` follows the open period's, and began so lately that its documents may as well go there.
     pub fn has_just_begun(&self, slot: Slot) -> bool {
         let follows = self.layout.open().slot.is_some_and(|open| open.end == slot.start);
-        follows && self.now - slot.start < ((slot.end - slot.start) / 4).min(1000)
+        follows && self.trusted_now() - slot.start < ((slot.end - slot.start) / 4).min(1000)
     }
 
     fn home_by_time(&self, time: Millis, part: u16) -> Home<'_> {
@@ -233,12 +270,12 @@ impl Routing {
         let (early, late) = rule.time_format.slack();
         let is_own = |period: &&Period| period.slot.is_some_and(|slot| slot.holds(time) && slot.part == part);
         let is_wanted = match layout.periods.iter().rfind(is_own) {
-            _ if Some(time.saturating_add(late)) <= self.edge || layout.is_unrolling() => false,
+            _ if Some(time.saturating_add(late)) <= self.trusted_edge() || layout.is_unrolling() => false,
             Some(period) if period.is_next() => true,
             Some(period) if Some(time - early) > period.hidden_until => return Home::In(period),
             Some(_) => false,
             // Far-future times must not use up the periods that the present will need.
-            None => layout.has_room() && (time <= self.now || layout.room() > rule.max_periods / 2),
+            None => layout.has_room() && (time <= self.trusted_now() || layout.room() > rule.max_periods / 2),
         };
         let slot = rule.period.slot(time).filter(|_| is_wanted);
         slot.map_or(Home::In(layout.open()), |slot| Home::New(Slot { part, ..slot }))

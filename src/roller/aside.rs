@@ -28,6 +28,10 @@ impl Roller {
 }
 
 impl Job<'_> {
+    fn sets_aside(&self) -> Result<bool> {
+        Ok(self.layout()?.sets_aside() || self.catalog.upstream.clock_doubt().is_some())
+    }
+
     async fn aside(&self) -> Result<String> {
         let layout = self.layout()?;
         if let Some(aside) = &layout.aside {
@@ -71,7 +75,7 @@ impl Job<'_> {
         expired: Doc<'_>,
         most: Option<usize>,
     ) -> Result<(usize, bool)> {
-        let sets_aside = self.layout()?.sets_aside();
+        let sets_aside = self.sets_aside()?;
         let only_id = (!sets_aside).then(|| doc! { "_id": 1 });
         let find =
             doc! { "find": name, "filter": expired, "projection": only_id, "limit": most, "batchSize": SWEEP_RATE + 1 };
@@ -94,7 +98,7 @@ impl Job<'_> {
     }
 
     async fn remove_batch(&self, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<bool> {
-        ensure!(sets_aside || !self.layout()?.sets_aside(), "destruction was stopped meanwhile");
+        ensure!(sets_aside || !self.sets_aside()?, "destruction was stopped meanwhile");
         let docs = rows.iter().map(DocBuf::as_doc);
         let removal = match sets_aside {
             true => Removal::to_aside(name, docs, &self.aside().await?),

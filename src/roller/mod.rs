@@ -144,7 +144,8 @@ impl Roller {
         let layout = snapshot
             .layout(namespace)
             .filter(|_| snapshot.freezing(namespace).is_none_or(|from| from.namespace == *namespace))?;
-        desk.state.lock().next_step(layout, self.catalog.upstream.now())
+        let halted = self.catalog.upstream.clock_doubt().map(|_| Layout { paused: true, ..Layout::clone(layout) });
+        desk.state.lock().next_step(halted.as_ref().unwrap_or(layout), self.catalog.upstream.now())
     }
 
     async fn work(&self, desk: &Desk, namespace: &Namespace) -> Result<()> {

@@ -21,8 +21,8 @@ pub async fn bury_dead_proxies(catalog: &Catalog, leads: &AtomicBool) {
 
 async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
     // Holds are read before leases, so that a new proxy's hold is not taken for a dead one's.
-    let (snapshot, now) = (catalog.snapshot(), catalog.upstream.now());
-    let (live, dead): (Vec<_>, Vec<_>) = catalog.leases().await?.into_iter().partition(|lease| lease.is_live(now));
+    let snapshot = catalog.snapshot();
+    let (live, dead): (Vec<_>, Vec<_>) = catalog.leases().await?.into_iter().partition(|lease| lease.is_live);
     for layout in snapshot.layouts() {
         let orphans: Vec<_> =
             layout.move_holds.iter().filter(|hold| live.iter().all(|lease| lease.id != hold.proxy)).collect();

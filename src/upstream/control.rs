@@ -1,14 +1,12 @@
 //! Commands under the proxy's own rights.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result};
 use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 
 use mongodb::{ClientSession, action::Action};
 
-use super::{OWN_TRANSACTIONS, Upstream, request::without_defaults};
+use super::{OWN_TRANSACTIONS, Upstream, request::without_defaults, uptime};
 use crate::{
     doc,
     value::{Doc, DocBuf},
@@ -105,10 +103,10 @@ impl Upstream {
 
     /// Corrects [`Upstream::now`] by a reading of the upstream's clock.
     pub async fn read_clock(&self) -> Result<()> {
-        let asked = Instant::now();
+        let asked = uptime();
         let hello = self.run("admin", doc! { "hello": 1 }).await?;
         let time = hello.as_doc().get("localTime").and_then(|time| crate::value::TimeFormat::Date.read(time));
-        self.clock.observe(time.context("the upstream does not tell its time")?, asked, Instant::now());
+        self.clock.observe(time.context("the upstream does not tell its time")?, asked);
         Ok(())
     }
 }

@@ -31,6 +31,7 @@ use tokio::sync::watch;
 pub use self::{
     budget::{Budget, LARGE},
     capabilities::{Capabilities, Kind},
+    clock::{ClockDoubt, Jump, Moment, uptime},
     control::refusal_of,
     exchange::{Exchange, Fault, Role, accepted},
     link::{CaughtUp, Link, OWN_TRANSACTIONS, Usage},
@@ -73,7 +74,7 @@ pub struct Upstream {
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Member>>,
     tls: Option<tokio_rustls::TlsConnector>,
-    clock: Clock,
+    pub clock: Clock,
     documentdb: OnceLock<Option<DocumentDb>>,
     own: Own,
     pub budget: Arc<Budget>,
@@ -97,7 +98,7 @@ pub fn parse_address(text: &str) -> mongodb::error::Result<ConnectionString> {
 
 impl Upstream {
     /// Starts watching the deployment. The database need not be up yet.
-    pub async fn new(connection_string: &str) -> Result<Self> {
+    pub async fn new(connection_string: &str, max_clock_skew: Duration) -> Result<Self> {
         let mut options = async { ClientOptions::parse(parse_address(connection_string)?).await }
             .await
             .map_err(|error| *error.kind)
@@ -123,7 +124,7 @@ impl Upstream {
             client: Client::with_options(options)?,
             primary,
             tls,
-            clock: Clock::new(),
+            clock: Clock::new(max_clock_skew),
             unseen: Default::default(),
             is_anonymous,
         })
@@ -181,9 +182,23 @@ impl Upstream {
         Ok(())
     }
 
-    /// The upstream's time.
+    /// The time to store, and to destroy by. It is the upstream's, but does not follow a jump that is in doubt.
     pub fn now(&self) -> Millis {
-        self.clock.now()
+        self.clock.trusted()
+    }
+
+    /// The time for a client's request.
+    pub fn moment(&self) -> Moment {
+        self.clock.moment()
+    }
+
+    /// Why nothing may be destroyed for its age just now, if that is so.
+    pub fn clock_doubt(&self) -> Option<ClockDoubt> {
+        self.clock.doubt()
+    }
+
+    pub fn ensure_trusted_clock(&self) -> Result<()> {
+        self.clock_doubt().map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))
     }
 }
 

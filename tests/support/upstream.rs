@@ -28,11 +28,12 @@ pub struct Spec {
     pub cache_gb: f64,
     /// Further arguments for mongod.
     pub arguments: &'static [String],
+    pub environment: &'static [(&'static str, String)],
 }
 
 impl Spec {
     pub const STANDALONE: Self =
-        Self { members: 0, shards: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[] };
+        Self { members: 0, shards: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[], environment: &[] };
     pub const AUTHENTICATED: Self = Self { auth: true, ..Self::replica_set(1) };
 
     pub const SHARDED: Self = Self { shards: 2, auth: true, cache_gb: 0.25, ..Self::STANDALONE };
@@ -180,6 +181,7 @@ impl Member {
             .args(["--setParameter", "diagnosticDataCollectionEnabled=false"])
             // The least allowed: unoptimised builds are slow to hash a password.
             .args(["--setParameter", "scramSHA256IterationCount=5000"])
+            .envs(spec.environment.iter().cloned())
             .args(arguments);
         if spec.auth {
             let mut options = OpenOptions::new();

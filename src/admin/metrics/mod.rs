@@ -31,6 +31,7 @@ impl Metrics {
         let mut text = String::new();
         if let Some(roller) = roller {
             gauge!("mongoroll_lease_held").set(u8::from(roller.catalog.term().is_some()));
+            gauge!("mongoroll_clock_in_doubt").set(u8::from(roller.catalog.upstream.clock_doubt().is_some()));
             gauge!("mongoroll_changes_waiting").set(roller.waiting() as f64);
             catalog::write(&mut text, &roller.catalog, findings);
         }

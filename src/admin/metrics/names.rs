@@ -8,6 +8,7 @@ const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_buffered_bytes", "Memory held by the batches of open cursors."),
     ("mongoroll_carried_documents_total", "Survivors copied out of a period that was being retired."),
     ("mongoroll_changes_waiting", "Changes that waited for `mongoroll apply` when this proxy last looked."),
+    ("mongoroll_clock_in_doubt", "1 while this proxy destroys nothing because it doubts the database's clock."),
     ("mongoroll_connections", "Open client connections."),
     ("mongoroll_connections_refused_total", "Connections closed because max_connections was reached."),
     ("mongoroll_cursors", "Open cursors on rolling collections."),

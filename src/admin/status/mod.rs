@@ -27,9 +27,9 @@ pub struct Proxy {
 
 /// Oldest first.
 pub async fn live_proxies(catalog: &Catalog) -> Result<Vec<Proxy>> {
-    let (now, mut leases) = (catalog.upstream.now(), catalog.leases().await?);
+    let (now, mut leases) = (catalog.upstream.moment().shown, catalog.leases().await?);
     leases.sort_by_key(|lease| lease.id);
-    let proxies = leases.iter().filter(|lease| lease.is_live(now)).map(|lease| Proxy {
+    let proxies = leases.iter().filter(|lease| lease.looks_live(now)).map(|lease| Proxy {
         id: lease.id.to_hex(),
         started: Time(lease.id.timestamp().timestamp_millis()),
         renewed: Time(lease.renewed.timestamp_millis()),

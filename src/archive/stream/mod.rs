@@ -30,7 +30,7 @@ use crate::{
     array,
     catalog::{Level, Snapshot},
     doc,
-    model::Archive,
+    model::{Archive, CLOCK_MARGIN},
     plan::event,
     upstream::{Kind, OWN_TRANSACTIONS},
     value::{Doc, DocBuf, Millis},
@@ -41,6 +41,8 @@ const BATCH_EVENTS: usize = 1000;
 const QUIET: Duration = Duration::from_millis(50);
 /// How long a turn waits for a router, which gives no event until it has heard from every shard.
 const ROUTER_PATIENCE: Millis = 2000;
+/// How long before the stored position an event that follows it can have happened.
+const EVENT_SLACK: Millis = 60_000;
 /// The stream cannot go on from its position: `CappedPositionLost` (Amazon DocumentDB), `InvalidResumeToken`,
 /// `ChangeStreamFatalError`, `ChangeStreamHistoryLost`, and `BSONObjectTooLarge` for an event over 16 MB.
 const POSITION_LOST: [i32; 5] = [136, 260, 280, 286, 10334];
@@ -72,7 +74,9 @@ pub async fn store_changes(clerk: &Clerk) -> Result<Duration> {
     );
     let wait = |position: Option<&Position>| {
         let reached = position.inspect(|position| clerk.streamed_until.set(position.reached))?.reached;
-        u64::try_from(reached + archive.stream_interval.longest() - clerk.now()).ok().map(Duration::from_millis)
+        // A position in the future was stored under a wrong clock.
+        let passed = u64::try_from(clerk.now() + CLOCK_MARGIN - reached).ok()?.saturating_sub(CLOCK_MARGIN as u64);
+        archive.stream_interval.longest().unsigned_abs().checked_sub(passed).map(Duration::from_millis)
     };
     if let Some(wait) = wait(position(clerk, &archive.url).await?.as_ref()) {
         return Ok(wait.min(Duration::from_secs(60)));
@@ -157,7 +161,7 @@ impl Turn<'_> {
     }
 
     /// The rows of a batch. If the collection ends in it, they stop there, and the stream goes on as given.
-    fn rows(&self, batch: &Batch, snapshot: &Snapshot) -> (Vec<Row>, Option<DocBuf>) {
+    fn rows(&self, batch: &Batch, snapshot: &Snapshot, reached: Millis) -> (Vec<Row>, Option<DocBuf>) {
         let (mut rows, owner) = (Vec::new(), |db: &str, name: &str| snapshot.logical_name(db, name));
         for event in batch.docs().filter_map(|event| event::logical(event, owner, OWN_TRANSACTIONS)) {
             let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
@@ -170,7 +174,9 @@ impl Turn<'_> {
                 "invalidate" => Some(doc! { "startAfter": token }),
                 _ => continue,
             };
-            rows.push(Row::of_event(event));
+            // The server dates an event by its own clock, which may have been wrong just then.
+            let at = row::time_of_event(fields).max(reached - EVENT_SLACK).min(self.clerk.now() + CLOCK_MARGIN);
+            rows.push(Row::of_event(event, at));
             if end.is_some() {
                 return (rows, end);
             }
@@ -190,7 +196,7 @@ impl Turn<'_> {
             if snapshot.layout(&clerk.namespace).is_none_or(|layout| event::narrowing(layout) != self.narrowing) {
                 break;
             }
-            let (rows, end) = self.rows(&batch, &snapshot);
+            let (rows, end) = self.rows(&batch, &snapshot, position.reached);
             let (last, token) = (batch.docs().last().map(row::time_of_event), token_after(&batch).map(Doc::to_buf));
             drop(batch);
             let stored = files.stored();

@@ -40,8 +40,8 @@ pub fn time_of_event(event: Doc) -> Millis {
 }
 
 impl Row {
-    pub fn of_event(event: DocBuf) -> Self {
-        Row { at: time_of_event(event.as_doc()), event }
+    pub fn of_event(event: DocBuf, at: Millis) -> Self {
+        Row { event, at }
     }
 
     pub fn of_snapshot(document: Doc, at: Millis) -> Self {

@@ -25,7 +25,9 @@ pub struct Arguments {
 }
 
 pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
-    let upstream = super::upstream(&uri).await?;
+    let mut config = Config::default();
+    config.upstream.clone_from(&uri);
+    let upstream = super::upstream(&config).await?;
     upstream.read_clock().await.context("cannot connect")?;
     upstream.examine().await?;
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;
@@ -35,7 +37,7 @@ pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     };
     databases.retain(is_own);
     // A user who may not read the catalog still gets advice.
-    let catalog = Catalog::open(upstream.clone(), &catalog, Config::default().lease()).await;
+    let catalog = Catalog::open(upstream.clone(), &catalog, config.lease()).await;
     let snapshot = catalog.map(|catalog| catalog.snapshot()).unwrap_or_default();
     let mut found = Vec::new();
     for db in &databases {

@@ -48,6 +48,7 @@ pub async fn check(roller: &Roller) -> Result<()> {
 }
 
 pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
+    roller.catalog.upstream.ensure_trusted_clock()?;
     let proposals = show(roller).await?;
     if proposals.iter().any(Proposal::needs_apply) {
         Consent { yes }.ask("Expired documents will be destroyed").await?;

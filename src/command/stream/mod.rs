@@ -288,7 +288,7 @@ async fn look_up(call: &mut Call<'_>, event: Doc<'_>) -> Result<DocBuf> {
     else {
         return Ok(event.to_buf());
     };
-    let routing = Routing::new(layout, call.proxy.catalog.upstream.now());
+    let routing = Routing::at(layout, call.proxy.catalog.upstream.moment());
     if found.as_doc().is_some_and(|doc| routing.is_live(routing.layout.open(), doc)) {
         return Ok(event.to_buf());
     }

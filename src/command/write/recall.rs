@@ -25,7 +25,7 @@ const RECORD_LIFE: Millis = 30 * 60_000;
 
 impl<'w> Writer<'w, '_> {
     fn has_just_closed(&self, period: &Period) -> bool {
-        period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > self.routing().now)
+        period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > self.routing().trusted_now())
     }
 
     /// Whether this is a retryable insert that only the period of its first try would know.

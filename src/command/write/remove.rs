@@ -55,7 +55,8 @@ impl Writer<'_, '_> {
         within: bool,
     ) -> Attempt<bool> {
         let Some(expired) = self.routing().layout.rule.expired(self.routing().cutoff(period)) else { return Ok(false) };
-        let (sets_aside, mut any, mut misses) = (self.scope.current.sets_aside(), false, 0);
+        let sets_aside = self.scope.current.sets_aside() || self.routing().is_clock_in_doubt();
+        let (mut any, mut misses) = (false, 0);
         let search = doc! {
             "find": &period.name,
             "filter": both(filter, Some(expired.as_doc())),

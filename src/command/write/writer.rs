@@ -56,11 +56,12 @@ pub async fn persist<T, E, F: Future<Output = Result<T, E>>>(step: impl Fn() -> 
 /// The scope for one attempt.
 pub async fn scope(call: &mut Call<'_>, work: &Work) -> Result<Scope> {
     let mut scope = call.scope(Level::Write).await?;
+    scope.routing.prepare_for_writing();
     let is_ahead = |layout: &&Arc<Layout>| {
         (layout.version, &layout.namespace) == (scope.current.version, &scope.current.namespace)
     };
     if let Some(switched) = work.switched.as_ref().filter(is_ahead) {
-        (scope.routing, scope.current) = (Routing::new(switched.clone(), scope.routing.now), switched.clone());
+        (scope.routing, scope.current) = (Routing::at(switched.clone(), scope.routing.moment()), switched.clone());
     }
     let (pinned, current) = (&scope.routing.layout, &scope.current);
     if pinned.version != current.version

@@ -77,6 +77,7 @@ impl Roller {
 
     async fn begin_unroll(&self, namespace: &Namespace) -> Result<()> {
         let base = namespace.collection();
+        self.catalog.upstream.ensure_trusted_clock()?;
         ensure!(!self.rolling(namespace)?.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
         loop {
             self.finish(namespace, None).await?;
@@ -144,6 +145,7 @@ impl Roller {
     }
 
     async fn take_unrolling(&self, namespace: &Namespace) -> Result<Job<'_>> {
+        self.catalog.upstream.ensure_trusted_clock()?;
         let job = self.take(namespace).await?;
         let layout = job.layout()?;
         if !layout.is_unrolling() || layout.is_halted() {

@@ -126,7 +126,7 @@ async fn current_state_outlives_the_retention_of_the_files() {
     // Another proxy, which stays alive, takes the next snapshot and gets nowhere.
     let (leases, stuck) = (site.records("leases"), bson::oid::ObjectId::new());
     let mut lease = leases.find_one(doc! {}).await.unwrap().unwrap();
-    lease.extend(doc! { "_id": stuck, "renewed": from_now(HOUR), "epoch": i64::MAX, "behind": [] });
+    lease.extend(doc! { "_id": stuck, "millis": HOUR, "epoch": i64::MAX, "behind": [] });
     leases.insert_one(lease).await.unwrap();
     let (duty, taken) = (format!("snapshot {}", site.namespace()), doc! { "owner": stuck, "ticket": stuck });
     site.records("archive_duties").update_one(doc! { "_id": duty }, doc! { "$set": taken }).await.unwrap();

@@ -10,6 +10,7 @@ tests:
       - {series: 'up{job="mongoroll"}', values: 1x8 0x2 1x120}
       - {series: 'up{job="other"}', values: 0x130}
       - {series: 'mongoroll_lease_held{job="j"}', values: 1x8 0x2 1x120}
+      - {series: 'mongoroll_clock_in_doubt{job="j"}', values: 0x8 1x2 0x120}
       - {series: 'mongoroll_connections_refused_total{job="j"}', values: 7x130}
       - {series: 'mongoroll_refusals_total{job="j"}', values: 0x8 1x120}
       - {series: 'mongoroll_maintenance_failures_total{job="j"}', values: 0x8 0+1x5 5x120}
@@ -33,6 +34,7 @@ tests:
     input_series:
       - {series: 'up{job="mongoroll"}', values: 0x70}
       - {series: 'mongoroll_lease_held{job="j"}', values: 0x70}
+      - {series: 'mongoroll_clock_in_doubt{job="j"}', values: 1x70}
       - {series: 'mongoroll_connections_refused_total{job="j"}', values: 0+1x70}
       - {series: 'mongoroll_refusals_total{job="j"}', values: 0+1x70}
       - {series: 'mongoroll_maintenance_failures_total{job="j"}', values: 0+1x70}
@@ -43,6 +45,7 @@ tests:
         exp_samples:
           - {labels: '{alertname="MongorollDown"}', value: 1}
           - {labels: '{alertname="MongorollNoLease"}', value: 1}
+          - {labels: '{alertname="MongorollClockInDoubt"}', value: 1}
           - {labels: '{alertname="MongorollConnectionsRefused"}', value: 1}
           - {labels: '{alertname="MongorollRefusals"}', value: 1}
           - {labels: '{alertname="MongorollMaintenanceFailing"}', value: 1}
