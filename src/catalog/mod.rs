@@ -5,6 +5,7 @@
 
 mod clock;
 mod filters;
+mod late_writes;
 mod lease;
 mod pin;
 mod settle;

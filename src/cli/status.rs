@@ -72,7 +72,7 @@ async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Resu
     layouts.sort_by_key(|layout| layout.namespace.clone());
     sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;
     let (proxies, now) = (live_proxies(catalog).await?, catalog.upstream.now());
-    let collections = layouts.iter().map(|layout| Collection::new(layout, sizes, now)).collect();
+    let collections = layouts.iter().map(|layout| Collection::new(layout, sizes, &catalog.clock())).collect();
     let status = Status { now: Time(now), proxies, collections };
     Ok(match (arguments.json, arguments.watch) {
         (true, true) => serde_json::to_string(&status)?,

@@ -102,8 +102,8 @@ pub async fn begin(call: &Call<'_>) -> Result<()> {
     Ok(())
 }
 
-/// A transaction that has read a fenced period keeps the fence from being lifted, and so stalls
-/// that period's writers. Before it first touches a collection, it lets the fence go by.
+/// A transaction that has touched a period keeps a fence on it from being raised or lifted. So before it first touches
+/// a collection, it waits for a fence to go by, and for the end of a drain.
 pub async fn await_calm(call: &Call<'_>) {
     let (namespace, catalog, started) = (call.namespace(), &call.proxy.catalog, Instant::now());
     let is_touched =
@@ -111,15 +111,17 @@ pub async fn await_calm(call: &Call<'_>) {
     if !call.exchange.is_before_transaction() && with(call, is_touched) != Some(false) {
         return;
     }
-    while let Some(layout) =
-        catalog.layout(&namespace).filter(|layout| layout.is_fencing() || layout.periods.iter().any(Period::is_blocked))
-        && started.elapsed() < CALM_WAIT
-    {
-        catalog.changed(&namespace, layout.version, CALM_WAIT / 4).await;
+    let must_wait = |layout: &Arc<Layout>| {
+        let is_fenced = layout.is_fencing() || layout.periods.iter().any(Period::is_blocked);
+        let drains = layout.delay.is_some_and(|delay| delay.drains_transactions(catalog.upstream.now()));
+        (drains || (is_fenced && started.elapsed() < CALM_WAIT)) && call.exchange.time_left().is_ok()
+    };
+    while let Some(layout) = catalog.layout(&namespace).filter(must_wait) {
+        catalog.changed(&namespace, layout.version, CALM_WAIT / 10).await;
     }
 }
 
-/// The view in which a statement of a transaction works, given the `current` layout.
+/// The routing by which a statement of a transaction works, given the `current` layout.
 pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Result<Routing> {
     let is_first = call.exchange.is_before_transaction();
     if is_first {

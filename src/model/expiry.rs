@@ -12,7 +12,7 @@ pub const OLD_VERSION: &str = "isArchived";
 const KEEP: f64 = -1.0;
 
 /// The moment at which expiry is judged.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Cutoff {
     pub now: Millis,
     /// Times at or before this have expired, unless the document has a retention of its own.

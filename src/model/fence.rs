@@ -6,6 +6,7 @@ use crate::{
     wire::Code,
 };
 
+/// The text by which the fence is told from the application's validator, in options and in errors.
 const SIGN: &str = "fenced by mongoroll";
 
 /// A schema, since Amazon DocumentDB takes no other validator.
@@ -18,9 +19,27 @@ pub fn open_validator() -> DocBuf {
     doc! { "$jsonSchema": doc! { "bsonType": "object" } }
 }
 
-/// The `collMod` options that raise the fence.
-pub fn fence() -> DocBuf {
-    doc! { "validator": validator(), "validationLevel": "strict", "validationAction": "error" }
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fence {
+    /// It refuses inserts and updates.
+    Full,
+    /// It refuses only inserts and upserts. At the level `moderate` the server validates no update of a document that
+    /// is invalid already, as all are.
+    Inserts,
+}
+
+impl Fence {
+    /// The fence of a collection with these options, if it has one.
+    pub fn of(options: Doc) -> Option<Self> {
+        let is_moderate = options.str("validationLevel") == Some("moderate");
+        is_fence(options).then_some(if is_moderate { Fence::Inserts } else { Fence::Full })
+    }
+
+    /// The `collMod` options that raise it.
+    pub fn options(self) -> DocBuf {
+        let level = if self == Fence::Full { "strict" } else { "moderate" };
+        doc! { "validator": validator(), "validationLevel": level, "validationAction": "error" }
+    }
 }
 
 /// Whether a collection with these options is fenced.

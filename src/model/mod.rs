@@ -21,12 +21,14 @@ mod zone;
 
 pub use archive::Archive;
 pub use expiry::{Cutoff, OLD_VERSION};
-pub use fence::{fence, is_fence, is_fence_error, open_validator};
+pub use fence::{Fence, is_fence, is_fence_error, open_validator};
 pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
-pub use layout::{Alteration, Aside, Batch, CLOCK_MARGIN, FORMAT, Layout, MoveHold, ProxyId, Unroll};
+pub use layout::{
+    Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, FORMAT, Layout, MoveHold, ProxyId, Unroll,
+};
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
-pub use retired::{Cause, Contents, Retired};
+pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
 pub use span::Span;
 pub use template::{Template, collation_or_simple};

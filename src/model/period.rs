@@ -92,7 +92,7 @@ impl Period {
         Period { state: State::Closed, closed_at: Some(now), ..self }
     }
 
-    pub fn in_state(self, state: State) -> Self {
+    pub(super) fn in_state(self, state: State) -> Self {
         Period { state, ..self }
     }
 

@@ -9,6 +9,9 @@ use crate::{
     wire::MAX_DOCUMENT,
 };
 
+/// How long a cursor or transaction can keep a retired period from being dropped.
+pub const READER_GRACE: Millis = 10 * 60_000;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Retired {
     pub name: String,

@@ -5,6 +5,7 @@ mod deadline;
 pub mod event;
 #[cfg(test)]
 mod fuzz;
+pub mod maintenance;
 pub mod pipeline;
 pub mod projection;
 mod prune;

@@ -197,12 +197,17 @@ impl Roller {
         let layout = job.layout()?;
         let open = layout.open();
         let remade = match open.uuid.is_none() && !layout.is_base(open) {
-            true => Some(job.create_period(&open.name).await.context("cannot make the open period again")?),
+            true => Some(
+                job.db()?
+                    .create(&open.name, &layout.period_template())
+                    .await
+                    .context("cannot make the open period again")?,
+            ),
             false => None,
         };
         // A dump may have recorded a fence, which no catalog accounts for.
         for period in &layout.periods {
-            while !job.lower_fence(&period.name).await? {}
+            while !super::steps::lower_fence(&job, &period.name).await? {}
         }
         job.change(|layout| {
             layout.edit(&open.name, |open| open.uuid = remade.or(open.uuid));

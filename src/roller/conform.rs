@@ -6,11 +6,13 @@ use futures_util::StreamExt;
 
 use super::{
     Job,
+    aside::purge,
     collections::{create_indexes, failed_with},
+    steps::{delay_of, drop_retired, lower_fence, raise_fence},
 };
 use crate::{
     doc,
-    model::{Alteration, Layout, PARKED, Period, Placement, Template},
+    model::{Alteration, Fence, Layout, PARKED, Period, Placement, Template},
     upstream::refusal_of,
     value::{Doc, DocBuf, compare},
     wire::{Code, Refusal},
@@ -59,7 +61,7 @@ impl Job<'_> {
         if !layout.is_base_only() {
             self.ensure_base(&layout).await?;
         }
-        while layout.retired.iter().any(|left| left.name == base) && !self.lower_fence(base).await? {}
+        while layout.retired.iter().any(|left| left.name == base) && !lower_fence(self, base).await? {}
         let mark = mark(self.db()?.describe(base).await?.and_then(|base| base.uuid));
         let marked = self.change(|layout| {
             layout.altering = mark.clone();
@@ -110,11 +112,11 @@ impl Job<'_> {
             (Err(error), _) => return Err(error),
         };
         // A retired base takes nothing while it waits to be emptied.
-        while self.layout()?.retired.iter().any(|left| left.name == base) && !self.raise_fence(base).await? {}
+        while self.layout()?.retired.iter().any(|left| left.name == base) && !raise_fence(self, base).await? {}
         for scratch in
             self.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved())
         {
-            self.discard(scratch).await?;
+            delay_of(drop_retired(self, scratch).await)?;
         }
         Ok(failure)
     }
@@ -124,7 +126,7 @@ impl Job<'_> {
         self.settle().await?;
         for left in &layout.retired {
             // One that a transaction holds is hidden, and goes later.
-            self.discard(left).await?;
+            delay_of(drop_retired(self, left).await)?;
         }
         Ok(())
     }
@@ -202,7 +204,11 @@ impl Job<'_> {
     async fn conform_options(&self, layout: &Layout, name: &str, found: DocBuf) -> Result<()> {
         let wanted = |template: &Template| template.validation().with(IMAGES, template.options.as_doc().get(IMAGES));
         let (found, mut options) = (wanted(&Template::new(found, Vec::new())), wanted(&layout.template));
-        if found != options {
+        // A fence against late inserts stays for as long as it hides no validator.
+        let keeps_fence = Fence::of(found.as_doc()) == Some(Fence::Inserts)
+            && layout.template.strict_validator().is_none()
+            && found.as_doc().get(IMAGES) == options.as_doc().get(IMAGES);
+        if found != options && !keeps_fence {
             if found.as_doc().has(IMAGES) && !options.as_doc().has(IMAGES) {
                 options.push(IMAGES, doc! { "enabled": false });
             }
@@ -234,7 +240,7 @@ impl Job<'_> {
         };
         let build = build.with("commitQuorum", &self.commit_quorum);
         match self.db()?.run(build.clone()).await {
-            Err(error) if failed_with(&error, Code::DuplicateKey) && self.purge(name).await? => {
+            Err(error) if failed_with(&error, Code::DuplicateKey) && purge(self, name).await? => {
                 self.db()?.run(build).await.map(drop)
             }
             outcome => outcome.map(drop),

@@ -20,7 +20,7 @@ impl Job<'_> {
     /// The server's errors for the first live documents of `periods` that share a key of one of
     /// `indexes`. All keys are gathered in one collection, so that the server itself compares them.
     pub(super) async fn duplicates(&self, periods: &[Period], indexes: &[&UniqueIndex]) -> Result<Vec<Refusal>> {
-        let scratch = self.reserve(&self.layout()?.helper_name("keys")).await?;
+        let scratch = super::steps::reserve(self, &self.layout()?.helper_name("keys")).await?;
         let routing = Routing::new(self.layout()?, self.catalog.upstream.now());
         let options = routing.layout.template.options.as_doc().only(&["collation"]);
         let secondary =

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Result, bail};
 
-use super::{Action, Job, Proposal, Roller, roll::ACKNOWLEDGEMENT_WAIT, views};
+use super::{Action, Job, Proposal, Roller, steps::ACKNOWLEDGEMENT_WAIT, views};
 use crate::{
     catalog::Level,
     doc,
@@ -74,7 +74,7 @@ impl Roller {
     /// Deletes what a period's floor hides, so that it needs the floor no longer.
     pub async fn remove_floor(&self, namespace: &Namespace, period: &str) -> Result<()> {
         let job = self.take(namespace).await?;
-        job.purge(period).await?;
+        super::purge(&job, period).await?;
         job.change(|layout| {
             let version = layout.version;
             layout.edit(period, |period| (period.hidden_until, period.unbounded_since) = (None, Some(version)));
@@ -190,7 +190,7 @@ impl Job<'_> {
         if keeps_more && rule.placement == Placement::Time {
             // The base gets no floor. The second pass takes what has expired during the first.
             for _ in 0..2 {
-                self.purge(self.namespace.collection()).await?;
+                super::purge(self, self.namespace.collection()).await?;
             }
         }
         let now = self.catalog.upstream.now();

@@ -5,13 +5,11 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{
-    collections::Collections,
-    plan::{self, Step},
-};
+use super::{collections::Collections, steps};
 use crate::{
     catalog::{Catalog, Level},
     model::{Layout, Namespace},
+    plan::maintenance::{Step, unfinished},
     value::ValueBuf,
 };
 
@@ -80,42 +78,28 @@ impl<'a> Job<'a> {
         self.catalog.change(&self.namespace, edit).await
     }
 
-    /// Waits up to `limit` until every write in flight knows `version`.
-    pub(super) async fn settle_within(&self, version: i64, limit: Duration) -> Result<bool> {
-        self.catalog.settle(&self.namespace, version, Level::Write, limit).await
-    }
-
     /// Waits until every write in flight knows the layout as it is now.
     pub(super) async fn settle(&self) -> Result<()> {
-        self.settle_within(self.layout()?.version, Duration::MAX).await.map(drop)
+        self.catalog.settle(&self.namespace, self.layout()?.version, Level::Write, Duration::MAX).await.map(drop)
     }
 
     /// Does what an interrupted job has left; `but_a_roll` that has been prepared, if so told.
     pub(super) async fn finish_unfinished(&self, but_a_roll: bool) -> Result<()> {
-        while let Some(step) = plan::unfinished(&*self.layout()?).filter(|step| !(but_a_roll && *step == Step::Switch))
-        {
-            if !self.perform(&step).await? {
+        while let Some(step) = unfinished(&*self.layout()?).filter(|step| !(but_a_roll && *step == Step::Switch)) {
+            if steps::delay_of(steps::perform(self, &step).await)?.is_some() {
                 tokio::time::sleep(super::TICK).await;
             }
         }
         Ok(())
     }
 
-    /// Says whether the step got through; if not, something is in its way for now.
-    pub(super) async fn perform(&self, step: &Step) -> Result<bool> {
-        tracing::debug!(namespace = %self.namespace, ?step);
-        match step {
-            Step::Conform => self.conform(&[]).await.map(|_| true),
-            Step::Lift(name) => self.lift(name).await,
-            Step::Heal(name) => self.heal(name).await,
-            Step::Measure(name) => self.measure(name).await.map(|()| true),
-            Step::Prepare(slot) => self.prepare(*slot).await.map(|()| true),
-            Step::Switch => self.switch().await,
-            Step::Drop(leftover) => self.discard(leftover).await,
-            Step::Review(name) => self.review_or_put_off(name).await,
-            Step::CloseAside => self.close_aside().await,
-            Step::Thaw => self.thaw(true).await.map(|()| true),
-            Step::Release => Ok(true),
+    /// Whether the layout has the base's definition. If not, it now has or is marked to be conformed.
+    pub(super) async fn follow_direct_changes(&self) -> Result<bool> {
+        let (template, known) = (self.read_template(&[]).await?, self.layout()?);
+        if template != known.template {
+            let is_all = known.is_base_only() && template.can_roll() && template.secondary().next().is_none();
+            self.change(|layout| if is_all { layout.template = template.clone() } else { layout.alter() }).await?;
         }
+        Ok(template == known.template)
     }
 }

@@ -4,7 +4,10 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Action, Job, Roller, TICK, retire::Survivors};
+use super::{
+    Action, Job, Roller, TICK,
+    steps::{self, Survivors},
+};
 use crate::{
     catalog::Level,
     model::{Layout, Namespace, Period, Placement, Slot},
@@ -57,7 +60,7 @@ impl Roller {
             }
         };
         while refusal.is_none() && job.layout()?.next().is_none() {
-            job.prepare(slot).await?;
+            steps::prepare(&job, slot).await?;
             job.finish_unfinished(true).await?;
         }
         let name = job.layout()?.next().map(|next| next.name.clone());
@@ -74,9 +77,9 @@ impl Roller {
         loop {
             let job = self.take(namespace).await?;
             let layout = job.layout()?;
-            let outcome = async { job.retire(droppable(&layout, name)?, Survivors::Dropped).await }.await;
+            let outcome = async { steps::retire(&job, droppable(&layout, name)?, Survivors::Dropped).await }.await;
             job.release().await?;
-            if outcome? {
+            if steps::delay_of(outcome)?.is_none() {
                 return self.finish(namespace, None).await;
             }
             tokio::time::sleep(TICK).await;

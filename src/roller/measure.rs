@@ -1,7 +1,5 @@
 //! Measuring a closed period's zone.
 
-use std::time::Duration;
-
 use anyhow::Result;
 
 use super::Job;
@@ -27,112 +25,96 @@ fn needs_filter(layout: &Layout, zone: &Zone, index: &UniqueIndex) -> bool {
         && !index.fields.iter().any(|field| path::has_position(field))
 }
 
-impl Job<'_> {
-    pub(super) async fn measure(&self, name: &str) -> Result<()> {
-        let layout = self.layout()?;
-        let Some(zone_reset) = layout.period(name).map(|period| period.zone_reset) else { return Ok(()) };
-        // Its closing settled before the fence was lifted, but a new unique key may not have.
-        if zone_reset > 0 {
-            self.settle_within(zone_reset, Duration::MAX).await?;
-        }
-        let zone = self.zone_of(&layout, name).await?;
-        let store = |layout: &mut Layout| {
-            layout.edit(name, |period| period.zone = (period.zone_reset == zone_reset).then(|| zone.clone()))
-        };
-        self.change(store).await.map(drop)
+pub(super) async fn zone_of(job: &Job<'_>, layout: &Layout, name: &str) -> Result<Zone> {
+    let mut zone = bounds_of(job, layout, name).await?;
+    let is_comparable = layout.template.collation().is_none();
+    let unique = layout.template.unique().iter().filter(|index| needs_filter(layout, &zone, index));
+    let mut keys: Vec<_> = unique.map(|index| &index.fields[..]).collect();
+    let lookups: Vec<_> = layout
+        .rule
+        .lookup_keys
+        .iter()
+        .map(std::slice::from_ref)
+        .filter(|key| is_comparable && !keys.contains(key))
+        .collect();
+    keys.extend(lookups);
+    if keys.is_empty() || zone.is_empty() {
+        return Ok(zone);
     }
-
-    pub(super) async fn zone_of(&self, layout: &Layout, name: &str) -> Result<Zone> {
-        let mut zone = self.bounds_of(layout, name).await?;
-        let is_comparable = layout.template.collation().is_none();
-        let unique = layout.template.unique().iter().filter(|index| needs_filter(layout, &zone, index));
-        let mut keys: Vec<_> = unique.map(|index| &index.fields[..]).collect();
-        let lookups: Vec<_> = layout
-            .rule
-            .lookup_keys
-            .iter()
-            .map(std::slice::from_ref)
-            .filter(|key| is_comparable && !keys.contains(key))
-            .collect();
-        keys.extend(lookups);
-        if keys.is_empty() || zone.is_empty() {
-            return Ok(zone);
-        }
-        let mut filters = vec![bits_for(zone.documents as usize); keys.len()];
-        let paths: Vec<Vec<_>> = keys.iter().map(|fields| fields.iter().map(String::as_bytes).collect()).collect();
-        let fields = path::projection(keys.iter().copied().flatten().map(String::as_str));
-        self.db()?
-            .scan(name, fields, |row| {
-                for (paths, bits) in paths.iter().zip(&mut filters) {
-                    for key in path::index_keys(row, paths) {
-                        bits.insert_hash(hash_key(
-                            &key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect::<Vec<_>>(),
-                        ));
-                    }
+    let mut filters = vec![bits_for(zone.documents as usize); keys.len()];
+    let paths: Vec<Vec<_>> = keys.iter().map(|fields| fields.iter().map(String::as_bytes).collect()).collect();
+    let fields = path::projection(keys.iter().copied().flatten().map(String::as_str));
+    job.db()?
+        .scan(name, fields, |row| {
+            for (paths, bits) in paths.iter().zip(&mut filters) {
+                for key in path::index_keys(row, paths) {
+                    bits.insert_hash(hash_key(
+                        &key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect::<Vec<_>>(),
+                    ));
                 }
-            })
-            .await?;
-        for (fields, bits) in keys.iter().zip(&filters) {
-            zone.filters.push(self.catalog.store_filter(layout, fields, bits).await?);
-        }
-        Ok(zone)
-    }
-
-    async fn bounds_of(&self, layout: &Layout, name: &str) -> Result<Zone> {
-        let mut zone = Zone { documents: self.db()?.estimate(name).await?, ..Zone::default() };
-        for path in layout.ranged_paths().filter(|path| !path::has_position(path)) {
-            if zone.range(path.as_bytes()).is_none()
-                && let (Some(min), Some(max)) = tokio::try_join!(self.end(name, path, 1), self.end(name, path, -1))?
-            {
-                zone.ranges.push(Range { path: path.to_owned(), min, max });
             }
-        }
-        let rule = &layout.rule;
-        if let Some(own) = rule.with_own_retention() {
-            zone.undated = self.db()?.has_match(name, own.as_doc()).await?;
-        }
-        let ends = zone
-            .range(rule.time_field.as_bytes())
-            .map(|range| [&range.min, &range.max].map(|end| rule.time_format.read(end.as_value())));
-        if let Some([Some(earliest), Some(latest)]) = ends.filter(|_| rule.time_format.is_ordered()) {
-            // What sorts between two readable times is one too.
-            return Ok(Zone { times: Some(Times { earliest, latest }), ..zone });
-        }
-        self.db()?
-            .scan(name, path::projection([rule.time_field.as_str()].into_iter()), |row| {
-                zone.undated |= rule.time_of(row).is_none();
-                rule.each_time(row, |time| {
-                    let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
-                    (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
-                });
-            })
-            .await?;
-        Ok(zone)
+        })
+        .await?;
+    for (fields, bits) in keys.iter().zip(&filters) {
+        zone.filters.push(job.catalog.store_filter(layout, fields, bits).await?);
     }
+    Ok(zone)
+}
 
-    /// The first sort key of `path` in one direction; none if there is none, or it is too long to keep.
-    async fn end(&self, name: &str, path: &str, direction: i32) -> Result<Option<ValueBuf>> {
-        let has_keys = self.catalog.upstream.can().await.has_sort_keys();
-        let projection = if has_keys {
-            doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } }
-        } else {
-            path::projection([path].into_iter())
-        };
-        let rows = match self
-            .db()?
-            .rows(doc! { "find": name, "sort": doc! { path: direction }, "limit": 1, "projection": projection })
-            .await
+async fn bounds_of(job: &Job<'_>, layout: &Layout, name: &str) -> Result<Zone> {
+    let mut zone = Zone { documents: job.db()?.estimate(name).await?, ..Zone::default() };
+    for path in layout.ranged_paths().filter(|path| !path::has_position(path)) {
+        if zone.range(path.as_bytes()).is_none()
+            && let (Some(min), Some(max)) = tokio::try_join!(end(job, name, path, 1), end(job, name, path, -1))?
         {
-            // Some documents have no sort key, such as those with ambiguous field names in arrays.
-            Err(error) if refusal_of(&error).is_some_and(|refusal| matches!(refusal.int("code"), Some(2 | 16746))) => {
-                Vec::new()
-            }
-            rows => rows?,
-        };
-        let key = rows.first().map(DocBuf::as_doc).and_then(|row| match has_keys {
-            true => row.get("key")?.nested()?.values().next(),
-            false => Some(path::sort_key(row, path.as_bytes(), direction < 0)),
-        });
-        Ok(key.filter(|key| key.bytes.len() <= 256).map(ValueBuf::new))
+            zone.ranges.push(Range { path: path.to_owned(), min, max });
+        }
     }
+    let rule = &layout.rule;
+    if let Some(own) = rule.with_own_retention() {
+        zone.undated = job.db()?.has_match(name, own.as_doc()).await?;
+    }
+    let ends = zone
+        .range(rule.time_field.as_bytes())
+        .map(|range| [&range.min, &range.max].map(|end| rule.time_format.read(end.as_value())));
+    if let Some([Some(earliest), Some(latest)]) = ends.filter(|_| rule.time_format.is_ordered()) {
+        // What sorts between two readable times is one too.
+        return Ok(Zone { times: Some(Times { earliest, latest }), ..zone });
+    }
+    job.db()?
+        .scan(name, path::projection([rule.time_field.as_str()].into_iter()), |row| {
+            zone.undated |= rule.time_of(row).is_none();
+            rule.each_time(row, |time| {
+                let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
+                (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
+            });
+        })
+        .await?;
+    Ok(zone)
+}
+
+/// The first sort key of `path` in one direction; none if there is none, or it is too long to keep.
+async fn end(job: &Job<'_>, name: &str, path: &str, direction: i32) -> Result<Option<ValueBuf>> {
+    let has_keys = job.catalog.upstream.can().await.has_sort_keys();
+    let projection = if has_keys {
+        doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } }
+    } else {
+        path::projection([path].into_iter())
+    };
+    let rows = match job
+        .db()?
+        .rows(doc! { "find": name, "sort": doc! { path: direction }, "limit": 1, "projection": projection })
+        .await
+    {
+        // Some documents have no sort key, such as those with ambiguous field names in arrays.
+        Err(error) if refusal_of(&error).is_some_and(|refusal| matches!(refusal.int("code"), Some(2 | 16746))) => {
+            Vec::new()
+        }
+        rows => rows?,
+    };
+    let key = rows.first().map(DocBuf::as_doc).and_then(|row| match has_keys {
+        true => row.get("key")?.nested()?.values().next(),
+        false => Some(path::sort_key(row, path.as_bytes(), direction < 0)),
+    });
+    Ok(key.filter(|key| key.bytes.len() <= 256).map(ValueBuf::new))
 }

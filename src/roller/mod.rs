@@ -1,25 +1,24 @@
-//! Maintenance under the proxy's own rights: roll, measure, carry, drop, and keep periods alike.
+//! Maintenance under the proxy's own rights: roll, measure, retire, drop, and keep periods alike.
 //!
-//! There is no leader. [`plan`] reads from a layout what is due, any proxy may take the collection
+//! There is no leader. [`crate::plan::maintenance`] reads from a layout what is due, any proxy may take the collection
 //! as a [`Job`] and do it, and every step can be finished by another proxy.
 
 mod aside;
 mod audit;
 mod collections;
 mod conform;
-mod desk;
+mod dead_proxies;
 mod duplicates;
+mod emptied;
 mod enact;
 mod job;
+mod job_io;
 mod manual;
 mod measure;
 mod patrol;
-mod plan;
 mod proposal;
 mod rename;
-mod retire;
-mod roll;
-mod sessions;
+mod steps;
 mod unroll;
 mod views;
 
@@ -36,36 +35,52 @@ use anyhow::{Result, anyhow};
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use self::emptied::EmptiedPeriods;
 pub use self::{
+    aside::purge,
     collections::Collections,
     duplicates::MOST_DUPLICATES,
     job::Job,
     manual::droppable,
     proposal::{Action, Proposal},
-    retire::PATIENCE_IN_PERIODS,
     unroll::Progress,
     views::record_views,
 };
-use self::{desk::Desk, plan::Step};
 use crate::{
     catalog::{Catalog, Level},
     config::Rules,
-    model::{Layout, Namespace, Period, Placement, Rule, Slot},
+    model::{DelayCause, Layout, Namespace, Period, Rule, Slot},
+    plan::maintenance::{Clock, Schedule, Step, has_reached, unfinished},
     value::Doc,
 };
 
 const TICK: Duration = Duration::from_millis(250);
-/// How long a write waits for a roll that is slow but not known to be blocked.
-const ROLL_PATIENCE: Duration = Duration::from_secs(5);
-/// How many collections one proxy tends at a time.
+/// How many collections one proxy maintains at a time.
 const CONCURRENT_JOBS: usize = 8;
+
+/// This proxy's own state for one collection.
+#[derive(Default)]
+struct Scheduler {
+    /// Held for as long as a job runs.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    /// A task is taking the steps that are due.
+    has_task: AtomicBool,
+    schedule: Mutex<Schedule>,
+}
+
+impl Catalog {
+    pub fn clock(&self) -> Clock {
+        Clock { now: self.upstream.now(), doubt: self.upstream.clock_doubt().map(|doubt| doubt.to_string()) }
+    }
+}
 
 pub struct Roller {
     pub catalog: Arc<Catalog>,
     pub rules: ArcSwap<Rules>,
-    desks: DashMap<Namespace, Arc<Desk>>,
+    schedulers: DashMap<Namespace, Arc<Scheduler>>,
     jobs: Semaphore,
     /// Collections that match a rule but could not start by themselves, and when that was found.
     declined: DashMap<Namespace, Instant>,
@@ -80,7 +95,7 @@ impl Roller {
         Arc::new(Roller {
             catalog,
             rules: ArcSwap::from_pointee(rules),
-            desks: DashMap::new(),
+            schedulers: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
             declined: DashMap::new(),
             waiting: DashMap::new(),
@@ -88,139 +103,144 @@ impl Roller {
         })
     }
 
-    fn desk(&self, namespace: &Namespace) -> Arc<Desk> {
-        self.desks.entry(namespace.clone()).or_default().clone()
+    fn scheduler(&self, namespace: &Namespace) -> Arc<Scheduler> {
+        self.schedulers.entry(namespace.clone()).or_default().clone()
     }
 
-    /// Tends every collection, for as long as it is polled.
+    /// Maintains every collection, for as long as it is polled.
     pub async fn run(self: Arc<Self>) {
         self.catalog.serves.store(true, Relaxed);
-        let tend = async {
+        let maintain = async {
             loop {
                 for layout in self.catalog.snapshot().layouts() {
-                    self.tend(&layout.namespace);
+                    self.spawn_if_due(&layout.namespace);
+                    self.log_obstacles(layout);
                 }
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(
-            tend,
-            sessions::bury_dead_proxies(&self.catalog, &self.leads),
-            self.patrol(),
-            self.catalog.load_filters()
-        );
+        tokio::join!(maintain, self.clear_up(), self.patrol(), self.catalog.load_filters());
+    }
+
+    /// Clears up after dead proxies and emptied periods, for as long as it is polled.
+    async fn clear_up(self: &Arc<Self>) {
+        let mut emptied = EmptiedPeriods::default();
+        loop {
+            tokio::time::sleep(self.catalog.lease_length() / 2).await;
+            let round = async {
+                self.leads.store(dead_proxies::clear_up(&self.catalog).await?, Relaxed);
+                if self.leads.load(Relaxed) {
+                    for (namespace, period) in dead_proxies::outdated_fences(&self.catalog).await? {
+                        self.report_fence(&namespace, &period);
+                    }
+                    emptied.look(&self.catalog).await?;
+                }
+                anyhow::Ok(())
+            };
+            if self.catalog.term().is_some()
+                && let Err(error) = round.await
+            {
+                tracing::debug!("cannot clear up: {error:#}");
+            }
+        }
+    }
+
+    fn log_obstacles(&self, layout: &Layout) {
+        let scheduler = self.scheduler(&layout.namespace);
+        for obstacle in scheduler.schedule.lock().to_log(layout, &self.catalog.clock(), Instant::now()) {
+            tracing::warn!(namespace = %layout.namespace, "{obstacle}");
+        }
     }
 
     /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.
     pub async fn quiesce(&self) {
-        tokio::time::timeout(ROLL_PATIENCE, self.jobs.acquire_many(CONCURRENT_JOBS as u32)).await.ok();
+        tokio::time::timeout(Duration::from_secs(5), self.jobs.acquire_many(CONCURRENT_JOBS as u32)).await.ok();
         self.jobs.close();
     }
 
-    /// Starts a task on `namespace` if something is due and none is running.
-    fn tend(self: &Arc<Self>, namespace: &Namespace) {
-        let desk = self.desk(namespace);
+    /// Starts a task on `namespace` if a step is due and no task is running.
+    fn spawn_if_due(self: &Arc<Self>, namespace: &Namespace) {
+        let scheduler = self.scheduler(namespace);
         if self.catalog.term().is_none()
-            || self.next_step(&desk, namespace).is_none()
-            || std::mem::replace(&mut desk.state.lock().tending, true)
+            || self.next_step(namespace).is_none()
+            || scheduler.has_task.swap(true, Relaxed)
         {
             return;
         }
         let (roller, namespace) = (self.clone(), namespace.clone());
         tokio::spawn(async move {
-            // A panic must not leave the collection untended for good.
-            let work = AssertUnwindSafe(roller.work(&desk, &namespace)).catch_unwind().await;
+            // A panic must not leave the collection without maintenance for good.
+            let work = AssertUnwindSafe(roller.run_due(&namespace)).catch_unwind().await;
             if let Err(error) = work.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
                 metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
                 tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
             }
-            desk.state.lock().tending = false;
+            scheduler.has_task.store(false, Relaxed);
         });
     }
 
-    fn next_step(&self, desk: &Desk, namespace: &Namespace) -> Option<Step> {
+    fn next_step(&self, namespace: &Namespace) -> Option<Step> {
         let snapshot = self.catalog.snapshot();
         // The job that renames another collection to this name changes this layout too.
         let layout = snapshot
             .layout(namespace)
             .filter(|_| snapshot.freezing(namespace).is_none_or(|from| from.namespace == *namespace))?;
-        let halted = self.catalog.upstream.clock_doubt().map(|_| Layout { paused: true, ..Layout::clone(layout) });
-        desk.state.lock().next_step(halted.as_ref().unwrap_or(layout), self.catalog.upstream.now())
+        self.scheduler(namespace).schedule.lock().next_step(layout, &self.catalog.clock(), Instant::now())
     }
 
-    async fn work(&self, desk: &Desk, namespace: &Namespace) -> Result<()> {
+    async fn run_due(&self, namespace: &Namespace) -> Result<()> {
         let Ok(_permit) = self.jobs.acquire().await else { return Ok(()) };
-        let Some(first) = self.next_step(desk, namespace) else { return Ok(()) };
+        let (scheduler, Some(first)) = (self.scheduler(namespace), self.next_step(namespace)) else { return Ok(()) };
         // A cursor can hold a drop back for minutes, which is no reason to keep taking the collection.
-        if let Step::Drop(left) = &first
-            && left.awaits_readers(self.catalog.upstream.now())
-            && self.catalog.is_awaited(namespace, left.since, Level::Read, 0).await?
+        if let Step::Drop(retired) = &first
+            && retired.awaits_readers(self.catalog.upstream.now())
+            && self.catalog.is_awaited(namespace, retired.since, Level::Read, 0).await?
         {
-            desk.state.lock().rest(&first);
+            scheduler.schedule.lock().delayed(&first, DelayCause::Readers, Instant::now());
             return Ok(());
         }
         // A client's index build can have it for hours, which must not use up a permit.
-        let Ok(turn) = desk.turn.clone().try_lock_owned() else { return Ok(()) };
-        let Some(job) = Job::take(&self.catalog, namespace, turn).await? else {
-            return Ok(());
-        };
-        let mut outcome = Ok(());
-        while outcome.is_ok()
-            && let Some(step) = self.next_step(desk, namespace).filter(|step| *step != Step::Release)
-        {
-            let done = job.perform(&step).await;
-            if desk.state.lock().record(&step, matches!(done, Ok(true))) && done.is_ok() {
-                tracing::warn!(
-                    %namespace,
-                    step = <&str>::from(&step),
-                    "maintenance is held up by a transaction, a cursor, a write that does not end, or a slow proxy"
-                );
-            }
-            outcome = done.map(drop);
+        let Ok(turn) = scheduler.turn.clone().try_lock_owned() else { return Ok(()) };
+        match Job::take(&self.catalog, namespace, turn).await? {
+            Some(job) => steps::run_due(&job, &scheduler.schedule).await,
+            None => Ok(()),
         }
-        outcome.and(job.release().await)
     }
 
     /// Asks for the period of `slot`, and `waits` for it unless the roll is blocked. Says whether it came.
     pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot, waits: bool) -> bool {
-        let (desk, started) = (self.desk(namespace), Instant::now());
+        let (scheduler, started) = (self.scheduler(namespace), Instant::now());
         while let Some(layout) = self.catalog.layout(namespace) {
-            if plan::has_reached(&layout, slot) {
+            if has_reached(&layout, slot) {
                 return true;
             }
-            desk.state.lock().wishes_for(&layout).slots.insert(slot);
-            self.tend(namespace);
+            scheduler.schedule.lock().requested(&layout).rolls.insert(slot);
+            self.spawn_if_due(namespace);
             if !waits {
                 return false;
             }
-            // Others read periods placed by time by name, so those are worth a dead proxy's lease.
-            let blocked = match layout.rule.placement {
-                Placement::Current => {
-                    // An index build may have the collection for hours.
-                    let patience = if layout.altering.is_some() { ROLL_PATIENCE / 5 } else { ROLL_PATIENCE };
-                    desk.state.lock().stalled || started.elapsed() > patience
-                }
-                Placement::Time => started.elapsed() > ROLL_PATIENCE + self.catalog.lease_length(),
-            };
-            if blocked || self.catalog.term().is_none() || !layout.may_roll() && layout.next().is_none() {
+            let patience = scheduler.schedule.lock().roll_patience(&layout, self.catalog.lease_length());
+            if started.elapsed() >= patience || self.catalog.term().is_none() {
                 break;
             }
             self.catalog.changed(namespace, layout.version, Duration::from_millis(50)).await;
         }
-        desk.state.lock().stalled = true;
+        scheduler.schedule.lock().roll_is_blocked = true;
         false
     }
 
     /// Whether the period of `slot` has been asked for.
     pub fn is_reaching(&self, layout: &Layout, slot: Slot) -> bool {
         layout.next().is_some()
-            || self.desks.get(&layout.namespace).is_some_and(|desk| desk.state.lock().wishes.slots.contains(&slot))
+            || self.scheduler(&layout.namespace).schedule.lock().requested(layout).rolls.contains(&slot)
     }
 
-    /// Reports a fence that the catalog does not account for, as a restored dump can have.
+    /// Reports a fence of which the layout says nothing, as a restored dump can have.
     pub fn report_fence(self: &Arc<Self>, namespace: &Namespace, period: &str) {
-        self.desk(namespace).state.lock().wishes.fenced.insert(period.to_owned());
-        self.tend(namespace);
+        if let Some(layout) = self.catalog.layout(namespace) {
+            self.scheduler(namespace).schedule.lock().requested(&layout).fenced.insert(period.to_owned());
+            self.spawn_if_due(namespace);
+        }
     }
 
     /// Forgets what is known of a period that was written to after it had closed. If it had even been
@@ -255,7 +275,7 @@ impl Roller {
     /// Waits for as long as another job runs.
     pub async fn take(&self, namespace: &Namespace) -> Result<Job<'_>> {
         loop {
-            let turn = self.desk(namespace).turn.clone().lock_owned().await;
+            let turn = self.scheduler(namespace).turn.clone().lock_owned().await;
             if let Some(job) = Job::take(&self.catalog, namespace, turn).await? {
                 job.finish_unfinished(false).await?;
                 return Ok(job);
@@ -266,17 +286,18 @@ impl Roller {
 
     /// Does all that is due on `namespace` now, for a subcommand that will not stay.
     async fn finish(&self, namespace: &Namespace, slot: Option<Slot>) -> Result<()> {
-        let desk = self.desk(namespace);
-        desk.state.lock().wishes.slots.extend(slot);
-        loop {
-            self.work(&desk, namespace).await?;
+        while let Some(layout) = self.catalog.layout(namespace) {
+            self.scheduler(namespace).schedule.lock().requested(&layout).rolls.extend(slot);
+            self.run_due(namespace).await?;
             let is_done = |layout: Arc<Layout>| {
-                plan::unfinished(&layout).is_none() && layout.next_rule.is_none() && layout.next().is_none()
+                let has_rolled = slot.is_none_or(|slot| has_reached(&layout, slot));
+                has_rolled && unfinished(&layout).is_none() && layout.next_rule.is_none() && layout.next().is_none()
             };
-            if self.catalog.layout(namespace).is_none_or(is_done) && desk.state.lock().wishes.slots.is_empty() {
-                return Ok(());
+            if self.catalog.layout(namespace).is_none_or(is_done) {
+                break;
             }
             tokio::time::sleep(TICK).await;
         }
+        Ok(())
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::roll::ACKNOWLEDGEMENT_WAIT;
+use super::steps::ACKNOWLEDGEMENT_WAIT;
 use crate::{
     catalog::{Catalog, Level},
     model::Namespace,

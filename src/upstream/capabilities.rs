@@ -69,6 +69,8 @@ impl Capabilities {
         takes_delete_hints,
         /// Whether a write takes `let`, with `$$NOW` in it.
         takes_variables,
+        /// Whether `validationLevel` can be `moderate`.
+        has_moderate_validation,
         /// Whether `$currentOp` shows the open transactions of idle sessions.
         lists_idle_sessions,
         /// Whether `listCollections` takes a filter on `type`.

@@ -11,8 +11,25 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
         text::family(out, "mongoroll_proxies", "gauge", "Proxies that have a lease on the catalog.");
         text::sample(out, "mongoroll_proxies", [], proxies);
     }
-    let (snapshot, now) = (catalog.snapshot(), catalog.upstream.now());
-    let collections: Vec<_> = snapshot.layouts().map(|layout| Collection::unmeasured(layout, now)).collect();
+    let (snapshot, clock) = (catalog.snapshot(), catalog.clock());
+    let now = clock.now;
+    let collections: Vec<_> = snapshot.layouts().map(|layout| Collection::unmeasured(layout, &clock)).collect();
+    text::family(
+        out,
+        "mongoroll_obstacle",
+        "gauge",
+        "1 for each cause that keeps a collection from rolling or expiring.",
+    );
+    for (collection, obstacle) in
+        collections.iter().flat_map(|of| of.obstacles.iter().map(move |obstacle| (of, obstacle)))
+    {
+        text::sample(
+            out,
+            "mongoroll_obstacle",
+            [("namespace", collection.namespace.as_str()), ("cause", obstacle.label())],
+            1,
+        );
+    }
     let mut gauge = |name: &str, meaning: &str, read: &dyn Fn(&Collection) -> Option<i64>| {
         text::family(out, name, "gauge", meaning);
         for collection in &collections {

@@ -32,11 +32,11 @@ impl Page {
         let (catalog, snapshot) = (&roller.catalog, roller.catalog.snapshot());
         let matches = |layout: &&Arc<Layout>| layout.namespace.as_str().contains(&search);
         let mut shown: Vec<_> = snapshot.layouts().filter(matches).cloned().collect();
-        let (total, matching, now) = (snapshot.layouts().count(), shown.len(), catalog.upstream.now());
+        let (total, matching, clock) = (snapshot.layouts().count(), shown.len(), catalog.clock());
         // With many collections this would hold up the clients.
         let pick = move || {
             shown.sort_by_cached_key(|layout| {
-                (Collection::unmeasured(layout, now).notices().is_empty(), layout.namespace.clone())
+                (Collection::unmeasured(layout, &clock).notices().is_empty(), layout.namespace.clone())
             });
             shown.truncate(SHOWN);
             shown
@@ -69,7 +69,7 @@ impl Page {
                         @for notice in self.notices() { (card::notice(&notice)) }
                         @if !self.shown.is_empty() { (card::legend()) }
                         @for layout in &self.shown {
-                            (card::card(&Collection::new(layout, sizes, now), now, self.shown.len() == 1))
+                            (card::card(&Collection::new(layout, sizes, &self.roller.catalog.clock()), now, self.shown.len() == 1))
                         }
                         @if self.total == 0 {
                             p.empty { "No collection rolls yet. One that has a rule starts with its first write." }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::{Size, Sizes, Time, expiry::expires_at};
 use crate::{
     model::{self, Layout, Namespace, Rule, State},
-    value::Millis,
+    plan::maintenance::{self, Clock, Obstacle},
 };
 
 #[derive(Serialize)]
@@ -25,6 +25,8 @@ pub struct Collection<'a> {
     pub needs_repair: Option<&'a str>,
     pub unrolling: bool,
     pub period_limit_reached: bool,
+    #[serde(serialize_with = "in_words")]
+    pub obstacles: Vec<Obstacle>,
     pub periods: Vec<Period<'a>>,
     pub leftovers: Vec<Leftover<'a>>,
 }
@@ -57,6 +59,10 @@ pub struct Leftover<'a> {
     pub was_set_aside: bool,
 }
 
+fn in_words<S: serde::Serializer>(obstacles: &[Obstacle], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(obstacles.iter().map(|obstacle| (obstacle.label(), obstacle.to_string())))
+}
+
 pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
     let new = |name, waits_for_archive, was_set_aside| Leftover { name, size: None, waits_for_archive, was_set_aside };
     // The others are names reserved for a period being made.
@@ -70,14 +76,15 @@ pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
 }
 
 impl<'a> Collection<'a> {
-    pub fn new(layout: &'a Layout, sizes: &Sizes, now: Millis) -> Self {
-        let mut collection = Collection { size: sizes.total(layout), ..Self::unmeasured(layout, now) };
+    pub fn new(layout: &'a Layout, sizes: &Sizes, clock: &Clock) -> Self {
+        let mut collection = Collection { size: sizes.total(layout), ..Self::unmeasured(layout, clock) };
         collection.periods.iter_mut().for_each(|period| period.size = sizes.of(&layout.namespace, period.name));
         collection.leftovers.iter_mut().for_each(|left| left.size = sizes.of(&layout.namespace, left.name));
         collection
     }
 
-    pub fn unmeasured(layout: &'a Layout, now: Millis) -> Self {
+    pub fn unmeasured(layout: &'a Layout, clock: &Clock) -> Self {
+        let now = clock.now;
         let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
         // A period that was looked at and kept is late only if the next look is.
         let looks = layout
@@ -99,6 +106,7 @@ impl<'a> Collection<'a> {
             needs_repair: layout.mismatch.as_deref(),
             unrolling: layout.is_unrolling(),
             period_limit_reached: !layout.has_room(),
+            obstacles: maintenance::plan(layout, &Default::default(), clock).obstacles,
             leftovers: leftovers(layout).collect(),
             periods,
         }
@@ -127,12 +135,11 @@ impl<'a> Period<'a> {
 #[cfg(test)]
 pub(super) mod tests {
     use super::*;
+    use crate::value::{DAY, Millis};
     use crate::{
         config::Config,
         model::{Slot, Template, Times, Zone},
     };
-
-    const DAY: Millis = 86_400_000;
 
     /// A period for each day since 1970 began, the last one open, under a retention of 30 days.
     pub fn daily(name: &str, days: i64) -> Layout {
@@ -155,7 +162,7 @@ pub(super) mod tests {
     }
 
     fn forecast(layout: &Layout, now: Millis) -> (Option<Time>, i64) {
-        let collection = Collection::unmeasured(layout, now);
+        let collection = Collection::unmeasured(layout, &Clock { now, doubt: None });
         (collection.next_drop, collection.overdue_seconds)
     }
 
@@ -183,7 +190,7 @@ pub(super) mod tests {
         layout.retire("events_p0", None, model::Contents::All, Some(DAY));
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
         layout.retired[0].unarchived = true;
-        let collection = Collection::unmeasured(&layout, DAY + 3000);
+        let collection = Collection::unmeasured(&layout, &Clock { now: DAY + 3000, doubt: None });
         assert_eq!((collection.overdue_seconds, collection.leftovers[0].waits_for_archive), (0, true));
     }
 }

@@ -1,7 +1,7 @@
 //! A collection's status in words, for the terminal and the page alike. Pure.
 
 use super::{Collection, Size, Time, units};
-use crate::{model::State, value::Millis};
+use crate::{model::State, plan::maintenance::Obstacle, value::Millis};
 
 /// The headings of [`Collection::rows`], and whether each column holds amounts.
 pub const COLUMNS: [(&str, bool); 8] = [
@@ -24,7 +24,7 @@ impl Collection<'_> {
     }
 
     fn is_halted(&self) -> bool {
-        self.paused || self.needs_repair.is_some()
+        self.obstacles.iter().any(Obstacle::halts_expiry)
     }
 
     /// When a drop that is due at `time` will happen.
@@ -38,22 +38,11 @@ impl Collection<'_> {
 
     /// What an operator should know, the gravest first.
     pub fn notices(&self) -> Vec<String> {
-        let unarchived = self.leftovers.iter().filter(|left| left.waits_for_archive && !left.was_set_aside).count();
-        let notices = [
-            self.needs_repair
-                .map(|cause| format!("Needs repair: {cause}. Nothing is dropped until `mongoroll repair`.")),
-            self.paused.then(|| "Paused: nothing is dropped until `mongoroll resume`.".into()),
-            (self.overdue_seconds > PATIENCE_SECONDS && !self.is_halted()).then(|| {
-                format!(
-                    "A drop is {} overdue. See that a proxy runs, and its log.",
-                    units::duration(self.overdue_seconds)
-                )
-            }),
-            self.unrolling.then(|| "Being unrolled. If that was cut short, run `mongoroll unroll` again.".into()),
-            self.period_limit_reached.then(|| "`max_periods` is reached. Raise it or lengthen `period`.".into()),
-            (unarchived > 0).then(|| format!("Retired periods that wait for the archive: {unarchived}.")),
-        ];
-        notices.into_iter().flatten().collect()
+        let is_late = self.overdue_seconds > PATIENCE_SECONDS && !self.is_halted();
+        let overdue = is_late.then(|| {
+            format!("A drop is {} overdue. See that a proxy runs, and its log.", units::duration(self.overdue_seconds))
+        });
+        self.obstacles.iter().map(Obstacle::to_string).chain(overdue).collect()
     }
 
     /// One for each leftover and period, oldest first.

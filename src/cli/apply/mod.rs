@@ -8,7 +8,8 @@ use anyhow::{Result, ensure};
 use super::operate::Consent;
 use crate::{
     model::{Retention, Rule},
-    roller::{Action, PATIENCE_IN_PERIODS, Proposal, Roller},
+    plan::maintenance::PATIENCE_IN_PERIODS,
+    roller::{Action, Proposal, Roller},
 };
 
 /// The longest that a document is kept.

@@ -168,7 +168,7 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
         .await
         .map_err(unavailable)?;
     let mut reply = call.exchange.send(Role::Write, command.clone(), None).await?;
-    if Code::DuplicateKey.is_in(reply.body()) && job.purge(base).await.map_err(unavailable)? {
+    if Code::DuplicateKey.is_in(reply.body()) && crate::roller::purge(&job, base).await.map_err(unavailable)? {
         reply = call.exchange.send(Role::Write, command, None).await?;
     }
     job.commit_quorum = request.body().get("commitQuorum").filter(|_| reply.is_ok()).map(ValueBuf::new);

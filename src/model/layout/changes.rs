@@ -59,12 +59,20 @@ impl Layout {
         self.invalidate_reads();
     }
 
+    /// Lists the period that the roll will open, and warns writes of the fence.
+    pub fn list_next(&mut self, next: Period) {
+        self.retired.retain(|reserved| reserved.name != next.name);
+        self.edit_periods(|periods| periods.push(next.in_state(State::Next)));
+        self.fencing = self.closing().is_some();
+        self.invalidate_reads();
+    }
+
     /// Closes the open period, whose fence is up, and opens the next.
     pub fn switch(&mut self, now: Millis) {
         if let Some(rule) = self.next_rule.take() {
             self.lengthen(rule, now);
         }
-        let closes = self.rule.placement == Placement::Current && self.next().is_some();
+        let closes = self.closing().is_some() && self.next().is_some();
         self.edit_periods(|periods| {
             for period in periods {
                 if period.is_next() {

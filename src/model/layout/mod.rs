@@ -1,12 +1,16 @@
 //! A layout: one version of a rolling collection's entry in the catalog.
 
 mod changes;
+mod delay;
 mod unroll;
 
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-pub use self::unroll::{Batch, Unroll};
+pub use self::{
+    delay::{Delay, DelayCause},
+    unroll::{Batch, Unroll},
+};
 use super::{
     Cutoff, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names, range_index::RangeIndex,
 };
@@ -72,6 +76,8 @@ pub struct Layout {
     pub mismatch: Option<String>,
     /// When a client was last seen writing to the base directly. The base has no zone for a while after.
     pub stray_at: Option<Millis>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Delay>,
     #[serde(flatten)]
     pub unroll: Unroll,
     #[serde(skip)]
@@ -131,6 +137,7 @@ impl Layout {
             paused: false,
             mismatch: None,
             stray_at: None,
+            delay: None,
             unroll: Unroll::NotBegun,
             index: RangeIndex::default(),
         }
@@ -149,6 +156,11 @@ impl Layout {
             Placement::Current => self.periods.last().filter(|last| last.is_next()),
             Placement::Time => self.periods.iter().find(|period| period.is_next()),
         }
+    }
+
+    /// The period that a roll closes; none under `placement = "time"`.
+    pub fn closing(&self) -> Option<&Period> {
+        (self.rule.placement == Placement::Current).then(|| self.open())
     }
 
     /// Whether a roll may raise the fence on the open period at any moment.

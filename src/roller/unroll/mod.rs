@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
-use super::{Job, Roller, TICK};
+pub(super) use self::steps::unfreeze;
+use super::{Job, Roller, TICK, aside, steps::lower_fence};
 use crate::{
-    catalog::Level,
+    catalog::{Catalog, Level},
     doc,
     model::{Layout, Namespace, Period, Unroll},
     plan::Routing,
@@ -44,13 +45,15 @@ impl Roller {
                 }
             };
             let mut moved = 0;
-            let mut ids =
-                std::pin::pin!(self.live_ids(&layout, period).await?.try_chunks(batch).map_err(|error| error.1));
+            let mut ids = std::pin::pin!(
+                live_ids(&self.catalog, &layout, period).await?.try_chunks(batch).map_err(|error| error.1)
+            );
             while let Some(mut ids) = ids.try_next().await? {
                 while !ids.is_empty() {
                     let started = Instant::now();
-                    let taken =
-                        self.frozen(namespace, &report, async |job| job.merge(&period.name, &ids).await).await?;
+                    let taken = self
+                        .frozen(namespace, &report, async |job| steps::move_batch(job, &period.name, &ids).await)
+                        .await?;
                     ids.drain(..taken);
                     moved += taken;
                     report(Progress::Moved(taken));
@@ -60,19 +63,9 @@ impl Roller {
             }
             // An open period goes on gaining, so the last of it moves as it is taken off the list.
             if moved <= batch || period.is_closed() {
-                self.frozen(namespace, &report, async |job| job.unlist(self, &period.name).await).await?;
+                self.frozen(namespace, &report, async |job| steps::unlist(job, &period.name).await).await?;
             }
         }
-    }
-
-    async fn live_ids(
-        &self,
-        layout: &std::sync::Arc<Layout>,
-        period: &Period,
-    ) -> Result<impl futures_util::Stream<Item = Result<DocBuf>> + use<>> {
-        let live = Routing::new(layout.clone(), self.catalog.upstream.now()).live(period, Doc::EMPTY);
-        let find = doc! { "find": &period.name, "filter": live, "projection": doc! { "_id": 1 }, "batchSize": BATCH };
-        self.catalog.upstream.stream(layout.namespace.db(), find).await
     }
 
     async fn begin_unroll(&self, namespace: &Namespace) -> Result<()> {
@@ -92,7 +85,9 @@ impl Roller {
             if !layout.is_base_only() {
                 job.ensure_base(&layout).await?;
             }
-            job.purge(base).await?;
+            // It may have kept a fence against late inserts.
+            while !lower_fence(&job, base).await? {}
+            aside::purge(&job, base).await?;
             let now = self.catalog.upstream.now();
             job.change(|layout| {
                 if layout.period(base).is_none() {
@@ -131,7 +126,7 @@ impl Roller {
                 if self.catalog.settle(namespace, frozen.version, Level::Read, FREEZE_WAIT).await? {
                     outcome = Some(work(&job).await);
                 }
-                job.thaw(matches!(outcome, Some(Err(_)))).await?;
+                unfreeze(&job, matches!(outcome, Some(Err(_)))).await?;
             }
             job.release().await?;
             match outcome {
@@ -165,9 +160,9 @@ impl Roller {
                 return job.release().await.map(|()| None);
             }
             if passes < 2 || !job.layout()?.sets_aside() {
-                job.purge(namespace.collection()).await?;
+                aside::purge(&job, namespace.collection()).await?;
             }
-            if job.close_aside().await? && job.layout()?.retired.is_empty() {
+            if aside::close(&job).await? && job.layout()?.retired.is_empty() {
                 break job;
             }
             job.release().await?;
@@ -184,7 +179,7 @@ impl Roller {
                 self.finish(namespace, None).await?;
             }
         };
-        let has_ttl = job.restore_ttl().await.context("cannot give the collection its TTL index")?;
+        let has_ttl = steps::restore_ttl(&job).await.context("cannot give the collection its TTL index")?;
         let ended = job.change(|layout| {
             (layout.unroll, layout.owner) = (Unroll::Done, None);
             layout.views.clear();
@@ -192,4 +187,14 @@ impl Roller {
         self.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;
         Ok(Some(has_ttl))
     }
+}
+
+async fn live_ids(
+    catalog: &Catalog,
+    layout: &std::sync::Arc<Layout>,
+    period: &Period,
+) -> Result<impl futures_util::Stream<Item = Result<DocBuf>> + use<>> {
+    let live = Routing::new(layout.clone(), catalog.upstream.now()).live(period, Doc::EMPTY);
+    let find = doc! { "find": &period.name, "filter": live, "projection": doc! { "_id": 1 }, "batchSize": BATCH };
+    catalog.upstream.stream(layout.namespace.db(), find).await
 }

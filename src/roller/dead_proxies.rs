@@ -1,25 +1,21 @@
 //! Clearing up after proxies that died.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use crate::{array, catalog::Catalog, doc, upstream::OWN_TRANSACTIONS, value::ArrayBuf};
+use super::Collections;
+use crate::{
+    array,
+    catalog::Catalog,
+    doc,
+    model::{Namespace, Period, is_fence},
+    upstream::OWN_TRANSACTIONS,
+    value::ArrayBuf,
+};
 
-/// Removes the leases and holds of dead proxies, for as long as it is polled. `leads` is told
-/// whether this proxy is the oldest of those that live.
-pub async fn bury_dead_proxies(catalog: &Catalog, leads: &AtomicBool) {
-    loop {
-        tokio::time::sleep(catalog.lease_length() / 2).await;
-        if catalog.term().is_some()
-            && let Err(error) = bury(catalog, leads).await
-        {
-            tracing::debug!("cannot clear up after dead proxies: {error:#}");
-        }
-    }
-}
-
-async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
+/// Removes the leases and holds of dead proxies. Says whether this proxy is the oldest of those that live.
+pub async fn clear_up(catalog: &Catalog) -> Result<bool> {
     // Holds are read before leases, so that a new proxy's hold is not taken for a dead one's.
     let snapshot = catalog.snapshot();
     let (live, dead): (Vec<_>, Vec<_>) = catalog.leases().await?.into_iter().partition(|lease| lease.is_live);
@@ -38,15 +34,44 @@ async fn bury(catalog: &Catalog, leads: &AtomicBool) -> Result<()> {
     }
     // One proxy is enough for this, and it is not needed where nothing has died and nothing moves.
     let is_first = live.iter().all(|lease| !lease.serves || lease.id >= catalog.id);
-    leads.store(is_first, Relaxed);
     let may_be_stuck = !dead.is_empty() || (is_first && snapshot.layouts().any(|layout| layout.moves_since.is_some()));
     if may_be_stuck && let Err(error) = abort_stuck_moves(catalog).await {
         tracing::debug!("moves that were cut short are left to time out: {error:#}");
     }
+    if !dead.is_empty() {
+        catalog.record_late_writes().await?;
+    }
     for lease in &dead {
         catalog.remove_lease(lease).await?;
     }
-    Ok(())
+    Ok(is_first)
+}
+
+/// The periods that have kept a fence against a dead proxy's late inserts for long enough.
+pub async fn outdated_fences(catalog: &Catalog) -> Result<Vec<(Namespace, String)>> {
+    let Some(until) = catalog.late_writes_until().await? else { return Ok(Vec::new()) };
+    let (snapshot, now, longest) = (catalog.snapshot(), catalog.upstream.now(), catalog.longest_late_write());
+    let mut outdated = Vec::new();
+    for db in snapshot.layouts().map(|layout| layout.namespace.db()).collect::<BTreeSet<_>>() {
+        if !catalog.upstream.can().await.has_moderate_validation() {
+            break;
+        }
+        let stored =
+            Collections::new(&catalog.upstream, db).list(doc! { "options.validationLevel": "moderate" }).await?;
+        for layout in snapshot.in_db(db) {
+            let is_outdated = |period: &&Period| {
+                stored.get(&period.name).is_some_and(|found| is_fence(found.options.as_doc()))
+                    && period.closed_at.is_some_and(|closed| until.min(closed + longest) < now)
+            };
+            let periods = layout.periods.iter().filter(is_outdated);
+            outdated.extend(periods.map(|period| (layout.namespace.clone(), period.name.clone())));
+        }
+    }
+    // A roll that read the record just before it ran out may only now be raising its fence.
+    if outdated.is_empty() && until + longest < now {
+        catalog.forget_late_writes(until).await?;
+    }
+    Ok(outdated)
 }
 
 /// A move that was cut short keeps its document locked until the server's limit on transactions.

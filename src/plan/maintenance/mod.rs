@@ -1,0 +1,158 @@
+//! What maintenance a collection is due, and what keeps it from rolling or expiring.
+//!
+//! The layout is the whole state, so any proxy can go on where another died:
+//!
+//! ```text
+//! a period:  Prepare -> next -> Switch -> open -> (the next Switch) -> closed and fenced -> Lift -> Measure
+//!            -> Review -> retired -> Drop
+//! ```
+
+mod obstacle;
+mod review;
+mod schedule;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+
+pub use self::{
+    obstacle::Obstacle,
+    review::{PATIENCE_IN_PERIODS, Review, may_be_emptied},
+    schedule::Schedule,
+};
+use crate::{
+    model::{Layout, Period, Placement, Retired, Slot, Unroll},
+    value::Millis,
+};
+
+/// The longest that documents are set aside in one collection before it is retired.
+const ASIDE_LIFE: Millis = 60 * 60_000;
+
+/// The time as far as it is known, and why the upstream's clock cannot be trusted if it cannot.
+#[derive(Clone, Default)]
+pub struct Clock {
+    pub now: Millis,
+    pub doubt: Option<String>,
+}
+
+/// What one proxy has found to be needed, beyond what the layout shows.
+#[derive(Default)]
+pub struct Requested {
+    /// The slots for which writes want a period.
+    pub rolls: BTreeSet<Slot>,
+    /// Periods that have a fence of which the layout says nothing.
+    pub fenced: BTreeSet<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Step {
+    /// Make and list the next period.
+    Prepare(Slot),
+    /// Fence and close the open period, and open the next.
+    Switch,
+    /// Let writes reach a period again, after a roll or a retirement that was given up.
+    Lift(String),
+    /// Lift a fence of which the layout says nothing, as a restored dump can have.
+    LiftUnlisted(String),
+    Measure(String),
+    /// Look at what has expired in a period, and retire or sweep it.
+    Review(String),
+    Drop(Retired),
+    /// Retire the collection in which expired documents have been set aside.
+    CloseAside,
+    /// Give the periods the base's options and indexes.
+    Conform,
+    /// Let requests go on after an unroll that was cut short.
+    Unfreeze,
+    /// Nothing is due, but the collection has an owner, who may be dead.
+    Release,
+}
+
+impl Step {
+    fn delays_roll(&self) -> bool {
+        matches!(self, Step::Conform | Step::Lift(_) | Step::Prepare(_) | Step::Switch)
+    }
+}
+
+/// The one account of a collection's maintenance, which the roller runs and `status` prints.
+#[derive(Debug, PartialEq)]
+pub struct Plan {
+    /// The next step, and then those to take if that one must wait.
+    pub steps: Vec<Step>,
+    /// Why the collection does not roll or expire as its rule says, the gravest first.
+    pub obstacles: Vec<Obstacle>,
+}
+
+pub fn plan(layout: &Layout, requested: &Requested, clock: &Clock) -> Plan {
+    let steps = match unfinished(layout) {
+        Some(step) => vec![step],
+        None => {
+            let due = layout.template.can_roll().then(|| due(layout, requested, clock));
+            due.into_iter().flatten().flatten().chain(layout.owner.map(|_| Step::Release)).collect()
+        }
+    };
+    Plan { steps, obstacles: Obstacle::all(layout, clock) }
+}
+
+/// Whether a document of `slot` has its period, or one that is later.
+pub fn has_reached(layout: &Layout, slot: Slot) -> bool {
+    match layout.rule.placement {
+        Placement::Current => layout.open().slot.is_some_and(|open| open.end >= slot.end),
+        Placement::Time => layout.periods.iter().any(|period| period.is_open() && period.slot == Some(slot)),
+    }
+}
+
+/// The step that an interrupted job left. Requests may be waiting for it, so it comes before any other.
+pub fn unfinished(layout: &Layout) -> Option<Step> {
+    if matches!(layout.unroll, Unroll::Frozen(_)) {
+        return Some(Step::Unfreeze);
+    }
+    if layout.is_fencing() {
+        return Some(Step::Switch);
+    }
+    let blocked = layout.periods.iter().find(|period| period.is_blocked());
+    blocked.map(|period| Step::Lift(period.name.clone())).or(layout.altering.as_ref().map(|_| Step::Conform))
+}
+
+/// The most pressing step of each kind, the most pressing kind first.
+fn due(layout: &Layout, requested: &Requested, clock: &Clock) -> [Option<Step>; 6] {
+    let (now, is_trusted) = (clock.now, clock.doubt.is_none());
+    // A period that is being restored or written to directly may still gain documents.
+    let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
+    let unmeasured =
+        layout.periods.iter().find(|period| period.is_closed() && period.zone.is_none() && is_steady(period));
+    let droppable =
+        layout.retired.iter().filter(|retired| layout.may_drop(retired) && (is_trusted || !retired.has_expired()));
+    // A longer retention that waits for its roll already protects what it will keep.
+    let destroys = is_trusted && layout.next_rule.is_none() && !layout.is_halted();
+    let aside_life = layout.rule.period.longest().min(ASIDE_LIFE);
+    let reviews = layout
+        .periods
+        .iter()
+        .filter(|period| destroys && !layout.is_unrolling() && review::is_due(layout, period, now));
+    [
+        requested.fenced.first().cloned().map(Step::LiftUnlisted),
+        unmeasured.map(|period| Step::Measure(period.name.clone())),
+        roll(layout, requested, clock),
+        droppable.min_by_key(|retired| retired.cause).cloned().map(Step::Drop),
+        layout.aside.as_ref().filter(|aside| destroys && aside.opened + aside_life <= now).map(|_| Step::CloseAside),
+        // A period that has been reviewed before comes after those that have not.
+        reviews.min_by_key(|period| period.review_at).map(|period| Step::Review(period.name.clone())),
+    ]
+}
+
+fn roll(layout: &Layout, requested: &Requested, clock: &Clock) -> Option<Step> {
+    let (open, now) = (layout.open().slot, clock.now);
+    let never_ends = |open: Slot| open.end > now + 2 * layout.rule.period.longest() && clock.doubt.is_none();
+    let slot = match &layout.next_rule {
+        _ if layout.next().is_some() => return Some(Step::Switch),
+        // That roll records what has expired so far.
+        Some(_) if clock.doubt.is_some() => None,
+        Some(rule) => open.or(rule.period.slot(now)),
+        None if !layout.may_roll() => None,
+        // No write would ask for a roll in time: a wrong clock dated the open period, or `period` was much longer.
+        None if open.is_some_and(never_ends) => layout.rule.period.slot(now),
+        None => requested.rolls.iter().rfind(|slot| !has_reached(layout, **slot)).copied(),
+    };
+    slot.map(Step::Prepare)
+}

@@ -1,0 +1,63 @@
+//! The reasons why a collection does not roll or expire as its rule says. Each says the way out.
+
+use super::Clock;
+use crate::{
+    model::{Contents, DelayCause, Layout, READER_GRACE},
+    value::Millis,
+};
+
+/// Waits this short are part of ordinary work.
+const ORDINARY_WAIT: Millis = 5000;
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error, strum::IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Obstacle {
+    #[error("Needs repair: {0}. Nothing is dropped until `mongoroll repair`.")]
+    NeedsRepair(String),
+    #[error("Clock in doubt: {0}.")]
+    DoubtfulClock(String),
+    #[error("Paused: nothing is dropped until `mongoroll resume`.")]
+    Paused,
+    #[error("Being unrolled. If that was cut short, run `mongoroll unroll` again.")]
+    Unrolling,
+    #[error("`max_periods` is reached. Raise it or lengthen `period`.")]
+    PeriodLimit,
+    #[error("Rolls and drops wait while the periods' indexes or options are changed.")]
+    Altering,
+    #[error(transparent)]
+    Delayed(DelayCause),
+    #[error("Retired periods that wait for the archive: {0}.")]
+    Archive(usize),
+}
+
+impl Obstacle {
+    pub(super) fn all(layout: &Layout, clock: &Clock) -> Vec<Self> {
+        let now = clock.now;
+        let delay = layout.delay.filter(|delay| delay.lasts(now) && delay.since + ORDINARY_WAIT <= now);
+        let droppable = layout.retired.iter().filter(|retired| layout.may_drop(retired) && retired.awaits_readers(now));
+        let is_read =
+            droppable.filter_map(|retired| retired.grace_until()).any(|end| end - READER_GRACE + ORDINARY_WAIT < now);
+        let periods = layout.retired.iter().filter(|retired| retired.contents != Some(Contents::SetAside));
+        let unarchived = periods.filter(|retired| retired.unarchived).count();
+        let all = [
+            layout.mismatch.clone().map(Obstacle::NeedsRepair),
+            clock.doubt.clone().map(Obstacle::DoubtfulClock),
+            layout.paused.then_some(Obstacle::Paused),
+            layout.is_unrolling().then_some(Obstacle::Unrolling),
+            (!layout.has_room()).then_some(Obstacle::PeriodLimit),
+            layout.altering.as_ref().map(|_| Obstacle::Altering),
+            delay.map(|delay| delay.cause).or(is_read.then_some(DelayCause::Readers)).map(Obstacle::Delayed),
+            (unarchived > 0).then_some(Obstacle::Archive(unarchived)),
+        ];
+        all.into_iter().flatten().collect()
+    }
+
+    pub fn halts_expiry(&self) -> bool {
+        matches!(self, Obstacle::NeedsRepair(_) | Obstacle::DoubtfulClock(_) | Obstacle::Paused)
+    }
+
+    /// Its `cause` label in the metrics.
+    pub fn label(&self) -> &'static str {
+        if let Obstacle::Delayed(cause) = self { cause.into() } else { self.into() }
+    }
+}

@@ -1,0 +1,113 @@
+//! What one proxy remembers of a collection between steps, and so which of the planned steps it takes next.
+
+use std::{
+    mem::{Discriminant, discriminant},
+    time::{Duration, Instant},
+};
+
+use super::{Clock, Obstacle, Requested, Step, has_reached, plan, unfinished};
+use crate::model::{DelayCause, Layout, Placement};
+
+/// The pause before a step is tried again. It doubles four times at most.
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// How long a write waits for a roll that is slow but not known to be blocked.
+const ROLL_PATIENCE: Duration = Duration::from_secs(5);
+/// How long an obstacle stands before it is worth a line in the log.
+const LOGGED_AFTER: Duration = Duration::from_secs(10);
+
+/// A kind of step that did not get through.
+struct Retry {
+    kind: Discriminant<Step>,
+    cause: DelayCause,
+    tries: u32,
+    not_before: Instant,
+}
+
+#[derive(Default)]
+pub struct Schedule {
+    requested: Requested,
+    /// The [`Layout::last_dropped`] under which that was requested. A roll must not bring a dropped collection back.
+    last_dropped: i64,
+    /// A roll is wanted and blocked, so writes do not wait for it.
+    pub roll_is_blocked: bool,
+    /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
+    owed_to_expiry: u8,
+    retries: Vec<Retry>,
+    /// The label of each obstacle that stands, and when to log it unless that has been done.
+    obstacles: Vec<(&'static str, Option<Instant>)>,
+}
+
+impl Schedule {
+    pub fn requested(&mut self, layout: &Layout) -> &mut Requested {
+        if self.last_dropped < layout.last_dropped {
+            (self.requested, self.last_dropped) = (Requested::default(), layout.last_dropped);
+        }
+        &mut self.requested
+    }
+
+    pub fn next_step(&mut self, layout: &Layout, clock: &Clock, at: Instant) -> Option<Step> {
+        self.requested(layout).rolls.retain(|slot| !has_reached(layout, *slot));
+        self.roll_is_blocked &= !self.requested.rolls.is_empty();
+        let mut steps = plan(layout, &self.requested, clock).steps;
+        if unfinished(layout).is_none() {
+            self.retries.retain(|retry| steps.iter().any(|step| discriminant(step) == retry.kind));
+        }
+        if self.owed_to_expiry > 0 {
+            steps.sort_by_key(|step| matches!(step, Step::Prepare(_) | Step::Release));
+        }
+        let waits =
+            |step: &Step| self.retries.iter().any(|retry| retry.kind == discriminant(step) && retry.not_before > at);
+        steps.into_iter().find(|step| !waits(step))
+    }
+
+    /// How long a write waits for the roll that it has asked for, before it goes to the open period.
+    pub fn roll_patience(&self, layout: &Layout, lease: Duration) -> Duration {
+        match layout.rule.placement {
+            _ if !layout.may_roll() && layout.next().is_none() => Duration::ZERO,
+            // Others read these periods by name, so they are worth a dead proxy's lease.
+            Placement::Time => ROLL_PATIENCE + lease,
+            Placement::Current if self.roll_is_blocked => Duration::ZERO,
+            // An index build may have the collection for hours.
+            Placement::Current if layout.altering.is_some() => ROLL_PATIENCE / 5,
+            Placement::Current => ROLL_PATIENCE,
+        }
+    }
+
+    pub fn succeeded(&mut self, step: &Step) {
+        self.retries.retain(|retry| retry.kind != discriminant(step));
+        match step {
+            Step::LiftUnlisted(name) => drop(self.requested.fenced.remove(name)),
+            // Twice what one period takes, so that a backlog shrinks.
+            Step::Switch => self.owed_to_expiry = 4,
+            Step::Review(_) | Step::Drop(_) => self.owed_to_expiry = self.owed_to_expiry.saturating_sub(1),
+            _ => {}
+        }
+    }
+
+    pub fn delayed(&mut self, step: &Step, cause: DelayCause, at: Instant) {
+        let kind = discriminant(step);
+        let tries = self.retries.extract_if(.., |retry| retry.kind == kind).next().map_or(0, |retry| retry.tries + 1);
+        // New transactions wait for the end of a drain, so the step must not be slow to notice it.
+        let not_before = at + FIRST_PAUSE * (1 << tries.min(if cause == DelayCause::Transactions { 1 } else { 4 }));
+        self.retries.push(Retry { kind, cause, tries, not_before });
+        self.roll_is_blocked |= step.delays_roll();
+    }
+
+    /// Why steps wait for another try. Open transactions come first, since naming them starts a drain.
+    pub fn delay(&self) -> Option<DelayCause> {
+        let causes = self.retries.iter().map(|retry| retry.cause).filter(|cause| *cause != DelayCause::Readers);
+        causes.min_by_key(|cause| *cause != DelayCause::Transactions)
+    }
+
+    /// Of the obstacles that stand now, those that have just stood for long enough to be logged.
+    pub fn to_log(&mut self, layout: &Layout, clock: &Clock, at: Instant) -> Vec<Obstacle> {
+        let (mut standing, known) = (Obstacle::all(layout, clock), std::mem::take(&mut self.obstacles));
+        standing.retain(|obstacle| {
+            let label = obstacle.label();
+            let due = known.iter().find(|(other, _)| *other == label).map_or(Some(at + LOGGED_AFTER), |(_, due)| *due);
+            self.obstacles.push((label, due.filter(|due| *due > at)));
+            due.is_some_and(|due| due <= at)
+        });
+        standing
+    }
+}

@@ -1,0 +1,161 @@
+//! The I/O of maintenance steps, on the real catalog and database.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use bson::Uuid;
+use futures_util::TryStreamExt;
+
+use super::{
+    Job, aside,
+    collections::Described,
+    measure,
+    steps::{self, Io},
+    unroll,
+};
+use crate::{
+    catalog::Level,
+    doc,
+    model::{Cutoff, Layout, Retired, Rule, Template, Zone},
+    plan::maintenance::Clock,
+    value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
+};
+
+/// Survivors are copied with one command.
+const SURVIVOR_BYTES: usize = 15 << 20;
+
+impl Io for Job<'_> {
+    fn clock(&self) -> Clock {
+        self.catalog.clock()
+    }
+
+    fn instant(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn layout(&self) -> Result<Arc<Layout>> {
+        self.layout()
+    }
+
+    async fn change(&self, edit: impl FnMut(&mut Layout)) -> Result<Arc<Layout>> {
+        self.change(edit).await
+    }
+
+    async fn announce(&self) -> Result<()> {
+        self.catalog.announce().await.map(drop)
+    }
+
+    async fn settle_within(&self, version: i64, level: Level, limit: Duration) -> Result<bool> {
+        self.catalog.settle(&self.namespace, version, level, limit).await
+    }
+
+    async fn late_writes(&self) -> Result<Option<Millis>> {
+        Ok(self.catalog.expects_late_writes().await?.then(|| self.catalog.longest_late_write()))
+    }
+
+    async fn has_insert_fences(&self) -> bool {
+        self.catalog.upstream.can().await.has_moderate_validation()
+    }
+
+    async fn describe(&self, name: &str) -> Result<Option<Described>> {
+        self.db()?.describe(name).await
+    }
+
+    async fn create(&self, name: &str, template: &Template) -> Result<Uuid> {
+        self.db()?.create(name, template).await
+    }
+
+    async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool> {
+        self.db()?.run_briefly(self.db()?.modification(name, options.as_doc()).await).await
+    }
+
+    async fn destroy(&self, retired: &Retired, uuid: Option<Uuid>) -> Result<bool> {
+        if !retired.is_reserved() {
+            self.catalog.discard_filters(&*self.layout()?).await?;
+        }
+        if retired.name == self.namespace.collection() {
+            return empty_base(self).await;
+        }
+        let by_uuid = self.catalog.upstream.can().await.drops_by_uuid();
+        self.db()?.run_briefly(doc! { "drop": &retired.name, "collectionUUID": uuid.filter(|_| by_uuid) }).await
+    }
+
+    async fn is_empty(&self, name: &str) -> Result<bool> {
+        Ok(!self.db()?.has_match(name, Doc::EMPTY).await?)
+    }
+
+    async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>> {
+        let (live, mut survivors) = (self.layout()?.rule.surviving(cutoff), ArrayBuf::default());
+        // Mostly there are none, which an index on the time shows without a scan.
+        let has_any = self.db()?.has_match(name, live.as_doc()).await?;
+        if !has_any || most == 0 {
+            return Ok((!has_any).then_some(survivors));
+        }
+        let scan = doc! { "find": name, "filter": live, "hint": doc! { "$natural": 1 }, "limit": most + 1 };
+        let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
+        while let Some(row) = rows.try_next().await? {
+            survivors.push(row);
+            if survivors.len() > most || survivors.size() > SURVIVOR_BYTES {
+                return Ok(None);
+            }
+        }
+        Ok(Some(survivors))
+    }
+
+    async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>> {
+        let reply = self.db()?.run(doc! { "insert": name, "documents": documents }).await?;
+        Ok(reply.as_doc().get("operationTime").map(ValueBuf::new))
+    }
+
+    async fn sweep(&self, name: &str, cutoff: Cutoff) -> Result<(usize, bool)> {
+        // Old versions stay for as long as their times do.
+        let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
+        let Some(expired) = rule.expired(cutoff) else { return Ok((0, false)) };
+        let (found, is_complete) = aside::remove_expired(self, name, expired.as_doc(), Some(aside::BATCH)).await?;
+        Ok((found, found == aside::BATCH || !is_complete))
+    }
+
+    async fn measure(&self, name: &str) -> Result<Zone> {
+        measure::zone_of(self, &*self.layout()?, name).await
+    }
+
+    async fn ensure_base(&self) -> Result<()> {
+        self.ensure_base(&*self.layout()?).await
+    }
+
+    async fn follow_direct_changes(&self) -> Result<bool> {
+        self.follow_direct_changes().await
+    }
+
+    async fn audit(&self) -> Result<()> {
+        self.audit().await
+    }
+
+    async fn conform(&self) -> Result<()> {
+        self.conform(&[]).await.map(drop)
+    }
+
+    async fn close_aside(&self) -> Result<bool> {
+        aside::close(self).await
+    }
+
+    async fn unfreeze(&self) -> Result<()> {
+        unroll::unfreeze(self, true).await
+    }
+}
+
+/// Puts an empty twin in the base's place, in one step.
+async fn empty_base(job: &Job<'_>) -> Result<bool> {
+    let (layout, base) = (job.layout()?, &job.namespace);
+    if job.is_empty(base.collection()).await? {
+        return steps::lower_fence(job, base.collection()).await;
+    }
+    let template = layout.base_template(&job.read_template(&[]).await?);
+    let twin = steps::reserve(job, &layout.helper_name("empty")).await?;
+    job.db()?.create(&twin, &template).await?;
+    let from = base.sibling(&twin);
+    job.db()?.run_briefly(doc! { "renameCollection": from.as_str(), "to": base.as_str(), "dropTarget": true }).await
+}

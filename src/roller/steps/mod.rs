@@ -1,0 +1,139 @@
+//! Runs the steps of [`crate::plan::maintenance`]. They do all their I/O through [`Io`], so that a simulation can run
+//! the same code without a server.
+
+mod drop;
+mod fence;
+mod retire;
+mod roll;
+#[cfg(test)]
+mod simulation;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+use bson::Uuid;
+use parking_lot::Mutex;
+
+pub use self::{
+    drop::drop_retired,
+    fence::{fence_on, lower_fence, raise_fence},
+    retire::{Survivors, retire},
+    roll::{prepare, reserve},
+};
+use super::collections::Described;
+use crate::{
+    catalog::Level,
+    model::{Cutoff, Delay, DelayCause, Layout, Retired, Template, Zone},
+    plan::maintenance::{Clock, Schedule, Step},
+    value::{ArrayBuf, DocBuf, Millis, ValueBuf},
+};
+
+/// How long requests are kept waiting for the other proxies to acknowledge a step.
+pub const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
+
+/// What the owner of a collection can do to the catalog and the database. All of it fails once another has taken over.
+pub trait Io {
+    fn clock(&self) -> Clock;
+    /// This machine's monotonic clock.
+    fn instant(&self) -> Instant;
+    fn layout(&self) -> Result<Arc<Layout>>;
+    /// Stores what `edit` makes of the layout.
+    async fn change(&self, edit: impl FnMut(&mut Layout)) -> Result<Arc<Layout>>;
+    /// Tells every proxy of the changes so far.
+    async fn announce(&self) -> Result<()>;
+    /// Waits up to `limit` until no proxy has work of `level` from before `version`. Says whether that came about.
+    async fn settle_within(&self, version: i64, level: Level, limit: Duration) -> Result<bool>;
+    /// If a write that a dead proxy sent may still reach the database: for how long such a write can be under way.
+    async fn late_writes(&self) -> Result<Option<Millis>>;
+    /// Whether a fence can refuse inserts and let updates through.
+    async fn has_insert_fences(&self) -> bool;
+
+    async fn describe(&self, name: &str) -> Result<Option<Described>>;
+    async fn create(&self, name: &str, template: &Template) -> Result<Uuid>;
+    /// Gives a collection these validation options. Says whether it did; an open transaction prevents it.
+    async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool>;
+    /// Drops a retired collection, or empties it if it is the base. Says whether it did, as above.
+    async fn destroy(&self, retired: &Retired, uuid: Option<Uuid>) -> Result<bool>;
+    async fn is_empty(&self, name: &str) -> Result<bool>;
+    /// The documents that are live at `cutoff`, in their order. None if there are more than `most`, or too many bytes.
+    async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>>;
+    /// Gives the cluster time of the insert.
+    async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>>;
+    /// Deletes one batch of expired documents. Gives how many it found, and whether there may be more.
+    async fn sweep(&self, name: &str, cutoff: Cutoff) -> Result<(usize, bool)>;
+    async fn measure(&self, name: &str) -> Result<Zone>;
+
+    /// Makes the base, unless it exists.
+    async fn ensure_base(&self) -> Result<()>;
+    /// Whether the layout has the base's definition. If not, it now has or is marked to be conformed.
+    async fn follow_direct_changes(&self) -> Result<bool>;
+    /// Takes in how the database's collections differ from the layout.
+    async fn audit(&self) -> Result<()>;
+    async fn conform(&self) -> Result<()>;
+    async fn close_aside(&self) -> Result<bool>;
+    async fn unfreeze(&self) -> Result<()>;
+}
+
+/// Takes the steps that are due, up to the first that fails, and gives the collection up.
+pub async fn run_due(io: &impl Io, schedule: &Mutex<Schedule>) -> Result<()> {
+    let next = |layout: &Layout| schedule.lock().next_step(layout, &io.clock(), io.instant());
+    let mut outcome = Ok(());
+    while outcome.is_ok()
+        && let Some(step) = next(&*io.layout()?).filter(|step| *step != Step::Release)
+    {
+        let delay = delay_of(perform(io, &step).await);
+        match delay.as_ref().map_or(Some(DelayCause::Failure), |cause| *cause) {
+            Some(cause) => schedule.lock().delayed(&step, cause, io.instant()),
+            None => schedule.lock().succeeded(&step),
+        }
+        outcome = delay.map(std::mem::drop);
+    }
+    let (cause, now) = (schedule.lock().delay(), io.clock().now);
+    let release = io.change(|layout| {
+        layout.owner = None;
+        layout.delay = cause.map(|cause| Delay::after(layout.delay, cause, now));
+    });
+    let released = async { release.await.and(io.announce().await) }.await;
+    outcome.and(released)
+}
+
+/// Tells a step that must be tried again later from one that is done, and from one that failed.
+pub fn delay_of(outcome: Result<()>) -> Result<Option<DelayCause>> {
+    outcome.map(|()| None).or_else(|error| error.downcast().map(Some))
+}
+
+/// Fails with a [`DelayCause`] if something is in the step's way for now.
+pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
+    tracing::debug!(namespace = %io.layout()?.namespace, ?step);
+    match step {
+        Step::Prepare(slot) => prepare(io, *slot).await,
+        Step::Switch => roll::switch(io).await,
+        Step::Lift(name) => fence::lift(io, name).await,
+        Step::LiftUnlisted(name) => match io.layout()? {
+            layout if layout.period(name).is_none() => Ok(()),
+            layout if layout.open().name == *name && layout.next().is_some() => roll::switch(io).await,
+            _ => fence::lift(io, name).await,
+        },
+        Step::Measure(name) => roll::measure(io, name).await,
+        Step::Review(name) => retire::review(io, name).await,
+        Step::Drop(retired) => drop_retired(io, retired).await,
+        Step::CloseAside => io.close_aside().await?.then_some(()).ok_or(DelayCause::Transactions.into()),
+        Step::Conform => io.conform().await,
+        Step::Unfreeze => io.unfreeze().await,
+        Step::Release => Ok(()),
+    }
+}
+
+/// Waits a moment until every write in flight knows the layout as it is now. The wait grows while attempts keep failing
+/// here, since slow writes can follow each other without a gap.
+async fn acknowledged(io: &impl Io) -> Result<()> {
+    let (layout, now) = (io.layout()?, io.clock().now);
+    let delay = layout.delay.filter(|delay| delay.cause == DelayCause::SlowProxy && delay.lasts(now));
+    let limit = Duration::from_millis(delay.map_or(0, |delay| now.abs_diff(delay.since) / 4));
+    let limit = limit.clamp(ACKNOWLEDGEMENT_WAIT, 5 * ACKNOWLEDGEMENT_WAIT);
+    ensure!(io.settle_within(layout.version, Level::Write, limit).await?, DelayCause::SlowProxy);
+    Ok(())
+}

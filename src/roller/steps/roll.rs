@@ -1,0 +1,102 @@
+//! The roll: make the next period, fence the open one, switch, and measure the one that has closed.
+
+use std::time::Duration;
+
+use anyhow::{Result, bail, ensure};
+
+use super::{
+    Io, acknowledged,
+    fence::{can_fence_inserts, fence_on, raise_fence},
+};
+use crate::{
+    catalog::Level,
+    model::{DelayCause, Fence, Layout, Period, Retired, Slot},
+    sabotage,
+};
+
+/// A server that only stalled for a moment gets a second try, since a roll that is put off misplaces history.
+const FENCE_TRIES: usize = 2;
+
+/// Lists a free name that starts with `prefix` as retired. A collection made under it is then hidden from clients, and
+/// is dropped if this proxy dies before it has listed it otherwise.
+pub async fn reserve(io: &impl Io, prefix: &str) -> Result<String> {
+    let layout = io.layout()?;
+    let mut name = prefix.to_owned();
+    for suffix in 2.. {
+        if layout.hidden_names().all(|taken| taken != name) && io.describe(&name).await?.is_none() {
+            break;
+        }
+        name = format!("{prefix}_{suffix}");
+    }
+    io.change(|layout| layout.retired.push(Retired::reserved(&name))).await?;
+    Ok(name)
+}
+
+/// Makes and lists the next period, unless there is one or the base has changed.
+pub async fn prepare(io: &impl Io, slot: Slot) -> Result<()> {
+    io.ensure_base().await?;
+    if io.layout()?.next().is_some() || !io.follow_direct_changes().await? {
+        return Ok(());
+    }
+    let layout = io.layout()?;
+    let name = reserve(io, &layout.period_name(slot)).await?;
+    let next = Period::new(name.clone(), Some(io.create(&name, &layout.period_template()).await?), Some(slot));
+    io.change(|layout| layout.list_next(next.clone())).await.map(drop)
+}
+
+pub(super) async fn switch(io: &impl Io) -> Result<()> {
+    let layout = io.layout()?;
+    let ready = match layout.closing() {
+        Some(open) => fence_open(io, &open.name).await,
+        None => acknowledged(io).await,
+    };
+    if let Err(error) = ready {
+        // After any other failure the fence may be up, so writes must go on expecting it.
+        if error.is::<DelayCause>() {
+            io.change(|layout| layout.fencing = false).await?;
+        }
+        return Err(error);
+    }
+    let now = io.clock().now;
+    io.change(|layout| layout.switch(now)).await?;
+    if sabotage::removes("fence") {
+        // What the fence guards against is a slow announcement.
+        tokio::time::sleep(Duration::from_millis(300)).await;
+    }
+    metrics::counter!("mongoroll_rolls_total").increment(1);
+    tracing::info!(namespace = %layout.namespace, period = layout.next().map(|next| next.name.as_str()), "rolled");
+    Ok(())
+}
+
+/// Raises the fence on the open period, once every reader includes the next.
+async fn fence_open(io: &impl Io, open: &str) -> Result<()> {
+    if fence_on(io, open).await? == Some(Fence::Full) {
+        return Ok(());
+    }
+    if !io.layout()?.fencing {
+        io.change(|layout| layout.fencing = true).await?;
+    }
+    acknowledged(io).await?;
+    // A late write does no harm in a period that is still open.
+    ensure!(can_fence_inserts(io).await? || io.late_writes().await?.is_none(), DelayCause::LateWrites);
+    for _ in 0..FENCE_TRIES {
+        if sabotage::removes("fence") || raise_fence(io, open).await? {
+            return Ok(());
+        }
+    }
+    bail!(DelayCause::Transactions)
+}
+
+pub(super) async fn measure(io: &impl Io, name: &str) -> Result<()> {
+    let Some(reset) = io.layout()?.period(name).map(|period| period.zone_reset) else { return Ok(()) };
+    // Its closing settled before the fence was lifted, but a new unique key may not have.
+    ensure!(
+        reset == 0 || io.settle_within(reset, Level::Write, super::ACKNOWLEDGEMENT_WAIT).await?,
+        DelayCause::SlowProxy
+    );
+    let zone = io.measure(name).await?;
+    let store = |layout: &mut Layout| {
+        layout.edit(name, |period| period.zone = (period.zone_reset == reset).then(|| zone.clone()))
+    };
+    io.change(store).await.map(drop)
+}
