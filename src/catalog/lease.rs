@@ -19,7 +19,11 @@ use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
 use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
-use crate::{model::ProxyId, upstream::uptime, value::Millis};
+use crate::{
+    model::{Format, ProxyId},
+    upstream::uptime,
+    value::Millis,
+};
 
 const POLL: Duration = Duration::from_millis(100);
 
@@ -36,6 +40,9 @@ pub struct LeaseRecord {
     pub(super) trusts_clock: bool,
     millis: Millis,
     pub serves: bool,
+    /// The newest format that the holder can read.
+    #[serde(default)]
+    pub(super) format: Format,
     pub(super) epoch: i64,
     pub(super) behind: Vec<Behind>,
     /// False only once this process has itself watched the lease go unrenewed for its whole length.
@@ -177,6 +184,7 @@ impl Catalog {
             "$set": {
                 "millis": millis,
                 "serves": self.serves.load(SeqCst),
+                "format": i64::from(Format::NEWEST.0),
                 "epoch": epoch,
                 "behind": bson::serialize_to_bson(&behind)?,
                 "time": self.upstream.now(),
@@ -199,6 +207,7 @@ impl Catalog {
                 let next_renewal = Instant::now() + self.lease.length / 4;
                 let outcome = async {
                     if self.lease.term.load(SeqCst) == 0 {
+                        self.store_format().await?;
                         self.join_clock().await?;
                     }
                     self.renew().await?;

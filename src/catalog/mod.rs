@@ -5,6 +5,7 @@
 
 mod clock;
 mod filters;
+mod format;
 mod late_writes;
 mod lease;
 mod pin;
@@ -34,13 +35,14 @@ use mongodb::{
 };
 use tokio::sync::{Mutex, Notify, watch};
 
-use self::{lease::Lease, pin::Pins};
 pub use self::{
+    format::NewerFormat,
     pin::{Level, Pin},
     snapshot::Snapshot,
 };
+use self::{lease::Lease, pin::Pins};
 use crate::{
-    model::{FORMAT, Layout, Namespace, ProxyId, Rule, Template},
+    model::{Format, Layout, Namespace, ProxyId, Rule, Template},
     upstream::{Upstream, refusal_of},
     value::Doc,
     wire::Code,
@@ -48,10 +50,6 @@ use crate::{
 
 /// How long one operation on the catalog may take.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-#[derive(Debug, thiserror::Error)]
-#[error("the catalog's entry for {0} has format {1}, and this version reads up to {FORMAT}; upgrade mongoroll")]
-pub struct NewerFormat(String, i64);
 
 pub struct Catalog {
     pub upstream: Arc<Upstream>,
@@ -107,6 +105,7 @@ impl Catalog {
         });
         catalog.upstream.examine().await?;
         catalog.upstream.read_clock().await?;
+        catalog.choose_format().await?;
         catalog.refresh().await?;
         catalog.recall_clock().await?;
         Ok(catalog)
@@ -161,27 +160,33 @@ impl Catalog {
         Ok(())
     }
 
+    /// The version of each stored layout. Takes note of the catalog's format, which is the highest of any entry.
     async fn stored_versions(&self) -> Result<HashMap<Namespace, i64>> {
         #[derive(serde::Deserialize)]
         struct Entry {
             _id: Namespace,
             version: i64,
+            format: Format,
         }
         let entries = self.layouts().clone_with_type::<Entry>();
-        let listed = async {
-            entries
-                .find(doc! {})
-                .projection(doc! { "version": 1 })
-                .await?
-                .map_ok(|entry| (entry._id, entry.version))
-                .try_collect()
-                .await
-        };
-        patiently(listed).await
+        let find = entries.find(doc! {}).projection(doc! { "version": 1, "format": 1 });
+        let entries: Vec<_> = patiently(async { find.await?.try_collect().await }).await?;
+        let format = entries.iter().map(|entry| entry.format).max().unwrap_or_default();
+        format::ensure_readable(format)?;
+        self.learn_format(format);
+        let layouts = entries.into_iter().filter(|entry| entry._id.as_str() != format::MARKER);
+        Ok(layouts.map(|entry| (entry._id, entry.version)).collect())
     }
 
-    /// Stores again the layouts that the catalog has lost or has only in an earlier version, as after a restore.
+    /// Stores again what the catalog has lost, as after a restore, and completes an upgrade that was cut short.
     pub async fn restore_lost(&self) -> Result<()> {
+        self.store_format().await?;
+        self.restore_layouts().await?;
+        self.complete_upgrade().await.map(drop)
+    }
+
+    /// Stores again the layouts that the catalog lacks, or has only in an earlier version.
+    async fn restore_layouts(&self) -> Result<()> {
         let (known, stored) = (self.snapshot(), self.stored_versions().await?);
         for layout in
             known.entries().filter(|layout| stored.get(&layout.namespace).is_none_or(|stored| *stored < layout.version))
@@ -251,7 +256,8 @@ impl Catalog {
     /// The first layout of a collection, not yet listed.
     pub async fn new_layout(&self, namespace: &Namespace, rule: &Rule, template: Template) -> Layout {
         let longest_name = self.upstream.can().await.longest_name(namespace.db());
-        Layout::new(namespace.clone(), rule.clone(), template, longest_name)
+        let layout = Layout::new(namespace.clone(), rule.clone(), template, longest_name);
+        Layout { format: self.snapshot.load().target_format, ..layout }
     }
 
     /// Lists a new rolling collection, unless another proxy just has.
@@ -290,7 +296,7 @@ impl Catalog {
             }
             self.refresh().await?;
             if self.snapshot().version(namespace) == old.version {
-                self.restore_lost().await?;
+                self.restore_layouts().await?;
             }
         }
     }
@@ -302,8 +308,8 @@ fn encode(layout: &Layout) -> Result<RawDocumentBuf> {
 
 fn decode(stored: &RawDocumentBuf, known: &Snapshot) -> Result<Arc<Layout>> {
     let entry = Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
-    let (name, format) = (entry.str("_id").unwrap_or_default(), entry.int("format").unwrap_or(0));
-    ensure!(format <= FORMAT.into(), NewerFormat(name.to_owned(), format));
+    let name = entry.str("_id").unwrap_or_default();
+    format::ensure_readable(Format(entry.int("format").unwrap_or(0).try_into()?))?;
     let mut layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
         .with_context(|| format!("the catalog's entry for {name} is damaged"))?;
     ensure!(layout.periods.iter().any(|period| period.is_open()), "the catalog's entry for {name} has no open period");

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use crate::{
-    model::{Layout, Namespace, names::split_period_name},
+    model::{Format, Layout, Namespace, names::split_period_name},
     value::{Doc, DocBuf},
 };
 
@@ -16,9 +16,20 @@ pub struct Snapshot {
     /// The definition of each view that reads a rolling collection.
     views: HashMap<Namespace, DocBuf>,
     frozen: Vec<Arc<Layout>>,
+    /// The format that new layouts get, and that an upgrade in progress gives the others.
+    pub(super) target_format: Format,
 }
 
 impl Snapshot {
+    /// The format that the whole catalog has reached.
+    pub fn format(&self) -> Format {
+        self.layouts().map(|layout| layout.format).fold(self.target_format, Format::min)
+    }
+
+    pub(super) fn with_target_format(&self, format: Format) -> Self {
+        Snapshot { target_format: self.target_format.max(format), ..self.clone() }
+    }
+
     pub fn layout(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
         self.entry(namespace.as_str()).filter(|layout| !layout.is_unrolled())
     }

@@ -49,6 +49,9 @@ pub enum Command {
         /// Do not ask first
         #[arg(long)]
         yes: bool,
+        /// Only give the catalog this version's format, after which older proxies cannot use it
+        #[arg(long)]
+        upgrade: bool,
     },
     /// Show each rolling collection and its periods
     Status(status::Arguments),

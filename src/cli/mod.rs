@@ -41,7 +41,10 @@ fn run(path: &Path, command: Command) -> Result<()> {
             block_on(config.threads, async { serve::serve(path, &config, upstream(&config).await?).await })
         }
         Command::Check => with_roller(&load()?, async |roller| apply::check(roller).await),
-        Command::Apply { yes } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
+        Command::Apply { upgrade: true, .. } => {
+            with_roller(&load()?, async |roller| apply::upgrade(&roller.catalog).await)
+        }
+        Command::Apply { yes, .. } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
         Command::Status(arguments) => {
             // It shows the catalog and needs no rules, so the environment is config enough.
             let has_no_file = path == Path::new(DEFAULT_CONFIG) && !path.exists();

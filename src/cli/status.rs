@@ -7,8 +7,9 @@ use serde::Serialize;
 
 use super::output::{print, table, tame};
 use crate::{
-    admin::status::{COLUMNS, Collection, Proxy, Sizes, Time, live_proxies, units},
+    admin::status::{COLUMNS, Collection, Proxy, Sizes, Time, format_notice, live_proxies, units},
     catalog::Catalog,
+    model::Format,
 };
 
 const WATCH_PAUSE: Duration = Duration::from_secs(2);
@@ -35,6 +36,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Status<'a> {
     now: Time,
+    format: Format,
     proxies: Vec<Proxy>,
     collections: Vec<Collection<'a>>,
 }
@@ -73,7 +75,7 @@ async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Resu
     sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;
     let (proxies, now) = (live_proxies(catalog).await?, catalog.upstream.now());
     let collections = layouts.iter().map(|layout| Collection::new(layout, sizes, &catalog.clock())).collect();
-    let status = Status { now: Time(now), proxies, collections };
+    let status = Status { now: Time(now), format: catalog.snapshot().format(), proxies, collections };
     Ok(match (arguments.json, arguments.watch) {
         (true, true) => serde_json::to_string(&status)?,
         (true, false) => serde_json::to_string_pretty(&status)?,
@@ -81,7 +83,7 @@ async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Resu
     })
 }
 
-fn tables(Status { now, proxies, collections }: &Status) -> String {
+fn tables(Status { now, format, proxies, collections }: &Status) -> String {
     let mut lines = Vec::new();
     for collection in collections {
         lines.push(tame(&format!("{} {}", collection.namespace, collection.terms())));
@@ -91,6 +93,7 @@ fn tables(Status { now, proxies, collections }: &Status) -> String {
         lines.extend(collection.notices().iter().map(|notice| format!("! {}", tame(notice))));
         lines.extend([table(COLUMNS, collection.rows(now.0)), String::new()]);
     }
+    lines.extend(format_notice(*format).map(|notice| format!("! {notice}")));
     lines.push(format!("Rolling collections: {}. Live proxies: {}. {now} UTC.", collections.len(), proxies.len()));
     lines.join("\n")
 }

@@ -3,6 +3,7 @@
 mod archive;
 mod expiry;
 mod fence;
+mod format;
 mod key_filter;
 mod layout;
 pub mod names;
@@ -22,10 +23,9 @@ mod zone;
 pub use archive::Archive;
 pub use expiry::{Cutoff, OLD_VERSION};
 pub use fence::{Fence, is_fence, is_fence_error, open_validator};
+pub use format::Format;
 pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
-pub use layout::{
-    Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, FORMAT, Layout, MoveHold, ProxyId, Unroll,
-};
+pub use layout::{Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, Layout, MoveHold, ProxyId, Unroll};
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};

@@ -62,11 +62,11 @@ async fn catalog_of_a_newer_format_is_refused() {
     let scene = Scene::hourly(Server::Standalone).await;
     scene.fill(1).await;
     scene.proxy.process().signal(Signal::KILL);
-    scene.edit_layout(doc! { "format": 2 }).await;
+    scene.edit_layout(doc! { "format": 3 }).await;
 
     for subcommand in ["serve", "check", "status"] {
         let output = scene.config.run(&[subcommand]).await;
         let message = String::from_utf8_lossy(&output.stderr);
-        assert!(!output.status.success() && message.contains("has format 2"), "{subcommand}: {message}");
+        assert!(!output.status.success() && message.contains("has format 3"), "{subcommand}: {message}");
     }
 }

@@ -106,6 +106,7 @@ impl Page {
                 .is_none()
                 .then(|| "This proxy has no lease, so it neither rolls nor drops.".into()),
             (waiting > 0).then(|| format!("Changes that wait for `mongoroll apply`: {waiting}.")),
+            status::format_notice(self.roller.catalog.snapshot().format()),
         ];
         notices.into_iter().flatten().collect()
     }

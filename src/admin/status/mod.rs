@@ -15,7 +15,7 @@ pub use self::{
     sizes::{Size, Sizes},
     units::Time,
 };
-use crate::catalog::Catalog;
+use crate::{catalog::Catalog, model::Format};
 
 /// A holder of a lease: a running proxy, or a subcommand that is changing the catalog.
 #[derive(Serialize)]
@@ -23,6 +23,16 @@ pub struct Proxy {
     pub id: String,
     pub started: Time,
     pub renewed: Time,
+}
+
+/// What the operator should know of a catalog of this format, if anything.
+pub fn format_notice(format: Format) -> Option<String> {
+    (format < Format::NEWEST).then(|| {
+        format!(
+            "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it. \
+             Once none is left, run `mongoroll apply --upgrade`."
+        )
+    })
 }
 
 /// Oldest first.

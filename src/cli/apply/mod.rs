@@ -2,9 +2,11 @@
 
 mod clients;
 mod rights;
+mod upgrade;
 
 use anyhow::{Result, ensure};
 
+pub use self::upgrade::upgrade;
 use super::operate::Consent;
 use crate::{
     model::{Retention, Rule},

@@ -12,12 +12,10 @@ pub use self::{
     unroll::{Batch, Unroll},
 };
 use super::{
-    Cutoff, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names, range_index::RangeIndex,
+    Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names,
+    range_index::RangeIndex,
 };
 use crate::value::{DocBuf, Millis, ValueBuf};
-
-/// The version of the stored format. A catalog with a later one is refused.
-pub const FORMAT: u32 = 1;
 
 /// Nothing is destroyed until its time has come by every proxy's idea of the upstream's clock.
 pub const CLOCK_MARGIN: Millis = 500;
@@ -34,7 +32,7 @@ pub type ProxyId = ObjectId;
 pub struct Layout {
     #[serde(rename = "_id")]
     pub namespace: Namespace,
-    pub format: u32,
+    pub format: Format,
     /// Counts every change.
     pub version: i64,
     /// The last version after which a read on an earlier one could miss a document.
@@ -119,7 +117,7 @@ impl Layout {
             aside: None,
             periods: Periods::of_base(&namespace),
             namespace,
-            format: FORMAT,
+            format: Format::NEWEST,
             version: 1,
             routing_version: 1,
             rule,

@@ -98,8 +98,8 @@ async fn catalog_that_is_lost_under_a_running_proxy_is_stored_again() {
 
     scene.catalog().ok(doc! { "drop": "collections" }).await;
 
-    eventually("it is back", async || scene.catalog().ok(doc! { "count": "collections" }).await.number("n") == Some(1))
-        .await;
+    let count = doc! { "count": "collections", "query": { "_id": scene.namespace() } };
+    eventually("it is back", async || scene.catalog().ok(count.clone()).await.number("n") == Some(1)).await;
     let (_proxy, app) = scene.another_proxy(&scene.bare_config()).await;
     assert_eq!(app.ids(doc! {}).await, [0, 1]);
 }
