@@ -1,6 +1,5 @@
 //! Serving one command: decide whether it concerns a rolling collection, and answer it if so.
 
-mod kind;
 mod read;
 mod schema;
 mod stream;
@@ -8,11 +7,11 @@ mod write;
 
 use std::{io, sync::Arc};
 
-pub use self::kind::Kind;
 use self::{
     read::{aggregate, count, cursors, distinct, explain, find, stats, view},
     schema::{administer, alter, listing, rename},
 };
+pub use crate::upstream::request::Kind;
 use crate::{
     catalog::{Level, Pin},
     exec::{Call, Proxy, Result, transaction, unavailable, unsupported},
@@ -29,9 +28,9 @@ pub enum Answer {
 }
 
 /// Serves one request of a client.
-pub async fn answer(proxy: &Proxy, link: &mut Link, request: &Request<'_>, kind: Kind) -> io::Result<Answer> {
+pub async fn answer(proxy: &Proxy, link: &mut Link, request: &Request<'_>) -> io::Result<Answer> {
     let mut call = Call::new(proxy, Exchange::new(link, request));
-    let body = match dispatch(&mut call, kind).await {
+    let body = match dispatch(&mut call).await {
         Ok(Answer::Body(body)) => call.exchange.finish(body),
         Ok(Answer::Relay(_pin)) if request.start_transaction.is_some() => {
             Box::pin(call.exchange.forward()).await?.body().to_buf()
@@ -49,8 +48,8 @@ pub async fn answer(proxy: &Proxy, link: &mut Link, request: &Request<'_>, kind:
     Ok(Answer::Body(body))
 }
 
-async fn dispatch(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
-    let request = call.request();
+async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
+    let (request, kind) = (call.request(), call.request().kind);
     if request.in_transaction() {
         call.transaction = Box::pin(transaction::key_of(call)).await?;
     }

@@ -111,7 +111,7 @@ impl Connection<'_> {
                     self.server.clients.enter(self.peer.ip(), message.body.doc("client").unwrap_or(Doc::EMPTY));
                 self.link.client = self.presence.insert(presence).client;
             }
-            match Kind::of(request.name) {
+            match request.kind {
                 // A monitor's `hello` waits by design, and is not worth waiting for.
                 Kind::Hello => Box::pin(self.hello(&message)).await?,
                 _ if message.opcode == Opcode::Legacy => {
@@ -193,7 +193,7 @@ impl Connection<'_> {
             self.link.begin_request(kind.dies_with_client() || kind == Kind::GetMore);
             let body = match self
                 .client
-                .while_connected(stoppable, command::answer(&self.server.proxy, &mut self.link, request, kind))
+                .while_connected(stoppable, command::answer(&self.server.proxy, &mut self.link, request))
                 .await?
             {
                 Answer::Body(body) => body,

@@ -217,7 +217,7 @@ impl<'a> Exchange<'a> {
                 false => command.push("maxTimeMS", self.time_left()?.map(|left| left.as_millis() as i64 + 1)),
             }
         }
-        if role == Role::Aside || (role == Role::Read && request.is_write() && !request.in_transaction()) {
+        if role == Role::Aside || (role == Role::Read && request.kind.is_write() && !request.in_transaction()) {
             command = without_defaults(command);
         }
         command.push("$db", self.db());

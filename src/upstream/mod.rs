@@ -11,7 +11,7 @@ mod exchange;
 mod link;
 mod login;
 mod own;
-mod request;
+pub mod request;
 mod socket;
 pub mod tls;
 

@@ -82,7 +82,7 @@ impl Kind {
         }
     }
 
-    pub(super) fn is_read(self) -> bool {
+    pub fn is_read(self) -> bool {
         matches!(self, Kind::Find | Kind::Count | Kind::Distinct | Kind::ListIndexes | Kind::CollStats)
     }
 
@@ -91,7 +91,12 @@ impl Kind {
         matches!(self, Kind::Find | Kind::Aggregate | Kind::Count | Kind::Distinct)
     }
 
-    pub(super) fn may_insert(self) -> bool {
+    /// Whether it inserts, updates or deletes documents.
+    pub fn is_write(self) -> bool {
+        self.may_insert() || matches!(self, Kind::Delete | Kind::BulkWrite)
+    }
+
+    pub fn may_insert(self) -> bool {
         matches!(self, Kind::Insert | Kind::Update | Kind::FindAndModify)
     }
 }

@@ -1,5 +1,8 @@
 //! A client's command: its name, its arguments, and the envelope that says how to run it.
 
+mod kind;
+
+pub use self::kind::Kind;
 use crate::{
     value::{Doc, DocBuf, Value},
     wire::Message,
@@ -8,6 +11,7 @@ use crate::{
 pub struct Request<'a> {
     pub message: &'a Message<'a>,
     pub name: &'a str,
+    pub kind: Kind,
     /// The value of the first field, which names the collection if the command has one.
     pub target: Value<'a>,
     pub db: &'a str,
@@ -60,9 +64,11 @@ impl<'a> Request<'a> {
     pub fn new(message: &'a Message<'a>) -> Self {
         let mut fields = message.body.iter();
         let (name, target) = fields.next().unwrap_or((b"", Value::NULL));
+        let name = str::from_utf8(name).unwrap_or_default();
         let mut request = Request {
             message,
-            name: str::from_utf8(name).unwrap_or_default(),
+            name,
+            kind: Kind::of(name),
             target,
             db: "",
             session: None,
@@ -103,10 +109,6 @@ impl<'a> Request<'a> {
 
     pub fn in_transaction(&self) -> bool {
         self.autocommit.is_some()
-    }
-
-    pub(super) fn is_write(&self) -> bool {
-        matches!(self.name, "insert" | "update" | "delete" | "findAndModify" | "findandmodify" | "bulkWrite")
     }
 
     pub fn is_retryable_write(&self) -> bool {
