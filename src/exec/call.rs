@@ -11,13 +11,15 @@ use crate::{
     plan::{Routing, Stamp},
     upstream::{Exchange, Fault, Request},
     value::{Doc, DocBuf, ValueBuf, compare, filter::no_match},
-    wire::{Code, Refusal},
+    wire::{Code, Refusal, was_not_run},
 };
 
 pub struct Call<'a> {
     pub proxy: &'a Proxy,
     pub exchange: Exchange<'a>,
     pub transaction: Option<transaction::Key>,
+    /// Whether the server has accepted a dry run of the request.
+    pub is_judged: bool,
     /// The pin under which the collection was found to be rolling, until the first scope takes it.
     pin: Option<(Pin, Level)>,
 }
@@ -34,7 +36,7 @@ pub struct Scope {
 
 impl<'a> Call<'a> {
     pub fn new(proxy: &'a Proxy, exchange: Exchange<'a>) -> Self {
-        Call { proxy, exchange, transaction: None, pin: None }
+        Call { proxy, exchange, transaction: None, is_judged: false, pin: None }
     }
 
     pub fn request(&self) -> &'a Request<'a> {
@@ -101,12 +103,14 @@ impl<'a> Call<'a> {
         Ok(is_rolling)
     }
 
-    /// Rewriting a malformed message could turn it into a well-formed one that means something else.
-    pub fn check_wellformed(&self) -> Result<(), Refusal> {
-        match self.request().message.is_valid() {
-            true => Ok(()),
-            false => Err(Code::InvalidBSON.refuse("the command is not valid BSON, or is nested more than 200 deep")),
+    /// To be called before the request is taken apart, since rewriting could turn what the server would refuse into
+    /// something that it accepts.
+    pub fn check_wellformed(&self) -> Result<()> {
+        if !self.request().message.is_valid() {
+            let cause = "the command is not valid BSON, or is nested more than 200 deep";
+            return Err(Code::InvalidBSON.refuse(cause).into());
         }
+        if self.is_judged || self.request().is_usual() { Ok(()) } else { Err(Fault::Unusual) }
     }
 
     /// Pins the collection's layout.
@@ -206,7 +210,7 @@ impl<'a> Call<'a> {
         let is_unhurried = !fields.has("find") && (!is_router || fields.has("insert") || fields.has("update"));
         let harmless =
             harmless.with("writeConcern", is_unhurried.then(|| doc! { "w": 1 })).with("$db", self.exchange.db());
-        let reply = self.exchange.link.run(harmless.as_doc(), None).await?;
+        let reply = self.exchange.run_apart(harmless, None).await?;
         let (error, is_known) =
             (Refusal(reply.body().to_buf()), self.exchange.can().has_exact_errors() || expected.is_empty());
         let is_expected = |code| {
@@ -242,12 +246,11 @@ impl<'a> Call<'a> {
 
     /// Lets the server say what is wrong with a request whose fields the proxy cannot read.
     pub async fn malformed(&mut self) -> Fault {
-        match self.exchange.forward().await {
-            Ok(reply) if reply.is_ok() => {
+        match self.check_wellformed() {
+            Ok(()) if self.is_judged => {
                 Code::BadValue.refuse("a field of the command has a type or value that mongoroll cannot read").into()
             }
-            Ok(reply) => Refusal(reply.body().to_buf()).into(),
-            Err(error) => error.into(),
+            checked => checked.err().unwrap_or(Fault::Unusual),
         }
     }
 
@@ -267,6 +270,13 @@ impl<'a> Call<'a> {
     /// The reply to a request that failed.
     pub async fn fail(&mut self, mut refusal: Refusal) -> io::Result<DocBuf> {
         let request = self.request();
+        if was_not_run(refusal.0.as_doc()) {
+            // The driver will repeat the request, and the server applies a retryable write only once.
+            if !self.exchange.has_effect || request.is_retryable_write() {
+                return Ok(self.exchange.finish(self.logical(refusal.0.as_doc())));
+            }
+            refusal = interrupted(&refusal, request.in_transaction());
+        }
         // That a collection rolls is for those to learn who may read it.
         let tells = [
             Code::CommandNotSupported,
@@ -295,6 +305,15 @@ impl<'a> Call<'a> {
             self.exchange.abort_transaction().await?;
         }
         Ok(self.exchange.finish(self.logical(refusal.0.as_doc())))
+    }
+}
+
+/// What the client is told in place of `refusal`, which promises that nothing was done, when something was.
+fn interrupted(refusal: &Refusal, in_transaction: bool) -> Refusal {
+    let cause = format!("the database ran part of this command and then refused the rest ({refusal})");
+    match in_transaction {
+        true => Code::Interrupted.refuse(format!("{cause}; retry the transaction")).transient(),
+        false => Code::Interrupted.refuse(format!("{cause}; check what has been done before you run it again")),
     }
 }
 

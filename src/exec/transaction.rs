@@ -32,6 +32,8 @@ struct Transaction {
     /// The periods that its writes would have rolled to.
     wishes: Vec<(Namespace, Slot)>,
     used: Instant,
+    /// A statement has failed half way, and the server did not run the abort. It must never commit.
+    is_doomed: bool,
 }
 
 /// By user and session, as the server has them.
@@ -82,6 +84,19 @@ pub fn refused(call: &Call) {
     with(call, |transaction| transaction.wishes.clear());
 }
 
+/// Keeps a transaction that the proxy could not abort from going on.
+pub fn doom(call: &Call) {
+    with(call, |transaction| transaction.is_doomed = true);
+}
+
+/// Refuses all but the abort of a doomed transaction, as the server would had it been aborted.
+pub fn check_not_doomed(call: &Call) -> Result<(), Refusal> {
+    match call.request().name != "abortTransaction" && with(call, |transaction| transaction.is_doomed) == Some(true) {
+        true => Err(Code::NoSuchTransaction.refuse("the transaction has been aborted").transient()),
+        false => Ok(()),
+    }
+}
+
 /// The error after which a driver runs the whole transaction again.
 pub fn conflict(cause: &str) -> Refusal {
     Code::WriteConflict
@@ -93,7 +108,8 @@ pub fn conflict(cause: &str) -> Refusal {
 pub async fn begin(call: &Call<'_>) -> Result<()> {
     let Some((key, number)) = call.transaction.clone() else { return Ok(()) };
     let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
-    let transaction = Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now() };
+    let transaction =
+        Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now(), is_doomed: false };
     let transactions = &call.proxy.transactions.0;
     // The server will refuse an old number, and the newer transaction goes on.
     if transactions.get(&key).is_none_or(|other| other.number <= number) {

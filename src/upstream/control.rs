@@ -6,7 +6,7 @@ use futures_util::{Stream, TryStreamExt};
 
 use mongodb::{ClientSession, action::Action};
 
-use super::{OWN_TRANSACTIONS, Upstream, request::without_defaults, uptime};
+use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults, uptime};
 use crate::{
     doc,
     value::{Doc, DocBuf},
@@ -22,6 +22,16 @@ fn cause(error: mongodb::error::Error) -> anyhow::Error {
     match error.server_response() {
         Some(reply) => Refusal(owned(reply)).into(),
         None => (*error.kind).into(),
+    }
+}
+
+/// Waits if the command is to be repeated, and gives its error if not. The driver gives up after two repeats, which
+/// would leave an index on only some periods whenever the server is busy.
+async fn outlast_overload(error: mongodb::error::Error, backoff: &mut Backoff) -> Result<()> {
+    let error = cause(error);
+    match refusal_of(&error) {
+        Some(reply) if backoff.wait(reply).await => Ok(()),
+        _ => Err(error),
     }
 }
 
@@ -77,11 +87,16 @@ impl Upstream {
         self.run_in(db, without_defaults(command), None).await
     }
 
-    async fn run_in(&self, db: &str, command: DocBuf, session: Option<&mut ClientSession>) -> Result<DocBuf> {
+    async fn run_in(&self, db: &str, command: DocBuf, mut session: Option<&mut ClientSession>) -> Result<DocBuf> {
         let (db, command) = (self.client.database(db), RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?);
-        let reply =
-            db.run_raw_command(command).optional(session, |run, session| run.session(session)).await.map_err(cause)?;
-        Ok(owned(&RawDocumentBuf::try_from(reply)?))
+        let mut backoff = Backoff::default();
+        loop {
+            let run = db.run_raw_command(command.clone());
+            match run.optional(session.as_deref_mut(), |run, session| run.session(session)).await {
+                Ok(reply) => return Ok(owned(&RawDocumentBuf::try_from(reply)?)),
+                Err(error) => outlast_overload(error, &mut backoff).await?,
+            }
+        }
     }
 
     /// Runs a command and waits until a majority has its effect.
@@ -92,7 +107,13 @@ impl Upstream {
     /// Runs a command that opens a cursor.
     pub async fn stream(&self, db: &str, command: DocBuf) -> Result<impl Stream<Item = Result<DocBuf>> + use<>> {
         let command = RawDocumentBuf::from_bytes(without_defaults(command).as_doc().bytes().to_vec())?;
-        let cursor = self.client.database(db).run_raw_cursor_command(command).await.map_err(cause)?;
+        let mut backoff = Backoff::default();
+        let cursor = loop {
+            match self.client.database(db).run_raw_cursor_command(command.clone()).await {
+                Ok(cursor) => break cursor,
+                Err(error) => outlast_overload(error, &mut backoff).await?,
+            }
+        };
         Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| owned(&row)).map_err(cause))
     }
 

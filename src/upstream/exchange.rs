@@ -8,13 +8,13 @@ use std::{
 
 use super::{
     Capabilities, Link, Request,
-    request::{API_FIELDS, is_ambient, without_defaults},
+    request::{API_FIELDS, Kind, is_ambient, verdict, without_defaults, writes_output},
 };
 use crate::{
-    doc,
+    array, doc,
     model::Namespace,
-    value::{Doc, DocBuf, Value, ValueBuf},
-    wire::{Refusal, Reply},
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
+    wire::{Refusal, Reply, was_not_run},
 };
 
 /// The most bytes of commands that are sent before any reply is read.
@@ -25,6 +25,8 @@ pub enum Fault {
     /// A socket failed, and the client's connection must close as a direct one would.
     Io(io::Error),
     Refused(Refusal),
+    /// The server must judge the request before the proxy acts on it. Nothing has been done yet.
+    Unusual,
 }
 
 impl From<io::Error> for Fault {
@@ -42,6 +44,11 @@ impl From<Refusal> for Fault {
 /// The reply, if the command succeeded.
 pub fn accepted(reply: Reply) -> Result<Reply, Refusal> {
     if reply.is_ok() { Ok(reply) } else { Err(Refusal(reply.body().to_buf())) }
+}
+
+/// Whether the reply to a write says that it found nothing to change.
+pub fn matched_nothing(reply: Doc) -> bool {
+    reply.doc("lastErrorObject").unwrap_or(reply).int("n") == Some(0) && !reply.has("writeErrors")
 }
 
 /// What a backend command is to the request, which decides how much of the envelope it carries.
@@ -84,6 +91,11 @@ pub struct Exchange<'a> {
     concern_error: Option<DocBuf>,
     /// The last command was a write that failed as a whole, so the server has labelled its error.
     pub write_failed: bool,
+    /// Whether a backend command may have changed data, or has started the client's transaction. From then on the
+    /// client must not be told that nothing was done.
+    pub has_effect: bool,
+    /// The client's transaction had to end, but the server did not run the abort.
+    pub abort_was_refused: bool,
     /// Hashes of the collections that commands have named.
     named: smallvec::SmallVec<[u64; 4]>,
 }
@@ -104,6 +116,8 @@ impl<'a> Exchange<'a> {
             started: false,
             concern_error: None,
             write_failed: false,
+            has_effect: false,
+            abort_was_refused: false,
             named: Default::default(),
         }
     }
@@ -190,19 +204,9 @@ impl<'a> Exchange<'a> {
                 command.push("readConcern", &self.read_concern);
             }
         }
-        let has_output = || {
-            command
-                .as_doc()
-                .array("pipeline")
-                .docs()
-                .last()
-                .is_some_and(|stage| stage.has("$out") || stage.has("$merge"))
-        };
-        if is_write || (request.write_concern.is_some() && has_output()) {
+        if is_write || (request.write_concern.is_some() && writes_output(command.as_doc())) {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
-            let unacknowledged =
-                request.write_concern.and_then(Value::as_doc).is_some_and(|concern| concern.int("w") == Some(0));
-            match unacknowledged || (role == Role::EarlyWrite && !request.in_transaction()) {
+            match request.is_unacknowledged() || (role == Role::EarlyWrite && !request.in_transaction()) {
                 true => command.push("writeConcern", doc! { "w": 1 }),
                 false => command.push("writeConcern", request.write_concern),
             }
@@ -240,7 +244,57 @@ impl<'a> Exchange<'a> {
     ) -> Result<Reply, Fault> {
         let command = self.stamp(role, command)?;
         let reply = self.link.run(command.as_doc(), sequence).await?;
+        Ok(self.conclude(role, command.as_doc(), sequence, reply).await?)
+    }
+
+    /// Takes in the reply to `command`. An overloaded server admits or refuses a request as a whole, so once it has
+    /// admitted one of the request's commands, the others are repeated until it admits them too.
+    async fn conclude(
+        &mut self,
+        role: Role,
+        command: Doc<'_>,
+        sequence: Option<(&str, &[Doc<'_>])>,
+        mut reply: Reply,
+    ) -> io::Result<Reply> {
+        let mut has_run = !was_not_run(reply.body());
+        if !has_run && self.last.as_ref().is_some_and(|last| !was_not_run(last.body())) {
+            reply = Box::pin(self.link.repeat_if_overloaded(reply, command, sequence, self.deadline)).await?;
+            has_run = !was_not_run(reply.body());
+        }
+        self.has_effect = self.has_effect
+            || has_run
+                && match role {
+                    Role::Aside => false,
+                    _ if self.request.start_transaction.is_some() => true,
+                    Role::Write | Role::EarlyWrite => !matched_nothing(reply.body()),
+                    Role::Read => self.request.kind == Kind::Aggregate && writes_output(command),
+                    Role::Recall | Role::Cursor => false,
+                };
         Ok(self.take_in(role, reply))
+    }
+
+    /// Runs a complete command that is no part of the client's session.
+    pub async fn run_apart(&mut self, command: DocBuf, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<Reply> {
+        self.link.run_patiently(command.as_doc(), sequence, self.deadline).await
+    }
+
+    /// Has the server judge the request in a form that can have no effect.
+    pub async fn dry_run(&mut self) -> Result<(), Fault> {
+        self.link.send(&self.request.dry_run(false)).await?;
+        let reply = self.link.reply().await?;
+        let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
+        if let Some((id, (db, name))) =
+            cursor.int("id").filter(|id| *id != 0).zip(cursor.str("ns").and_then(|ns| ns.split_once('.')))
+        {
+            self.run_apart(doc! { "killCursors": name, "cursors": array![id], "$db": db }, None).await?;
+        }
+        let verdict = verdict(&reply, self.can().has_exact_errors());
+        if verdict.is_err() && self.request.in_transaction() && !was_not_run(reply.body()) {
+            // Some errors end a transaction and some do not. Meeting this one inside it lets the server decide.
+            self.link.send(&self.request.dry_run(true)).await?;
+            self.link.reply().await?;
+        }
+        Ok(verdict?)
     }
 
     /// Sends a `getMore` without waiting. [`Exchange::cursor_reply`] must come before any other command.
@@ -271,8 +325,8 @@ impl<'a> Exchange<'a> {
         }
         let commands =
             commands.into_iter().map(|command| self.stamp(Role::Read, command)).collect::<Result<Vec<_>, _>>()?;
-        for reply in self.link.run_all(&commands).await? {
-            replies.push(accepted(self.take_in(Role::Read, reply))?);
+        for (command, reply) in commands.iter().zip(self.link.run_all(&commands).await?) {
+            replies.push(accepted(self.conclude(Role::Read, command.as_doc(), None, reply).await?)?);
         }
         Ok(replies)
     }
@@ -299,7 +353,9 @@ impl<'a> Exchange<'a> {
     pub async fn forward(&mut self) -> io::Result<Reply> {
         self.started = true;
         self.link.send(&self.request.message.awaiting_reply()).await?;
-        self.link.reply().await
+        let reply = self.link.reply().await?;
+        self.has_effect |= !was_not_run(reply.body());
+        Ok(reply)
     }
 
     /// Sends a command that must succeed.
@@ -314,10 +370,14 @@ impl<'a> Exchange<'a> {
 
     /// Ends the client's transaction, as the server does when a statement fails.
     pub async fn abort_transaction(&mut self) -> io::Result<()> {
-        if self.request.in_transaction() && !self.is_before_transaction() {
+        // A statement that the server has not run leaves the transaction open, and the driver repeats it.
+        let is_repeated =
+            self.write_failed && !self.has_effect && self.last.as_ref().is_some_and(|last| was_not_run(last.body()));
+        if self.request.in_transaction() && !self.is_before_transaction() && !is_repeated {
             // The server refuses an abort whose API version is not the transaction's.
             let session = self.request.body().only(&[["lsid", "txnNumber", "autocommit"], API_FIELDS].concat());
-            self.end_own(session.as_doc(), "abortTransaction").await?;
+            let reply = self.end_own(session.as_doc(), "abortTransaction").await?;
+            self.abort_was_refused = was_not_run(reply.body());
         }
         Ok(())
     }
@@ -337,14 +397,12 @@ impl<'a> Exchange<'a> {
         sequence: Option<(&str, &[Doc<'_>])>,
     ) -> io::Result<Reply> {
         let command = self.can().adapt(command).and(session).with("$db", self.db());
-        self.link.run(command.as_doc(), sequence).await
+        self.run_apart(command, sequence).await
     }
 
     /// Commits or aborts. The client's own write follows it in the oplog, and waits for both.
     pub async fn end_own(&mut self, session: Doc<'_>, how: &str) -> io::Result<Reply> {
-        self.link
-            .run(doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session).as_doc(), None)
-            .await
+        self.run_apart(doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session), None).await
     }
 
     /// Completes a reply with `ok`, the first write concern error and the latest cluster time.
@@ -353,6 +411,12 @@ impl<'a> Exchange<'a> {
             ["ok", "errorLabels", "$clusterTime"].into_iter().filter(|key| body.as_doc().has(key)).collect();
         if let Some(error) = self.concern_error.as_ref().filter(|_| !body.as_doc().has("writeConcernError")) {
             body = body.and(error.as_doc().without(&own).as_doc());
+        }
+        if self.has_effect && (own.contains(&"errorLabels") || self.concern_error.is_some()) {
+            // That label speaks of one backend command, and the driver would take it for the whole request.
+            let labels = body.as_doc().array("errorLabels").values();
+            let labels: ArrayBuf = labels.filter(|label| label.as_str() != Some("NoWritesPerformed")).collect();
+            body = body.as_doc().set("errorLabels", (!labels.is_empty()).then_some(labels));
         }
         if !own.contains(&"ok") {
             body.push("ok", 1.0);

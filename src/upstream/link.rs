@@ -12,7 +12,7 @@ use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
-use super::{Member, Received, Socket, Upstream};
+use super::{Backoff, Member, Received, Socket, Upstream};
 use crate::{
     doc,
     model::Namespace,
@@ -119,6 +119,37 @@ impl Link {
         self.reply().await
     }
 
+    /// Runs a complete command, and repeats it for as long as the server is overloaded and `deadline` allows.
+    pub async fn run_patiently(
+        &mut self,
+        body: Doc<'_>,
+        sequence: Option<(&str, &[Doc<'_>])>,
+        deadline: Option<Instant>,
+    ) -> io::Result<Reply> {
+        let reply = self.run(body, sequence).await?;
+        self.repeat_if_overloaded(reply, body, sequence, deadline).await
+    }
+
+    /// The last reply to a command whose first was `reply`.
+    pub(super) async fn repeat_if_overloaded(
+        &mut self,
+        mut reply: Reply,
+        body: Doc<'_>,
+        sequence: Option<(&str, &[Doc<'_>])>,
+        deadline: Option<Instant>,
+    ) -> io::Result<Reply> {
+        let mut backoff = Backoff::until(deadline);
+        while backoff.wait(reply.body()).await {
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64);
+            let body = match left.filter(|_| body.has("maxTimeMS")) {
+                Some(left) => body.set("maxTimeMS", left + 1),
+                None => body.to_buf(),
+            };
+            reply = self.run(body.as_doc(), sequence).await?;
+        }
+        Ok(reply)
+    }
+
     /// Sends a complete command without waiting for its reply.
     pub(super) async fn ask(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<()> {
         self.send(&encode_request(body, sequence)).await
@@ -145,7 +176,8 @@ impl Link {
         if let Some(user) = &self.user {
             return Ok(user.clone());
         }
-        let status = self.run(doc! { "connectionStatus": 1, "$db": "admin" }.as_doc(), None).await?;
+        let status =
+            Box::pin(self.run_patiently(doc! { "connectionStatus": 1, "$db": "admin" }.as_doc(), None, None)).await?;
         let user =
             user_in(status.body()).ok_or_else(|| io::Error::other("the upstream does not say who is logged in"))?;
         Ok(self.user.insert(user).clone())

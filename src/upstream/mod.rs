@@ -3,6 +3,7 @@
 //! A client's commands run on that client's own [`Link`], under its own rights. [`Upstream::run`]
 //! and its kin use the proxy's rights, and serve only the catalog and the roller.
 
+mod backoff;
 mod budget;
 mod capabilities;
 mod clock;
@@ -28,6 +29,7 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Clock, own::Own};
 pub use self::{
     budget::{Budget, LARGE},
     capabilities::{Capabilities, Kind},
@@ -38,7 +40,6 @@ pub use self::{
     request::Request,
     socket::{Received, Socket},
 };
-use self::{capabilities::DocumentDb, clock::Clock, own::Own};
 use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.

@@ -207,6 +207,10 @@ impl<'a> Value<'a> {
         }
     }
 
+    pub fn is_nullish(self) -> bool {
+        matches!(self.tag, Tag::Null | Tag::Undefined)
+    }
+
     pub fn is_truthy(self) -> bool {
         match self.tag {
             Tag::Boolean => self.bytes != [0],

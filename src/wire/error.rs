@@ -34,6 +34,8 @@ pub enum Code {
     CursorInUse = 292,
     MechanismUnavailable = 334,
     UnsupportedOpQueryCommand = 352,
+    ReauthenticationRequired = 391,
+    IngressRequestRateLimitExceeded = 462,
     DuplicateKey = 11000,
     Interrupted = 11601,
 }
@@ -55,6 +57,18 @@ pub struct Refusal(pub DocBuf);
 
 /// The codes after which drivers may retry a write.
 const RETRYABLE: [i64; 12] = [6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602, 13435, 13436];
+
+/// Whether `reply` refuses a command for the server's load, before any of it ran.
+pub fn is_overload(reply: Doc) -> bool {
+    let is_labelled = || reply.array("errorLabels").values().any(|label| label.as_str() == Some("RetryableError"));
+    !reply.flag("ok") && (Code::IngressRequestRateLimitExceeded.is_in(reply) || is_labelled())
+}
+
+/// Whether `reply` promises that nothing was done, so that a driver repeats the command whatever it is: after a
+/// pause if the server is overloaded, or after a new OIDC login.
+pub fn was_not_run(reply: Doc) -> bool {
+    !reply.flag("ok") && (Code::ReauthenticationRequired.is_in(reply) || is_overload(reply))
+}
 
 impl Refusal {
     /// An error that the server knows only by its number.
@@ -79,12 +93,16 @@ impl Refusal {
 
     /// Whether the cause is the server's state and not the request.
     pub fn is_retryable(&self) -> bool {
+        self.has_retryable_code() || was_not_run(self.0.as_doc())
+    }
+
+    fn has_retryable_code(&self) -> bool {
         self.0.as_doc().int("code").is_some_and(|code| RETRYABLE.contains(&code))
     }
 
     /// Adds the label that the server gives a retryable write, if the code is one that earns it.
     pub fn of_retryable_write(self) -> Self {
-        if self.is_retryable() { self.labelled("RetryableWriteError") } else { self }
+        if self.has_retryable_code() { self.labelled("RetryableWriteError") } else { self }
     }
 
     pub fn labelled(self, label: &str) -> Self {

@@ -3,7 +3,7 @@
 use bytes::{BufMut, Bytes};
 
 use super::frame::HEADER;
-use crate::value::Doc;
+use crate::value::{Doc, DocBuf};
 
 const OP_REPLY: i32 = 1;
 const OP_QUERY: i32 = 2004;
@@ -145,15 +145,26 @@ impl<'a> Message<'a> {
 
     /// This request with another body. It loses its checksum, which would no longer hold.
     pub fn with_body(&self, body: Doc) -> Vec<u8> {
-        self.encode(body, self.flags & !CHECKSUM_PRESENT)
+        self.encode(body, self.flags & !CHECKSUM_PRESENT, &self.sequences)
     }
 
     /// This request, asking for exactly one reply.
     pub fn awaiting_reply(&self) -> Vec<u8> {
-        self.encode(self.body, 0)
+        self.encode(self.body, 0, &self.sequences)
     }
 
-    fn encode(&self, body: Doc, flags: u32) -> Vec<u8> {
+    /// This request with another body, and each document of a named sequence replaced. It asks for exactly one reply.
+    pub fn rewritten(&self, body: Doc, mut replace: impl FnMut(&[u8], Doc) -> DocBuf) -> Vec<u8> {
+        let mut frame = self.encode(body, 0, &[]);
+        for sequence in &self.sequences {
+            let docs: Vec<_> = sequence.docs().map(|doc| replace(sequence.name, doc)).collect();
+            put_sequence(&mut frame, sequence.name, docs.iter().map(|doc| doc.as_doc().bytes()));
+        }
+        seal(&mut frame, 0);
+        frame
+    }
+
+    fn encode(&self, body: Doc, flags: u32, sequences: &[Sequence]) -> Vec<u8> {
         let mut frame = self.frame[..HEADER].to_vec();
         match self.opcode {
             Opcode::Msg => {
@@ -163,7 +174,7 @@ impl<'a> Message<'a> {
             Opcode::Legacy => frame.put_slice(b"\0\0\0\0admin.$cmd\0\0\0\0\0\xff\xff\xff\xff"),
         }
         frame.put_slice(body.bytes());
-        for sequence in &self.sequences {
+        for sequence in sequences {
             put_sequence(&mut frame, sequence.name, [sequence.bytes].into_iter());
         }
         seal(&mut frame, 0);

@@ -6,6 +6,6 @@ mod frame;
 mod message;
 
 pub use compression::Compressor;
-pub use error::{Code, Refusal};
+pub use error::{Code, Refusal, is_overload, was_not_run};
 pub use frame::{HEADER, MAX_DOCUMENT, MAX_FRAME, frame_length};
 pub use message::{Message, Opcode, Reply, encode_prefix, encode_request, reply_to};

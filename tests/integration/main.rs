@@ -27,6 +27,7 @@ mod moves;
 mod names;
 mod odd_reads;
 mod operating;
+mod overload;
 mod packaging;
 mod pipelines;
 mod placement;

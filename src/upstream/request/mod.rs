@@ -1,10 +1,15 @@
 //! A client's command: its name, its arguments, and the envelope that says how to run it.
 
+mod dry_run;
 mod kind;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod usual;
 
-pub use self::kind::Kind;
+pub use self::{dry_run::verdict, kind::Kind, shape::Ambiguous};
 use crate::{
-    value::{Doc, DocBuf, Value},
+    value::{Doc, DocBuf, Tag, Value},
     wire::Message,
 };
 
@@ -60,6 +65,15 @@ pub(super) fn without_defaults(command: DocBuf) -> DocBuf {
     fields.set("readConcern", concern).with("maxTimeMS", (!fields.has("maxTimeMS")).then_some(0))
 }
 
+fn is_output_stage(stage: Doc) -> bool {
+    stage.has("$out") || stage.has("$merge")
+}
+
+/// Whether `command` has a pipeline that ends by writing to a collection.
+pub(super) fn writes_output(command: Doc) -> bool {
+    command.array("pipeline").docs().last().is_some_and(is_output_stage)
+}
+
 impl<'a> Request<'a> {
     pub fn new(message: &'a Message<'a>) -> Self {
         let mut fields = message.body.iter();
@@ -69,7 +83,8 @@ impl<'a> Request<'a> {
             message,
             name,
             kind: Kind::of(name),
-            target,
+            // The server takes a symbol for a collection's name too.
+            target: if target.tag == Tag::Symbol { Value { tag: Tag::String, ..target } } else { target },
             db: "",
             session: None,
             txn_number: None,
@@ -82,6 +97,8 @@ impl<'a> Request<'a> {
         };
         for (name, value) in fields {
             match name {
+                // To the server, these are absent if they are null.
+                b"lsid" | b"txnNumber" | b"autocommit" | b"startTransaction" if value.is_nullish() => {}
                 b"$db" => request.db = value.as_str().unwrap_or_default(),
                 b"lsid" => request.session = Some(value),
                 b"txnNumber" => request.txn_number = Some(value),
@@ -109,6 +126,12 @@ impl<'a> Request<'a> {
 
     pub fn in_transaction(&self) -> bool {
         self.autocommit.is_some()
+    }
+
+    /// Whether its write concern asks for no result.
+    pub fn is_unacknowledged(&self) -> bool {
+        let concern = self.write_concern.and_then(Value::as_doc).unwrap_or(Doc::EMPTY);
+        concern.int("w") == Some(0) && !concern.flag("j") && !concern.flag("fsync")
     }
 
     pub fn is_retryable_write(&self) -> bool {

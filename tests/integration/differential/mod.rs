@@ -10,6 +10,7 @@ mod documents;
 mod filters;
 mod generator;
 mod last_release;
+mod odd_values;
 mod operation;
 mod pair;
 mod pipelines;
