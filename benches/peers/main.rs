@@ -42,11 +42,15 @@ use summary::Summary;
 
 #[tokio::main]
 async fn main() -> ExitCode {
-    let selection = Selection::new(std::env::args().skip(1));
+    // Cargo passes flags meant for its own harness, such as `--bench`.
+    let (flags, mut words): (Vec<_>, Vec<_>) =
+        std::env::args().skip(1).map(|word| word.to_lowercase()).partition(|word| word.starts_with('-'));
+    let groups = Group::take_named(&mut words);
+    let selection = Selection::new(words, flags.iter().any(|flag| flag == "--list"));
     let (mut stock, summary) = (Stock::new(), Summary::default());
     let mut failed = Vec::new();
     report::print_setting();
-    for &group in &selection.groups {
+    for group in groups {
         if !group.uses_stock() {
             stock.close();
         }

@@ -39,8 +39,15 @@ impl Group {
         Self::iter().map(|group| group.to_string()).collect::<Vec<_>>().join(" ")
     }
 
+    /// The groups that `words` name, or else the default ones. Takes their names out of `words`.
+    pub fn take_named(words: &mut Vec<String>) -> Vec<Self> {
+        let named: Vec<_> = Self::iter().filter(|group| words.contains(&group.to_string())).collect();
+        words.retain(|word| named.iter().all(|group| group.to_string() != *word));
+        if named.is_empty() { Self::iter().filter(|group| group.is_default()).collect() } else { named }
+    }
+
     /// The others run only when they are named.
-    pub fn is_default(self) -> bool {
+    fn is_default(self) -> bool {
         !matches!(self, Self::Growth | Self::Memory)
     }
 
