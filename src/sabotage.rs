@@ -1,9 +1,10 @@
-//! Lets tests take out one safeguard, to show that they notice. Release builds have no such switch.
+//! Lets a test take out one safeguard, to show that the history checker notices its absence.
+//! Only a build with the cargo feature `sabotage` obeys.
 
 use std::sync::LazyLock;
 
 /// Whether `MONGOROLL_SABOTAGE` names this safeguard.
 pub fn removes(safeguard: &str) -> bool {
     static REMOVED: LazyLock<Option<String>> = LazyLock::new(|| std::env::var("MONGOROLL_SABOTAGE").ok());
-    cfg!(debug_assertions) && REMOVED.as_deref() == Some(safeguard)
+    cfg!(feature = "sabotage") && REMOVED.as_deref() == Some(safeguard)
 }

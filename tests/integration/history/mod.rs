@@ -44,9 +44,20 @@ async fn survives_pauses_on_a_standalone() {
     holds(Server::Standalone, &[Fault::PauseBeyondLease, Fault::Pause]).await;
 }
 
-/// The checker is worth something only if it notices when a safeguard is gone. Only debug builds
-/// can take one out.
-#[cfg(debug_assertions)]
+#[cfg(not(feature = "sabotage"))]
+#[tokio::test]
+async fn plain_build_cannot_be_sabotaged() {
+    use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, code};
+    let scene = Scene::configured(Server::ReplicaSet, |config, database| {
+        config.env("MONGOROLL_SABOTAGE", "probe").rule(&format!("{database}.{EVENTS}"), HOURLY)
+    })
+    .await;
+    scene.fill(2).await;
+
+    assert_eq!(scene.app.insert(bson::doc! { "_id": 0 }).await.code(), Some(code::DUPLICATE_KEY));
+}
+
+/// The checker is worth something only if it notices when a safeguard is gone.
 mod catches {
     use super::checker::Violation;
     use super::{Fault, Plan, Server};
@@ -71,16 +82,19 @@ mod catches {
     }
 
     #[tokio::test]
+    #[cfg_attr(not(feature = "sabotage"), ignore = "needs --features sabotage; .ci/run runs it")]
     async fn a_proxy_without_the_probe() {
         sabotage("probe").await;
     }
 
     #[tokio::test]
+    #[cfg_attr(not(feature = "sabotage"), ignore = "needs --features sabotage; .ci/run runs it")]
     async fn a_proxy_without_the_fence() {
         sabotage("fence").await;
     }
 
     #[tokio::test]
+    #[cfg_attr(not(feature = "sabotage"), ignore = "needs --features sabotage; .ci/run runs it")]
     async fn a_proxy_without_the_lease_wait() {
         sabotage("lease-wait").await;
     }
