@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 /// Long enough for a loaded machine; only a failing test waits it out.
 const PATIENCE: Duration = Duration::from_secs(30);
-const POLL: Duration = Duration::from_millis(25);
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(100);
 
 /// Awaits `work`, and panics naming `what` if that takes longer than any one step of a test may.
 pub async fn in_time<T>(what: &str, work: impl IntoFuture<Output = T>) -> T {
@@ -19,9 +20,10 @@ pub async fn eventually(what: &str, condition: impl AsyncFnMut() -> bool) {
 }
 
 pub async fn eventually_within(limit: Duration, what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = Instant::now() + limit;
+    let started = Instant::now();
     while !condition().await {
-        assert!(Instant::now() < deadline, "waited {limit:?} in vain until {what}");
-        tokio::time::sleep(POLL).await;
+        assert!(started.elapsed() < limit, "waited {limit:?} in vain until {what}");
+        // A long wait leaves the cores to the tests that run beside it.
+        tokio::time::sleep((started.elapsed() / 16).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)).await;
     }
 }

@@ -59,10 +59,15 @@ pub fn same_reply(profile: Profile, proxy: &Document, oracle: &Document) -> Verd
 }
 
 pub fn same_multiset<T: Clone + Into<Bson>>(what: &str, proxy: &[T], oracle: &[T]) -> Verdict {
-    let (extra, missing) = (difference(proxy, oracle), difference(oracle, proxy));
-    if extra.is_empty() && missing.is_empty() {
+    let sorted = |values: &[T]| {
+        let mut encoded: Vec<_> = values.iter().cloned().map(bytes).collect();
+        encoded.sort();
+        encoded
+    };
+    if sorted(proxy) == sorted(oracle) {
         return Ok(());
     }
+    let (extra, missing) = (difference(proxy, oracle), difference(oracle, proxy));
     Err(Mismatch::new(&format!("{what} differ; each side alone has"), listed(&extra), listed(&missing)))
 }
 
