@@ -199,7 +199,7 @@ async fn open_period_expires_without_another_write_after_max_periods_was_reached
     .await;
     until(from_now(4 * SECOND)).await;
 
-    scene.operate("resume NS").await;
+    scene.operate("resume NS --yes").await;
 
     eventually("nothing is stored", async || scene.holders(doc! {}).await.is_empty()).await;
 }
