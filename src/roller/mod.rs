@@ -46,7 +46,7 @@ pub use self::{
     job::Job,
     manual::droppable,
     proposal::{Action, Proposal},
-    unroll::Progress,
+    unroll::{Progress, Unroller},
     views::record_views,
 };
 use crate::{

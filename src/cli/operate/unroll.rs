@@ -6,7 +6,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use super::{Consent, namespace};
 use crate::{
     model::{Namespace, Retention},
-    roller::{Progress, Roller},
+    roller::{Progress, Roller, Unroller},
 };
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub struct Arguments {
 pub async fn run(roller: &Roller, Arguments { namespace, rate, cancel, consent }: Arguments) -> Result<()> {
     let layout = roller.rolling(&namespace)?;
     if cancel {
-        roller.cancel_unroll(&namespace).await?;
+        Unroller { roller, namespace: &namespace, report: &|_| {} }.cancel().await?;
         println!("{namespace}: rolls on");
         return Ok(());
     }
@@ -46,7 +46,7 @@ pub async fn run(roller: &Roller, Arguments { namespace, rate, cancel, consent }
         }
         Progress::Waiting => bar.set_message("(waiting for a cursor, a transaction or the archive)"),
     };
-    let has_ttl = roller.unroll(&namespace, rate, report).await?;
+    let has_ttl = Unroller { roller, namespace: &namespace, report: &report }.run(rate).await?;
     bar.finish_and_clear();
     let expiry = match layout.rule.retention {
         _ if has_ttl => format!("a TTL index on {}", layout.rule.time_field),

@@ -3,14 +3,14 @@
 //! The periods' documents go to the base in batches, oldest first. Each batch moves while no
 //! request runs on the collection, so every read is exact; requests wait for it.
 
-mod steps;
+mod batches;
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
-pub(super) use self::steps::unfreeze;
+pub(super) use self::batches::unfreeze;
 use super::{Job, Roller, TICK, aside, steps::lower_fence};
 use crate::{
     catalog::{Catalog, Level},
@@ -30,51 +30,57 @@ pub enum Progress {
     Waiting,
 }
 
-impl Roller {
+pub struct Unroller<'a> {
+    pub roller: &'a Roller,
+    pub namespace: &'a Namespace,
+    pub report: &'a dyn Fn(Progress),
+}
+
+impl Unroller<'_> {
     /// Starts an unroll or goes on with one, at up to `rate` documents a second. Says whether the
     /// plain collection has a TTL index that does the rule's work.
-    pub async fn unroll(&self, namespace: &Namespace, rate: u32, report: impl Fn(Progress)) -> Result<bool> {
-        self.begin_unroll(namespace).await?;
+    pub async fn run(&self, rate: u32) -> Result<bool> {
+        let Unroller { roller, namespace, .. } = *self;
+        self.begin().await?;
         let batch = BATCH.min(rate as usize);
         loop {
-            let layout = self.rolling(namespace)?;
+            let layout = roller.rolling(namespace)?;
             let Some(period) = layout.periods.iter().find(|period| !layout.is_base(period)) else {
-                match self.end_unroll(namespace, &report).await? {
+                match self.end().await? {
                     Some(has_ttl) => return Ok(has_ttl),
                     None => continue,
                 }
             };
             let mut moved = 0;
             let mut ids = std::pin::pin!(
-                live_ids(&self.catalog, &layout, period).await?.try_chunks(batch).map_err(|error| error.1)
+                live_ids(&roller.catalog, &layout, period).await?.try_chunks(batch).map_err(|error| error.1)
             );
             while let Some(mut ids) = ids.try_next().await? {
                 while !ids.is_empty() {
                     let started = Instant::now();
-                    let taken = self
-                        .frozen(namespace, &report, async |job| steps::move_batch(job, &period.name, &ids).await)
-                        .await?;
+                    let taken = self.frozen(async |job| batches::move_batch(job, &period.name, &ids).await).await?;
                     ids.drain(..taken);
                     moved += taken;
-                    report(Progress::Moved(taken));
+                    (self.report)(Progress::Moved(taken));
                     let due = Duration::from_secs_f64(taken as f64 / f64::from(rate));
                     tokio::time::sleep(due.saturating_sub(started.elapsed())).await;
                 }
             }
             // An open period goes on gaining, so the last of it moves as it is taken off the list.
             if moved <= batch || period.is_closed() {
-                self.frozen(namespace, &report, async |job| steps::unlist(job, &period.name).await).await?;
+                self.frozen(async |job| batches::unlist(job, &period.name).await).await?;
             }
         }
     }
 
-    async fn begin_unroll(&self, namespace: &Namespace) -> Result<()> {
+    async fn begin(&self) -> Result<()> {
+        let Unroller { roller, namespace, .. } = *self;
         let base = namespace.collection();
-        self.catalog.upstream.ensure_trusted_clock()?;
-        ensure!(!self.rolling(namespace)?.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
+        roller.catalog.upstream.ensure_trusted_clock()?;
+        ensure!(!roller.rolling(namespace)?.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
         loop {
-            self.finish(namespace, None).await?;
-            let job = self.take(namespace).await?;
+            roller.finish(namespace, None).await?;
+            let job = roller.take(namespace).await?;
             let layout = job.layout()?;
             // A base that has been retired must be emptied before it takes anything.
             if layout.retired.iter().any(|left| left.name == base) || layout.next().is_some() {
@@ -88,7 +94,7 @@ impl Roller {
             // It may have kept a fence against late inserts.
             while !lower_fence(&job, base).await? {}
             aside::purge(&job, base).await?;
-            let now = self.catalog.upstream.now();
+            let now = roller.catalog.upstream.now();
             job.change(|layout| {
                 if layout.period(base).is_none() {
                     layout.edit_periods(|periods| periods.insert(0, Period::base(namespace).closed(now)));
@@ -103,27 +109,23 @@ impl Roller {
     }
 
     /// Lets a collection whose unroll was cut short roll on.
-    pub async fn cancel_unroll(&self, namespace: &Namespace) -> Result<()> {
-        let job = self.take(namespace).await?;
+    pub async fn cancel(&self) -> Result<()> {
+        let job = self.roller.take(self.namespace).await?;
         job.change(|layout| layout.unroll = Unroll::NotBegun).await?;
         job.release().await
     }
 
     /// Runs `work` while nothing else runs on the collection.
-    async fn frozen<T>(
-        &self,
-        namespace: &Namespace,
-        report: &impl Fn(Progress),
-        work: impl AsyncFn(&Job) -> Result<T>,
-    ) -> Result<T> {
+    async fn frozen<T>(&self, work: impl AsyncFn(&Job) -> Result<T>) -> Result<T> {
+        let Unroller { roller, namespace, .. } = *self;
         loop {
-            let job = self.take_unrolling(namespace).await?;
+            let job = self.take().await?;
             let layout = job.layout()?;
             // A proxy that has died is waited for before anyone else has to wait.
             let mut outcome = None;
-            if self.catalog.settle(namespace, layout.version, Level::Read, FREEZE_WAIT).await? {
+            if roller.catalog.settle(namespace, layout.version, Level::Read, FREEZE_WAIT).await? {
                 let frozen = job.change(|layout| layout.unroll = Unroll::Frozen(None)).await?;
-                if self.catalog.settle(namespace, frozen.version, Level::Read, FREEZE_WAIT).await? {
+                if roller.catalog.settle(namespace, frozen.version, Level::Read, FREEZE_WAIT).await? {
                     outcome = Some(work(&job).await);
                 }
                 unfreeze(&job, matches!(outcome, Some(Err(_)))).await?;
@@ -131,31 +133,33 @@ impl Roller {
             job.release().await?;
             match outcome {
                 Some(outcome) => return outcome,
-                None => report(Progress::Waiting),
+                None => (self.report)(Progress::Waiting),
             }
-            self.catalog
-                .settle(namespace, self.catalog.snapshot().version(namespace), Level::Read, Duration::MAX)
+            roller
+                .catalog
+                .settle(namespace, roller.catalog.snapshot().version(namespace), Level::Read, Duration::MAX)
                 .await?;
         }
     }
 
-    async fn take_unrolling(&self, namespace: &Namespace) -> Result<Job<'_>> {
-        self.catalog.upstream.ensure_trusted_clock()?;
-        let job = self.take(namespace).await?;
+    async fn take(&self) -> Result<Job<'_>> {
+        self.roller.catalog.upstream.ensure_trusted_clock()?;
+        let job = self.roller.take(self.namespace).await?;
         let layout = job.layout()?;
         if !layout.is_unrolling() || layout.is_halted() {
             job.release().await?;
-            anyhow::bail!("the unroll of {namespace} was cancelled, or the collection was paused or dropped");
+            anyhow::bail!("the unroll of {} was cancelled, or the collection was paused or dropped", self.namespace);
         }
         Ok(job)
     }
 
     /// None if the collection has a period again.
-    async fn end_unroll(&self, namespace: &Namespace, report: &impl Fn(Progress)) -> Result<Option<bool>> {
+    async fn end(&self) -> Result<Option<bool>> {
+        let Unroller { roller, namespace, .. } = *self;
         // Under an archive each pass leaves more to wait for, so what expires after the second is the TTL index's.
         let mut passes = 0;
         let job = loop {
-            let job = self.take_unrolling(namespace).await?;
+            let job = self.take().await?;
             if !job.layout()?.is_base_only() {
                 return job.release().await.map(|()| None);
             }
@@ -168,23 +172,23 @@ impl Roller {
             job.release().await?;
             passes += 1;
             // The periods are dropped, after they have been archived if the rule says so.
-            self.finish(namespace, None).await?;
-            while self
+            roller.finish(namespace, None).await?;
+            while roller
                 .rolling(namespace)
                 .is_ok_and(|layout| layout.is_unrolling() && !layout.is_halted() && !layout.retired.is_empty())
             {
-                report(Progress::Waiting);
+                (self.report)(Progress::Waiting);
                 tokio::time::sleep(TICK).await;
-                self.catalog.refresh().await?;
-                self.finish(namespace, None).await?;
+                roller.catalog.refresh().await?;
+                roller.finish(namespace, None).await?;
             }
         };
-        let has_ttl = steps::restore_ttl(&job).await.context("cannot give the collection its TTL index")?;
+        let has_ttl = batches::restore_ttl(&job).await.context("cannot give the collection its TTL index")?;
         let ended = job.change(|layout| {
             (layout.unroll, layout.owner) = (Unroll::Done, None);
             layout.views.clear();
         });
-        self.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;
+        roller.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;
         Ok(Some(has_ttl))
     }
 }
