@@ -8,7 +8,7 @@ mod write;
 use std::{io, sync::Arc};
 
 use self::{
-    read::{aggregate, count, cursors, distinct, explain, find, stats, view},
+    read::{aggregate, cursors, explain, parse, query, stats},
     schema::{administer, alter, listing, rename},
 };
 pub use crate::upstream::request::Kind;
@@ -100,7 +100,10 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     }
     match kind {
         Kind::Unrelated | Kind::Hello | Kind::Authenticate => return Ok(Answer::Relay(None)),
-        Kind::GetMore => return Box::pin(cursors::get_more(call)).await,
+        Kind::GetMore => match cursors::held(call) {
+            Some(id) => return Box::pin(cursors::get_more(call, id)).await,
+            None => return Box::pin(stream::relayed::get_more(call)).await,
+        },
         Kind::KillCursors => return Box::pin(cursors::kill(call)).await,
         Kind::Sessions => return Box::pin(cursors::tend_sessions(call)).await,
         Kind::EndTransaction => {
@@ -113,6 +116,7 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
             return Err(call.malformed().await);
         }
         Kind::BulkWrite => return Box::pin(write::bulk(call)).await,
+        Kind::Aggregate if parse::change_stream(request.body()).is_some() => return Box::pin(stream::open(call)).await,
         Kind::Aggregate => return Box::pin(aggregate::aggregate(call)).await,
         Kind::Explain => return Box::pin(explain::explain(call)).await,
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
@@ -138,12 +142,10 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     }
     // Boxed where rare, so that a connection's task stays small.
     let body = match kind {
-        Kind::Find => find::find(call).await?,
+        Kind::Find | Kind::Count | Kind::Distinct => query::on_collection(call, kind).await?,
         Kind::Insert => Box::pin(write::insert(call)).await?,
         Kind::Update | Kind::Delete => Box::pin(write::modify(call, kind)).await?,
         Kind::FindAndModify => Box::pin(write::find_and_modify(call)).await?,
-        Kind::Count => Box::pin(count::count(call)).await?,
-        Kind::Distinct => Box::pin(distinct::distinct(call)).await?,
         Kind::CollStats => Box::pin(stats::collection(call)).await?,
         Kind::ListIndexes => return Box::pin(listing::indexes(call)).await,
         _ => return Box::pin(alter::alter(call, kind)).await,
@@ -158,7 +160,7 @@ async fn not_rolling(call: &mut Call<'_>, kind: Kind, namespace: &Namespace) -> 
     match kind {
         Kind::Find | Kind::Count | Kind::Distinct if is_view() => {
             call.check_wellformed()?;
-            Box::pin(view::read(call, kind)).await.map(Answer::Body)
+            Box::pin(query::on_view(call, kind)).await.map(Answer::Body)
         }
         // What has taken a rolling collection's name, but cannot roll, gives it back when dropped.
         Kind::Drop if snapshot.layout(namespace).is_some() => Box::pin(alter::alter(call, kind)).await,

@@ -8,7 +8,7 @@ use crate::{
     catalog::{Level, Pin, Snapshot},
     doc,
     model::{Layout, Namespace},
-    plan::{Routing, Stamp},
+    plan::{Context, Routing, Stamp},
     upstream::{Exchange, Fault, Request},
     value::{Doc, DocBuf, ValueBuf, compare, filter::no_match},
     wire::{Code, Refusal, was_not_run},
@@ -41,6 +41,10 @@ impl<'a> Call<'a> {
 
     pub fn request(&self) -> &'a Request<'a> {
         self.exchange.request
+    }
+
+    pub fn context(&self) -> Context<'_> {
+        Context { can: self.exchange.can(), in_transaction: self.request().in_transaction() }
     }
 
     pub fn namespace(&self) -> Namespace {

@@ -2,10 +2,13 @@
 
 mod call;
 pub mod cursor;
+pub mod fanout;
 mod lag;
 mod proxy;
+pub mod read;
 mod refusal;
 mod relayed_streams;
+pub mod stream;
 pub mod transaction;
 
 pub use self::{

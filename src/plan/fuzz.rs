@@ -6,8 +6,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng};
 
 use super::{
     Change, Routing, Selector, Stamp, event,
-    pipeline::{hoisted, split},
-    sources::Sources,
+    pipeline::{hoisted, sources::Sources, split},
 };
 use crate::{
     array,
@@ -65,7 +64,13 @@ fn exercise(routing: &Routing, doc: Doc) {
     routing.is_live(layout.open(), doc);
     path::index_keys(doc, &[b"a.b", b"a.0"]);
     split(&hoisted(&stages), false, true).ok();
-    Sources { rolling: [("c".to_owned(), routing.clone())].into(), ..Sources::default() }.rewrite("c", &stages).ok();
+    Sources { rolling: [("c".to_owned(), routing.clone())].into(), ..Sources::default() }
+        .rewrite(
+            "c",
+            &stages,
+            super::Context { can: &crate::upstream::Capabilities::replica_set(), in_transaction: false },
+        )
+        .ok();
     event::logical(doc, |_, _| Some("c"), 0);
     Stamp::of(&layout.rule, 0).map(|stamp| stamp.statement(doc, "u"));
     for value in doc.values() {

@@ -195,6 +195,20 @@ impl<'a> Selector<'a> {
     }
 }
 
+impl Routing {
+    /// Why a plan has kept or pruned `period`, in the words of `explain`.
+    pub fn pruning_reason(&self, period: &Period, is_kept: bool) -> &'static str {
+        match period.zone.as_ref() {
+            _ if is_kept && !period.is_closed() => "it is open",
+            None if is_kept => "it has not been measured yet",
+            _ if is_kept => "its zone allows a match",
+            Some(zone) if zone.is_empty() => "it is empty",
+            _ if !self.may_hold_live(period) => "all of it has expired",
+            _ => "the filter lies outside its zone",
+        }
+    }
+}
+
 impl<'a> Demand<'a> {
     /// The values of which `field` must have one, if that is the demand.
     fn allowed(&self, field: &str) -> Option<&[Value<'a>]> {
@@ -258,5 +272,85 @@ impl Comparison<'_> {
         };
         let fits = |times: Times| self.fits(|| times.earliest.cmp(&time), || times.latest.cmp(&time), true);
         times.is_none_or(|times| times.is_some_and(fits))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::{Document, doc};
+
+    use super::*;
+    use crate::{
+        model::testing::{layout, noon},
+        plan::read::testing::{date, four_days, raw, still},
+    };
+
+    fn kept(routing: &Routing, filter: &Document) -> String {
+        let filter = raw(filter);
+        let periods = routing.candidates(&Selector::new(&routing.layout, filter.as_doc(), None));
+        periods.iter().map(|period| period.name.as_str()).collect::<Vec<_>>().join(" ")
+    }
+
+    #[test]
+    fn period_is_pruned_only_where_its_zone_rules_a_match_out() {
+        let all = "p0 p1 p2 p3";
+        for (filter, expected) in [
+            (doc! { "n": 1 }, all),
+            (doc! { "ts": date(1) }, "p1 p3"),
+            (doc! { "ts": { "$gte": date(2) } }, "p2 p3"),
+            (doc! { "ts": { "$gt": date(0), "$lt": date(1) } }, "p0 p1 p3"),
+            (doc! { "_id": { "$gt": 199 } }, "p2 p3"),
+            (doc! { "_id": { "$gte": 199.0 } }, "p1 p2 p3"),
+            (doc! { "_id": { "$in": [5, 205] } }, "p0 p2 p3"),
+            (doc! { "_id": { "$in": [] } }, "p3"),
+            (doc! { "$or": [{ "_id": 5 }, { "ts": date(2) }] }, "p0 p2 p3"),
+            (doc! { "$and": [{ "_id": 5 }, { "ts": date(2) }] }, "p3"),
+            (doc! { "$or": [{ "_id": 5 }, { "n": 1 }] }, all),
+            (doc! { "$nor": [{ "_id": 5 }] }, all),
+            (doc! { "_id": { "$ne": 5 } }, all),
+            (doc! { "ts": null }, all),
+            (doc! { "ts": [date(1)] }, all),
+            (doc! { "_id": { "$in": [5, null] } }, all),
+        ] {
+            assert_eq!(kept(&still(), &filter), expected, "{filter}");
+        }
+    }
+
+    #[test]
+    fn pruning_goes_by_what_is_known_of_each_period() {
+        let unbounded = four_days(|layout| layout.edit_periods(|periods| periods[0].unbounded_since = Some(1)));
+        let later = |rule| Routing::new(layout(rule, Vec::new(), 4).into(), noon(31));
+        for (routing, filter, expected) in [
+            (unbounded.clone(), doc! { "ts": date(1) }, "p0 p1 p3"),
+            (unbounded, doc! { "_id": 150 }, "p1 p3"),
+            (still().without_zones(), doc! { "_id": 150 }, "p0 p1 p2 p3"),
+            (later(""), doc! {}, "p1 p2 p3"),
+            (later("placement = 'time'"), doc! { "ts": date(2) }, "events p2"),
+        ] {
+            assert_eq!(kept(&routing, &filter), expected, "{filter}");
+        }
+    }
+
+    #[test]
+    fn filter_is_a_point_only_on_a_whole_key_that_is_unique_across_periods() {
+        let indexes = [
+            doc! { "name": "pair", "key": { "a": 1, "b": 1 }, "unique": true },
+            doc! { "name": "some", "key": { "c": 1 }, "unique": true, "partialFilterExpression": { "n": 1 } },
+        ];
+        let collation = raw(&doc! { "locale": "en" });
+        for (rule, filter, is_collated, expected) in [
+            ("", doc! { "_id": "a" }, false, true),
+            ("", doc! { "_id": "a" }, true, false),
+            ("", doc! { "_id": { "$eq": 1 } }, true, true),
+            ("", doc! { "a": 1, "b": 2 }, false, true),
+            ("", doc! { "a": 1 }, false, false),
+            ("", doc! { "a": 1, "b": null }, false, false),
+            ("", doc! { "c": 1 }, false, false),
+            ("placement = 'time'", doc! { "_id": 1 }, false, false),
+        ] {
+            let (layout, raw) = (layout(rule, indexes.iter().map(raw).collect(), 2), raw(&filter));
+            let selector = Selector::new(&layout, raw.as_doc(), is_collated.then(|| collation.as_doc()));
+            assert_eq!(selector.is_point, expected, "{filter}");
+        }
     }
 }

@@ -206,6 +206,16 @@ impl Routing {
         periods
     }
 
+    /// The positions in the layout of `periods`, by which a plan names them.
+    pub fn positions(&self, periods: &[&Period]) -> Vec<usize> {
+        periods.iter().map(|period| self.layout.position(period)).collect()
+    }
+
+    /// The periods at `positions` in the layout.
+    pub fn periods<'p>(&self, positions: impl IntoIterator<Item = &'p usize>) -> Vec<&Period> {
+        positions.into_iter().map(|at| &self.layout.periods[*at]).collect()
+    }
+
     /// Whether a document may move from one of `periods` to another. The open one may have closed by now.
     pub fn moves_among(&self, periods: &[&Period]) -> bool {
         self.layout.moves_since.is_some() && periods.len() > 1
@@ -279,5 +289,63 @@ impl Routing {
         };
         let slot = rule.period.slot(time).filter(|_| is_wanted);
         slot.map_or(Home::In(layout.open()), |slot| Home::New(Slot { part, ..slot }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use bson::doc;
+
+    use super::*;
+    use crate::{
+        model::testing::{day, layout, noon},
+        plan::read::testing::{date, moving, raw, still},
+    };
+
+    #[test]
+    fn expiry_filter_goes_only_to_periods_that_may_need_it() {
+        let routing = Routing::new(layout("", Vec::new(), 4).into(), noon(31));
+        let state = |period| (routing.may_hold_live(period), routing.expired(period).is_some());
+        let states: Vec<_> = routing.layout.periods.iter().map(state).collect();
+        assert_eq!(states, [(false, true), (true, true), (true, false), (true, true)]);
+    }
+
+    #[test]
+    fn one_document_is_looked_for_in_the_likeliest_period_first() {
+        for (routing, filter, recent, expected) in [
+            (still(), doc! { "n": 1 }, false, &[0, 1, 2, 3][..]),
+            (still(), doc! { "n": 1 }, true, &[3, 2, 1, 0]),
+            (moving(), doc! { "n": 1 }, true, &[3, 2, 1, 0, 3]),
+            (still(), doc! { "_id": 150 }, false, &[1, 3]),
+            (still().without_zones(), doc! { "_id": 150 }, false, &[3, 2, 1, 0]),
+            (moving(), doc! { "_id": 350 }, false, &[3]),
+        ] {
+            let raw = raw(&filter);
+            let periods = routing.search_order(&Selector::new(&routing.layout, raw.as_doc(), None), recent);
+            assert_eq!(routing.positions(&periods), expected, "{filter}");
+        }
+    }
+
+    #[test]
+    fn new_document_goes_to_the_open_period_or_to_that_of_its_time() {
+        let by_time = "placement = 'time'";
+        for (rule, time, expected) in [
+            ("", None, Ok("p3")),
+            ("", Some(1), Ok("p3")),
+            ("", Some(4), Err(day(4))),
+            // A time in the future counts as now.
+            ("", Some(99), Err(day(5))),
+            (by_time, None, Ok("events")),
+            (by_time, Some(1), Ok("p1")),
+            (by_time, Some(99), Err(day(99))),
+            (by_time, Some(-40), Ok("events")),
+        ] {
+            let routing = Routing::new(layout(rule, Vec::new(), 4).into(), noon(5));
+            let target = match routing.home_of(raw(&doc! { "ts": time.map(date) }).as_doc()) {
+                Home::In(period) => Ok(period.name.as_str()),
+                Home::New(slot) => Err(slot),
+            };
+            assert_eq!(target, expected, "day {time:?} under {rule:?}");
+        }
     }
 }

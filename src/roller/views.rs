@@ -8,7 +8,7 @@ use super::steps::ACKNOWLEDGEMENT_WAIT;
 use crate::{
     catalog::{Catalog, Level},
     model::Namespace,
-    plan::sources,
+    plan::pipeline::sources,
     value::{Doc, DocBuf},
 };
 

@@ -155,7 +155,7 @@ impl<'de> Deserialize<'de> for DocBuf {
 }
 
 /// An owned array.
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct ArrayBuf {
     doc: DocBuf,
     length: usize,

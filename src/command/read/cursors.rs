@@ -1,162 +1,39 @@
-//! Opening, continuing and killing the cursors that the proxy holds.
+//! `getMore`, `killCursors` and the session commands, for the cursors that the proxy holds.
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-    time::Instant,
-};
+use std::collections::{BTreeSet, HashSet};
 
 use bytes::Bytes;
 
 use crate::{
-    catalog::{Level, Pin},
-    command::{Answer, stream},
+    command::Answer,
     doc,
     exec::{
-        Call, Result, Scope,
-        cursor::{FIRST_BATCH, Lookup, Parked, Rows, is_repeatable},
+        Call, Result,
+        cursor::{IdleCursor, Lookup, Rows},
+        read::cursors::{self, Batch, transaction_of},
     },
-    model::{Layout, Namespace},
-    upstream::{Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
+    model::Namespace,
+    upstream::Role,
+    value::{ArrayBuf, DocBuf, Tag, Value, ValueBuf},
     wire::{Code, Refusal},
 };
 
-const MAX_CURSORS: usize = 20_000;
-
-/// A count in a command: absent, or a number from zero up. Anything else is `Err`.
-pub fn amount(doc: Doc, key: &str) -> Result<Option<i64>, ()> {
-    match doc.get(key).filter(|value| !matches!(value.tag, Tag::Null | Tag::Undefined)) {
-        None => Ok(None),
-        Some(value) => value.as_int().filter(|amount| *amount >= 0).map(Some).ok_or(()),
-    }
-}
-
-/// The size of the first batch of a command that has a `cursor` option.
-pub fn first_batch_size(command: Doc, default: usize) -> Result<usize, ()> {
-    Ok(amount(command.doc("cursor").unwrap_or(Doc::EMPTY), "batchSize")?.map_or(default, |size| size as usize))
-}
-
-/// Whether an `aggregate` has the `cursor` option, or else an `explain` in its place.
-pub fn has_cursor_option(command: Doc) -> bool {
-    command.doc("cursor").is_some() || command.has("explain")
-}
-
-/// How a read makes its first batch.
-pub struct Opening {
-    pub batch_size: usize,
-    pub single_batch: bool,
-    /// It must miss no document that moves, if it fits one batch.
-    pub exact: bool,
-}
-
-impl Default for Opening {
-    fn default() -> Self {
-        Opening { batch_size: FIRST_BATCH, single_batch: false, exact: false }
-    }
-}
-
-/// The level at which to read: once a read has had to start again, it holds changes back.
-pub fn level_of(attempt: usize) -> Level {
-    if attempt == 0 { Level::Read } else { Level::Write }
-}
-
-/// The reply with the first batch of `rows`. None if the read must start again.
-pub async fn open(
-    call: &mut Call<'_>,
-    scopes: Vec<Scope>,
-    mut rows: Rows,
-    opening: &Opening,
-) -> Result<Option<DocBuf>> {
-    let batch = next_batch(call, &mut rows, opening.batch_size).await?;
-    let is_done = opening.single_batch || rows.is_done();
-    let stands = call.all_stand(&scopes, opening.exact && is_done).await;
-    if is_done || !matches!(stands, Ok(true)) {
-        rows.close(&mut call.exchange).await?;
-    }
-    if !stands? {
-        return Ok(None);
-    }
-    let (namespace, mut id) = (call.namespace(), 0);
-    if !is_done {
-        scopes.iter().for_each(|scope| scope.pin.lower_to_read());
-        let pinned = scopes.into_iter().map(|scope| (scope.routing.layout, scope.pin)).collect();
-        id = Box::pin(park(call, namespace.clone(), rows, pinned)).await?;
-    }
-    Ok(Some(reply(call, "firstBatch", &batch, id, &namespace, None)))
-}
-
-/// The reply with the first batch of rows that depend on no period.
-pub async fn open_unpinned(
-    call: &mut Call<'_>,
-    namespace: Namespace,
-    mut rows: Rows,
-    batch_size: usize,
-) -> Result<DocBuf> {
-    let batch = rows.batch(&mut call.exchange, batch_size).await?;
-    let token = resume_token(&rows, &batch);
-    let id = if rows.is_done() { 0 } else { park(call, namespace.clone(), rows, Vec::new()).await? };
-    Ok(reply(call, "firstBatch", &batch, id, &namespace, token))
-}
-
-fn resume_token(rows: &Rows, batch: &ArrayBuf) -> Option<DocBuf> {
-    if let Rows::Stream(stream) = rows { stream.token_after(batch.as_doc()).map(Doc::to_buf) } else { None }
-}
-
-async fn next_batch(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result<ArrayBuf> {
-    let batch = rows.batch(&mut call.exchange, size).await;
-    if matches!(batch, Err(Fault::Refused(_))) {
-        Box::pin(rows.close(&mut call.exchange)).await?;
-    }
-    batch
-}
-
-fn reply(
-    call: &Call,
-    field: &str,
-    batch: &ArrayBuf,
-    id: i64,
-    namespace: &Namespace,
-    resume_token: Option<DocBuf>,
-) -> DocBuf {
-    DocBuf::with_capacity(batch.size() + 512).with_inner("cursor", |cursor| {
-        let cursor = cursor.with(field, batch).with("postBatchResumeToken", resume_token).with("id", id);
-        cursor.with("ns", namespace.as_str()).with("atClusterTime", call.exchange.snapshot_time())
+pub(super) fn reply(call: &Call, field: &str, batch: &Batch) -> DocBuf {
+    DocBuf::with_capacity(batch.rows.size() + 512).with_inner("cursor", |cursor| {
+        let cursor = cursor.with(field, &batch.rows).with("postBatchResumeToken", &batch.resume_token);
+        let cursor = cursor.with("id", batch.cursor).with("ns", batch.namespace.as_str());
+        cursor.with("atClusterTime", call.exchange.snapshot_time())
     })
 }
 
-fn transaction_of(call: &Call) -> Option<i64> {
-    call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
-}
-
-async fn park(
-    call: &mut Call<'_>,
-    namespace: Namespace,
-    mut rows: Rows,
-    pinned: Vec<(Arc<Layout>, Pin)>,
-) -> Result<i64> {
-    if call.proxy.cursors.count() >= MAX_CURSORS {
-        rows.close(&mut call.exchange).await?;
-        let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
-        return Err(Code::ExceededMemoryLimit.refuse(cause).into());
-    }
-    let parked = Parked {
-        namespace,
-        rows,
-        pinned,
-        client: call.exchange.link.client,
-        session: call.request().session.map(ValueBuf::new),
-        transaction: transaction_of(call),
-        read_concern: call.exchange.read_concern.clone(),
-        read_preference: call.request().read_preference.map(Doc::to_buf),
-        budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
-        never_times_out: call.request().body().flag("noCursorTimeout"),
-    };
-    Ok(call.proxy.cursors.add(call.exchange.link.user().await?, parked))
+/// The reply with the first batch of rows that depend on no period.
+pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, rows: Rows, size: usize) -> Result<DocBuf> {
+    let batch = cursors::open_unpinned(call, namespace, rows, size).await?;
+    Ok(reply(call, "firstBatch", &batch))
 }
 
 /// Why `getMore` may not continue this cursor, with the server's codes.
-fn mismatch(call: &Call, id: i64, cursor: &Parked) -> Option<Refusal> {
+fn mismatch(call: &Call, id: i64, cursor: &IdleCursor) -> Option<Refusal> {
     let request = call.request();
     let namespace = Namespace::new(request.db, request.body().str("collection").unwrap_or_default());
     let other = |code, what| {
@@ -210,82 +87,29 @@ fn cursor_id(value: Value) -> Option<i64> {
     value.as_int().filter(|_| value.tag == Tag::Int64)
 }
 
-pub async fn get_more(call: &mut Call<'_>) -> Result<Answer> {
-    let (request, cursors) = (call.request(), &call.proxy.cursors);
-    let Some(id) = cursor_id(request.target).filter(|id| cursors.has(*id)) else {
-        return stream::relay_more(call).await;
-    };
+/// The cursor that a `getMore` names, if the proxy holds it.
+pub fn held(call: &Call) -> Option<i64> {
+    cursor_id(call.request().target).filter(|id| call.proxy.cursors.has(*id))
+}
+
+pub async fn get_more(call: &mut Call<'_>, id: i64) -> Result<Answer> {
     check_get_more(call).await?;
-    let size = request.body().int("batchSize");
-    let mut cursor = match cursors.take(id, &call.exchange.link.user().await?) {
+    let cursor = match call.proxy.cursors.take(id, &call.exchange.link.user().await?) {
         Lookup::Found(cursor) => cursor,
         Lookup::InUse => return Err(Code::CursorInUse.refuse(format!("cursor id {id} is already in use")).into()),
         Lookup::Foreign => {
-            return Err(Code::Unauthorized
-                .refuse(format!("cursor id {id} was not created by the authenticated user"))
-                .into());
+            let cause = format!("cursor id {id} was not created by the authenticated user");
+            return Err(Code::Unauthorized.refuse(cause).into());
         }
         Lookup::Unknown => return Ok(Answer::Relay(None)),
     };
     if let Some(refusal) = mismatch(call, id, &cursor) {
-        cursors.put_back(id, cursor);
+        call.proxy.cursors.put_back(id, cursor);
         return Err(refusal.into());
     }
-    cursor.client = call.exchange.link.client;
-    call.exchange.read_concern = cursor.read_concern.clone();
-    call.exchange.read_preference = cursor.read_preference.clone();
-    call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
-    let batch =
-        continue_rows(call, &mut cursor, size.filter(|size| *size > 0).map_or(usize::MAX, |size| size as usize)).await;
-    cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    let (namespace, token) =
-        (cursor.namespace.clone(), batch.as_ref().ok().and_then(|batch| resume_token(&cursor.rows, batch)));
-    let has_ended = batch.as_ref().map_or_else(|fault| !is_repeatable(fault), |_| cursor.rows.is_done());
-    let ended = if has_ended { Some(cursor) } else { cursors.put_back(id, cursor) };
-    let id = if ended.is_some() {
-        cursors.remove(id);
-        0
-    } else {
-        id
-    };
-    if let (Some(mut cursor), false) = (ended, matches!(batch, Err(Fault::Io(_)))) {
-        cursor.rows.close(&mut call.exchange).await?;
-    }
-    Ok(Answer::Body(reply(call, "nextBatch", &batch?, id, &namespace, token)))
-}
-
-async fn continue_rows(call: &mut Call<'_>, cursor: &mut Parked, size: usize) -> Result<ArrayBuf> {
-    let unread = match &mut cursor.rows {
-        Rows::Merged(merge) => Some(merge.unread()),
-        Rows::Ready(_) => None,
-        Rows::Stream(stream) => {
-            call.exchange.deadline = None;
-            stream::advance(call, stream, size).await.map(|()| None)?
-        }
-    };
-    let batch = cursor.rows.batch(&mut call.exchange, size).await?;
-    for (layout, _) in &cursor.pinned {
-        let latest =
-            call.proxy.catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(crate::exec::unavailable)?;
-        let Some(latest) =
-            latest.snapshot.entry(layout.namespace.as_str()).filter(|latest| latest.version != layout.version)
-        else {
-            continue;
-        };
-        // A period that was dropped before it was opened has read as empty.
-        let only = unread.as_ref().filter(|(own, _)| cursor.pinned.len() == 1 && own.namespace == layout.namespace);
-        let is_needed = |at: usize| only.is_none_or(|(_, unread)| unread.contains(&at));
-        if layout
-            .periods
-            .iter()
-            .enumerate()
-            .any(|(at, period)| is_needed(at) && !latest.still_has(period, call.proxy.catalog.upstream.now()))
-        {
-            let cause = "collection dropped, or part of it expired more than ten minutes ago; run the query again";
-            return Err(Code::QueryPlanKilled.refuse(cause).into());
-        }
-    }
-    Ok(batch)
+    let size = call.request().body().int("batchSize").filter(|size| *size > 0);
+    let batch = cursors::more(call, id, cursor, size.map_or(usize::MAX, |size| size as usize)).await?;
+    Ok(Answer::Body(reply(call, "nextBatch", &batch)))
 }
 
 pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
@@ -324,7 +148,7 @@ pub async fn tend_sessions(call: &mut Call<'_>) -> Result<Answer> {
     if let Some(sessions) = request.target.as_array().filter(|_| cursors.count() > 0) {
         let user = call.exchange.link.user().await?;
         let named: HashSet<_> = sessions.values().map(|session| session.bytes).collect();
-        let is_named = |owner: &Bytes, cursor: &Parked| {
+        let is_named = |owner: &Bytes, cursor: &IdleCursor| {
             *owner == user && cursor.session.as_ref().is_some_and(|id| named.contains(id.as_value().bytes))
         };
         if request.name == "refreshSessions" { cursors.refresh(is_named) } else { drop(cursors.forget(is_named)) }

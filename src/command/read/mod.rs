@@ -1,10 +1,9 @@
-//! The commands that read, and their cursors.
+//! The commands that read, and their cursors. They are parsed and answered here; `plan::read` decides how to read
+//! the periods, and `exec::read` does it.
 
 pub mod aggregate;
-pub mod count;
 pub mod cursors;
-pub mod distinct;
 pub mod explain;
-pub mod find;
+pub mod parse;
+pub mod query;
 pub mod stats;
-pub mod view;

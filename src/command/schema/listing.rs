@@ -2,7 +2,10 @@
 
 use crate::{
     catalog::{Level, Snapshot},
-    command::{Answer, read::cursors},
+    command::{
+        Answer,
+        read::{cursors, parse},
+    },
     doc,
     exec::{
         Call, Result,
@@ -17,7 +20,7 @@ use crate::{
 async fn listed(call: &mut Call<'_>) -> Result<(Vec<DocBuf>, usize)> {
     let request = call.request();
     call.check_wellformed()?;
-    let Ok(batch_size) = cursors::first_batch_size(request.body(), usize::MAX) else {
+    let Some(batch_size) = parse::first_batch_size(request.body(), usize::MAX) else {
         return Err(call.malformed().await);
     };
     let command = doc! { (request.name): request.target }.and(request.arguments(&["cursor"]).as_doc());

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    command::{Answer, read::cursors},
+    command::{
+        Answer,
+        read::{cursors, parse},
+    },
     doc,
     exec::{Call, Result, cursor::Rows},
     model::Namespace,
@@ -64,8 +67,8 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     call.check_wellformed()?;
     let ops = request.message.documents("ops").unwrap_or_default();
     let operations: Option<Vec<_>> = ops.iter().map(|op| Operation::parse(*op, &namespaces)).collect();
-    let (Some(operations), Some(ids), Ok(batch_size)) =
-        (operations, statement_ids(request.body(), ops.len()), cursors::first_batch_size(request.body(), usize::MAX))
+    let (Some(operations), Some(ids), Some(batch_size)) =
+        (operations, statement_ids(request.body(), ops.len()), parse::first_batch_size(request.body(), usize::MAX))
     else {
         return Err(call.malformed().await);
     };

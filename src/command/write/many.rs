@@ -10,11 +10,12 @@ use super::{
     writer::{Writer, for_statement, in_doubt},
 };
 use crate::{
-    array,
-    command::read::find::Query,
-    doc,
-    exec::{cursor::Rows, unsupported},
-    plan::pipeline::Window,
+    array, doc,
+    exec::{
+        cursor::{Merge, Rows},
+        unsupported,
+    },
+    plan::{pipeline::Window, read::Query},
     value::{Doc, DocBuf, ValueBuf, filter::both},
 };
 
@@ -76,8 +77,7 @@ impl Writer<'_, '_> {
             if periods[at].is_closed()
                 && let Err(stall) = self.await_loosening(periods[at])
             {
-                match query
-                    .merge_on(routing, &periods[at..=at])
+                match Merge::new(routing, query.find_in(routing, self.call.context(), &periods[at..=at]))
                     .first(&mut self.call.exchange)
                     .await
                     .map_err(for_statement)?
@@ -159,12 +159,14 @@ impl Writer<'_, '_> {
 
     pub async fn unordered_ids(&mut self, query: Query<'_>) -> Attempt<(Vec<ValueBuf>, bool)> {
         let routing = self.routing();
-        self.ids_of(query.merge_on(routing, &routing.candidates(&query.selector(routing))).into()).await
+        let plan = query.find_in(routing, self.call.context(), &routing.candidates(&query.selector(routing)));
+        self.ids_of(Merge::new(routing, plan).into()).await
     }
 
     async fn ordered_ids(&mut self, query: Query<'_>, direction: i32) -> Attempt<(Vec<ValueBuf>, bool)> {
         let query = Query { arguments: query.arguments.with("sort", doc! { "_id": direction }), ..query };
-        self.ids_of(query.merge(self.routing(), false, self.call.exchange.can())?.into()).await
+        let plan = query.find(self.routing(), self.call.context(), false).map_err(unsupported)?;
+        self.ids_of(Merge::new(self.routing(), plan).into()).await
     }
 
     /// The `_id`s of the first batch, and whether those are all.

@@ -21,7 +21,7 @@ use crate::{
 
 /// Keys asked for in one command.
 const CHUNK: usize = 1000;
-const SORT_KEY: &str = crate::exec::cursor::Order::KEY;
+const SORT_KEY: &str = crate::plan::read::Order::KEY;
 
 /// A live document holds a key that another wants.
 pub struct Conflict<'d> {

@@ -8,10 +8,9 @@ use super::{
     writer::{Writer, for_statement},
 };
 use crate::{
-    command::read::find::Query,
-    exec::transaction,
+    exec::{cursor::Merge, transaction, unsupported},
     model::{Period, Placement},
-    plan::pipeline::Window,
+    plan::{pipeline::Window, read::Query},
     value::{Doc, DocBuf},
     wire::Code,
 };
@@ -83,12 +82,10 @@ impl<'w> Writer<'w, '_> {
             || (query.is_ordered() && periods.len() > 1 && !selector.is_point);
         let mut is_free = false;
         if locates {
-            let found = query
-                .merge(routing, reach.time, self.call.exchange.can())
-                .map_err(|refusal| Stop::Failed(refusal.0))?
-                .first(&mut self.call.exchange)
-                .await
-                .map_err(for_statement)?;
+            let plan = query
+                .find(routing, self.call.context(), reach.time)
+                .map_err(|cause| Stop::Failed(unsupported(cause).0))?;
+            let found = Merge::new(routing, plan).first(&mut self.call.exchange).await.map_err(for_statement)?;
             if let Some((at, doc)) = found {
                 return Box::pin(self.change(statement, reach, &routing.layout.periods[at], doc.as_doc())).await;
             }
@@ -104,8 +101,10 @@ impl<'w> Writer<'w, '_> {
         let (mut tour, mut miss) = (Tour::new(periods), None);
         while let Some(period) = tour.next(self, statement).await? {
             if reach.time && period.is_closed() {
-                let found =
-                    query.merge_on(routing, &[period]).first(&mut self.call.exchange).await.map_err(for_statement)?;
+                let found = Merge::new(routing, query.find_in(routing, self.call.context(), &[period]))
+                    .first(&mut self.call.exchange)
+                    .await
+                    .map_err(for_statement)?;
                 if let Some((_, doc)) = found {
                     return Box::pin(self.change(statement, reach, period, doc.as_doc())).await;
                 }

@@ -78,7 +78,7 @@ impl<'a> Statement<'a> {
                 } else {
                     update("update")
                 };
-                (crate::command::read::find::document(fields, "query").ok()?, change?, false)
+                (crate::command::read::parse::document(fields, "query")?, change?, false)
             }
         };
         Some(Statement {

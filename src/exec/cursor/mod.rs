@@ -1,33 +1,26 @@
 //! Cursors over several periods. A cursor owns no socket: a `getMore` may come on any connection,
 //! and lends its own.
 
-mod fan;
 mod merge;
-mod order;
-mod rows;
+mod on_rows;
 mod source;
 mod stream;
 mod table;
 
 use std::collections::VecDeque;
 
+pub(super) use self::source::{Source, cursor_id_in, is_repeatable};
 pub use self::{
-    fan::{fan_out, lanes},
     merge::Merge,
-    order::Order,
-    rows::{on_rows, stages_for},
-    source::{Scan, Selection, drain, dry_run, is_repeatable},
+    on_rows::{on_rows, stages_for},
+    source::{drain, dry_run},
     stream::Stream,
-    table::{Cursors, Lookup, Parked},
+    table::{Cursors, IdleCursor, Lookup},
 };
 use crate::{
     upstream::{Exchange, Fault},
-    value::{ArrayBuf, DocBuf},
-    wire::MAX_DOCUMENT,
+    value::{ArrayBuf, Doc, DocBuf},
 };
-
-/// The server's size of a first batch.
-pub const FIRST_BATCH: usize = 101;
 
 /// What a cursor has yet to give.
 pub enum Rows {
@@ -42,11 +35,6 @@ impl From<Merge> for Rows {
     }
 }
 
-/// Whether a row of `size` bytes may join `batch`. The first always may.
-fn fits(batch: &ArrayBuf, size: usize) -> bool {
-    batch.is_empty() || batch.size() + size <= MAX_DOCUMENT
-}
-
 impl Rows {
     /// The next `count` rows, or as many as one reply holds.
     pub async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
@@ -56,7 +44,7 @@ impl Rows {
             Rows::Stream(stream) => &mut stream.ready,
         };
         let mut batch = ArrayBuf::default();
-        while batch.len() < count && rows.front().is_some_and(|row| fits(&batch, row.size())) {
+        while batch.len() < count && rows.front().is_some_and(|row| source::fits(&batch, row.size())) {
             batch.push(rows.pop_front());
         }
         Ok(batch)
@@ -67,6 +55,15 @@ impl Rows {
             Rows::Merged(merge) => merge.is_done(),
             Rows::Ready(rows) => rows.is_empty(),
             Rows::Stream(stream) => stream.id == 0 && stream.ready.is_empty(),
+        }
+    }
+
+    /// Where a change stream resumes after `batch`.
+    pub fn resume_token(&self, batch: &ArrayBuf) -> Option<DocBuf> {
+        match self {
+            Rows::Stream(stream) if stream.ready.is_empty() => stream.resume_token.clone(),
+            Rows::Stream(_) => batch.as_doc().docs().last()?.doc("_id").map(Doc::to_buf),
+            _ => None,
         }
     }
 

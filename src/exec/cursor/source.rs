@@ -1,115 +1,31 @@
-//! One backend cursor, and the command that opens it on a period.
+//! One backend cursor, and the batch that it last gave.
 
 use std::{collections::VecDeque, ops::Range};
 
 use bytes::Bytes;
 
-use super::Order;
 use crate::{
     array, doc,
-    model::Period,
-    plan::{
-        Routing,
-        pipeline::{self, Window},
-    },
+    plan::{Routing, read::Order},
     upstream::{Exchange, Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
-    wire::Reply,
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+    wire::{MAX_DOCUMENT, Reply, was_not_run},
 };
 
-/// The command that each period gets.
-pub struct Scan {
-    pub selection: Selection,
-    /// Sort, projection, hint and the like.
-    pub arguments: DocBuf,
-}
-
-pub enum Selection {
-    /// A `find` on the period's live documents.
-    Filter(DocBuf),
-    /// An `aggregate` on the period's live documents.
-    Stages(ArrayBuf),
-    /// An `aggregate` on this collection, which needs nothing added and may read any period.
-    Prepared(ValueBuf, ArrayBuf),
-}
-
-impl Scan {
-    /// The stages that do to one period what the scan does, if it can be part of a `$unionWith`.
-    /// That takes no hint, and no operator or projection that only `find` has.
-    pub fn branch(&self, limit: Option<i64>) -> Option<ArrayBuf> {
-        let arguments = self.arguments.as_doc();
-        if !arguments.without(&["sort", "projection", "collation", "let", "allowDiskUse"]).as_doc().is_empty() {
-            return None;
-        }
-        let filter = match &self.selection {
-            Selection::Filter(filter) => filter.as_doc(),
-            Selection::Stages(stages) => return Some(stages.clone()),
-            Selection::Prepared(..) => return None,
-        };
-        let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
-        let only_picks =
-            projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
-        let needs_find = pipeline::mentions(filter.into(), &|value| {
-            value.as_doc().is_some_and(|doc| {
-                ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|operator| doc.has(operator))
-            })
-        });
-        (only_picks && !needs_find && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
-            let stages = array![doc! { "$match": filter }, sort.map(|sort| doc! { "$sort": sort })];
-            stages.with(limit.map(|limit| doc! { "$limit": limit })).with(projection.map(|fields| {
-                doc! {
-                    "$project": fields,
-                }
-            }))
-        })
-    }
-
-    /// The command that runs `stages`, a union that starts on `first`.
-    pub fn union_command(&self, first: &Period, stages: ArrayBuf, batch: usize) -> DocBuf {
-        let command = doc! { "aggregate": &first.name, "pipeline": stages, "cursor": doc! { "batchSize": batch } };
-        command.with("allowDiskUse", true).and(self.arguments.as_doc().only(&["collation", "let"]).as_doc())
-    }
-
-    /// A pipeline has its window built in; a `find` is given one. If the caller `sifts` the rows,
-    /// it finds expired documents too.
-    pub fn command(&self, routing: &Routing, period: &Period, window: Window, batch: usize, sifts: bool) -> DocBuf {
-        let mut command = DocBuf::with_capacity(512);
-        match &self.selection {
-            Selection::Filter(filter) => {
-                command.push("find", &period.name);
-                match sifts {
-                    true => command.push("filter", filter),
-                    false => command.push("filter", routing.live(period, filter.as_doc())),
-                }
-                command.extend([("skip", (window.skip > 0).then_some(window.skip)), ("limit", window.limit)]);
-                // A server may keep its cursor open if the batch ends just at the limit.
-                command.push("batchSize", batch + usize::from(Some(batch as i64) == window.limit));
-            }
-            Selection::Stages(stages) => {
-                command.push("aggregate", &period.name);
-                command.push("pipeline", pipeline::on_live(routing, period, stages.as_doc()));
-            }
-            Selection::Prepared(collection, stages) => {
-                command.push("aggregate", collection);
-                command.push("pipeline", stages);
-            }
-        }
-        if !matches!(self.selection, Selection::Filter(_)) {
-            command.push("cursor", doc! { "batchSize": batch });
-        }
-        command.and(self.arguments.as_doc())
-    }
+/// Whether a row of `size` bytes may join `batch`. The first always may.
+pub(super) fn fits(batch: &ArrayBuf, size: usize) -> bool {
+    batch.is_empty() || batch.size() + size <= MAX_DOCUMENT
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Row<'a> {
+pub struct Row<'a> {
     pub doc: Doc<'a>,
     /// What [`Order`] compares.
     pub key: Doc<'a>,
 }
 
-pub(super) struct Source {
-    /// The period's place in the layout.
+pub struct Source {
+    /// The period's position in the layout.
     pub period: usize,
     /// Zero once the server has no more.
     id: i64,
@@ -125,20 +41,20 @@ pub(super) struct Source {
     ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
     pub row_size: Option<usize>,
+    /// Its rows carry the server's sort keys in [`Order::KEY`].
+    is_keyed: bool,
     /// Its batches may have expired documents, which are dropped.
-    sifts: bool,
-    /// How many of the batch were.
+    has_expired: bool,
+    /// How many rows were dropped from the last batch.
     pub dropped: usize,
 }
 
 /// Whether the database refused a command before running it, so that the driver will repeat the request.
 pub fn is_repeatable(fault: &Fault) -> bool {
-    let Fault::Refused(refusal) = fault else { return false };
-    let has_label = |label| refusal.0.as_doc().array("errorLabels").values().any(|own| own.as_str() == Some(label));
-    refusal.0.as_doc().int("code") == Some(391) || (has_label("SystemOverloadedError") && has_label("RetryableError"))
+    matches!(fault, Fault::Refused(refusal) if was_not_run(refusal.0.as_doc()))
 }
 
-fn id_in(reply: &Reply) -> i64 {
+pub fn cursor_id_in(reply: &Reply) -> i64 {
     reply.body().doc("cursor").and_then(|cursor| cursor.int("id")).unwrap_or(0)
 }
 
@@ -148,10 +64,10 @@ impl Source {
         Ok(Self::from_reply(period, &reply, keyed))
     }
 
-    pub fn from_reply(period: usize, reply: &Reply, keyed: bool) -> Self {
+    pub fn from_reply(period: usize, reply: &Reply, is_keyed: bool) -> Self {
         let mut source = Source {
             period,
-            id: 0,
+            id: cursor_id_in(reply),
             collection: String::new(),
             batch: Bytes::new(),
             rows: Vec::new(),
@@ -159,38 +75,40 @@ impl Source {
             lead: (Tag::Null, 0..0),
             ahead: VecDeque::new(),
             row_size: None,
-            sifts: false,
+            is_keyed,
+            has_expired: false,
             dropped: 0,
         };
-        source.id = id_in(reply);
-        source.take(reply, "firstBatch", keyed);
+
+        source.take(reply, "firstBatch");
         source
     }
 
-    fn take(&mut self, reply: &Reply, field: &str, keyed: bool) {
+    fn take(&mut self, reply: &Reply, field: &str) {
         let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
         if self.id != 0 && self.collection.is_empty() {
             self.collection = cursor.str("ns").and_then(|ns| ns.split_once('.')).unwrap_or_default().1.to_owned();
         }
         let batch = cursor.array(field);
         let offset = |doc: Doc| (doc.bytes().as_ptr().addr() - batch.bytes().as_ptr().addr()) as u32;
-        let key = |doc| if keyed { Doc::get(doc, Order::KEY).and_then(Value::nested).unwrap_or(doc) } else { doc };
+        let key =
+            |doc| if self.is_keyed { Doc::get(doc, Order::KEY).and_then(Value::nested).unwrap_or(doc) } else { doc };
         self.rows.clear();
         self.rows.extend(batch.docs().map(|doc| (offset(doc), offset(key(doc)))));
         (self.batch, self.taken) = (reply.share(batch), 0);
         self.row_size = self.batch.len().checked_div(self.rows.len()).or(self.row_size);
     }
 
-    /// A source just opened, with only its live rows. `sifts` is as it was for [`Scan::command`].
-    pub fn sifting(mut self, sifts: bool, routing: &Routing) -> Self {
-        self.sifts = sifts;
-        self.sift(routing);
+    /// A source just opened, with only its live rows. `with_expired` says whether its command finds expired ones too.
+    pub fn with_expired(mut self, with_expired: bool, routing: &Routing) -> Self {
+        self.has_expired = with_expired;
+        self.drop_expired(routing);
         self
     }
 
     /// Takes the expired documents out of a new batch, unless the server has left them out.
-    pub fn sift(&mut self, routing: &Routing) {
-        if self.sifts {
+    pub fn drop_expired(&mut self, routing: &Routing) {
+        if self.has_expired {
             let (period, all) = (&routing.layout.periods[self.period], self.rows.len());
             self.rows
                 .retain(|(at, _)| Doc::at(&self.batch[*at as usize..]).is_some_and(|doc| routing.is_live(period, doc)));
@@ -273,23 +191,18 @@ impl Source {
                 self.id = 0;
             }
         })?;
-        self.id = id_in(&reply);
+        self.id = cursor_id_in(&reply);
         self.ahead.push_back(reply);
         Ok(())
     }
 
-    pub async fn refill(
-        &mut self,
-        exchange: &mut Exchange<'_>,
-        batch: Option<usize>,
-        keyed: bool,
-    ) -> Result<(), Fault> {
+    pub async fn refill(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
         if !self.has_ahead() {
             self.ask(exchange, batch).await?;
             self.receive(exchange).await?;
         }
         if let Some(reply) = self.ahead.pop_front() {
-            self.take(&reply, "nextBatch", keyed);
+            self.take(&reply, "nextBatch");
         }
         Ok(())
     }
@@ -325,7 +238,7 @@ pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<D
         if !source.is_open() {
             return Ok(rows);
         }
-        source.refill(exchange, None, false).await?;
+        source.refill(exchange, None).await?;
     }
 }
 

@@ -2,24 +2,19 @@
 
 use std::collections::VecDeque;
 
+use super::source::cursor_id_in;
 use crate::{
     array, doc,
+    plan::stream::StreamPlan,
     upstream::{Exchange, Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf},
+    value::DocBuf,
+    wire::Reply,
 };
 
 pub struct Stream {
+    pub plan: StreamPlan,
     /// The server's cursor; zero once it has ended.
     pub id: i64,
-    /// Set if the client watches one collection.
-    pub collection: Option<String>,
-    /// Those of `$changeStream`, less where to start.
-    pub options: DocBuf,
-    /// What the server runs in the stream itself.
-    pub own_stages: ArrayBuf,
-    /// The client's, which run on the logical events.
-    pub stages: ArrayBuf,
-    pub arguments: DocBuf,
     /// An event passes through these three queues, and leaves one only when its command has succeeded. So a
     /// `getMore` that is refused halfway can be repeated.
     pub before_lookup: VecDeque<DocBuf>,
@@ -35,13 +30,10 @@ impl Stream {
     /// The collection that the server's cursor belongs to.
     pub const BACKEND: &str = "$cmd.aggregate";
 
-    /// Where to resume after `batch`.
-    pub fn token_after<'a>(&'a self, batch: Doc<'a>) -> Option<Doc<'a>> {
-        if self.ready.is_empty() {
-            self.resume_token.as_ref().map(DocBuf::as_doc)
-        } else {
-            batch.docs().last()?.doc("_id")
-        }
+    /// The stream that the server opened with `reply`, before any event is queued.
+    pub fn new(plan: StreamPlan, reply: &Reply) -> Self {
+        let ([before_lookup, before_stages, ready], id) = (Default::default(), cursor_id_in(reply));
+        Stream { plan, id, before_lookup, before_stages, ready, restart_after: None, resume_token: None }
     }
 
     pub async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {

@@ -20,7 +20,7 @@ const IDLE: Duration = Duration::from_secs(10 * 60);
 const IDLE_IN_SESSION: Duration = Duration::from_secs(30 * 60);
 
 /// A cursor between two batches.
-pub struct Parked {
+pub struct IdleCursor {
     /// What the client knows it by.
     pub namespace: Namespace,
     pub rows: Rows,
@@ -40,12 +40,12 @@ pub struct Parked {
 struct Entry {
     user: Bytes,
     /// None while a `getMore` has it.
-    parked: Option<Parked>,
+    idle: Option<IdleCursor>,
     used: Instant,
 }
 
 pub enum Lookup {
-    Found(Parked),
+    Found(IdleCursor),
     InUse,
     /// It is another user's.
     Foreign,
@@ -68,9 +68,9 @@ impl Cursors {
         self.0.get(&id).is_some_and(|entry| entry.user == user)
     }
 
-    pub fn add(&self, user: Bytes, parked: Parked) -> i64 {
+    pub fn add(&self, user: Bytes, idle: IdleCursor) -> i64 {
         let id = rand::random_range(1..i64::MAX);
-        self.0.insert(id, Entry { user, parked: Some(parked), used: Instant::now() });
+        self.0.insert(id, Entry { user, idle: Some(idle), used: Instant::now() });
         id
     }
 
@@ -81,15 +81,15 @@ impl Cursors {
             Some(entry) if entry.user != user => Lookup::Foreign,
             Some(mut entry) => {
                 entry.used = Instant::now();
-                entry.parked.take().map_or(Lookup::InUse, Lookup::Found)
+                entry.idle.take().map_or(Lookup::InUse, Lookup::Found)
             }
         }
     }
 
     /// Gives the cursor back to the caller if it was killed meanwhile.
-    pub fn put_back(&self, id: i64, parked: Parked) -> Option<Parked> {
-        let Some(mut entry) = self.0.get_mut(&id) else { return Some(parked) };
-        (entry.parked, entry.used) = (Some(parked), Instant::now());
+    pub fn put_back(&self, id: i64, idle: IdleCursor) -> Option<IdleCursor> {
+        let Some(mut entry) = self.0.get_mut(&id) else { return Some(idle) };
+        (entry.idle, entry.used) = (Some(idle), Instant::now());
         None
     }
 
@@ -98,26 +98,26 @@ impl Cursors {
     }
 
     /// Takes out the cursors that `ended` picks.
-    pub fn forget(&self, ended: impl Fn(&Bytes, &Parked) -> bool) -> Vec<Parked> {
+    pub fn forget(&self, ended: impl Fn(&Bytes, &IdleCursor) -> bool) -> Vec<IdleCursor> {
         let mut forgotten = Vec::new();
-        self.0.retain(|_, Entry { user, parked, .. }| {
-            parked.take_if(|parked| ended(user, parked)).map(|parked| forgotten.push(parked)).is_none()
+        self.0.retain(|_, Entry { user, idle, .. }| {
+            idle.take_if(|idle| ended(user, idle)).map(|idle| forgotten.push(idle)).is_none()
         });
         forgotten
     }
 
     /// Restarts the idle time of the cursors that `wanted` picks.
-    pub fn refresh(&self, wanted: impl Fn(&Bytes, &Parked) -> bool) {
+    pub fn refresh(&self, wanted: impl Fn(&Bytes, &IdleCursor) -> bool) {
         for mut entry in
-            self.0.iter_mut().filter(|entry| entry.parked.as_ref().is_some_and(|parked| wanted(&entry.user, parked)))
+            self.0.iter_mut().filter(|entry| entry.idle.as_ref().is_some_and(|idle| wanted(&entry.user, idle)))
         {
             entry.used = Instant::now();
         }
     }
 
     pub fn expire(&self) {
-        self.0.retain(|_, entry| match &entry.parked {
-            Some(Parked { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,
+        self.0.retain(|_, entry| match &entry.idle {
+            Some(IdleCursor { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,
             _ => entry.used.elapsed() < IDLE_IN_SESSION,
         });
     }

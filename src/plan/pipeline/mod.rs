@@ -2,6 +2,7 @@
 
 mod group;
 mod score;
+pub mod sources;
 mod split;
 
 pub use self::split::{Divided, Split, divide, hoisted, is_plain_sort, leaves_alone, split};
@@ -53,7 +54,7 @@ pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
     stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
 }
 
-pub(super) fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
+fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
     let (found, value) = parts(*stage?);
     value.as_doc().filter(|_| found == name.as_bytes())
 }
@@ -86,9 +87,9 @@ pub fn on_live(routing: &Routing, period: &Period, stages: Doc) -> ArrayBuf {
     pipeline
 }
 
-/// Whether one command can hold `branch` once for each of `periods`, with room for the rest.
-pub fn fits(periods: &[&Period], branch: &ArrayBuf) -> bool {
-    periods.len() * (branch.size() + 256) < crate::wire::MAX_DOCUMENT * 3 / 4
+/// The `aggregate` that runs `stages` on `target`, with a first batch of so many rows.
+pub fn command(target: impl Put, stages: &ArrayBuf, batch: usize) -> DocBuf {
+    doc! { "aggregate": target, "pipeline": stages, "cursor": doc! { "batchSize": batch } }
 }
 
 /// The stages that run `branch` on each of `periods`, to be run on the first of them.
@@ -128,3 +129,6 @@ pub fn removing(fields: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DocBuf {
 pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
     found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
 }
+
+#[cfg(test)]
+mod tests;

@@ -5,9 +5,12 @@ use super::{
     group::{counter, partial_group},
     parts, removing,
     score::{SCORE, carry_score, is_score},
+    union,
 };
 use crate::{
     array, doc,
+    model::Period,
+    plan::Routing,
     value::{ArrayBuf, Doc, DocBuf, Value, path},
 };
 
@@ -15,6 +18,7 @@ use crate::{
 const HOIST: usize = 32;
 
 /// How the rows of several periods become the result.
+#[derive(Debug, PartialEq)]
 pub enum Split {
     /// The proxy merges, skips and limits. `sort` is set if the periods' rows come sorted.
     Merge {
@@ -22,16 +26,16 @@ pub enum Split {
         sort: Option<Sort>,
         window: Window,
     },
-    /// Each period gives `{n}`. The result is `shape` with the sum, cut to the window, in `field`.
+    /// Each period gives `{n}`, and the window cuts the sum. `row` has the other fields of the result, and the name of its count.
     Count {
         branch: ArrayBuf,
         window: Window,
-        shape: DocBuf,
-        field: Vec<u8>,
+        row: (DocBuf, Vec<u8>),
     },
     Server(Divided),
 }
 
+#[derive(Debug, PartialEq)]
 pub struct Sort {
     pub keys: DocBuf,
     /// It follows nothing but filters, so zones bound it and the server can tell its keys.
@@ -41,12 +45,20 @@ pub struct Sort {
 }
 
 /// The server runs `tail` on the rows that `branch` gives in all periods.
+#[derive(Debug, PartialEq)]
 pub struct Divided {
     pub branch: ArrayBuf,
     pub tail: ArrayBuf,
 }
 
 impl Divided {
+    /// The whole pipeline, to be run on the first of `periods`.
+    pub fn on_union(&self, routing: &Routing, periods: &[&Period]) -> ArrayBuf {
+        let mut stages = union(routing, periods, &self.branch);
+        stages.extend(self.tail.as_doc().values());
+        stages
+    }
+
     /// Whether each period groups its documents, and so probably gives few rows for much work.
     pub fn groups(&self) -> bool {
         self.branch.as_doc().docs().last().is_some_and(|stage| parts(stage).0 == b"$group")
@@ -191,9 +203,9 @@ pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Spli
             return Ok(Split::Merge { branch, sort, window: *window });
         }
         [last] if sort.is_none() && picks.is_empty() => {
-            if let Some((shape, field)) = counter(*last) {
+            if let Some(row) = counter(*last) {
                 let branch = outline.branch(false).with(doc! { "$count": "n" });
-                return Ok(Split::Count { branch, window: *window, shape, field });
+                return Ok(Split::Count { branch, window: *window, row });
             }
         }
         _ => {}

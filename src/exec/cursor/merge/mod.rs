@@ -1,24 +1,17 @@
-//! Reads several periods as one: in turn when unsorted, and interleaved when sorted.
-//!
-//! A period is opened only when its rows could come next, so a limit that the first period meets
-//! costs one command.
+//! Runs a [`MergePlan`]. A period is opened only when its rows could come next, so a limit that the first period
+//! meets costs one command.
 
 mod fetch;
-mod forecast;
-mod waiting;
+mod prefetch;
 
-use std::{
-    cmp::Ordering,
-    collections::{HashSet, VecDeque},
-};
+use std::{cmp::Ordering, collections::HashSet};
 
-use super::{
-    Order, Scan, Selection, fits,
-    source::{Row, Source, is_repeatable},
-};
+use super::source::{Row, Source, fits, is_repeatable};
 use crate::{
-    model::Period,
-    plan::{Routing, pipeline::Window},
+    plan::{
+        Routing,
+        read::{Matches, MergePlan, Selection},
+    },
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf, Value},
 };
@@ -28,35 +21,16 @@ const BUFFER: usize = 4 << 20;
 /// The most `_id`s remembered to tell a moved document from a new one: more than one batch has.
 const REMEMBERED: usize = 1_000_000;
 
-/// The most periods in one union.
-const UNION: usize = 32;
-
 pub struct Merge {
     routing: Routing,
-    scan: Scan,
-    order: Option<Order>,
-    /// What is left of it.
-    window: Window,
-    /// The only period's own server does the skipping.
-    delegated_skip: i64,
-    /// Periods not yet opened, by their place in the layout.
-    waiting: VecDeque<usize>,
+    /// What is left to read.
+    plan: MergePlan,
     /// Sources with a row or a cursor. Only the last can be out of rows, and its row comes next.
     #[expect(clippy::vec_box, reason = "they change places for every row")]
     active: Vec<Box<Source>>,
-    /// Set while a document may be met in two periods.
-    seen: Option<HashSet<Vec<u8>>>,
-    /// How many periods at the end of `waiting` are there for the second time.
-    second_looks: usize,
-    /// Fields that the proxy asked for and the client did not.
-    hidden: Vec<String>,
-    /// No more than one row can match.
-    is_single: bool,
-    /// Every period will be read, and will probably have few rows.
-    is_lookup: bool,
-    /// The proxy tells which rows have expired, and not the server.
-    sifts: bool,
-    /// Rows are being given in batches, which need not say what period each is from.
+    /// The `_id`s met so far, while the plan drops repeats.
+    seen: HashSet<Vec<u8>>,
+    /// The first batch has been asked for.
     has_begun: bool,
     /// How many periods in a row have had few rows, or none.
     sparse: usize,
@@ -65,8 +39,8 @@ pub struct Merge {
     row_size: Option<usize>,
     /// The bytes of the batches given so far.
     given: usize,
-    /// The period whose next batch has been asked for. There is none between batches.
-    asked: Option<usize>,
+    /// The period whose next batch has been asked for ahead of time. There is none between batches.
+    prefetching: Option<usize>,
 }
 
 fn without(doc: Doc, hidden: &[String]) -> DocBuf {
@@ -74,83 +48,36 @@ fn without(doc: Doc, hidden: &[String]) -> DocBuf {
 }
 
 impl Merge {
-    /// Unsorted, `periods` are read in the order given.
-    pub fn new(routing: &Routing, periods: &[&Period], scan: Scan, order: Option<Order>, mut window: Window) -> Self {
-        let alone = periods.len() == 1 && matches!(scan.selection, Selection::Filter(_));
-        let mut merge = Merge {
+    pub fn new(routing: &Routing, plan: MergePlan) -> Self {
+        Merge {
             routing: routing.clone(),
-            scan,
-            hidden: order.iter().filter_map(Order::key_projection).map(|_| Order::KEY.into()).collect(),
-            order,
-            delegated_skip: if alone { std::mem::take(&mut window.skip) } else { 0 },
-            window,
-            waiting: periods.iter().map(|period| routing.layout.position(period)).collect(),
+            sparse: if plan.matches == Matches::Few { usize::MAX } else { 0 },
+            plan,
             active: Vec::new(),
-            seen: None,
-            second_looks: 0,
-            is_single: false,
-            is_lookup: false,
-            sifts: false,
+            seen: HashSet::new(),
             has_begun: false,
-            sparse: 0,
             united: Vec::new(),
             row_size: None,
             given: 0,
-            asked: None,
-        };
-        merge.sort_waiting();
-        merge
-    }
-
-    pub fn hiding(mut self, fields: Vec<String>) -> Self {
-        self.hidden.extend(fields);
-        self
-    }
-
-    /// Reads the periods together from the start, since each will have few rows.
-    pub fn sparse(self) -> Self {
-        Merge { is_lookup: true, sparse: UNION, ..self }
-    }
-
-    /// Leaves the expiry predicate out, which costs the server more than a few whole rows cost the proxy to test.
-    /// If it is [`Merge::single`], no period may have a second match.
-    pub fn sifting(self, sifts: bool) -> Self {
-        Merge { sifts: sifts && self.delegated_skip == 0, ..self }
-    }
-
-    /// Ends at the first row, since no other can match.
-    pub fn single(self) -> Self {
-        Merge { is_single: true, ..self }
-    }
-
-    /// Makes the first batch exact while documents move. Periods are read oldest first, each before
-    /// the next, so a moving document is met at least once; repeats are dropped by `_id`.
-    pub fn despite_moves(mut self, hide_id: bool) -> Self {
-        if self.order.is_some() {
-            self.waiting.make_contiguous().sort_unstable();
-        } else if let (Some(&first), Some(&last)) = (self.waiting.front(), self.waiting.back()) {
-            // Read backwards, the newest period is read again at the end.
-            let periods = &self.routing.layout.periods;
-            let open: Vec<_> =
-                self.waiting.iter().copied().filter(|period| first > last && !periods[*period].is_closed()).collect();
-            self.second_looks = open.len();
-            self.waiting.extend(open);
+            prefetching: None,
         }
-        self.hidden.extend(hide_id.then(|| "_id".into()));
-        Merge { seen: Some(HashSet::new()), ..self }
     }
 
     pub fn is_done(&self) -> bool {
-        self.window.limit == Some(0) || (self.waiting.is_empty() && self.active.is_empty())
+        self.plan.window.limit == Some(0) || (self.plan.periods.is_empty() && self.active.is_empty())
     }
 
-    /// Whether a sorted period must give all that the batch may need before the next is opened.
-    fn is_reading_ahead(&self) -> bool {
-        self.seen.is_some() && self.order.is_some() && !self.waiting.is_empty()
+    /// The periods that the server has yet to open; none if that may be any of them.
+    pub fn unread(&self) -> Option<Vec<usize>> {
+        let is_known = !matches!(self.plan.scan.selection, Selection::Prepared(..));
+        is_known.then(|| self.plan.periods.iter().chain(&self.united).copied().collect())
     }
 
-    fn must_refill(&self) -> bool {
-        self.active.last().is_some_and(|source| source.left() == 0)
+    fn stop_allowing_for_moves(&mut self) {
+        self.plan.stop_allowing_for_moves(&self.routing);
+        if !self.plan.drops_repeats {
+            self.seen = HashSet::new();
+        }
     }
 
     /// Puts a source where its next row belongs. Of equal rows the older comes first, or last going down.
@@ -158,7 +85,7 @@ impl Merge {
         if source.left() == 0 && !source.is_open() {
             return;
         }
-        let at = match self.order.as_ref().filter(|_| source.left() > 0) {
+        let at = match self.plan.order.as_ref().filter(|_| source.left() > 0) {
             Some(order) => {
                 source.note_lead(order);
                 let comes_later = |other: &Source| {
@@ -191,16 +118,16 @@ impl Merge {
     fn take(&mut self, emit: impl FnOnce(usize, Doc, &[String])) {
         let Some(source) = self.active.last() else { return };
         let Some(Row { doc, .. }) = source.next() else { return };
-        let remember = |(seen, id): (&mut HashSet<_>, Value)| seen.insert([&[id.tag as u8], id.bytes].concat());
-        let is_new = self.seen.as_mut().and_then(|seen| Some((seen, doc.get("_id")?))).is_none_or(remember);
-        let is_given = is_new && self.window.skip == 0;
+        let remember = |id: Value| self.seen.insert([&[id.tag as u8], id.bytes].concat());
+        let is_new = !self.plan.drops_repeats || doc.get("_id").is_none_or(remember);
+        let is_given = is_new && self.plan.window.skip == 0;
         if is_given {
-            emit(source.period, doc, &self.hidden);
+            emit(source.period, doc, &self.plan.hidden);
         }
-        self.window.skip -= i64::from(is_new && !is_given);
+        self.plan.window.skip -= i64::from(is_new && !is_given);
         self.advance(1, usize::from(is_given));
-        if self.seen.as_ref().is_some_and(|seen| seen.len() > REMEMBERED) {
-            self.stop_tracking();
+        if self.seen.len() > REMEMBERED {
+            self.stop_allowing_for_moves();
         }
     }
 
@@ -208,9 +135,10 @@ impl Merge {
     fn take_whole(&mut self, count: usize) -> Option<ArrayBuf> {
         let [source] = &self.active[..] else { return None };
         let ((batch, last), rows) = (source.untouched()?, source.left());
-        let is_plain = self.hidden.is_empty() && self.seen.is_none() && self.window.skip == 0;
-        let is_wanted = rows <= count && self.window.limit.is_none_or(|limit| rows as i64 <= limit);
-        let whole = (is_plain && is_wanted && self.is_clear(last)).then(|| ArrayBuf::copy_of(batch, rows))?;
+        let is_plain = self.plan.hidden.is_empty() && !self.plan.drops_repeats && self.plan.window.skip == 0;
+        let is_wanted = rows <= count && self.plan.window.limit.is_none_or(|limit| rows as i64 <= limit);
+        let whole = (is_plain && is_wanted && self.plan.precedes_unopened(&self.routing, last.key))
+            .then(|| ArrayBuf::copy_of(batch, rows))?;
         self.advance(rows, rows);
         Some(whole)
     }
@@ -220,9 +148,9 @@ impl Merge {
             source.advance(taken);
             self.place(source);
         }
-        self.window.limit = self.window.limit.map(|limit| limit - given as i64);
-        if self.is_single {
-            self.waiting.clear();
+        self.plan.window.limit = self.plan.window.limit.map(|limit| limit - given as i64);
+        if self.plan.matches == Matches::One {
+            self.plan.periods.clear();
         }
     }
 
@@ -233,25 +161,22 @@ impl Merge {
             Err(fault) if is_later && !batch.is_empty() && is_repeatable(&fault) => {}
             filled => filled?,
         }
-        self.stop_tracking();
+        self.stop_allowing_for_moves();
         self.given += batch.size();
         Ok(batch)
     }
 
     async fn fill(&mut self, exchange: &mut Exchange<'_>, batch: &mut ArrayBuf, count: usize) -> Result<(), Fault> {
         // Even a request for no rows goes to the database, which alone can authorise it.
-        if self.active.is_empty()
-            && (count == 0 || self.window.limit == Some(0))
-            && let Some(period) = self.waiting.pop_front()
-        {
-            let source = self.open(exchange, period, 0).await?;
+        if !self.has_begun && (count == 0 || self.plan.window.limit == Some(0)) && !self.plan.periods.is_empty() {
+            let source = self.open_next(exchange, 0).await?;
             self.place(source.into());
         }
         let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
         let mut due = if self.is_long(exchange) { 0 } else { usize::MAX };
         while batch.len() < count && batch.size() < most && !self.is_done() {
             if batch.size() >= due {
-                due = batch.size() + Box::pin(self.ask_ahead(exchange, count)).await?;
+                due = batch.size() + Box::pin(self.prefetch(exchange, count)).await?;
             }
             if self.must_refill() || self.must_open() {
                 self.prepare(exchange, count - batch.len()).await?;
@@ -267,23 +192,21 @@ impl Merge {
                 }
                 batch.reserve(self.active.last().map_or(0, |source| source.batch().bytes().len()));
             }
-            if self
-                .active
-                .last()
-                .and_then(|source| source.next())
-                .is_some_and(|row| !fits(batch, row.doc.bytes().len()))
-            {
+            let next = self.active.last().and_then(|source| source.next());
+            if next.is_some_and(|row| !fits(batch, row.doc.bytes().len())) {
                 break;
             }
             self.take(
                 |_, doc, hidden| if hidden.is_empty() { batch.push(doc) } else { batch.push(without(doc, hidden)) },
             );
         }
-        self.collect(exchange).await
+        self.receive_prefetch(exchange).await
     }
 
     /// The first row and the period it is in.
     pub async fn first(mut self, exchange: &mut Exchange<'_>) -> Result<Option<(usize, DocBuf)>, Fault> {
+        // The rows of a union do not say which period they are from.
+        self.plan.union_width = 1;
         self.prepare(exchange, 1).await?;
         let mut first = None;
         self.take(|period, doc, hidden| first = Some((period, without(doc, hidden))));

@@ -2,12 +2,11 @@
 
 use std::collections::HashMap;
 
-use super::{
-    Routing, Selector,
-    pipeline::{self, Divided, argument, from_rows, mentions, parts},
-};
+use super::{Divided, argument, from_rows, mentions, parts};
 use crate::{
     array, doc,
+    model::Period,
+    plan::{Context, Planned, Routing, Selector, UnionFor, context::most_branches, pipeline},
     value::{ArrayBuf, Doc, DocBuf, Value, path},
     wire::MAX_DOCUMENT,
 };
@@ -19,12 +18,12 @@ const TOO_LARGE: &str = "a pipeline that exceeds 16 MB once it is repeated for e
 const ROWS: &str = "mongoroll_rows";
 
 #[derive(Clone, Copy)]
-struct Nesting {
+struct Nesting<'a> {
+    context: Context<'a>,
+    /// How many more levels are allowed.
     left: usize,
     in_facet: bool,
 }
-
-type Rewritten<T> = Result<T, String>;
 
 /// Stages that read a collection's search indexes, which its periods do not have.
 const SEARCHES: [&str; 7] =
@@ -32,7 +31,7 @@ const SEARCHES: [&str; 7] =
 
 /// Refuses the stages that cannot run on the periods of a rolling collection. The proxy sums statistics only at the
 /// start of the client's own pipeline.
-fn check_runs_on_periods(stages: &[Doc], is_nested: bool) -> Rewritten<()> {
+fn check_runs_on_periods(stages: &[Doc], is_nested: bool) -> Planned<()> {
     for name in stages.iter().map(|stage| str::from_utf8(parts(*stage).0).unwrap_or_default()) {
         let way_out = match name {
             _ if SEARCHES.contains(&name) => {
@@ -83,13 +82,13 @@ pub struct Sources {
     pub rolling: HashMap<String, Routing>,
     /// Each view's `viewOn`, `pipeline` and `collation`.
     pub views: HashMap<String, DocBuf>,
-    /// A transaction allows no `$unionWith`.
-    pub in_transaction: bool,
-    /// The upstream has no `$unionWith`, and no `$lookup` with both a join and a pipeline.
-    pub lacks_unions: bool,
 }
 
 impl Sources {
+    pub fn has(&self, name: &str) -> bool {
+        self.rolling.contains_key(name) || self.views.contains_key(name)
+    }
+
     /// The collection under all views of that name, and the stages that they put before a reader's.
     pub fn expand<'s>(&'s self, mut name: &'s str) -> (&'s str, Vec<Doc<'s>>) {
         let mut stages = Vec::new();
@@ -102,15 +101,15 @@ impl Sources {
     }
 
     /// `stages` that run on `root`, reading the live documents of all periods wherever they name a rolling collection.
-    /// The error names what cannot be rewritten.
-    pub fn rewrite(&self, root: &str, stages: &[Doc]) -> Rewritten<ArrayBuf> {
+
+    pub fn rewrite(&self, root: &str, stages: &[Doc], context: Context) -> Planned<ArrayBuf> {
         if self.rolling.contains_key(root) {
             check_runs_on_periods(stages, false)?;
         }
-        self.rewrite_within(stages, Nesting { left: 2 * MAX_NESTING, in_facet: false })
+        self.rewrite_within(stages, Nesting { context, left: 2 * MAX_NESTING, in_facet: false })
     }
 
-    fn rewrite_within(&self, stages: &[Doc], nesting: Nesting) -> Rewritten<ArrayBuf> {
+    fn rewrite_within(&self, stages: &[Doc], nesting: Nesting) -> Planned<ArrayBuf> {
         let left = nesting.left.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
         let nesting = Nesting { left, ..nesting };
         let mut rewritten = ArrayBuf::default();
@@ -124,11 +123,10 @@ impl Sources {
                 let rewrite = |facet: Value| {
                     self.rewrite_within(
                         &facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(),
-                        Nesting { left, in_facet: true },
+                        Nesting { in_facet: true, ..nesting },
                     )
                 };
-                let facets: Rewritten<DocBuf> =
-                    facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
+                let facets: Planned<DocBuf> = facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
                 rewritten.push(doc! { "$facet": facets? });
             } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
                 rewritten.extend(self.rewrite_reader(stage, name, inner, nesting)?);
@@ -140,13 +138,10 @@ impl Sources {
     }
 
     fn concerns(&self, name: &str, inner: Doc) -> bool {
-        [name]
-            .into_iter()
-            .chain(named_in(inner))
-            .any(|name| self.rolling.contains_key(name) || self.views.contains_key(name))
+        self.has(name) || named_in(inner).into_iter().any(|name| self.has(name))
     }
 
-    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Rewritten<Vec<DocBuf>> {
+    fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Planned<Vec<DocBuf>> {
         let (kind, spec) = parts(stage);
         let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
         let (root, mut stages) = self.expand(name);
@@ -179,7 +174,7 @@ impl Sources {
         }
         let Some(routing) = routing else { return Ok(vec![reading(root, stages)]) };
 
-        if self.lacks_unions {
+        if !nesting.context.can.has_unions() {
             return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own".into());
         }
         let list: Vec<_> = stages.as_doc().docs().collect();
@@ -192,64 +187,74 @@ impl Sources {
         if let [only] = periods[..] {
             return Ok(vec![reading(&only.name, pipeline::on_live(routing, only, stages.as_doc()))]);
         }
-        let Divided { branch, tail } = pipeline::divide(&list)?;
-        if !pipeline::fits(&periods, &branch) {
+        let divided = pipeline::divide(&list)?;
+        if periods.len() > most_branches(divided.branch.size()) {
             return Err(TOO_LARGE.into());
         }
-        if kind == b"$unionWith" || !(spec.as_doc().has("localField") || self.in_transaction) {
-            let mut union = pipeline::union(routing, &periods, &branch);
-            union.extend(tail.as_doc().values());
-            return Ok(vec![reading(&periods[0].name, union)]);
+        let width =
+            nesting.context.union_width(UnionFor::LaterStages, &routing.layout, Doc::EMPTY, divided.branch.size());
+        // `localField` would filter only the first period of a union.
+        if kind == b"$unionWith" || (width >= periods.len() && !spec.as_doc().has("localField")) {
+            return Ok(vec![reading(&periods[0].name, divided.on_union(routing, &periods))]);
         }
-
-        // `localField` would filter only a union's first period, so each gets a `$lookup` of its own.
-        let (spec, variables) = (spec.as_doc(), spec.as_doc().doc("let").unwrap_or(Doc::EMPTY));
-        if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
-            return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs".into());
-        }
-        let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
-        let one = |(period, field): (&&crate::model::Period, &String)| {
-            let stages = pipeline::on_live(routing, period, branch.as_doc());
-            doc! { kind: spec.set("as", field).with("from", &period.name).with("pipeline", stages) }
-        };
-        let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
-        let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
-        lookups.push(match spec.str("as") {
-            Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
-            _ => {
-                let (rows_variable, any) = (format!("$${ROWS}"), array![doc! { "$limit": 1 }]);
-                let mut stages = match nesting.in_facet {
-                    false => from_rows(rows_variable),
-                    true if self.in_transaction => {
-                        return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
-    move it out of the $facet"
-                            .into());
-                    }
-                    // No $facet may stand in another. If there are rows, some period has a document to put them on.
-                    true => pipeline::with_rows(
-                        pipeline::union(routing, &periods, &any).with(doc! { "$limit": 1 }),
-                        rows_variable,
-                    ),
-                };
-                stages.extend(tail.as_doc().values());
-                let from = &periods[0].name;
-                doc! {
-                    kind: doc! {
-                        "from": from,
-                        "as": spec.get("as"),
-                        "let": variables.set(ROWS, rows),
-                        "pipeline": stages,
-                    },
-                }
-            }
-        });
-        lookups.push(pipeline::removing(&fields));
-        Ok(lookups)
+        lookup_in_each(routing, &periods, spec.as_doc(), divided, nesting)
     }
 }
 
+/// The stages that do the work of one `$lookup` with a `$lookup` for each period, and then join their matches.
+fn lookup_in_each(
+    routing: &Routing,
+    periods: &[&Period],
+    spec: Doc,
+    divided: Divided,
+    nesting: Nesting,
+) -> Planned<Vec<DocBuf>> {
+    let (Divided { branch, tail }, variables) = (divided, spec.doc("let").unwrap_or(Doc::EMPTY));
+    if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
+        return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs".into());
+    }
+    let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
+    let one = |(period, field): (&&Period, &String)| {
+        let stages = pipeline::on_live(routing, period, branch.as_doc());
+        doc! { "$lookup": spec.set("as", field).with("from", &period.name).with("pipeline", stages) }
+    };
+    let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
+    let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
+    lookups.push(match spec.str("as") {
+        Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
+        _ => {
+            let (rows_variable, any) = (format!("$${ROWS}"), array![doc! { "$limit": 1 }]);
+            let mut stages = match nesting.in_facet {
+                false => from_rows(rows_variable),
+                true if nesting.context.in_transaction => {
+                    return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
+    move it out of the $facet"
+                        .into());
+                }
+                // No $facet may stand in another. If there are rows, some period has a document to put them on.
+                true => pipeline::with_rows(
+                    pipeline::union(routing, periods, &any).with(doc! { "$limit": 1 }),
+                    rows_variable,
+                ),
+            };
+            stages.extend(tail.as_doc().values());
+            let from = &periods[0].name;
+            doc! {
+                "$lookup": doc! {
+                    "from": from,
+                    "as": spec.get("as"),
+                    "let": variables.set(ROWS, rows),
+                    "pipeline": stages,
+                },
+            }
+        }
+    });
+    lookups.push(pipeline::removing(&fields));
+    Ok(lookups)
+}
+
 /// Takes `localField` and `foreignField` out of a `$lookup`, and gives the stage that does their work.
-fn explicit_join(spec: &mut DocBuf) -> Rewritten<Option<DocBuf>> {
+fn explicit_join(spec: &mut DocBuf) -> Planned<Option<DocBuf>> {
     let Some((local, foreign)) = spec.as_doc().str("localField").zip(spec.as_doc().str("foreignField")) else {
         return Ok(None);
     };

@@ -11,15 +11,15 @@ impl Merge {
     /// Whether a sorted read has gone on for long enough to spend memory on its speed.
     pub(super) fn is_long(&self, exchange: &Exchange) -> bool {
         // Only large batches are counted against the budget.
-        let is_counted = (self.active.len() + self.waiting.len()) * 2 * LARGE <= LONG_BUFFER;
+        let is_counted = (self.active.len() + self.plan.periods.len()) * 2 * LARGE <= LONG_BUFFER;
         let has_room = is_counted && exchange.link.has_ample_memory();
-        self.order.is_some() && self.given > BUFFER && exchange.can().has_cheap_cursors() && has_room
+        self.plan.order.is_some() && self.given > BUFFER && exchange.can().has_cheap_cursors() && has_room
     }
 
     /// Takes in the batch that was last asked for, and asks for another. Gives how many bytes to merge meanwhile.
-    pub(super) async fn ask_ahead(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<usize, Fault> {
-        self.collect(exchange).await?;
-        let Some(order) = self.order.as_ref().filter(|_| self.active.len() > 1 && self.is_long(exchange)) else {
+    pub(super) async fn prefetch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<usize, Fault> {
+        self.receive_prefetch(exchange).await?;
+        let Some(order) = self.plan.order.as_ref().filter(|_| self.active.len() > 1 && self.is_long(exchange)) else {
             return Ok(BUFFER);
         };
         // No more than the client takes at once, or a slow one would leave its session idle until that expires.
@@ -29,14 +29,14 @@ impl Merge {
         let ends = short.filter_map(|(at, source)| Some((at, source.last_row()?.key)));
         if let Some((at, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b)) {
             self.active[at].ask(exchange, Some(size)).await?;
-            self.asked = Some(self.active[at].period);
+            self.prefetching = Some(self.active[at].period);
         }
         Ok(size.saturating_mul(self.row_size.unwrap_or(1)).min(BUFFER))
     }
 
     /// Frees the socket of the reply that is due on it, if one is.
-    pub(super) async fn collect(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        match self.asked.take().and_then(|period| self.active.iter_mut().find(|source| source.period == period)) {
+    pub(super) async fn receive_prefetch(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        match self.prefetching.take().and_then(|period| self.active.iter_mut().find(|source| source.period == period)) {
             Some(source) => source.receive(exchange).await,
             None => Ok(()),
         }

@@ -7,16 +7,18 @@ use crate::{
     value::{Doc, DocBuf, Value, compare, path},
 };
 
+#[derive(Debug, PartialEq)]
 pub struct Order {
     fields: Vec<Field>,
     /// The keys are the server's, in [`Order::KEY`] of each row, and not the row's own fields.
-    pub(super) is_keyed: bool,
+    pub is_keyed: bool,
     /// Strings sort by a collation, so a zone's bounds on them do not hold.
     collated: bool,
     /// The sort is on the documents' stored fields, which zones describe.
     is_on_stored_fields: bool,
 }
 
+#[derive(Debug, PartialEq)]
 struct Field {
     /// None for metadata, such as a text score, which sorts downwards.
     path: Option<Vec<u8>>,
@@ -43,7 +45,7 @@ impl Order {
     }
 
     /// Whether `row` cannot be placed, since only the server can compare its key.
-    pub(super) fn is_blind_to(&self, row: Doc) -> bool {
+    pub fn cannot_compare(&self, row: Doc) -> bool {
         let is_collatable = |field: &Field| {
             field.path.as_ref().is_some_and(|path| {
                 path::index_keys(row, &[path]).iter().flatten().flatten().any(|value| value.is_collatable())
@@ -92,12 +94,12 @@ impl Order {
         path::sort_key(key, path, descending)
     }
 
-    pub(super) fn compare(&self, a: Doc, b: Doc) -> Ordering {
+    pub fn compare(&self, a: Doc, b: Doc) -> Ordering {
         self.compare_leads(self.lead(a), self.lead(b)).then_with(|| self.compare_rest(a, b))
     }
 
     /// The order of keys whose leads are equal.
-    pub(super) fn compare_rest(&self, a: Doc, b: Doc) -> Ordering {
+    pub fn compare_rest(&self, a: Doc, b: Doc) -> Ordering {
         let mut fields = self.fields.iter().enumerate().skip(1).map(|(at, field)| {
             let (path, descending) = (field.path.as_deref().unwrap_or(Self::KEY.as_bytes()), field.descending);
             let order = compare(self.part(a, at, path, descending), self.part(b, at, path, descending));
@@ -106,25 +108,26 @@ impl Order {
         fields.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
-    pub(super) fn descends(&self) -> bool {
+    pub fn descends(&self) -> bool {
         self.leading().is_some_and(|(_, descending)| descending)
     }
 
     /// The first part of `key`, which decides most comparisons.
-    pub(super) fn lead<'a>(&self, key: Doc<'a>) -> Value<'a> {
+    pub fn lead<'a>(&self, key: Doc<'a>) -> Value<'a> {
         self.fields.first().map_or(Value::NULL, |field| {
             self.part(key, 0, field.path.as_deref().unwrap_or(Self::KEY.as_bytes()), field.descending)
         })
     }
 
-    pub(super) fn compare_leads(&self, a: Value, b: Value) -> Ordering {
+    pub fn compare_leads(&self, a: Value, b: Value) -> Ordering {
         if self.fields.first().is_some_and(|field| field.descending) { compare(b, a) } else { compare(a, b) }
     }
 
-    pub(super) fn trusts_all(&self) -> bool {
+    pub(super) fn trusts_all_bounds(&self) -> bool {
         self.is_on_stored_fields && !self.collated
     }
 
+    /// Whether the rows of a period are known not to come before this bound of its zone.
     pub(super) fn trusts(&self, bound: Value) -> bool {
         self.is_on_stored_fields && !(self.collated && bound.is_collatable())
     }

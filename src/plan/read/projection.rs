@@ -33,7 +33,7 @@ pub fn widened(projection: Doc, sort: Doc) -> Option<(DocBuf, Vec<String>)> {
 }
 
 /// What a projection does to `_id`, by which a moved document is recognised.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum IdProjection {
     Kept,
     Hidden,

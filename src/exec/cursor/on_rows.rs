@@ -1,6 +1,6 @@
 //! Having the server run stages on documents that the proxy has in hand.
 
-use super::drain;
+use super::source::drain;
 use crate::{
     array, doc,
     model::Layout,

@@ -1,0 +1,120 @@
+//! The one way to send reads to many periods and have all their rows: pipelined on the client's socket, and side by
+//! side on more sockets where the proxy can open those for the client's user.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use futures_util::future::{join, join_all};
+
+use super::{Call, Result, cursor::Source};
+use crate::{
+    array,
+    plan::{Routing, read::FanOut},
+    upstream::{Exchange, Fault},
+    value::{ArrayBuf, DocBuf},
+    wire::Reply,
+};
+
+/// The most sockets that one request uses.
+const SOCKETS: usize = 4;
+/// The most commands that wait on one socket.
+const PIPELINED: usize = 16;
+
+/// The rows of all `commands`, in their order. A reply that has no cursor is one row.
+pub async fn all(call: &mut Call<'_>, commands: &[DocBuf]) -> Result<ArrayBuf> {
+    Ok(at_most(call, commands, usize::MAX).await?.unwrap_or_default())
+}
+
+/// The rows of `plan`; none if they come to more than `most` bytes.
+pub async fn scan(call: &mut Call<'_>, routing: &Routing, plan: &FanOut, most: usize) -> Result<Option<ArrayBuf>> {
+    let commands = plan.commands(routing, sockets(call, plan.periods.len()).await?);
+    call.exchange.touch(plan.periods.len() - commands.len());
+    at_most(call, &commands, most).await
+}
+
+/// How many sockets the request may use for so many `commands`. A transaction and a snapshot are bound to one.
+pub async fn sockets(call: &mut Call<'_>, commands: usize) -> Result<usize> {
+    let may_spread = commands > 1 && !call.request().in_transaction() && !call.request().reads_snapshot();
+    let spreads = may_spread && call.proxy.catalog.upstream.is_own_user(call.exchange.link).await?;
+    Ok(if spreads { commands.min(SOCKETS) } else { 1 })
+}
+
+async fn at_most(call: &mut Call<'_>, commands: &[DocBuf], most: usize) -> Result<Option<ArrayBuf>> {
+    let sockets = sockets(call, commands.len()).await?;
+    let (upstream, exchange) = (&call.proxy.catalog.upstream, &mut call.exchange);
+    // Commands that open cursors go one by one, since the cursors of those behind a failure would stay open.
+    let has_cursors = commands.iter().any(|command| command.as_doc().has("cursor"));
+    let share = if has_cursors { 1 } else { commands.len().div_ceil(sockets).clamp(1, PIPELINED) };
+    let queue = Queue { commands, share, next: AtomicUsize::new(0), bytes: AtomicUsize::new(0), most };
+    let (request, member, namespace, deadline) =
+        (exchange.request, exchange.link.member.clone(), exchange.namespace.clone(), exchange.deadline);
+    let on_spare_socket = |_| async {
+        let Some(mut spare) = upstream.lend(&member) else { return Ok((Vec::new(), None)) };
+        let mut exchange = Exchange::new(&mut spare.link, request);
+        (exchange.namespace, exchange.deadline) = (namespace.clone(), deadline);
+        let done = queue.work(&mut exchange).await.map(|done| (done, exchange.into_reply()));
+        if !matches!(done, Err(Fault::Io(_))) {
+            upstream.give_back(spare);
+        }
+        done
+    };
+    let (own, others) = join(queue.work(exchange), join_all((1..sockets).map(on_spare_socket))).await;
+    let mut done = own?;
+    for other in others {
+        let (other, last) = other?;
+        last.into_iter().for_each(|reply| exchange.note_reply(reply));
+        exchange.touch(other.len());
+        done.extend(other);
+    }
+    done.sort_by_key(|(at, _)| *at);
+    Ok((queue.bytes.into_inner() <= most).then(|| done.iter().flat_map(|(_, rows)| rows.as_doc().values()).collect()))
+}
+
+/// The commands that the sockets share.
+struct Queue<'c> {
+    commands: &'c [DocBuf],
+    /// How many a socket takes at once.
+    share: usize,
+    next: AtomicUsize,
+    /// The size of the rows so far, and the size at which to give up.
+    bytes: AtomicUsize,
+    most: usize,
+}
+
+impl Queue<'_> {
+    /// Takes commands until none is left. Gives each one's position and rows.
+    async fn work(&self, exchange: &mut Exchange<'_>) -> Result<Vec<(usize, ArrayBuf)>> {
+        let mut done = Vec::new();
+        while self.bytes.load(Relaxed) <= self.most {
+            let first = self.next.fetch_add(self.share, Relaxed);
+            let commands: Vec<_> = self.commands.iter().skip(first).take(self.share).cloned().collect();
+            if commands.is_empty() {
+                break;
+            }
+            let run = async {
+                for (at, reply) in (first..).zip(exchange.run_all(commands).await?) {
+                    done.push((at, self.rows(exchange, reply).await?));
+                }
+                Ok::<_, Fault>(())
+            };
+            run.await.inspect_err(|_| self.next.store(self.commands.len(), Relaxed))?;
+        }
+        Ok(done)
+    }
+
+    async fn rows(&self, exchange: &mut Exchange<'_>, reply: Reply) -> Result<ArrayBuf> {
+        if !reply.body().has("cursor") {
+            self.bytes.fetch_add(reply.body().bytes().len(), Relaxed);
+            return Ok(array![reply.body()]);
+        }
+        let (mut source, mut rows) = (Source::from_reply(0, &reply, false), ArrayBuf::default());
+        loop {
+            let batch = source.batch();
+            rows.extend(batch.values());
+            if self.bytes.fetch_add(batch.bytes().len(), Relaxed) + batch.bytes().len() > self.most || !source.is_open()
+            {
+                return source.kill(exchange).await.map(|()| rows);
+            }
+            source.refill(exchange, None).await?;
+        }
+    }
+}

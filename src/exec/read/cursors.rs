@@ -1,0 +1,123 @@
+//! Keeping a cursor between batches, and reading its next batch.
+
+use std::time::Instant;
+
+use crate::{
+    catalog::Level,
+    exec::{
+        Call, Result, Scope,
+        cursor::{IdleCursor, Rows, is_repeatable},
+        stream, unavailable,
+    },
+    model::Namespace,
+    upstream::Fault,
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
+    wire::Code,
+};
+
+const MAX_CURSORS: usize = 20_000;
+
+/// What a cursor's reply says.
+pub struct Batch {
+    pub rows: ArrayBuf,
+    /// Zero if no rows are left.
+    pub cursor: i64,
+    pub namespace: Namespace,
+    pub resume_token: Option<DocBuf>,
+}
+
+/// The number of the request's transaction, if it is in one.
+pub fn transaction_of(call: &Call) -> Option<i64> {
+    call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
+}
+
+/// The rows of a first batch. The client gets no cursor with an error, so an error closes the backend cursors.
+pub(super) async fn first_rows(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result<ArrayBuf> {
+    let batch = rows.batch(&mut call.exchange, size).await;
+    if matches!(batch, Err(Fault::Refused(_))) {
+        Box::pin(rows.close(&mut call.exchange)).await?;
+    }
+    batch
+}
+
+/// The first batch of rows that depend on no period.
+pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, mut rows: Rows, size: usize) -> Result<Batch> {
+    let batch = first_rows(call, &mut rows, size).await?;
+    let resume_token = rows.resume_token(&batch);
+    let cursor = if rows.is_done() { 0 } else { keep(call, &namespace, rows, Vec::new()).await? };
+    Ok(Batch { rows: batch, cursor, namespace, resume_token })
+}
+
+/// Keeps `rows` for the client's `getMore`s, with the pins of `scopes`. Gives the cursor's id.
+pub(super) async fn keep(
+    call: &mut Call<'_>,
+    namespace: &Namespace,
+    mut rows: Rows,
+    scopes: Vec<Scope>,
+) -> Result<i64> {
+    if call.proxy.cursors.count() >= MAX_CURSORS {
+        rows.close(&mut call.exchange).await?;
+        let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
+        return Err(Code::ExceededMemoryLimit.refuse(cause).into());
+    }
+    scopes.iter().for_each(|scope| scope.pin.lower_to_read());
+    let cursor = IdleCursor {
+        namespace: namespace.clone(),
+        rows,
+        pinned: scopes.into_iter().map(|scope| (scope.routing.layout, scope.pin)).collect(),
+        client: call.exchange.link.client,
+        session: call.request().session.map(ValueBuf::new),
+        transaction: transaction_of(call),
+        read_concern: call.exchange.read_concern.clone(),
+        read_preference: call.request().read_preference.map(Doc::to_buf),
+        budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+        never_times_out: call.request().body().flag("noCursorTimeout"),
+    };
+    Ok(call.proxy.cursors.add(call.exchange.link.user().await?, cursor))
+}
+
+/// The next batch of a cursor that was taken from the table, to which it returns unless it has ended.
+pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size: usize) -> Result<Batch> {
+    cursor.client = call.exchange.link.client;
+    call.exchange.read_concern = cursor.read_concern.clone();
+    call.exchange.read_preference = cursor.read_preference.clone();
+    call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
+    let rows = next_rows(call, &mut cursor, size).await;
+    cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let (namespace, resume_token) =
+        (cursor.namespace.clone(), rows.as_ref().ok().and_then(|rows| cursor.rows.resume_token(rows)));
+    let has_ended = rows.as_ref().map_or_else(|fault| !is_repeatable(fault), |_| cursor.rows.is_done());
+    if let Some(mut ended) = if has_ended { Some(cursor) } else { call.proxy.cursors.put_back(id, cursor) } {
+        call.proxy.cursors.remove(std::mem::take(&mut id));
+        if !matches!(rows, Err(Fault::Io(_))) {
+            ended.rows.close(&mut call.exchange).await?;
+        }
+    }
+    Ok(Batch { rows: rows?, cursor: id, namespace, resume_token })
+}
+
+async fn next_rows(call: &mut Call<'_>, cursor: &mut IdleCursor, size: usize) -> Result<ArrayBuf> {
+    let unread = match &mut cursor.rows {
+        Rows::Merged(merge) => merge.unread().filter(|_| cursor.pinned.len() == 1),
+        Rows::Ready(_) => None,
+        Rows::Stream(stream) => {
+            call.exchange.deadline = None;
+            stream::advance(call, stream, size).await.map(|()| None)?
+        }
+    };
+    let batch = cursor.rows.batch(&mut call.exchange, size).await?;
+    let catalog = &call.proxy.catalog;
+    for (layout, _) in &cursor.pinned {
+        let pin = catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(unavailable)?;
+        let latest = pin.snapshot.entry(layout.namespace.as_str());
+        let Some(latest) = latest.filter(|latest| latest.version != layout.version) else { continue };
+        // A period that was dropped before it was opened has read as empty.
+        let mut needed =
+            (0..layout.periods.len()).filter(|at| unread.as_ref().is_none_or(|unread| unread.contains(at)));
+        if needed.any(|at| !latest.still_has(&layout.periods[at], catalog.upstream.now())) {
+            let cause = "collection dropped, or part of it expired more than ten minutes ago; run the query again";
+            return Err(Code::QueryPlanKilled.refuse(cause).into());
+        }
+    }
+    Ok(batch)
+}

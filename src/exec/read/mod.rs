@@ -1,0 +1,71 @@
+//! Runs a read up to its first batch, and again if the layout has changed under it.
+
+pub mod cursors;
+mod rows;
+pub mod sources;
+
+use self::cursors::Batch;
+use super::{Call, Result, Scope, unsupported};
+use crate::{
+    catalog::Level,
+    plan::read::{FIRST_BATCH, Read, ReadPlan},
+    wire::Code,
+};
+
+/// How the client wants its first batch.
+pub struct FirstBatch {
+    pub size: usize,
+    /// The client wants no cursor, even if rows are left.
+    pub is_last: bool,
+}
+
+impl FirstBatch {
+    /// For a `count` or `distinct`, whose result is one row.
+    pub const ONLY: Self = FirstBatch { size: FIRST_BATCH, is_last: true };
+}
+
+/// Pins the layouts that `read` needs, and plans it. There is at least one scope, and the plan is for the first.
+pub async fn plan(call: &mut Call<'_>, read: &Read<'_>, level: Level) -> Result<(Vec<Scope>, ReadPlan)> {
+    let query = match read {
+        Read::Find(query) | Read::Count(query) | Read::Distinct(query) => query,
+        Read::Aggregate(aggregation) => {
+            let (scopes, sources) = Box::pin(sources::pin(call, aggregation, level)).await?;
+            let plan = aggregation.expand(&sources, call.context()).and_then(|expanded| expanded.plan());
+            return Ok((scopes, plan.map_err(unsupported)?));
+        }
+    };
+    let scope = call.scope(level).await?;
+    let plan = match read {
+        Read::Count(_) => ReadPlan::Count(query.count(&scope.routing, call.context())),
+        Read::Distinct(_) => query.distinct(&scope.routing, call.context()),
+        _ => ReadPlan::Merge(query.find(&scope.routing, call.context(), false).map_err(unsupported)?),
+    };
+    Ok((vec![scope], plan))
+}
+
+/// The first batch of `read`, with a cursor for the rest. This is the one place where a read is repeated.
+pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Result<Batch> {
+    let mut level = Level::Read;
+    loop {
+        let (scopes, plan) = plan(call, read, level).await?;
+        let is_exact = plan.is_exact();
+        let mut rows = rows::start(call, &scopes[0].routing, plan).await?;
+        let batch = cursors::first_rows(call, &mut rows, first.size).await?;
+        let is_done = first.is_last || rows.is_done();
+        let stands = call.all_stand(&scopes, is_exact && is_done).await;
+        if is_done || !matches!(stands, Ok(true)) {
+            rows.close(&mut call.exchange).await?;
+        }
+        if stands? {
+            let namespace = call.namespace();
+            let cursor = if is_done { 0 } else { Box::pin(cursors::keep(call, &namespace, rows, scopes)).await? };
+            return Ok(Batch { rows: batch, cursor, namespace, resume_token: None });
+        }
+        if matches!(read, Read::Aggregate(aggregation) if aggregation.writes()) {
+            let cause = "part of the collection was dropped while the pipeline wrote its output; run it again";
+            return Err(Code::QueryPlanKilled.refuse(cause).into());
+        }
+        // A pin at this level holds changes back, so the next attempt is not overtaken too.
+        level = Level::Write;
+    }
+}

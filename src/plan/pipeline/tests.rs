@@ -1,0 +1,92 @@
+use bson::{Document, doc};
+
+use super::{sources::Sources, *};
+use crate::plan::{Context, Planned, read::testing::*};
+
+/// A split in short: what each period runs, and after the bar what becomes of their rows.
+fn outline(pipeline: &[Document], collated: bool, has_sort_keys: bool) -> String {
+    let pipeline = stages(pipeline);
+    match split(&hoisted(&pipeline.as_doc().docs().collect::<Vec<_>>()), collated, has_sort_keys) {
+        Ok(Split::Merge { branch, window, .. }) => {
+            format!("{} | merge {} {:?}", names(branch.as_doc()), window.skip, window.limit)
+        }
+        Ok(Split::Count { branch, .. }) => format!("{} | sum", names(branch.as_doc())),
+        Ok(Split::Server(Divided { branch, tail })) => format!("{} | {}", names(branch.as_doc()), names(tail.as_doc())),
+        Err(_) => "refused".into(),
+    }
+}
+
+#[test]
+fn periods_do_all_of_a_pipeline_that_they_can() {
+    let (filter, sort, limit) = (doc! { "$match": { "n": 1 } }, doc! { "$sort": { "n": 1 } }, doc! { "$limit": 5 });
+    let group = |accumulator: Document| doc! { "$group": { "_id": "$k", "n": accumulator } };
+    let (set, score) = (doc! { "$set": { "a": 1 } }, doc! { "$meta": "textScore" });
+    for (pipeline, expected) in [
+        (vec![filter.clone(), set.clone()], "$match $set | merge 0 None"),
+        (vec![sort.clone(), filter.clone()], "$match $sort | merge 0 None"),
+        (vec![sort.clone(), doc! { "$skip": 2 }, limit.clone(), doc! { "$skip": 1 }], "$sort $limit | merge 3 Some(4)"),
+        (vec![sort.clone(), set.clone(), limit.clone()], "$sort $limit | $sort $limit $set"),
+        (vec![set.clone(), doc! { "$sort": { "a.b": 1 } }], "$set | $sort"),
+        (vec![filter.clone(), doc! { "$count": "n" }], "$match $count | sum"),
+        (vec![limit.clone(), doc! { "$group": { "_id": 1, "n": { "$sum": 1 } } }], "$limit $count | sum"),
+        (vec![group(doc! { "$max": "$n" }), sort.clone()], "$group | $group $sort"),
+        (vec![group(doc! { "$avg": "$n" })], "$group | $group $addFields $project"),
+        (vec![filter, group(doc! { "$push": "$n" })], "$match | $group"),
+        (vec![doc! { "$geoNear": { "near": [0, 0] } }, limit], "$geoNear $limit $addFields | $sort $project $limit"),
+        (vec![sort.clone(), group(doc! { "$max": &score })], "$addFields | $sort $group $project"),
+        (vec![group(doc! { "$push": "$n" }), doc! { "$set": { "a": score } }], "refused"),
+    ] {
+        assert_eq!(outline(&pipeline, false, true), expected, "{pipeline:?}");
+    }
+    // Only the server can compare collated strings, and only some servers say how.
+    assert_eq!(outline(&[sort.clone()], true, true), "$sort | merge 0 None");
+    assert_eq!(outline(&[sort.clone()], true, false), " | $sort");
+    assert_eq!(outline(&[set, sort], true, true), "$set | $sort");
+}
+
+/// `pipeline` on the plain collection `users`, where `events` rolls and `view` computes a field `k` for it.
+fn rewritten(context: Context, pipeline: &[Document]) -> Planned<ArrayBuf> {
+    let view = raw(&doc! { "viewOn": "events", "pipeline": [{ "$set": { "k": "$n" } }] });
+    let sources = Sources { rolling: [("events".into(), still())].into(), views: [("view".into(), view)].into() };
+    sources.rewrite("users", &stages(pipeline).as_doc().docs().collect::<Vec<_>>(), context)
+}
+
+#[test]
+fn stage_that_names_a_rolling_collection_reads_its_periods() {
+    let lookup = |pipeline: &[Document]| doc! { "$lookup": { "from": "events", "as": "a", "pipeline": pipeline } };
+    let join = |from, field| doc! { "$lookup": { "from": from, "localField": "n", "foreignField": field, "as": "a" } };
+    let in_each = "$lookup $lookup $lookup $lookup $addFields $project";
+    for (context, stage, expected, periods) in [
+        (mongodb(), doc! { "$unionWith": "others" }, "$unionWith", ""),
+        (mongodb(), doc! { "$unionWith": "view" }, "$unionWith", "0123"),
+        (mongodb(), doc! { "$facet": { "a": [{ "$unionWith": "events" }] } }, "$facet", "0123"),
+        (mongodb(), lookup(&[]), "$lookup", "0123"),
+        (mongodb(), lookup(&[doc! { "$match": { "ts": date(1) } }]), "$lookup", "13"),
+        (transaction(), lookup(&[]), in_each, "0123"),
+        (mongodb(), join("events", "n"), in_each, "0123"),
+        (mongodb(), join("view", "n"), in_each, "0123"),
+        // The join must wait for the view to compute its field, so it becomes a stage of the union.
+        (mongodb(), join("view", "k"), "$lookup", "0123"),
+    ] {
+        let pipeline = rewritten(context, &[stage.clone()]).unwrap();
+        let text = pipeline.as_doc().to_string();
+        let read: String = ('0'..='3').filter(|number| text.contains(&format!("\"p{number}\""))).collect();
+        assert_eq!((&*names(pipeline.as_doc()), &*read), (expected, periods), "{stage}");
+    }
+}
+
+#[test]
+fn stage_that_cannot_read_periods_is_refused_by_name() {
+    let inside = |stage: Document| doc! { "$unionWith": { "coll": "view", "pipeline": [stage] } };
+    let nest = |inner, _| doc! { "$lookup": { "from": "events", "as": "a", "pipeline": [inner] } };
+    for (context, stage, cause) in [
+        (mongodb(), inside(doc! { "$vectorSearch": {} }), "$vectorSearch"),
+        (mongodb(), inside(doc! { "$collStats": {} }), "$collStats"),
+        (mongodb(), doc! { "$graphLookup": { "from": "events" } }, "$graphLookup"),
+        (mongodb(), (0..18).fold(doc! { "$limit": 1 }, nest), "a pipeline that exceeds 16 MB"),
+        (documentdb_5(), doc! { "$lookup": { "from": "events", "as": "a", "pipeline": [] } }, "a $lookup"),
+    ] {
+        let refusal = rewritten(context, &[stage]).unwrap_err();
+        assert!(refusal.starts_with(cause), "{refusal}");
+    }
+}

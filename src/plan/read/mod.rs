@@ -1,0 +1,94 @@
+//! Plans for `find`, `count`, `distinct` and `aggregate`: which periods to read, in which order and in which commands.
+//!
+//! A plan names a period by its position in the layout. It is valid for the [`super::Routing`] that it was made from.
+
+mod aggregation;
+mod count;
+mod merge;
+mod order;
+mod projection;
+mod query;
+mod scan;
+pub mod statistics;
+#[cfg(test)]
+pub mod testing;
+mod view;
+
+pub use self::{
+    aggregation::Aggregation,
+    count::{CountPlan, Counting},
+    merge::{Matches, MergePlan},
+    order::Order,
+    query::Query,
+    scan::{FanOut, Scan, Selection},
+};
+use crate::value::{ArrayBuf, DocBuf};
+
+/// The server's size of a first batch.
+pub const FIRST_BATCH: usize = 101;
+
+/// A client's read, parsed.
+pub enum Read<'a> {
+    Find(Query<'a>),
+    Count(Query<'a>),
+    Distinct(Query<'a>),
+    Aggregate(Aggregation),
+}
+
+/// How to get the rows of a read. A `count` has the one row `{n}`, or none; a `distinct` has the one row `{values}`.
+#[derive(Debug, PartialEq)]
+pub enum ReadPlan {
+    /// The proxy merges the periods' cursors.
+    Merge(MergePlan),
+    /// The proxy adds up the periods' counts.
+    Count(CountPlan),
+    /// The proxy unites the periods' values. If they are `collated`, only the server can tell which are equal.
+    Distinct { parts: FanOut, collated: bool },
+    /// The server runs one pipeline, which reads `periods` in a union.
+    Server { scan: Scan, periods: Vec<usize> },
+    /// The proxy gathers rows, and the server runs `stages` on them.
+    Gathered { rows: Gather, stages: ArrayBuf, arguments: DocBuf },
+}
+
+/// The rows that the proxy gathers for the later stages of a pipeline.
+#[derive(Debug, PartialEq)]
+pub enum Gather {
+    /// The one document that can match. It may be moving, which only a merge allows for.
+    Document(MergePlan),
+    /// All that the periods give, where no union may be used.
+    Rows(FanOut),
+    /// Each period's groups, made side by side. With one socket, or with many groups, the server runs `union` instead.
+    Groups { parts: FanOut, union: Scan },
+    /// The sums of what this `$collStats` or `$indexStats` stage gives for the base and each period.
+    Statistics(DocBuf),
+}
+
+impl ReadPlan {
+    /// Whether a result that fits one batch must have every match, also one that moves while it is read.
+    pub fn is_exact(&self) -> bool {
+        match self {
+            ReadPlan::Merge(merge) => matches!(merge.scan.selection, Selection::Find(_)),
+            ReadPlan::Count(count) => count.is_exact,
+            ReadPlan::Gathered { rows, .. } => matches!(rows, Gather::Document(_)),
+            ReadPlan::Distinct { .. } | ReadPlan::Server { .. } => false,
+        }
+    }
+
+    /// What `explain` says of the plan: its method, and the periods whose documents it may read, in order.
+    pub fn outline(&self) -> (&'static str, Vec<usize>) {
+        match self {
+            ReadPlan::Merge(merge) | ReadPlan::Gathered { rows: Gather::Document(merge), .. } => {
+                ("merge", merge.periods.iter().copied().collect())
+            }
+            ReadPlan::Count(count) => ("count", count.parts.periods.clone()),
+            ReadPlan::Distinct { parts, .. } => ("distinct", parts.periods.clone()),
+            ReadPlan::Server { periods, .. } => ("union", periods.clone()),
+            ReadPlan::Gathered { rows: Gather::Rows(parts), .. } => ("gather", parts.periods.clone()),
+            ReadPlan::Gathered { rows: Gather::Groups { parts, .. }, .. } => ("group", parts.periods.clone()),
+            ReadPlan::Gathered { rows: Gather::Statistics(_), .. } => ("statistics", Vec::new()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

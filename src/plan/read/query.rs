@@ -1,0 +1,150 @@
+//! A filter with its options, and the plans that find its matches or their distinct values.
+
+use super::{
+    FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection,
+    projection::{IdProjection, widened},
+};
+use crate::{
+    doc,
+    model::Period,
+    plan::{
+        Context, Planned, Routing, Selector,
+        context::is_backwards,
+        pipeline::{Window, is_plain_sort},
+    },
+    value::{Doc, DocBuf},
+};
+
+/// A `find`, `count` or `distinct`, or the search for the document that a write is to change.
+pub struct Query<'a> {
+    pub filter: Doc<'a>,
+    pub projection: Doc<'a>,
+    pub window: Window,
+    /// Sort, hint, collation and whatever else each period gets unchanged.
+    pub arguments: DocBuf,
+}
+
+/// Whether a filter orders its matches by distance.
+fn is_near(filter: Doc) -> bool {
+    filter.iter().any(|(name, value)| match name {
+        b"$and" => value.as_array().is_some_and(|clauses| clauses.docs().any(is_near)),
+        _ => {
+            value.as_doc().is_some_and(|tests| tests.has("$near") || tests.has("$nearSphere") || tests.has("$geoNear"))
+        }
+    })
+}
+
+impl<'a> Query<'a> {
+    /// The query for all whole documents that match.
+    pub fn new(filter: Doc<'a>, arguments: DocBuf) -> Self {
+        Query { filter, projection: Doc::EMPTY, window: Window::default(), arguments }
+    }
+
+    fn collation(&self) -> Option<Doc<'_>> {
+        self.arguments.as_doc().doc("collation").filter(|collation| !collation.is_empty())
+    }
+
+    fn is_collated(&self, routing: &Routing) -> bool {
+        self.collation().is_some() || routing.layout.template.collation().is_some()
+    }
+
+    pub fn selector(&self, routing: &Routing) -> Selector<'a> {
+        Selector::new(&routing.layout, self.filter, self.collation())
+    }
+
+    /// The sort, unless it is none or the natural one.
+    pub(super) fn sort(&self) -> Option<Doc<'_>> {
+        self.arguments.as_doc().doc("sort").filter(|sort| !sort.is_empty() && !sort.has("$natural"))
+    }
+
+    /// Whether some matches come before others, so that any will not do.
+    pub fn is_ordered(&self) -> bool {
+        self.sort().is_some() || is_backwards(self.arguments.as_doc()) || is_near(self.filter)
+    }
+
+    /// Whether the rows will be few, and whole, so that the proxy can tell the expired ones itself. The server then
+    /// runs the filter and the sort on expired documents too, so they must be such that no document can make them fail.
+    fn may_drop_expired(&self, routing: &Routing, selector: &Selector) -> bool {
+        let is_few = match self.sort() {
+            None => selector.is_point || selector.is_lookup(),
+            Some(sort) => {
+                let time = &routing.layout.rule.time_field;
+                let is_latest = sort.iter().count() == 1 && sort.int(time) == Some(-1) && is_plain_sort(sort);
+                is_latest && self.window.end().is_some_and(|end| end <= FIRST_BATCH as i64)
+            }
+        };
+        is_few
+            && self.projection.is_empty()
+            && !self.arguments.as_doc().flag("returnKey")
+            && self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
+    }
+
+    fn scan(&self, projection: DocBuf) -> Scan {
+        let arguments =
+            self.arguments.clone().with("projection", (!projection.as_doc().is_empty()).then_some(projection));
+        Scan { selection: Selection::Find(self.filter.to_buf()), arguments }
+    }
+
+    /// The plan that finds the matches in `periods`, one period after another.
+    pub fn find_in(&self, routing: &Routing, context: Context, periods: &[&Period]) -> MergePlan {
+        let scan = self.scan(self.projection.to_buf());
+        MergePlan::new(routing, periods, scan, None, self.window).expecting(Matches::Many, routing, context)
+    }
+
+    /// The plan that finds the matches. `recent` is for a query that takes any one match, when matches gather in
+    /// the open period.
+    pub fn find(&self, routing: &Routing, context: Context, recent: bool) -> Planned<MergePlan> {
+        let (selector, arguments) = (self.selector(routing), self.arguments.as_doc());
+        let is_single = selector.is_point || (recent && !self.is_ordered());
+        let mut periods =
+            if is_single { routing.search_order(&selector, recent) } else { routing.candidates(&selector) };
+        let (is_spread, gives_keys) = (periods.len() > 1 && !is_single, arguments.flag("returnKey"));
+        let (mut projection, mut order, mut hidden) = (self.projection.to_buf(), None, Vec::new());
+        match self.sort() {
+            _ if !is_spread => {}
+            Some(sort) if !context.can.has_sort_keys() => {
+                let cause =
+                    "a sort on Amazon DocumentDB by a field of which the projection leaves a part; project all of it";
+                (projection, hidden) = widened(self.projection, sort).ok_or(cause)?;
+                order = Some(Order::by_own_fields(sort, self.is_collated(routing)));
+            }
+            Some(sort) => {
+                order = Some(Order::new(sort, self.is_collated(routing), self.projection.is_empty() && !gives_keys))
+            }
+            None if is_near(self.filter) => order = Some(Order::by_distance()),
+            None if is_backwards(arguments) => periods.reverse(),
+            None => {}
+        }
+        let moves = is_spread && routing.moves_among(&periods) && !gives_keys;
+        let id = moves.then(|| IdProjection::of(self.projection));
+        if id == Some(IdProjection::Hidden) {
+            projection = projection.as_doc().without(&["_id"]);
+            hidden.push("_id".into());
+        }
+        if let Some(key) = order.as_ref().and_then(Order::key_projection) {
+            projection.push(Order::KEY, doc! { "$meta": key });
+        }
+        let is_few = selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some());
+        let matches = match (is_single, is_few) {
+            (true, _) => Matches::One,
+            (_, true) => Matches::Few,
+            _ => Matches::Many,
+        };
+        let mut plan = MergePlan::new(routing, &periods, self.scan(projection), order, self.window)
+            .expecting(matches, routing, context);
+        plan.hidden.extend(hidden);
+        // Where any one match will do, an expired one could stand in for a live one of the same period.
+        plan.drops_expired =
+            plan.server_skip == 0 && (selector.is_point || !is_single) && self.may_drop_expired(routing, &selector);
+        if id.is_some_and(|id| id != IdProjection::Altered) {
+            plan.allow_for_moves(routing);
+        }
+        Ok(plan)
+    }
+
+    pub fn distinct(&self, routing: &Routing, context: Context) -> ReadPlan {
+        let scan = Scan { selection: Selection::Distinct(self.filter.to_buf()), arguments: self.arguments.clone() };
+        let parts = FanOut::new(routing, context, &routing.candidates(&self.selector(routing)), scan);
+        ReadPlan::Distinct { parts, collated: self.is_collated(routing) }
+    }
+}

@@ -1,0 +1,145 @@
+//! The command that each period gets.
+
+use crate::{
+    array, doc,
+    model::Period,
+    plan::{
+        Context, Routing, UnionFor,
+        pipeline::{self, Window},
+    },
+    value::{ArrayBuf, DocBuf, ValueBuf},
+};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Scan {
+    pub selection: Selection,
+    /// Sort, projection, hint and the like.
+    pub arguments: DocBuf,
+}
+
+/// A command on the live documents of a period, with its filter or its stages.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Selection {
+    Find(DocBuf),
+    Count(DocBuf),
+    Distinct(DocBuf),
+    Pipeline(ArrayBuf),
+    /// An `aggregate` on this collection, which needs nothing added and may read any period.
+    Prepared(ValueBuf, ArrayBuf),
+}
+
+impl Scan {
+    /// A pipeline has its window built in; a `find` or `count` is given one. A `find` can be made `with_expired`
+    /// documents, for a caller that drops them itself.
+    pub fn command(
+        &self,
+        routing: &Routing,
+        period: &Period,
+        window: Window,
+        batch: usize,
+        with_expired: bool,
+    ) -> DocBuf {
+        let live = |filter: &DocBuf| routing.live(period, filter.as_doc());
+        let command = DocBuf::with_capacity(512);
+        let command = match &self.selection {
+            Selection::Find(filter) => {
+                let find = command.with("find", &period.name);
+                let find = if with_expired { find.with("filter", filter) } else { find.with("filter", live(filter)) };
+                let find = find.with("skip", (window.skip > 0).then_some(window.skip)).with("limit", window.limit);
+                // A server may keep its cursor open if the batch ends just at the limit.
+                find.with("batchSize", batch + usize::from(Some(batch as i64) == window.limit))
+            }
+            Selection::Count(filter) => {
+                command.with("count", &period.name).with("query", live(filter)).with("limit", window.limit)
+            }
+            Selection::Distinct(filter) => command.with("distinct", &period.name).with("query", live(filter)),
+            Selection::Pipeline(stages) => {
+                pipeline::command(&period.name, &pipeline::on_live(routing, period, stages.as_doc()), batch)
+            }
+            Selection::Prepared(collection, stages) => pipeline::command(collection, stages, batch),
+        };
+        command.and(self.arguments.as_doc())
+    }
+
+    /// The stages that do to one period what the scan does, for a branch of a `$unionWith`. None if the scan has an
+    /// option, operator or projection that a branch cannot have.
+    pub(super) fn branch(&self, limit: Option<i64>) -> Option<ArrayBuf> {
+        let arguments = self.arguments.as_doc();
+        if !arguments.without(&["sort", "projection", "collation", "let", "allowDiskUse"]).as_doc().is_empty() {
+            return None;
+        }
+        let filter = match &self.selection {
+            Selection::Find(filter) | Selection::Count(filter) => filter.as_doc(),
+            Selection::Pipeline(stages) => return Some(stages.clone()),
+            Selection::Distinct(_) | Selection::Prepared(..) => return None,
+        };
+        let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
+        let only_picks =
+            projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
+        let needs_find = pipeline::mentions(filter.into(), &|value| {
+            value.as_doc().is_some_and(|doc| {
+                ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|operator| doc.has(operator))
+            })
+        });
+        (only_picks && !needs_find && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
+            array![
+                doc! { "$match": filter },
+                sort.map(|sort| doc! { "$sort": sort }),
+                limit.map(|limit| doc! { "$limit": limit }),
+                projection.map(|fields| doc! { "$project": fields }),
+            ]
+        })
+    }
+
+    /// [`Context::union_width`] for this scan.
+    pub(super) fn union_width(&self, routing: &Routing, context: Context, purpose: UnionFor) -> usize {
+        let size = match &self.selection {
+            Selection::Find(filter) | Selection::Count(filter) | Selection::Distinct(filter) => filter.size(),
+            Selection::Pipeline(stages) | Selection::Prepared(_, stages) => stages.size(),
+        };
+        context.union_width(purpose, &routing.layout, self.arguments.as_doc(), size + self.arguments.size())
+    }
+
+    /// The command that runs `stages`, a union of this scan's branches that starts on `first`.
+    pub(super) fn union_command(&self, first: &Period, stages: &ArrayBuf, batch: usize) -> DocBuf {
+        let options = self.arguments.as_doc().only(&["collation", "let"]);
+        pipeline::command(&first.name, stages, batch).with("allowDiskUse", true).and(options.as_doc())
+    }
+}
+
+/// One scan of several periods, whose results are read whole and then combined.
+///
+/// What a closed period gives depends only on the scan and on that period's live documents. So a cache of such
+/// results would take the periods that it knows out of `periods`, and nothing else in a plan would change.
+#[derive(Debug, PartialEq)]
+pub struct FanOut {
+    pub scan: Scan,
+    pub periods: Vec<usize>,
+    /// Each socket gets one `$unionWith`, and not a command for each period.
+    pub unites: bool,
+}
+
+impl FanOut {
+    pub(super) fn new(routing: &Routing, context: Context, periods: &[&Period], scan: Scan) -> Self {
+        let unites = matches!(scan.selection, Selection::Pipeline(_))
+            && scan.branch(None).is_some()
+            && scan.union_width(routing, context, UnionFor::Totals) >= periods.len().max(2);
+        FanOut { scan, periods: routing.positions(periods), unites }
+    }
+
+    /// The commands to share among `sockets`.
+    pub fn commands(&self, routing: &Routing, sockets: usize) -> Vec<DocBuf> {
+        const WHOLE: usize = i32::MAX as usize;
+        let periods = routing.periods(&self.periods);
+        match &self.scan.selection {
+            Selection::Pipeline(branch) if self.unites => periods
+                .chunks(periods.len().div_ceil(sockets))
+                .map(|share| self.scan.union_command(share[0], &pipeline::union(routing, share, branch), WHOLE))
+                .collect(),
+            _ => periods
+                .iter()
+                .map(|period| self.scan.command(routing, period, Window::default(), WHOLE, false))
+                .collect(),
+        }
+    }
+}
