@@ -8,7 +8,10 @@ use arc_swap::ArcSwap;
 use tokio::sync::Notify;
 
 use super::status::{Size, Sizes};
-use crate::{catalog::Catalog, model::Namespace};
+use crate::{
+    catalog::Catalog,
+    model::{Conflicts, Namespace},
+};
 
 const PAUSE: Duration = Duration::from_secs(5);
 /// How many periods one round measures, which paces the first pass over a large catalog.
@@ -19,6 +22,7 @@ pub struct Findings {
     pub proxies: Option<usize>,
     /// Empty on all but the oldest live proxy, so that fifty cost no more than one.
     pub sizes: HashMap<Namespace, Size>,
+    pub conflicts: HashMap<Namespace, Conflicts>,
 }
 
 #[derive(Default)]
@@ -54,5 +58,5 @@ async fn find_out(catalog: &Catalog, sizes: &Sizes) -> Result<Findings> {
         sizes.refresh(&catalog.upstream, &layouts, PERIODS_PER_ROUND).await?;
     }
     let totals = layouts.iter().filter_map(|layout| Some((layout.namespace.clone(), sizes.total(layout)?)));
-    Ok(Findings { proxies: Some(proxies.len()), sizes: totals.collect() })
+    Ok(Findings { proxies: Some(proxies.len()), sizes: totals.collect(), conflicts: catalog.schema_conflicts().await? })
 }

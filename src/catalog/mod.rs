@@ -9,6 +9,7 @@ mod format;
 mod late_writes;
 mod lease;
 mod pin;
+mod records;
 mod settle;
 mod signals;
 mod snapshot;

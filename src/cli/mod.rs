@@ -53,7 +53,7 @@ fn run(path: &Path, command: Command) -> Result<()> {
             } else {
                 load()
             };
-            with_roller(&config?, async |roller| status::run(&roller.catalog, arguments).await)
+            with_roller(&config?, async |roller| status::run(roller, arguments).await)
         }
         Command::Operate(command) => with_roller(&load()?, async |roller| operate::run(roller, command).await),
         Command::AcceptClock(consent) => {

@@ -8,8 +8,8 @@ use serde::Serialize;
 use super::output::{print, table, tame};
 use crate::{
     admin::status::{COLUMNS, Collection, Proxy, Sizes, Time, format_notice, live_proxies, units},
-    catalog::Catalog,
     model::Format,
+    roller::Roller,
 };
 
 const WATCH_PAUSE: Duration = Duration::from_secs(2);
@@ -41,16 +41,16 @@ struct Status<'a> {
     collections: Vec<Collection<'a>>,
 }
 
-pub async fn run(catalog: &Catalog, arguments: Arguments) -> Result<()> {
+pub async fn run(roller: &Roller, arguments: Arguments) -> Result<()> {
     let sizes = Sizes::default();
     let clear = if arguments.watch && !arguments.json && std::io::stdout().is_terminal() { CLEAR_SCREEN } else { "" };
-    let mut text = report(catalog, &sizes, &arguments).await?;
+    let mut text = report(roller, &sizes, &arguments).await?;
     while print(&format!("{clear}{text}\n"))? && arguments.watch {
         text = loop {
             tokio::time::sleep(WATCH_PAUSE).await;
             let again = async {
-                catalog.refresh().await?;
-                report(catalog, &sizes, &arguments).await
+                roller.catalog.refresh().await?;
+                report(roller, &sizes, &arguments).await
             };
             // An election is just what somebody may be watching.
             match again.await {
@@ -62,7 +62,8 @@ pub async fn run(catalog: &Catalog, arguments: Arguments) -> Result<()> {
     Ok(())
 }
 
-async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Result<String> {
+async fn report(roller: &Roller, sizes: &Sizes, arguments: &Arguments) -> Result<String> {
+    let (catalog, notices) = (&roller.catalog, roller.notices().await?);
     let mut layouts: Vec<_> = catalog.snapshot().layouts().cloned().collect();
     if let Some(wanted) = arguments.namespace.as_deref() {
         layouts.retain(|layout| [layout.namespace.as_str(), layout.namespace.db()].contains(&wanted));
@@ -74,7 +75,10 @@ async fn report(catalog: &Catalog, sizes: &Sizes, arguments: &Arguments) -> Resu
     layouts.sort_by_key(|layout| layout.namespace.clone());
     sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;
     let (proxies, now) = (live_proxies(catalog).await?, catalog.upstream.now());
-    let collections = layouts.iter().map(|layout| Collection::new(layout, sizes, &catalog.clock())).collect();
+    let collections = layouts
+        .iter()
+        .map(|layout| Collection::new(layout, sizes, &catalog.clock()).with_conflicts(&notices))
+        .collect();
     let status = Status { now: Time(now), format: catalog.snapshot().format(), proxies, collections };
     Ok(match (arguments.json, arguments.watch) {
         (true, true) => serde_json::to_string(&status)?,

@@ -9,7 +9,7 @@ use std::{io, sync::Arc};
 
 use self::{
     read::{aggregate, cursors, explain, parse, query, stats},
-    schema::{administer, alter, listing, rename},
+    schema::{administer, alter, listing, rename, search},
 };
 pub use crate::upstream::request::Kind;
 use crate::{
@@ -122,6 +122,7 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
         Kind::Administer => return Box::pin(administer::administer(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
+        Kind::Other if search::is_search_command(request.name) => return Box::pin(search::manage(call)).await,
         Kind::Other => return Box::pin(unknown(call)).await,
         _ => {}
     }

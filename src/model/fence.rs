@@ -7,7 +7,7 @@ use crate::{
 };
 
 /// The text by which the fence is told from the application's validator, in options and in errors.
-const SIGN: &str = "fenced by mongoroll";
+pub const SIGN: &str = "fenced by mongoroll";
 
 /// A schema, since Amazon DocumentDB takes no other validator.
 fn validator() -> DocBuf {

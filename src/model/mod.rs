@@ -1,6 +1,7 @@
 //! What a rolling collection consists of, as the catalog stores it. Pure.
 
 mod archive;
+mod conflicts;
 mod expiry;
 mod fence;
 mod format;
@@ -21,8 +22,9 @@ mod unique;
 mod zone;
 
 pub use archive::Archive;
+pub use conflicts::{Conflicts, RefusedIndex, UnlikePeriod};
 pub use expiry::{Cutoff, OLD_VERSION};
-pub use fence::{Fence, is_fence, is_fence_error, open_validator};
+pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
 pub use format::Format;
 pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
 pub use layout::{Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, Layout, MoveHold, ProxyId, Unroll};
@@ -32,6 +34,6 @@ pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
 pub use span::Span;
 pub use template::{Template, collation_or_simple};
-pub use ttl::PARKED;
+pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};
 pub use zone::{Range, Times, Zone};

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{UniqueIndex, is_fence, open_validator, ttl::PARKED_COLLECTION};
+use super::{UniqueIndex, is_fence, open_validator};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -14,7 +14,7 @@ use crate::{
 pub struct Template {
     /// As `listCollections` gives them.
     pub options: DocBuf,
-    /// As the application made them: a parked index has its own `expireAfterSeconds` here.
+    /// As the application made them: a disabled index has its own `expireAfterSeconds` here.
     indexes: Vec<DocBuf>,
     /// The `key` and `unique` with which the base is sharded, if it is.
     pub sharding: Option<DocBuf>,
@@ -75,6 +75,15 @@ impl Template {
         self.indexes().find(|index| index.str("name") == Some(name))
     }
 
+    pub fn index_names(&self) -> impl Iterator<Item = &str> {
+        self.indexes().filter_map(|index| index.str("name"))
+    }
+
+    /// This template with only the indexes that pass `test`.
+    pub fn retaining(&self, test: impl Fn(Doc) -> bool) -> Self {
+        self.with(self.options.clone(), self.indexes().filter(|index| test(*index)).map(Doc::to_buf).collect())
+    }
+
     /// Whether the server can find any range of `path` without a scan.
     pub fn has_index_on(&self, path: &str) -> bool {
         let leads = |index: &Doc| {
@@ -104,16 +113,9 @@ impl Template {
         validation_of(self.options.as_doc())
     }
 
-    /// The base's `options` without parking, a fence, or the defaults that lifting one leaves spelt out.
+    /// The base's `options` without a fence, or the defaults that lifting one leaves spelt out.
     pub fn unfenced(&self, options: Doc) -> DocBuf {
         const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
-        let own = self
-            .options
-            .as_doc()
-            .get("expireAfterSeconds")
-            .filter(|_| options.int("expireAfterSeconds") == Some(PARKED_COLLECTION));
-        let unparked = own.map(|own| options.set("expireAfterSeconds", own));
-        let options = unparked.as_ref().map_or(options, DocBuf::as_doc);
         if !is_fence(options) && validation_of(options) != self.validation() {
             return options.to_buf();
         }

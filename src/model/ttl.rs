@@ -1,39 +1,60 @@
-//! The collection's own TTL index: following it, and keeping it from the rule's work.
+//! The collection's own TTL: how a rule follows it, and when it is disabled so that it cannot outrun the rule.
+//!
+//! A layout's template has each TTL as the application declared it. The base has the same, unless it is disabled.
+//! A period has no TTL on the time field at all.
 
 use super::{Layout, Placement, Retention, Rule, Span, Template};
-use crate::value::{Doc, DocBuf, TimeFormat, path};
+use crate::value::{Doc, DocBuf, Tag, TimeFormat, path};
 
-/// The `expireAfterSeconds` that switches a TTL index off, for which the server has no option.
-pub const PARKED: i32 = i32::MAX;
+/// The option that gives an index or a clustered collection its TTL.
+pub const TTL: &str = "expireAfterSeconds";
+
+/// The TTL that disables an index's expiry, for which the server has no option. Applications use it too.
+pub const DISABLED_TTL: i32 = i32::MAX;
 
 /// The same for a clustered collection, which takes no more seconds than have passed since 1970.
-pub const PARKED_COLLECTION: i64 = 1_700_000_000;
+pub const DISABLED_COLLECTION_TTL: i64 = 1_700_000_000;
 
-/// The field and the `expireAfterSeconds` of a TTL index that covers every document.
+/// The TTL of a stored index or collection, as the server reads it.
+///
+/// Old servers stored values that are refused today, such as NaN. Those never expire anything.
+pub fn stored_ttl(definition: Doc) -> Option<i64> {
+    let value = definition.get(TTL)?;
+    let whole = value.as_f64().map(if value.tag == Tag::Decimal128 { f64::round_ties_even } else { f64::trunc });
+    Some(whole.filter(|seconds| (0.0..DISABLED_TTL.into()).contains(seconds)).unwrap_or(DISABLED_TTL.into()) as i64)
+}
+
+/// The field and the seconds of a TTL index that covers every document.
 fn full_ttl(index: Doc<'_>) -> Option<(&str, i64)> {
     let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
     let field = fields.next().filter(|_| fields.next().is_none() && !index.has("partialFilterExpression"))?;
-    Some((str::from_utf8(field).ok()?, index.int("expireAfterSeconds")?))
+    Some((str::from_utf8(field).ok()?, stored_ttl(index)?))
+}
+
+/// A stored index with a TTL that `createIndexes` accepts.
+pub fn with_valid_ttl(index: Doc) -> DocBuf {
+    if stored_ttl(index) == Some(DISABLED_TTL.into()) { index.set(TTL, DISABLED_TTL) } else { index.to_buf() }
 }
 
 fn lasting(seconds: i64) -> Retention {
-    Retention::For(Span::Seconds(seconds.min(PARKED.into())))
+    Retention::For(Span::Seconds(seconds))
 }
 
 impl Rule {
-    /// The `expireAfterSeconds` of a full TTL index on the time field, whose work the rule takes over.
+    /// The seconds of a full TTL index on the time field, whose work the rule takes over.
     pub fn ttl_of(&self, index: Doc) -> Option<i64> {
         full_ttl(index).filter(|(field, _)| *field == self.time_field).map(|(_, seconds)| seconds)
     }
 
-    /// An index as a period carries it.
+    /// An index as a period has it.
     pub fn period_index(&self, index: Doc) -> DocBuf {
-        index.without(if self.ttl_of(index).is_some() { &["expireAfterSeconds"] } else { &[] })
+        if self.ttl_of(index).is_some() { index.without(&[TTL]) } else { with_valid_ttl(index) }
     }
 
-    /// The rule with what it leaves out taken from the TTL index in `template`; none if there is no
-    /// such index, unless `before` is the rule under which the collection rolls already. While it
-    /// `has_data`, the time field stays what it was.
+    /// This rule with what it leaves out taken from the shortest TTL index in `template`.
+    ///
+    /// `before` is the rule under which the collection rolls already, if it does. Without that and without a TTL
+    /// index there is no rule. While the collection `has_data`, the time field stays what it was.
     pub fn following(&self, template: &Template, before: Option<&Rule>, has_data: bool) -> Option<Rule> {
         let (mut rule, follows) = (self.clone(), self.follows);
         if !follows.field && !follows.retention {
@@ -42,9 +63,9 @@ impl Rule {
         if let Some(before) = before.filter(|_| follows.field) {
             rule.time_field = before.time_field.clone();
         }
-        let is_free = follows.field && (before.is_none() || !has_data);
-        let usable = |(field, seconds): &(&str, i64)| {
-            *seconds >= 0 && if is_free { !path::has_position(field) } else { *field == rule.time_field }
+        let takes_any_field = follows.field && (before.is_none() || !has_data);
+        let usable = |(field, _): &(&str, i64)| {
+            if takes_any_field { !path::has_position(field) } else { *field == rule.time_field }
         };
         let found = template.indexes().filter_map(full_ttl).filter(usable).min_by_key(|(_, seconds)| *seconds);
         found.map(drop).or(before.map(drop))?;
@@ -55,13 +76,16 @@ impl Rule {
             rule.retention = found.map_or(Retention::Forever, |(_, seconds)| lasting(seconds));
         }
         if follows.period {
-            let kept = before.filter(|_| found.is_none() || (has_data && rule.placement == Placement::Time));
-            rule.period = kept.map_or(rule.retention.default_period(), |before| before.period);
+            // Expiry that is switched off is usually switched on again, and a period of ten years would outlast that.
+            let is_off = found.is_none_or(|(_, seconds)| seconds == i64::from(DISABLED_TTL));
+            let kept = before.filter(|_| is_off || (has_data && rule.placement == Placement::Time));
+            let retention = if is_off && follows.retention { Retention::Forever } else { rule.retention };
+            rule.period = kept.map_or(retention.default_period(), |before| before.period);
         }
         Some(rule)
     }
 
-    /// Whether a TTL index can do what the rule does, given the right `expireAfterSeconds`.
+    /// Whether a TTL index can do what the rule does, given the right number of seconds.
     pub fn is_like_a_ttl_index(&self) -> bool {
         self.time_format == TimeFormat::Date && self.ttl_field.is_none()
     }
@@ -69,31 +93,41 @@ impl Rule {
 
 impl Layout {
     /// Whether this index would delete what the rule keeps, archives, or has been told to spare.
-    pub fn must_park(&self, index: Doc) -> bool {
+    pub fn must_disable(&self, index: Doc) -> bool {
         self.rule.ttl_of(index).is_some_and(|seconds| {
-            !(self.rule.is_like_a_ttl_index() && self.may_run(seconds)) && (0..PARKED.into()).contains(&seconds)
+            !(self.rule.is_like_a_ttl_index() && self.ttl_may_run(seconds)) && seconds != i64::from(DISABLED_TTL)
         })
     }
 
-    fn may_run(&self, seconds: i64) -> bool {
+    fn ttl_may_run(&self, seconds: i64) -> bool {
         lasting(seconds).covers(self.rule.retention) && self.rule.ttl_field.is_none() && !self.sets_aside()
     }
 
-    /// The `expireAfterSeconds` of a clustered collection, if the rule takes over its work.
+    /// Whether any TTL may run on the base, because the retention becomes whatever the TTL is.
+    pub fn obeys_any_ttl(&self) -> bool {
+        let rule = self.coming_rule();
+        rule.follows.retention && rule.is_like_a_ttl_index() && !self.sets_aside()
+    }
+
+    pub fn has_disabled_ttl(&self) -> bool {
+        self.template.indexes().any(|index| self.must_disable(index)) || self.base_expiry() != self.own_expiry()
+    }
+
+    /// The declared TTL of a clustered collection, if the rule takes over its work.
     pub fn own_expiry(&self) -> Option<i64> {
-        self.template.options.as_doc().int("expireAfterSeconds").filter(|_| self.rule.time_field == "_id")
+        stored_ttl(self.template.options.as_doc()).filter(|_| self.rule.time_field == "_id")
     }
 
-    /// That, as the base carries it.
+    /// [`Layout::own_expiry`] as the base has it.
     pub fn base_expiry(&self) -> Option<i64> {
-        self.own_expiry().map(|seconds| if self.may_run(seconds) { seconds } else { PARKED_COLLECTION })
+        self.own_expiry().map(|seconds| if self.ttl_may_run(seconds) { seconds } else { DISABLED_COLLECTION_TTL })
     }
 
-    /// `template` as the base carries it.
+    /// `template` as the base has it.
     pub fn base_template(&self, template: &Template) -> Template {
         let options = template.options.as_doc();
         template.with(
-            self.base_expiry().map_or_else(|| options.to_buf(), |seconds| options.set("expireAfterSeconds", seconds)),
+            self.base_expiry().map_or_else(|| options.to_buf(), |seconds| options.set(TTL, seconds)),
             template.indexes().map(|index| self.base_index(index)).collect(),
         )
     }
@@ -103,8 +137,124 @@ impl Layout {
             .with(self.period_options(), self.template.indexes().map(|index| self.rule.period_index(index)).collect())
     }
 
-    /// An index as the base carries it.
+    /// An index as the base has it.
     pub fn base_index(&self, index: Doc) -> DocBuf {
-        if self.must_park(index) { index.set("expireAfterSeconds", PARKED) } else { index.to_buf() }
+        if self.must_disable(index) { index.set(TTL, DISABLED_TTL) } else { with_valid_ttl(index) }
+    }
+
+    /// The base as the server lists it, with no fence, and with the declared value of each TTL that a proxy disabled.
+    pub fn declared_template(&self, found: &Template) -> Template {
+        let indexes = found.indexes().map(|index| self.declared_index(index));
+        found.with(self.declared_options(found.options.as_doc()), indexes.collect())
+    }
+
+    pub fn declared_options(&self, found: Doc) -> DocBuf {
+        let options = self.template.unfenced(found);
+        self.disabled_expiry(found).map_or_else(|| options.clone(), |seconds| options.as_doc().set(TTL, seconds))
+    }
+
+    /// A disabled TTL is a proxy's doing only if it had to be disabled. Otherwise somebody has stopped expiry. During
+    /// an alteration the two cannot be told apart, since a TTL may be waiting to be enabled again.
+    pub fn declared_index(&self, found: Doc) -> DocBuf {
+        // The server lists a clustered collection's TTL in its index too.
+        if let Some(seconds) = self.disabled_expiry(found).filter(|_| found.flag("clustered")) {
+            return found.set(TTL, seconds as i32);
+        }
+        let was_disabled = |known: &Doc| {
+            self.rule.ttl_of(found) == Some(DISABLED_TTL.into())
+                && (self.must_disable(*known) || (self.altering.is_some() && self.rule.ttl_of(*known).is_some()))
+        };
+        let known = found.str("name").and_then(|name| self.template.index(name)).filter(was_disabled);
+        known.map_or_else(|| found.to_buf(), |known| found.set(TTL, known.get(TTL)))
+    }
+
+    /// The declared TTL of a clustered collection, if `found` shows that a proxy has disabled it.
+    fn disabled_expiry(&self, found: Doc) -> Option<i64> {
+        let is_disabled = found.int(TTL) == Some(DISABLED_COLLECTION_TTL);
+        self.own_expiry().filter(|seconds| is_disabled && (!self.ttl_may_run(*seconds) || self.altering.is_some()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        doc,
+        model::{Follows, testing},
+        value::{Put, Value},
+    };
+
+    const DAY: i64 = 86_400;
+
+    fn index(field: &str, seconds: impl Put) -> DocBuf {
+        doc! { "key": doc! { field: 1 }, "name": field, TTL: seconds }
+    }
+
+    #[test]
+    fn stored_value_that_is_no_count_of_seconds_expires_nothing() {
+        let decimal = |text: &str| {
+            let bytes = text.parse::<bson::Decimal128>().unwrap().bytes();
+            index("ts", Value { tag: Tag::Decimal128, bytes: &bytes })
+        };
+        for (stored, seconds) in [
+            (index("ts", 60.7), 60),
+            (index("ts", -0.5), 0),
+            (decimal("60.7"), 61),
+            (decimal("60.5"), 60),
+            (index("ts", f64::NAN), DISABLED_TTL),
+            (decimal("NaN"), DISABLED_TTL),
+            (index("ts", -1), DISABLED_TTL),
+            (index("ts", 1_i64 << 40), DISABLED_TTL),
+            (index("ts", "60"), DISABLED_TTL),
+        ] {
+            assert_eq!(stored_ttl(stored.as_doc()), Some(seconds.into()), "{stored:?}");
+        }
+        let on_another_field = testing::rule("").period_index(index("seen", f64::NAN).as_doc());
+        assert_eq!(on_another_field, index("seen", DISABLED_TTL));
+    }
+
+    #[test]
+    fn rule_follows_the_shortest_full_ttl_on_its_field() {
+        let before = Rule { follows: Follows { field: true, retention: true, period: true }, ..testing::rule("") };
+        let partial = index("ts", 5).with("partialFilterExpression", doc! { "n": 1 });
+        for (indexes, has_data, expected) in [
+            (vec![index("ts", 60 * DAY), index("ts", 20 * DAY), partial], true, "20d by ts in periods of 3d"),
+            (vec![index("seen", DAY)], true, "forever by ts in periods of 1d"),
+            (vec![index("seen", DAY)], false, "1d by seen in periods of 2h"),
+            (vec![index("ts", DISABLED_TTL)], true, "2147483647s by ts in periods of 1d"),
+            (vec![index("ts", f64::NAN)], true, "2147483647s by ts in periods of 1d"),
+        ] {
+            let rule = before.following(&Template::new(doc! {}, indexes), Some(&before), has_data).unwrap();
+            assert_eq!(rule.to_string(), format!("{expected}, following its TTL index"));
+        }
+        assert_eq!(before.following(&Template::default(), None, false), None);
+    }
+
+    #[test]
+    fn disabled_ttl_is_somebody_elses_unless_the_proxy_had_cause() {
+        let untouched: fn(&mut Layout) = |_| {};
+        for (days, state, is_ours) in [
+            (10, untouched, true),
+            (30, untouched, false),
+            (30, |layout| layout.paused = true, true),
+            (30, Layout::alter, true),
+        ] {
+            let (declared, disabled) = (index("ts", days * DAY), index("ts", DISABLED_TTL));
+            let mut layout = testing::layout("", vec![declared.clone()], 1);
+            state(&mut layout);
+            assert_eq!(layout.declared_index(disabled.as_doc()), if is_ours { declared } else { disabled });
+        }
+    }
+
+    #[test]
+    fn clustered_index_shows_the_declared_ttl_of_its_collection() {
+        let clustered = |seconds: i64| {
+            Template::new(doc! { TTL: seconds }, vec![index("_id", seconds as i32).with("clustered", true)])
+        };
+        let mut layout = testing::layout("time_field = '_id'", Vec::new(), 1);
+        layout.template = clustered(60);
+
+        assert_eq!(layout.base_expiry(), Some(DISABLED_COLLECTION_TTL));
+        assert_eq!(layout.declared_template(&clustered(DISABLED_COLLECTION_TTL)), clustered(60));
     }
 }

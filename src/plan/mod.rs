@@ -12,6 +12,7 @@ mod prune;
 pub mod read;
 mod removal;
 mod routing;
+pub mod schema;
 mod stamp;
 pub mod stream;
 mod unique;

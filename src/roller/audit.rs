@@ -123,7 +123,7 @@ impl Job<'_> {
         .await?;
         let cause = new.mismatch.unwrap_or_default();
         tracing::warn!(namespace = %self.namespace, "{cause}; nothing is destroyed until you run `mongoroll repair`");
-        self.conform(&[]).await.map(drop)
+        super::schema::conform(self).await
     }
 }
 
@@ -209,6 +209,8 @@ impl Roller {
         for period in &layout.periods {
             while !super::steps::lower_fence(&job, &period.name).await? {}
         }
+        // What the periods have refused is tried again.
+        self.catalog.edit_conflicts(namespace, |conflicts| conflicts.indexes.clear()).await?;
         job.change(|layout| {
             layout.edit(&open.name, |open| open.uuid = remade.or(open.uuid));
             layout.edit_periods(|periods| {

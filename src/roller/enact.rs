@@ -32,8 +32,8 @@ impl Roller {
                 self.list(namespace, rule, false).await?;
                 slot = self.first_slot(namespace).await?;
             }
-            Action::Change { .. } | Action::Shorten { .. } => {
-                self.change_rule(namespace, rule, proposal.needs_apply()).await?
+            Action::Change { .. } | Action::Overrule { .. } | Action::Shorten { .. } => {
+                self.change_rule(proposal).await?
             }
         }
         self.finish(namespace, slot).await
@@ -59,12 +59,21 @@ impl Roller {
         Ok(if let Home::New(slot) = routing.home_at(newest) { Some(slot) } else { None })
     }
 
-    async fn change_rule(&self, namespace: &Namespace, rule: &Rule, approved: bool) -> Result<()> {
+    async fn change_rule(&self, proposal: &Proposal) -> Result<()> {
+        let Proposal { namespace, rule, .. } = proposal;
         let job = self.take(namespace).await?;
-        // Data may have arrived since the proposal was made.
-        let has_data = job.has_data().await?;
+        // Data may have arrived, or `apply` may have run, since the proposal was made.
+        let has_data = super::schema::base::has_data(&job).await?;
         let shift = rule.shift_from(job.layout()?.coming_rule(), has_data);
-        if shift == Shift::Safe || (approved && shift == Shift::Risky) {
+        let may_change = match shift {
+            Shift::Safe => proposal.needs_apply() || !self.catalog.is_rule_applied(namespace).await?,
+            Shift::Risky => proposal.risks_data(),
+            Shift::Impossible(_) => false,
+        };
+        if may_change {
+            if proposal.risks_data() {
+                self.catalog.record_applied_rule(namespace).await?;
+            }
             let version = job.set_rule(rule, has_data).await?;
             self.catalog.settle(namespace, version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
         }
@@ -74,6 +83,7 @@ impl Roller {
     /// Deletes what a period's floor hides, so that it needs the floor no longer.
     pub async fn remove_floor(&self, namespace: &Namespace, period: &str) -> Result<()> {
         let job = self.take(namespace).await?;
+        super::schema::catch_up(&job).await?;
         super::purge(&job, period).await?;
         job.change(|layout| {
             let version = layout.version;
@@ -99,6 +109,9 @@ impl Roller {
         }
         let must_park = layout.altering.is_some();
         layout.views = views::reading(namespace, &views::list(&self.catalog, namespace.db()).await?);
+        if self.catalog.snapshot().entry(namespace.as_str()).is_some_and(|entry| entry.is_unrolled()) {
+            self.catalog.forget_records(namespace).await?;
+        }
         self.catalog.add(layout).await?;
         self.catalog
             .settle(namespace, self.catalog.snapshot().version(namespace), Level::Seen, ACKNOWLEDGEMENT_WAIT)
@@ -146,7 +159,11 @@ impl Roller {
         self.catalog.await_lease().await;
         self.waiting.clear();
         let attempt = || async {
+            let now = self.catalog.upstream.now();
             self.survey().await?;
+            if self.catalog.snapshot().layouts().next().is_none() {
+                self.catalog.record_bases_checked(now).await?;
+            }
             for proposal in self.proposals(false).await? {
                 match proposal.action {
                     Action::Start => {}
@@ -168,6 +185,10 @@ impl Roller {
             Action::Adopt { .. } => {
                 tracing::warn!("{namespace} has data, and is served as it is until you run `mongoroll apply`")
             }
+            Action::Overrule { .. } => tracing::warn!(
+                "{namespace} keeps the rule that `mongoroll apply` set, and not this config's; update the config, or run \
+                 `mongoroll apply` with it"
+            ),
             Action::Shorten { .. } => {
                 tracing::warn!("{namespace} keeps its old rule until you run `mongoroll apply`")
             }
@@ -195,7 +216,8 @@ impl Job<'_> {
         }
         let now = self.catalog.upstream.now();
         let changed = self.change(|layout| {
-            layout.next_rule = None;
+            // A roll that late documents need must still come.
+            layout.next_rule = layout.next_rule.take().filter(|next| *next == layout.rule).map(|_| rule.clone());
             layout.periods.iter_mut().for_each(|period| period.review_at = None);
             match rule.placement {
                 Placement::Current if keeps_more => layout.next_rule = Some(rule.clone()),

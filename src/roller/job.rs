@@ -10,7 +10,6 @@ use crate::{
     catalog::{Catalog, Level},
     model::{Layout, Namespace},
     plan::maintenance::{Step, unfinished},
-    value::ValueBuf,
 };
 
 /// The right lasts as long as the lease. A job that is dropped half done is finished by whichever
@@ -18,8 +17,6 @@ use crate::{
 pub struct Job<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) namespace: Namespace,
-    /// That of the client whose indexes are being built.
-    pub commit_quorum: Option<ValueBuf>,
     term: u64,
     _turn: OwnedMutexGuard<()>,
 }
@@ -48,7 +45,7 @@ impl<'a> Job<'a> {
             Ok(())
         });
         match claim.await {
-            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), commit_quorum: None, term, _turn: turn })),
+            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), term, _turn: turn })),
             Err(error) if error.is::<Taken>() => Ok(None),
             Err(error) => Err(error),
         }
@@ -91,15 +88,5 @@ impl<'a> Job<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Whether the layout has the base's definition. If not, it now has or is marked to be conformed.
-    pub(super) async fn follow_direct_changes(&self) -> Result<bool> {
-        let (template, known) = (self.read_template(&[]).await?, self.layout()?);
-        if template != known.template {
-            let is_all = known.is_base_only() && template.can_roll() && template.secondary().next().is_none();
-            self.change(|layout| if is_all { layout.template = template.clone() } else { layout.alter() }).await?;
-        }
-        Ok(template == known.template)
     }
 }

@@ -12,14 +12,14 @@ use futures_util::TryStreamExt;
 use super::{
     Job, aside,
     collections::Described,
-    measure,
+    measure, schema,
     steps::{self, Io},
     unroll,
 };
 use crate::{
     catalog::Level,
     doc,
-    model::{Cutoff, Layout, Retired, Rule, Template, Zone},
+    model::{Cause, Cutoff, Layout, READER_GRACE, Retired, Rule, Template, Zone},
     plan::maintenance::Clock,
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
@@ -123,11 +123,15 @@ impl Io for Job<'_> {
     }
 
     async fn ensure_base(&self) -> Result<()> {
-        self.ensure_base(&*self.layout()?).await
+        schema::ensure_base(self).await
     }
 
     async fn follow_direct_changes(&self) -> Result<bool> {
-        self.follow_direct_changes().await
+        Ok(!schema::take_in(self).await?)
+    }
+
+    async fn may_replace_base(&self) -> Result<bool> {
+        Ok(!schema::has_search_indexes(self).await?)
     }
 
     async fn audit(&self) -> Result<()> {
@@ -135,7 +139,7 @@ impl Io for Job<'_> {
     }
 
     async fn conform(&self) -> Result<()> {
-        self.conform(&[]).await.map(drop)
+        schema::conform(self).await
     }
 
     async fn close_aside(&self) -> Result<bool> {
@@ -153,7 +157,16 @@ async fn empty_base(job: &Job<'_>) -> Result<bool> {
     if job.is_empty(base.collection()).await? {
         return steps::lower_fence(job, base.collection()).await;
     }
-    let template = layout.base_template(&job.read_template(&[]).await?);
+    if !job.may_replace_base().await? {
+        // The other retired collections get their turn first.
+        let later = Cause::Expired { grace_until: Some(job.clock().now + 2 * READER_GRACE) };
+        let put_off = |layout: &mut Layout| {
+            layout.retired.iter_mut().filter(|left| left.name == base.collection()).for_each(|left| left.cause = later)
+        };
+        job.change(put_off).await?;
+        anyhow::bail!("the retired base is not emptied, since that would destroy its Atlas Search indexes");
+    }
+    let template = schema::base_twin(job).await?;
     let twin = steps::reserve(job, &layout.helper_name("empty")).await?;
     job.db()?.create(&twin, &template).await?;
     let from = base.sibling(&twin);

@@ -5,12 +5,14 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{
-    Action, Job, Roller, TICK,
+    Action, Job, Roller, TICK, schema,
     steps::{self, Survivors},
 };
 use crate::{
     catalog::Level,
+    doc,
     model::{Layout, Namespace, Period, Placement, Slot},
+    plan::schema::periods::obstacles,
     value::{Millis, instant, path},
 };
 
@@ -77,7 +79,13 @@ impl Roller {
         loop {
             let job = self.take(namespace).await?;
             let layout = job.layout()?;
-            let outcome = async { steps::retire(&job, droppable(&layout, name)?, Survivors::Dropped).await }.await;
+            let outcome = async {
+                let period = droppable(&layout, name)?;
+                let would_lose_search = layout.is_base(period) && schema::has_search_indexes(&job).await?;
+                ensure!(!would_lose_search, "{name} has Atlas Search indexes, which would go with it; drop them first");
+                steps::retire(&job, period, Survivors::Dropped).await
+            }
+            .await;
             job.release().await?;
             if steps::delay_of(outcome)?.is_none() {
                 return self.finish(namespace, None).await;
@@ -156,6 +164,8 @@ impl Roller {
     pub async fn set_paused(&self, namespaces: &[Namespace], paused: bool) -> Result<()> {
         // All are stopped before any is waited for.
         for namespace in namespaces {
+            // Once the TTL is disabled, a direct change that disabled it before can no longer be seen.
+            self.check_base(namespace, &Default::default()).await.ok();
             self.catalog
                 .change(namespace, |layout| {
                     layout.paused = paused;
@@ -171,7 +181,7 @@ impl Roller {
             // The base's TTL index is parked, or let run again.
             let job = self.take(namespace).await?;
             job.change(Layout::alter).await?;
-            job.conform(&[]).await?;
+            schema::conform(&job).await?;
             job.release().await?;
         }
         Ok(())
@@ -197,12 +207,13 @@ impl Job<'_> {
         let found = self.db()?.template(name).await?.with_context(|| format!("{name} has been dropped"))?;
         if self.db()?.describe(base).await?.is_none() {
             // The first that is attached says what the collection is like.
-            self.ensure_base(&Layout { template: found, ..Layout::clone(&*self.layout()?) }).await?;
+            schema::base::create_if_absent(
+                self,
+                &Layout { template: found.clone(), ..Layout::clone(&*self.layout()?) },
+            )
+            .await?;
         }
-        if self.read_template(&[]).await? != self.layout()?.template {
-            self.change(Layout::alter).await?;
-            self.conform(&[]).await?;
-        }
+        schema::catch_up(self).await?;
 
         let layout = self.layout()?;
         ensure!(layout.may_roll(), "`max_periods` is reached, or an unroll has begun");
@@ -213,7 +224,12 @@ impl Job<'_> {
         listed.list(period.clone(), 0);
         // First so that a refused collection keeps its indexes, and again for the keys written meanwhile.
         self.refuse_duplicates(&listed, name).await?;
-        self.conform_period(&layout, name).await?;
+        for index in obstacles(&layout, &found) {
+            self.db()?.run(doc! { "dropIndexes": name, "index": index }).await?;
+        }
+        if let (_, Some(refusal)) = schema::periods::update(self, &layout, name).await? {
+            bail!("{name} was not attached, since it cannot have the indexes of {}: {refusal}", self.namespace);
+        }
         let now = self.catalog.upstream.now();
         let listed = self.change(|layout| layout.list(period.clone(), now)).await?;
         self.settle().await?;

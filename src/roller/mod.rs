@@ -6,7 +6,6 @@
 mod aside;
 mod audit;
 mod collections;
-mod conform;
 mod dead_proxies;
 mod duplicates;
 mod emptied;
@@ -18,6 +17,7 @@ mod measure;
 mod patrol;
 mod proposal;
 mod rename;
+pub mod schema;
 mod steps;
 mod unroll;
 mod views;

@@ -1,4 +1,4 @@
-//! Noticing what happens around the proxies: new views, restores, and writes to a base.
+//! Noticing what happens around the proxies: new views, restores, and changes of a base or writes to it.
 //!
 //! One proxy does it for all, so that the cost does not grow with their number.
 
@@ -10,10 +10,12 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Roller, record_views};
+use super::{Roller, record_views, schema};
 use crate::{
     doc,
-    model::{Layout, Namespace, Period, Placement},
+    model::{Conflicts, Layout, Namespace, Period, Placement},
+    plan::schema::base::{is_in_step, may_have_new_ttl},
+    value::Millis,
 };
 
 /// The most bases that are looked at in one round.
@@ -23,10 +25,18 @@ const LISTING_SHARE: u32 = 200;
 /// How seldom it is recorded that writes around the proxies go on.
 const STRAY_RENEWAL: i64 = 60_000;
 
+/// One look at every base, which may take several rounds.
+#[derive(Default)]
+struct Pass {
+    remaining: VecDeque<Namespace>,
+    /// When it began, unless it has met a base whose TTL the catalog may not know.
+    began: Option<Millis>,
+}
+
 impl Roller {
     /// Patrols, for as long as it is polled.
     pub(super) async fn patrol(&self) {
-        let (mut next_listing, mut round, mut counts) = (Instant::now(), VecDeque::new(), HashMap::new());
+        let (mut next_listing, mut pass, mut counts) = (Instant::now(), Pass::default(), HashMap::new());
         loop {
             tokio::time::sleep(self.catalog.lease_length() / 2).await;
             if !self.leads.load(Relaxed) || self.catalog.term().is_none() {
@@ -39,18 +49,51 @@ impl Roller {
                 }
                 next_listing = started + (self.catalog.lease_length() * 2).max(started.elapsed() * LISTING_SHARE);
             }
-            if round.is_empty() {
-                let snapshot = self.catalog.snapshot();
-                round.extend(
-                    snapshot.layouts().filter(|layout| has_closed_base(layout)).map(|layout| layout.namespace.clone()),
-                );
-            }
-            for namespace in round.drain(..round.len().min(BASES_IN_A_ROUND)) {
-                if let Err(error) = self.look_for_strays(&namespace, &mut counts).await {
-                    tracing::debug!(%namespace, "cannot look for writes around the proxies: {error:#}");
-                }
+            if let Err(error) = self.check_some(&mut pass, &mut counts).await {
+                tracing::debug!("cannot look for changes around the proxies: {error:#}");
             }
         }
+    }
+
+    async fn check_some(&self, pass: &mut Pass, counts: &mut HashMap<Namespace, i64>) -> Result<()> {
+        if pass.remaining.is_empty() {
+            pass.began = Some(self.catalog.upstream.now());
+            pass.remaining.extend(self.catalog.snapshot().layouts().map(|layout| layout.namespace.clone()));
+        }
+        let conflicts = self.catalog.schema_conflicts().await?;
+        for namespace in pass.remaining.drain(..pass.remaining.len().min(BASES_IN_A_ROUND)) {
+            let checked = self.check_base(&namespace, &conflicts).await;
+            pass.began = pass.began.filter(|_| matches!(checked, Ok(true)));
+            if let Err(error) = checked.and(self.look_for_strays(&namespace, counts).await) {
+                tracing::debug!(%namespace, "cannot look for changes around the proxies: {error:#}");
+            }
+        }
+        match pass.began.filter(|_| pass.remaining.is_empty()) {
+            Some(began) => self.catalog.record_bases_checked(began).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Takes in what was done to a base directly, unless the collection is busy. Says whether its TTL is known now.
+    pub(super) async fn check_base(&self, namespace: &Namespace, all: &HashMap<Namespace, Conflicts>) -> Result<bool> {
+        let Some(layout) = self.catalog.layout(namespace) else { return Ok(true) };
+        let conflicts = all.get(namespace).cloned().unwrap_or_default();
+        let found = self.collections(namespace).template(namespace.collection()).await?;
+        let search_has_changed = !conflicts.search_indexes.is_empty()
+            && schema::search::indexes_of(&self.catalog.upstream, namespace).await? != conflicts.search_indexes;
+        if is_in_step(&layout, found.as_ref(), &conflicts) && !search_has_changed {
+            return Ok(true);
+        }
+        if layout.owner.is_some() || layout.altering.is_some() || self.catalog.snapshot().freezing(namespace).is_some()
+        {
+            return Ok(!may_have_new_ttl(&layout, found.as_ref(), &conflicts));
+        }
+        let job = self.take(namespace).await?;
+        if search_has_changed {
+            schema::has_search_indexes(&job).await?;
+        }
+        schema::take_in_without_builds(&job).await?;
+        job.release().await.map(|()| true)
     }
 
     /// Holds the catalog against every database that has a rolling collection.

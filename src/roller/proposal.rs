@@ -1,10 +1,13 @@
 //! From the config to the catalog: what a rule would change, and whether that needs `apply`.
 
-use std::{collections::BTreeSet, fmt};
+use std::{
+    collections::{BTreeSet, HashMap},
+    fmt,
+};
 
 use anyhow::Result;
 
-use super::{Roller, collections::Collections};
+use super::{Roller, collections::Collections, schema::search};
 use crate::{
     model::{Namespace, Rule, Shift, Template},
     plan::Routing,
@@ -30,6 +33,10 @@ pub enum Action {
     Change {
         from: Rule,
     },
+    /// The same, but `apply` has set the rule that is in force, so the config may be an outdated one.
+    Overrule {
+        from: Rule,
+    },
     /// The rule changes in a way that can hide or destroy what is kept now.
     Shorten {
         from: Rule,
@@ -39,8 +46,12 @@ pub enum Action {
 }
 
 impl Proposal {
-    /// Whether it puts existing data at risk, and so waits for an operator.
+    /// Whether it waits for an operator.
     pub fn needs_apply(&self) -> bool {
+        self.risks_data() || matches!(self.action, Action::Overrule { .. })
+    }
+
+    pub fn risks_data(&self) -> bool {
         matches!(self.action, Action::Adopt { .. } | Action::Shorten { .. })
     }
 }
@@ -55,7 +66,7 @@ impl fmt::Display for Proposal {
             Action::Adopt { expiring } => {
                 write!(f, "adopt its data and keep {rule}; {expiring} documents expire at once")
             }
-            Action::Change { from } => write!(f, "keep {rule}, not {from}"),
+            Action::Change { from } | Action::Overrule { from } => write!(f, "keep {rule}, not {from}"),
             Action::Shorten { from, expiring } => {
                 write!(f, "keep {rule}, not {from}; {expiring} documents expire at once")
             }
@@ -101,6 +112,37 @@ impl Roller {
         Ok(proposals)
     }
 
+    /// Why search keeps an existing collection from rolling, if it does.
+    async fn search_obstacle(&self, namespace: &Namespace) -> Option<String> {
+        match search::indexes_of(&self.catalog.upstream, namespace).await {
+            Ok(names) if names.is_empty() => None,
+            Ok(names) => Some(format!(
+                "it has Atlas Search indexes ({}), which would see no period; drop them, or take the rule out",
+                names.join(", ")
+            )),
+            Err(error) => Some(format!("it may have Atlas Search indexes, which cannot be listed: {error:#}")),
+        }
+    }
+
+    /// What an operator should know of each collection's definition: conflicts, and a config that `apply` overrules.
+    pub async fn notices(&self) -> Result<HashMap<Namespace, Vec<String>>> {
+        let conflicts = self.catalog.schema_conflicts().await?.into_iter();
+        let mut notices: HashMap<_, _> = conflicts.map(|(namespace, found)| (namespace, found.notices())).collect();
+        for layout in self.catalog.snapshot().layouts() {
+            let (namespace, current) = (&layout.namespace, layout.coming_rule());
+            let wanted =
+                self.rule_for(namespace).and_then(|rule| rule.following(&layout.template, Some(current), true));
+            if let Some(wanted) = wanted.filter(|wanted| wanted != current)
+                && self.catalog.is_rule_applied(namespace).await?
+            {
+                notices.entry(namespace.clone()).or_default().push(format!(
+                    "The config asks to keep {wanted}. The rule that `mongoroll apply` set stays until it is run again."
+                ));
+            }
+        }
+        Ok(notices)
+    }
+
     pub(super) async fn propose(&self, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
         let Some(configured) = self.rule_for(&namespace) else { return Ok(None) };
         let (db, base, listed) =
@@ -139,14 +181,18 @@ impl Roller {
                 Action::Refuse("views and capped, time-series and encrypted collections do not roll".into())
             }
             None if exists && self.recovered(&layout).await?.is_some() => Action::Recover,
-            None if has_data => Action::Adopt { expiring },
-            None => Action::Start,
+            None => match if exists { self.search_obstacle(&namespace).await } else { None } {
+                Some(cause) => Action::Refuse(cause),
+                None if has_data => Action::Adopt { expiring },
+                None => Action::Start,
+            },
             Some(from) => match rule.shift_from(&from, has_data) {
                 Shift::Impossible(key) => Action::Refuse(format!(
                     "{key} cannot change while there are data; run `mongoroll unroll {namespace}`, then `mongoroll apply` \
                      with the new rule"
                 )),
                 Shift::Risky => Action::Shorten { from, expiring },
+                Shift::Safe if self.catalog.is_rule_applied(&namespace).await? => Action::Overrule { from },
                 Shift::Safe => Action::Change { from },
             },
         };

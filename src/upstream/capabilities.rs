@@ -45,6 +45,8 @@ impl Capabilities {
         has_sort_keys,
         /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
         has_facets,
+        /// Whether a collection can have Atlas Search indexes, which `listIndexes` does not show.
+        may_have_search_indexes,
         /// Whether it has capped collections, and so tailable cursors.
         has_capped_collections,
         /// Whether replies carry cluster times, by which a read can wait for a secondary.

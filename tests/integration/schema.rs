@@ -1,12 +1,33 @@
 //! Creating and dropping the collection and its indexes, and its validator.
 
+mod applied_rules;
+mod direct_changes;
+mod search_indexes;
+mod ttl_values;
+
 use std::cell::Cell;
 
 use bson::{Document, doc};
 use futures_util::future::join_all;
 
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code};
+use crate::fixture::{Commands, DAY, EVENTS, Reply, Scene, Server, code, from_now};
 use crate::support::eventually;
+
+const DAY_SECONDS: i64 = 86_400;
+
+fn ttl(seconds: i64) -> Document {
+    doc! { "key": { "ts": 1 }, "expireAfterSeconds": seconds }
+}
+
+/// The rule follows a TTL index of 30 days. Documents of 20 and of 10 days are in a period each.
+async fn following(server: Server) -> Scene {
+    let scene = Scene::configured(server, |config, database| config.rule(&format!("{database}.*"), &[])).await;
+    scene.app.create_index("ttl", ttl(30 * DAY_SECONDS)).await.succeeded();
+    for (id, age) in [(0, 20), (1, 10)] {
+        scene.store_apart(&[doc! { "_id": id, "ts": from_now(-age * DAY) }]).await;
+    }
+    scene
+}
 
 /// The index of that name on each period that holds documents.
 async fn stored_index(scene: &Scene, name: &str) -> Vec<Option<Document>> {
@@ -69,7 +90,6 @@ async fn index_created_during_rolls_reaches_every_period() {
 #[tokio::test]
 async fn ttl_index_is_echoed_as_created_but_runs_on_no_period() {
     let scene = Scene::hourly(Server::Standalone).await;
-    let ttl = |seconds: i32| doc! { "key": { "ts": 1 }, "expireAfterSeconds": seconds };
     scene.app.create_index("ttl", ttl(2_592_000)).await.succeeded();
     scene.fill(2).await;
 

@@ -47,6 +47,9 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
     gauge("mongoroll_needs_repair", "1 while the periods differ from the catalog.", &|of| {
         Some(of.needs_repair.is_some().into())
     });
+    gauge("mongoroll_schema_conflicts", "Changes made on a direct connection that could not be applied.", &|of| {
+        Some(findings.conflicts.get(of.namespace).map_or(0, |conflicts| conflicts.notices().len() as i64))
+    });
     gauge("mongoroll_drop_overdue_seconds", "How long the most overdue period has waited to be dropped.", &|of| {
         Some(of.overdue_seconds)
     });

@@ -3,12 +3,16 @@
 mod card;
 mod timeline;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::status::{self, Collection, Proxy, Sizes, Time};
-use crate::{model::Layout, roller::Roller, value::Millis};
+use crate::{
+    model::{Layout, Namespace},
+    roller::Roller,
+    value::Millis,
+};
 
 /// More collections than this are reached by searching, so that one view measures few periods.
 const SHOWN: usize = 20;
@@ -24,6 +28,7 @@ pub struct Page {
     shown: Vec<Arc<Layout>>,
     /// None if the database did not answer.
     proxies: Option<Vec<Proxy>>,
+    conflicts: HashMap<Namespace, Vec<String>>,
 }
 
 impl Page {
@@ -42,13 +47,14 @@ impl Page {
             shown
         };
         let shown = tokio::task::spawn_blocking(pick).await.unwrap_or_default();
-        let mut proxies = None;
+        let (mut proxies, mut conflicts) = (None, HashMap::new());
         let ask = async {
             proxies = Some(status::live_proxies(catalog).await?);
+            conflicts = roller.notices().await?;
             sizes.refresh(&catalog.upstream, &shown, usize::MAX).await
         };
         tokio::time::timeout(PATIENCE, ask).await.ok();
-        Page { roller: roller.clone(), search, total, matching, shown, proxies }
+        Page { roller: roller.clone(), search, total, matching, shown, proxies, conflicts }
     }
 
     pub fn render(&self, sizes: &Sizes) -> Markup {
@@ -69,7 +75,7 @@ impl Page {
                         @for notice in self.notices() { (card::notice(&notice)) }
                         @if !self.shown.is_empty() { (card::legend()) }
                         @for layout in &self.shown {
-                            (card::card(&Collection::new(layout, sizes, &self.roller.catalog.clock()), now, self.shown.len() == 1))
+                            (card::card(&Collection::new(layout, sizes, &self.roller.catalog.clock()).with_conflicts(&self.conflicts), now, self.shown.len() == 1))
                         }
                         @if self.total == 0 {
                             p.empty { "No collection rolls yet. One that has a rule starts with its first write." }

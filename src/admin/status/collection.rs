@@ -1,5 +1,7 @@
 //! One rolling collection's status, read from its layout. Pure.
 
+use std::collections::HashMap;
+
 use serde::Serialize;
 
 use super::{Size, Sizes, Time, expiry::expires_at};
@@ -27,6 +29,8 @@ pub struct Collection<'a> {
     pub period_limit_reached: bool,
     #[serde(serialize_with = "in_words")]
     pub obstacles: Vec<Obstacle>,
+    /// Changes of its definition or its config that are not in force, each with the way out.
+    pub conflicts: Vec<String>,
     pub periods: Vec<Period<'a>>,
     pub leftovers: Vec<Leftover<'a>>,
 }
@@ -83,6 +87,10 @@ impl<'a> Collection<'a> {
         collection
     }
 
+    pub fn with_conflicts(self, all: &HashMap<Namespace, Vec<String>>) -> Self {
+        Collection { conflicts: all.get(self.namespace).cloned().unwrap_or_default(), ..self }
+    }
+
     pub fn unmeasured(layout: &'a Layout, clock: &Clock) -> Self {
         let now = clock.now;
         let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
@@ -107,6 +115,7 @@ impl<'a> Collection<'a> {
             unrolling: layout.is_unrolling(),
             period_limit_reached: !layout.has_room(),
             obstacles: maintenance::plan(layout, &Default::default(), clock).obstacles,
+            conflicts: Vec::new(),
             leftovers: leftovers(layout).collect(),
             periods,
         }

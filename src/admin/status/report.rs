@@ -42,7 +42,7 @@ impl Collection<'_> {
         let overdue = is_late.then(|| {
             format!("A drop is {} overdue. See that a proxy runs, and its log.", units::duration(self.overdue_seconds))
         });
-        self.obstacles.iter().map(Obstacle::to_string).chain(overdue).collect()
+        self.obstacles.iter().map(Obstacle::to_string).chain(overdue).chain(self.conflicts.clone()).collect()
     }
 
     /// One for each leftover and period, oldest first.

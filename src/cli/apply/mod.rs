@@ -53,7 +53,7 @@ pub async fn check(roller: &Roller) -> Result<()> {
 pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
     roller.catalog.upstream.ensure_trusted_clock()?;
     let proposals = show(roller).await?;
-    if proposals.iter().any(Proposal::needs_apply) {
+    if proposals.iter().any(Proposal::risks_data) {
         Consent { yes }.ask("Expired documents will be destroyed").await?;
     }
     super::leased(&roller.catalog, async {

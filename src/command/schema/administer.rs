@@ -1,11 +1,11 @@
 //! `shardCollection` and `modifyChangeStreams`: the base is changed, and the periods follow.
 
-use super::alter::finish;
 use crate::{
     catalog::Level,
     command::Answer,
     exec::{Call, Result, unavailable},
     model::Namespace,
+    roller::schema,
 };
 
 pub async fn administer(call: &mut Call<'_>) -> Result<Answer> {
@@ -15,13 +15,13 @@ pub async fn administer(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Relay(None));
     };
     let reply = call.exchange.forward().await?;
-    // If this proxy dies now, the next roll notices the change.
+    // If this proxy dies now, the periodic check notices the change.
     if reply.is_ok()
         && call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.rolling(&namespace).is_some()
     {
         let job = call.proxy.roller.take(&namespace).await.map_err(unavailable)?;
-        job.begin_alteration(|_| None).await.map_err(unavailable)?;
-        finish(job, &[]).await?;
+        schema::catch_up(&job).await.map_err(unavailable)?;
+        job.release().await.map_err(unavailable)?;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

@@ -11,106 +11,29 @@ use crate::{
     command::{Answer, Kind},
     doc,
     exec::{Call, Result, unavailable, unsupported},
-    model::{Alteration, Layout, PARKED, Template},
-    roller::{Job, record_views},
+    model::{Alteration, FENCE_SIGN, Layout, Template},
+    plan::schema::command as plan,
+    roller::{
+        Job, record_views,
+        schema::{self, ClientChange},
+    },
     upstream::Role,
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf, compare},
+    value::{Doc, DocBuf, ValueBuf},
     wire::{Code, Refusal},
 };
 
+/// How long a command that lengthens the retention waits for the roll that completes it.
+const ROLL_WAIT: Duration = Duration::from_secs(5);
 const INVALID_OPTIONS: i64 = 72;
 /// `dropDatabase` was given another value than 1, as mongod and as mongos say it.
 const NOT_ONE: [i64; 2] = [5_255_100, Code::BadValue as i64];
 
-/// The request as the base gets it, and the TTL indexes whose `expireAfterSeconds` it hides.
-struct Parked {
-    command: DocBuf,
-    declared: Vec<DocBuf>,
-}
-
-fn index_with_key<'a>(layout: &'a Layout, index: Doc) -> Option<Doc<'a>> {
-    let key = index.get("key").or(index.get("keyPattern"))?;
-    layout.template.indexes().find(|other| {
-        other.get("key").is_some_and(|other| compare(key, other).is_eq()) && !other.has("partialFilterExpression")
-    })
-}
-
-fn park(call: &Call, kind: Kind, layout: &Layout) -> Parked {
-    let (request, rule) = (call.request(), &layout.rule);
-    let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
-    let mut declared = Vec::new();
-    let command =
-        match (kind, request.body().get("indexes").and_then(|indexes| indexes.as_array()), request.body().doc("index"))
-        {
-            (Kind::CreateIndexes, Some(indexes), _) if indexes.values().all(|index| index.as_doc().is_some()) => {
-                let park = |index: Doc| {
-                    // One that conflicts with the index as it was made must still conflict.
-                    let made = index_with_key(layout, index).and_then(|made| rule.ttl_of(made));
-                    if layout.must_park(index)
-                        && made.is_none_or(|made| made == i64::from(PARKED) || Some(made) == rule.ttl_of(index))
-                    {
-                        declared
-                            .push(index.set("expireAfterSeconds", rule.ttl_of(index).map(|seconds| seconds as usize)));
-                        return layout.base_index(index);
-                    }
-                    index.to_buf()
-                };
-                command.as_doc().set("indexes", indexes.docs().map(park).collect::<ArrayBuf>())
-            }
-            (Kind::CollMod, _, Some(change)) if change.has("expireAfterSeconds") => {
-                let index =
-                    change.str("name").and_then(|name| layout.template.index(name)).or(index_with_key(layout, change));
-                let changed = index.map(|index| {
-                    index.set(
-                        "expireAfterSeconds",
-                        change
-                            .int("expireAfterSeconds")
-                            .filter(|seconds| *seconds >= 0)
-                            .map(|seconds| seconds as usize),
-                    )
-                });
-                declared.extend(changed.filter(|index| layout.must_park(index.as_doc())));
-                if declared.is_empty() {
-                    command
-                } else {
-                    command.as_doc().set("index", change.set("expireAfterSeconds", PARKED))
-                }
-            }
-            _ => command,
-        };
-    Parked { command, declared }
-}
-
-/// The base's reply, with each TTL as the application gave it.
-fn unpark(reply: Doc, before: &Layout, declared: &[DocBuf]) -> DocBuf {
-    let old =
-        before.template.indexes().find(|index| before.must_park(*index)).and_then(|index| before.rule.ttl_of(index));
-    let new = declared.first().and_then(|index| before.rule.ttl_of(index.as_doc()));
-    let mut body = reply.to_buf();
-    if let (Some(message), Some(old)) = (reply.str("errmsg"), old) {
-        body = reply.set("errmsg", message.replace(&PARKED.to_string(), &old.to_string()));
-    }
-    for (field, seconds) in [("expireAfterSeconds_old", old), ("expireAfterSeconds_new", new)] {
-        if reply.int(field) == Some(PARKED.into()) && seconds.is_some() {
-            body = body.as_doc().set(field, seconds);
-        }
-    }
-    body
-}
-
 /// Whether the command cannot change what the catalog records, so that the base's answer is all.
 fn changes_nothing(call: &Call, kind: Kind, layout: &Layout) -> bool {
     let exists = layout.template != Template::default() || !layout.is_base_only();
-    let is_made = |index: Doc| {
-        index
-            .str("name")
-            .filter(|name| layout.has_built(name))
-            .and_then(|name| layout.template.index(name))
-            .is_some_and(|made| made.int("expireAfterSeconds") != Some(PARKED.into()))
-    };
     match kind {
         Kind::Create => exists,
-        Kind::CreateIndexes => call.request().body().array("indexes").docs().all(is_made),
+        Kind::CreateIndexes => plan::repeats_indexes(layout, call.request().body()),
         Kind::Drop => !exists && layout.owner.is_none(),
         _ => false,
     }
@@ -120,21 +43,26 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
     let (request, namespace) = (call.request(), call.namespace());
     let Some(pin) = call.take_pin() else { return Ok(Answer::Relay(None)) };
     let Some(layout) = pin.snapshot.layout(&namespace).cloned() else { return Ok(Answer::Relay(Some(pin))) };
-    // In a transaction the server allows these only on a collection that it makes.
-    if changes_nothing(call, kind, &layout)
-        || (request.in_transaction() && (layout.is_base_only() || kind != Kind::CreateIndexes))
-    {
-        let parked = park(call, kind, &layout);
-        let mut reply = call.exchange.send(Role::Write, parked.command.clone(), None).await?;
-        if kind == Kind::Create && Code::NamespaceExists.is_in(reply.body()) && !request.in_transaction() {
-            // Making it again with the same options succeeds, but a lifted fence leaves two defaults spelt out.
-            let defaults = doc! { "validationLevel": "strict", "validationAction": "error" };
-            let unsaid = defaults.as_doc().iter().filter(|(name, _)| request.body().get(name).is_none());
-            let again =
-                call.exchange.send(Role::Write, parked.command.and(unsaid.collect::<DocBuf>().as_doc()), None).await?;
-            reply = if again.is_ok() { again } else { reply };
+    let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
+    if changes_nothing(call, kind, &layout) {
+        let reply = repeat(call, kind, &layout, command.as_doc()).await?;
+        // A dry run is asked instead if the base's refusal may be due to its fence, or may quote a disabled TTL.
+        let is_misleading = |message: &str| match kind {
+            Kind::Create => message.contains(FENCE_SIGN),
+            _ => kind == Kind::CreateIndexes && layout.has_disabled_ttl(),
+        };
+        if request.in_transaction() || !reply.as_doc().str("errmsg").is_some_and(is_misleading) {
+            return Ok(Answer::Body(reply));
         }
-        return Ok(Answer::Body(unpark(reply.body(), &layout, &parked.declared)));
+    }
+    // In a transaction the server allows these only on a collection that it makes.
+    if request.in_transaction() && (layout.is_base_only() || kind != Kind::CreateIndexes) {
+        let starts_ttl = command.as_doc().array("indexes").docs().any(|index| layout.must_disable(index));
+        if starts_ttl && !layout.obeys_any_ttl() {
+            let cause = "a TTL index in a transaction, if it would delete what the rule keeps; create it outside";
+            return Err(unsupported(cause).into());
+        }
+        return Ok(Answer::Body(call.exchange.send(Role::Write, command, None).await?.body().to_buf()));
     }
     drop(pin);
     if request.in_transaction() {
@@ -161,27 +89,84 @@ pub async fn alter(call: &mut Call<'_>, kind: Kind) -> Result<Answer> {
 
     let turn =
         tokio::time::timeout(call.exchange.time_left()?.unwrap_or(Duration::MAX), call.proxy.roller.take(&namespace));
-    let mut job = turn.await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?;
-    let layout = job.layout().map_err(unavailable)?;
-    let Parked { command, declared } = park(call, kind, &layout);
-    job.begin_alteration(|base| (kind == Kind::Drop).then_some(Alteration::Drop { base }))
-        .await
-        .map_err(unavailable)?;
-    let mut reply = call.exchange.send(Role::Write, command.clone(), None).await?;
-    if Code::DuplicateKey.is_in(reply.body()) && crate::roller::purge(&job, base).await.map_err(unavailable)? {
-        reply = call.exchange.send(Role::Write, command, None).await?;
-    }
-    job.commit_quorum = request.body().get("commitQuorum").filter(|_| reply.is_ok()).map(ValueBuf::new);
-    finish(job, &declared).await?;
+    let job = turn.await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?;
+    let reply = if kind == Kind::Drop {
+        schema::begin_alteration(&job, &[], |base| Some(Alteration::Drop { base })).await.map_err(unavailable)?;
+        let reply = call.exchange.send(Role::Write, command, None).await?;
+        finish(job, None).await?;
+        reply.body().to_buf()
+    } else {
+        change_base(call, kind, job, command.as_doc()).await?
+    };
     if request.body().has("viewOn") || !layout.template.can_roll() {
         record_views(&call.proxy.catalog, request.db).await.map_err(unavailable)?;
     }
-    Ok(Answer::Body(unpark(reply.body(), &layout, &declared)))
+    Ok(Answer::Body(reply))
+}
+
+/// Sends a command that asks for what the collection has already.
+async fn repeat(call: &mut Call<'_>, kind: Kind, layout: &Layout, command: Doc<'_>) -> Result<DocBuf> {
+    let command =
+        if kind == Kind::Create { plan::repeated_create(layout, command) } else { plan::for_base(layout, command) };
+    let mut reply = call.exchange.send(Role::Write, command.clone(), None).await?;
+    if kind == Kind::Create && Code::NamespaceExists.is_in(reply.body()) && !call.request().in_transaction() {
+        // Making it again with the same options succeeds, but a lifted fence leaves two defaults spelt out.
+        let defaults = doc! { "validationLevel": "strict", "validationAction": "error" };
+        let unsaid: DocBuf =
+            defaults.as_doc().iter().filter(|(name, _)| command.as_doc().get(name).is_none()).collect();
+        let again = call.exchange.send(Role::Write, command.and(unsaid.as_doc()), None).await?;
+        reply = if again.is_ok() { again } else { reply };
+    }
+    Ok(reply.body().to_buf())
+}
+
+/// Runs `command` on the base, with a disabled TTL in place of any that would outrun the rule. The periods follow.
+async fn change_base(call: &mut Call<'_>, kind: Kind, job: Job<'_>, command: Doc<'_>) -> Result<DocBuf> {
+    schema::catch_up(&job).await.map_err(unavailable)?;
+    let before = job.layout().map_err(unavailable)?;
+    let (mut declared, mut tried) = (Layout::clone(&before), doc! { "ok": 1.0 });
+    let exists = before.template != Template::default();
+    let arguments = match kind {
+        Kind::Create if exists => Some(command.without(&["create"])),
+        Kind::CreateIndexes | Kind::CollMod if exists || kind == Kind::CreateIndexes => plan::dry_run(&before, command),
+        _ => None,
+    };
+    if let Some(arguments) = arguments {
+        (tried, declared.template) =
+            schema::dry_run(&job, call.request().name, arguments.as_doc()).await.map_err(unavailable)?;
+    }
+    if !tried.as_doc().flag("ok") || (kind == Kind::Create && exists) {
+        job.release().await.map_err(unavailable)?;
+        return Ok(tried);
+    }
+    let is_new = |index: &Doc| index.str("name").is_some_and(|name| before.template.index(name).is_none());
+    let disabled: Vec<_> =
+        declared.template.secondary().filter(is_new).filter(|index| declared.must_disable(*index)).collect();
+    schema::begin_alteration(&job, &disabled, |_| None).await.map_err(unavailable)?;
+
+    let for_base = if kind == Kind::Create { command.to_buf() } else { plan::for_base(&declared, command) };
+    let mut reply = call.exchange.send(Role::Write, for_base.clone(), None).await?;
+    if Code::DuplicateKey.is_in(reply.body())
+        && crate::roller::purge(&job, before.namespace.collection()).await.map_err(unavailable)?
+    {
+        reply = call.exchange.send(Role::Write, for_base, None).await?;
+    }
+    let granted = if reply.is_ok() { command } else { Doc::EMPTY };
+    let change = ClientChange {
+        declared: if reply.is_ok() { declared } else { Layout::clone(&before) },
+        indexes: granted.array("indexes").docs().filter_map(|index| index.str("name")).map(str::to_owned).collect(),
+        commit_quorum: granted.get("commitQuorum").map(ValueBuf::new),
+    };
+    finish(job, Some(&change)).await?;
+    let (catalog, time_left) = (&call.proxy.catalog, call.exchange.time_left().unwrap_or(Some(Duration::ZERO)));
+    let limit = time_left.unwrap_or(Duration::MAX).min(ROLL_WAIT);
+    schema::await_rule(catalog, &before.namespace, limit).await.map_err(unavailable)?;
+    Ok(plan::declared_reply(reply.body(), tried.as_doc()))
 }
 
 /// Makes the periods follow the base, and waits until every proxy knows.
-pub(super) async fn finish(job: Job<'_>, declared: &[DocBuf]) -> Result<(), Refusal> {
-    let failure = job.conform(declared).await.map_err(unavailable)?;
+pub(super) async fn finish(job: Job<'_>, change: Option<&ClientChange>) -> Result<(), Refusal> {
+    let failure = schema::finish_alteration(&job, change).await.map_err(unavailable)?;
     job.release().await.map_err(unavailable)?;
     failure.map_or(Ok(()), Err)
 }
@@ -211,12 +196,12 @@ pub async fn drop_database(call: &mut Call<'_>) -> Result<Answer> {
     let mut jobs = Vec::new();
     for namespace in doomed {
         let job = roller.take(namespace).await.map_err(unavailable)?;
-        job.begin_alteration(|base| Some(Alteration::Drop { base })).await.map_err(unavailable)?;
+        schema::begin_alteration(&job, &[], |base| Some(Alteration::Drop { base })).await.map_err(unavailable)?;
         jobs.push(job);
     }
     let reply = call.exchange.forward().await?;
     for job in jobs {
-        finish(job, &[]).await?;
+        finish(job, None).await?;
     }
     if has_views {
         record_views(&call.proxy.catalog, db).await.map_err(unavailable)?;

@@ -2,29 +2,24 @@
 
 use crate::{
     catalog::{Level, Snapshot},
-    command::{
-        Answer,
-        read::{cursors, parse},
-    },
+    command::{Answer, read::cursors},
     doc,
     exec::{
         Call, Result,
         cursor::{Rows, drain},
         unavailable,
     },
-    model::{Namespace, PARKED},
+    model::Namespace,
     value::{Doc, DocBuf},
 };
 
-/// Every row of the request's own command.
+/// Every row of the request's own command, which the server judges, and the size of the client's first batch.
 async fn listed(call: &mut Call<'_>) -> Result<(Vec<DocBuf>, usize)> {
     let request = call.request();
     call.check_wellformed()?;
-    let Some(batch_size) = parse::first_batch_size(request.body(), usize::MAX) else {
-        return Err(call.malformed().await);
-    };
-    let command = doc! { (request.name): request.target }.and(request.arguments(&["cursor"]).as_doc());
-    Ok((drain(&mut call.exchange, command).await?, batch_size))
+    let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
+    let batch_size = request.body().doc("cursor").and_then(|cursor| cursor.int("batchSize"));
+    Ok((drain(&mut call.exchange, command).await?, batch_size.map_or(usize::MAX, |size| size as usize)))
 }
 
 pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
@@ -48,7 +43,7 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
     }
     for row in &mut rows {
         if let (Some(options), Some(layout)) = (row.as_doc().doc("options"), before.rolling(&name(row))) {
-            *row = row.as_doc().set("options", layout.template.unfenced(options));
+            *row = row.as_doc().set("options", layout.declared_options(options));
         }
     }
     Ok(Answer::Body(
@@ -59,16 +54,15 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
 
 pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
     let layout = call.scope(Level::Read).await?.current;
-    if !layout.template.indexes().any(|index| layout.must_park(index)) {
+    if layout.is_base_only() && !layout.has_disabled_ttl() {
         return Ok(Answer::Relay(None));
     }
     let (rows, batch_size) = listed(call).await?;
-    let as_made = |index: Doc| match layout.template.index(index.str("name").unwrap_or_default()) {
-        Some(made) if layout.rule.ttl_of(index) == Some(PARKED.into()) => {
-            index.set("expireAfterSeconds", made.get("expireAfterSeconds"))
-        }
-        _ => index.to_buf(),
+    // An index that was built on the base directly is not in force until the periods have it too.
+    let is_in_force = |index: &Doc| {
+        layout.is_base_only() || index.str("name").is_none_or(|name| layout.template.index(name).is_some())
     };
-    let rows: Vec<_> = rows.iter().map(|row| as_made(row.as_doc())).collect();
+    let rows: Vec<_> =
+        rows.iter().map(DocBuf::as_doc).filter(is_in_force).map(|index| layout.declared_index(index)).collect();
     Ok(Answer::Body(cursors::open_unpinned(call, call.namespace(), Rows::Ready(rows.into()), batch_size).await?))
 }

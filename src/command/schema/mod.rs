@@ -4,3 +4,4 @@ pub mod administer;
 pub mod alter;
 pub mod listing;
 pub mod rename;
+pub mod search;

@@ -7,6 +7,7 @@ use crate::{
     doc,
     exec::{Call, Result, unavailable, unsupported},
     model::{Alteration, Namespace, Template},
+    roller::schema,
     wire::Code,
 };
 
@@ -58,13 +59,14 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
         let mark = |base| {
             Some(if moves_rule { Alteration::Rename { to: to.clone(), base } } else { Alteration::Drop { base } })
         };
+        schema::catch_up(job).await.map_err(unavailable)?;
         if !moves_rule || **namespace == from {
-            job.begin_alteration(mark).await.map_err(unavailable)?;
+            schema::begin_alteration(job, &[], mark).await.map_err(unavailable)?;
         }
     }
     let reply = call.exchange.forward().await?;
     for (_, job) in jobs {
-        finish(job, &[]).await?;
+        finish(job, None).await?;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

@@ -70,6 +70,8 @@ pub trait Io {
     async fn ensure_base(&self) -> Result<()>;
     /// Whether the layout has the base's definition. If not, it now has or is marked to be conformed.
     async fn follow_direct_changes(&self) -> Result<bool>;
+    /// Whether an empty twin can take the base's place with no loss. Search indexes cannot be copied.
+    async fn may_replace_base(&self) -> Result<bool>;
     /// Takes in how the database's collections differ from the layout.
     async fn audit(&self) -> Result<()>;
     async fn conform(&self) -> Result<()>;

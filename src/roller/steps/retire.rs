@@ -61,6 +61,7 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
         Review::Close(_) if io.is_empty(name).await? => return Ok(Some(pause)),
         Review::Close(slot) => return roll::prepare(io, slot).await.map(|()| None),
         Review::Sweep => (None, None),
+        _ if layout.is_base(period) && !io.may_replace_base().await? => (None, None),
         Review::RetireIfExpired => (Some(0), None),
         Review::Retire { worth_waiting_for } => (Some(FEW), worth_waiting_for),
     };
@@ -89,6 +90,10 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
     // What an unroll has left behind has expired by its own clock, and nobody can see it again.
     let now = io.clock().now - if layout.is_unrolling() { 0 } else { CLOCK_MARGIN };
     let cutoff = layout.cutoff(period, now);
+    // The search for survivors took time, in which a longer TTL may have saved what has expired since.
+    if carries && !io.follow_direct_changes().await? {
+        return Ok(());
+    }
     let mut leaving = vec![(period, cutoff)];
     // The survivors of earlier periods come along, so that there is one small period and not many.
     let earlier = layout.periods.iter().take_while(|other| other.name != period.name).last();

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::{BATCH, live_ids};
 use crate::{
     array, doc,
-    model::{Batch, Contents, PARKED, Retention, Unroll},
+    model::{Batch, Contents, DISABLED_TTL, Retention, Unroll},
     plan::{Removal, Routing},
     roller::{
         Job, aside,
@@ -124,7 +124,7 @@ pub(super) async fn restore_ttl(job: &Job<'_>) -> Result<bool> {
     }
     let seconds = match rule.retention {
         Retention::For(span) if rule.is_like_a_ttl_index() && rule.time_field != "_id" => {
-            (span.longest() / 1000).min(PARKED.into()) as i32
+            (span.longest() / 1000).min(DISABLED_TTL.into()) as i32
         }
         _ => return Ok(false),
     };

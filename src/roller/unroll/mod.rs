@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
 pub(super) use self::batches::unfreeze;
-use super::{Job, Roller, TICK, aside, steps::lower_fence};
+use super::{Job, Roller, TICK, aside, schema, steps::lower_fence};
 use crate::{
     catalog::{Catalog, Level},
     doc,
@@ -89,7 +89,7 @@ impl Unroller<'_> {
                 continue;
             }
             if !layout.is_base_only() {
-                job.ensure_base(&layout).await?;
+                schema::ensure_base(&job).await?;
             }
             // It may have kept a fence against late inserts.
             while !lower_fence(&job, base).await? {}

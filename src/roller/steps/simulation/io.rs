@@ -185,6 +185,10 @@ impl Io for SimulatedJob {
         Ok(true)
     }
 
+    async fn may_replace_base(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     async fn audit(&self) -> Result<()> {
         // Only a job that has lost the collection can miss a period.
         self.change(|_| panic!("a listed period is not in the database")).await.map(drop)

@@ -1,0 +1,105 @@
+//! What a layout takes from the base as the server lists it, and which of the base's TTLs the proxy changes.
+
+use super::periods::{is_leaving, same_definition};
+use crate::{
+    doc,
+    model::{Alteration, Conflicts, Layout, Period, Rule, TTL, Template, stored_ttl},
+    value::{Doc, DocBuf},
+};
+
+/// The template that `layout` should have, now that the base is as `found`.
+///
+/// It leaves out the indexes that the periods have refused. It also leaves out one that was replaced by another of the
+/// same name, so that the periods first lose the old index; the next look at the base finds the new one.
+pub fn next_template(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> Template {
+    let Some(found) = found else {
+        return if layout.is_base_only() { Template::default() } else { layout.template.clone() };
+    };
+    let is_replaced = |index: Doc| {
+        let (name, rule) = (index.str("name").unwrap_or_default(), &layout.rule);
+        match layout.template.index(name) {
+            Some(known) => !same_definition(rule.period_index(index).as_doc(), rule.period_index(known).as_doc()),
+            None => is_leaving(layout, name),
+        }
+    };
+    let is_refused = |index: Doc| conflicts.indexes.iter().any(|refused| same_definition(refused.spec.as_doc(), index));
+    layout.declared_template(found).retaining(|index| {
+        !is_refused(index) && (layout.is_base_only() || index.str("name") == Some("_id_") || !is_replaced(index))
+    })
+}
+
+/// Gives `layout` a new template, and marks the periods as having to follow.
+pub fn set_template(layout: &mut Layout, template: &Template) {
+    layout.altering.take_if(|alteration| !matches!(alteration, Alteration::Change { .. }));
+    layout.alter();
+    if let Some(Alteration::Change { keep }) = &mut layout.altering {
+        // An index whose build was cut short may be on some periods.
+        let leaving = layout.template.index_names().filter(|name| template.index(name).is_none());
+        keep.extend(
+            leaving.filter(|name| !keep.iter().any(|kept| kept == name)).map(str::to_owned).collect::<Vec<_>>(),
+        );
+    }
+    replace_template(layout, template.clone());
+}
+
+/// Zones describe the unique keys, and so do not outlast a change of those.
+pub fn replace_template(layout: &mut Layout, template: Template) {
+    let keys = |template: &Template| {
+        let paths = template.unique().iter().map(|index| index.paths().map(str::to_owned).collect::<Vec<_>>());
+        paths.collect::<Vec<_>>()
+    };
+    if keys(&layout.template) != keys(&template) {
+        layout.forget_zones(Period::is_closed);
+    }
+    layout.template = template;
+}
+
+/// Whether the template is all that changes: there is no period to follow it, and no TTL for the rule to follow.
+pub fn changes_template_alone(layout: &Layout, template: &Template) -> bool {
+    let is_bare = |template: &Template| {
+        template.can_roll() && template.secondary().next().is_none() && !template.options.as_doc().has(TTL)
+    };
+    layout.is_base_only() && is_bare(&layout.template) && is_bare(template)
+}
+
+/// The rule that the TTL indexes of `template` call for, if that is not the one that `layout` has.
+pub fn followed_rule(layout: &Layout, template: &Template, has_data: bool) -> Option<Rule> {
+    let rule = layout.coming_rule();
+    rule.following(template, Some(rule), has_data).filter(|followed| followed != rule)
+}
+
+/// The `collMod` commands that disable TTLs of the base, or enable them again. The proxy changes nothing else there.
+pub fn ttl_changes(layout: &Layout, found: &Template) -> Vec<DocBuf> {
+    let base = layout.namespace.collection();
+    let of_collection = layout.base_expiry().filter(|wanted| Some(*wanted) != stored_ttl(found.options.as_doc()));
+    let of_index = |index: Doc| {
+        let wanted = layout.base_index(layout.template.index(index.str("name")?).unwrap_or(index));
+        let seconds = stored_ttl(wanted.as_doc()).filter(|wanted| Some(*wanted) != stored_ttl(index))?;
+        Some(doc! { "collMod": base, "index": doc! { "name": index.get("name"), TTL: seconds } })
+    };
+    let of_collection = of_collection.map(|seconds| doc! { "collMod": base, TTL: seconds });
+    of_collection.into_iter().chain(found.secondary().filter_map(of_index)).collect()
+}
+
+/// `conflicts` without those whose index or period has gone.
+pub fn lasting_conflicts(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> Conflicts {
+    let mut lasting = conflicts.clone();
+    let is_on_base = |spec: Doc| found.is_some_and(|found| found.indexes().any(|index| same_definition(spec, index)));
+    lasting.indexes.retain(|refused| is_on_base(refused.spec.as_doc()) && !layout.is_base_only());
+    lasting.periods.retain(|period| layout.period(&period.name).is_some());
+    lasting
+}
+
+/// Whether the catalog says all that there is to say of the base, and the base needs no change.
+pub fn is_in_step(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> bool {
+    next_template(layout, found, conflicts) == layout.template
+        && found.is_none_or(|found| ttl_changes(layout, found).is_empty())
+        && lasting_conflicts(layout, found, conflicts) == *conflicts
+}
+
+/// Whether the base may have a TTL that the rule has yet to follow.
+pub fn may_have_new_ttl(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> bool {
+    let mut at_rest = layout.clone();
+    at_rest.altering = None;
+    followed_rule(layout, &next_template(&at_rest, found, conflicts), true).is_some()
+}

@@ -1,0 +1,75 @@
+//! What the base gets for a client's `create`, `createIndexes` or `collMod`.
+//!
+//! That is the client's own command, unless it would start a TTL that must be disabled. The proxy never judges a TTL's
+//! value: it replaces one only after the server has accepted it in a dry run, or if the template has it already.
+
+use crate::{
+    model::{DISABLED_COLLECTION_TTL, DISABLED_TTL, Layout, TTL, stored_ttl},
+    value::{ArrayBuf, Doc, DocBuf, Value, compare},
+};
+
+/// The arguments that can name a TTL, and the one that says how those are read.
+const ARGUMENTS: [&str; 4] = ["indexes", "index", TTL, "ignoreUnknownIndexOptions"];
+
+fn same(a: Option<Value>, b: Option<Value>) -> bool {
+    a.zip(b).map_or(a == b, |(a, b)| compare(a, b).is_eq())
+}
+
+/// Whether a `createIndexes` names only indexes that all periods have, each with its declared TTL.
+pub fn repeats_indexes(layout: &Layout, command: Doc) -> bool {
+    command.array("indexes").docs().all(|index| {
+        let known =
+            index.str("name").filter(|name| layout.has_built(name)).and_then(|name| layout.template.index(name));
+        known.is_some_and(|known| same(known.get(TTL), index.get(TTL)))
+    })
+}
+
+/// The arguments to try on an empty copy of the collection, if the base cannot be given them or would misjudge them.
+pub fn dry_run(layout: &Layout, command: Doc) -> Option<DocBuf> {
+    let arguments = command.only(&ARGUMENTS);
+    let mut definitions = command.array("indexes").docs().chain(command.doc("index")).chain([command]);
+    let may_start_ttl = !layout.obeys_any_ttl() && definitions.any(|definition| definition.has(TTL));
+    (may_start_ttl || (layout.has_disabled_ttl() && !arguments.as_doc().is_empty())).then_some(arguments)
+}
+
+/// `command` for the base. `declared` has the template that the command would leave on a plain collection.
+pub fn for_base(declared: &Layout, command: Doc) -> DocBuf {
+    let disabled = |given: Doc| {
+        let is_meant = |index: &Doc| match given.get("name") {
+            Some(name) => index.get("name") == Some(name),
+            None => same(index.get("key"), given.get("keyPattern")),
+        };
+        let index = declared.template.secondary().find(is_meant).filter(|index| declared.must_disable(*index));
+        if index.is_some() && given.has(TTL) { given.set(TTL, DISABLED_TTL) } else { given.to_buf() }
+    };
+    if let Some(indexes) = command.get("indexes").and_then(Value::as_array)
+        && indexes.values().all(|index| index.as_doc().is_some())
+    {
+        return command.set("indexes", indexes.docs().map(disabled).collect::<ArrayBuf>());
+    }
+    let command = command.doc("index").map_or_else(|| command.to_buf(), |index| command.set("index", disabled(index)));
+    match command.as_doc().has(TTL) && declared.base_expiry() != declared.own_expiry() {
+        true => command.as_doc().set(TTL, DISABLED_COLLECTION_TTL),
+        false => command,
+    }
+}
+
+/// A `create` of a collection that exists, which succeeds only if its options are the same. The declared TTL and the
+/// disabled one change places, so that the base agrees to the first and to no other.
+pub fn repeated_create(layout: &Layout, command: Doc) -> DocBuf {
+    match (stored_ttl(command), layout.own_expiry(), layout.base_expiry()) {
+        (given, own, base) if own != base && given == own => command.set(TTL, base),
+        (given, own, base) if own != base && given == base => command.set(TTL, own),
+        _ => command.to_buf(),
+    }
+}
+
+/// The base's reply, with the old and new TTL that the dry run reported.
+pub fn declared_reply(reply: Doc, dry_run: Doc) -> DocBuf {
+    const REPORTED: [&str; 2] = ["expireAfterSeconds_old", "expireAfterSeconds_new"];
+    let reported = dry_run.only(&REPORTED);
+    match reply.flag("ok") && !reported.as_doc().is_empty() {
+        true => reported.and(reply.without(&REPORTED).as_doc()),
+        false => reply.to_buf(),
+    }
+}

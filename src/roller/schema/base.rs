@@ -1,0 +1,117 @@
+//! From the base to the catalog: the template, and the rule that follows its TTL.
+
+use anyhow::Result;
+
+use super::{ClientChange, lengthen};
+use crate::{
+    model::{Layout, Template},
+    plan::schema::base as plan,
+    roller::Job,
+    value::Millis,
+};
+
+/// Takes in what was done to the base on a direct connection. Says whether the caller must plan its step again.
+///
+/// Call it after choosing the time up to which documents are to be destroyed, and before destroying any. A TTL takes
+/// effect at once. The periods follow in the next step of maintenance, since an index build can take hours.
+pub async fn take_in(job: &Job<'_>) -> Result<bool> {
+    let layout = job.layout()?;
+    if layout.altering.is_some() {
+        return Ok(true);
+    }
+    let (found, conflicts) = tokio::try_join!(read(job), job.catalog.conflicts_of(&job.namespace))?;
+    if plan::is_in_step(&layout, found.as_ref(), &conflicts) {
+        return Ok(false);
+    }
+    let template = plan::next_template(&layout, found.as_ref(), &conflicts);
+    if plan::changes_template_alone(&layout, &template) && template != layout.template {
+        job.change(|layout| layout.template = template.clone()).await?;
+    } else {
+        follow(job, None).await?;
+    }
+    Ok(true)
+}
+
+async fn read(job: &Job<'_>) -> Result<Option<Template>> {
+    job.db()?.template(job.namespace.collection()).await
+}
+
+/// Stores the base's definition as the template, and marks the periods as having to follow. Gives the names of the
+/// indexes that the periods had refused before, and that the `client` has asked for again.
+pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Result<Vec<String>> {
+    let (layout, catalog) = (job.layout()?, job.catalog);
+    // Read first: every change of a TTL that the next line does not see comes later.
+    let since = if client.is_some() { catalog.upstream.now() } else { catalog.bases_checked_at().await? };
+    let (found, stored) = tokio::try_join!(read(job), catalog.conflicts_of(&job.namespace))?;
+    let mut conflicts = plan::lasting_conflicts(&layout, found.as_ref(), &stored);
+    let is_requested = |name: &str| client.is_some_and(|client| client.indexes.iter().any(|other| other == name));
+    let retried = conflicts.indexes.extract_if(.., |refused| is_requested(refused.name()));
+    let retried = retried.map(|refused| refused.name().to_owned()).collect();
+
+    let template = plan::next_template(client.map_or(&layout, |client| &client.declared), found.as_ref(), &conflicts);
+    let layout = job.change(|layout| plan::set_template(layout, &template)).await?;
+    if conflicts != stored {
+        catalog.edit_conflicts(&job.namespace, |stored| *stored = conflicts).await?;
+    }
+    // A new TTL index must expire nothing until it is certain to stay.
+    let built = template
+        .retaining(|index| layout.is_base_only() || index.str("name").is_some_and(|name| layout.has_built(name)));
+    follow_ttl(job, &built, since).await?;
+    set_ttls(job, found).await.map(|()| retried)
+}
+
+/// Lets the rule follow a TTL index that the periods have just built.
+pub(super) async fn follow_new_ttl(job: &Job<'_>) -> Result<()> {
+    if follow_ttl(job, &job.layout()?.template, job.catalog.upstream.now()).await? {
+        set_ttls(job, read(job).await?).await?;
+        job.settle().await?;
+    }
+    Ok(())
+}
+
+/// Says whether the rule has changed. The TTL in `template` was not set before `since`.
+async fn follow_ttl(job: &Job<'_>, template: &Template, since: Millis) -> Result<bool> {
+    let layout = job.layout()?;
+    let has_data = has_data(job).await?;
+    let Some(rule) = plan::followed_rule(&layout, template, has_data) else { return Ok(false) };
+    if has_data && !layout.rule.retention.covers(rule.retention) {
+        lengthen::since(job, &rule, since).await?;
+    } else {
+        job.set_rule(&rule, has_data).await?;
+    }
+    Ok(true)
+}
+
+async fn set_ttls(job: &Job<'_>, found: Option<Template>) -> Result<()> {
+    for change in plan::ttl_changes(&*job.layout()?, &found.unwrap_or_default()) {
+        job.db()?.run(change).await?;
+    }
+    Ok(())
+}
+
+pub async fn has_data(job: &Job<'_>) -> Result<bool> {
+    let layout = job.layout()?;
+    Ok(!layout.is_base_only()
+        || (layout.template.can_roll()
+            && job.db()?.has_match(job.namespace.collection(), crate::value::Doc::EMPTY).await?))
+}
+
+/// Makes the base like the template, if there is no base.
+pub async fn ensure_base(job: &Job<'_>) -> Result<()> {
+    create_if_absent(job, &*job.layout()?).await
+}
+
+pub async fn create_if_absent(job: &Job<'_>, layout: &Layout) -> Result<()> {
+    let base = job.namespace.collection();
+    if job.db()?.describe(base).await?.is_none() {
+        job.db()?.create(base, &layout.base_template(&layout.template)).await?;
+    }
+    Ok(())
+}
+
+/// The definition of a collection that is to take the base's place. It has the indexes that the template lacks too.
+pub async fn base_twin(job: &Job<'_>) -> Result<Template> {
+    let layout = job.layout()?;
+    let declared = read(job).await?.map(|found| layout.declared_template(&found));
+    Ok(layout.base_template(declared.as_ref().unwrap_or(&layout.template)))
+}

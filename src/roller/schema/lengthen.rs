@@ -1,0 +1,94 @@
+//! Following a TTL that was made longer at some earlier time.
+//!
+//! On a plain collection, what was live at that time stays. Here the old retention has gone on hiding documents, so
+//! those that it has hidden since come back. Writers may have given their unique keys to other documents meanwhile, and
+//! such a document stays expired.
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+
+use crate::{
+    array, doc,
+    model::{Layout, Period, Rule, UniqueIndex, collation_or_simple},
+    roller::{Job, aside::remove_expired},
+    value::{
+        Doc, DocBuf, Millis,
+        filter::{both, by_ids},
+        path,
+    },
+};
+
+/// How many documents have their keys looked up with one command.
+const BATCH: usize = 500;
+
+/// Takes `rule`, which keeps more than the layout's, as if that had been done at `time`.
+pub(super) async fn since(job: &Job<'_>, rule: &Rule, time: Millis) -> Result<()> {
+    let (old, time) = (job.layout()?, time.min(job.catalog.upstream.now()));
+    let by_time = old.rule.placement == crate::model::Placement::Time;
+    // The base hides nothing under `placement = "time"`, since it takes late documents.
+    if let Some(expired) = old.rule.expired(old.rule.cutoff(time)).filter(|_| by_time) {
+        while !remove_expired(job, job.namespace.collection(), expired.as_doc(), None).await?.1 {}
+    }
+    remove_displaced(job, &old, time).await?;
+    job.change(|layout| {
+        layout.periods.iter_mut().for_each(|period| period.review_at = None);
+        layout.lengthen(rule.clone(), time);
+        // The open period now hides old times too, so late documents need a roll.
+        layout.next_rule = (!by_time).then(|| rule.clone());
+    })
+    .await?;
+    // The second pass finds the keys that were taken during the first.
+    job.settle().await?;
+    remove_displaced(job, &old, time).await
+}
+
+/// Removes the documents that have expired under `old` since `time`, and whose key a later period holds.
+async fn remove_displaced(job: &Job<'_>, old: &Layout, time: Millis) -> Result<()> {
+    if old.rule.placement == crate::model::Placement::Time {
+        return Ok(());
+    }
+    let live_then = |period| doc! { "$nor": old.rule.expired(old.cutoff(period, time)).map(|expired| array![expired]) };
+    for (at, period) in old.periods.iter().enumerate() {
+        let has_gained = |later: &&Period| later.closed_at.is_none_or(|closed| closed >= time);
+        let later: Vec<_> = old.periods[at + 1..].iter().filter(has_gained).collect();
+        let expired = old.rule.expired(old.cutoff(period, job.catalog.upstream.now()));
+        let Some(expired) = expired.filter(|_| !later.is_empty()) else { continue };
+        let lookups: Vec<_> =
+            old.template.unique().iter().flat_map(|index| later.iter().map(move |at| (index, *at))).collect();
+        let returning = both(expired.as_doc(), Some(live_then(period).as_doc()));
+        let fields = path::projection(old.template.key_paths().chain(["_id"]));
+        let scan = doc! { "find": &period.name, "filter": &returning, "projection": fields };
+        let rows = job.catalog.upstream.stream(job.namespace.db(), scan).await?;
+        let mut batches = std::pin::pin!(rows.try_chunks(BATCH));
+        while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {
+            for &(index, other) in &lookups {
+                let takers = sharing_keys(job, index, &batch, other, live_then(other).as_doc()).await?;
+                let displaced = sharing_keys(job, index, &takers, period, returning.as_doc()).await?;
+                let filter = both(by_ids(displaced.iter().map(DocBuf::as_doc)).as_doc(), Some(returning.as_doc()));
+                while !displaced.is_empty() && !remove_expired(job, &period.name, filter.as_doc(), None).await?.1 {}
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The documents of `period` that match `filter` and have a key of `index` in common with one of `docs`.
+async fn sharing_keys(
+    job: &Job<'_>,
+    index: &UniqueIndex,
+    docs: &[DocBuf],
+    period: &Period,
+    filter: Doc<'_>,
+) -> Result<Vec<DocBuf>> {
+    let keys: Vec<_> = docs.iter().flat_map(|doc| index.keys(doc.as_doc())).collect();
+    if keys.is_empty() {
+        return Ok(Vec::new());
+    }
+    let find = doc! {
+        "find": &period.name,
+        "filter": both(index.holders_of(&keys.iter().collect::<Vec<_>>()).as_doc(), Some(filter)),
+        "projection": path::projection(index.paths().chain(["_id"])),
+        "collation": collation_or_simple(index.collation()),
+    };
+    job.db()?.rows(find).await
+}
