@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bson::doc;
-use mongodb::Collection;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, lease::LeaseRecord, patiently};
+use super::{Catalog, lease::LeaseRecord, with_timeout};
 use crate::{
     upstream::{ClockDoubt, Jump},
     value::Millis,
@@ -26,22 +25,18 @@ struct JumpRecord {
 }
 
 impl Catalog {
-    fn jump_records(&self) -> Collection<JumpRecord> {
-        self.db.collection("state")
-    }
-
     async fn stored_jump(&self) -> Result<Option<JumpRecord>> {
-        patiently(self.jump_records().find_one(doc! { "_id": JUMP })).await
+        with_timeout(self.state().find_one(doc! { "_id": JUMP })).await
     }
 
     async fn store_jump(&self, record: JumpRecord) -> Result<()> {
-        patiently(self.jump_records().replace_one(doc! { "_id": JUMP }, record).upsert(true)).await.map(drop)
+        with_timeout(self.state::<JumpRecord>().replace_one(doc! { "_id": JUMP }, record).upsert(true)).await.map(drop)
     }
 
     /// Deletes the record of `jump`, but not that of a later one.
     async fn forget_jump(&self, jump: Jump) -> Result<()> {
         let record = doc! { "_id": JUMP, "jump.to": jump.to, "accepted": false };
-        patiently(self.jump_records().delete_one(record)).await.map(drop)
+        with_timeout(self.state::<JumpRecord>().delete_one(record)).await.map(drop)
     }
 
     fn seen_jump(&self) -> Option<Jump> {

@@ -4,31 +4,25 @@
 //! that it cannot read, and exits, even if no collection is listed. An upgrade stores the marker, waits until no older
 //! proxy has a lease, and only then raises the format of each layout. Any proxy completes an upgrade that was cut short.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use bson::{Document, doc};
 
-use super::{Catalog, patiently};
-use crate::model::{Format, ProxyId};
+use super::{Catalog, with_timeout};
+use crate::model::Format;
 
 /// The marker's `_id`. It has no dot, so it is no collection's.
 pub(super) const MARKER: &str = "*";
 
 #[derive(Debug, thiserror::Error)]
 #[error("the catalog has {0}, and this version reads up to {newest}; upgrade mongoroll", newest = Format::NEWEST)]
-pub struct NewerFormat(Format);
-
-pub(super) fn ensure_readable(format: Format) -> Result<(), NewerFormat> {
-    if format > Format::NEWEST { Err(NewerFormat(format)) } else { Ok(()) }
-}
+pub struct NewerFormat(pub(super) Format);
 
 impl Catalog {
     /// Takes the newest format if no proxy has ever used the catalog. [`Catalog::store_format`] then records that.
     pub(super) async fn choose_format(&self) -> Result<()> {
         for name in ["collections", "state", "leases", "signals"] {
-            if patiently(self.unreplicated::<Document>(name).find_one(doc! {}).projection(doc! { "_id": 1 }))
-                .await?
-                .is_some()
-            {
+            let collection = self.unreplicated::<Document>(name);
+            if with_timeout(collection.find_one(doc! {}).projection(doc! { "_id": 1 })).await?.is_some() {
                 return Ok(());
             }
         }
@@ -50,25 +44,19 @@ impl Catalog {
         }
         // An older proxy reads only the entries whose `version` it has not seen.
         let raise = doc! { "$max": { "format": i64::from(format.0), "version": i64::from(format.0) } };
-        let stored = patiently(self.layouts().update_one(doc! { "_id": MARKER }, raise).upsert(true)).await?;
+        let stored = with_timeout(self.layouts().update_one(doc! { "_id": MARKER }, raise).upsert(true)).await?;
         if stored.upserted_id.is_some() || stored.modified_count > 0 {
             self.announce().await?;
         }
         Ok(())
     }
 
-    /// The running proxies that could not read the newest format.
-    pub async fn older_proxies(&self) -> Result<Vec<ProxyId>> {
-        let (now, leases) = (self.upstream.moment().shown, self.leases().await?);
-        Ok(leases
-            .iter()
-            .filter(|lease| lease.format < Format::NEWEST && lease.looks_live(now))
-            .map(|lease| lease.id)
-            .collect())
-    }
-
-    /// Shuts older proxies out. One that has started since [`Catalog::older_proxies`] looked exits when it hears of it.
+    /// Shuts older proxies out, unless one is running. One that starts just after this look exits when it hears of it.
     pub async fn begin_upgrade(&self) -> Result<()> {
+        let (now, leases) = (self.upstream.moment().shown, self.leases().await?);
+        if let Some(older) = leases.iter().find(|lease| lease.format < Format::NEWEST && lease.looks_live(now)) {
+            bail!("proxy {} is of an older version; replace all such proxies, then run this again", older.id);
+        }
         self.learn_format(Format::NEWEST);
         self.store_format().await?;
         self.refresh().await

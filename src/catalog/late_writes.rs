@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use bson::{Document, doc};
-use mongodb::Collection;
 
-use super::{Catalog, patiently};
+use super::{Catalog, with_timeout};
 use crate::value::Millis;
 
 /// A write is taken to arrive within this many leases of its proxy's death, or never: five minutes by default.
@@ -12,10 +11,6 @@ const LEASES: Millis = 30;
 const ID: &str = "late_writes";
 
 impl Catalog {
-    fn late_writes(&self) -> Collection<Document> {
-        self.db.collection("state")
-    }
-
     pub fn longest_late_write(&self) -> Millis {
         self.lease_length().as_millis() as Millis * LEASES
     }
@@ -23,18 +18,18 @@ impl Catalog {
     /// To be called before a lease is removed whose holder may have left a write under way.
     pub async fn record_late_writes(&self) -> Result<()> {
         let until = doc! { "$max": { "until": self.upstream.now() + self.longest_late_write() } };
-        patiently(self.late_writes().update_one(doc! { "_id": ID }, until).upsert(true)).await.map(drop)
+        with_timeout(self.state::<Document>().update_one(doc! { "_id": ID }, until).upsert(true)).await.map(drop)
     }
 
     /// Until when the record says that a late write may arrive, if there is a record.
     pub async fn late_writes_until(&self) -> Result<Option<Millis>> {
-        let record = patiently(self.late_writes().find_one(doc! { "_id": ID })).await?;
+        let record = with_timeout(self.state::<Document>().find_one(doc! { "_id": ID })).await?;
         Ok(record.and_then(|record| record.get_i64("until").ok()))
     }
 
     /// Deletes the record, unless it has been extended since it said `until`.
     pub async fn forget_late_writes(&self, until: Millis) -> Result<()> {
-        patiently(self.late_writes().delete_one(doc! { "_id": ID, "until": until })).await.map(drop)
+        with_timeout(self.state::<Document>().delete_one(doc! { "_id": ID, "until": until })).await.map(drop)
     }
 
     pub async fn expects_late_writes(&self) -> Result<bool> {

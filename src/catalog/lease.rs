@@ -13,12 +13,11 @@ use std::{
 
 use anyhow::Result;
 use bson::{DateTime, Document, doc};
-use futures_util::TryStreamExt;
 use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
-use super::{Catalog, Level, NewerFormat, patiently, pin::Behind};
+use super::{Catalog, Level, NewerFormat, find_all, pin::Behind, with_timeout};
 use crate::{
     model::{Format, ProxyId},
     upstream::uptime,
@@ -117,8 +116,7 @@ impl Lease {
 impl Catalog {
     pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
         let asked = uptime();
-        let mut leases: Vec<_> =
-            patiently(async { self.unreplicated("leases").find(doc! {}).await?.try_collect().await }).await?;
+        let mut leases = find_all(self.unreplicated("leases").find(doc! {})).await?;
         self.lease.others.lock().judge(&mut leases, asked, uptime());
         Ok(leases)
     }
@@ -157,13 +155,13 @@ impl Catalog {
     /// Deletes a lease, unless it has been renewed since it was read.
     pub async fn remove_lease(&self, lease: &LeaseRecord) -> Result<()> {
         let unrenewed = doc! { "_id": lease.id, "renewed": lease.renewed, "time": lease.time };
-        patiently(self.unreplicated::<Document>("leases").delete_one(unrenewed)).await.map(drop)
+        with_timeout(self.unreplicated::<Document>("leases").delete_one(unrenewed)).await.map(drop)
     }
 
     /// Gives up the lease, so that no change waits for it. [`Catalog::keep_lease`] must have stopped.
     pub async fn resign(&self) -> Result<()> {
         self.lease.valid_until.store(0, SeqCst);
-        patiently(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
+        with_timeout(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
     }
 
     /// The epoch is read first: whatever it covers is then in the snapshot that pins are held against.
@@ -192,9 +190,11 @@ impl Catalog {
             },
             "$currentDate": { "renewed": true },
         };
-        patiently(self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true))
-            .await?;
-        self.follow().await?;
+        with_timeout(
+            self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true),
+        )
+        .await?;
+        self.refresh_if_announced().await?;
         self.lease.extend(asked);
         Ok(())
     }
@@ -236,7 +236,8 @@ impl Catalog {
             let state = self.acknowledgement();
             if said.as_ref() != Some(&state) {
                 let update = doc! { "$set": { "epoch": state.0, "behind": bson::serialize_to_bson(&state.1)? } };
-                patiently(self.unreplicated::<Document>("leases").update_one(doc! { "_id": self.id }, update)).await?;
+                with_timeout(self.unreplicated::<Document>("leases").update_one(doc! { "_id": self.id }, update))
+                    .await?;
                 (said, since) = (Some(state.clone()), Instant::now());
             }
             // Most reads end at once, but a cursor can stay for minutes.

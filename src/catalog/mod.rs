@@ -1,7 +1,9 @@
-//! The catalog: every rolling collection's layout, stored in the database and cached under a lease.
+//! The catalog: the layout of every rolling collection. It is stored in a database of its own, and each proxy caches it
+//! as a [`Snapshot`]. A request works from one snapshot, which it holds with a [`Pin`].
 //!
-//! A change is stored, then announced by raising the epoch. It has *settled* once every proxy has
-//! acknowledged it or lost its lease. A request works from one [`Pin`]ned snapshot.
+//! A proxy stores a change, and then announces it by raising the *epoch*, a counter that all proxies watch. Each of them
+//! reads the catalog again and writes the new epoch into its lease. The change has *settled* once all have done so
+//! and ended their older requests, or lost their leases. That is why a proxy with a lease may trust its cache.
 
 mod clock;
 mod filters;
@@ -27,13 +29,15 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc};
 use dashmap::DashMap;
 use futures_util::TryStreamExt;
 use mongodb::{
     Collection, Database,
+    action::Find,
     options::{Acknowledgment, CollectionOptions, DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
 };
+use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, Notify, watch};
 
 pub use self::{
@@ -50,43 +54,48 @@ use crate::{
 };
 
 /// How long one operation on the catalog may take.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub struct Catalog {
     pub upstream: Arc<Upstream>,
+    /// This process, as the leases and the owners of layouts name it.
     pub id: ProxyId,
     db: Database,
     snapshot: ArcSwap<Snapshot>,
+    /// Notified whenever the snapshot gains a layout or a later version of one.
     installed: watch::Sender<()>,
     /// Every change announced up to this epoch is in the snapshot.
     epoch: AtomicI64,
-    /// How many refreshes have begun, and the number of the last full one that succeeded.
+    /// How many refreshes have begun, and the number of the last that succeeded. Callers that wait together share one.
     refreshes: AtomicU64,
     refreshed: Mutex<u64>,
     lease: Lease,
-    /// Wakes the lease keeper when there may be something to acknowledge.
+    /// Wakes [`Catalog::keep_lease`] when there is a new epoch to acknowledge.
     wake: Notify,
     /// This proxy is tailing the collection of signals.
     listening: AtomicBool,
-    /// This process does maintenance by itself, unlike a subcommand.
+    /// This process is `mongoroll serve`, which does maintenance unasked, and not another subcommand.
     pub serves: AtomicBool,
     pins: Pins,
     /// For each collection and level, the latest version known to have settled.
     settled: DashMap<(Namespace, Level), i64>,
 }
 
-/// Bounds an operation that hangs while the database takes no writes.
-async fn patiently<T>(operation: impl IntoFuture<Output = mongodb::error::Result<T>>) -> Result<T> {
-    let outcome =
-        tokio::time::timeout(PATIENCE, operation.into_future()).await.context("the catalog does not answer")?;
+/// Gives `operation` up after [`TIMEOUT`]. It would otherwise hang for as long as the database takes no writes.
+async fn with_timeout<T>(operation: impl IntoFuture<Output = mongodb::error::Result<T>>) -> Result<T> {
+    let outcome = tokio::time::timeout(TIMEOUT, operation).await.context("the catalog does not answer")?;
     Ok(outcome.map_err(|error| *error.kind)?)
+}
+
+async fn find_all<T: DeserializeOwned + Send + Sync>(find: Find<'_, T>) -> Result<Vec<T>> {
+    with_timeout(async { find.await?.try_collect().await }).await
 }
 
 impl Catalog {
     /// Reads the catalog in database `name`. Until [`Catalog::keep_lease`] runs, nothing is written.
     pub async fn open(upstream: Arc<Upstream>, name: &str, lease: Duration) -> Result<Arc<Self>> {
-        // The server would go on waiting for a write that the proxy has given up on.
-        let durably = WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(PATIENCE * 9 / 10).build();
+        // Without `wtimeout`, the server would go on waiting for a majority after the proxy has given up.
+        let durably = WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(TIMEOUT * 9 / 10).build();
         let options = DatabaseOptions::builder().read_concern(ReadConcern::majority()).write_concern(durably);
         let catalog = Arc::new(Catalog {
             db: upstream.client().database_with_options(name, options.build()),
@@ -121,6 +130,21 @@ impl Catalog {
         self.db.collection("collections")
     }
 
+    /// Single values and records that concern the whole catalog, each under an `_id` of its own.
+    fn state<T: Send + Sync>(&self) -> Collection<T> {
+        self.db.collection("state")
+    }
+
+    async fn state_value(&self, id: &str) -> Result<Bson> {
+        let stored: Option<Document> = with_timeout(self.state().find_one(doc! { "_id": id })).await?;
+        Ok(stored.and_then(|mut stored| stored.remove("value")).unwrap_or_default())
+    }
+
+    async fn set_state_value(&self, id: &str, value: Bson) -> Result<()> {
+        let (state, set) = (self.state::<Document>(), doc! { "$set": { "value": value } });
+        with_timeout(state.update_one(doc! { "_id": id }, set).upsert(true)).await.map(drop)
+    }
+
     /// A collection whose reads see the latest write, and whose writes do not wait for a majority.
     fn unreplicated<T: Send + Sync>(&self, name: &str) -> Collection<T> {
         let options =
@@ -150,8 +174,7 @@ impl Catalog {
         changed.retain(|namespace, version| *version > known.version(namespace));
         let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
         if !changed.is_empty() {
-            let filter = doc! { "_id": { "$in": changed } };
-            let stored: Vec<_> = patiently(async { self.layouts().find(filter).await?.try_collect().await }).await?;
+            let stored = find_all(self.layouts().find(doc! { "_id": { "$in": changed } })).await?;
             self.install(&stored.iter().map(|stored| decode(stored, &self.snapshot())).collect::<Result<Vec<_>>>()?);
         }
         if self.epoch.swap(epoch, SeqCst) != epoch {
@@ -170,10 +193,9 @@ impl Catalog {
             format: Format,
         }
         let entries = self.layouts().clone_with_type::<Entry>();
-        let find = entries.find(doc! {}).projection(doc! { "version": 1, "format": 1 });
-        let entries: Vec<_> = patiently(async { find.await?.try_collect().await }).await?;
+        let entries = find_all(entries.find(doc! {}).projection(doc! { "version": 1, "format": 1 })).await?;
         let format = entries.iter().map(|entry| entry.format).max().unwrap_or_default();
-        format::ensure_readable(format)?;
+        ensure!(format <= Format::NEWEST, NewerFormat(format));
         self.learn_format(format);
         let layouts = entries.into_iter().filter(|entry| entry._id.as_str() != format::MARKER);
         Ok(layouts.map(|entry| (entry._id, entry.version)).collect())
@@ -189,16 +211,14 @@ impl Catalog {
     /// Stores again the layouts that the catalog lacks, or has only in an earlier version.
     async fn restore_layouts(&self) -> Result<()> {
         let (known, stored) = (self.snapshot(), self.stored_versions().await?);
-        for layout in
-            known.entries().filter(|layout| stored.get(&layout.namespace).is_none_or(|stored| *stored < layout.version))
-        {
+        for layout in known.entries().filter(|layout| stored.get(&layout.namespace) < Some(&layout.version)) {
             let cause = Some("the catalog lost its entry, or went back in time".to_owned());
             let mut kept =
                 Layout { version: layout.version + 1, mismatch: cause, owner: None, ..Layout::clone(layout) };
             kept.forget_zones(|_| true);
             kept.alter();
             let older = doc! { "_id": layout.namespace.as_str(), "version": { "$lt": layout.version } };
-            patiently(self.layouts().replace_one(older, encode(&kept)?).upsert(true)).await?;
+            with_timeout(self.layouts().replace_one(older, encode(&kept)?).upsert(true)).await?;
             tracing::warn!(namespace = %layout.namespace, "stored the catalog's entry again; nothing is destroyed \
                 until you run `mongoroll repair`");
             self.install(&[kept.into()]);
@@ -207,34 +227,29 @@ impl Catalog {
         Ok(())
     }
 
-    /// Whether collections that start to roll are paused from the first.
+    /// Whether `mongoroll pause` was run without a name, so that collections that start to roll are paused too.
     pub async fn pauses_all(&self) -> Result<bool> {
-        let stored = patiently(self.db.collection::<Document>("state").find_one(doc! { "_id": "paused" })).await?;
-        Ok(stored.is_some_and(|stored| stored.get_bool("value").unwrap_or(false)))
+        Ok(self.state_value("paused").await?.as_bool().unwrap_or(false))
     }
 
     pub async fn pause_all(&self, paused: bool) -> Result<()> {
-        let state = self.db.collection::<Document>("state");
-        patiently(state.update_one(doc! { "_id": "paused" }, doc! { "$set": { "value": paused } }).upsert(true))
-            .await?;
+        self.set_state_value("paused", paused.into()).await?;
         self.refresh().await
     }
 
-    /// Refreshes if a change has been announced since the last refresh.
-    async fn follow(&self) -> Result<()> {
+    async fn refresh_if_announced(&self) -> Result<()> {
         if self.stored_epoch().await? == self.epoch.load(SeqCst) { Ok(()) } else { self.refresh().await }
     }
 
     async fn stored_epoch(&self) -> Result<i64> {
-        let stored = patiently(self.db.collection::<Document>("state").find_one(doc! { "_id": "epoch" })).await?;
-        Ok(stored.and_then(|stored| stored.get_i64("value").ok()).unwrap_or(0))
+        Ok(self.state_value("epoch").await?.as_i64().unwrap_or(0))
     }
 
     /// Tells every proxy to read the catalog again. Gives the epoch that they will acknowledge.
     pub async fn announce(&self) -> Result<i64> {
-        let state = self.db.collection::<Document>("state");
+        let state = self.state::<Document>();
         let raise = state.find_one_and_update(doc! { "_id": "epoch" }, doc! { "$inc": { "value": 1_i64 } });
-        let raised = patiently(raise.upsert(true).return_document(ReturnDocument::After)).await?;
+        let raised = with_timeout(raise.upsert(true).return_document(ReturnDocument::After)).await?;
         self.signal().await;
         Ok(raised.context("the epoch is missing")?.get_i64("value")?)
     }
@@ -254,31 +269,31 @@ impl Catalog {
         }
     }
 
-    /// The first layout of a collection, not yet listed.
+    /// The first layout of a collection. It is not stored until [`Catalog::add`].
     pub async fn new_layout(&self, namespace: &Namespace, rule: &Rule, template: Template) -> Layout {
         let longest_name = self.upstream.can().await.longest_name(namespace.db());
         let layout = Layout::new(namespace.clone(), rule.clone(), template, longest_name);
         Layout { format: self.snapshot.load().target_format, ..layout }
     }
 
-    /// Lists a new rolling collection, unless another proxy just has.
+    /// Stores the first layout of a rolling collection, unless another proxy has just done so.
     pub async fn add(&self, layout: Layout) -> Result<()> {
         if let Some(unrolled) = self.snapshot().entry(layout.namespace.as_str()).filter(|entry| entry.is_unrolled()) {
             let again = Layout { version: unrolled.version + 1, routing_version: unrolled.version + 1, ..layout };
             let unchanged = doc! { "_id": again.namespace.as_str(), "version": unrolled.version };
-            patiently(self.layouts().replace_one(unchanged, encode(&again)?)).await?;
+            with_timeout(self.layouts().replace_one(unchanged, encode(&again)?)).await?;
             return self.refresh().await;
         }
         let documents = crate::array![Doc::at(encode(&layout)?.as_bytes())];
         let insert = crate::doc! { "insert": self.layouts().name(), "documents": documents };
-        match tokio::time::timeout(PATIENCE, self.upstream.run_durably(self.name(), insert)).await? {
+        match tokio::time::timeout(TIMEOUT, self.upstream.run_durably(self.name(), insert)).await? {
             Err(error) if !refusal_of(&error).is_some_and(|error| Code::DuplicateKey.is_in(error)) => Err(error),
             _ => self.refresh().await,
         }
     }
 
-    /// Stores what `edit` makes of the latest layout, whose version it sees already raised.
-    /// `edit` runs again if another proxy was quicker. The change is not announced.
+    /// Edits the latest layout and stores it by compare-and-set. `edit` sees the version already raised, and runs again
+    /// if another proxy stored a change first. The change is not announced.
     pub async fn change(
         &self,
         namespace: &Namespace,
@@ -290,7 +305,7 @@ impl Catalog {
             edit(&mut new)?;
             new.note_aliases();
             let unchanged = doc! { "_id": namespace.as_str(), "version": old.version };
-            if patiently(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
+            if with_timeout(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
                 let new = Arc::new(new);
                 self.install(std::slice::from_ref(&new));
                 return Ok(new);
@@ -309,11 +324,12 @@ fn encode(layout: &Layout) -> Result<RawDocumentBuf> {
 
 fn decode(stored: &RawDocumentBuf, known: &Snapshot) -> Result<Arc<Layout>> {
     let entry = Doc::at(stored.as_bytes()).context("the catalog has a malformed entry")?;
-    let name = entry.str("_id").unwrap_or_default();
-    format::ensure_readable(Format(entry.int("format").unwrap_or(0).try_into()?))?;
+    let (name, format) = (entry.str("_id").unwrap_or_default(), Format(entry.int("format").unwrap_or(0).try_into()?));
+    ensure!(format <= Format::NEWEST, NewerFormat(format));
     let mut layout: Layout = bson::deserialize_from_slice(stored.as_bytes())
         .with_context(|| format!("the catalog's entry for {name} is damaged"))?;
     ensure!(layout.periods.iter().any(|period| period.is_open()), "the catalog's entry for {name} has no open period");
+    // This mends a list with several open periods, which 0.1.0 could store.
     layout.edit_periods(|_| {});
     if let Some(old) = known.layout(&layout.namespace) {
         filters::share(&mut layout, old);

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use anyhow::Result;
 use bson::{DateTime, Document, doc};
-use futures_util::TryStreamExt;
 use mongodb::Collection;
 use serde::{Deserialize, Serialize};
 
-use super::{Catalog, patiently};
+use super::{Catalog, find_all, with_timeout};
 use crate::{
     model::{Conflicts, Namespace},
     value::Millis,
@@ -30,14 +29,14 @@ impl Catalog {
     }
 
     pub async fn conflicts_of(&self, namespace: &Namespace) -> Result<Conflicts> {
-        let stored = patiently(self.stored_conflicts().find_one(by_name(namespace))).await?;
+        let stored = with_timeout(self.stored_conflicts().find_one(by_name(namespace))).await?;
         Ok(stored.map(|stored| stored.conflicts).unwrap_or_default())
     }
 
     /// The conflicts of every rolling collection that has some.
     pub async fn schema_conflicts(&self) -> Result<HashMap<Namespace, Conflicts>> {
-        let all = async { self.stored_conflicts().find(doc! {}).await?.try_collect::<Vec<_>>().await };
-        let rolling = patiently(all).await?.into_iter().filter(|stored| self.layout(&stored._id).is_some());
+        let all = find_all(self.stored_conflicts().find(doc! {})).await?;
+        let rolling = all.into_iter().filter(|stored| self.layout(&stored._id).is_some());
         Ok(rolling.map(|stored| (stored._id, stored.conflicts)).collect())
     }
 
@@ -52,11 +51,11 @@ impl Catalog {
         match &stored.conflicts {
             after if *after == before => Ok(()),
             after if *after == Conflicts::default() => {
-                patiently(self.stored_conflicts().delete_one(by_name(namespace))).await.map(drop)
+                with_timeout(self.stored_conflicts().delete_one(by_name(namespace))).await.map(drop)
             }
-            _ => {
-                patiently(self.stored_conflicts().replace_one(by_name(namespace), &stored).upsert(true)).await.map(drop)
-            }
+            _ => with_timeout(self.stored_conflicts().replace_one(by_name(namespace), &stored).upsert(true))
+                .await
+                .map(drop),
         }
     }
 
@@ -66,30 +65,26 @@ impl Catalog {
 
     /// Whether a change of this collection's rule has needed `mongoroll apply`, so that no config may undo it.
     pub async fn is_rule_applied(&self, namespace: &Namespace) -> Result<bool> {
-        Ok(patiently(self.applied_rules().find_one(by_name(namespace))).await?.is_some())
+        Ok(with_timeout(self.applied_rules().find_one(by_name(namespace))).await?.is_some())
     }
 
     pub async fn record_applied_rule(&self, namespace: &Namespace) -> Result<()> {
         let record = doc! { "$currentDate": { "at": true } };
-        patiently(self.applied_rules().update_one(by_name(namespace), record).upsert(true)).await.map(drop)
+        with_timeout(self.applied_rules().update_one(by_name(namespace), record).upsert(true)).await.map(drop)
     }
 
     /// Lets a collection that was unrolled start afresh.
     pub async fn forget_records(&self, namespace: &Namespace) -> Result<()> {
-        patiently(self.applied_rules().delete_one(by_name(namespace))).await?;
+        with_timeout(self.applied_rules().delete_one(by_name(namespace))).await?;
         self.edit_conflicts(namespace, |conflicts| *conflicts = Conflicts::default()).await
     }
 
     /// A time before which no TTL was changed on a direct connection without the catalog knowing of it.
     pub async fn bases_checked_at(&self) -> Result<Millis> {
-        let state = self.db.collection::<Document>("state");
-        let stored = patiently(state.find_one(doc! { "_id": "bases_checked" })).await?;
-        Ok(stored.and_then(|stored| Some(stored.get_datetime("value").ok()?.timestamp_millis())).unwrap_or(0))
+        Ok(self.state_value("bases_checked").await?.as_datetime().map_or(0, |time| time.timestamp_millis()))
     }
 
     pub async fn record_bases_checked(&self, time: Millis) -> Result<()> {
-        let (state, value) = (self.db.collection::<Document>("state"), DateTime::from_millis(time));
-        let record = state.update_one(doc! { "_id": "bases_checked" }, doc! { "$set": { "value": value } });
-        patiently(record.upsert(true)).await.map(drop)
+        self.set_state_value("bases_checked", DateTime::from_millis(time).into()).await
     }
 }

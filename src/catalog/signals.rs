@@ -7,24 +7,21 @@ use std::{sync::atomic::Ordering::SeqCst, time::Duration};
 use anyhow::Result;
 use bson::{Document, doc};
 use futures_util::{FutureExt, TryStreamExt};
-use mongodb::{Collection, Cursor, error::ErrorKind, options::CursorType};
+use mongodb::{Cursor, error::ErrorKind, options::CursorType};
 use tokio::time::sleep;
 
-use super::{Catalog, patiently};
+use super::{Catalog, with_timeout};
 use crate::wire::Code;
 
+const SIGNALS: &str = "signals";
 /// How often the epoch is read where the upstream has no capped collections.
 const POLL: Duration = Duration::from_millis(100);
 
 impl Catalog {
-    fn signals(&self) -> Collection<Document> {
-        self.unreplicated("signals")
-    }
-
     /// Only a proxy that is tailing the collection signals, since an insert into a missing one makes it without a cap.
     pub(super) async fn signal(&self) {
         if self.listening.load(SeqCst) {
-            patiently(self.signals().insert_one(doc! {})).await.ok();
+            with_timeout(self.unreplicated(SIGNALS).insert_one(doc! {})).await.ok();
         }
     }
 
@@ -41,13 +38,13 @@ impl Catalog {
 
     async fn follow_signals(&self) -> Result<()> {
         while !self.upstream.can().await.has_capped_collections() {
-            self.follow().await?;
+            self.refresh_if_announced().await?;
             sleep(POLL).await;
         }
         let mut tail = match self.tail().await {
             // The collection has no cap: it was dropped, and a signal that was on its way made it again.
             Err(error) if is_uncapped(&error) => {
-                patiently(self.signals().drop()).await?;
+                with_timeout(self.unreplicated::<Document>(SIGNALS).drop()).await?;
                 self.tail().await?
             }
             tail => tail?,
@@ -56,22 +53,22 @@ impl Catalog {
         while tail.try_next().await?.is_some() {
             // Signals that came together need only one look at the epoch.
             while matches!(tail.try_next().now_or_never(), Some(Ok(Some(_)))) {}
-            self.follow().await?;
+            self.refresh_if_announced().await?;
         }
         Ok(())
     }
 
     /// Opens a tailable cursor on the collection, which it makes if need be.
     async fn tail(&self) -> Result<Cursor<Document>> {
-        let signals = self.signals();
-        if patiently(signals.find_one(doc! {})).await?.is_none() {
+        let signals = self.unreplicated(SIGNALS);
+        if with_timeout(signals.find_one(doc! {})).await?.is_none() {
             // Another proxy may make it first.
-            patiently(self.db.create_collection(signals.name()).capped(true).size(16_384)).await.ok();
+            with_timeout(self.db.create_collection(SIGNALS).capped(true).size(16_384)).await.ok();
             // A tailable cursor on an empty collection is dead at once.
-            patiently(signals.insert_one(doc! {})).await?;
+            with_timeout(signals.insert_one(doc! {})).await?;
         }
         let find = signals.find(doc! {}).cursor_type(CursorType::TailableAwait);
-        patiently(find.max_await_time(Duration::from_secs(30))).await
+        with_timeout(find.max_await_time(Duration::from_secs(30))).await
     }
 }
 

@@ -9,12 +9,13 @@ use crate::{
 
 #[derive(Clone, Default)]
 pub struct Snapshot {
-    /// Those that were unrolled included.
+    /// The latest layout of each collection, also of those that have been unrolled.
     entries: HashMap<Namespace, Arc<Layout>>,
-    /// The rolling collection of each of the layouts' aliases.
+    /// For each name in a layout's `aliases`, the rolling collection that it belongs to.
     aliases: HashMap<Namespace, Namespace>,
     /// The definition of each view that reads a rolling collection.
     views: HashMap<Namespace, DocBuf>,
+    /// The layouts on which requests must wait, because of a rename or an unroll.
     frozen: Vec<Arc<Layout>>,
     /// The format that new layouts get, and that an upgrade in progress gives the others.
     pub(super) target_format: Format,
@@ -56,12 +57,12 @@ impl Snapshot {
         self.layouts().filter(move |layout| layout.namespace.db() == db)
     }
 
-    /// The rolling collection that `namespace` is a period of.
+    /// The rolling collection that has `namespace` as a period or as another of its hidden collections.
     pub fn owner_of(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
         self.namesake_of(namespace).filter(|layout| layout.hidden_names().any(|name| name == namespace.collection()))
     }
 
-    /// The collection that `namespace` is, was or could be a period of.
+    /// The collection that `namespace` is, was or could be a period of, going by the name alone.
     pub fn namesake_of(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
         match self.aliases.get(namespace) {
             Some(owner) => self.entry(owner.as_str()),
@@ -69,7 +70,7 @@ impl Snapshot {
         }
     }
 
-    /// The logical name under which events of that collection are reported, if it is not its own.
+    /// If `collection` is or was a period, the name of its rolling collection, which change events show instead.
     pub fn logical_name(&self, db: &str, collection: &str) -> Option<&str> {
         self.namesake_of(&Namespace::new(db, collection)).map(|layout| layout.namespace.collection())
     }
@@ -79,7 +80,7 @@ impl Snapshot {
         self.views.get(namespace).map(DocBuf::as_doc)
     }
 
-    /// The layout for whose next version the requests on `namespace` must wait.
+    /// The frozen layout that keeps requests on `namespace` waiting: its own, or one that is being renamed to it.
     pub fn freezing(&self, namespace: &Namespace) -> Option<&Arc<Layout>> {
         self.frozen.iter().find(|layout| layout.namespace == *namespace || layout.renamed_to() == Some(namespace))
     }
@@ -89,7 +90,7 @@ impl Snapshot {
         self.entry(namespace.as_str()).map_or(0, |layout| layout.version)
     }
 
-    /// A copy that has those of `layouts` that are newer than its own.
+    /// A copy in which each of `layouts` replaces any earlier version of itself.
     pub(super) fn with(&self, layouts: &[Arc<Layout>]) -> Self {
         let mut next = self.clone();
         for layout in layouts.iter().filter(|layout| layout.version > self.version(&layout.namespace)) {
@@ -101,7 +102,7 @@ impl Snapshot {
                         next.aliases.remove(&gone);
                     }
                 }
-                // A name that another collection had before is now that of the one that lists it.
+                // Two collections can have had one name. It belongs to the one that still uses it.
                 for name in &layout.aliases {
                     if next.owner_of(&owner.sibling(name)).is_none() || layout.hidden_names().any(|own| own == name) {
                         next.aliases.insert(owner.sibling(name), owner.clone());

@@ -12,7 +12,7 @@ use crate::{
     value::{Doc, DocBuf},
 };
 
-/// How many connections each has.
+/// Describes each client that is connected directly, and counts its connections.
 async fn direct(upstream: &Upstream) -> Result<BTreeMap<String, usize>> {
     let is_router = upstream.can().await.is_router();
     let all = doc! { "allUsers": true, "idleConnections": true, "localOps": is_router.then_some(true) };
@@ -22,9 +22,9 @@ async fn direct(upstream: &Upstream) -> Result<BTreeMap<String, usize>> {
         let Some(metadata) = connection.doc("clientMetadata").filter(|metadata| !metadata.has(VIA)) else { continue };
         let [application, driver] =
             ["application", "driver"].map(|part| metadata.doc(part).unwrap_or(Doc::EMPTY).str("name"));
-        let is_the_servers =
+        let is_internal =
             driver.is_some_and(|name| name.starts_with("NetworkInterface") || name == "MongoDB Internal Client");
-        if application != Some("mongoroll") && !is_the_servers {
+        if application != Some("mongoroll") && !is_internal {
             let host = connection.str("client").and_then(|client| client.rsplit_once(':')).unwrap_or_default().0;
             let names = [application, driver].into_iter().flatten().map(tame);
             *clients.entry(format!("{host} ({})", names.collect::<Vec<_>>().join(", "))).or_default() += 1;

@@ -14,14 +14,14 @@ use crate::{
     roller::{Action, Proposal, Roller},
 };
 
-/// The longest that a document is kept.
+/// Tells the operator how long an expired document can stay on disk.
 fn on_disk(rule: &Rule) -> Option<String> {
     let (Retention::For(retention), period) = (rule.retention, rule.period) else { return None };
     let local = if rule.time_format.slack().1 > 0 { " + 36h" } else { "" };
-    let usual = format!(
-        "A document stays on disk for up to {retention} + {period}{local}, from its time or from when it was written or adopted"
-    );
-    Some(format!("{usual}; {PATIENCE_IN_PERIODS} periods longer where very many of its period expire later."))
+    Some(format!(
+        "Expired documents are hidden at once, and leave the disk within {period}{local}. One that arrives late or is \
+         adopted can stay {retention} longer, and any {PATIENCE_IN_PERIODS} periods longer if very many around it are still live."
+    ))
 }
 
 /// Prints what `apply` would do, and fails if it could not.
