@@ -10,6 +10,7 @@ mod refusal;
 mod relayed_streams;
 pub mod stream;
 pub mod transaction;
+pub mod write;
 
 pub use self::{
     call::{Call, Scope, refused_document},

@@ -3,19 +3,25 @@
 mod change;
 mod context;
 mod deadline;
+pub mod erasure;
 pub mod event;
 #[cfg(test)]
 mod fuzz;
+pub mod insert;
 pub mod maintenance;
 pub mod pipeline;
 mod prune;
 pub mod read;
 mod removal;
+pub mod retry_record;
 mod routing;
 pub mod schema;
 mod stamp;
+mod statement;
 pub mod stream;
-mod unique;
+mod target;
+pub mod unique;
+pub mod update;
 
 pub use change::Change;
 pub use context::{Context, UnionFor};
@@ -24,7 +30,8 @@ pub use prune::{Selector, equality};
 pub use removal::{Removal, one_of};
 pub use routing::{Bound, Home, Routing};
 pub use stamp::Stamp;
-pub use unique::{Claim, Wanted};
+pub use statement::{Form, Statement, named_id, numbering, seeding};
+pub use target::{Roll, Rolls, Session, WriteContext};
 
 /// A plan, or else what cannot be answered rightly and the way out.
 pub type Planned<T> = Result<T, String>;

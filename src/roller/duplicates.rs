@@ -9,7 +9,7 @@ use crate::{
     model::{Period, Template, UniqueIndex},
     plan::Routing,
     value::{ArrayBuf, Doc, DocBuf, filter::by_id, path},
-    wire::{Code, MAX_DOCUMENT, Refusal},
+    wire::{Code, MAX_DOCUMENT, Refusal, WriteReply},
 };
 
 /// The search ends once it has found this many.
@@ -46,11 +46,11 @@ impl Job<'_> {
                 }
                 let insert = doc! { "insert": &scratch, "documents": &batch, "ordered": false };
                 let (reply, docs) = (self.db()?.attempt(insert).await?, batch.as_doc().docs().collect::<Vec<_>>());
-                for error in reply.as_doc().array("writeErrors").docs() {
-                    let refusal = Refusal(doc! { "ok": 0.0 }.and(error.without(&["index"]).as_doc()));
+                for (at, error) in WriteReply(reply.as_doc()).errors() {
+                    let (error, refusal) = (error.as_doc(), Refusal::of_write_error(error.as_doc()));
                     anyhow::ensure!(Code::DuplicateKey.is_in(error), refusal);
                     // A document that moved meanwhile is met twice.
-                    let id = by_id(error.int("index").and_then(|at| docs.get(at as usize)?.get("_id")));
+                    let id = by_id(docs.get(at).and_then(|doc| doc.get("_id")));
                     let is_met_again = error.str("errmsg").is_some_and(|message| message.contains(" index: _id_"));
                     if !is_met_again || (wants_ids && self.holders(&routing, periods, id).await? > 1) {
                         found.push(refusal);

@@ -10,7 +10,7 @@ use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults, upti
 use crate::{
     doc,
     value::{Doc, DocBuf},
-    wire::Refusal,
+    wire::{Refusal, WriteReply},
 };
 
 fn owned(raw: &RawDocumentBuf) -> DocBuf {
@@ -36,9 +36,10 @@ async fn outlast_overload(error: mongodb::error::Error, backoff: &mut Backoff) -
 }
 
 fn checked(reply: DocBuf) -> Result<DocBuf> {
-    let error = reply.as_doc().array("writeErrors").docs().next().or(reply.as_doc().doc("writeConcernError"));
+    let written = WriteReply(reply.as_doc());
+    let error = written.errors().next().map(|(_, error)| error).or(written.concern_error().map(Doc::to_buf));
     match error {
-        Some(error) => Err(Refusal(doc! { "ok": 0.0 }.and(error)).into()),
+        Some(error) => Err(Refusal::of_write_error(error.as_doc()).into()),
         None => Ok(reply),
     }
 }

@@ -14,7 +14,7 @@ use crate::{
     array, doc,
     model::Namespace,
     value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
-    wire::{Refusal, Reply, was_not_run},
+    wire::{Refusal, Reply, WriteReply, was_not_run},
 };
 
 /// The most bytes of commands that are sent before any reply is read.
@@ -44,11 +44,6 @@ impl From<Refusal> for Fault {
 /// The reply, if the command succeeded.
 pub fn accepted(reply: Reply) -> Result<Reply, Refusal> {
     if reply.is_ok() { Ok(reply) } else { Err(Refusal(reply.body().to_buf())) }
-}
-
-/// Whether the reply to a write says that it found nothing to change.
-pub fn matched_nothing(reply: Doc) -> bool {
-    reply.doc("lastErrorObject").unwrap_or(reply).int("n") == Some(0) && !reply.has("writeErrors")
 }
 
 /// What a backend command is to the request, which decides how much of the envelope it carries.
@@ -266,7 +261,7 @@ impl<'a> Exchange<'a> {
                 && match role {
                     Role::Aside => false,
                     _ if self.request.start_transaction.is_some() => true,
-                    Role::Write | Role::EarlyWrite => !matched_nothing(reply.body()),
+                    Role::Write | Role::EarlyWrite => !WriteReply(reply.body()).matched_nothing(),
                     Role::Read => self.request.kind == Kind::Aggregate && writes_output(command),
                     Role::Recall | Role::Cursor => false,
                 };

@@ -4,8 +4,10 @@ mod compression;
 mod error;
 mod frame;
 mod message;
+mod write_reply;
 
 pub use compression::Compressor;
 pub use error::{Code, Refusal, is_overload, was_not_run};
 pub use frame::{HEADER, MAX_DOCUMENT, MAX_FRAME, frame_length};
 pub use message::{Message, Opcode, Reply, encode_prefix, encode_request, reply_to};
+pub use write_reply::{BatchResult, WriteReply};

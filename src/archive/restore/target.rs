@@ -15,7 +15,7 @@ use crate::{
     doc,
     model::{Contents, Namespace},
     value::{ArrayBuf, Doc, DocBuf, Tag, filter::by_ids, hex},
-    wire::Code,
+    wire::{Code, WriteReply},
 };
 
 pub struct Target {
@@ -79,12 +79,12 @@ impl Target {
             "writeConcern": doc! { "w": "majority" },
         };
         let reply = self.db.run_raw_command(raw(&insert)?).await.map_err(cause)?.to_vec()?;
-        let reply = Doc::at(&reply).unwrap_or(Doc::EMPTY);
-        let mut refused = Vec::new();
-        for error in reply.array("writeErrors").docs().chain(reply.doc("writeConcernError")) {
-            match error.int("index").and_then(|index| docs.get(index as usize)) {
-                Some(doc) if Code::DuplicateKey.is_in(error) => refused.push(*doc),
-                _ => bail!("cannot insert into {name}: {}", error.str("errmsg").unwrap_or_default()),
+        let (reply, mut refused) = (WriteReply(Doc::at(&reply).unwrap_or(Doc::EMPTY)), Vec::new());
+        let errors = reply.errors().map(|(at, error)| (docs.get(at), error));
+        for (doc, error) in errors.chain(reply.concern_error().map(|error| (None, error.to_buf()))) {
+            match doc {
+                Some(doc) if Code::DuplicateKey.is_in(error.as_doc()) => refused.push(*doc),
+                _ => bail!("cannot insert into {name}: {}", error.as_doc().str("errmsg").unwrap_or_default()),
             }
         }
         Ok(refused)

@@ -1,11 +1,6 @@
 //! `bulkWrite`, which MongoDB 8.0 added: writes to several collections in one command.
 
-use super::{
-    batch::{self, is_ordered, write_error},
-    insertion::Insertion,
-    statement::{Form, Outcome, Statement, numbering, statement_ids},
-    work::Work,
-};
+use super::batch::{is_ordered, statement_ids, write_error};
 use crate::{
     catalog::Level,
     command::{
@@ -13,9 +8,13 @@ use crate::{
         read::{cursors, parse},
     },
     doc,
-    exec::{Call, Result, cursor::Rows},
+    exec::{
+        Call, Result,
+        cursor::Rows,
+        write::{Executor, Inserts, Outcome, relay_inserts, relay_statement, run_statement},
+    },
     model::Namespace,
-    upstream::{Role, accepted},
+    plan::{Form, Statement},
     value::{Doc, DocBuf},
     wire::Code,
 };
@@ -42,7 +41,7 @@ impl<'a> Operation<'a> {
             b"delete" => (Some(Form::Delete), entry.with("limit", i32::from(!op.flag("multi")))),
             _ => return None,
         };
-        form.is_none_or(|form| Statement::parse(form, entry.as_doc(), 0).is_some()).then_some(())?;
+        form.is_none_or(|form| Statement::parse(form, entry.as_doc(), Doc::EMPTY, 0).is_some()).then_some(())?;
         Some(Operation { namespace: namespaces.get(usize::try_from(target.as_int()?).ok()?)?, form, entry })
     }
 }
@@ -87,7 +86,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         (Vec::new(), 0_usize, [0; 5]);
     for (at, (operation, outcome)) in operations.iter().zip(&outcomes).enumerate() {
         let is_update = operation.form == Some(Form::Update);
-        let (n, changed) = (outcome.n as usize, outcome.modified as usize);
+        let (n, changed) = (outcome.count, outcome.modified);
         *match operation.form {
             None => &mut inserted,
             Some(Form::Delete) => &mut deleted,
@@ -133,47 +132,27 @@ fn worded(error: Doc, is_update: bool) -> DocBuf {
 async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
     let (request, Operation { namespace, form, entry }) = (call.request(), &group[0]);
     let is_rolling = call.turn_to((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
-    let options = request.body().only(if form.is_some() {
-        &["let", "bypassDocumentValidation"]
-    } else {
-        &["bypassDocumentValidation"]
-    });
-    let (ordered, retryable) = (is_ordered(request), request.is_retryable_write());
     let stamp = call.stamp().filter(|_| is_rolling);
-    let entry = &stamp.as_ref().map_or_else(|| entry.clone(), |stamp| stamp.statement(entry.as_doc(), "u"));
-    if let Some(statement) = form.and_then(|form| Statement::parse(form, entry.as_doc(), ids[0])) {
-        if is_rolling {
-            return Ok(vec![batch::run(call, &mut Work::new(options), &statement).await?]);
-        }
-        let command = statement.command(namespace.collection(), entry.clone(), options.as_doc(), retryable);
-        return Ok(vec![Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?]);
-    }
-    let stamped: Vec<_> =
-        stamp.iter().flat_map(|stamp| group.iter().map(|operation| stamp.document(operation.entry.as_doc()))).collect();
-    let docs: Vec<_> =
-        group.iter().enumerate().map(|(at, operation)| stamped.get(at).unwrap_or(&operation.entry).as_doc()).collect();
-    let mut errors = if is_rolling {
-        let mut insertion = Insertion::new(&docs, ids, ordered);
-        insertion.run(call, &mut Work::new(options)).await?;
-        insertion.errors
-    } else {
-        let command = doc! {
-            "insert": namespace.collection(),
-            "ordered": ordered,
-            "stmtIds": numbering(retryable, ids.iter().copied()),
+    if let Some(form) = *form {
+        let options = request.body().only(&["let", "bypassDocumentValidation"]);
+        let entry = stamp.map_or_else(|| entry.clone(), |stamp| stamp.statement(entry.as_doc(), form.update_field()));
+        let Some(statement) = Statement::parse(form, entry.as_doc(), options.as_doc(), ids[0]) else {
+            return Err(call.malformed().await);
         };
-        let reply = accepted(
-            call.exchange.send(Role::Write, command.and(options.as_doc()), Some(("documents", &docs))).await?,
-        )?;
-        reply
-            .body()
-            .array("writeErrors")
-            .docs()
-            .map(|error| (error.int("index").unwrap_or(0) as usize, error.without(&["index"])))
-            .collect()
-    };
+        return Ok(vec![match is_rolling {
+            true => run_statement(&mut Executor::new(call), &statement).await?,
+            false => relay_statement(call, &statement, statement.filter, statement.upsert).await?,
+        }]);
+    }
+    let docs = group.iter().map(|operation| operation.entry.as_doc());
+    let stamped: Option<Vec<_>> = stamp.map(|stamp| docs.clone().map(|doc| stamp.document(doc)).collect());
+    let docs: Vec<_> =
+        stamped.as_ref().map_or_else(|| docs.collect(), |docs| docs.iter().map(DocBuf::as_doc).collect());
+    let (options, ordered) = (request.body().only(&["bypassDocumentValidation"]), is_ordered(request));
+    let inserts = Inserts { docs: &docs, ids, options: options.as_doc(), ordered };
+    let mut errors = if is_rolling { inserts.run(call).await? } else { relay_inserts(call, inserts).await? }.errors;
     let tried = errors.keys().next().filter(|_| ordered).map_or(docs.len(), |at| at + 1);
     Ok((0..tried)
-        .map(|at| errors.remove(&at).map_or(Outcome { n: 1, ..Outcome::default() }, Outcome::failed))
+        .map(|at| errors.remove(&at).map_or(Outcome { count: 1, ..Outcome::default() }, Outcome::failed))
         .collect())
 }

@@ -1,0 +1,126 @@
+//! Sending one statement to one period.
+
+use super::{
+    attempt::Attempt,
+    eviction::retry_false_duplicate,
+    stop::{Attempted, in_doubt},
+};
+use crate::{
+    exec::{Call, Result},
+    model::Period,
+    plan::{Form, Statement, seeding, update::Writes, with_deadline},
+    upstream::{Role, accepted},
+    value::{Doc, DocBuf, ValueBuf},
+    wire::{Refusal, Reply, WriteReply},
+};
+
+/// A retried upsert must say that it is one.
+const RETRY_WITHOUT_UPSERT: i64 = 40608;
+
+/// What came of one statement.
+#[derive(Default)]
+pub struct Outcome {
+    /// Documents matched, deleted or upserted.
+    pub count: usize,
+    pub modified: usize,
+    pub upserted: Option<ValueBuf>,
+    pub error: Option<DocBuf>,
+    /// That of a `findAndModify`, which goes to the client as it is.
+    pub reply: Option<Reply>,
+}
+
+impl Outcome {
+    pub fn failed(error: DocBuf) -> Self {
+        Outcome { error: Some(error), ..Outcome::default() }
+    }
+
+    /// `Err` if the whole command failed. A `findAndModify` has only its one statement.
+    fn read(form: Form, reply: Reply) -> Result<Self, Refusal> {
+        let reply = if form == Form::FindAndModify { reply } else { accepted(reply)? };
+        let written = WriteReply(reply.body());
+        let upserted = written.upserted().next().map(|(_, id)| ValueBuf::new(id));
+        let (count, modified, error) = (written.count(), written.modified(), written.first_error());
+        Ok(Outcome { count, modified, upserted, error, reply: (form == Form::FindAndModify).then_some(reply) })
+    }
+
+    /// Whether there is no need to look further.
+    pub(super) fn is_final(&self) -> bool {
+        self.count > 0 || self.error.is_some()
+    }
+
+    /// Adds the outcome of a part of the statement. The server counts nothing of a statement that failed.
+    pub(super) fn add(&mut self, part: Outcome) {
+        let (count, modified) = (self.count + part.count, self.modified + part.modified);
+        *self = part
+            .error
+            .map_or(Outcome { count, modified, upserted: part.upserted, ..Outcome::default() }, Outcome::failed);
+    }
+}
+
+/// Runs a statement, with `filter` for its own, on the request's collection as if that did not roll.
+pub async fn relay_statement(
+    call: &mut Call<'_>,
+    statement: &Statement<'_>,
+    filter: Doc<'_>,
+    upsert: bool,
+) -> Result<Outcome> {
+    let command = statement.command(
+        call.namespace().collection(),
+        statement.entry(filter, upsert),
+        call.request().is_retryable_write(),
+    );
+    Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?)
+}
+
+/// Runs `statement` on the live documents of `period` that match `filter`, and lets it insert if `upsert`.
+pub async fn apply(
+    attempt: &mut Attempt<'_, '_>,
+    statement: &Statement<'_>,
+    period: &Period,
+    filter: Doc<'_>,
+    upsert: bool,
+) -> Attempted<Outcome> {
+    let live = attempt.cx.routing.live(period, filter);
+    // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
+    let is_split = statement.upsert && attempt.cx.layout().rule.computes_expiry();
+    let mut outcome = send(attempt, statement, period, statement.entry(live.as_doc(), upsert && !is_split)).await?;
+    // For a retry the server has the first result on record, and writes nothing.
+    let is_retry = outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT));
+    if (is_retry && statement.upsert) || (upsert && is_split && !outcome.is_final()) {
+        outcome = Box::pin(send(attempt, statement, period, statement.entry(seeding(filter).as_doc(), true))).await?;
+    }
+    if let Some(error) = outcome.error.as_ref().map(DocBuf::as_doc) {
+        if attempt.met_fence(period, error) {
+            return Err(if statement.multi { in_doubt().into() } else { attempt.blocked(Some(period)) });
+        }
+        // An update of many may have changed some documents, and so cannot be run again.
+        if !statement.multi || upsert {
+            Box::pin(retry_false_duplicate(attempt, period, error)).await?;
+        }
+    }
+    // A delete passes the fence, so a period's survivors may have been copied before it came.
+    let may_be_late = statement.is_delete() && outcome.count > 0 && !attempt.has_lease();
+    if may_be_late && Box::pin(attempt.latest()).await?.period(&period.name).is_none_or(|now| now.retiring) {
+        return Err(in_doubt().into());
+    }
+    Ok(outcome)
+}
+
+async fn send(
+    attempt: &mut Attempt<'_, '_>,
+    statement: &Statement<'_>,
+    period: &Period,
+    entry: DocBuf,
+) -> Attempted<Outcome> {
+    let command = statement.command(&period.name, entry, attempt.cx.is_retryable());
+    let command = within_lease(attempt, command, std::slice::from_ref(statement));
+    Ok(Outcome::read(statement.form, attempt.write(period, !statement.is_delete(), command, None).await?)?)
+}
+
+/// `command`, which runs `statements`, with the end of the lease as its deadline if any of them needs one.
+pub fn within_lease(attempt: &Attempt, command: DocBuf, statements: &[Statement]) -> DocBuf {
+    match statements.iter().any(|statement| Writes::of(attempt.cx, statement).need_deadline(attempt.cx)) {
+        true => with_deadline(command.as_doc(), attempt.call.proxy.catalog.lease_end(&attempt.scope.pin)),
+        false => command,
+    }
+}

@@ -1,0 +1,169 @@
+//! One attempt at a step of a write, and the checks before and after each of its backend commands.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use super::{
+    stop::{Attempted, Retry, Stop},
+    wait::{Waits, through_election},
+};
+use crate::{
+    exec::{Call, Scope, transaction},
+    model::{Layout, Period, is_fence_error},
+    plan::{Roll, WriteContext, missed_deadline},
+    upstream::Role,
+    value::{Doc, DocBuf, ValueBuf},
+    wire::{Refusal, Reply, WriteReply},
+};
+
+/// A part of a write that is planned and run under one layout, and can be attempted again.
+pub trait Step: Send {
+    type Output: Send;
+
+    fn attempt(&mut self, attempt: &mut Attempt) -> impl Future<Output = Attempted<Self::Output>> + Send;
+
+    /// Corrects the attempt's `result` after a repair has taken back documents that it had added. Each is given by its
+    /// position in the backend command, with its duplicate-key error.
+    fn amend(
+        &mut self,
+        _result: &mut Attempted<Self::Output>,
+        _taken_back: BTreeMap<usize, DocBuf>,
+        _is_retryable: bool,
+    ) {
+    }
+}
+
+/// What outlasts the attempts of one command.
+#[derive(Default)]
+pub struct Progress {
+    pub waits: Waits,
+    /// Only the first write and a last one wait for the write concern, and not each in between.
+    pub defers_concern: bool,
+    pub writes: usize,
+    /// How often the present statement has been run again after a duplicate key.
+    pub duplicates: usize,
+    pub late: Vec<LateWrite>,
+}
+
+/// A write that reached a period which had closed while this proxy had no lease.
+pub struct LateWrite {
+    pub period: Period,
+    /// By position in the backend command.
+    pub inserted: Vec<(usize, DocBuf)>,
+    pub upserted: Vec<(usize, ValueBuf)>,
+}
+
+pub struct Attempt<'w, 'a> {
+    pub call: &'w mut Call<'a>,
+    pub progress: &'w mut Progress,
+    pub scope: &'w Scope,
+    pub cx: WriteContext<'w>,
+}
+
+impl Attempt<'_, '_> {
+    /// Whether the other proxies have had to wait for this attempt ever since it began.
+    pub fn has_lease(&self) -> bool {
+        self.call.proxy.catalog.covers(&self.scope.pin)
+    }
+
+    /// Ends the attempt if it began under a lease that has ended since.
+    pub fn check_lease(&self) -> Attempted<()> {
+        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) { Err(Stop::Retry(Retry::Again)) } else { Ok(()) }
+    }
+
+    pub fn request_rolls(&self, rolls: impl IntoIterator<Item = Roll>) -> Attempted<()> {
+        for roll in rolls {
+            match roll {
+                Roll::First(slot) => return Err(Stop::Retry(Retry::Roll(slot))),
+                Roll::AfterCommit(slot) => transaction::wish(self.call, slot),
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the attempt until the layout changes, or the fence on a `fenced` period is lifted.
+    pub fn blocked(&self, fenced: Option<&Period>) -> Stop {
+        Stop::Retry(Retry::Blocked {
+            version: self.cx.current.version,
+            fenced: fenced.map(|period| period.name.clone()),
+        })
+    }
+
+    /// Whether a write to `period` failed on the fence. A fence rises only once every write knows that it may.
+    pub fn met_fence(&self, period: &Period, error: Doc) -> bool {
+        let layout = self.cx.current;
+        let may_be_fenced = |now: &Period| now.is_blocked() || (layout.is_fencing() && !now.is_closed());
+        is_fence_error(error, || {
+            layout.template.strict_validator().is_none()
+                || !self.has_lease()
+                || layout.period(&period.name).is_none_or(may_be_fenced)
+        })
+    }
+
+    /// Ends the attempt unless `period` may be written to now. A write that would pass a fence, or be cut in two by
+    /// one, says so in `must_not_meet_fence`.
+    pub fn admit(&self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {
+        let layout = self.cx.current;
+        let now = if layout.version == self.cx.layout().version { Some(period) } else { layout.period(&period.name) };
+        let meets_fence = |now: &Period| now.fenced || (layout.is_fencing() && !now.is_closed());
+        match now {
+            Some(now) if !(now.retiring || (must_not_meet_fence && meets_fence(now))) => Ok(()),
+            _ => Err(self.blocked(None)),
+        }
+    }
+
+    /// Sends a write of the client's to `period`. One that `gains` can give the period a new key or time.
+    pub async fn write(
+        &mut self,
+        period: &Period,
+        gains: bool,
+        command: DocBuf,
+        sequence: Option<(&str, &[Doc<'_>])>,
+    ) -> Attempted<Reply> {
+        self.admit(period, gains && command.as_doc().flag("bypassDocumentValidation") && !period.is_closed())?;
+        self.check_lease()?;
+        let role =
+            if self.progress.defers_concern && self.progress.writes > 0 { Role::EarlyWrite } else { Role::Write };
+        self.progress.writes += 1;
+        let reply = self.call.exchange.send(role, command, sequence).await?;
+        let written = WriteReply(reply.body());
+        if written.count() == 0 && written.first_error().is_some_and(|error| missed_deadline(error.as_doc())) {
+            return Err(Stop::Retry(Retry::Backoff));
+        }
+        if gains && !self.has_lease() && !written.matched_nothing() {
+            let documents = sequence.filter(|(name, _)| *name == "documents").map_or(&[][..], |(_, docs)| docs);
+            Box::pin(self.note_gain(period, written, documents)).await?;
+        }
+        Ok(reply)
+    }
+
+    /// Notes for the repair what a write of `documents` has added to `period`, if that closed while the proxy had no lease.
+    pub async fn note_gain(&mut self, period: &Period, reply: WriteReply<'_>, documents: &[Doc<'_>]) -> Attempted<()> {
+        if period.is_closed()
+            || self.has_lease()
+            || self.latest().await?.period(&period.name).is_some_and(|now| !now.is_closed())
+        {
+            return Ok(());
+        }
+        if self.cx.in_transaction() {
+            return Err(transaction::conflict("it rolled since the transaction began").into());
+        }
+        let errors: BTreeMap<_, _> = reply.errors().collect();
+        let inserted = documents.iter().enumerate().filter(|(at, _)| !errors.contains_key(at)).take(reply.count());
+        self.progress.late.push(LateWrite {
+            period: period.clone(),
+            inserted: inserted.map(|(at, doc)| (at, doc.to_buf())).collect(),
+            upserted: reply.upserted().map(|(at, id)| (at, ValueBuf::new(id))).collect(),
+        });
+        Ok(())
+    }
+
+    /// The latest layout, on which it depends whether a write that has been made stands.
+    pub async fn latest(&self) -> Result<Arc<Layout>, Refusal> {
+        through_election(|| self.call.latest(self.scope)).await
+    }
+
+    /// Whether no document can have escaped the attempt by a change of the layout.
+    pub async fn stands(&self) -> Result<bool, Refusal> {
+        Ok(self.has_lease() || self.call.stands(self.scope, true).await?)
+    }
+}

@@ -1,0 +1,99 @@
+//! The one loop that retries writes.
+
+use std::collections::BTreeMap;
+
+use futures_util::future::BoxFuture;
+
+use super::{
+    attempt::{Attempt, Progress, Step},
+    repair::Repair,
+    stop::{Failure, Stop, in_doubt},
+};
+use crate::{
+    catalog::Level,
+    exec::{Call, Result, Scope, transaction},
+    plan::{Home, Rolls, Routing, Session, WriteContext},
+    value::DocBuf,
+};
+
+/// Runs the steps of one command.
+pub struct Executor<'e, 'a> {
+    pub(super) call: &'e mut Call<'a>,
+    pub(super) progress: Progress,
+}
+
+impl<'e, 'a> Executor<'e, 'a> {
+    pub fn new(call: &'e mut Call<'a>) -> Self {
+        Executor { call, progress: Progress::default() }
+    }
+
+    /// Attempts `step` until it has a result.
+    pub(super) async fn run<S: Step>(&mut self, step: &mut S) -> Result<S::Output, Failure> {
+        let ended = loop {
+            let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
+            let (session, rolls) = (self.session(), self.rolls(&scope));
+            let cx = WriteContext { routing: &scope.routing, current: &scope.current, can: &can, session, rolls };
+            let mut result =
+                step.attempt(&mut Attempt { call: self.call, progress: &mut self.progress, scope: &scope, cx }).await;
+            // What is waited for may itself wait for this pin.
+            drop(scope);
+            if !self.progress.late.is_empty() {
+                step.amend(&mut result, self.repair().await?, session == Session::Retryable);
+            }
+            match result {
+                Ok(output) => break Ok(output),
+                Err(Stop::Failed(error)) => break Err(Stop::Failed(error)),
+                Err(Stop::Fault(fault)) => break Err(Stop::Fault(fault)),
+                Err(Stop::Retry(cause)) => Box::pin(self.progress.waits.wait_out(self.call, cause)).await?,
+            }
+        };
+        self.progress.duplicates = 0;
+        self.progress.waits.end_statement();
+        ended
+    }
+
+    /// Pins the layout for one attempt.
+    async fn scope(&mut self) -> Result<Scope> {
+        let mut scope = self.call.scope(Level::Write).await?;
+        scope.routing.prepare_for_writing();
+        if let Some(switched) = &self.progress.waits.switched
+            && (switched.version, &switched.namespace) == (scope.current.version, &scope.current.namespace)
+        {
+            (scope.routing, scope.current) = (Routing::at(switched.clone(), scope.routing.moment()), switched.clone());
+        }
+        let (pinned, current) = (&scope.routing.layout, &scope.current);
+        if pinned.version != current.version
+            && (pinned.open().name != current.open().name || pinned.template != current.template)
+        {
+            return Err(transaction::conflict("it rolled since the transaction began").into());
+        }
+        Ok(scope)
+    }
+
+    fn session(&self) -> Session {
+        match self.call.request() {
+            request if request.in_transaction() => Session::Transaction,
+            request if request.is_retryable_write() => Session::Retryable,
+            _ => Session::Plain,
+        }
+    }
+
+    fn rolls(&self, Scope { routing, current, .. }: &Scope) -> Rolls {
+        let is_under_way = matches!(routing.home_at(Some(routing.now)), Home::New(slot)
+            if routing.has_just_begun(slot) && self.call.proxy.roller.is_reaching(current, slot));
+        Rolls { is_under_way, ..self.progress.waits.rolls }
+    }
+
+    /// Repairs after late writes, and gives the errors of the documents that it has taken back.
+    fn repair(&mut self) -> BoxFuture<'_, Result<BTreeMap<usize, DocBuf>>> {
+        Box::pin(async {
+            let mut taken_back = BTreeMap::new();
+            for late in std::mem::take(&mut self.progress.late) {
+                let mut repair = Repair::begin(self.call, late).await?;
+                Executor::new(self.call).run(&mut repair).await.map_err(|_| in_doubt())?;
+                taken_back.append(&mut repair.taken_back);
+            }
+            Ok(taken_back)
+        })
+    }
+}

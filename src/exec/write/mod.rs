@@ -1,0 +1,32 @@
+//! Runs the plans of writes.
+//!
+//! A write is a series of steps, such as one backend `insert` or one statement. The [`Executor`] gives each step an
+//! attempt under one pinned layout. If something is in its way, the attempt ends with a retry cause, which is waited
+//! out with no pin held, and the step is attempted again.
+
+mod apply;
+mod attempt;
+mod batch;
+mod document;
+mod erasure;
+mod eviction;
+mod executor;
+mod find;
+mod insert;
+mod many;
+mod moves;
+mod own_transaction;
+mod pages;
+mod repair;
+mod search;
+mod single;
+mod stop;
+mod unique;
+mod wait;
+
+pub use self::{
+    apply::{Outcome, relay_statement},
+    batch::{run_statement, run_statements},
+    executor::Executor,
+    insert::{Inserts, relay_inserts},
+};

@@ -1,0 +1,129 @@
+//! Making it safe for a document of a closed period to get a new time or key.
+
+use std::time::Duration;
+
+use super::{
+    attempt::Attempt,
+    eviction::evict_named,
+    own_transaction::OwnTransaction,
+    stop::{Attempted, Retry, Stop},
+};
+use crate::{
+    catalog::Level,
+    doc,
+    exec::transaction,
+    model::{OLD_VERSION, Period},
+    plan::update::Relocation,
+    upstream::Fault,
+    value::{Doc, filter::by_id},
+    wire::{Code, WriteReply},
+};
+
+/// How long a change of time waits for `updateMany`s to let it move, before it is made in place.
+const HOLD_PATIENCE: Duration = Duration::from_secs(1);
+
+/// The move of `doc`, unchanged, from a closed period to the open one.
+pub struct Move<'w, 'd> {
+    pub from: &'w Period,
+    pub doc: Doc<'d>,
+    pub bypasses_validation: bool,
+}
+
+impl<'w> Move<'w, '_> {
+    /// Does what `relocation` calls for, and gives the period in which the document may then be updated.
+    pub async fn relocate(&self, attempt: &mut Attempt<'w, '_>, relocation: Relocation) -> Attempted<&'w Period> {
+        let is_held_up = !attempt.cx.current.move_holds.is_empty() && attempt.progress.waits.elapsed() > HOLD_PATIENCE;
+        match relocation {
+            Relocation::None => return Ok(self.from),
+            Relocation::Impossible(cause) => return Err(Stop::unsupported(cause)),
+            Relocation::Move if attempt.cx.in_transaction() => {
+                // The transaction's snapshot would not show the move, so it is run again afterwards.
+                await_moves(attempt)?;
+                attempt.call.exchange.abort_transaction().await?;
+                return match self.run(attempt).await {
+                    Ok(_) | Err(Stop::Retry(_)) => {
+                        Err(transaction::conflict("a document had to move to the open period first").into())
+                    }
+                    failed => failed,
+                };
+            }
+            Relocation::Move => return self.run(attempt).await,
+            Relocation::MoveIfPossible if !is_held_up => match self.run(attempt).await {
+                // The open period refuses it as it is, or the user may not delete.
+                Err(Stop::Failed(_)) => {}
+                Err(Stop::Fault(Fault::Refused(refusal))) if Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
+                moved => return moved,
+            },
+            Relocation::MoveIfPossible | Relocation::UnboundTimes => {}
+        }
+        await_unbounded_times(attempt, self.from).map(|()| self.from)
+    }
+
+    async fn run(&self, attempt: &mut Attempt<'w, '_>) -> Attempted<&'w Period> {
+        let (layout, bypass) = (attempt.cx.layout(), self.bypasses_validation.then_some(true));
+        let open = layout.open();
+        await_moves(attempt)?;
+        attempt.admit(open, self.bypasses_validation)?;
+        let filter =
+            layout.template.shard_of(self.doc).as_doc().without(&["_id"]).and(by_id(self.doc.get("_id")).as_doc());
+        let take =
+            doc! { "findAndModify": &self.from.name, "query": attempt.cx.routing.live(self.from, filter.as_doc()) };
+        let take = match layout.rule.lineage {
+            true => take
+                .with("update", doc! { "$set": doc! { OLD_VERSION: true } })
+                .with("bypassDocumentValidation", bypass),
+            false => take.with("remove", true),
+        };
+        let (transaction, taken) = OwnTransaction::begin(attempt, self.from, take).await?;
+        let Some(doc) = taken.body().doc("value") else {
+            transaction.abort(attempt).await?;
+            return Err(Stop::Retry(Retry::Again));
+        };
+        let put = doc! { "insert": &open.name, "bypassDocumentValidation": bypass };
+        let put = match transaction.write(attempt, open, put, Some(("documents", &[doc]))).await {
+            // A document there can have the key only if this one looked expired to its writer. It may have expired too.
+            Err(Stop::Failed(error))
+                if Code::DuplicateKey.is_in(error.as_doc()) && evict_named(attempt, open, error.as_doc()).await? =>
+            {
+                return Err(Stop::Retry(Retry::Again));
+            }
+            Err(Stop::Failed(error)) if Code::DocumentValidationFailure.is_in(error.as_doc()) => {
+                // Not counted as a refusal, since a change of time goes on in place.
+                let cause = "a change to a unique key of an old document that fails the validator; make it valid first";
+                return Err(Stop::Failed(
+                    Code::CommandNotSupported.refuse(format!("{}{cause}", crate::exec::UNSUPPORTED)).0,
+                ));
+            }
+            put => put?,
+        };
+        transaction.commit(attempt, open).await?;
+        metrics::counter!("mongoroll_moves_total").increment(1);
+        attempt.note_gain(open, WriteReply(put.body()), &[]).await.map(|()| open)
+    }
+}
+
+/// Ends the attempt unless every reader allows for moves and no `updateMany` holds them.
+fn await_moves(attempt: &Attempt) -> Attempted<()> {
+    let layout = attempt.cx.current;
+    match layout
+        .moves_since
+        .is_some_and(|since| attempt.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Write))
+    {
+        false => Err(Stop::Retry(Retry::AllowMoves)),
+        true if layout.move_holds.is_empty() => Ok(()),
+        true => Err(attempt.blocked(None)),
+    }
+}
+
+/// Ends the attempt unless no reader relies on the times in `period`.
+pub fn await_unbounded_times(attempt: &Attempt, period: &Period) -> Attempted<()> {
+    let layout = attempt.cx.current;
+    let now = layout.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
+    let is_settled = |since| attempt.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Seen);
+    match layout.hides_kept_times(period, attempt.cx.routing.now) {
+        true if now.hidden_until.is_some() => Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
+        true => Err(attempt.blocked(None)),
+        false if now.unbounded_since.is_some_and(is_settled) => Ok(()),
+        false => Err(Stop::Retry(Retry::UnboundTimes(period.name.clone()))),
+    }
+}

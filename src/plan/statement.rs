@@ -1,0 +1,177 @@
+//! One update, delete or `findAndModify`, and the backend commands that carry it.
+
+use super::{Change, equality, pipeline::Window, read::Query};
+use crate::{
+    array, doc,
+    value::{
+        ArrayBuf, Doc, DocBuf, Tag, Value,
+        filter::{both, by_id},
+    },
+    wire::Code,
+};
+
+/// The command that a statement belongs to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Update,
+    Delete,
+    FindAndModify,
+}
+
+impl Form {
+    pub fn name(self) -> &'static str {
+        match self {
+            Form::Update => "update",
+            Form::Delete => "delete",
+            Form::FindAndModify => "findAndModify",
+        }
+    }
+
+    /// The field that holds a command's statements.
+    pub fn list(self) -> &'static str {
+        if self == Form::Delete { "deletes" } else { "updates" }
+    }
+
+    /// The field that holds a statement's update.
+    pub fn update_field(self) -> &'static str {
+        if self == Form::FindAndModify { "update" } else { "u" }
+    }
+
+    /// What the server puts before an error that came up while it ran this command.
+    pub fn context(self) -> String {
+        format!("Plan executor error during {} :: caused by :: ", self.name())
+    }
+
+    /// An error that came from a probe or a search, as the server words it for this command.
+    pub fn word(self, error: Doc) -> DocBuf {
+        let message = error.str("errmsg").unwrap_or_default();
+        let inner =
+            message.split_once(" :: caused by :: ").filter(|(context, _)| context.contains("xecutor error during"));
+        let is_duplicate = Code::DuplicateKey.is_in(error);
+        let has_context = if is_duplicate { self == Form::FindAndModify } else { inner.is_some() };
+        let context = if has_context { self.context() } else { String::new() };
+        let error = error.set("errmsg", context + inner.map_or(message, |(_, cause)| cause));
+        if is_duplicate { error.as_doc().set("codeName", "DuplicateKey") } else { error }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Statement<'a> {
+    pub form: Form,
+    /// The statement id, by which the server knows a retry of it.
+    pub id: i32,
+    /// An entry of `updates` or `deletes`, or the arguments of `findAndModify`.
+    pub fields: Doc<'a>,
+    /// What the command says for all its statements: `let`, `bypassDocumentValidation` and the like.
+    pub options: Doc<'a>,
+    pub filter: Doc<'a>,
+    pub change: Change<'a>,
+    pub multi: bool,
+    pub upsert: bool,
+    /// It is the part of a client's statement that concerns some of the matches, which the filter names by `_id`.
+    pub is_part: bool,
+}
+
+impl<'a> Statement<'a> {
+    /// None if the server will refuse the whole command for it.
+    pub fn parse(form: Form, fields: Doc<'a>, options: Doc<'a>, id: i32) -> Option<Self> {
+        let update = || Change::of_update(fields.get(form.update_field())?);
+        let upsert = form != Form::Delete && fields.flag("upsert");
+        let (filter, change, multi) = match form {
+            Form::Update => (fields.doc("q")?, update()?, fields.flag("multi")),
+            Form::Delete => {
+                (fields.doc("q")?, Change::Delete, fields.int("limit").filter(|limit| matches!(limit, 0 | 1))? == 0)
+            }
+            Form::FindAndModify => {
+                let query = fields.get("query").filter(|query| query.tag != Tag::Null);
+                let remove = (!fields.has("update") && !upsert).then_some(Change::Delete);
+                (
+                    query.map_or(Some(Doc::EMPTY), Value::as_doc)?,
+                    if fields.flag("remove") { remove } else { update() }?,
+                    false,
+                )
+            }
+        };
+        Some(Statement { form, id, fields, options, filter, change, multi, upsert, is_part: false })
+    }
+
+    pub fn is_delete(&self) -> bool {
+        matches!(self.change, Change::Delete)
+    }
+
+    pub fn bypasses_validation(&self) -> bool {
+        [self.fields, self.options].iter().any(|fields| fields.flag("bypassDocumentValidation"))
+    }
+
+    /// The search for its first match.
+    pub fn query(&self) -> Query<'a> {
+        let arguments = self.fields.only(&["sort", "collation", "hint", "let"]).with("let", self.options.get("let"));
+        Query { filter: self.filter, projection: Doc::EMPTY, window: Window { skip: 0, limit: Some(1) }, arguments }
+    }
+
+    /// The `let` that gives a read or a `findAndModify` the statement's variables and constants.
+    pub fn variables(&self) -> Option<DocBuf> {
+        let given = self.fields.doc("let").or(self.options.doc("let")).map(Doc::to_buf);
+        let add = |all: Option<DocBuf>, (name, value)| {
+            Some(all.unwrap_or_default().as_doc().set(name, doc! { "$literal": value }))
+        };
+        self.fields.doc("c").unwrap_or(Doc::EMPTY).iter().fold(given, add)
+    }
+
+    /// The fields of a statement that turns `before` into `after`, whatever this one would compute next time.
+    pub fn with_result(&self, before: Doc, after: Doc) -> DocBuf {
+        self.fields
+            .without(&["arrayFilters"])
+            .as_doc()
+            .set(self.form.update_field(), self.change.with_result(before, after))
+    }
+
+    /// The statement's filter, narrowed to one document.
+    pub fn pinned_to(&self, id: Option<Value>) -> DocBuf {
+        // Under the statement's collation, another document's `_id` may equal this one.
+        let exactly = id.filter(|id| id.tag == Tag::String && self.fields.has("collation")).map(|id| {
+            let own = doc! { "$convert": doc! { "input": "$_id", "to": "string", "onError": "" } };
+            let given = doc! { "$literal": id };
+            let starts = |text, with| doc! { "$eq": array![doc! { "$indexOfBytes": array![text, with] }, 0] };
+            doc! { "$and": array![starts(&own, &given), starts(&given, &own)] }
+        });
+        // A router finds no shard key in a filter that gives it twice.
+        let is_named = named_id(self.filter).is_some() && (exactly.is_some() || !self.fields.has("collation"));
+        let pin = if is_named { DocBuf::new() } else { by_id(id) };
+        both(self.filter, Some(pin.with("$expr", exactly).as_doc()))
+    }
+
+    /// The statement's own fields, with another filter and perhaps no upsert.
+    pub fn entry(&self, filter: Doc, upsert: bool) -> DocBuf {
+        let entry = self.fields.set(if self.form == Form::FindAndModify { "query" } else { "q" }, filter);
+        let entry = if self.upsert && !upsert { entry.as_doc().without(&["upsert"]) } else { entry };
+        if self.is_part && !self.multi { entry.as_doc().without(&["multi"]) } else { entry }
+    }
+
+    /// The command that runs `entry` on `collection`.
+    pub fn command(&self, collection: &str, entry: DocBuf, retryable: bool) -> DocBuf {
+        let command = doc! { (self.form.name()): collection };
+        match self.form {
+            Form::FindAndModify => command.and(entry.as_doc()),
+            form => command
+                .with(form.list(), array![entry])
+                .with("stmtIds", numbering(retryable, [self.id].into_iter()))
+                .and(self.options),
+        }
+    }
+}
+
+/// The one `_id` that `filter` demands, if it does. Without a collation it then has one match at most.
+pub fn named_id(filter: Doc<'_>) -> Option<Value<'_>> {
+    filter.get("_id").and_then(equality).or_else(|| filter.array("$and").docs().find_map(named_id))
+}
+
+/// A filter that seeds an upsert as `filter` does, and matches nothing.
+pub fn seeding(filter: Doc) -> DocBuf {
+    both(filter, Some(doc! { "$nor": array![doc! { "_id": doc! { "$exists": true } }] }.as_doc()))
+}
+
+/// The `stmtIds` of a retryable command, unless they are what the server would assume.
+pub fn numbering(retryable: bool, ids: impl Iterator<Item = i32> + Clone) -> Option<ArrayBuf> {
+    (retryable && !ids.clone().zip(0..).all(|(id, assumed)| id == assumed)).then(|| ids.collect())
+}

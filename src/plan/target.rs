@@ -1,0 +1,176 @@
+//! What every planner of a write is given, and which period takes a new document.
+
+use super::{Home, Routing};
+use crate::{
+    model::{Layout, Period, Placement, Slot},
+    upstream::Capabilities,
+    value::Millis,
+};
+
+#[derive(Clone, Copy)]
+pub struct WriteContext<'a> {
+    pub routing: &'a Routing,
+    /// The same as the routing's layout, except in a transaction, which keeps the layout that it began with.
+    pub current: &'a Layout,
+    pub can: &'a Capabilities,
+    pub session: Session,
+    pub rolls: Rolls,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Session {
+    Plain,
+    Retryable,
+    Transaction,
+}
+
+/// What a command knows of rolls, which decides whether it waits for another.
+#[derive(Clone, Copy, Default)]
+pub struct Rolls {
+    /// A period began a moment ago, and the roll to it has been requested.
+    pub is_under_way: bool,
+    /// When the command first waited for a roll.
+    pub first_wait: Option<Millis>,
+    /// The last roll that it waited for did not come in time.
+    pub timed_out: bool,
+}
+
+/// A roll that a write calls for.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Roll {
+    /// The write waits for it, and is then planned again.
+    First(Slot),
+    /// A transaction cannot wait, so it writes to the open period.
+    AfterCommit(Slot),
+}
+
+/// The period that takes a new document.
+#[derive(Debug, PartialEq)]
+pub struct Target<'a> {
+    pub period: &'a Period,
+    pub roll: Option<Roll>,
+}
+
+impl Target<'_> {
+    /// Whether a write can go to `period` now.
+    pub fn is(&self, period: &Period) -> bool {
+        self.period.name == period.name && !matches!(self.roll, Some(Roll::First(_)))
+    }
+}
+
+impl<'a> WriteContext<'a> {
+    pub fn layout(self) -> &'a Layout {
+        &self.routing.layout
+    }
+
+    pub fn in_transaction(self) -> bool {
+        self.session == Session::Transaction
+    }
+
+    pub fn is_retryable(self) -> bool {
+        self.session == Session::Retryable
+    }
+
+    /// Whether each document goes to the period of its own time. No period closes then, and no key is probed.
+    pub(super) fn places_by_time(self) -> bool {
+        self.layout().rule.placement == Placement::Time
+    }
+
+    pub(super) fn target(self, home: Home<'a>) -> Target<'a> {
+        let roll = match home {
+            Home::In(period) => return Target { period, roll: None },
+            Home::New(slot) if self.in_transaction() => Some(Roll::AfterCommit(slot)),
+            Home::New(slot) => self.waits_for(slot).then_some(Roll::First(slot)),
+        };
+        Target { period: self.layout().open(), roll }
+    }
+
+    fn waits_for(self, slot: Slot) -> bool {
+        // The present and the retention edge move on during a wait. A write that followed them would never end
+        // where rolls take longer than periods.
+        let began_since = |first: Millis| {
+            let edge = |now| self.layout().rule.retention.edge(now);
+            let is_at_edge = edge(self.routing.now).is_some_and(|edge| slot.holds(edge));
+            !self.places_by_time() && (slot.start > first || (is_at_edge && Some(slot.start) > edge(first)))
+        };
+        // Under live traffic, a roll goes on beside the writes.
+        let goes_on_beside = self.rolls.is_under_way && self.routing.has_just_begun(slot);
+        !(goes_on_beside || self.rolls.timed_out || self.rolls.first_wait.is_some_and(began_since))
+    }
+}
+
+#[cfg(test)]
+pub(super) mod testing {
+    use super::*;
+    use crate::{
+        doc,
+        model::testing::{layout, noon},
+        upstream::Kind,
+    };
+
+    /// The periods `p0` to `p2` at noon of the last, on a replica set.
+    pub struct Scene {
+        pub routing: Routing,
+        pub can: Capabilities,
+        pub session: Session,
+    }
+
+    impl Scene {
+        /// `words` may hold `key` for a unique index on `k`, `time`, `lineage`, `sharded`, `moves`, `standalone`,
+        /// `documentdb`, `retryable`, `transaction`, and `tomorrow` or `expired` for a later time.
+        pub fn new(words: &str) -> Self {
+            let has = |word| words.split(' ').any(|given| given == word);
+            let keys = if has("time") { "placement = 'time'".into() } else { format!("lineage = {}", has("lineage")) };
+            let index = has("key").then(|| doc! { "name": "k", "key": doc! { "k": 1 }, "unique": true });
+            let mut layout = layout(&keys, index.into_iter().collect(), 3);
+            layout.moves_since = has("moves").then_some(1);
+            layout.template.sharding = has("sharded").then(|| doc! { "key": doc! { "_id": "hashed" } });
+            let day = [("tomorrow", 3), ("expired", 32)].iter().find(|(word, _)| has(word)).map_or(2, |(_, day)| *day);
+            let can = match () {
+                _ if has("standalone") => Capabilities::mongodb(Kind::Standalone),
+                _ if has("sharded") => Capabilities::mongodb(Kind::Router),
+                _ if has("documentdb") => Capabilities::documentdb("2.0.1"),
+                _ => Capabilities::replica_set(),
+            };
+            let sessions = [("retryable", Session::Retryable), ("transaction", Session::Transaction)];
+            let session = sessions.iter().find(|(word, _)| has(word)).map_or(Session::Plain, |(_, session)| *session);
+            Scene { routing: Routing::new(layout.into(), noon(day)), can, session }
+        }
+
+        pub fn context(&self) -> WriteContext<'_> {
+            let Scene { routing, can, session } = self;
+            WriteContext { routing, current: &routing.layout, can, session: *session, rolls: Rolls::default() }
+        }
+
+        /// The periods whose names `names` lists.
+        pub fn periods(&self, names: &str) -> Vec<&Period> {
+            names.split_whitespace().map(|name| self.routing.layout.period(name).unwrap()).collect()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{testing::Scene, *};
+    use crate::model::testing::{day, noon};
+
+    #[test]
+    fn write_waits_for_a_roll_unless_that_could_not_end_or_is_not_worth_it() {
+        let (slot, none) = (day(3), Rolls::default());
+        for (words, now, rolls, roll) in [
+            ("", noon(3), none, Some(Roll::First(slot))),
+            ("transaction", noon(3), none, Some(Roll::AfterCommit(slot))),
+            ("", noon(3), Rolls { timed_out: true, ..none }, None),
+            ("", noon(3), Rolls { first_wait: Some(noon(2)), ..none }, None),
+            ("", noon(3), Rolls { first_wait: Some(noon(3)), ..none }, Some(Roll::First(slot))),
+            ("time", noon(3), Rolls { first_wait: Some(noon(2)), ..none }, Some(Roll::First(slot))),
+            ("", slot.start + 1, Rolls { is_under_way: true, ..none }, None),
+            ("", slot.start + 1, none, Some(Roll::First(slot))),
+        ] {
+            let mut scene = Scene::new(words);
+            scene.routing = Routing::new(scene.routing.layout, now);
+            let target = WriteContext { rolls, ..scene.context() }.target(Home::New(slot));
+            assert_eq!(target, Target { period: scene.routing.layout.open(), roll }, "{words} at {now}");
+        }
+    }
+}

@@ -1,0 +1,129 @@
+//! The reply to `insert`, `update`, `delete` or `findAndModify`: reading the server's, and making the proxy's own.
+
+use std::collections::BTreeMap;
+
+use super::Refusal;
+use crate::{
+    doc,
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
+};
+
+/// Past this many bytes of errors, the server gives only their codes.
+const ERROR_BYTES: usize = 1 << 20;
+
+/// The server's reply to a write. A position counts the statements or documents of that command.
+#[derive(Clone, Copy)]
+pub struct WriteReply<'a>(pub Doc<'a>);
+
+fn position(entry: Doc) -> usize {
+    entry.int("index").unwrap_or(0) as usize
+}
+
+impl<'a> WriteReply<'a> {
+    /// The documents inserted, matched, upserted or deleted.
+    pub fn count(self) -> usize {
+        self.0.doc("lastErrorObject").unwrap_or(self.0).int("n").unwrap_or(0) as usize
+    }
+
+    pub fn modified(self) -> usize {
+        self.0.int("nModified").unwrap_or(0) as usize
+    }
+
+    /// The `_id` of each upserted document, by position.
+    pub fn upserted(self) -> impl Iterator<Item = (usize, Value<'a>)> {
+        let sole = self.0.doc("lastErrorObject").and_then(|last| Some((0, last.get("upserted")?)));
+        self.0.array("upserted").docs().filter_map(|entry| Some((position(entry), entry.get("_id")?))).chain(sole)
+    }
+
+    /// The error of each statement that failed, by position.
+    pub fn errors(self) -> impl Iterator<Item = (usize, DocBuf)> + use<'a> {
+        self.0.array("writeErrors").docs().map(|error| (position(error), error.without(&["index"])))
+    }
+
+    pub fn concern_error(self) -> Option<Doc<'a>> {
+        self.0.doc("writeConcernError")
+    }
+
+    pub fn matched_nothing(self) -> bool {
+        self.0.doc("lastErrorObject").unwrap_or(self.0).int("n") == Some(0) && self.errors().next().is_none()
+    }
+
+    /// The error of the whole command, or else of the first statement that failed.
+    pub fn first_error(self) -> Option<DocBuf> {
+        if self.0.flag("ok") { self.errors().next().map(|(_, error)| error) } else { Some(self.0.to_buf()) }
+    }
+}
+
+impl Refusal {
+    /// The failure of a whole command that has the error of one statement as its cause.
+    pub fn of_write_error(error: Doc) -> Self {
+        Refusal(doc! { "ok": 0.0 }.and(error.without(&["ok"]).as_doc()))
+    }
+}
+
+/// The result of a client's batch, summed over the commands that ran it. Positions are the client's.
+#[derive(Default)]
+pub struct BatchResult {
+    pub count: usize,
+    pub modified: usize,
+    pub upserted: Vec<(usize, ValueBuf)>,
+    pub errors: BTreeMap<usize, DocBuf>,
+}
+
+impl BatchResult {
+    /// Adds the reply to a command that ran the statements from `first` on. Its errors are left to the caller.
+    pub fn add(&mut self, first: usize, reply: WriteReply) {
+        self.count += reply.count();
+        self.modified += reply.modified();
+        self.upserted.extend(reply.upserted().map(|(at, id)| (first + at, ValueBuf::new(id))));
+    }
+
+    /// The reply to the client, with each error as `word` gives it.
+    pub fn reply(&self, is_update: bool, word: impl Fn(Doc) -> DocBuf) -> DocBuf {
+        let errors = (!self.errors.is_empty()).then(|| {
+            self.errors.iter().fold(ArrayBuf::default(), |all, (at, error)| {
+                let error = error.as_doc();
+                let error =
+                    if all.size() < ERROR_BYTES { word(error) } else { error.only(&["code"]).with("errmsg", "") };
+                all.with(doc! { "index": at }.and(error.as_doc()))
+            })
+        });
+        let upserted = self.upserted.iter().map(|(at, id)| doc! { "index": at, "_id": id });
+        doc! {
+            "n": self.count,
+            "nModified": is_update.then_some(self.modified),
+            "upserted": (!self.upserted.is_empty()).then(|| upserted.collect::<ArrayBuf>()),
+            "writeErrors": errors,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::array;
+
+    #[test]
+    fn positions_of_a_later_command_become_the_clients() {
+        let error = doc! { "code": 2, "errmsg": "bad" };
+        let at = |index: i32, rest: &DocBuf| array![doc! { "index": index }.and(rest.as_doc())];
+        let id = doc! { "_id": "a" };
+        let reply = doc! { "ok": 1.0, "n": 2, "nModified": 1, "upserted": at(1, &id), "writeErrors": at(2, &error) };
+        let (reply, mut result) = (WriteReply(reply.as_doc()), BatchResult::default());
+
+        result.add(10, reply);
+        result.errors.extend(reply.errors().map(|(at, error)| (10 + at, error)));
+
+        let expected = doc! { "n": 2, "nModified": 1, "upserted": at(11, &id), "writeErrors": at(12, &error) };
+        assert_eq!(result.reply(true, |error| error.to_buf()), expected);
+        assert_eq!(reply.first_error(), Some(error));
+    }
+
+    #[test]
+    fn find_and_modify_reads_as_one_statement() {
+        let reply = doc! { "ok": 1.0, "lastErrorObject": doc! { "n": 1, "upserted": 7 } };
+        let reply = WriteReply(reply.as_doc());
+        assert_eq!((reply.count(), reply.first_error()), (1, None));
+        assert_eq!(reply.upserted().map(|(at, id)| (at, id.as_int())).collect::<Vec<_>>(), [(0, Some(7))]);
+    }
+}
