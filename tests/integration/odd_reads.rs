@@ -18,10 +18,15 @@ async fn odd_read_gets_the_servers_answer() {
     let twins = Twins::filled(Server::ReplicaSet).await;
     let nested = doc! { "$set": { "a": [{ "b": "$user" }, [{ "b": 9 }]] } };
     twins.both(doc! { "create": "view", "viewOn": EVENTS, "pipeline": [nested] }).await;
+    let watch = |stage: Bson| aggregate(EVENTS, bson::bson!([{ "$changeStream": {} }, stage]));
     let bare_watch = aggregate(EVENTS, bson::bson!([{ "$changeStream": {} }]));
     let on_view = |options: Document| with(doc! { "find": "view" }, options);
 
     for refused in [
+        doc! { "count": EVENTS, "limit": 1.5 },
+        aggregate(EVENTS, bson::bson!([{ "$geoNear": { "near": [0, 0], "distanceField": "far", "query": 1 } }])),
+        aggregate(EVENTS, bson::bson!([{ "$facet": { "all": [null] } }])),
+        aggregate("users", bson::bson!([{ "$unionWith": { "coll": EVENTS, "pipeline": [1] } }])),
         on_view(doc! { "returnKey": true }),
         on_view(doc! { "showRecordId": true }),
         on_view(doc! { "tailable": true }),
@@ -31,6 +36,7 @@ async fn odd_read_gets_the_servers_answer() {
         on_view(doc! { "collation": { "locale": "nowhere" } }),
         doc! { "count": "view", "limit": 0 },
         with(aggregate("users", bson::bson!([{ "$unionWith": "view" }])), doc! { "collation": { "locale": "en" } }),
+        watch(Bson::Null),
         with(bare_watch.clone(), doc! { "collation": { "locale": "nowhere" } }),
         doc! { "explain": { "find": EVENTS, "filter": null } },
         doc! { "explain": { "aggregate": EVENTS, "pipeline": [] } },
