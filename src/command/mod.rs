@@ -116,8 +116,10 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
             return Err(call.malformed().await);
         }
         Kind::BulkWrite => return Box::pin(write::bulk(call)).await,
-        Kind::Aggregate if parse::change_stream(request.body()).is_some() => return Box::pin(stream::open(call)).await,
-        Kind::Aggregate => return Box::pin(aggregate::aggregate(call)).await,
+        Kind::Aggregate => match parse::change_stream(request.body()) {
+            Some(options) => return Box::pin(stream::open(call, options)).await,
+            None => return Box::pin(aggregate::aggregate(call)).await,
+        },
         Kind::Explain => return Box::pin(explain::explain(call)).await,
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
         Kind::Administer => return Box::pin(administer::administer(call)).await,
@@ -143,7 +145,7 @@ async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     }
     // Boxed where rare, so that a connection's task stays small.
     let body = match kind {
-        Kind::Find | Kind::Count | Kind::Distinct => query::on_collection(call, kind).await?,
+        Kind::Find | Kind::Count | Kind::Distinct => query::query(call, false).await?,
         Kind::Insert => Box::pin(write::insert(call)).await?,
         Kind::Update | Kind::Delete => Box::pin(write::modify(call, kind)).await?,
         Kind::FindAndModify => Box::pin(write::find_and_modify(call)).await?,
@@ -161,7 +163,7 @@ async fn not_rolling(call: &mut Call<'_>, kind: Kind, namespace: &Namespace) -> 
     match kind {
         Kind::Find | Kind::Count | Kind::Distinct if is_view() => {
             call.check_wellformed()?;
-            Box::pin(query::on_view(call, kind)).await.map(Answer::Body)
+            Box::pin(query::query(call, true)).await.map(Answer::Body)
         }
         // What has taken a rolling collection's name, but cannot roll, gives it back when dropped.
         Kind::Drop if snapshot.layout(namespace).is_some() => Box::pin(alter::alter(call, kind)).await,

@@ -9,6 +9,7 @@ pub mod event;
 mod fuzz;
 pub mod insert;
 pub mod maintenance;
+mod order;
 pub mod pipeline;
 mod prune;
 pub mod read;

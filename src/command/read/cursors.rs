@@ -9,7 +9,7 @@ use crate::{
     doc,
     exec::{
         Call, Result,
-        cursor::{IdleCursor, Lookup, Rows},
+        cursor::{IdleCursor, Rows},
         read::cursors::{self, Batch, transaction_of},
     },
     model::Namespace,
@@ -39,10 +39,11 @@ fn mismatch(call: &Call, id: i64, cursor: &IdleCursor) -> Option<Refusal> {
     let other = |code, what| {
         Some(Refusal::at_location(code, format!("Cannot run getMore on cursor {id}, which was created {what}")))
     };
-    match (
-        (cursor.session.as_ref().map(ValueBuf::as_value), request.session),
-        (cursor.transaction, transaction_of(call)),
-    ) {
+    let sessions = (cursor.session.as_ref().map(ValueBuf::as_value), request.session);
+    match (sessions, (cursor.transaction, transaction_of(call))) {
+        _ if namespace.collection().is_empty() => {
+            Some(Code::InvalidNamespace.refuse("Collection names cannot be empty"))
+        }
         _ if namespace != cursor.namespace => Some(Code::Unauthorized.refuse(format!(
             "Requested getMore on namespace '{namespace}', but cursor belongs to a different namespace {}",
             cursor.namespace
@@ -62,26 +63,6 @@ fn mismatch(call: &Call, id: i64, cursor: &IdleCursor) -> Option<Refusal> {
     }
 }
 
-/// Has the server check a `getMore` that is not as drivers send it. The server parses a command before it looks
-/// for the cursor, which it does not have.
-async fn check_get_more(call: &mut Call<'_>) -> Result<()> {
-    let (request, arguments) = (call.request(), call.request().arguments(&[]));
-    let (size, collection) = (arguments.as_doc().get("batchSize"), arguments.as_doc().str("collection"));
-    let is_count = |value: Value| {
-        value.as_f64().is_some_and(|count| (0.0..=i32::MAX.into()).contains(&count) && count.fract() == 0.0)
-    };
-    if collection.is_some_and(|name| !name.is_empty())
-        && arguments.as_doc().iter().count() == 1 + usize::from(size.is_some())
-        && [size, request.max_time].into_iter().flatten().all(is_count)
-    {
-        return Ok(());
-    }
-    // Outside the session, since the error would abort a transaction.
-    let command = request.body().without(&["lsid", "txnNumber", "autocommit"]);
-    let reply = call.exchange.link.run(command.as_doc(), None).await?;
-    if Code::CursorNotFound.is_in(reply.body()) { Ok(()) } else { Err(Refusal(reply.body().to_buf()).into()) }
-}
-
 /// The id of a cursor, which the server takes in no other type.
 fn cursor_id(value: Value) -> Option<i64> {
     value.as_int().filter(|_| value.tag == Tag::Int64)
@@ -93,16 +74,8 @@ pub fn held(call: &Call) -> Option<i64> {
 }
 
 pub async fn get_more(call: &mut Call<'_>, id: i64) -> Result<Answer> {
-    check_get_more(call).await?;
-    let cursor = match call.proxy.cursors.take(id, &call.exchange.link.user().await?) {
-        Lookup::Found(cursor) => cursor,
-        Lookup::InUse => return Err(Code::CursorInUse.refuse(format!("cursor id {id} is already in use")).into()),
-        Lookup::Foreign => {
-            let cause = format!("cursor id {id} was not created by the authenticated user");
-            return Err(Code::Unauthorized.refuse(cause).into());
-        }
-        Lookup::Unknown => return Ok(Answer::Relay(None)),
-    };
+    call.check_wellformed()?;
+    let cursor = call.proxy.cursors.take(id, &call.exchange.link.user().await?)?;
     if let Some(refusal) = mismatch(call, id, &cursor) {
         call.proxy.cursors.put_back(id, cursor);
         return Err(refusal.into());
@@ -130,12 +103,8 @@ pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
         if name == b"cursors" { command.push(name, &others) } else { command.push(name, value) }
     }
     let reply = call.exchange.run(Role::Cursor, command).await?;
-    for &id in &own {
-        let found = cursors.take(id, &user);
-        cursors.remove(id);
-        if let Lookup::Found(mut cursor) = found {
-            cursor.rows.close(&mut call.exchange).await?;
-        }
+    for mut cursor in own.iter().filter_map(|id| cursors.remove(*id)).collect::<Vec<_>>() {
+        cursor.rows.close(&mut call.exchange).await?;
     }
     let mut killed: ArrayBuf = own.iter().collect();
     killed.extend(reply.body().array("cursorsKilled").values());

@@ -19,6 +19,7 @@ use crate::{
 
 /// Keeps a reply under the size limit, however many periods there are.
 const MOST_PLANS: usize = 100;
+const UNKNOWN_COMMAND: &str = "explaining this command; explain it on one period, on a direct connection";
 const TOTALS: [&str; 4] = ["nReturned", "executionTimeMillis", "totalKeysExamined", "totalDocsExamined"];
 
 pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
@@ -36,31 +37,26 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     call.check_wellformed()?;
     // The command is taken apart below, so the server first checks it as it is.
     call.exchange.run(Role::Read, doc! { "explain": inner, "verbosity": "queryPlanner" }).await?;
+    let (options, others) = (request.arguments(&[]), |own: &[&str]| inner.without(&[own, &[name]].concat()));
+    if kind == Kind::Aggregate {
+        let Some((aggregation, _)) = parse::aggregate(inner, others) else { return Err(call.malformed().await) };
+        return pipeline(call, &aggregation, options).await.map(Answer::Body);
+    }
     // Where the statement is, and the name of its filter.
     let (list, key) = match kind {
-        Kind::Find | Kind::Aggregate => (None, "filter"),
+        Kind::Find => (None, "filter"),
         Kind::Count | Kind::Distinct | Kind::FindAndModify => (None, "query"),
         Kind::Update => (Some("updates"), "q"),
         Kind::Delete => (Some("deletes"), "q"),
-        _ => {
-            return Err(unsupported("explaining this command; explain it on one period, on a direct connection").into());
-        }
+        _ => return Err(unsupported(UNKNOWN_COMMAND).into()),
     };
     let statement = list.map_or(inner, |list| inner.array(list).docs().next().unwrap_or(Doc::EMPTY));
-    let (options, filter) = (request.arguments(&[]), parse::document(statement, key).unwrap_or(Doc::EMPTY));
-    let read = match kind {
-        Kind::Update | Kind::Delete | Kind::FindAndModify => {
-            Read::Find(Query::new(filter, statement.only(&["collation"])))
-        }
-        _ => match parse::read(kind, inner, |own| inner.without(&[own, &[name]].concat())) {
-            Some((Read::Aggregate(aggregation), _)) => {
-                return pipeline(call, &aggregation, options).await.map(Answer::Body);
-            }
-            Some((read, _)) => read,
-            None => return Err(call.malformed().await),
-        },
+    let filter = statement.doc(key).unwrap_or(Doc::EMPTY);
+    // A write looks for its documents in the same periods as a `find` does.
+    let read = match kind.is_write() {
+        true => Read::Find(Query::new(filter, statement.only(&["collation"]))),
+        false => parse::query(kind, inner, others).0,
     };
-
     let (scopes, plan) = read::plan(call, &read, Level::Read).await?;
     let (routing, (method, kept)) = (&scopes[0].routing, plan.outline());
     let explained: Vec<_> =

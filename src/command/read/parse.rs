@@ -1,5 +1,5 @@
-//! Reads the fields of `find`, `count`, `distinct` and `aggregate`. Each function gives none for a field that it
-//! cannot read, and the caller then has the server say what is wrong.
+//! Reads the fields of `find`, `count`, `distinct` and `aggregate`. Their types need no check here: a request with
+//! an unusual value has been accepted by the server before it is read.
 
 use crate::{
     command::Kind,
@@ -8,74 +8,50 @@ use crate::{
         pipeline::{self, Window},
         read::{Aggregation, FIRST_BATCH, Query, Read},
     },
-    value::{Doc, DocBuf, Tag, Value, ValueBuf},
+    value::{Doc, DocBuf, Value, ValueBuf},
 };
 
-/// The server takes a null or undefined option for an absent one.
-fn option<'a>(command: Doc<'a>, key: &str) -> Option<Value<'a>> {
-    command.get(key).filter(|value| !matches!(value.tag, Tag::Null | Tag::Undefined))
-}
-
-/// A document, which reads as empty if it is absent.
+/// A document, which reads as empty if it is absent. None for a value of another type.
 pub fn document<'a>(command: Doc<'a>, key: &str) -> Option<Doc<'a>> {
-    option(command, key).map_or(Some(Doc::EMPTY), Value::as_doc)
-}
-
-/// A number from zero up, or `default` if it is absent.
-fn amount(command: Doc, key: &str, default: i64) -> Option<i64> {
-    option(command, key).map_or(Some(default), Value::as_int).filter(|amount| *amount >= 0)
+    command.get(key).filter(|value| !value.is_nullish()).map_or(Some(Doc::EMPTY), Value::as_doc)
 }
 
 /// The size of the first batch of a command that has a `cursor` option.
 pub fn first_batch_size(command: Doc, default: usize) -> Option<usize> {
-    let cursor = command.doc("cursor").unwrap_or(Doc::EMPTY);
-    amount(cursor, "batchSize", default.try_into().unwrap_or(i64::MAX)).map(|size| size as usize)
+    document(command, "cursor")?.int("batchSize").map_or(Some(default), |size| size.try_into().ok())
 }
 
-/// The argument of the `$changeStream` that an `aggregate` starts with, if it does.
-pub fn change_stream(command: Doc<'_>) -> Option<Value<'_>> {
-    let (name, options) = pipeline::parts(command.array("pipeline").docs().next()?);
-    (name == b"$changeStream").then_some(options)
+/// The options of the `$changeStream` that an `aggregate` starts with, if it does.
+pub fn change_stream(command: Doc<'_>) -> Option<Doc<'_>> {
+    pipeline::argument(command.array("pipeline").docs().next().as_ref(), "$changeStream")
 }
 
 /// `others` gives the options that the periods get unchanged: all but those named, which are read here.
-pub fn read<'a>(
-    kind: Kind,
-    command: Doc<'a>,
-    others: impl FnOnce(&[&str]) -> DocBuf,
-) -> Option<(Read<'a>, FirstBatch)> {
-    let window = |limit: i64| Some(Window { skip: amount(command, "skip", 0)?, limit: (limit > 0).then_some(limit) });
-    Some(match kind {
-        Kind::Find => {
-            let query = Query {
-                filter: document(command, "filter")?,
-                projection: document(command, "projection")?,
-                window: window(amount(command, "limit", 0)?)?,
-                arguments: others(&["filter", "projection", "skip", "limit", "batchSize", "singleBatch"]),
-            };
-            let size = amount(command, "batchSize", FIRST_BATCH as i64)? as usize;
-            (Read::Find(query), FirstBatch { size, is_last: command.flag("singleBatch") })
-        }
-        Kind::Count => {
-            // The limit of a `count` may be negative.
-            let window = window(option(command, "limit").map_or(Some(0), Value::as_int)?.saturating_abs())?;
-            let query = Query::new(document(command, "query")?, others(&["query", "skip", "limit"]));
-            (Read::Count(Query { window, ..query }), FirstBatch::ONLY)
-        }
-        Kind::Distinct => {
-            command.str("key")?;
-            (Read::Distinct(Query::new(document(command, "query")?, others(&["query"]))), FirstBatch::ONLY)
-        }
-        _ => aggregate(command, others).map(|(aggregation, first)| (Read::Aggregate(aggregation), first))?,
-    })
+pub fn query<'a>(kind: Kind, command: Doc<'a>, others: impl FnOnce(&[&str]) -> DocBuf) -> (Read<'a>, FirstBatch) {
+    let filter = if kind == Kind::Find { "filter" } else { "query" };
+    // The limit of a `count` may be negative.
+    let limit = command.int("limit").map(i64::saturating_abs).filter(|limit| *limit > 0);
+    let query = Query {
+        filter: command.doc(filter).unwrap_or(Doc::EMPTY),
+        projection: command.doc("projection").unwrap_or(Doc::EMPTY),
+        window: Window { skip: command.int("skip").unwrap_or(0), limit },
+        arguments: others(&[filter, "projection", "skip", "limit", "batchSize", "singleBatch"]),
+    };
+    let size = command.int("batchSize").map_or(FIRST_BATCH, |size| size as usize);
+    match kind {
+        Kind::Count => (Read::Count(query), FirstBatch { size, is_last: true }),
+        Kind::Distinct => (Read::Distinct(query), FirstBatch { size, is_last: true }),
+        _ => (Read::Find(query), FirstBatch { size, is_last: command.flag("singleBatch") }),
+    }
 }
 
+/// None if a field that the server requires is missing.
 pub fn aggregate(command: Doc, others: impl FnOnce(&[&str]) -> DocBuf) -> Option<(Aggregation, FirstBatch)> {
     let aggregation = Aggregation {
         target: ValueBuf::new(command.first()?.1),
-        stages: command.get("pipeline")?.as_array()?.values().map(Value::as_doc).collect::<Option<_>>()?,
+        stages: command.get("pipeline")?.as_array()?.values().collect(),
         arguments: others(&["pipeline", "cursor", "explain"]),
     };
     let first = FirstBatch { size: first_batch_size(command, FIRST_BATCH)?, is_last: false };
-    (command.doc("cursor").is_some() || command.has("explain")).then_some((aggregation, first))
+    (command.has("cursor") || command.has("explain")).then_some((aggregation, first))
 }

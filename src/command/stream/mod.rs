@@ -21,11 +21,9 @@ use crate::{
     value::{ArrayBuf, Doc},
 };
 
-pub async fn open(call: &mut Call<'_>) -> Result<Answer> {
+/// `options` are those of `$changeStream`.
+pub async fn open(call: &mut Call<'_>, options: Doc<'_>) -> Result<Answer> {
     let (request, command) = (call.request(), call.request().body());
-    let Some(options) = parse::change_stream(command).and_then(|options| options.as_doc()) else {
-        return Ok(Answer::Relay(None));
-    };
     let watched = match request.target.as_str() {
         _ if command.flag("explain") => return Ok(Answer::Relay(None)),
         Some(collection) => Watched::Collection(Namespace::new(request.db, collection)),

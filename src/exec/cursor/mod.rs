@@ -15,7 +15,7 @@ pub use self::{
     on_rows::{on_rows, stages_for},
     source::{drain, dry_run},
     stream::Stream,
-    table::{Cursors, IdleCursor, Lookup},
+    table::{Cursors, IdleCursor},
 };
 use crate::{
     upstream::{Exchange, Fault},

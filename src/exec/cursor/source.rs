@@ -24,6 +24,7 @@ pub struct Row<'a> {
     pub key: Doc<'a>,
 }
 
+#[derive(Default)]
 pub struct Source {
     /// The period's position in the layout.
     pub period: usize,
@@ -36,7 +37,7 @@ pub struct Source {
     rows: Vec<(u32, u32)>,
     taken: usize,
     /// [`Order::lead`] of the next row: its type, and where it is in the batch.
-    lead: (Tag, Range<usize>),
+    lead: Option<(Tag, Range<usize>)>,
     /// Later batches that have been fetched already.
     ahead: VecDeque<Reply>,
     /// The mean size of the rows of the last batch that had any.
@@ -65,21 +66,7 @@ impl Source {
     }
 
     pub fn from_reply(period: usize, reply: &Reply, is_keyed: bool) -> Self {
-        let mut source = Source {
-            period,
-            id: cursor_id_in(reply),
-            collection: String::new(),
-            batch: Bytes::new(),
-            rows: Vec::new(),
-            taken: 0,
-            lead: (Tag::Null, 0..0),
-            ahead: VecDeque::new(),
-            row_size: None,
-            is_keyed,
-            has_expired: false,
-            dropped: 0,
-        };
-
+        let mut source = Source { period, id: cursor_id_in(reply), is_keyed, ..Source::default() };
         source.take(reply, "firstBatch");
         source
     }
@@ -132,11 +119,11 @@ impl Source {
     pub fn note_lead(&mut self, order: &Order) {
         let Value { tag, bytes } = self.next().map_or(Value::NULL, |row| order.lead(row.key));
         let start = bytes.first().and_then(|first| self.batch.element_offset(first)).unwrap_or(0);
-        self.lead = (tag, start..start + bytes.len());
+        self.lead = Some((tag, start..start + bytes.len()));
     }
 
     pub fn lead(&self) -> Value<'_> {
-        Value { tag: self.lead.0, bytes: &self.batch[self.lead.1.clone()] }
+        self.lead.clone().map_or(Value::NULL, |(tag, range)| Value { tag, bytes: &self.batch[range] })
     }
 
     /// How many rows it has ready.

@@ -13,6 +13,7 @@ use crate::{
     catalog::Pin,
     model::{Layout, Namespace},
     value::{DocBuf, ValueBuf},
+    wire::{Code, Refusal},
 };
 
 /// The server's idle limits: that of a cursor, and that of a session, which its cursors share.
@@ -44,14 +45,6 @@ struct Entry {
     used: Instant,
 }
 
-pub enum Lookup {
-    Found(IdleCursor),
-    InUse,
-    /// It is another user's.
-    Foreign,
-    Unknown,
-}
-
 #[derive(Default)]
 pub struct Cursors(DashMap<i64, Entry>);
 
@@ -75,15 +68,14 @@ impl Cursors {
     }
 
     /// Lends a cursor out until [`Cursors::put_back`] or [`Cursors::remove`].
-    pub fn take(&self, id: i64, user: &Bytes) -> Lookup {
-        match self.0.get_mut(&id) {
-            None => Lookup::Unknown,
-            Some(entry) if entry.user != user => Lookup::Foreign,
-            Some(mut entry) => {
-                entry.used = Instant::now();
-                entry.idle.take().map_or(Lookup::InUse, Lookup::Found)
-            }
+    pub fn take(&self, id: i64, user: &Bytes) -> Result<IdleCursor, Refusal> {
+        let refuse = |code: Code, cause| code.refuse(format!("cursor id {id} {cause}"));
+        let mut entry = self.0.get_mut(&id).ok_or_else(|| refuse(Code::CursorNotFound, "not found"))?;
+        if entry.user != user {
+            return Err(refuse(Code::Unauthorized, "was not created by the authenticated user"));
         }
+        entry.used = Instant::now();
+        entry.idle.take().ok_or_else(|| refuse(Code::CursorInUse, "is already in use"))
     }
 
     /// Gives the cursor back to the caller if it was killed meanwhile.
@@ -93,8 +85,9 @@ impl Cursors {
         None
     }
 
-    pub fn remove(&self, id: i64) {
-        self.0.remove(&id);
+    /// Gives the cursor unless it is lent out.
+    pub fn remove(&self, id: i64) -> Option<IdleCursor> {
+        self.0.remove(&id)?.1.idle
     }
 
     /// Takes out the cursors that `ended` picks.
@@ -108,11 +101,8 @@ impl Cursors {
 
     /// Restarts the idle time of the cursors that `wanted` picks.
     pub fn refresh(&self, wanted: impl Fn(&Bytes, &IdleCursor) -> bool) {
-        for mut entry in
-            self.0.iter_mut().filter(|entry| entry.idle.as_ref().is_some_and(|idle| wanted(&entry.user, idle)))
-        {
-            entry.used = Instant::now();
-        }
+        let is_wanted = |entry: &Entry| entry.idle.as_ref().is_some_and(|idle| wanted(&entry.user, idle));
+        self.0.iter_mut().filter(|entry| is_wanted(entry)).for_each(|mut entry| entry.used = Instant::now());
     }
 
     pub fn expire(&self) {

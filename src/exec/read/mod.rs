@@ -8,7 +8,7 @@ use self::cursors::Batch;
 use super::{Call, Result, Scope, unsupported};
 use crate::{
     catalog::Level,
-    plan::read::{FIRST_BATCH, Read, ReadPlan},
+    plan::read::{Read, ReadPlan},
     wire::Code,
 };
 
@@ -17,11 +17,6 @@ pub struct FirstBatch {
     pub size: usize,
     /// The client wants no cursor, even if rows are left.
     pub is_last: bool,
-}
-
-impl FirstBatch {
-    /// For a `count` or `distinct`, whose result is one row.
-    pub const ONLY: Self = FirstBatch { size: FIRST_BATCH, is_last: true };
 }
 
 /// Pins the layouts that `read` needs, and plans it. There is at least one scope, and the plan is for the first.

@@ -5,7 +5,7 @@ mod score;
 pub mod sources;
 mod split;
 
-pub use self::split::{Divided, Split, divide, hoisted, is_plain_sort, leaves_alone, split};
+pub use self::split::{Divided, Split, divide, hoisted, leaves_alone, split};
 use super::Routing;
 use crate::{
     array, doc,
@@ -54,7 +54,8 @@ pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
     stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
 }
 
-fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
+/// The argument of `stage`, if it is the stage `name` and that is a document.
+pub fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
     let (found, value) = parts(*stage?);
     value.as_doc().filter(|_| found == name.as_bytes())
 }

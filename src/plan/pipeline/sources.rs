@@ -15,6 +15,8 @@ use crate::{
 const MAX_NESTING: usize = 20;
 const TOO_LARGE: &str = "a pipeline that exceeds 16 MB once it is repeated for each period; nest it less deeply, or \
                          narrow it by time";
+const LOOKUP_IN_FACET: &str =
+    "a $lookup that sorts, limits or groups, inside $facet in a transaction; move it out of the $facet";
 const ROWS: &str = "mongoroll_rows";
 
 #[derive(Clone, Copy)]
@@ -101,7 +103,6 @@ impl Sources {
     }
 
     /// `stages` that run on `root`, reading the live documents of all periods wherever they name a rolling collection.
-
     pub fn rewrite(&self, root: &str, stages: &[Doc], context: Context) -> Planned<ArrayBuf> {
         if self.rolling.contains_key(root) {
             check_runs_on_periods(stages, false)?;
@@ -117,17 +118,13 @@ impl Sources {
             if rewritten.size() > MAX_DOCUMENT {
                 return Err(TOO_LARGE.into());
             }
-            if let Some(facets) = argument(Some(&stage), "$facet")
-                .filter(|facets| facets.values().all(|facet| facet.as_array().is_some()))
-            {
-                let rewrite = |facet: Value| {
-                    self.rewrite_within(
-                        &facet.nested().unwrap_or(Doc::EMPTY).docs().collect::<Vec<_>>(),
-                        Nesting { in_facet: true, ..nesting },
-                    )
-                };
-                let facets: Planned<DocBuf> = facets.iter().map(|(name, facet)| Ok((name, rewrite(facet)?))).collect();
-                rewritten.push(doc! { "$facet": facets? });
+            if let Some(facets) = argument(Some(&stage), "$facet") {
+                let mut all = DocBuf::new();
+                for (name, facet) in facets.iter() {
+                    let stages: Vec<_> = facet.as_array().unwrap_or(Doc::EMPTY).docs().collect();
+                    all.push(name, self.rewrite_within(&stages, Nesting { in_facet: true, ..nesting })?);
+                }
+                rewritten.push(doc! { "$facet": all });
             } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
                 rewritten.extend(self.rewrite_reader(stage, name, inner, nesting)?);
             } else {
@@ -156,10 +153,9 @@ impl Sources {
             check_runs_on_periods(&stages, true)?;
         }
         let stages = self.rewrite_within(&stages, nesting)?;
+        let key = if kind == b"$unionWith" { "coll" } else { "from" };
         let reading = |collection: &str, stages: ArrayBuf| {
-            let from = doc! {
-                (if kind == b"$unionWith" { "coll" } else { "from" }): (!collection.is_empty()).then_some(collection),
-            };
+            let from = doc! { key: (!collection.is_empty()).then_some(collection) };
             doc! { kind: from.and(spec.as_doc()).with("pipeline", stages) }
         };
         let routing = self.rolling.get(root);
@@ -179,11 +175,8 @@ impl Sources {
         }
         let list: Vec<_> = stages.as_doc().docs().collect();
         // The collation is the outer pipeline's, so strings prune nothing.
-        let periods = routing.candidates(&Selector::new(
-            &routing.layout,
-            pipeline::leading_filter(&list).as_doc(),
-            Some(Doc::EMPTY),
-        ));
+        let filter = pipeline::leading_filter(&list);
+        let periods = routing.candidates(&Selector::new(&routing.layout, filter.as_doc(), Some(Doc::EMPTY)));
         if let [only] = periods[..] {
             return Ok(vec![reading(&only.name, pipeline::on_live(routing, only, stages.as_doc()))]);
         }
@@ -220,35 +213,20 @@ fn lookup_in_each(
     };
     let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
     let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
-    lookups.push(match spec.str("as") {
-        Some(target) if tail.is_empty() && !target.contains('.') => doc! { "$addFields": doc! { target: rows } },
-        _ => {
-            let (rows_variable, any) = (format!("$${ROWS}"), array![doc! { "$limit": 1 }]);
-            let mut stages = match nesting.in_facet {
-                false => from_rows(rows_variable),
-                true if nesting.context.in_transaction => {
-                    return Err("a $lookup that sorts, limits or groups, inside $facet in a transaction; \
-    move it out of the $facet"
-                        .into());
-                }
-                // No $facet may stand in another. If there are rows, some period has a document to put them on.
-                true => pipeline::with_rows(
-                    pipeline::union(routing, periods, &any).with(doc! { "$limit": 1 }),
-                    rows_variable,
-                ),
-            };
-            stages.extend(tail.as_doc().values());
-            let from = &periods[0].name;
-            doc! {
-                "$lookup": doc! {
-                    "from": from,
-                    "as": spec.get("as"),
-                    "let": variables.set(ROWS, rows),
-                    "pipeline": stages,
-                },
-            }
-        }
-    });
+    if let Some(target) = spec.str("as").filter(|target| tail.is_empty() && !target.contains('.')) {
+        lookups.push(doc! { "$addFields": doc! { target: rows } });
+    } else {
+        let (variable, one) = (format!("$${ROWS}"), doc! { "$limit": 1 });
+        let mut stages = match nesting.in_facet {
+            false => from_rows(variable),
+            true if nesting.context.in_transaction => return Err(LOOKUP_IN_FACET.into()),
+            // No $facet may stand in another. If there are rows, some period has a document to put them on.
+            true => pipeline::with_rows(pipeline::union(routing, periods, &array![&one]).with(&one), variable),
+        };
+        stages.extend(tail.as_doc().values());
+        let lookup = doc! { "from": &periods[0].name, "as": spec.get("as"), "let": variables.set(ROWS, rows) };
+        lookups.push(doc! { "$lookup": lookup.with("pipeline", stages) });
+    }
     lookups.push(pipeline::removing(&fields));
     Ok(lookups)
 }
@@ -263,25 +241,16 @@ fn explicit_join(spec: &mut DocBuf) -> Planned<Option<DocBuf>> {
                     parts; $set it to a top-level field first"
             .into());
     }
-    let listed = |value: &str, missing: DocBuf| {
-        doc! {
-            "$cond": array![doc! { "$isArray": array![value] }, value, array![missing]],
-        }
+    let listed = |value: &str| {
+        let alone = array![doc! { "$ifNull": array![value, Value::NULL] }];
+        doc! { "$cond": array![doc! { "$isArray": array![value] }, value, alone] }
     };
     let values = |path: &str| {
-        let value = format!("${path}");
-        let list = listed(&value, doc! { "$ifNull": array![&value, Value::NULL] });
+        let list = listed(&format!("${path}"));
         // A path through an array of documents that hold arrays gives a list of lists.
-        let flat = doc! {
-            "$concatArrays": array!["$$value", listed("$$this", doc! { "$ifNull": array!["$$this", Value::NULL] })],
-        };
-        if path.contains('.') {
-            doc! {
-                "$reduce": doc! { "input": list, "initialValue": array![], "in": flat },
-            }
-        } else {
-            list
-        }
+        let flat = doc! { "$concatArrays": array!["$$value", listed("$$this")] };
+        let flattened = doc! { "$reduce": doc! { "input": &list, "initialValue": array![], "in": flat } };
+        if path.contains('.') { flattened } else { list }
     };
     let shared = doc! { "$setIntersection": array![format!("$${ROWS}_key"), values(foreign)] };
     let variables = spec.as_doc().doc("let").unwrap_or(Doc::EMPTY).set(format!("{ROWS}_key"), values(local));

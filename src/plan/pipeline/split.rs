@@ -10,7 +10,7 @@ use super::{
 use crate::{
     array, doc,
     model::Period,
-    plan::Routing,
+    plan::{Routing, order::Order},
     value::{ArrayBuf, Doc, DocBuf, Value, path},
 };
 
@@ -20,28 +20,12 @@ const HOIST: usize = 32;
 /// How the rows of several periods become the result.
 #[derive(Debug, PartialEq)]
 pub enum Split {
-    /// The proxy merges, skips and limits. `sort` is set if the periods' rows come sorted.
-    Merge {
-        branch: ArrayBuf,
-        sort: Option<Sort>,
-        window: Window,
-    },
+    /// The proxy merges, skips and limits. `order` is set if the periods' rows come sorted.
+    Merge { branch: ArrayBuf, order: Option<Order>, window: Window },
     /// Each period gives `{n}`, and the window cuts the sum. `row` has the other fields of the result, and the name of its count.
-    Count {
-        branch: ArrayBuf,
-        window: Window,
-        row: (DocBuf, Vec<u8>),
-    },
+    Count { branch: ArrayBuf, window: Window, row: (DocBuf, Vec<u8>) },
+    /// Only the server can run the later stages.
     Server(Divided),
-}
-
-#[derive(Debug, PartialEq)]
-pub struct Sort {
-    pub keys: DocBuf,
-    /// It follows nothing but filters, so zones bound it and the server can tell its keys.
-    pub is_on_stored_fields: bool,
-    /// The rows that leave the branch still have the fields sorted by.
-    pub survives: bool,
 }
 
 /// The server runs `tail` on the rows that `branch` gives in all periods.
@@ -179,28 +163,29 @@ pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
     ordered
 }
 
-/// `collated` says whether strings sort by a collation. A server that lacks `has_sort_keys` also
-/// keeps an order only if `$sort` is the last stage. The error names what cannot be split.
+/// `collated` says whether strings sort by a collation. A server that lacks sort keys also keeps an order only if
+/// `$sort` is the last stage. The error names what cannot be split.
 pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Split, &'static str> {
     let outline = Outline::of(stages);
-    let Outline { window, picks, .. } = &outline;
-    let sort = outline.sort.map(|keys| Sort {
-        keys: keys.to_buf(),
-        is_on_stored_fields: outline.head.iter().all(|stage| parts(*stage).0 == b"$match"),
-        survives: keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field))),
+    let Outline { window, picks, sort, .. } = &outline;
+    let order = sort.map(|keys| {
+        let rows_keep_keys = keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field)));
+        let mut order = Order::new(keys, collated, rows_keep_keys);
+        order.is_on_stored_fields = outline.head.iter().all(|stage| parts(*stage).0 == b"$match");
+        order
     });
     // After any other stage than a filter, the server gives `{$meta: "sortKey"}` as an empty array.
-    let has_keys = |sort: &Sort| {
-        (has_sort_keys && sort.is_on_stored_fields) || (sort.survives && !collated && is_plain_sort(sort.keys.as_doc()))
-    };
+    let can_merge = |order: &Order| !order.is_keyed || (has_sort_keys && order.is_on_stored_fields);
     match outline.remainder {
         _ if outline.is_by_distance() => {}
-        [] if sort.as_ref().is_none_or(has_keys) => {
+        [] if order.as_ref().is_none_or(can_merge) => {
             let mut branch = outline.branch(true);
             branch.extend(picks);
             let is_sort_last = picks.is_empty() && window.end().is_none();
-            branch.push(outline.sort.filter(|_| !has_sort_keys && !is_sort_last).map(|sort| doc! { "$sort": sort }));
-            return Ok(Split::Merge { branch, sort, window: *window });
+            branch.push(sort.filter(|_| !has_sort_keys && !is_sort_last).map(|sort| doc! { "$sort": sort }));
+            let metadata = order.as_ref().and_then(|order| order.metadata);
+            branch.push(metadata.map(|key| doc! { "$addFields": doc! { (Order::KEY): doc! { "$meta": key } } }));
+            return Ok(Split::Merge { branch, order, window: *window });
         }
         [last] if sort.is_none() && picks.is_empty() => {
             if let Some(row) = counter(*last) {
@@ -211,11 +196,6 @@ pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Spli
         _ => {}
     }
     divide(stages).map(Split::Server)
-}
-
-/// Whether a sort is on top-level fields, so that a row's keys can be read off it.
-pub fn is_plain_sort(sort: Doc) -> bool {
-    sort.iter().all(|(path, direction)| !path.contains(&b'.') && direction.as_f64().is_some())
 }
 
 /// Leaves to each period as much as can be done there. The error names what cannot be divided.

@@ -39,7 +39,7 @@ fn periods_do_all_of_a_pipeline_that_they_can() {
         assert_eq!(outline(&pipeline, false, true), expected, "{pipeline:?}");
     }
     // Only the server can compare collated strings, and only some servers say how.
-    assert_eq!(outline(&[sort.clone()], true, true), "$sort | merge 0 None");
+    assert_eq!(outline(&[sort.clone()], true, true), "$sort $addFields | merge 0 None");
     assert_eq!(outline(&[sort.clone()], true, false), " | $sort");
     assert_eq!(outline(&[set, sort], true, true), "$set | $sort");
 }

@@ -1,8 +1,7 @@
 //! The plan for a pipeline: on a rolling collection, on a view of one, or reading one from elsewhere.
 
-use super::{CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Order, Query, ReadPlan, Scan, Selection};
+use super::{CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Query, ReadPlan, Scan, Selection};
 use crate::{
-    doc,
     model::{Period, collation_or_simple},
     plan::{
         Context, Planned, Routing, Selector, UnionFor,
@@ -89,14 +88,7 @@ impl Expanded<'_> {
         }
         let collated = options.has("collation") || routing.layout.template.collation().is_some();
         Ok(match pipeline::split(&list, collated, self.context.can.has_sort_keys())? {
-            Split::Merge { mut branch, sort, window } => {
-                let order = sort.map(|sort| {
-                    Order::new(sort.keys.as_doc(), collated, sort.survives).on_stored_fields(sort.is_on_stored_fields)
-                });
-                let key = order.as_ref().and_then(Order::key_projection);
-                branch.push(key.map(|key| doc! { "$addFields": doc! { (Order::KEY): doc! { "$meta": key } } }));
-                merge(branch, order, window)
-            }
+            Split::Merge { branch, order, window } => merge(branch, order, window),
             Split::Count { branch, window, row } => {
                 let parts = FanOut::new(routing, self.context, &periods, self.scan(branch));
                 ReadPlan::Count(CountPlan { parts, method: Counting::Sum, window, row, is_exact: false })

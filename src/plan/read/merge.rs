@@ -67,7 +67,7 @@ impl MergePlan {
         let mut plan = MergePlan {
             scan,
             periods: routing.positions(periods).into(),
-            hidden: order.iter().filter_map(Order::key_projection).map(|_| Order::KEY.into()).collect(),
+            hidden: order.iter().filter_map(|order| order.metadata).map(|_| Order::KEY.into()).collect(),
             order,
             server_skip: if is_alone { std::mem::take(&mut window.skip) } else { 0 },
             window,
@@ -110,19 +110,22 @@ impl MergePlan {
         }
     }
 
-    /// A result that is longer than one batch need not be exact, and its `_id`s must not all be remembered.
-    pub fn stop_allowing_for_moves(&mut self, routing: &Routing) {
-        if let Some(first_looks) = self.periods.len().checked_sub(self.second_looks).filter(|_| self.drops_repeats) {
-            self.periods.truncate(first_looks);
+    /// A result that is longer than one batch need not be exact, and its `_id`s must not all be remembered. Says whether
+    /// they may be forgotten now, which they may not once a second look has begun.
+    pub fn stop_allowing_for_moves(&mut self, routing: &Routing) -> bool {
+        let stops = self.drops_repeats && self.periods.len() >= self.second_looks;
+        if stops {
+            self.periods.truncate(self.periods.len() - self.second_looks);
             (self.drops_repeats, self.second_looks) = (false, 0);
             self.sort_periods(routing);
         }
+        stops
     }
 
     /// Puts the periods in the order in which their rows can first come, those with no bound first.
     fn sort_periods(&mut self, routing: &Routing) {
         let Some((path, descending)) = self.order.as_ref().and_then(Order::leading) else { return };
-        let is_trusted = self.order.as_ref().is_some_and(Order::trusts_all_bounds) && self.periods.iter().is_sorted();
+        let is_trusted = self.order.as_ref().is_some_and(|order| order.trusts(None)) && self.periods.iter().is_sorted();
         if let Some(unknown) = routing.rises(path).filter(|_| is_trusted) {
             // They are in order already, but for those of which nothing is known.
             if descending {
@@ -151,13 +154,15 @@ impl MergePlan {
     fn bound<'r>(&self, routing: &'r Routing, period: usize) -> Option<Bound<'r>> {
         let order = self.order.as_ref().filter(|_| !self.drops_repeats)?;
         let (path, descending) = order.leading()?;
-        routing.bound(&routing.layout.periods[period], path, descending).filter(|bound| order.trusts(bound.as_value()))
+        routing
+            .bound(&routing.layout.periods[period], path, descending)
+            .filter(|bound| order.trusts(Some(bound.as_value())))
     }
 
     /// Whether the row with `key` comes before all rows of the periods that are still to be opened.
     pub fn precedes_unopened(&self, routing: &Routing, key: Doc) -> bool {
         let (Some(&next), Some(order)) = (self.periods.front(), &self.order) else { return true };
-        self.bound(routing, next).is_some_and(|bound| order.precedes(key, bound.as_value()))
+        self.bound(routing, next).is_some_and(|bound| order.compare_leads(order.lead(key), bound.as_value()).is_lt())
     }
 
     /// Whether to open all remaining periods at once.

@@ -5,7 +5,6 @@
 mod aggregation;
 mod count;
 mod merge;
-mod order;
 mod projection;
 mod query;
 mod scan;
@@ -18,10 +17,10 @@ pub use self::{
     aggregation::Aggregation,
     count::{CountPlan, Counting},
     merge::{Matches, MergePlan},
-    order::Order,
     query::Query,
     scan::{FanOut, Scan, Selection},
 };
+pub use super::order::Order;
 use crate::value::{ArrayBuf, DocBuf};
 
 /// The server's size of a first batch.

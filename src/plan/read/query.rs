@@ -7,11 +7,7 @@ use super::{
 use crate::{
     doc,
     model::Period,
-    plan::{
-        Context, Planned, Routing, Selector,
-        context::is_backwards,
-        pipeline::{Window, is_plain_sort},
-    },
+    plan::{Context, Planned, Routing, Selector, context::is_backwards, order::is_plain_sort, pipeline::Window},
     value::{Doc, DocBuf},
 };
 
@@ -121,7 +117,7 @@ impl<'a> Query<'a> {
             projection = projection.as_doc().without(&["_id"]);
             hidden.push("_id".into());
         }
-        if let Some(key) = order.as_ref().and_then(Order::key_projection) {
+        if let Some(key) = order.as_ref().and_then(|order| order.metadata) {
             projection.push(Order::KEY, doc! { "$meta": key });
         }
         let is_few = selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some());

@@ -2,7 +2,7 @@
 
 use crate::{
     model::Layout,
-    value::{ArrayBuf, Doc, DocBuf, Tag},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
 };
 
 /// The figures that add up, and the documents that hold only such.
@@ -33,29 +33,18 @@ const ADDITIVE: [&str; 20] = [
 pub fn sum(a: Doc, b: Doc, adds: &dyn Fn(&[u8]) -> bool) -> DocBuf {
     let mut total = DocBuf::new();
     for (name, ours) in a.iter() {
-        match (ours.tag, b.get(name)) {
-            (Tag::EmbeddedDocument, Some(theirs)) if adds(name) || name == b"storageStats" => {
-                let [ours, theirs] = [ours, theirs].map(|value| value.nested().unwrap_or(Doc::EMPTY));
-                total.push(
-                    name,
-                    if adds(name) { sum(ours, theirs, &|name| name != b"histogram") } else { sum(ours, theirs, adds) },
-                );
-            }
-            (Tag::Boolean, Some(theirs)) if name == b"valid" => {
-                total.push(name, ours.is_truthy() && theirs.is_truthy())
-            }
-            (Tag::Array, Some(theirs)) if adds(name) => {
-                total.push(
-                    name,
-                    [ours, theirs].iter().filter_map(|list| list.nested()).flat_map(Doc::values).collect::<ArrayBuf>(),
-                );
-            }
-            (Tag::Int64, Some(theirs)) if adds(name) => {
-                total.push(name, ours.as_int().zip(theirs.as_int()).map(|(a, b)| a.saturating_add(b)))
-            }
-            (Tag::Int32 | Tag::Double, Some(theirs)) if adds(name) => {
-                total.push(name, ours.as_int().zip(theirs.as_int()).map(|(a, b)| a.saturating_add(b) as usize));
-            }
+        let theirs = b.get(name).filter(|_| adds(name) || matches!(name, b"storageStats" | b"valid"));
+        let [our_parts, their_parts] =
+            [Some(ours), theirs].map(|value| value.and_then(Value::nested).unwrap_or(Doc::EMPTY));
+        let number = ours.as_int().zip(theirs.and_then(Value::as_int)).map(|(a, b)| a.saturating_add(b));
+        match ours.tag {
+            _ if theirs.is_none() => total.push(name, ours),
+            Tag::EmbeddedDocument if name == b"storageStats" => total.push(name, sum(our_parts, their_parts, adds)),
+            Tag::EmbeddedDocument => total.push(name, sum(our_parts, their_parts, &|name| name != b"histogram")),
+            Tag::Boolean if name == b"valid" => total.push(name, ours.is_truthy() && b.flag("valid")),
+            Tag::Array => total.push(name, our_parts.values().chain(their_parts.values()).collect::<ArrayBuf>()),
+            Tag::Int64 => total.push(name, number),
+            Tag::Int32 | Tag::Double => total.push(name, number.map(|number| number as usize)),
             _ => total.push(name, ours),
         }
     }

@@ -15,9 +15,9 @@ const PADDING: &str = match str::from_utf8(&[b'~'; 256]) {
     Ok(padding) => padding,
     Err(_) => unreachable!(),
 };
-/// `NamespaceNotFound`, `IndexNotFound`, `InvalidNamespace` and `NoQueryExecutionPlans`: the server has got as far as
-/// looking for the collection.
-const NO_COLLECTION: [i64; 4] = [Code::NamespaceNotFound as i64, 27, 73, 291];
+/// `NamespaceNotFound`, `IndexNotFound`, `CursorNotFound`, `InvalidNamespace` and `NoQueryExecutionPlans`: the server
+/// has got as far as looking for the collection, or for a cursor that only the proxy has.
+const NO_COLLECTION: [i64; 5] = [Code::NamespaceNotFound as i64, 27, 43, 73, 291];
 /// `FailedToParse`, `TypeMismatch`, `InvalidOptions`, and a repeated, missing or unknown field.
 const BAD_SYNTAX: [i64; 6] = [9, 14, 72, 40413, 40414, 40415];
 

@@ -209,6 +209,7 @@ fn fields_of(kind: Kind) -> Fields {
         Kind::Count => Fields::only(&[COUNT_COMMAND, SESSION, ENVELOPE, SEARCH]),
         Kind::Distinct => Fields::only(&[DISTINCT, SESSION, ENVELOPE, SEARCH]),
         Kind::Aggregate => Fields::only(&[AGGREGATE, SESSION, ENVELOPE, SEARCH]),
+        Kind::GetMore => Fields::only(&[&[("collection", STRING), ("batchSize", INT)], SESSION, ENVELOPE]),
         Kind::Insert => Fields::only(&[INSERT, BATCH, SESSION, ENVELOPE]),
         Kind::Update => Fields::only(&[UPDATES, BATCH, SESSION, ENVELOPE]),
         Kind::Delete => Fields::only(&[DELETES, BATCH, SESSION, ENVELOPE]),
@@ -252,6 +253,7 @@ impl Request<'_> {
             && match self.kind {
                 Kind::Aggregate => body.array("pipeline").iter().count() <= MOST_STAGES,
                 Kind::FindAndModify => !body.flag("remove") || !(body.flag("new") || body.has("arrayFilters")),
+                Kind::GetMore => body.has("collection"),
                 Kind::BulkWrite => Whole(1, 1).fits(self.target),
                 _ => true,
             }

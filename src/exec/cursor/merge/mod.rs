@@ -74,8 +74,7 @@ impl Merge {
     }
 
     fn stop_allowing_for_moves(&mut self) {
-        self.plan.stop_allowing_for_moves(&self.routing);
-        if !self.plan.drops_repeats {
+        if self.plan.stop_allowing_for_moves(&self.routing) {
             self.seen = HashSet::new();
         }
     }
@@ -85,31 +84,22 @@ impl Merge {
         if source.left() == 0 && !source.is_open() {
             return;
         }
-        let at = match self.plan.order.as_ref().filter(|_| source.left() > 0) {
-            Some(order) => {
-                source.note_lead(order);
-                let comes_later = |other: &Source| {
-                    let rest = || {
-                        other
-                            .next()
-                            .zip(source.next())
-                            .map_or(Ordering::Less, |(next, row)| order.compare_rest(next.key, row.key))
-                    };
-                    let age = if order.descends() {
-                        source.period.cmp(&other.period)
-                    } else {
-                        other.period.cmp(&source.period)
-                    };
-                    other.left() > 0
-                        && order.compare_leads(other.lead(), source.lead()).then_with(rest).then(age).is_gt()
-                };
-                match self.active.last().is_none_or(|last| comes_later(last)) {
-                    true => self.active.len(),
-                    false => self.active.partition_point(|other| comes_later(other)),
-                }
-            }
-            None => self.active.len(),
+        let Some(order) = self.plan.order.as_ref().filter(|_| source.left() > 0) else {
+            return self.active.push(source);
         };
+        source.note_lead(order);
+        let comes_later = |other: &Source| {
+            let rest =
+                || other.next().zip(source.next()).map_or(Ordering::Less, |(a, b)| order.compare(a.key, b.key, 1));
+            let age = || match order.leading() {
+                Some((_, true)) => source.period.cmp(&other.period),
+                _ => other.period.cmp(&source.period),
+            };
+            other.left() > 0 && order.compare_leads(other.lead(), source.lead()).then_with(rest).then_with(age).is_gt()
+        };
+        // Mostly the source that gave the last row has the next one too.
+        let is_next = self.active.last().is_none_or(|last| comes_later(last));
+        let at = if is_next { self.active.len() } else { self.active.partition_point(|other| comes_later(other)) };
         self.active.insert(at, source);
     }
 

@@ -27,7 +27,7 @@ impl Merge {
         let short =
             self.active.iter().enumerate().rev().filter(|(_, source)| source.has_cursor() && !source.has_ahead());
         let ends = short.filter_map(|(at, source)| Some((at, source.last_row()?.key)));
-        if let Some((at, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b)) {
+        if let Some((at, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b, 0)) {
             self.active[at].ask(exchange, Some(size)).await?;
             self.prefetching = Some(self.active[at].period);
         }
