@@ -14,8 +14,11 @@ use strum::{EnumIter, IntoEnumIterator, IntoStaticStr};
 use tokio::sync::{Mutex, Semaphore};
 
 use super::{
-    TICK, backlog, period, prune,
-    store::{Store, StoreError, own},
+    TICK, backlog,
+    claim::Claim,
+    inventory::Inventory,
+    period, prune,
+    store::{Store, StoreError, owner},
     stream,
 };
 use crate::{
@@ -34,6 +37,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 #[strum(serialize_all = "snake_case")]
 pub enum Duty {
     Probe,
+    Inventory,
     Backlog,
     Periods,
     Changes,
@@ -41,8 +45,8 @@ pub enum Duty {
     Prune,
 }
 
-/// A store, and when it was last found to be this catalog's.
-type Owned = Option<(Store, Instant)>;
+/// A store, its identity, and when it was last found to be this catalog's.
+type Owned = Option<(Store, String, Instant)>;
 
 /// What the clerks of one proxy share. The permits bound its memory and its connections.
 pub struct Office {
@@ -126,22 +130,42 @@ impl Clerk {
             || self.catalog.snapshot().freezing(&self.namespace).is_some_and(|from| from.renamed_to().is_some())
     }
 
-    /// The store at `url`, which has been found to be this catalog's within the length of a lease.
+    /// The store at `url`, if it is still the one that was found to be this catalog's within the length of a lease.
     pub async fn store(&self, url: &str) -> Result<Store> {
         let slot = self.office.stores.borrow_mut().entry(url.to_owned()).or_default().clone();
         let mut owned = slot.lock().await;
-        let (store, found) = match owned.take() {
-            Some(recent) if recent.1.elapsed() < self.catalog.lease_length() => recent,
+        let checking = async {
             // After a failure there is none, so that the credentials are read again.
-            known => {
-                let store = known.map_or_else(|| Store::open(url), |(store, _)| Ok(store))?;
-                let hangs = |_| StoreError(format!("{url} does not answer"));
-                tokio::time::timeout(STORE_PATIENCE, own(&store, &self.catalog)).await.map_err(hangs)??;
-                (store, Instant::now())
-            }
+            let store = match owned.take() {
+                Some((store, identity, found)) => {
+                    let is_recent = found.elapsed() < self.catalog.lease_length();
+                    if is_recent && owner::identity(&store).await?.as_ref() == Some(&identity) {
+                        return Ok((store, identity, found));
+                    }
+                    store
+                }
+                None => Store::open(url)?,
+            };
+            owner::own(&store, &self.catalog).await.map(|identity| (store, identity, Instant::now()))
         };
-        *owned = Some((store.clone(), found));
-        Ok(store.counting(self.written.clone()))
+        let hangs = |_| StoreError(format!("{url} does not answer"));
+        let checked = tokio::time::timeout(STORE_PATIENCE, checking).await.map_err(hangs)??;
+        Ok(owned.insert(checked).0.clone().counting(self.written.clone()))
+    }
+
+    /// Lists the archives that a store has already, once for each store. The claim's state is that store's identity.
+    async fn take_inventory(&self) -> Result<Duration> {
+        let Some(archive) = self.archive() else { return Ok(IDLE) };
+        let store = self.store(&archive.url).await?;
+        let identity = owner::identity(&store).await?.context("the store has lost its marker")?;
+        if Claim::<String>::peek(self, Duty::Inventory).await?.as_ref() != Some(&identity) {
+            let work = async |claim: &mut Claim<String>| {
+                Inventory::of(&self.catalog).add_existing(&store, &identity, &self.namespace).await?;
+                claim.save(Some(identity.clone())).await
+            };
+            Claim::with(self, Duty::Inventory, work).await?;
+        }
+        Ok(self.catalog.lease_length() * 3)
     }
 
     /// Says how long to wait before the next time.
@@ -151,6 +175,7 @@ impl Clerk {
                 Some(archive) => self.store(&archive.url).await.map(|_| self.catalog.lease_length() * 3),
                 None => Ok(IDLE),
             },
+            Duty::Inventory => self.take_inventory().await,
             Duty::Backlog => backlog::watch(self).await,
             Duty::Periods => period::archive_pending(self).await,
             Duty::Changes => stream::store_changes(self).await,

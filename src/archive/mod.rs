@@ -8,6 +8,7 @@
 //! | `stream` | the duties to store every change, and the snapshots that the changes build on |
 //! | `prune` | the duty to remove what is older than the archive's own retention |
 //! | `backlog` | the duty to know how long periods have waited |
+//! | `inventory` | the catalog's list of archives, and the last check before a drop |
 //! | `dump` | one archive: writing it, its manifest, reading it back |
 //! | `restore` | archives into a collection |
 //! | `store` | the bucket or directory, its keys and its owner |
@@ -18,6 +19,7 @@ mod backlog;
 mod claim;
 mod clerk;
 mod dump;
+mod inventory;
 mod json;
 mod period;
 mod prune;
@@ -33,8 +35,9 @@ use tokio::{sync::oneshot, task::LocalSet};
 use self::clerk::{Clerk, Office};
 pub use self::{
     dump::{Manifest, Range, Shelf},
+    inventory::{Inventory, confirm_before_drop},
     restore::Restore,
-    store::{Store, take_over},
+    store::Store,
 };
 use crate::{catalog::Catalog, model::Layout};
 
@@ -44,6 +47,12 @@ const COMPRESSION: flate2::Compression = flate2::Compression::new(2);
 
 fn is_concerned(layout: &Layout) -> bool {
     layout.coming_rule().archive.is_some() || period::pending(layout).next().is_some()
+}
+
+/// Makes `store`, as it is now, the right one for this catalog.
+pub async fn take_over(store: &Store, catalog: &Catalog) -> anyhow::Result<()> {
+    store::owner::take_over(store, catalog).await?;
+    stream::redo_snapshots(catalog, &store.url).await
 }
 
 /// Does this proxy's share of the archiving, for as long as it is polled.

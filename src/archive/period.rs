@@ -15,16 +15,18 @@ use super::{
     claim::{Claim, Lost},
     clerk::{Clerk, Duty, IDLE},
     dump::{Limits, Manifest, Metadata, Shelf, Writer},
+    inventory::Inventory,
     scan::Scan,
-    store::{Store, StoreError, keys},
+    store::{
+        Store, StoreError, keys,
+        owner::{self, uuid_of},
+    },
 };
 use crate::{
     array,
     catalog::Level,
     doc,
-    model::{Archive, Contents, Layout, Namespace, Retired},
-    roller::Collections,
-    upstream::Upstream,
+    model::{Archive, Contents, Layout, Retired},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -51,12 +53,6 @@ fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Retire
     let is_sure =
         layout.mismatch.is_none() && !clerk.is_in_flux(layout) && clerk.catalog.upstream.clock_doubt().is_none();
     pending(layout).filter(move |_| is_sure)
-}
-
-/// None if there is no such collection. Zeros stand for it on a server that has no UUIDs, as in the catalog.
-pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Uuid>> {
-    let described = Collections::new(upstream, collection.db()).describe(collection.collection()).await?;
-    Ok(described.and_then(|found| found.uuid))
 }
 
 pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
@@ -110,11 +106,18 @@ impl Job<'_> {
             left.uuid.is_none_or(|listed| listed == uuid),
             "the collection of that name is not the one that the catalog lists; run `mongoroll repair`"
         );
+        let (store, inventory) = (clerk.store(&self.archive.url).await?, Inventory::of(catalog));
+        // The check before its drop has sent it back, and the store may only have been away.
+        if inventory.is_stored(&store, namespace, left).await? == Some(true) {
+            return self.release(claim).await.map(drop);
+        }
+        for damaged in inventory.made_from(namespace, left).await? {
+            self.discard(&store, &damaged.id).await?;
+        }
         let id = keys::new_id(clerk.now());
-        let attempt = Attempt { url: self.archive.url.clone(), id, name: left.name.clone(), since: left.since };
-        let (folder, manifest) =
-            (keys::archive(namespace, &attempt.id), Manifest::new(&attempt.id, self.layout, &left.name));
-        let store = clerk.store(&attempt.url).await?;
+        let manifest = Manifest::new(&id, self.layout, &left.name);
+        let attempt =
+            Attempt { url: self.archive.url.clone(), id: id.clone(), name: left.name.clone(), since: left.since };
         claim.save(Some(attempt)).await?;
         let outcome = match self.write_and_check(&store, manifest, uuid, claim).await {
             Ok(Some(documents)) => match self.release(claim).await {
@@ -128,7 +131,12 @@ impl Job<'_> {
             },
             unfinished => unfinished.map(drop),
         };
-        outcome.and(Shelf::new(&store).discard(&folder).await)
+        outcome.and(self.discard(&store, &id).await)
+    }
+
+    async fn discard(&self, store: &Store, id: &str) -> Result<()> {
+        Inventory::of(&self.clerk.catalog).remove(id).await?;
+        Shelf::new(store).discard(&keys::archive(&self.clerk.namespace, id)).await
     }
 
     fn is_due(&self, layout: &Layout) -> bool {
@@ -160,7 +168,9 @@ impl Job<'_> {
         let will_be_redone =
             waiting.zip(found).is_some_and(|(left, uuid)| left.uuid.is_none_or(|listed| listed == uuid));
         if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
-            Shelf::new(&store).discard(&folder).await?;
+            // The manifest may only seem to be missing, because the volume has just gone.
+            owner::check(&store, &clerk.catalog).await?;
+            self.discard(&store, &attempt.id).await?;
         }
         claim.save(None).await
     }
@@ -190,6 +200,8 @@ impl Job<'_> {
             self.clerk.store(&store.url).await?;
             manifest.written = Timestamp::from_millisecond(self.clerk.now())?;
             shelf.add(&manifest).await?;
+            let identity = owner::confirm_write(store, &self.clerk.catalog, &manifest.key(keys::MANIFEST)).await?;
+            Inventory::of(&self.clerk.catalog).add(&manifest, &identity, Some(self.left)).await?;
         }
         Ok(Some(manifest.documents()))
     }

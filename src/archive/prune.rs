@@ -8,6 +8,7 @@ use super::{
     claim::Claim,
     clerk::{Clerk, Duty, IDLE},
     dump::Shelf,
+    inventory::Inventory,
     store::{Store, keys},
     stream,
 };
@@ -68,6 +69,7 @@ impl Pruning<'_> {
 
     async fn archives(&self) -> Result<()> {
         let (store, namespace, mut outcome) = (self.store().await?, &self.clerk.namespace, Ok(()));
+        Inventory::of(&self.clerk.catalog).remove_until(namespace, self.edge).await?;
         for folder in store.folders(&keys::archives(namespace)).await? {
             if folder.filename().and_then(keys::time_of_id).is_none_or(|begun| begun > self.edge) {
                 continue;

@@ -11,7 +11,7 @@ use super::{
     values::{namespace, time},
 };
 use crate::{
-    archive::{Manifest, Range, Restore, Shelf, Store, take_over},
+    archive::{Inventory, Manifest, Range, Restore, Shelf, Store, take_over},
     catalog::Catalog,
     config::Config,
     model::Namespace,
@@ -41,7 +41,7 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
-    /// Read the archives whole, and check them against their manifests
+    /// Read the archives whole, check them against their manifests, and report those that are missing
     Verify {
         /// db.collection [default: all in the store that --url names]
         #[arg(value_parser = namespace)]
@@ -51,7 +51,7 @@ enum Command {
     },
     /// Copy archived documents into a new collection; the same command resumes an interrupted restore
     Restore(Restoring),
-    /// Make this deployment the store's owner, in place of the one that it replaces
+    /// Go on with the store as it is now: one that replaces another, or that was another deployment's
     TakeOver {
         /// A db.collection whose rule names the store
         #[arg(value_parser = namespace)]
@@ -101,19 +101,46 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
         }
         Command::Restore(request) => Some(request.namespace.clone()),
     };
+    let has_url = url.is_some();
     let store = Store::open(&url.map_or_else(|| configured_url(config, namespace.as_ref()), Ok)?)?;
     match command {
         Command::List { times, json, .. } => list(&store, namespace.as_ref(), times.range()?, json).await,
-        Command::Verify { times, .. } => verify(&store, namespace.as_ref(), times.range()?).await,
+        Command::Verify { times, .. } => {
+            let catalog = match open_catalog(config).await {
+                // With --url, neither the config nor the catalog need exist.
+                Err(error) if has_url => {
+                    eprintln!("Without the catalog, archives that are missing altogether go unnoticed: {error:#}");
+                    None
+                }
+                catalog => Some(catalog.context("cannot read the catalog; to verify without it, give --url")?),
+            };
+            verify(&store, catalog.as_deref(), namespace.as_ref(), times.range()?).await
+        }
         Command::Restore(request) => restore(&store, config, request).await,
         Command::TakeOver { .. } => {
-            let config = Config::load(config).map_err(BadConfig)?;
-            let upstream = Arc::new(Upstream::new(&config.upstream, config.max_clock_skew()).await?);
-            take_over(&store, &*Catalog::open(upstream, &config.catalog, config.lease()).await?).await?;
+            let catalog = open_catalog(config).await?;
+            if print_missing(&store, &catalog, None, Range::default()).await? > 0 {
+                println!("These archives are no longer expected in this store.");
+            }
+            take_over(&store, &catalog).await?;
             println!("{} now belongs to this deployment.", store.url);
             Ok(())
         }
     }
+}
+
+async fn open_catalog(config: &Path) -> Result<Arc<Catalog>> {
+    let config = Config::load(config).map_err(BadConfig)?;
+    Catalog::open(super::upstream(&config).await?, &config.catalog, config.lease()).await
+}
+
+/// Gives how many archives the catalog lists that are not in the store.
+async fn print_missing(store: &Store, catalog: &Catalog, namespace: Option<&Namespace>, range: Range) -> Result<usize> {
+    let missing = Inventory::of(catalog).missing(store, namespace, range).await?;
+    for entry in &missing {
+        println!("MISSING {} {}: the archive of {}", tame(entry.namespace.as_str()), entry.id, tame(&entry.period));
+    }
+    Ok(missing.len())
 }
 
 fn configured_url(config: &Path, namespace: Option<&Namespace>) -> Result<String> {
@@ -165,7 +192,7 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
     Ok(())
 }
 
-async fn verify(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<()> {
+async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Namespace>, range: Range) -> Result<()> {
     let (mut sound, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
     for manifest in manifests {
         let (namespace, id) = (tame(manifest.namespace.as_str()), tame(&manifest.id));
@@ -179,6 +206,9 @@ async fn verify(store: &Store, namespace: Option<&Namespace>, range: Range) -> R
                 failed += 1;
             }
         }
+    }
+    if let Some(catalog) = catalog {
+        failed += print_missing(store, catalog, namespace, range).await?;
     }
     ensure!(failed == 0, "{failed} of {} archives failed", sound + failed);
     ensure!(sound > 0, "found no archive to verify");

@@ -73,6 +73,7 @@ impl Io for Job<'_> {
     }
 
     async fn destroy(&self, retired: &Retired, uuid: Option<Uuid>) -> Result<bool> {
+        crate::archive::confirm_before_drop(self.catalog, &*self.layout()?, retired).await?;
         if !retired.is_reserved() {
             self.catalog.discard_filters(&*self.layout()?).await?;
         }

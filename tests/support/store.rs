@@ -126,6 +126,10 @@ impl Bucket {
         self.direct.list(None).map_ok(|found| found.location.into()).try_collect().await.expect("list the bucket")
     }
 
+    pub async fn delete(&self, key: &str) {
+        self.direct.delete(&object_store::path::Path::parse(key).expect("a key")).await.expect("delete an object");
+    }
+
     pub async fn get(&self, key: &str) -> Bytes {
         let key = object_store::path::Path::parse(key).expect("a key");
         self.direct.get(&key).await.expect("get an object").bytes().await.expect("read an object")

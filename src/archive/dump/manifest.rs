@@ -77,7 +77,7 @@ pub struct Range {
 
 impl Range {
     /// What has no time is only in the range without bounds.
-    fn meets(self, earliest: Option<Millis>, latest: Option<Millis>) -> bool {
+    pub(in crate::archive) fn meets(self, earliest: Option<Millis>, latest: Option<Millis>) -> bool {
         self.from.is_none_or(|from| latest.is_some_and(|latest| latest >= from))
             && self.to.is_none_or(|to| earliest.is_some_and(|earliest| earliest < to))
     }

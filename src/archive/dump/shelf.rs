@@ -41,6 +41,17 @@ impl<'a> Shelf<'a> {
         Ok(manifest.filter(|manifest| manifest.key(keys::MANIFEST) == key))
     }
 
+    /// Whether an archive is there, with each file at its full size.
+    pub(in crate::archive) async fn has(&self, namespace: &Namespace, id: &str) -> Result<bool> {
+        let Some(manifest) = self.manifest(&keys::archive(namespace, id)).await? else { return Ok(false) };
+        for file in manifest.files() {
+            if self.store.size(&manifest.key(&file.key)).await? != Some(file.bytes) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
     /// Makes an archive count.
     pub(in crate::archive) async fn add(&self, manifest: &Manifest) -> Result<()> {
         self.store.put(&manifest.key(keys::MANIFEST), serde_json::to_vec_pretty(manifest)?.into()).await

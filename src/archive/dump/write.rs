@@ -109,6 +109,7 @@ impl<'a> Writer<'a> {
             let member = member??;
             volume.stored.add(&member);
             self.store.written.increment(member.len() as u64);
+            self.store.ensure_mounted().await?;
             volume.upload.put(member).await.map_err(failed)?;
         }
         drop(members);
@@ -117,6 +118,7 @@ impl<'a> Writer<'a> {
 
     async fn close_volume(&mut self) -> Result<()> {
         let Some(OpenVolume { mut upload, stored, documents, bson_bytes }) = self.open.take() else { return Ok(()) };
+        self.store.ensure_mounted().await?;
         upload.shutdown().await.map_err(failed)?;
         let [data, metadata] = self.keys();
         self.store.put(&self.manifest.key(&metadata), self.metadata.clone()).await?;
@@ -152,6 +154,7 @@ mod tests {
     #[tokio::test]
     async fn large_archive_is_cut_into_volumes_between_documents() {
         let directory = tempfile::tempdir().unwrap();
+        std::fs::write(directory.path().join(keys::OWNER), "").unwrap();
         let store = Store::open(&format!("file://{}", directory.path().display())).unwrap();
         let config = "upstream = 'x'\n[[collection]]\nnamespace = 'a.b'\ntime_field = 'ts'\nretention = '1d'";
         let namespace = Namespace::new("a", "b");

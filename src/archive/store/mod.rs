@@ -1,7 +1,7 @@
 //! The store: a prefix in a bucket, or a directory.
 
 pub mod keys;
-mod owner;
+pub mod owner;
 mod s3;
 
 use std::sync::Arc;
@@ -11,8 +11,8 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use metrics::Counter;
 use object_store::{Error, ObjectStore, ObjectStoreExt, local::LocalFileSystem, path::Path, prefix::PrefixStore};
+use tokio::io::AsyncWriteExt;
 
-pub use self::owner::{own, take_over};
 use crate::model::Archive;
 
 /// The version of everything in a store. A later one is refused.
@@ -86,8 +86,47 @@ impl Store {
         }
     }
 
+    /// None if there is no such object.
+    pub(super) async fn size(&self, key: &Path) -> Result<Option<u64>> {
+        match self.objects.head(key).await {
+            Err(Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found.map_err(failed)?.size)),
+        }
+    }
+
+    /// Must precede each write. A write to a directory makes the folders that it lacks, and with the volume
+    /// unmounted it would make them on the disk underneath.
+    pub(super) async fn ensure_mounted(&self) -> Result<()> {
+        let is_there = self.directory.is_none() || self.size(&keys::OWNER.into()).await?.is_some();
+        ensure!(is_there, StoreError(format!("{} has lost its {}; is it still mounted?", self.url, keys::OWNER)));
+        Ok(())
+    }
+
+    /// In a directory this cannot make a marker where there is none, whenever the volume is unmounted: either
+    /// the check fails, or the draft is on the volume and so cannot be renamed.
+    async fn replace_marker(&self, bytes: Vec<u8>) -> Result<()> {
+        let key = Path::from(keys::OWNER);
+        let Some(directory) = &self.directory else {
+            return self.objects.put(&key, bytes.into()).await.map(drop).map_err(failed);
+        };
+        let marker = directory.path_to_filesystem(&key).map_err(failed)?;
+        let draft = marker.with_extension(format!("json#{}", rand::random::<u64>()));
+        let replacing = async {
+            let mut file = tokio::fs::File::create(&draft).await.map_err(failed)?;
+            file.write_all(&bytes).await.and(file.flush().await).and(file.sync_all().await).map_err(failed)?;
+            self.ensure_mounted().await?;
+            tokio::fs::rename(&draft, &marker).await.map_err(failed)
+        };
+        let outcome = replacing.await;
+        if outcome.is_err() {
+            tokio::fs::remove_file(&draft).await.ok();
+        }
+        outcome
+    }
+
     /// Writes a small object under a new key, and reads it back. One that differs is not left there.
     pub(super) async fn put(&self, key: &Path, bytes: Bytes) -> Result<()> {
+        self.ensure_mounted().await?;
         self.objects.put(key, bytes.clone().into()).await.map_err(failed)?;
         self.written.increment(bytes.len() as u64);
         if self.get(key).await? != Some(bytes) {

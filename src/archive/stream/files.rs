@@ -7,7 +7,11 @@ use flate2::write::GzEncoder;
 
 use super::row::Row;
 use crate::{
-    archive::{COMPRESSION, clerk::Clerk, store::keys},
+    archive::{
+        COMPRESSION,
+        clerk::Clerk,
+        store::{keys, owner},
+    },
     value::{DAY, Millis},
 };
 
@@ -72,7 +76,9 @@ impl<'a> Files<'a> {
         let Some(OpenFile { day, lines }) = self.open.take() else { return Ok(()) };
         let bytes = lines.into_inner().map_err(|error| error.into_error())?.finish()?;
         let key = keys::new_change_file(&self.clerk.namespace, day * DAY, self.generation, self.clerk.now());
-        self.clerk.store(&self.url).await?.put(&key, bytes.into()).await?;
+        let store = self.clerk.store(&self.url).await?;
+        store.put(&key, bytes.into()).await?;
+        owner::confirm_write(&store, &self.clerk.catalog, &key).await?;
         self.stored += 1;
         Ok(())
     }

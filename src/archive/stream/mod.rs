@@ -18,7 +18,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use self::snapshot::{last_complete_generation, store_snapshot};
+pub use self::snapshot::{last_complete_generation, redo_snapshots, store_snapshot};
 use self::{files::Files, row::Row};
 use super::{
     TICK,

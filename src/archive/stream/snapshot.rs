@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use bson::{Document, doc};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -13,10 +14,11 @@ use super::{
 };
 use crate::{
     archive::{
-        claim::Claim,
+        claim::{Claim, records},
         clerk::{Clerk, Duty, IDLE},
-        scan::Scan,
+        scan::{Scan, cause},
     },
+    catalog::Catalog,
     model::Archive,
     value::{Doc, Millis},
 };
@@ -34,6 +36,13 @@ struct Progress {
 pub async fn last_complete_generation(clerk: &Clerk, url: &str) -> Result<Option<Millis>> {
     let progress = Claim::<Progress>::peek(clerk, Duty::Snapshot).await?;
     Ok(progress.filter(|progress| progress.url == url).and_then(|progress| progress.complete))
+}
+
+/// Has every stream to `url` store its snapshot again, since a store that replaces another may lack it.
+pub async fn redo_snapshots(catalog: &Catalog, url: &str) -> Result<()> {
+    let snapshots = doc! { "state.url": url, "state.walk": { "$exists": true } };
+    let forget = doc! { "$unset": { "state": true, "ticket": true } };
+    records::<Document>(catalog, "archive_duties").update_many(snapshots, forget).await.map(drop).map_err(cause)
 }
 
 pub async fn store_snapshot(clerk: &Clerk) -> Result<Duration> {

@@ -2,6 +2,7 @@
 
 mod faults;
 mod format;
+mod identity;
 mod measure;
 mod ownership;
 mod restore;

@@ -1,0 +1,161 @@
+//! The catalog's list of finished archives, by which one that is missing from its store is noticed.
+
+use std::{collections::HashSet, time::Duration};
+
+use anyhow::{Context, Result};
+use bson::{Document, doc};
+use futures_util::TryStreamExt;
+use mongodb::{Collection, IndexModel};
+use serde::Deserialize;
+
+use super::{
+    claim::records,
+    dump::{Manifest, Range, Shelf},
+    scan::cause,
+    store::{Store, owner},
+};
+use crate::{
+    catalog::Catalog,
+    model::{Layout, Namespace, Retired},
+    value::Millis,
+};
+
+/// How long a drop waits for the store. Rolls of that collection wait too.
+const DROP_PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Deserialize)]
+pub struct Entry {
+    #[serde(rename = "_id")]
+    pub id: String,
+    pub namespace: Namespace,
+    pub period: String,
+    written: Millis,
+    earliest_ms: Option<Millis>,
+    latest_ms: Option<Millis>,
+}
+
+pub struct Inventory<'a> {
+    catalog: &'a Catalog,
+    entries: Collection<Entry>,
+}
+
+impl<'a> Inventory<'a> {
+    pub fn of(catalog: &'a Catalog) -> Self {
+        Inventory { catalog, entries: records(catalog, "archive_inventory") }
+    }
+
+    async fn find(&self, filter: Document) -> Result<Vec<Entry>> {
+        self.entries.find(filter).await.map_err(cause)?.try_collect().await.map_err(cause)
+    }
+
+    async fn delete(&self, filter: Document) -> Result<()> {
+        self.entries.delete_many(filter).await.map(drop).map_err(cause)
+    }
+
+    /// Lists an archive as being in the store with that identity, and as made from `source` if that is known.
+    pub(super) async fn add(&self, manifest: &Manifest, store: &str, source: Option<&Retired>) -> Result<()> {
+        let mut fields = doc! {
+            "store": store,
+            "namespace": manifest.namespace.as_str(),
+            "period": &manifest.period,
+            "written": manifest.written.as_millisecond(),
+            "earliest_ms": manifest.earliest_ms,
+            "latest_ms": manifest.latest_ms,
+        };
+        fields.extend(source.map(|retired| ("since".to_owned(), retired.since.into())));
+        let adding = self.entries.update_one(doc! { "_id": &manifest.id }, doc! { "$set": fields });
+        adding.upsert(true).await.map(drop).map_err(cause)
+    }
+
+    /// Lists the archives that are in `store` already, as after an upgrade or a take-over.
+    pub(super) async fn add_existing(&self, store: &Store, identity: &str, namespace: &Namespace) -> Result<()> {
+        let index = IndexModel::builder().keys(doc! { "namespace": 1, "since": 1 }).build();
+        self.entries.create_index(index).await.map_err(cause)?;
+        let manifests = Shelf::new(store).list(Some(namespace)).await?;
+        self.catalog.refresh().await?;
+        let layout = self.catalog.layout(namespace).context("the collection has left the catalog")?;
+        // An archive whose period still waits may yet be discarded.
+        let may_go = |period: &str| layout.retired.iter().any(|retired| retired.unarchived && retired.name == period);
+        for manifest in manifests.iter().flatten().filter(|manifest| !may_go(&manifest.period)) {
+            self.add(manifest, identity, None).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn remove(&self, id: &str) -> Result<()> {
+        self.delete(doc! { "_id": id }).await
+    }
+
+    pub(super) async fn remove_until(&self, namespace: &Namespace, written: Millis) -> Result<()> {
+        self.delete(doc! { "namespace": namespace.as_str(), "written": { "$lte": written } }).await
+    }
+
+    pub(super) async fn made_from(&self, namespace: &Namespace, retired: &Retired) -> Result<Vec<Entry>> {
+        self.find(doc! { "namespace": namespace.as_str(), "since": retired.since, "period": &retired.name }).await
+    }
+
+    /// Whether the archive of `retired` is in `store`, which must be the right one. None if it has no entry: it
+    /// is not archived yet, had no documents, or was archived by the first release.
+    pub(super) async fn is_stored(
+        &self,
+        store: &Store,
+        namespace: &Namespace,
+        retired: &Retired,
+    ) -> Result<Option<bool>> {
+        owner::check(store, self.catalog).await?;
+        let mut is_stored = None;
+        for entry in self.made_from(namespace, retired).await? {
+            is_stored = is_stored.max(Some(Shelf::new(store).has(namespace, &entry.id).await?));
+        }
+        Ok(is_stored)
+    }
+
+    /// The archives that should be in `store` and reach into `range`, but are not there.
+    pub async fn missing(&self, store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<Vec<Entry>> {
+        let mut filter = doc! { "store": { "$in": owner::expected_identities(store, self.catalog).await? } };
+        filter.extend(namespace.map(|namespace| ("namespace".to_owned(), namespace.as_str().into())));
+        let mut entries = self.find(filter.clone()).await?;
+        let stored = Shelf::new(store).list(namespace).await?;
+        let stored: HashSet<_> = stored.iter().flatten().map(|manifest| &manifest.id).collect();
+        // An archive's entry goes before its files do, so one that was removed on purpose meanwhile has none now.
+        let still_listed: HashSet<_> = self.find(filter).await?.into_iter().map(|entry| entry.id).collect();
+        entries.retain(|entry| {
+            let is_expected = still_listed.contains(&entry.id) && !self.has_outlived_retention(entry);
+            is_expected && !stored.contains(&entry.id) && range.meets(entry.earliest_ms, entry.latest_ms)
+        });
+        Ok(entries)
+    }
+
+    /// The first release prunes such an archive and leaves its entry.
+    fn has_outlived_retention(&self, entry: &Entry) -> bool {
+        let retention =
+            self.catalog.layout(&entry.namespace).and_then(|layout| Some(layout.rule.archive.as_ref()?.retention));
+        retention.and_then(|retention| retention.edge(self.catalog.upstream.now())) >= Some(entry.written)
+    }
+}
+
+/// The last check before `retired` is dropped: its archive is in the store now, and the store is the right one.
+/// If not, `retired` awaits its archive again, and the archiver retries and reports from there on.
+pub async fn confirm_before_drop(catalog: &Catalog, layout: &Layout, retired: &Retired) -> Result<()> {
+    let Some(archive) = layout.coming_rule().archive.as_ref().filter(|_| retired.contents.is_some()) else {
+        return Ok(());
+    };
+    let (url, namespace) = (archive.url.clone(), &layout.namespace);
+    let check = async {
+        // Opening reads files, and this thread serves clients.
+        let store = tokio::task::spawn_blocking(move || Store::open(&url)).await??;
+        let is_stored = Inventory::of(catalog).is_stored(&store, namespace, retired).await?;
+        anyhow::ensure!(is_stored != Some(false), "its archive has gone from {}", store.url);
+        Ok(())
+    };
+    let outcome = tokio::time::timeout(DROP_PATIENCE, check).await.context("the archive's store does not answer");
+    let Err(error) = outcome.flatten() else { return Ok(()) };
+    let await_archive = |layout: &mut Layout| {
+        let has_archive = layout.coming_rule().archive.is_some();
+        layout.retired.iter_mut().filter(|other| *other == retired).for_each(|other| other.unarchived = has_archive);
+        Ok(())
+    };
+    catalog.change(namespace, await_archive).await?;
+    catalog.announce().await?;
+    Err(error.context(format!("{} is not dropped, and waits for the archive again", retired.name)))
+}
