@@ -161,6 +161,9 @@ impl Catalog {
     /// Gives up the lease, so that no change waits for it. [`Catalog::keep_lease`] must have stopped.
     pub async fn resign(&self) -> Result<()> {
         self.lease.valid_until.store(0, SeqCst);
+        if self.pins.has_write() {
+            self.record_late_writes().await?;
+        }
         with_timeout(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
     }
 

@@ -32,6 +32,12 @@ struct Held {
 #[derive(Clone, Default)]
 pub(super) struct Pins(Arc<Mutex<Slab<Held>>>);
 
+impl Pins {
+    pub fn has_write(&self) -> bool {
+        self.0.lock().iter().any(|(_, held)| held.level == Level::Write)
+    }
+}
+
 /// The oldest version of one collection that work of one level still uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Behind {
