@@ -9,6 +9,7 @@ mod adoption;
 mod advise;
 mod archive;
 mod cli;
+mod clocks;
 mod delays;
 mod differential;
 mod documentdb;
