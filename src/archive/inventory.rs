@@ -9,10 +9,11 @@ use mongodb::{Collection, IndexModel};
 use serde::Deserialize;
 
 use super::{
-    claim::records,
-    dump::{Manifest, Range, Shelf},
-    scan::cause,
+    archiver::{Archiver, IDLE},
+    db::{catalog_collection, driver_error},
+    dump::{self, Manifest, Range},
     store::{Store, owner},
+    task::{Task, TaskLock},
 };
 use crate::{
     catalog::Catalog,
@@ -21,7 +22,7 @@ use crate::{
 };
 
 /// How long a drop waits for the store. Rolls of that collection wait too.
-const DROP_PATIENCE: Duration = Duration::from_secs(10);
+const DROP_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Deserialize)]
 pub struct Entry {
@@ -41,15 +42,15 @@ pub struct Inventory<'a> {
 
 impl<'a> Inventory<'a> {
     pub fn of(catalog: &'a Catalog) -> Self {
-        Inventory { catalog, entries: records(catalog, "archive_inventory") }
+        Inventory { catalog, entries: catalog_collection(catalog, "archive_inventory") }
     }
 
     async fn find(&self, filter: Document) -> Result<Vec<Entry>> {
-        self.entries.find(filter).await.map_err(cause)?.try_collect().await.map_err(cause)
+        self.entries.find(filter).await.map_err(driver_error)?.try_collect().await.map_err(driver_error)
     }
 
     async fn delete(&self, filter: Document) -> Result<()> {
-        self.entries.delete_many(filter).await.map(drop).map_err(cause)
+        self.entries.delete_many(filter).await.map(drop).map_err(driver_error)
     }
 
     /// Lists an archive as being in the store with that identity, and as made from `source` if that is known.
@@ -64,22 +65,7 @@ impl<'a> Inventory<'a> {
         };
         fields.extend(source.map(|retired| ("since".to_owned(), retired.since.into())));
         let adding = self.entries.update_one(doc! { "_id": &manifest.id }, doc! { "$set": fields });
-        adding.upsert(true).await.map(drop).map_err(cause)
-    }
-
-    /// Lists the archives that are in `store` already, as after an upgrade or a take-over.
-    pub(super) async fn add_existing(&self, store: &Store, identity: &str, namespace: &Namespace) -> Result<()> {
-        let index = IndexModel::builder().keys(doc! { "namespace": 1, "since": 1 }).build();
-        self.entries.create_index(index).await.map_err(cause)?;
-        let manifests = Shelf::new(store).list(Some(namespace)).await?;
-        self.catalog.refresh().await?;
-        let layout = self.catalog.layout(namespace).context("the collection has left the catalog")?;
-        // An archive whose period still waits may yet be discarded.
-        let may_go = |period: &str| layout.retired.iter().any(|retired| retired.unarchived && retired.name == period);
-        for manifest in manifests.iter().flatten().filter(|manifest| !may_go(&manifest.period)) {
-            self.add(manifest, identity, None).await?;
-        }
-        Ok(())
+        adding.upsert(true).await.map(drop).map_err(driver_error)
     }
 
     pub(super) async fn remove(&self, id: &str) -> Result<()> {
@@ -105,7 +91,7 @@ impl<'a> Inventory<'a> {
         owner::check(store, self.catalog).await?;
         let mut is_stored = None;
         for entry in self.made_from(namespace, retired).await? {
-            is_stored = is_stored.max(Some(Shelf::new(store).has(namespace, &entry.id).await?));
+            is_stored = is_stored.max(Some(dump::is_intact(store, namespace, &entry.id).await?));
         }
         Ok(is_stored)
     }
@@ -115,7 +101,7 @@ impl<'a> Inventory<'a> {
         let mut filter = doc! { "store": { "$in": owner::expected_identities(store, self.catalog).await? } };
         filter.extend(namespace.map(|namespace| ("namespace".to_owned(), namespace.as_str().into())));
         let mut entries = self.find(filter.clone()).await?;
-        let stored = Shelf::new(store).list(namespace).await?;
+        let stored = dump::list(store, namespace).await?;
         let stored: HashSet<_> = stored.iter().flatten().map(|manifest| &manifest.id).collect();
         // An archive's entry goes before its files do, so one that was removed on purpose meanwhile has none now.
         let still_listed: HashSet<_> = self.find(filter).await?.into_iter().map(|entry| entry.id).collect();
@@ -134,6 +120,30 @@ impl<'a> Inventory<'a> {
     }
 }
 
+/// Lists the archives that a store has already, as after an upgrade or a take-over. This is done once for each
+/// store, and the task's state is that store's identity.
+pub async fn add_existing(archiver: &Archiver) -> Result<Duration> {
+    let Some(archive) = archiver.archive() else { return Ok(IDLE) };
+    let (store, inventory) = (archiver.store(&archive.url).await?, Inventory::of(&archiver.catalog));
+    let identity = owner::identity(&store).await?.context("the store has lost its marker")?;
+    let work = async |lock: &mut TaskLock<String>| {
+        let index = IndexModel::builder().keys(doc! { "namespace": 1, "since": 1 }).build();
+        inventory.entries.create_index(index).await.map_err(driver_error)?;
+        let (manifests, layout) =
+            (dump::list(&store, Some(&archiver.namespace)).await?, archiver.latest_layout().await?);
+        // An archive whose period still waits may yet be discarded.
+        let may_go = |period: &str| layout.retired.iter().any(|retired| retired.unarchived && retired.name == period);
+        for manifest in manifests.iter().flatten().filter(|manifest| !may_go(&manifest.period)) {
+            inventory.add(manifest, &identity, None).await?;
+        }
+        lock.save(Some(identity.clone())).await
+    };
+    if TaskLock::<String>::peek(archiver, Task::Inventory).await?.as_ref() != Some(&identity) {
+        TaskLock::with(archiver, Task::Inventory, work).await?;
+    }
+    Ok(archiver.catalog.lease_length() * 3)
+}
+
 /// The last check before `retired` is dropped: its archive is in the store now, and the store is the right one.
 /// If not, `retired` awaits its archive again, and the archiver retries and reports from there on.
 pub async fn confirm_before_drop(catalog: &Catalog, layout: &Layout, retired: &Retired) -> Result<()> {
@@ -148,7 +158,7 @@ pub async fn confirm_before_drop(catalog: &Catalog, layout: &Layout, retired: &R
         anyhow::ensure!(is_stored != Some(false), "its archive has gone from {}", store.url);
         Ok(())
     };
-    let outcome = tokio::time::timeout(DROP_PATIENCE, check).await.context("the archive's store does not answer");
+    let outcome = tokio::time::timeout(DROP_TIMEOUT, check).await.context("the archive's store does not answer");
     let Err(error) = outcome.flatten() else { return Ok(()) };
     let await_archive = |layout: &mut Layout| {
         let has_archive = layout.coming_rule().archive.is_some();

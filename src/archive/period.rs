@@ -1,7 +1,7 @@
-//! Archiving leftovers: write, read back, add the manifest, and only then let the roller drop.
+//! Archiving a retired collection: write it, read it back, add the manifest, and only then allow the drop.
 //!
-//! Each attempt has a folder of its own, noted in the claim. Whoever comes next deletes an attempt
-//! that did not get through, once it has made sure that it never will.
+//! Each attempt has a folder of its own, which the task's record names. The next holder of the lock deletes the
+//! folder of an attempt that did not finish, once it has made sure that the attempt never will.
 
 use std::time::Duration;
 
@@ -11,16 +11,12 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    TICK,
-    claim::{Claim, Lost},
-    clerk::{Clerk, Duty, IDLE},
-    dump::{Limits, Manifest, Metadata, Shelf, Writer},
+    archiver::{Archiver, IDLE, TICK},
+    db::{Scan, uuid_of},
+    dump::{self, Limits, Manifest, Metadata, Writer},
     inventory::Inventory,
-    scan::Scan,
-    store::{
-        Store, StoreError, keys,
-        owner::{self, uuid_of},
-    },
+    store::{Store, StoreError, keys, owner},
+    task::{LockLost, Task, TaskLock},
 };
 use crate::{
     array,
@@ -33,100 +29,101 @@ use crate::{
 struct Attempt {
     url: String,
     id: String,
-    /// The leftover's name, and the version that retired it.
+    /// The retired collection's name, and the version that retired it.
     name: String,
     since: i64,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("the layout has changed")]
-struct Changed;
+struct LayoutChanged;
 
-/// The leftovers that await their archives.
+/// The retired collections that await their archives.
 pub fn pending(layout: &Layout) -> impl Iterator<Item = &Retired> {
-    layout.retired.iter().filter(|left| left.unarchived)
+    layout.retired.iter().filter(|retired| retired.unarchived)
 }
 
-/// Those of them that can be archived now. A pause does not stop that, since it destroys nothing.
+/// The pending collections that can be archived now. A pause does not stop that, since it destroys nothing.
 /// A doubt of the clock does, since an archive's name and its own retention rest on the time.
-fn due<'a>(clerk: &Clerk, layout: &'a Layout) -> impl Iterator<Item = &'a Retired> {
-    let is_sure =
-        layout.mismatch.is_none() && !clerk.is_in_flux(layout) && clerk.catalog.upstream.clock_doubt().is_none();
+fn due<'a>(archiver: &Archiver, layout: &'a Layout) -> impl Iterator<Item = &'a Retired> {
+    let is_sure = layout.mismatch.is_none()
+        && !archiver.is_being_replaced(layout)
+        && archiver.catalog.upstream.clock_doubt().is_none();
     pending(layout).filter(move |_| is_sure)
 }
 
-pub async fn archive_pending(clerk: &Clerk) -> Result<Duration> {
-    if !clerk.layout().is_ok_and(|layout| due(clerk, &layout).next().is_some()) {
+pub async fn archive_pending(archiver: &Archiver) -> Result<Duration> {
+    if !archiver.layout().is_ok_and(|layout| due(archiver, &layout).next().is_some()) {
         return Ok(TICK);
     }
-    let archive = clerk.archive().context("expired documents await an archive that the rule no longer has")?;
-    // A store that is down is found out before it can keep other collections waiting.
-    clerk.store(&archive.url).await?;
-    let _turn = clerk.office.dumps.acquire().await?;
-    let work = async |claim: &mut Claim<Attempt>| {
-        let (layout, mut outcome) = (clerk.latest_layout().await?, Ok(()));
-        for left in pending(&layout) {
-            let job = Job { clerk, archive: &archive, layout: &layout, left };
-            match job.run(claim).await {
-                Err(error) if error.is::<StoreError>() || error.is::<Lost>() => return Err(error),
-                // What is wrong with one leftover does not hold up the others.
-                done => outcome = outcome.and(done.with_context(|| format!("cannot archive {}", left.name))),
+    let archive = archiver.archive().context("expired documents await an archive that the rule no longer has")?;
+    // The store is checked before the permit is taken, so that one which is down keeps no other collection waiting.
+    archiver.store(&archive.url).await?;
+    let _permit = archiver.shared.dumps.acquire().await?;
+    let work = async |lock: &mut TaskLock<Attempt>| {
+        let (layout, mut outcome) = (archiver.latest_layout().await?, Ok(()));
+        for retired in pending(&layout) {
+            match (PeriodDump { archiver, archive: &archive, layout: &layout, retired }).run(lock).await {
+                Err(error) if error.is::<StoreError>() || error.is::<LockLost>() => return Err(error),
+                // What is wrong with one collection does not hold up the others.
+                done => outcome = outcome.and(done.with_context(|| format!("cannot archive {}", retired.name))),
             }
         }
         outcome
     };
-    Claim::with(clerk, Duty::Periods, work).await.map(|()| IDLE)
+    TaskLock::with(archiver, Task::Periods, work).await.map(|()| IDLE)
 }
 
-struct Job<'a> {
-    clerk: &'a Clerk,
+/// The archiving of one retired collection.
+struct PeriodDump<'a> {
+    archiver: &'a Archiver,
     archive: &'a Archive,
     layout: &'a Layout,
-    left: &'a Retired,
+    retired: &'a Retired,
 }
 
-impl Job<'_> {
-    async fn run(&self, claim: &mut Claim<Attempt>) -> Result<()> {
-        let Job { clerk, left, .. } = *self;
-        let (catalog, namespace) = (&clerk.catalog, &clerk.namespace);
-        self.discard_earlier_attempt(claim).await?;
-        if !catalog.settle(namespace, left.since, Level::Write, catalog.lease_length()).await?
-            || !self.is_due(&*clerk.latest_layout().await?)
+impl PeriodDump<'_> {
+    async fn run(&self, lock: &mut TaskLock<Attempt>) -> Result<()> {
+        let PeriodDump { archiver, retired, .. } = *self;
+        let (catalog, namespace) = (&archiver.catalog, &archiver.namespace);
+        self.discard_earlier_attempt(lock).await?;
+        if !catalog.settle(namespace, retired.since, Level::Write, catalog.lease_length()).await?
+            || !self.is_due(&*archiver.latest_layout().await?)
         {
             return Ok(());
         }
-        let Some(uuid) = self.uuid(&left.name).await? else {
-            if self.release(claim).await? {
-                clerk.failures.increment(1);
-                tracing::error!(%namespace, period = left.name, "not archived: somebody has dropped it");
+        let Some(uuid) = self.uuid(&retired.name).await? else {
+            if self.allow_drop(lock).await? {
+                archiver.failures.increment(1);
+                tracing::error!(%namespace, period = retired.name, "not archived: somebody has dropped it");
             }
             return Ok(());
         };
         ensure!(
-            left.uuid.is_none_or(|listed| listed == uuid),
+            retired.uuid.is_none_or(|listed| listed == uuid),
             "the collection of that name is not the one that the catalog lists; run `mongoroll repair`"
         );
-        let (store, inventory) = (clerk.store(&self.archive.url).await?, Inventory::of(catalog));
-        // The check before its drop has sent it back, and the store may only have been away.
-        if inventory.is_stored(&store, namespace, left).await? == Some(true) {
-            return self.release(claim).await.map(drop);
+        let (store, inventory) = (archiver.store(&self.archive.url).await?, Inventory::of(catalog));
+        // It may have an archive already, if the check before its drop failed only because the store was away.
+        if inventory.is_stored(&store, namespace, retired).await? == Some(true) {
+            return self.allow_drop(lock).await.map(drop);
         }
-        for damaged in inventory.made_from(namespace, left).await? {
+        for damaged in inventory.made_from(namespace, retired).await? {
             self.discard(&store, &damaged.id).await?;
         }
-        let id = keys::new_id(clerk.now());
-        let manifest = Manifest::new(&id, self.layout, &left.name);
+        let id = keys::new_id(archiver.now());
+        let manifest = Manifest::new(&id, self.layout, &retired.name);
         let attempt =
-            Attempt { url: self.archive.url.clone(), id: id.clone(), name: left.name.clone(), since: left.since };
-        claim.save(Some(attempt)).await?;
-        let outcome = match self.write_and_check(&store, manifest, uuid, claim).await {
-            Ok(Some(documents)) => match self.release(claim).await {
+            Attempt { url: self.archive.url.clone(), id: id.clone(), name: retired.name.clone(), since: retired.since };
+        lock.save(Some(attempt)).await?;
+        let outcome = match self.write_and_check(&store, manifest, uuid, lock).await {
+            Ok(Some(documents)) => match self.allow_drop(lock).await {
                 Ok(true) => {
-                    tracing::info!(%namespace, period = left.name, documents, "archived");
-                    return claim.save(None).await;
+                    tracing::info!(%namespace, period = retired.name, documents, "archived");
+                    return lock.save(None).await;
                 }
-                // The release may have been stored, so the archive must stay.
-                Err(error) if !error.is::<Lost>() => return Err(error),
+                // The catalog may have stored that the drop is allowed, so the archive must stay.
+                Err(error) if !error.is::<LockLost>() => return Err(error),
                 refused => refused.map(drop),
             },
             unfinished => unfinished.map(drop),
@@ -135,44 +132,45 @@ impl Job<'_> {
     }
 
     async fn discard(&self, store: &Store, id: &str) -> Result<()> {
-        Inventory::of(&self.clerk.catalog).remove(id).await?;
-        Shelf::new(store).discard(&keys::archive(&self.clerk.namespace, id)).await
+        Inventory::of(&self.archiver.catalog).remove(id).await?;
+        dump::discard(store, &keys::archive(&self.archiver.namespace, id)).await
     }
 
     fn is_due(&self, layout: &Layout) -> bool {
-        due(self.clerk, layout).any(|left| self.is_it(left))
+        due(self.archiver, layout).any(|retired| self.is_same(retired))
     }
 
-    fn is_it(&self, left: &Retired) -> bool {
-        (&left.name, left.since, left.unarchived) == (&self.left.name, self.left.since, true)
+    fn is_same(&self, retired: &Retired) -> bool {
+        (&retired.name, retired.since, retired.unarchived) == (&self.retired.name, self.retired.since, true)
     }
 
     async fn uuid(&self, name: &str) -> Result<Option<Uuid>> {
-        uuid_of(&self.clerk.catalog.upstream, &self.clerk.namespace.sibling(name)).await
+        uuid_of(&self.archiver.catalog.upstream, &self.archiver.namespace.sibling(name)).await
     }
 
     fn contents(&self) -> &Contents {
-        self.left.contents.as_ref().unwrap_or(&Contents::All)
+        self.retired.contents.as_ref().unwrap_or(&Contents::All)
     }
 
-    async fn discard_earlier_attempt(&self, claim: &mut Claim<Attempt>) -> Result<()> {
-        let clerk = self.clerk;
-        let Some(attempt) = claim.state.as_ref().filter(|attempt| attempt.url == self.archive.url) else {
+    async fn discard_earlier_attempt(&self, lock: &mut TaskLock<Attempt>) -> Result<()> {
+        let archiver = self.archiver;
+        let Some(attempt) = lock.state.as_ref().filter(|attempt| attempt.url == self.archive.url) else {
             return Ok(());
         };
-        // Its proxy may only be paused. After this change, its release is either seen or refused.
-        let layout = clerk.catalog.change(&clerk.namespace, |_| Ok(())).await?;
-        let (store, folder) = (clerk.store(&attempt.url).await?, keys::archive(&clerk.namespace, &attempt.id));
-        let waiting = pending(&layout).find(|left| (&left.name, left.since) == (&attempt.name, attempt.since));
+        // The attempt's proxy may only be paused. Raising the version means that its `allow_drop` has either
+        // happened and shows in this layout, or will fail.
+        let layout = archiver.catalog.change(&archiver.namespace, |_| Ok(())).await?;
+        let (store, folder) = (archiver.store(&attempt.url).await?, keys::archive(&archiver.namespace, &attempt.id));
+        let waiting = pending(&layout).find(|retired| (&retired.name, retired.since) == (&attempt.name, attempt.since));
         let found = self.uuid(&attempt.name).await?;
         let will_be_redone =
-            waiting.zip(found).is_some_and(|(left, uuid)| left.uuid.is_none_or(|listed| listed == uuid));
+            waiting.zip(found).is_some_and(|(retired, uuid)| retired.uuid.is_none_or(|listed| listed == uuid));
         if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
             // The manifest may only seem to be missing, because the volume has just gone.
-            owner::check(&store, &clerk.catalog).await?;
+            owner::check(&store, &archiver.catalog).await?;
             self.discard(&store, &attempt.id).await?;
         }
-        claim.save(None).await
+        lock.save(None).await
     }
 
     /// Gives the number of documents archived; none if a client erased some meanwhile.
@@ -181,34 +179,35 @@ impl Job<'_> {
         store: &Store,
         manifest: Manifest,
         uuid: Uuid,
-        claim: &Claim<Attempt>,
+        lock: &TaskLock<Attempt>,
     ) -> Result<Option<u64>> {
         let mut writer = Writer::new(store, manifest, Metadata::encode(self.layout)?, Limits::S3);
         if let Err(error) = self.copy(&mut writer).await {
             writer.abort().await;
             return Err(error);
         }
-        let (mut manifest, shelf) = (writer.finish().await?, Shelf::new(store));
-        shelf.verify(&manifest).await?;
+        let mut manifest = writer.finish().await?;
+        dump::verify(store, &manifest).await?;
         // Behind the fence documents can only be deleted, so the same number means the same documents.
-        if self.count().await? != manifest.documents() || self.uuid(&self.left.name).await? != Some(uuid) {
-            tracing::info!(namespace = %self.clerk.namespace, period = self.left.name, "changed while it was archived");
+        if self.count().await? != manifest.documents() || self.uuid(&self.retired.name).await? != Some(uuid) {
+            tracing::info!(namespace = %self.archiver.namespace, period = self.retired.name, "changed while it was archived");
             return Ok(None);
         }
         if manifest.documents() > 0 {
-            claim.confirm().await?;
-            self.clerk.store(&store.url).await?;
-            manifest.written = Timestamp::from_millisecond(self.clerk.now())?;
-            shelf.add(&manifest).await?;
-            let identity = owner::confirm_write(store, &self.clerk.catalog, &manifest.key(keys::MANIFEST)).await?;
-            Inventory::of(&self.clerk.catalog).add(&manifest, &identity, Some(self.left)).await?;
+            lock.confirm().await?;
+            self.archiver.store(&store.url).await?;
+            manifest.written = Timestamp::from_millisecond(self.archiver.now())?;
+            dump::publish(store, &manifest).await?;
+            let identity = owner::confirm_write(store, &self.archiver.catalog, &manifest.key(keys::MANIFEST)).await?;
+            Inventory::of(&self.archiver.catalog).add(&manifest, &identity, Some(self.retired)).await?;
         }
         Ok(Some(manifest.documents()))
     }
 
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
-        let db = self.clerk.catalog.upstream.client().database(self.clerk.namespace.db());
-        let mut scan = Scan::whole(&db, &self.left.name, self.contents().filter(), self.archive.max_mb_per_s).await?;
+        let db = self.archiver.db();
+        let mut scan =
+            Scan::whole(&db, &self.retired.name, self.contents().filter(), self.archive.max_mb_per_s).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
             let docs = batch.docs().map(|row| self.contents().document(row));
@@ -226,37 +225,41 @@ impl Job<'_> {
         Ok(())
     }
 
-    /// The `count` command would give an estimate.
+    /// Counts with a pipeline, since the `count` command would give an estimate.
     async fn count(&self) -> Result<u64> {
         let stages = array![doc! { "$match": self.contents().filter() }, doc! { "$count": "n" }];
-        let count = doc! { "aggregate": &self.left.name, "pipeline": stages, "cursor": doc! {} };
-        let rows = self.clerk.catalog.upstream.rows(self.clerk.namespace.db(), count).await?;
+        let count = doc! { "aggregate": &self.retired.name, "pipeline": stages, "cursor": doc! {} };
+        let rows = self.archiver.catalog.upstream.rows(self.archiver.namespace.db(), count).await?;
         Ok(rows.first().and_then(|row| row.as_doc().int("n")).unwrap_or(0).unsigned_abs())
     }
 
-    /// Lets the roller drop the leftover. Says whether it still was this job's to release.
+    /// Lets the roller drop the collection. Says whether it did: not if the collection is no longer due.
     ///
-    /// The change is made only to a version that was read before the claim was confirmed. A proxy that
-    /// takes the claim later raises the version before it deletes anything.
-    async fn release(&self, claim: &Claim<Attempt>) -> Result<bool> {
-        let clerk = self.clerk;
+    /// The change is made only to a version that was read before the lock was confirmed. A proxy that
+    /// takes the lock later raises the version before it deletes anything.
+    async fn allow_drop(&self, lock: &TaskLock<Attempt>) -> Result<bool> {
+        let archiver = self.archiver;
         loop {
-            let seen = clerk.latest_layout().await?;
+            let seen = archiver.latest_layout().await?;
             if !self.is_due(&seen) {
                 return Ok(false);
             }
-            claim.confirm().await?;
-            let released = clerk.catalog.change(&clerk.namespace, |layout| {
+            lock.confirm().await?;
+            let allowed = archiver.catalog.change(&archiver.namespace, |layout| {
                 if layout.version != seen.version + 1 {
-                    bail!(Changed);
+                    bail!(LayoutChanged);
                 }
-                layout.retired.iter_mut().filter(|left| self.is_it(left)).for_each(|left| left.unarchived = false);
+                layout
+                    .retired
+                    .iter_mut()
+                    .filter(|retired| self.is_same(retired))
+                    .for_each(|retired| retired.unarchived = false);
                 Ok(())
             });
-            match released.await {
-                Err(error) if error.is::<Changed>() => {}
+            match allowed.await {
+                Err(error) if error.is::<LayoutChanged>() => {}
                 Err(error) => return Err(error),
-                Ok(_) => return clerk.catalog.announce().await.map(|_| true),
+                Ok(_) => return archiver.catalog.announce().await.map(|_| true),
             }
         }
     }

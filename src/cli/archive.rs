@@ -11,7 +11,11 @@ use super::{
     values::{namespace, time},
 };
 use crate::{
-    archive::{Inventory, Manifest, Range, Restore, Shelf, Store, take_over},
+    archive::{
+        Inventory, Restore, Store,
+        dump::{self, Manifest, Range},
+        take_over,
+    },
     catalog::Catalog,
     config::Config,
     model::Namespace,
@@ -153,7 +157,7 @@ fn configured_url(config: &Path, namespace: Option<&Namespace>) -> Result<String
 /// The archives that reach into `range`, oldest first, and how many manifests could not be read.
 async fn find(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<(Vec<Manifest>, usize)> {
     let (mut found, mut unreadable) = (Vec::new(), 0);
-    for manifest in Shelf::new(store).list(namespace).await? {
+    for manifest in dump::list(store, namespace).await? {
         match manifest {
             Ok(manifest) => found.extend(Some(manifest).filter(|manifest| manifest.reaches(range))),
             Err(error) => {
@@ -196,7 +200,7 @@ async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Nam
     let (mut sound, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
     for manifest in manifests {
         let (namespace, id) = (tame(manifest.namespace.as_str()), tame(&manifest.id));
-        match Shelf::new(store).verify(&manifest).await {
+        match dump::verify(store, &manifest).await {
             Ok(()) => {
                 println!("ok      {namespace} {id}: {} documents", manifest.documents());
                 sound += 1;
@@ -236,8 +240,7 @@ async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()>
         !catalog.is_ok_and(|catalog| catalog.layout(&into).is_some()),
         "{into} rolls, and would expire the documents again; restore into another collection"
     );
-    let shelf = Shelf::new(store);
-    let restore = Restore::begin(&shelf, &namespace, range, upstream.client(), &into).await?;
+    let restore = Restore::begin(store, &namespace, range, upstream.client(), &into).await?;
 
     let total = manifests.iter().map(Manifest::documents).sum();
     let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} documents, {eta} left")?;

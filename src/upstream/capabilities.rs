@@ -85,6 +85,10 @@ impl Capabilities {
         self.kind == Kind::Router
     }
 
+    pub fn has_change_streams(&self) -> bool {
+        self.kind != Kind::Standalone
+    }
+
     pub fn has_transactions(&self) -> bool {
         self.kind != Kind::Standalone
     }

@@ -47,12 +47,12 @@ pub struct File {
 
 /// The size and checksum of the bytes that have passed.
 #[derive(Default)]
-pub struct Tally {
+pub struct Checksum {
     pub bytes: u64,
     hash: Sha256,
 }
 
-impl Tally {
+impl Checksum {
     pub fn with(mut self, bytes: &[u8]) -> Self {
         self.add(bytes);
         self
@@ -76,15 +76,15 @@ pub struct Range {
 }
 
 impl Range {
-    /// What has no time is only in the range without bounds.
-    pub(in crate::archive) fn meets(self, earliest: Option<Millis>, latest: Option<Millis>) -> bool {
+    /// Whether this overlaps `earliest..=latest`. Undated documents are only in the range without bounds.
+    pub fn meets(self, earliest: Option<Millis>, latest: Option<Millis>) -> bool {
         self.from.is_none_or(|from| latest.is_some_and(|latest| latest >= from))
             && self.to.is_none_or(|to| earliest.is_some_and(|earliest| earliest < to))
     }
 }
 
 impl Manifest {
-    pub(in crate::archive) fn new(id: &str, layout: &Layout, period: &str) -> Self {
+    pub fn new(id: &str, layout: &Layout, period: &str) -> Self {
         Manifest {
             format: FORMAT,
             id: id.to_owned(),
@@ -100,7 +100,7 @@ impl Manifest {
     }
 
     /// The key of a file in this archive's folder.
-    pub(in crate::archive) fn key(&self, file: &str) -> Path {
+    pub fn key(&self, file: &str) -> Path {
         keys::within(&keys::archive(&self.namespace, &self.id), file)
     }
 
@@ -108,7 +108,7 @@ impl Manifest {
         self.volumes.iter().map(|volume| volume.documents).sum()
     }
 
-    pub(in crate::archive) fn files(&self) -> impl Iterator<Item = &File> {
+    pub fn files(&self) -> impl Iterator<Item = &File> {
         self.volumes.iter().flat_map(|volume| [&volume.data, &volume.metadata])
     }
 
@@ -116,7 +116,7 @@ impl Manifest {
         self.files().map(|file| file.bytes).sum()
     }
 
-    /// The earliest time that a document states. An archive outlives its rule, so it has its own copy of this.
+    /// The earliest time that a document states. The manifest has its own time field, since it outlives the rule.
     fn time_of(&self, doc: Doc) -> Option<Millis> {
         let mut earliest = None;
         path::visit(doc, self.time_field.as_bytes(), &mut |value| {
@@ -126,7 +126,7 @@ impl Manifest {
     }
 
     /// Widens the range of times to hold `doc`.
-    pub(in crate::archive) fn note(&mut self, doc: Doc) {
+    pub fn widen_times(&mut self, doc: Doc) {
         let time = self.time_of(doc);
         (self.earliest_ms, self.latest_ms) = (self.earliest_ms.into_iter().chain(time).min(), self.latest_ms.max(time));
     }
@@ -135,7 +135,7 @@ impl Manifest {
         range.meets(self.earliest_ms, self.latest_ms)
     }
 
-    pub(in crate::archive) fn is_within(&self, doc: Doc, range: Range) -> bool {
+    pub fn is_within(&self, doc: Doc, range: Range) -> bool {
         let time = self.time_of(doc);
         range.meets(time, time)
     }

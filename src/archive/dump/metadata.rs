@@ -8,7 +8,7 @@ use flate2::{read::GzDecoder, write::GzEncoder};
 use serde::Deserialize;
 
 use crate::{
-    archive::{COMPRESSION, json::Json},
+    archive::{json::Json, store::COMPRESSION},
     doc,
     model::Layout,
     value::{ArrayBuf, Doc},

@@ -1,14 +1,15 @@
-//! One archive: the documents of one leftover in `mongodump`'s format, and a manifest.
+//! One archive: the documents of one retired collection in `mongodump`'s format, and a manifest.
 
+mod folder;
 mod manifest;
 mod metadata;
 mod read;
-mod shelf;
 mod write;
 
 pub use self::{
+    folder::{discard, is_intact, list, manifest_in, publish, remove},
     manifest::{Manifest, Range},
     metadata::Metadata,
-    shelf::Shelf,
+    read::{read, read_metadata, verify},
     write::{Limits, Writer},
 };

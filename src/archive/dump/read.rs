@@ -1,4 +1,4 @@
-//! Reading an archive back, and holding it against its manifest.
+//! Reading an archive back, and checking it against its manifest.
 
 use std::io::{self, BufRead, BufReader, Read};
 
@@ -10,11 +10,11 @@ use object_store::{ObjectStoreExt, path::Path};
 use tokio::sync::mpsc;
 
 use super::{
-    Manifest, Metadata, Shelf,
-    manifest::{Tally, Volume},
+    manifest::{Checksum, Manifest, Volume},
+    metadata::Metadata,
 };
 use crate::{
-    archive::store::{StoreError, failed},
+    archive::store::{Store, StoreError, store_error},
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
 };
@@ -29,75 +29,78 @@ fn damaged(key: &Path, how: impl std::fmt::Display) -> StoreError {
     StoreError(format!("{key} is damaged: {how}"))
 }
 
-impl Shelf<'_> {
-    /// Reads all of an archive, and fails unless it is as its manifest says.
-    pub async fn verify(&self, manifest: &Manifest) -> Result<()> {
-        for volume in &manifest.volumes {
-            self.metadata_file(manifest, volume).await?;
-            self.unpack(manifest, volume, None).await?;
-        }
-        Ok(())
+/// Reads all of an archive, and fails unless it is as its manifest says.
+pub async fn verify(store: &Store, manifest: &Manifest) -> Result<()> {
+    for volume in &manifest.volumes {
+        metadata_file(store, manifest, volume).await?;
+        unpack(store, manifest, volume, None).await?;
     }
+    Ok(())
+}
 
-    /// Gives `each` the documents in batches. Damage may show only after some have been given.
-    pub(in crate::archive) async fn read(
-        &self,
-        manifest: &Manifest,
-        mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
-    ) -> Result<()> {
-        for volume in &manifest.volumes {
-            let (sender, mut batches) = mpsc::channel(1);
-            let taking = async {
-                while let Some(batch) = batches.recv().await {
-                    each(batch).await?;
-                }
-                Ok(())
-            };
-            tokio::try_join!(self.unpack(manifest, volume, Some(sender)), taking)?;
-        }
-        Ok(())
-    }
-
-    pub(in crate::archive) async fn metadata(&self, manifest: &Manifest) -> Result<Option<Metadata>> {
-        let Some(volume) = manifest.volumes.first() else { return Ok(None) };
-        Metadata::decode(&self.metadata_file(manifest, volume).await?).map(Some)
-    }
-
-    async fn metadata_file(&self, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
-        let key = manifest.key(&metadata.key);
-        let bytes = self.store.get(&key).await?.ok_or_else(|| damaged(&key, "it is missing"))?;
-        let found = Tally::default().with(&bytes).of_file(metadata.key.clone());
-        ensure!(found == *metadata, damaged(&key, "its checksum differs"));
-        Ok(bytes)
-    }
-
-    async fn unpack(&self, manifest: &Manifest, volume: &Volume, out: Option<mpsc::Sender<Vec<DocBuf>>>) -> Result<()> {
-        let (key, (sender, ranges)) = (manifest.key(&volume.data.key), mpsc::channel(1));
-        let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
-        let stored = self.download(&key, sender).await?;
-        let counts = unpacking.await?.map_err(|error| damaged(&key, error))?;
-        ensure!(stored.of_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
-        ensure!(counts == (volume.documents, volume.bson_bytes), damaged(&key, "its count of documents differs"));
-        Ok(())
-    }
-
-    async fn download(&self, key: &Path, sender: mpsc::Sender<Bytes>) -> Result<Tally> {
-        let size = self.store.objects.head(key).await.map_err(failed)?.size;
-        let fetch = |start: u64| {
-            let (objects, key) = (self.store.objects.clone(), key.clone());
-            tokio::spawn(async move { objects.get_range(&key, start..size.min(start + RANGE_BYTES)).await })
-        };
-        let mut ranges = stream::iter((0..size).step_by(RANGE_BYTES as usize)).map(fetch).buffered(RANGES_AHEAD);
-        let mut tally = Tally::default();
-        while let Some(range) = ranges.next().await {
-            let range = range?.map_err(failed)?;
-            tally.add(&range);
-            if sender.send(range).await.is_err() {
-                break;
+/// Gives `each` the documents in batches. Damage may show only after some have been given.
+pub async fn read(
+    store: &Store,
+    manifest: &Manifest,
+    mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
+) -> Result<()> {
+    for volume in &manifest.volumes {
+        let (sender, mut batches) = mpsc::channel(1);
+        let taking = async {
+            while let Some(batch) = batches.recv().await {
+                each(batch).await?;
             }
-        }
-        Ok(tally)
+            Ok(())
+        };
+        tokio::try_join!(unpack(store, manifest, volume, Some(sender)), taking)?;
     }
+    Ok(())
+}
+
+pub async fn read_metadata(store: &Store, manifest: &Manifest) -> Result<Option<Metadata>> {
+    let Some(volume) = manifest.volumes.first() else { return Ok(None) };
+    Metadata::decode(&metadata_file(store, manifest, volume).await?).map(Some)
+}
+
+async fn metadata_file(store: &Store, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
+    let key = manifest.key(&metadata.key);
+    let bytes = store.get(&key).await?.ok_or_else(|| damaged(&key, "it is missing"))?;
+    let found = Checksum::default().with(&bytes).of_file(metadata.key.clone());
+    ensure!(found == *metadata, damaged(&key, "its checksum differs"));
+    Ok(bytes)
+}
+
+async fn unpack(
+    store: &Store,
+    manifest: &Manifest,
+    volume: &Volume,
+    out: Option<mpsc::Sender<Vec<DocBuf>>>,
+) -> Result<()> {
+    let (key, (sender, ranges)) = (manifest.key(&volume.data.key), mpsc::channel(1));
+    let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
+    let stored = download(store, &key, sender).await?;
+    let counts = unpacking.await?.map_err(|error| damaged(&key, error))?;
+    ensure!(stored.of_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
+    ensure!(counts == (volume.documents, volume.bson_bytes), damaged(&key, "its count of documents differs"));
+    Ok(())
+}
+
+async fn download(store: &Store, key: &Path, sender: mpsc::Sender<Bytes>) -> Result<Checksum> {
+    let size = store.objects.head(key).await.map_err(store_error)?.size;
+    let fetch = |start: u64| {
+        let (objects, key) = (store.objects.clone(), key.clone());
+        tokio::spawn(async move { objects.get_range(&key, start..size.min(start + RANGE_BYTES)).await })
+    };
+    let mut ranges = stream::iter((0..size).step_by(RANGE_BYTES as usize)).map(fetch).buffered(RANGES_AHEAD);
+    let mut checksum = Checksum::default();
+    while let Some(range) = ranges.next().await {
+        let range = range?.map_err(store_error)?;
+        checksum.add(&range);
+        if sender.send(range).await.is_err() {
+            break;
+        }
+    }
+    Ok(checksum)
 }
 
 /// A file as it arrives, for a thread that may block.

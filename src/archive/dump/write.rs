@@ -12,12 +12,9 @@ use futures_util::{StreamExt, stream};
 use object_store::buffered::BufWriter;
 use tokio::io::AsyncWriteExt;
 
-use super::manifest::{Manifest, Tally, Volume};
+use super::manifest::{Checksum, Manifest, Volume};
 use crate::{
-    archive::{
-        COMPRESSION,
-        store::{Store, failed, keys},
-    },
+    archive::store::{COMPRESSION, Store, keys, store_error},
     value::Doc,
 };
 
@@ -38,7 +35,7 @@ impl Limits {
 
 struct OpenVolume {
     upload: BufWriter,
-    stored: Tally,
+    stored: Checksum,
     documents: u64,
     bson_bytes: u64,
 }
@@ -92,12 +89,12 @@ impl<'a> Writer<'a> {
         let volume = self.open.get_or_insert_with(|| OpenVolume {
             upload: BufWriter::with_capacity(self.store.objects.clone(), key, self.limits.part_bytes)
                 .with_max_concurrency(2),
-            stored: Tally::default(),
+            stored: Checksum::default(),
             documents: 0,
             bson_bytes: 0,
         });
         let noted = docs.map(|doc| {
-            self.manifest.note(doc);
+            self.manifest.widen_times(doc);
             volume.documents += 1;
             volume.bson_bytes += doc.bytes().len() as u64;
             doc.bytes()
@@ -110,7 +107,7 @@ impl<'a> Writer<'a> {
             volume.stored.add(&member);
             self.store.written.increment(member.len() as u64);
             self.store.ensure_mounted().await?;
-            volume.upload.put(member).await.map_err(failed)?;
+            volume.upload.put(member).await.map_err(store_error)?;
         }
         drop(members);
         if volume.stored.bytes >= self.limits.volume_bytes { self.close_volume().await } else { Ok(()) }
@@ -119,10 +116,10 @@ impl<'a> Writer<'a> {
     async fn close_volume(&mut self) -> Result<()> {
         let Some(OpenVolume { mut upload, stored, documents, bson_bytes }) = self.open.take() else { return Ok(()) };
         self.store.ensure_mounted().await?;
-        upload.shutdown().await.map_err(failed)?;
+        upload.shutdown().await.map_err(store_error)?;
         let [data, metadata] = self.keys();
         self.store.put(&self.manifest.key(&metadata), self.metadata.clone()).await?;
-        let metadata = Tally::default().with(&self.metadata).of_file(metadata);
+        let metadata = Checksum::default().with(&self.metadata).of_file(metadata);
         self.manifest.volumes.push(Volume { documents, bson_bytes, data: stored.of_file(data), metadata });
         Ok(())
     }
@@ -144,7 +141,7 @@ impl<'a> Writer<'a> {
 mod tests {
     use super::*;
     use crate::{
-        archive::Shelf,
+        archive::dump,
         config::Config,
         doc,
         model::{Layout, Namespace, Template},
@@ -176,7 +173,7 @@ mod tests {
             read.extend(batch);
             Ok(())
         };
-        Shelf::new(&store).read(&manifest, keep).await.unwrap();
+        dump::read(&store, &manifest, keep).await.unwrap();
         assert!(read == docs);
     }
 }

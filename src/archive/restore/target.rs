@@ -11,7 +11,7 @@ use mongodb::{
 use sha2::{Digest, Sha256};
 
 use crate::{
-    archive::scan::{Scan, cause, raw},
+    archive::db::{Scan, driver_error, raw},
     doc,
     model::{Contents, Namespace},
     value::{ArrayBuf, Doc, DocBuf, Tag, filter::by_ids, hex},
@@ -39,12 +39,12 @@ impl Target {
     }
 
     pub async fn has(&self, name: &str) -> Result<bool> {
-        Ok(!self.db.list_collection_names().filter(bson::doc! { "name": name }).await.map_err(cause)?.is_empty())
+        Ok(!self.db.list_collection_names().filter(bson::doc! { "name": name }).await.map_err(driver_error)?.is_empty())
     }
 
-    /// It has no options: a validator, or a collation under which two `_id`s are equal, could refuse a document.
+    /// The target gets no options: a validator, or a collation under which two `_id`s are equal, could refuse a document.
     pub async fn create(&self) -> Result<()> {
-        self.db.create_collection(&self.name).await.map_err(cause)
+        self.db.create_collection(&self.name).await.map_err(driver_error)
     }
 
     pub async fn insert(&self, docs: &[Doc<'_>]) -> Result<()> {
@@ -63,7 +63,7 @@ impl Target {
         self.insert_new(self.versions().name(), &rows).await.map(drop)
     }
 
-    /// Gives the documents whose `_id` was taken.
+    /// Inserts `docs`, and gives back those whose `_id` was taken.
     async fn insert_new<'d>(&self, name: &str, docs: &[Doc<'d>]) -> Result<Vec<Doc<'d>>> {
         if docs.is_empty() {
             return Ok(Vec::new());
@@ -78,7 +78,7 @@ impl Target {
             "bypassEmptyTsReplacement": has_empty_timestamp.then_some(true),
             "writeConcern": doc! { "w": "majority" },
         };
-        let reply = self.db.run_raw_command(raw(&insert)?).await.map_err(cause)?.to_vec()?;
+        let reply = self.db.run_raw_command(raw(&insert)?).await.map_err(driver_error)?.to_vec()?;
         let (reply, mut refused) = (WriteReply(Doc::at(&reply).unwrap_or(Doc::EMPTY)), Vec::new());
         let errors = reply.errors().map(|(at, error)| (docs.get(at), error));
         for (doc, error) in errors.chain(reply.concern_error().map(|error| (None, error.to_buf()))) {
@@ -93,14 +93,17 @@ impl Target {
     pub async fn index(&self, mut indexes: Vec<Document>) -> Result<()> {
         indexes.retain(|index| index.get_str("name").is_ok_and(|name| name != "_id_"));
         if !indexes.is_empty() {
-            self.db.run_command(bson::doc! { "createIndexes": &self.name, "indexes": indexes }).await.map_err(cause)?;
+            self.db
+                .run_command(bson::doc! { "createIndexes": &self.name, "indexes": indexes })
+                .await
+                .map_err(driver_error)?;
         }
         Ok(())
     }
 
-    /// Of the target, and of its versions.
+    /// How many documents the target has, and how many its collection of versions.
     pub async fn counts(&self) -> Result<(u64, u64)> {
-        let count = async |of: Collection<Document>| of.count_documents(Document::new()).await.map_err(cause);
+        let count = async |of: Collection<Document>| of.count_documents(Document::new()).await.map_err(driver_error);
         Ok((count(self.db.collection(&self.name)).await?, count(self.versions()).await?))
     }
 }

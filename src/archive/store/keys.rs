@@ -71,7 +71,7 @@ fn format(time: Millis, format: &str) -> String {
     Timestamp::from_millisecond(time).unwrap_or_default().strftime(format).to_string()
 }
 
-/// A name that nothing else has, and that sorts by time. Nothing is ever written over.
+/// A unique name that sorts by time, so that no object is ever written over.
 pub fn new_id(now: Millis) -> String {
     format!("{}-{}", format(now, STAMP), ObjectId::new())
 }

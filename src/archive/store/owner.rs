@@ -6,18 +6,21 @@
 //! - An older copy of the store has a marker from before the latest write, and lacks what was written.
 
 use anyhow::{Result, bail, ensure};
-use bson::{Uuid, doc};
+use bson::doc;
 use futures_util::TryStreamExt;
 use mongodb::{Collection, options::ReturnDocument};
 use object_store::{Error, PutMode, path::Path};
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Store, StoreError, decode, failed, keys};
+use super::{
+    error::{StoreError, store_error},
+    keys,
+    objects::{FORMAT, Store, decode},
+};
 use crate::{
-    archive::{claim::records, scan::cause},
+    archive::db::{catalog_collection, driver_error, uuid_of},
     catalog::Catalog,
     model::{Archive, Namespace},
-    upstream::Upstream,
 };
 
 const OWNERS: &str = "archive_owners";
@@ -104,21 +107,11 @@ fn record_of<'r>(
 }
 
 fn owners(catalog: &Catalog) -> Collection<Record> {
-    records(catalog, OWNERS)
+    catalog_collection(catalog, OWNERS)
 }
 
 async fn all_records(catalog: &Catalog) -> Result<Vec<Record>> {
-    owners(catalog).find(doc! {}).await.map_err(cause)?.try_collect().await.map_err(cause)
-}
-
-/// None if there is no such collection. Zeros stand for it on a server that has no UUIDs, as in the catalog.
-pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Uuid>> {
-    let list = crate::doc! { "listCollections": 1, "filter": crate::doc! { "name": collection.collection() } };
-    let (listed, has_uuids) =
-        (upstream.rows(collection.db(), list).await?, upstream.can().await.has_collection_uuids());
-    let Some(entry) = listed.first() else { return Ok(None) };
-    let uuid = entry.as_doc().doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
-    Ok(uuid.or((!has_uuids).then_some([0; 16])).map(Uuid::from_bytes))
+    owners(catalog).find(doc! {}).await.map_err(driver_error)?.try_collect().await.map_err(driver_error)
 }
 
 async fn catalog_uuid(catalog: &Catalog) -> Result<Option<String>> {
@@ -162,7 +155,7 @@ async fn raise_count(store: &Store, catalog: &Catalog, mut marker: Marker) -> Re
     let raise = doc! { "$inc": { "count": 1_i64 }, "$set": { "url": &store.url }, "$addToSet": { "urls": &store.url } };
     let owners = owners(catalog);
     let raising = owners.find_one_and_update(doc! { "_id": &marker.record }, raise);
-    let raised = raising.return_document(ReturnDocument::After).await.map_err(cause)?;
+    let raised = raising.return_document(ReturnDocument::After).await.map_err(driver_error)?;
     marker.count = raised.ok_or_else(|| Mismatch::Foreign.at(store))?.count;
     store.replace_marker(serde_json::to_vec(&marker)?).await?;
     Ok(marker)
@@ -186,7 +179,7 @@ pub async fn confirm_write(store: &Store, catalog: &Catalog, key: &Path) -> Resu
     }
     let Marker { record, count, .. } = raise_count(store, catalog, marker).await?;
     let note = doc! { "$set": { "latest_write": { "key": key.as_ref(), "count": count } } };
-    owners(catalog).update_one(doc! { "_id": &record }, note).await.map_err(cause)?;
+    owners(catalog).update_one(doc! { "_id": &record }, note).await.map_err(driver_error)?;
     Ok(record)
 }
 
@@ -201,7 +194,7 @@ pub async fn take_over(store: &Store, catalog: &Catalog) -> Result<()> {
     for record in all_records(catalog).await?.iter().filter(|record| record.id != id && record.was_at(&store.url)) {
         let spellings: Vec<_> = record.uses(&store.url).collect();
         let forget = doc! { "$unset": { "url": true }, "$pull": { "urls": { "$in": spellings } } };
-        owners(catalog).update_one(doc! { "_id": &record.id }, forget).await.map_err(cause)?;
+        owners(catalog).update_one(doc! { "_id": &record.id }, forget).await.map_err(driver_error)?;
     }
     own(store, catalog).await.map(drop)
 }
@@ -209,13 +202,13 @@ pub async fn take_over(store: &Store, catalog: &Catalog) -> Result<()> {
 /// Writes a marker, unless `mode` lets another proxy's come first.
 async fn mark(store: &Store, catalog: &Catalog, id: &str, mode: PutMode) -> Result<()> {
     let start = doc! { "$setOnInsert": { "count": 0_i64 } };
-    owners(catalog).update_one(doc! { "_id": id }, start).upsert(true).await.map_err(cause)?;
+    owners(catalog).update_one(doc! { "_id": id }, start).upsert(true).await.map_err(driver_error)?;
     let marker = Marker { format: FORMAT, record: id.to_owned(), catalog: catalog_uuid(catalog).await?, count: 0 };
     // This fails for a directory that has gone, which the write would make again.
     Store::open(&store.url)?;
     match store.objects.put_opts(&keys::OWNER.into(), serde_json::to_vec(&marker)?.into(), mode.into()).await {
         Err(Error::AlreadyExists { .. }) => Ok(()),
-        written => written.map(drop).map_err(failed),
+        written => written.map(drop).map_err(store_error),
     }
 }
 

@@ -9,21 +9,21 @@ use object_store::{
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key},
 };
 
-use super::{StoreError, failed};
+use super::error::{StoreError, store_error};
 
-/// Few, so that a store that is down is soon known to be. The whole duty is tried again anyway.
+/// Few, so that a store that is down is soon known to be. The whole task is tried again anyway.
 const RETRIES: usize = 3;
 
 pub fn connect(bucket: &str) -> Result<AmazonS3> {
     std::sync::Arc::unwrap_or_clone(crate::upstream::tls::provider()).install_default().ok();
     let mut builder = with_profile(AmazonS3Builder::from_env())?;
-    // Whoever writes http:// means it.
+    // An http:// endpoint is a deliberate choice, so it needs no second setting.
     let endpoint = builder.get_config_value(&Key::S3Endpoint).or(builder.get_config_value(&Key::Endpoint));
     if endpoint.is_some_and(|endpoint| endpoint.starts_with("http://")) {
         builder = builder.with_allow_http(true);
     }
     let retry = RetryConfig { max_retries: RETRIES, ..RetryConfig::default() };
-    builder.with_bucket_name(bucket).with_retry(retry).build().map_err(failed)
+    builder.with_bucket_name(bucket).with_retry(retry).build().map_err(store_error)
 }
 
 /// One of the files in `~/.aws`; empty if it cannot be read.

@@ -1,4 +1,4 @@
-//! Rows into compressed files, a day's in that day's folder.
+//! Writes rows into compressed files, with a folder for each day.
 
 use std::io::BufWriter;
 
@@ -8,17 +8,16 @@ use flate2::write::GzEncoder;
 use super::row::Row;
 use crate::{
     archive::{
-        COMPRESSION,
-        clerk::Clerk,
-        store::{keys, owner},
+        archiver::Archiver,
+        store::{COMPRESSION, keys, owner},
     },
     value::{DAY, Millis},
 };
 
 /// A file is stored once it has this size, compressed.
 const FILE_BYTES: usize = 4 << 20;
-/// How much is handed to another thread at a time.
-const LOAD_BYTES: usize = 1 << 20;
+/// How many bytes of rows are handed to another thread at a time, to be encoded.
+const ENCODE_BYTES: usize = 1 << 20;
 
 struct OpenFile {
     day: Millis,
@@ -26,18 +25,18 @@ struct OpenFile {
 }
 
 pub struct Files<'a> {
-    clerk: &'a Clerk,
+    archiver: &'a Archiver,
     url: String,
     generation: Millis,
     /// Rows of the open file that are yet to be encoded, and their size.
-    load: (Vec<Row>, usize),
+    unencoded: (Vec<Row>, usize),
     open: Option<OpenFile>,
     stored: usize,
 }
 
 impl<'a> Files<'a> {
-    pub fn new(clerk: &'a Clerk, url: &str, generation: Millis) -> Self {
-        Files { clerk, url: url.to_owned(), generation, load: Default::default(), open: None, stored: 0 }
+    pub fn new(archiver: &'a Archiver, url: &str, generation: Millis) -> Self {
+        Files { archiver, url: url.to_owned(), generation, unencoded: Default::default(), open: None, stored: 0 }
     }
 
     /// How many files have been stored.
@@ -55,14 +54,15 @@ impl<'a> Files<'a> {
             day,
             lines: BufWriter::with_capacity(64 << 10, GzEncoder::new(Vec::new(), COMPRESSION)),
         });
-        self.load.1 += row.size();
-        self.load.0.push(row);
-        if self.load.1 >= LOAD_BYTES { self.encode().await } else { Ok(()) }
+        self.unencoded.1 += row.size();
+        self.unencoded.0.push(row);
+        if self.unencoded.1 >= ENCODE_BYTES { self.encode().await } else { Ok(()) }
     }
 
     async fn encode(&mut self) -> Result<()> {
         let Some(mut file) = self.open.take() else { return Ok(()) };
-        let ((rows, _), generation, layout) = (std::mem::take(&mut self.load), self.generation, self.clerk.layout()?);
+        let ((rows, _), generation, layout) =
+            (std::mem::take(&mut self.unencoded), self.generation, self.archiver.layout()?);
         let encoding = tokio::task::spawn_blocking(move || {
             rows.iter().try_for_each(|row| row.write(&mut file.lines, generation, &layout.rule)).map(|()| file)
         });
@@ -75,10 +75,10 @@ impl<'a> Files<'a> {
         self.encode().await?;
         let Some(OpenFile { day, lines }) = self.open.take() else { return Ok(()) };
         let bytes = lines.into_inner().map_err(|error| error.into_error())?.finish()?;
-        let key = keys::new_change_file(&self.clerk.namespace, day * DAY, self.generation, self.clerk.now());
-        let store = self.clerk.store(&self.url).await?;
+        let key = keys::new_change_file(&self.archiver.namespace, day * DAY, self.generation, self.archiver.now());
+        let store = self.archiver.store(&self.url).await?;
         store.put(&key, bytes.into()).await?;
-        owner::confirm_write(&store, &self.clerk.catalog, &key).await?;
+        owner::confirm_write(&store, &self.archiver.catalog, &key).await?;
         self.stored += 1;
         Ok(())
     }

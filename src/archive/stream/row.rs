@@ -12,7 +12,7 @@ use crate::{
     value::{Doc, DocBuf, Millis, TimeFormat, Value},
 };
 
-/// A change event, or something made to look like one.
+/// A change event, or a document of a snapshot in the form of one.
 pub struct Row {
     event: DocBuf,
     pub at: Millis,
@@ -32,7 +32,7 @@ struct Line<'a> {
     update: Option<Json<'a>>,
 }
 
-/// To the second only, if the server tells no `wallTime`.
+/// When an event happened: to the second only, if the server tells no `wallTime`.
 pub fn time_of_event(event: Doc) -> Millis {
     let seconds = || Some(u32::from_le_bytes(*event.get("clusterTime")?.bytes.last_chunk()?));
     let wall = event.get("wallTime").and_then(|time| TimeFormat::Date.read(time));

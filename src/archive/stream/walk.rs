@@ -10,7 +10,7 @@ use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    archive::{TICK, clerk::Clerk},
+    archive::archiver::{Archiver, TICK},
     model::{Layout, Period},
     plan::Routing,
     value::{Doc, DocBuf},
@@ -31,23 +31,23 @@ pub struct Visit {
 
 impl Visit {
     /// `filter`, for the documents that the application can see.
-    pub fn live(&self, clerk: &Clerk, filter: Doc) -> DocBuf {
-        Routing::new(self.layout.clone(), clerk.now()).without_zones().live(&self.period, filter)
+    pub fn live(&self, archiver: &Archiver, filter: Doc) -> DocBuf {
+        Routing::new(self.layout.clone(), archiver.now()).without_zones().live(&self.period, filter)
     }
 }
 
 impl Walk {
-    pub async fn next(&self, clerk: &Clerk) -> Result<Option<Visit>> {
-        let mut layout = clerk.latest_layout().await?;
-        while clerk.is_in_flux(&layout) {
+    pub async fn next(&self, archiver: &Archiver) -> Result<Option<Visit>> {
+        let mut layout = archiver.latest_layout().await?;
+        while archiver.is_being_replaced(&layout) {
             tokio::time::sleep(TICK).await;
-            layout = clerk.layout()?;
+            layout = archiver.layout()?;
         }
         let is_visited = |period: &Period| self.visited.iter().any(|seen| *seen == (period.name.clone(), period.uuid));
         let rest = layout.periods.iter().rposition(is_visited).map_or(0, |last| last + 1);
         // A period that is not open yet holds nothing, but could gain what moves while an earlier one is read.
         let period = layout.periods[rest..].iter().find(|period| !period.is_next()).cloned();
-        // An unroll moves documents the other way.
+        // An unroll moves documents back to the base, so then the base is visited once more at the end.
         let base = layout.period(layout.namespace.collection()).filter(|_| layout.is_unrolling() && !self.has_returned);
         let is_return = period.is_none();
         Ok(period.or(base.cloned()).map(|period| Visit { layout, period, is_return }))

@@ -1,36 +1,57 @@
-//! Reading a collection in whole batches, with bounded memory and at a capped rate.
+//! The archive's access to the database: its own records, and scans with bounded memory and a capped rate.
 
 use std::{num::NonZeroU32, time::Duration};
 
 use anyhow::Result;
-use bson::RawDocumentBuf;
+use bson::{RawDocumentBuf, Uuid};
 use futures_util::TryStreamExt;
 use mongodb::{
-    Database,
+    Collection, Database,
     action::Action,
     error::ErrorKind,
+    options::{CollectionOptions, ReadConcern, WriteConcern},
     raw_batch_cursor::{RawBatch, RawBatchCursor},
 };
 use tokio::time::Instant;
 
 use crate::{
+    catalog::Catalog,
     doc,
+    model::Namespace,
+    upstream::Upstream,
     value::{Doc, DocBuf, Value},
 };
 
-/// The size that a batch aims for. The server's own limit, 16 MB, bounds a wrong guess.
+/// The size that a batch aims for. The server's own limit, 16 MB, bounds a batch of unexpectedly large documents.
 const BATCH_BYTES: usize = 2 << 20;
-/// How many documents the guess rests on.
+/// From how many documents the typical size is estimated.
 const SAMPLE: usize = 32;
 
 /// The driver's error without the server's whole reply, which may hold documents.
-pub fn cause(error: mongodb::error::Error) -> anyhow::Error {
+pub fn driver_error(error: mongodb::error::Error) -> anyhow::Error {
     (*error.kind).into()
 }
 
-/// The server's code behind an error that [`cause`] made.
+/// The server's code behind an error that [`driver_error`] made.
 pub fn code_of(error: &anyhow::Error) -> Option<i32> {
     if let Some(ErrorKind::Command(refusal)) = error.downcast_ref() { Some(refusal.code) } else { None }
+}
+
+/// One of the archive's collections in the catalog's database.
+pub fn catalog_collection<T: Send + Sync>(catalog: &Catalog, name: &str) -> Collection<T> {
+    let durable =
+        CollectionOptions::builder().read_concern(ReadConcern::majority()).write_concern(WriteConcern::majority());
+    catalog.upstream.client().database(catalog.name()).collection_with_options(name, durable.build())
+}
+
+/// None if there is no such collection. Zeros stand for the UUID on a server that has no UUIDs, as in the catalog.
+pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Option<Uuid>> {
+    let list = doc! { "listCollections": 1, "filter": doc! { "name": collection.collection() } };
+    let (listed, has_uuids) =
+        (upstream.rows(collection.db(), list).await?, upstream.can().await.has_collection_uuids());
+    let Some(entry) = listed.first() else { return Ok(None) };
+    let uuid = entry.as_doc().doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
+    Ok(uuid.or((!has_uuids).then_some([0; 16])).map(Uuid::from_bytes))
 }
 
 pub fn raw(command: &DocBuf) -> Result<RawDocumentBuf> {
@@ -78,7 +99,8 @@ impl Scan {
     /// Runs a command that opens a cursor. `wait` is how long a tailing one waits for more.
     pub async fn open(db: &Database, command: DocBuf, batch_size: usize, wait: Option<Duration>) -> Result<Self> {
         let opening = db.run_raw_cursor_command(raw(&command)?).batch_size(batch_size.try_into()?);
-        let cursor = opening.optional(wait, |opening, wait| opening.max_time(wait)).batch().await.map_err(cause)?;
+        let cursor =
+            opening.optional(wait, |opening, wait| opening.max_time(wait)).batch().await.map_err(driver_error)?;
         Ok(Scan { cursor, bytes_per_second: None, due: Instant::now() })
     }
 
@@ -106,7 +128,7 @@ impl Scan {
             tokio::time::sleep_until(self.due).await;
         }
         let asked = Instant::now();
-        let batch = self.cursor.try_next().await.map_err(cause)?.map(Batch);
+        let batch = self.cursor.try_next().await.map_err(driver_error)?.map(Batch);
         if let (Some(batch), Some(rate)) = (&batch, self.bytes_per_second) {
             self.due = asked + Duration::from_secs_f64(batch.size() as f64 / rate);
         }
