@@ -261,7 +261,8 @@ impl Request<'_> {
 
     /// Whether the fields of [`SESSION`] go together, and with the command.
     pub(super) fn has_coherent_session(&self) -> bool {
-        let says_nothing = |concern: Option<Value>| concern.is_none_or(|concern| concern == Doc::EMPTY.into());
+        let says_nothing =
+            |concern: Option<Value>| concern.is_none_or(|concern| concern.is_nullish() || concern == Doc::EMPTY.into());
         match (self.in_transaction(), self.start_transaction.is_some()) {
             (true, is_first) => {
                 self.session.is_some()
