@@ -70,7 +70,7 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
         () = &mut stop => return Ok(()),
     };
     let presentation =
-        Presentation::new(config, listener.local_addr()?, &upstream.can().await.kind).map_err(BadConfig)?;
+        Presentation::new(config, listener.local_addr()?, &upstream.can().await.topology).map_err(BadConfig)?;
     super::leased(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(roller.clone().reconcile())).await.ok();

@@ -47,21 +47,21 @@ async fn at_most(call: &mut Call<'_>, commands: &[DocBuf], most: usize) -> Resul
     let queue = Queue { commands, share, next: AtomicUsize::new(0), bytes: AtomicUsize::new(0), most };
     let (request, member, namespace, deadline) =
         (exchange.request, exchange.link.member.clone(), exchange.namespace.clone(), exchange.deadline);
-    let on_spare_socket = |_| async {
-        let Some(mut spare) = upstream.lend(&member) else { return Ok((Vec::new(), None)) };
-        let mut exchange = Exchange::new(&mut spare.link, request);
+    let on_pooled_socket = |_| async {
+        let Some(mut pooled) = upstream.take_from_pool(&member) else { return Ok(Default::default()) };
+        let mut exchange = Exchange::new(&mut pooled.link, request);
         (exchange.namespace, exchange.deadline) = (namespace.clone(), deadline);
-        let done = queue.work(&mut exchange).await.map(|done| (done, exchange.into_reply()));
+        let done = queue.work(&mut exchange).await.map(|done| (done, exchange.replies));
         if !matches!(done, Err(Fault::Io(_))) {
-            upstream.give_back(spare);
+            upstream.return_to_pool(pooled);
         }
         done
     };
-    let (own, others) = join(queue.work(exchange), join_all((1..sockets).map(on_spare_socket))).await;
+    let (own, others) = join(queue.work(exchange), join_all((1..sockets).map(on_pooled_socket))).await;
     let mut done = own?;
     for other in others {
-        let (other, last) = other?;
-        last.into_iter().for_each(|reply| exchange.note_reply(reply));
+        let (other, replies) = other?;
+        exchange.replies.merge(replies);
         exchange.touch(other.len());
         done.extend(other);
     }

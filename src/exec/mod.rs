@@ -1,20 +1,25 @@
 //! Runs plans: all the I/O that a request causes.
 
+mod authorise;
 mod call;
 pub mod cursor;
+mod failure;
 pub mod fanout;
 mod lag;
 mod proxy;
 pub mod read;
 mod refusal;
 mod relayed_streams;
+mod scope;
 pub mod stream;
 pub mod transaction;
 pub mod write;
 
 pub use self::{
-    call::{Call, Scope, refused_document},
+    authorise::refused_document,
+    call::{Answer, Call},
     proxy::Proxy,
     refusal::{Result, UNSUPPORTED, unavailable, unsupported},
     relayed_streams::Watched,
+    scope::Scope,
 };

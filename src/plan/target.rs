@@ -105,7 +105,7 @@ pub(super) mod testing {
     use crate::{
         doc,
         model::testing::{layout, noon},
-        upstream::Kind,
+        upstream::Topology,
     };
 
     /// The periods `p0` to `p2` at noon of the last, on a replica set.
@@ -127,8 +127,8 @@ pub(super) mod testing {
             layout.template.sharding = has("sharded").then(|| doc! { "key": doc! { "_id": "hashed" } });
             let day = [("tomorrow", 3), ("expired", 32)].iter().find(|(word, _)| has(word)).map_or(2, |(_, day)| *day);
             let can = match () {
-                _ if has("standalone") => Capabilities::mongodb(Kind::Standalone),
-                _ if has("sharded") => Capabilities::mongodb(Kind::Router),
+                _ if has("standalone") => Capabilities::mongodb(Topology::Standalone),
+                _ if has("sharded") => Capabilities::mongodb(Topology::Router),
                 _ if has("documentdb") => Capabilities::documentdb("2.0.1"),
                 _ => Capabilities::replica_set(),
             };

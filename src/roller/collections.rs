@@ -69,16 +69,13 @@ impl<'a> Collections<'a> {
     /// the command after the limit, so there it gets none.
     pub async fn run_briefly(self, command: DocBuf) -> Result<bool> {
         let db = if command.as_doc().has("renameCollection") { "admin" } else { self.db };
-        let limit = (!self.upstream.can().await.is_router()).then_some(LOCK_WAIT_MS);
-        match self.upstream.run(db, command.with("maxTimeMS", limit).and(self.unhurried().await.as_doc())).await {
+        let can = self.upstream.can().await;
+        let command = command.with("maxTimeMS", (!can.is_router()).then_some(LOCK_WAIT_MS));
+        match self.upstream.run(db, can.without_replication_wait(command)).await {
             Err(error) if failed_with(&error, Code::MaxTimeMSExpired) => Ok(false),
             Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(true),
             outcome => outcome.map(|_| true),
         }
-    }
-
-    async fn unhurried(self) -> DocBuf {
-        doc! { "writeConcern": (!self.upstream.can().await.is_router()).then(|| doc! { "w": 1 }) }
     }
 
     /// The collections that match `filter`, by name.
@@ -212,10 +209,10 @@ impl<'a> Collections<'a> {
 
     /// Makes a collection like `template`. As in [`Self::run_briefly`], the catalog waits for it.
     pub async fn create(self, name: &str, template: &Template) -> Result<Uuid> {
-        let (options, unhurried) = (template.options.as_doc(), self.unhurried().await);
-        self.upstream.run(self.db, doc! { "create": name }.and(options).and(unhurried.as_doc())).await?;
+        let (options, can) = (template.options.as_doc(), self.upstream.can().await);
+        self.upstream.run(self.db, can.without_replication_wait(doc! { "create": name }.and(options))).await?;
         if let Some(command) = create_indexes(name, options, template.secondary().map(Doc::to_buf)) {
-            self.upstream.run(self.db, command.and(unhurried.as_doc())).await?;
+            self.upstream.run(self.db, can.without_replication_wait(command)).await?;
         }
         self.register(name, template).await?;
         self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))

@@ -1,4 +1,4 @@
-//! Which clients are still there. A cursor outlives its connection, but not its whole client.
+//! Which clients are connected. A cursor outlives the connection that opened it, but not all of its client's.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -10,25 +10,26 @@ use dashmap::DashMap;
 
 use crate::value::Doc;
 
-/// A client is all connections from one address with one handshake. Each has a count and a last farewell.
+/// A client is all connections from one address whose handshakes name the same application and system. For each
+/// client this has how many are open, and when one last closed.
 #[derive(Default)]
 pub struct Clients(DashMap<u64, (usize, Instant)>, RandomState);
 
-/// One connection of a client.
-pub struct Presence<'a> {
+/// Counts as one of a client's connections until it is dropped.
+pub struct Connected<'a> {
     clients: &'a Clients,
     pub client: u64,
 }
 
 impl Clients {
-    pub fn enter(&self, address: IpAddr, metadata: Doc) -> Presence<'_> {
+    pub fn connect(&self, address: IpAddr, metadata: Doc) -> Connected<'_> {
         let client =
             self.1.hash_one((address, metadata.doc("application").map(Doc::bytes), metadata.doc("os").map(Doc::bytes)));
         self.0.entry(client).or_insert((0, Instant::now())).0 += 1;
-        Presence { clients: self, client }
+        Connected { clients: self, client }
     }
 
-    /// Forgets those that have had no connection for `grace`.
+    /// Forgets the clients that have had no connection for `grace`.
     pub fn expire(&self, grace: Duration) {
         self.0.retain(|_, (connections, left)| *connections > 0 || left.elapsed() < grace);
     }
@@ -38,7 +39,7 @@ impl Clients {
     }
 }
 
-impl Drop for Presence<'_> {
+impl Drop for Connected<'_> {
     fn drop(&mut self) {
         self.clients.0.alter(&self.client, |_, (connections, _)| (connections - 1, Instant::now()));
     }

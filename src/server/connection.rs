@@ -13,10 +13,11 @@ use std::{
 use bytes::{Buf, Bytes};
 use tokio::net::TcpStream;
 
-use super::{Server, clients::Presence, hello, secondary::Secondary, tally::Route};
+use super::{Server, clients::Connected, hello, metering::Route, secondary::Secondary};
 use crate::{
-    command::{self, Answer, Kind},
-    upstream::{LARGE, Link, Received, Request, Socket},
+    command,
+    exec::Answer,
+    upstream::{Kind, LARGE, Link, Received, Request, Socket, Topology},
     value::Doc,
     wire::{Code, Compressor, Message, Opcode, Refusal, encode_prefix, reply_to},
 };
@@ -27,10 +28,10 @@ struct Connection<'a> {
     link: Link,
     secondary: Option<Box<Secondary>>,
     peer: SocketAddr,
-    presence: Option<Presence<'a>>,
+    connected: Option<Connected<'a>>,
     /// The number of the last reply that the proxy made itself.
     replies: i32,
-    /// That of the request being served, which its replies get too.
+    /// How the request being served was compressed. Its replies are compressed the same way.
     compressor: Option<Compressor>,
 }
 
@@ -60,18 +61,10 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
     let talk = async {
         let client = Box::pin(accept(&server, stream)).await?;
         let link = Box::pin(Link::connect(&catalog.upstream, primary.clone())).await?;
-        Connection {
-            server: &server,
-            client,
-            link,
-            secondary: None,
-            peer,
-            presence: None,
-            replies: 0,
-            compressor: None,
-        }
-        .run(&activity)
-        .await
+        let (server, secondary, connected) = (&*server, None, None);
+        Connection { server, client, link, secondary, peer, connected, replies: 0, compressor: None }
+            .run(&activity)
+            .await
     };
     let interrupt = async {
         let stopped = async {
@@ -106,29 +99,26 @@ impl Connection<'_> {
             let Some([frame, _charged]) = self.receive().await? else { continue };
             let message = Message::parse(&frame)?;
             let request = Request::new(&message);
-            if self.presence.is_none() {
-                let presence =
-                    self.server.clients.enter(self.peer.ip(), message.body.doc("client").unwrap_or(Doc::EMPTY));
-                self.link.client = self.presence.insert(presence).client;
+            if self.connected.is_none() {
+                let metadata = message.body.doc("client").unwrap_or(Doc::EMPTY);
+                self.link.client = self.connected.insert(self.server.clients.connect(self.peer.ip(), metadata)).client;
             }
             match request.kind {
-                // A monitor's `hello` waits by design, and is not worth waiting for.
+                // A monitor's `hello` waits by design, so it does not count as work that a stopping server waits for.
                 Kind::Hello => Box::pin(self.hello(&message)).await?,
                 _ if message.opcode == Opcode::Legacy => {
-                    let refusal = Code::UnsupportedOpQueryCommand
-                        .refuse("OP_QUERY serves only the handshake; upgrade the driver");
-                    self.reply(&message, message.id, false, refusal.0.as_doc()).await?;
+                    let cause = "OP_QUERY serves only the handshake; upgrade the driver";
+                    self.refuse(&message, Code::UnsupportedOpQueryCommand.refuse(cause)).await?;
                 }
                 Kind::Authenticate if hello::uses_certificate(message.body) => {
-                    let refusal =
-                        Code::MechanismUnavailable.refuse("an X.509 login cannot pass through mongoroll; use SCRAM");
-                    self.reply(&message, message.id, false, refusal.0.as_doc()).await?;
+                    let cause = "an X.509 login cannot pass through mongoroll; use SCRAM";
+                    self.refuse(&message, Code::MechanismUnavailable.refuse(cause)).await?;
                 }
-                kind => {
+                _ => {
                     activity.is_busy.store(true, Relaxed);
-                    match Secondary::concerns(&request, kind, &self.link, &self.server.homes) {
-                        true => Box::pin(self.command_elsewhere(&request, kind)).await?,
-                        false => self.command(&request, kind).await?,
+                    match Secondary::concerns(&request, &self.link, &self.server.cursor_hosts) {
+                        true => Box::pin(self.command_on_any_member(&request)).await?,
+                        false => self.command(&request).await?,
                     }
                     activity.is_busy.store(false, Relaxed);
                 }
@@ -137,7 +127,8 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// The next request, unpacked and as it came; none if it was refused for its size.
+    /// The next request: unpacked, and as it came, which holds its charge on the budget. None if it was refused for
+    /// its size.
     async fn receive(&mut self) -> io::Result<Option<[Bytes; 2]>> {
         let start = match self.client.read().await? {
             Received::Skipped(start) => start,
@@ -168,22 +159,22 @@ impl Connection<'_> {
     }
 
     /// Serves a request that may go to a secondary.
-    async fn command_elsewhere(&mut self, request: &Request<'_>, kind: Kind) -> io::Result<()> {
+    async fn command_on_any_member(&mut self, request: &Request<'_>) -> io::Result<()> {
         let (upstream, secondary) = (&self.server.proxy.catalog.upstream, self.secondary.get_or_insert_default());
-        match secondary.take(upstream, &self.server.homes, &mut self.link, (request, kind)).await? {
-            Err(refusal) => self.reply(request.message, request.message.id, false, refusal.0.as_doc()).await.map(drop),
-            Ok(None) => self.command(request, kind).await,
+        match secondary.take(upstream, &self.server.cursor_hosts, &mut self.link, request).await? {
+            Err(refusal) => self.refuse(request.message, refusal).await,
+            Ok(None) => self.command(request).await,
             Ok(Some(link)) => {
                 let primary = std::mem::replace(&mut self.link, link);
-                self.command(request, kind).await?;
+                self.command(request).await?;
                 self.secondary.get_or_insert_default().link = Some(std::mem::replace(&mut self.link, primary));
                 Ok(())
             }
         }
     }
 
-    async fn command(&mut self, request: &Request<'_>, kind: Kind) -> io::Result<()> {
-        let (message, mut answers) = (request.message, request.message.id);
+    async fn command(&mut self, request: &Request<'_>) -> io::Result<()> {
+        let (message, kind, mut answers) = (request.message, request.kind, request.message.id);
         if kind == Kind::Authenticate {
             self.link.forget_user();
         }
@@ -199,20 +190,20 @@ impl Connection<'_> {
                 Answer::Body(body) => body,
                 Answer::Relay(pin) => {
                     let succeeded = self.relay(request, pin, stoppable).await?;
-                    self.server.tally.record(request, kind, Route::Relayed, started, self.link.usage, succeeded);
+                    self.server.metrics.record(request, Route::Relayed, started, self.link.usage, succeeded);
                     return Ok(());
                 }
             };
             let _charge = (body.size() > LARGE).then(|| self.server.proxy.catalog.upstream.budget.charge(body.size()));
             let body = body.as_doc();
-            self.note_home(request, body);
+            self.note_cursor_host(request, body);
             let streams = kind == Kind::GetMore
                 && message.exhaust_allowed()
                 && body.doc("cursor").is_some_and(|cursor| cursor.int("id") != Some(0));
             if !message.more_to_come() {
                 answers = self.reply(message, answers, streams, body).await?;
             }
-            self.server.tally.record(request, kind, Route::Rolling, started, self.link.usage, body.flag("ok"));
+            self.server.metrics.record(request, Route::Rolling, started, self.link.usage, body.flag("ok"));
             if !streams || message.more_to_come() {
                 return Ok(());
             }
@@ -230,21 +221,21 @@ impl Connection<'_> {
             held.take();
             let reply = Message::parse(&frame)?;
             (more, succeeded) = (reply.more_to_come(), reply.body.flag("ok"));
-            self.note_home(request, reply.body);
+            self.note_cursor_host(request, reply.body);
             self.write(&frame[..]).await?;
         }
         Ok(succeeded)
     }
 
-    fn note_home(&self, request: &Request, reply: Doc) {
-        if matches!(self.link.member.can.kind, crate::upstream::Kind::ReplicaSet(_)) {
-            self.server.homes.note(request, &self.link.member, reply);
+    fn note_cursor_host(&self, request: &Request, reply: Doc) {
+        if matches!(self.link.member.can.topology, Topology::ReplicaSet(_)) {
+            self.server.cursor_hosts.note(request, &self.link.member, reply);
         }
     }
 
     async fn hello(&mut self, message: &Message<'_>) -> io::Result<()> {
         let presentation = &self.server.presentation;
-        // Speculative authentication rides on it.
+        // A `hello` can log a user in, by speculative authentication.
         self.link.forget_user();
         self.link.send(&message.with_body(presentation.request(message.body).as_doc())).await?;
         let (mut more, mut answers) = (!message.more_to_come(), message.id);
@@ -267,16 +258,14 @@ impl Connection<'_> {
         }
     }
 
+    async fn refuse(&mut self, request: &Message<'_>, refusal: Refusal) -> io::Result<()> {
+        self.reply(request, request.id, false, refusal.0.as_doc()).await.map(drop)
+    }
+
     /// Sends a reply to the message numbered `answers`, and gives its own number.
-    async fn reply(
-        &mut self,
-        request: &Message<'_>,
-        answers: i32,
-        more_to_come: bool,
-        body: Doc<'_>,
-    ) -> io::Result<i32> {
+    async fn reply(&mut self, request: &Message<'_>, answers: i32, more: bool, body: Doc<'_>) -> io::Result<i32> {
         self.replies = self.replies.wrapping_add(1);
-        let prefix = encode_prefix(request.opcode, self.replies, answers, more_to_come, body);
+        let prefix = encode_prefix(request.opcode, self.replies, answers, more, body);
         self.write(Buf::chain(&prefix[..], body.bytes())).await?;
         Ok(self.replies)
     }

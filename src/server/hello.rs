@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use crate::{
     array,
     config::{Config, PresentAs},
-    upstream::{Kind, VIA},
+    upstream::{Topology, VIA},
     value::{ArrayBuf, Doc, DocBuf, Value},
     wire::Compressor,
 };
@@ -27,45 +27,41 @@ pub(super) fn uses_certificate(login: Doc) -> bool {
     login.has("authenticate") || login.iter().any(|(name, value)| name == b"mechanism" && names_x509(value))
 }
 
+/// What drivers are told of the proxy.
 pub struct Presentation {
     address: String,
     tls: bool,
-    role: Role,
-}
-
-enum Role {
-    Standalone,
-    ReplicaSet(String),
-    Router,
+    topology: Topology,
 }
 
 impl Presentation {
-    pub fn new(config: &Config, listener: SocketAddr, upstream: &Kind) -> Result<Self> {
+    pub fn new(config: &Config, listener: SocketAddr, upstream: &Topology) -> Result<Self> {
         let is_reachable = listener.ip().is_loopback() || config.advertise.is_some();
-        let role = match (upstream, config.present_as) {
-            (Kind::Standalone, wish) => {
+        let topology = match (upstream, config.present_as) {
+            (Topology::Standalone, wish) => {
                 ensure!(
                     wish.is_none(),
                     "the upstream is a standalone server, which has no transactions or retryable writes to offer; \
                      remove `present_as`"
                 );
-                Role::Standalone
+                Topology::Standalone
             }
-            (Kind::ReplicaSet(name), Some(PresentAs::ReplicaSet)) => {
+            (Topology::ReplicaSet(name), Some(PresentAs::ReplicaSet)) => {
                 ensure!(
                     is_reachable || !listener.ip().is_unspecified(),
                     "a replica set must tell drivers its address; set `advertise`"
                 );
-                Role::ReplicaSet(name.clone())
+                Topology::ReplicaSet(name.clone())
             }
-            (Kind::ReplicaSet(name), None) if is_reachable => Role::ReplicaSet(name.clone()),
-            _ => Role::Router,
+            (Topology::ReplicaSet(name), None) if is_reachable => Topology::ReplicaSet(name.clone()),
+            _ => Topology::Router,
         };
-        Ok(Presentation { address: config.own_address(listener), tls: config.tls_cert.is_some(), role })
+        Ok(Presentation { address: config.own_address(listener), tls: config.tls_cert.is_some(), topology })
     }
 
     pub fn connection_string(&self) -> String {
-        let set = if let Role::ReplicaSet(name) = &self.role { Some(format!("replicaSet={name}")) } else { None };
+        let set =
+            if let Topology::ReplicaSet(name) = &self.topology { Some(format!("replicaSet={name}")) } else { None };
         let options: Vec<_> = set.into_iter().chain(self.tls.then(|| "tls=true".to_owned())).collect();
         format!("mongodb://{}/{}{}", self.address, if options.is_empty() { "" } else { "?" }, options.join("&"))
     }
@@ -87,12 +83,12 @@ impl Presentation {
         let offered = request.array("compression").values().filter_map(Value::as_str);
         let agreed: ArrayBuf = offered.filter(|name| Compressor::NAMES.contains(name)).collect();
         let own = || hello.without(&MEMBERS).with("compression", (!agreed.is_empty()).then_some(&agreed));
-        (hello.flag("isWritablePrimary") || hello.flag("ismaster")).then(|| match self.role {
-            Role::Standalone => own(),
-            Role::ReplicaSet(_) => {
+        (hello.flag("isWritablePrimary") || hello.flag("ismaster")).then(|| match self.topology {
+            Topology::Standalone => own(),
+            Topology::ReplicaSet(_) => {
                 own().with("hosts", array![&self.address]).with("primary", &self.address).with("me", &self.address)
             }
-            Role::Router => own().as_doc().without(&SET).as_doc().set("msg", "isdbgrid"),
+            Topology::Router => own().as_doc().without(&SET).as_doc().set("msg", "isdbgrid"),
         })
     }
 }

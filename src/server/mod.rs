@@ -3,8 +3,8 @@
 mod clients;
 mod connection;
 mod hello;
+mod metering;
 mod secondary;
-mod tally;
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
-use self::{clients::Clients, secondary::Homes, tally::Tally};
+use self::{clients::Clients, metering::RequestMetrics, secondary::CursorHosts};
 use crate::{config::Config, exec::Proxy};
 
 /// How long requests in flight may take once the proxy is told to stop.
@@ -29,9 +29,9 @@ pub struct Server {
     /// Replaced when the certificate is reloaded; open connections keep theirs.
     pub tls: ArcSwapOption<TlsAcceptor>,
     max_connections: usize,
-    tally: Tally,
+    metrics: RequestMetrics,
     clients: Clients,
-    homes: Homes,
+    cursor_hosts: CursorHosts,
     stopping: CancellationToken,
 }
 
@@ -44,9 +44,9 @@ impl Server {
             presentation,
             tls,
             max_connections: config.max_connections,
-            tally: Tally::new(config.slow_request()),
+            metrics: RequestMetrics::new(config.slow_request()),
             clients: Clients::default(),
-            homes: Homes::default(),
+            cursor_hosts: CursorHosts::default(),
             stopping: CancellationToken::new(),
         })
     }
@@ -61,10 +61,8 @@ impl Server {
                         metrics::counter!("mongoroll_connections_refused_total").increment(1);
                         tracing::warn!(%peer, "closed a new connection: `max_connections` is reached");
                         if refusals.len() < MOST_REFUSALS {
-                            refusals.spawn(tokio::time::timeout(
-                                Duration::from_secs(1),
-                                connection::refuse(self.clone(), stream),
-                            ));
+                            let refusal = connection::refuse(self.clone(), stream);
+                            refusals.spawn(tokio::time::timeout(Duration::from_secs(1), refusal));
                         }
                     }
                     Ok((stream, peer)) => drop(connections.spawn(connection::serve(self.clone(), stream, peer))),
@@ -79,7 +77,7 @@ impl Server {
             loop {
                 self.clients.expire(self.proxy.catalog.lease_length());
                 self.proxy.expire(|client| self.clients.has(client));
-                self.homes.expire();
+                self.cursor_hosts.expire();
                 metrics::gauge!("mongoroll_buffered_bytes").set(self.proxy.catalog.upstream.budget.used() as f64);
                 metrics::gauge!("mongoroll_connections").set(connections.len() as f64);
                 metrics::gauge!("mongoroll_cursors").set(self.proxy.cursors.count() as f64);

@@ -8,9 +8,8 @@ use std::{
 use dashmap::DashMap;
 
 use crate::{
-    command::Kind,
     plan::pipeline,
-    upstream::{self, Link, Member, Request, Upstream},
+    upstream::{Link, Member, Request, Topology, Upstream},
     value::{Doc, DocBuf},
     wire::{Code, Refusal},
 };
@@ -22,15 +21,20 @@ const CURSOR_LIFE: Duration = Duration::from_secs(30 * 60);
 
 /// The member that each cursor reads from. A `getMore` may come on any connection, and after an election.
 #[derive(Default)]
-pub struct Homes(DashMap<i64, (Member, Instant)>);
+pub struct CursorHosts(DashMap<i64, (Member, Instant)>);
 
-impl Homes {
+impl CursorHosts {
     /// Notes where the cursor in `reply` lives, or that the request's has ended.
     pub fn note(&self, request: &Request, member: &Member, reply: Doc) {
         match reply.doc("cursor").and_then(|cursor| cursor.int("id")).filter(|id| *id != 0) {
             Some(id) => drop(self.0.insert(id, (member.as_secondary(), Instant::now()))),
             None => drop(cursor_of(request).and_then(|id| self.0.remove(&id))),
         }
+    }
+
+    /// The member that has the cursor which `request` continues or kills.
+    fn of(&self, request: &Request) -> Option<Member> {
+        Some(self.0.get(&cursor_of(request)?)?.0.clone())
     }
 
     pub fn expire(&self) {
@@ -47,14 +51,15 @@ fn cursor_of(request: &Request) -> Option<i64> {
 }
 
 /// The `$readPreference` of a plain read that would rather not go to the primary.
-fn preference<'a>(request: &Request<'a>, kind: Kind) -> Option<Doc<'a>> {
-    let preference = request.read_preference.filter(|_| kind.dies_with_client() && !request.in_transaction())?;
+fn preference<'a>(request: &Request<'a>) -> Option<Doc<'a>> {
+    let preference =
+        request.read_preference.filter(|_| request.kind.dies_with_client() && !request.in_transaction())?;
     let needs_primary = |stage: Doc| matches!(pipeline::parts(stage).0, b"$out" | b"$merge" | b"$changeStream");
     let is_wanted = matches!(preference.str("mode")?, "secondary" | "secondaryPreferred" | "nearest");
     (is_wanted && !request.body().array("pipeline").docs().any(needs_primary)).then_some(preference)
 }
 
-/// One connection's way to the secondaries.
+/// One connection's socket to a secondary, and its choice of that member.
 #[derive(Default)]
 pub struct Secondary {
     pub link: Option<Link>,
@@ -64,28 +69,26 @@ pub struct Secondary {
 
 impl Secondary {
     /// Whether the request may concern a secondary at all. Most do not, and pay only for this.
-    pub fn concerns(request: &Request, kind: Kind, primary: &Link, homes: &Homes) -> bool {
+    pub fn concerns(request: &Request, primary: &Link, hosts: &CursorHosts) -> bool {
         // Without cluster times, it cannot be told whether a secondary has caught up with a layout.
-        matches!(primary.member.can.kind, upstream::Kind::ReplicaSet(_))
+        matches!(primary.member.can.topology, Topology::ReplicaSet(_))
             && primary.member.can.has_cluster_times()
-            && (preference(request, kind).is_some()
-                || cursor_of(request)
-                    .is_some_and(|id| homes.0.get(&id).is_some_and(|home| !home.0.is(&primary.member))))
+            && (preference(request).is_some() || hosts.of(request).is_some_and(|host| !host.is(&primary.member)))
     }
 
     /// The socket on which to serve the request, unless that is `primary`. It is to be put back in `link`.
     pub async fn take(
         &mut self,
         upstream: &Upstream,
-        homes: &Homes,
+        hosts: &CursorHosts,
         primary: &mut Link,
-        (request, kind): (&Request<'_>, Kind),
+        request: &Request<'_>,
     ) -> io::Result<Result<Option<Link>, Refusal>> {
         if !upstream.is_own_user(primary).await? {
             return Ok(Ok(None));
         }
-        let member = match preference(request, kind) {
-            None => cursor_of(request).and_then(|id| Some(homes.0.get(&id)?.0.clone())),
+        let member = match preference(request) {
+            None => hosts.of(request),
             Some(preference) => match self.choose(upstream, &primary.member, preference).await {
                 Ok(member) => member,
                 Err(refusal) => return Ok(Err(refusal)),

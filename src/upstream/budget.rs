@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 /// A smaller message is not counted: a connection has only a few, and connections are limited.
 pub const LARGE: usize = 64 * 1024;
 /// How long a message waits for room.
-const PATIENCE: Duration = Duration::from_secs(5);
+const WAIT_LIMIT: Duration = Duration::from_secs(5);
 /// How long a client may take over a large message while others wait for room.
 const SLOW: Duration = Duration::from_secs(2);
 
@@ -66,7 +66,7 @@ impl Budget {
         self.used.load(SeqCst)
     }
 
-    /// Whether so little is used that more may be spent on speed alone.
+    /// Whether so little is used that memory may be spent on reading ahead.
     pub fn is_ample(&self) -> bool {
         self.used() < self.limit.load(SeqCst) / 8
     }
@@ -77,18 +77,16 @@ impl Budget {
         Charge(self.clone(), bytes)
     }
 
-    /// Waits for room; none if it does not come. Requests leave a quarter to replies, which end them.
+    /// Waits for room; none if it does not come. Requests may fill only three quarters of the budget, so that
+    /// there is room for their replies, which free them.
     pub async fn reserve(self: &Arc<Self>, bytes: usize, is_request: bool) -> Option<Charge> {
         let limit = self.limit.load(SeqCst) / 4 * if is_request { 3 } else { 4 };
         let wait = async {
             let mut waiter = None;
             loop {
                 let freed = self.freed.notified();
-                if self
-                    .used
-                    .fetch_update(SeqCst, SeqCst, |used| (used + bytes <= limit).then_some(used + bytes))
-                    .is_ok()
-                {
+                let take = |used| (used + bytes <= limit).then_some(used + bytes);
+                if self.used.fetch_update(SeqCst, SeqCst, take).is_ok() {
                     return Charge(self.clone(), bytes);
                 }
                 waiter.get_or_insert_with(|| {
@@ -98,11 +96,11 @@ impl Budget {
                 freed.await;
             }
         };
-        tokio::time::timeout(PATIENCE, wait).await.ok()
+        tokio::time::timeout(WAIT_LIMIT, wait).await.ok()
     }
 
     /// Runs a transfer to or from a client, and ends it if it is slow while its memory is needed.
-    pub async fn hurry<T>(&self, transfer: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
+    pub async fn unless_slow<T>(&self, transfer: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
         let needed = async {
             tokio::time::sleep(SLOW).await;
             while self.waiting.load(SeqCst) == 0 && self.used() <= self.limit.load(SeqCst) {

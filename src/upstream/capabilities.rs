@@ -2,8 +2,9 @@
 
 use crate::value::{Doc, DocBuf};
 
+/// What a server is to a driver. A replica set has a name.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum Topology {
     Standalone,
     ReplicaSet(String),
     Router,
@@ -25,7 +26,7 @@ impl DocumentDb {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capabilities {
-    pub kind: Kind,
+    pub topology: Topology,
     pub(super) wire_version: i32,
     pub(super) documentdb: Option<DocumentDb>,
 }
@@ -82,15 +83,15 @@ impl Capabilities {
     }
 
     pub fn is_router(&self) -> bool {
-        self.kind == Kind::Router
+        self.topology == Topology::Router
     }
 
     pub fn has_change_streams(&self) -> bool {
-        self.kind != Kind::Standalone
+        self.topology != Topology::Standalone
     }
 
     pub fn has_transactions(&self) -> bool {
-        self.kind != Kind::Standalone
+        self.topology != Topology::Standalone
     }
 
     /// Whether it has `$unionWith`, and `$lookup` with both a join and a pipeline.
@@ -129,6 +130,14 @@ impl Capabilities {
         self.wire_version >= 21
     }
 
+    /// `command` with the write concern that waits least, in place of the deployment's default. A read takes none, and
+    /// a router changes a collection's definition only with a majority.
+    pub fn without_replication_wait(&self, command: DocBuf) -> DocBuf {
+        let name = command.as_doc().first().map_or(&b""[..], |(name, _)| name);
+        let takes_one = name != b"find" && (!self.is_router() || matches!(name, b"insert" | b"update"));
+        command.with("writeConcern", takes_one.then(|| crate::doc! { "w": 1 }))
+    }
+
     /// `command` as this upstream takes it. Amazon DocumentDB 5.0 refuses even the simple collation.
     pub(super) fn adapt(&self, command: DocBuf) -> DocBuf {
         let is_simple = |collation: Doc| collation.str("locale") == Some("simple");
@@ -147,12 +156,12 @@ mod tests {
 
     impl Capabilities {
         /// MongoDB 7.0.
-        pub fn mongodb(kind: Kind) -> Self {
-            Capabilities { kind, wire_version: 21, documentdb: None }
+        pub fn mongodb(topology: Topology) -> Self {
+            Capabilities { topology, wire_version: 21, documentdb: None }
         }
 
         pub fn replica_set() -> Self {
-            Self::mongodb(Kind::ReplicaSet("rs0".into()))
+            Self::mongodb(Topology::ReplicaSet("rs0".into()))
         }
 
         pub fn documentdb(engine: &str) -> Self {

@@ -17,7 +17,7 @@ use crate::{
     doc,
     model::Namespace,
     value::{Doc, DocBuf},
-    wire::{Refusal, Reply, encode_request, reply_to},
+    wire::{Attached, Refusal, Reply, encode_request, reply_to},
 };
 
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
@@ -31,14 +31,16 @@ pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 pub struct Usage {
     /// Time spent waiting for its replies.
     pub waited: Duration,
-    /// Periods that were sent a command, and periods of the same collections that were not.
+    /// Periods that were sent a command.
     pub touched: usize,
+    /// The other periods of the same collections.
     pub pruned: usize,
 }
 
+/// The latest version of a layout that a secondary is known to have replicated.
 pub struct CaughtUp {
     pub version: i64,
-    /// When it was last found not to have got that far.
+    /// When the secondary was last found to be behind a later one.
     pub lagged: Option<Instant>,
 }
 
@@ -51,7 +53,7 @@ pub(super) fn user_in(status: Doc) -> Option<Bytes> {
 pub struct Link {
     socket: Socket,
     pub member: Member,
-    /// Tells the connections of one client from another's.
+    /// The same for all connections of one client application.
     pub client: u64,
     /// On a secondary: how far it is known to have followed each collection.
     pub caught_up: HashMap<Namespace, CaughtUp>,
@@ -114,45 +116,30 @@ impl Link {
     }
 
     /// Runs a complete command.
-    pub async fn run(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<Reply> {
-        self.ask(body, sequence).await?;
+    pub async fn run(&mut self, body: Doc<'_>, docs: Attached<'_>) -> io::Result<Reply> {
+        self.run_frame(&encode_request(body, docs)).await
+    }
+
+    pub(super) async fn run_frame(&mut self, frame: &[u8]) -> io::Result<Reply> {
+        self.send(frame).await?;
         self.reply().await
     }
 
-    /// Runs a complete command, and repeats it for as long as the server is overloaded and `deadline` allows.
-    pub async fn run_patiently(
-        &mut self,
-        body: Doc<'_>,
-        sequence: Option<(&str, &[Doc<'_>])>,
-        deadline: Option<Instant>,
-    ) -> io::Result<Reply> {
-        let reply = self.run(body, sequence).await?;
-        self.repeat_if_overloaded(reply, body, sequence, deadline).await
-    }
-
-    /// The last reply to a command whose first was `reply`.
+    /// Repeats the command that got `reply` for as long as the server is overloaded and `deadline` allows.
     pub(super) async fn repeat_if_overloaded(
         &mut self,
         mut reply: Reply,
         body: Doc<'_>,
-        sequence: Option<(&str, &[Doc<'_>])>,
+        docs: Attached<'_>,
         deadline: Option<Instant>,
     ) -> io::Result<Reply> {
         let mut backoff = Backoff::until(deadline);
         while backoff.wait(reply.body()).await {
             let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()).as_millis() as i64);
-            let body = match left.filter(|_| body.has("maxTimeMS")) {
-                Some(left) => body.set("maxTimeMS", left + 1),
-                None => body.to_buf(),
-            };
-            reply = self.run(body.as_doc(), sequence).await?;
+            let shortened = left.filter(|_| body.has("maxTimeMS")).map(|left| body.set("maxTimeMS", left + 1));
+            reply = self.run(shortened.as_ref().map_or(body, DocBuf::as_doc), docs).await?;
         }
         Ok(reply)
-    }
-
-    /// Sends a complete command without waiting for its reply.
-    pub(super) async fn ask(&mut self, body: Doc<'_>, sequence: Option<(&str, &[Doc<'_>])>) -> io::Result<()> {
-        self.send(&encode_request(body, sequence)).await
     }
 
     pub(super) async fn reply(&mut self) -> io::Result<Reply> {
@@ -176,8 +163,9 @@ impl Link {
         if let Some(user) = &self.user {
             return Ok(user.clone());
         }
-        let status =
-            Box::pin(self.run_patiently(doc! { "connectionStatus": 1, "$db": "admin" }.as_doc(), None, None)).await?;
+        let ask = doc! { "connectionStatus": 1, "$db": "admin" };
+        let status = self.run(ask.as_doc(), None).await?;
+        let status = Box::pin(self.repeat_if_overloaded(status, ask.as_doc(), None, None)).await?;
         let user =
             user_in(status.body()).ok_or_else(|| io::Error::other("the upstream does not say who is logged in"))?;
         Ok(self.user.insert(user).clone())

@@ -1,20 +1,23 @@
 //! The database: where it is, what time it has, and the two ways to talk to it.
 //!
 //! A client's commands run on that client's own [`Link`], under its own rights. [`Upstream::run`]
-//! and its kin use the proxy's rights, and serve only the catalog and the roller.
+//! and the like use the proxy's rights, and serve only the catalog and the roller.
 
 mod backoff;
 mod budget;
 mod capabilities;
 mod clock;
 mod control;
+mod envelope;
 mod exchange;
 mod link;
 mod login;
-mod own;
+mod pool;
+mod replies;
 pub mod request;
 mod socket;
 pub mod tls;
+mod transactions;
 
 use std::{
     sync::{Arc, OnceLock},
@@ -29,15 +32,16 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Clock, own::Own};
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Clock, pool::Pool};
 pub use self::{
     budget::{Budget, LARGE},
-    capabilities::{Capabilities, Kind},
+    capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, Moment, uptime},
     control::refusal_of,
-    exchange::{Exchange, Fault, Role, accepted},
+    envelope::Role,
+    exchange::{Exchange, Fault, accepted},
     link::{CaughtUp, Link, OWN_TRANSACTIONS, Usage},
-    request::Request,
+    request::{Kind, Request},
     socket::{Received, Socket},
 };
 use crate::{doc, value::Millis, wire::Code};
@@ -77,7 +81,7 @@ pub struct Upstream {
     tls: Option<tokio_rustls::TlsConnector>,
     pub clock: Clock,
     documentdb: OnceLock<Option<DocumentDb>>,
-    own: Own,
+    pool: Pool,
     pub budget: Arc<Budget>,
     /// The session of [`Upstream::run_unseen`], and its last transaction's number.
     unseen: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
@@ -119,7 +123,7 @@ impl Upstream {
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
         Ok(Upstream {
-            own: Own::new(options.credential.clone()),
+            pool: Pool::new(options.credential.clone()),
             documentdb: OnceLock::new(),
             budget: Arc::default(),
             client: Client::with_options(options)?,
@@ -170,7 +174,7 @@ impl Upstream {
         let status = self.run("admin", doc! { "connectionStatus": 1 }).await?;
         // A server that names nobody would make every client pass for the proxy's user.
         let is_named = |user: &bytes::Bytes| self.is_anonymous || &user[..] != crate::value::Doc::EMPTY.bytes();
-        self.own.user.get_or_init(|| link::user_in(status.as_doc()).filter(is_named).unwrap_or_default());
+        self.pool.user.get_or_init(|| link::user_in(status.as_doc()).filter(is_named).unwrap_or_default());
         let engine = match self.run("admin", doc! { "getEngineVersion": 1 }).await {
             Ok(reply) => reply.as_doc().str("engineVersion").map(DocumentDb::of_engine),
             Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => None,
@@ -207,13 +211,13 @@ fn follow(found: &watch::Sender<Option<Member>>, event: &SdamEvent) {
     let SdamEvent::TopologyDescriptionChanged(change) = event else { return };
     let servers = change.new_description.servers();
     let writable = servers.values().filter_map(|server| {
-        let kind = match server.server_type() {
-            ServerType::Standalone => Kind::Standalone,
-            ServerType::RsPrimary => Kind::ReplicaSet(server.replica_set_name()?.to_owned()),
-            ServerType::Mongos => Kind::Router,
+        let topology = match server.server_type() {
+            ServerType::Standalone => Topology::Standalone,
+            ServerType::RsPrimary => Topology::ReplicaSet(server.replica_set_name()?.to_owned()),
+            ServerType::Mongos => Topology::Router,
             _ => return None,
         };
-        let can = Capabilities { kind, wire_version: server.max_wire_version()?, documentdb: None };
+        let can = Capabilities { topology, wire_version: server.max_wire_version()?, documentdb: None };
         Some(Member { address: server.address().clone(), is_secondary: false, can })
     });
     // Of several routers, the one in use stays for as long as it answers: its cursors and transactions are there.

@@ -15,7 +15,7 @@ use tokio_util::either::Either;
 use super::{Budget, LARGE};
 use crate::wire::{Compressor, HEADER, frame_length};
 
-/// For connecting, and again for the TLS handshake.
+/// The limit for connecting, and again for the TLS handshake.
 const SETUP_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Room for one read, which most messages fit.
@@ -23,14 +23,14 @@ const BUFFER: usize = 8 * 1024;
 
 pub enum Received {
     Frame(Bytes),
-    /// There was no room for it. Only its start was kept.
+    /// The start of a frame for which the budget had no room.
     Skipped(Bytes),
 }
 
 pub struct Socket {
     pub(super) budget: Arc<Budget>,
     is_client: bool,
-    /// No frame may be skipped: it can be the result of a write.
+    /// No frame may be skipped for its size, since it can be the result of a write.
     pub(super) must_keep: bool,
     stream: Either<TcpStream, Box<TlsStream<TcpStream>>>,
     buffer: BytesMut,
@@ -87,7 +87,7 @@ impl Socket {
         }
     }
 
-    /// It gets an allocation of its own, so that an idle connection keeps none of it. It is charged for
+    /// A large frame gets an allocation of its own, so that an idle connection keeps none of it. It is charged for
     /// what it unpacks to as well.
     async fn read_large(&mut self, length: usize) -> io::Result<Received> {
         let (budget, is_client) = (self.budget.clone(), self.is_client);
@@ -111,11 +111,7 @@ impl Socket {
             }
             Ok(())
         };
-        if is_client {
-            budget.hurry(fill).await?
-        } else {
-            fill.await?
-        }
+        (if is_client { budget.unless_slow(fill).await } else { fill.await })?;
         Ok(Received::Frame(charge.attach(frame.into())))
     }
 
@@ -130,23 +126,23 @@ impl Socket {
             .is_err_and(|error| error.kind() == io::ErrorKind::WouldBlock)
     }
 
-    /// Runs `work`, unless the peer hangs up first and that `matters`.
+    /// Runs `work`. If it is `stoppable`, it ends when the peer hangs up.
     pub async fn while_connected<T>(
         &mut self,
-        matters: bool,
+        stoppable: bool,
         work: impl Future<Output = io::Result<T>>,
     ) -> io::Result<T> {
         tokio::select! {
             biased;
             outcome = work => outcome,
-            Ok(0) | Err(_) = self.stream.read_buf(&mut self.buffer), if matters => Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(0) | Err(_) = self.stream.read_buf(&mut self.buffer), if stoppable => Err(io::ErrorKind::UnexpectedEof.into()),
         }
     }
 
     pub async fn write(&mut self, bytes: impl Buf) -> io::Result<()> {
         if self.is_client && bytes.remaining() > LARGE {
             let budget = self.budget.clone();
-            return Box::pin(budget.hurry(self.write_all(bytes))).await;
+            return Box::pin(budget.unless_slow(self.write_all(bytes))).await;
         }
         self.write_all(bytes).await
     }

@@ -202,8 +202,11 @@ fn seal(frame: &mut [u8], start: usize) {
     frame[start..start + 4].copy_from_slice(&length.to_le_bytes());
 }
 
-/// An OP_MSG request with at most one sequence.
-pub fn encode_request(body: Doc, sequence: Option<(&str, &[Doc])>) -> Vec<u8> {
+/// The documents that a command carries beside its body, if any, with the name of their sequence.
+pub type Attached<'a> = Option<(&'a str, &'a [Doc<'a>])>;
+
+/// An OP_MSG request.
+pub fn encode_request(body: Doc, sequence: Attached) -> Vec<u8> {
     let docs = sequence.map_or(&[][..], |(_, docs)| docs).iter().map(|doc| doc.bytes());
     let mut frame = Vec::with_capacity(64 + body.bytes().len() + docs.clone().map(<[u8]>::len).sum::<usize>());
     put_header(&mut frame, 0, 1, 0, OP_MSG);

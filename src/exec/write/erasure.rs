@@ -38,7 +38,7 @@ impl Step for Erasure<'_> {
                 "deletes": array![doc! { "q": no_match(), "limit": 0 }],
                 "writeConcern": attempt.call.request().write_concern,
             };
-            attempt.call.exchange.run(Role::Aside, nothing).await?;
+            attempt.call.exchange.run(Role::NoSession, nothing).await?;
         }
         Ok(())
     }

@@ -39,7 +39,7 @@ impl Eviction<'_> {
             "batchSize": BATCH,
             "singleBatch": true,
         };
-        let (role, mut any, mut misses) = (if self.within { Role::Read } else { Role::Aside }, false, 0);
+        let (role, mut any, mut misses) = (if self.within { Role::Read } else { Role::NoSession }, false, 0);
         while misses < MOST_TRIES {
             let found = attempt.call.exchange.run(role, search.clone()).await.map_err(Stop::of_read)?;
             let rows = found.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch");

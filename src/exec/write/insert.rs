@@ -252,7 +252,7 @@ impl<'d> Batch<'d> {
                 "updates": positions.iter().map(entry).collect::<ArrayBuf>(),
                 "stmtIds": positions.iter().map(|at| self.inserts.ids[*at]).collect::<ArrayBuf>(),
             };
-            let reply = attempt.call.exchange.run(Role::Recall, update).await?;
+            let reply = attempt.call.exchange.run(Role::RetryLookup, update).await?;
             if let Some(error) = WriteReply(reply.body()).first_error() {
                 return Err(Refusal::of_write_error(error.as_doc()).into());
             }

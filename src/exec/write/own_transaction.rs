@@ -92,7 +92,7 @@ pub async fn remove(
         };
     }
     attempt.admit(period, false)?;
-    let (role, mut removed) = (if within { Role::Write } else { Role::Aside }, 0);
+    let (role, mut removed) = (if within { Role::Write } else { Role::NoSession }, 0);
     for command in commands {
         attempt.check_lease()?;
         let reply = attempt.call.exchange.run(role, command).await.map_err(Stop::of_read)?;

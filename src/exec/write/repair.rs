@@ -66,7 +66,7 @@ impl Step for Repair {
             let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));
             let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": own, "limit": 1 }] };
             let delete = delete.with("writeConcern", doc! { "w": "majority" });
-            if WriteReply(attempt.call.exchange.run(Role::Aside, delete).await?.body()).count() == 1 {
+            if WriteReply(attempt.call.exchange.run(Role::NoSession, delete).await?.body()).count() == 1 {
                 self.taken_back.insert(added[at].0, error);
             }
         }

@@ -36,7 +36,7 @@ pub async fn matching_periods(
         "cursor": doc! { "batchSize": periods.len() + 1 },
     };
     attempt.call.exchange.touch(periods.len() - 1);
-    let reply = attempt.call.exchange.send(Role::Aside, command.and(options), None).await?;
+    let reply = attempt.call.exchange.send(Role::NoSession, command.and(options), None).await?;
     let cursor = reply.body().doc("cursor").filter(|cursor| cursor.int("id") == Some(0));
     Ok(cursor.and_then(|cursor| cursor.array("firstBatch").docs().map(|row| position(row.str("_id")?)).collect()))
 }

@@ -3,7 +3,11 @@
 //! It is the client's own command, aimed at a collection whose name is too long to exist. The server parses the
 //! command, checks its envelope and authorises it before it looks at that.
 
-use super::{Kind, Request, shape::Fields, usual::SESSION};
+use super::{
+    Kind, Request,
+    shape::Fields,
+    usual::{CURSOR, SESSION, is_session_field},
+};
 use crate::{
     doc,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
@@ -47,10 +51,7 @@ impl Request<'_> {
         let is_usual = |key: &[u8]| Fields::only(&[SESSION]).fit(self.body().iter().filter(|(name, _)| *name == key));
         let leaves_session = !in_session && self.has_coherent_session() && is_usual(b"txnNumber");
         let is_left = |key: &[u8]| {
-            leaves_session
-                && SESSION.iter().any(|(name, _)| name.as_bytes() == key)
-                && (key != b"readConcern" || self.in_transaction())
-                && is_usual(key)
+            leaves_session && is_session_field(key) && (key != b"readConcern" || self.in_transaction()) && is_usual(key)
         };
         let mut body = match padded(self.target) {
             Some(name) => doc! { (self.name): name },
@@ -71,7 +72,7 @@ impl Request<'_> {
                     body.push(key, stages.values().filter(is_kept).collect::<ArrayBuf>());
                 }
                 // Without a first batch the pipeline does not run, though it may name collections that exist.
-                (b"cursor", _) if self.kind == Kind::Aggregate && super::usual::CURSOR.fits(value) => {
+                (b"cursor", _) if self.kind == Kind::Aggregate && CURSOR.fits(value) => {
                     body.push(key, doc! { "batchSize": 0 });
                 }
                 _ => body.push(key, value),

@@ -30,26 +30,16 @@ pub struct Request<'a> {
     pub read_preference: Option<Doc<'a>>,
 }
 
-/// Those of the Stable API.
+/// The fields of the Stable API.
 pub(super) const API_FIELDS: [&str; 3] = ["apiVersion", "apiStrict", "apiDeprecationErrors"];
 
-/// Fields that go unchanged on every backend command that a request causes.
-pub(super) fn is_ambient(name: &[u8]) -> bool {
+/// Whether each backend command of a request gets this field of the request unchanged.
+pub(super) fn is_inherited(name: &[u8]) -> bool {
     name.starts_with(b"$") || name == b"comment" || API_FIELDS.iter().any(|field| field.as_bytes() == name)
 }
 
 fn is_envelope(name: &[u8]) -> bool {
-    is_ambient(name)
-        || matches!(
-            name,
-            b"lsid"
-                | b"txnNumber"
-                | b"autocommit"
-                | b"startTransaction"
-                | b"readConcern"
-                | b"writeConcern"
-                | b"maxTimeMS"
-        )
+    is_inherited(name) || usual::is_session_field(name) || matches!(name, b"writeConcern" | b"maxTimeMS")
 }
 
 /// A read for a write or for maintenance sees the latest data and takes its time, whatever read concern and time

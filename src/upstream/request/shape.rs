@@ -9,7 +9,8 @@ use crate::value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf};
 /// A document with more fields is unusual, which bounds the search for a repeated one.
 const MOST_FIELDS: usize = 64;
 
-pub type Field = (&'static str, Shape);
+/// The names of fields that have one shape.
+pub type Field = (&'static [&'static str], Shape);
 
 /// The values of an option that every server accepts, and reads as the proxy does.
 #[derive(Clone, Copy)]
@@ -100,7 +101,8 @@ impl Fields {
 
     pub fn shape_of(&self, name: &[u8]) -> Option<&'static Shape> {
         let mut named = self.named.iter().flat_map(|fields| fields.iter());
-        named.find(|(known, _)| known.as_bytes() == name).map(|(_, shape)| shape).or(self.others)
+        let found = named.find(|(names, _)| names.iter().any(|known| known.as_bytes() == name));
+        found.map(|(_, shape)| shape).or(self.others)
     }
 
     pub fn fit<'a>(&self, mut fields: impl Iterator<Item = (&'a [u8], Value<'a>)>) -> bool {

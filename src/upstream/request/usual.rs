@@ -30,147 +30,118 @@ const UPDATE: Shape = Test(|update| OBJECT.fits(update) || OBJECTS.fits(update))
 const NAME: Shape = Test(|name| {
     name.as_str().is_some_and(|name| name.split('.').all(|part| !part.is_empty() && !part.contains(['$', '\0'])))
 });
-pub(super) const CURSOR: Shape = Document(Fields::only(&[&[("batchSize", COUNT)]]));
+pub(super) const CURSOR: Shape = Document(Fields::only(&[&[(&["batchSize"], COUNT)]]));
 
 /// The fields that place a command in a session or a transaction.
 pub(super) const SESSION: &[Field] = &[
-    ("lsid", DocumentWhere(Fields::only(&[&[("id", Test(is_uuid))]]), |session| !session.is_empty())),
-    ("txnNumber", Test(|number| number.tag == Tag::Int64 && number.as_int() >= Some(0))),
-    ("autocommit", Test(|flag| Boolean.fits(flag) && !flag.is_truthy())),
-    ("startTransaction", Test(|flag| Boolean.fits(flag) && flag.is_truthy())),
-    ("readConcern", Document(Fields::only(&[READ_CONCERN]))),
+    (&["lsid"], DocumentWhere(Fields::only(&[&[(&["id"], Test(is_uuid))]]), |session| !session.is_empty())),
+    (&["txnNumber"], Test(|number| number.tag == Tag::Int64 && number.as_int() >= Some(0))),
+    (&["autocommit"], Test(|flag| Boolean.fits(flag) && !flag.is_truthy())),
+    (&["startTransaction"], Test(|flag| Boolean.fits(flag) && flag.is_truthy())),
+    (&["readConcern"], Document(Fields::only(&[READ_CONCERN]))),
 ];
 const ENVELOPE: &[Field] = &[
-    ("$db", STRING),
-    ("$clusterTime", DocumentWhere(Fields::only(&[CLUSTER_TIME]), |time| time.has("clusterTime"))),
-    ("$readPreference", DocumentWhere(Fields::only(&[READ_PREFERENCE]), |preference| preference.has("mode"))),
-    ("writeConcern", Verbatim(&Document(Fields::only(&[WRITE_CONCERN])))),
-    ("maxTimeMS", INT),
-    ("comment", Any),
-    ("apiVersion", OneOf(&["1"])),
-    ("apiStrict", Boolean),
-    ("apiDeprecationErrors", Boolean),
+    (&["$db"], STRING),
+    (&["$clusterTime"], DocumentWhere(Fields::only(&[CLUSTER_TIME]), |time| time.has("clusterTime"))),
+    (&["$readPreference"], DocumentWhere(Fields::only(&[READ_PREFERENCE]), |preference| preference.has("mode"))),
+    (&["writeConcern"], Verbatim(&Document(Fields::only(&[WRITE_CONCERN])))),
+    (&["maxTimeMS"], INT),
+    (&["comment"], Any),
+    (&["apiVersion"], OneOf(&["1"])),
+    (&["apiStrict", "apiDeprecationErrors"], Boolean),
 ];
-const CLUSTER_TIME: &[Field] = &[("clusterTime", TIMESTAMP), ("signature", OBJECT)];
+const CLUSTER_TIME: &[Field] = &[(&["clusterTime"], TIMESTAMP), (&["signature"], OBJECT)];
 const READ_CONCERN: &[Field] = &[
-    ("level", OneOf(&["local", "majority", "snapshot", "available", "linearizable"])),
-    ("afterClusterTime", TIMESTAMP),
-    ("atClusterTime", TIMESTAMP),
+    (&["level"], OneOf(&["local", "majority", "snapshot", "available", "linearizable"])),
+    (&["afterClusterTime", "atClusterTime"], TIMESTAMP),
 ];
 const READ_PREFERENCE: &[Field] = &[
-    ("mode", OneOf(&["primary", "primaryPreferred", "secondary", "secondaryPreferred", "nearest"])),
-    ("tags", OBJECTS),
-    ("maxStalenessSeconds", INT),
-    ("hedge", OBJECT),
+    (&["mode"], OneOf(&["primary", "primaryPreferred", "secondary", "secondaryPreferred", "nearest"])),
+    (&["tags"], OBJECTS),
+    (&["maxStalenessSeconds"], INT),
+    (&["hedge"], OBJECT),
 ];
 /// A replica set has at most 50 members.
 const WRITE_CONCERN: &[Field] =
-    &[("w", Test(|w| STRING.fits(w) || Whole(0, 50).fits(w))), ("j", Boolean), ("wtimeout", INT)];
+    &[(&["w"], Test(|w| STRING.fits(w) || Whole(0, 50).fits(w))), (&["j"], Boolean), (&["wtimeout"], INT)];
 
 /// How documents are searched for.
-const SEARCH: &[Field] = &[("hint", HINT), ("collation", OBJECT)];
+const SEARCH: &[Field] = &[(&["hint"], HINT), (&["collation"], OBJECT)];
 const FIND: &[Field] = &[
-    ("filter", OBJECT),
-    ("sort", OBJECT),
-    ("projection", OBJECT),
-    ("limit", COUNT),
-    ("skip", COUNT),
-    ("batchSize", COUNT),
-    ("singleBatch", Boolean),
-    ("let", OBJECT),
-    ("min", OBJECT),
-    ("max", OBJECT),
-    ("returnKey", Boolean),
-    ("showRecordId", Boolean),
-    ("noCursorTimeout", Boolean),
-    ("allowPartialResults", Boolean),
-    ("tailable", Boolean),
-    ("awaitData", Boolean),
-    ("allowDiskUse", Boolean),
+    (&["filter", "sort", "projection", "let", "min", "max"], OBJECT),
+    (&["limit", "skip", "batchSize"], COUNT),
+    (&["singleBatch", "noCursorTimeout", "tailable", "awaitData"], Boolean),
+    (&["returnKey", "showRecordId", "allowPartialResults", "allowDiskUse"], Boolean),
 ];
-const COUNT_COMMAND: &[Field] = &[("query", OBJECT), ("limit", COUNT), ("skip", COUNT)];
-const DISTINCT: &[Field] = &[("key", NAME), ("query", OBJECT)];
+const COUNT_COMMAND: &[Field] = &[(&["query"], OBJECT), (&["limit", "skip"], COUNT)];
+const DISTINCT: &[Field] = &[(&["key"], NAME), (&["query"], OBJECT)];
 const AGGREGATE: &[Field] = &[
-    ("pipeline", PIPELINE),
-    ("cursor", CURSOR),
-    ("let", OBJECT),
-    ("allowDiskUse", Boolean),
-    ("bypassDocumentValidation", Boolean),
+    (&["pipeline"], PIPELINE),
+    (&["cursor"], CURSOR),
+    (&["let"], OBJECT),
+    (&["allowDiskUse", "bypassDocumentValidation"], Boolean),
 ];
 
-const BATCH: &[Field] =
-    &[("ordered", Boolean), ("bypassDocumentValidation", Boolean), ("bypassEmptyTsReplacement", Boolean)];
-const INSERT: &[Field] = &[("documents", OBJECTS)];
-const UPDATE_OPTIONS: &[Field] = &[("multi", Boolean), ("upsert", Boolean), ("arrayFilters", OBJECTS)];
+const BATCH: &[Field] = &[(&["ordered", "bypassDocumentValidation", "bypassEmptyTsReplacement"], Boolean)];
+const INSERT: &[Field] = &[(&["documents"], OBJECTS)];
+const UPDATE_OPTIONS: &[Field] = &[(&["multi", "upsert"], Boolean), (&["arrayFilters"], OBJECTS)];
 const UPDATE_STATEMENT: Shape =
-    Document(Fields::only(&[&[("q", OBJECT), ("u", UPDATE), ("c", OBJECT)], UPDATE_OPTIONS, SEARCH]));
-const UPDATES: &[Field] = &[("updates", ArrayOf(&UPDATE_STATEMENT)), ("let", OBJECT)];
-const DELETE_STATEMENT: Shape = Document(Fields::only(&[&[("q", OBJECT), ("limit", DeleteLimit)], SEARCH]));
-const DELETES: &[Field] = &[("deletes", ArrayOf(&DELETE_STATEMENT)), ("let", OBJECT)];
+    Document(Fields::only(&[&[(&["q", "c"], OBJECT), (&["u"], UPDATE)], UPDATE_OPTIONS, SEARCH]));
+const UPDATES: &[Field] = &[(&["updates"], ArrayOf(&UPDATE_STATEMENT)), (&["let"], OBJECT)];
+const DELETE_STATEMENT: Shape = Document(Fields::only(&[&[(&["q"], OBJECT), (&["limit"], DeleteLimit)], SEARCH]));
+const DELETES: &[Field] = &[(&["deletes"], ArrayOf(&DELETE_STATEMENT)), (&["let"], OBJECT)];
 const FIND_AND_MODIFY: &[Field] = &[
-    ("query", OBJECT),
-    ("update", UPDATE),
-    ("new", Boolean),
-    ("upsert", Boolean),
-    ("remove", Boolean),
-    ("sort", OBJECT),
-    ("fields", OBJECT),
-    ("arrayFilters", OBJECTS),
-    ("let", OBJECT),
-    ("bypassDocumentValidation", Boolean),
+    (&["query", "sort", "fields", "let"], OBJECT),
+    (&["update"], UPDATE),
+    (&["new", "upsert", "remove", "bypassDocumentValidation"], Boolean),
+    (&["arrayFilters"], OBJECTS),
 ];
 const BULK_WRITE: &[Field] = &[
-    ("ops", ArrayOf(&DocumentWhere(Fields::only(&[BULK_OPERATION, UPDATE_OPTIONS, SEARCH]), is_one_operation))),
-    ("nsInfo", ArrayOf(&DocumentWhere(Fields::only(&[&[("ns", STRING)]]), |entry| !entry.is_empty()))),
-    ("errorsOnly", Boolean),
-    ("cursor", CURSOR),
-    ("let", OBJECT),
+    (&["ops"], ArrayOf(&DocumentWhere(Fields::only(&[BULK_OPERATION, UPDATE_OPTIONS, SEARCH]), is_one_operation))),
+    (&["nsInfo"], ArrayOf(&DocumentWhere(Fields::only(&[&[(&["ns"], STRING)]]), |entry| !entry.is_empty()))),
+    (&["errorsOnly"], Boolean),
+    (&["cursor"], CURSOR),
+    (&["let"], OBJECT),
 ];
 const BULK_OPERATION: &[Field] = &[
-    ("insert", Typed(Tag::Int32)),
-    ("update", Typed(Tag::Int32)),
-    ("delete", Typed(Tag::Int32)),
-    ("document", OBJECT),
-    ("filter", OBJECT),
-    ("updateMods", UPDATE),
-    ("constants", OBJECT),
+    (&["insert", "update", "delete"], Typed(Tag::Int32)),
+    (&["document", "filter", "constants"], OBJECT),
+    (&["updateMods"], UPDATE),
 ];
 
 const PIPELINE: Shape = ArrayOf(&STAGE);
 /// The stages that the proxy reads. A static, since some of them hold pipelines.
 static STAGE: Shape = DocumentWhere(
     Fields::among_others(&[&[
-        ("$match", OBJECT),
-        ("$sort", OBJECT),
-        ("$skip", COUNT),
-        ("$limit", Whole(1, EXACT)),
-        ("$count", Test(|name| NAME.fits(name) && !name.text().contains(&b'.') && name.text() != b"_id")),
-        ("$group", DocumentWhere(Fields::among_others(&[]), |group| group.has("_id"))),
-        ("$geoNear", Document(Fields::among_others(&[&[("query", OBJECT), ("distanceField", NAME)]]))),
-        ("$facet", Document(Fields { named: &[], others: Some(&ArrayOf(&STAGE)) })),
-        (
-            "$lookup",
-            DocumentWhere(Fields::only(&[JOIN, &[("let", OBJECT), ("pipeline", ArrayOf(&STAGE))]]), is_whole_join),
-        ),
-        ("$unionWith", Test(|source| NAME.fits(source) || UNION.fits(source))),
-        ("$graphLookup", Document(Fields::only(&[GRAPH_SEARCH]))),
+        (&["$match", "$sort"], OBJECT),
+        (&["$skip"], COUNT),
+        (&["$limit"], Whole(1, EXACT)),
+        (&["$count"], Test(|name| NAME.fits(name) && !name.text().contains(&b'.') && name.text() != b"_id")),
+        (&["$group"], DocumentWhere(Fields::among_others(&[]), |group| group.has("_id"))),
+        (&["$geoNear"], Document(Fields::among_others(&[&[(&["query"], OBJECT), (&["distanceField"], NAME)]]))),
+        (&["$facet"], Document(Fields { named: &[], others: Some(&ArrayOf(&STAGE)) })),
+        (&["$lookup"], DocumentWhere(Fields::only(&[&LOOKUP]), is_whole_join)),
+        (&["$unionWith"], Test(|source| NAME.fits(source) || UNION.fits(source))),
+        (&["$graphLookup"], Document(Fields::only(&[GRAPH_SEARCH]))),
     ]]),
     |stage| stage.iter().count() == 1 && !has_restricted_operator(stage),
 );
-static UNION: Shape = DocumentWhere(Fields::only(&[&[("coll", NAME), ("pipeline", PIPELINE)]]), |all| all.has("coll"));
-const JOIN: &[Field] = &[("from", NAME), ("localField", NAME), ("foreignField", NAME), ("as", NAME)];
+static UNION: Shape =
+    DocumentWhere(Fields::only(&[&[(&["coll"], NAME), (&["pipeline"], PIPELINE)]]), |all| all.has("coll"));
+static LOOKUP: [Field; 3] =
+    [(&["from", "localField", "foreignField", "as"], NAME), (&["let"], OBJECT), (&["pipeline"], ArrayOf(&STAGE))];
 const GRAPH_SEARCH: &[Field] = &[
-    ("from", NAME),
-    ("startWith", Any),
-    ("connectFromField", NAME),
-    ("connectToField", NAME),
-    ("as", NAME),
-    ("maxDepth", COUNT),
-    ("depthField", NAME),
-    ("restrictSearchWithMatch", OBJECT),
+    (&["from", "connectFromField", "connectToField", "as", "depthField"], NAME),
+    (&["startWith"], Any),
+    (&["maxDepth"], COUNT),
+    (&["restrictSearchWithMatch"], OBJECT),
 ];
 /// The lowest limit that a build of the server has.
 const MOST_STAGES: usize = 200;
+
+pub(super) fn is_session_field(name: &[u8]) -> bool {
+    Fields::only(&[SESSION]).shape_of(name).is_some()
+}
 
 fn is_uuid(id: Value) -> bool {
     id.tag == Tag::Binary && id.bytes.len() == 21 && id.bytes[4] == 4
@@ -209,13 +180,15 @@ fn fields_of(kind: Kind) -> Fields {
         Kind::Count => Fields::only(&[COUNT_COMMAND, SESSION, ENVELOPE, SEARCH]),
         Kind::Distinct => Fields::only(&[DISTINCT, SESSION, ENVELOPE, SEARCH]),
         Kind::Aggregate => Fields::only(&[AGGREGATE, SESSION, ENVELOPE, SEARCH]),
-        Kind::GetMore => Fields::only(&[&[("collection", STRING), ("batchSize", INT)], SESSION, ENVELOPE]),
+        Kind::GetMore => Fields::only(&[&[(&["collection"], STRING), (&["batchSize"], INT)], SESSION, ENVELOPE]),
         Kind::Insert => Fields::only(&[INSERT, BATCH, SESSION, ENVELOPE]),
         Kind::Update => Fields::only(&[UPDATES, BATCH, SESSION, ENVELOPE]),
         Kind::Delete => Fields::only(&[DELETES, BATCH, SESSION, ENVELOPE]),
         Kind::FindAndModify => Fields::only(&[FIND_AND_MODIFY, SESSION, ENVELOPE, SEARCH]),
         Kind::BulkWrite => Fields::only(&[BULK_WRITE, BATCH, SESSION, ENVELOPE]),
-        Kind::ListCollections | Kind::ListIndexes => Fields::among_others(&[&[("cursor", CURSOR)], SESSION, ENVELOPE]),
+        Kind::ListCollections | Kind::ListIndexes => {
+            Fields::among_others(&[&[(&["cursor"], CURSOR)], SESSION, ENVELOPE])
+        }
         // The base gets the rest of these commands as it is.
         _ => Fields::among_others(&[SESSION, ENVELOPE]),
     }

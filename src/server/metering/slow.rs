@@ -5,10 +5,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::shape;
-use crate::{
-    command::Kind,
-    upstream::{Request, Usage},
-};
+use crate::upstream::{Kind, Request, Usage};
 
 /// When the database stalls every request is slow, and the log must not make that worse.
 const LINES_PER_SECOND: u32 = 20;
@@ -34,12 +31,12 @@ impl SlowLog {
     }
 
     #[cold]
-    pub fn write(&self, request: &Request, kind: Kind, took: Duration, usage: Usage, succeeded: bool) {
+    pub fn write(&self, request: &Request, took: Duration, usage: Usage, succeeded: bool) {
         metrics::counter!("mongoroll_slow_requests_total").increment(1);
         if !self.admits(Instant::now()) {
             return;
         }
-        let collection = match kind {
+        let collection = match request.kind {
             Kind::GetMore => request.body().str("collection"),
             // Their first field may be a value, such as a user's name.
             Kind::Unrelated | Kind::Other | Kind::Authenticate => None,

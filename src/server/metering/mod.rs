@@ -12,11 +12,9 @@ use metrics::{Counter, Histogram, counter, histogram};
 use strum::EnumCount;
 
 use self::slow::SlowLog;
-use crate::{
-    command::Kind,
-    upstream::{Request, Usage},
-};
+use crate::upstream::{Kind, Request, Usage};
 
+/// Whether the proxy passed a request on as it was, or answered it.
 #[derive(Clone, Copy)]
 pub enum Route {
     Relayed,
@@ -47,36 +45,31 @@ impl Series {
     }
 }
 
-pub struct Tally {
+pub struct RequestMetrics {
     series: [[OnceLock<Series>; 2]; Kind::COUNT],
     slow: SlowLog,
 }
 
-impl Tally {
+impl RequestMetrics {
     /// A request that takes longer than `slow` is logged.
     pub fn new(slow: Duration) -> Self {
-        Tally { series: std::array::from_fn(|_| Default::default()), slow: SlowLog::new(slow) }
+        RequestMetrics { series: std::array::from_fn(|_| Default::default()), slow: SlowLog::new(slow) }
     }
 
-    pub fn record(&self, request: &Request, kind: Kind, route: Route, started: Instant, usage: Usage, succeeded: bool) {
+    pub fn record(&self, request: &Request, route: Route, started: Instant, usage: Usage, succeeded: bool) {
+        let kind = request.kind;
         let series = self.series[kind as usize][route as usize].get_or_init(|| Series::register(kind, route));
         let took = started.elapsed();
         let overhead = took.saturating_sub(usage.waited);
         series.requests.increment(1);
         series.duration.record(took);
         series.overhead.record(overhead);
-        for (counter, count) in [
-            (&series.errors, usize::from(!succeeded)),
-            (&series.touched, usage.touched),
-            (&series.pruned, usage.pruned),
-        ] {
-            if count > 0 {
-                counter.increment(count as u64);
-            }
-        }
+        let counts = [usize::from(!succeeded), usage.touched, usage.pruned];
+        let counters = [&series.errors, &series.touched, &series.pruned].into_iter().zip(counts);
+        counters.filter(|(_, count)| *count > 0).for_each(|(counter, count)| counter.increment(count as u64));
         // The `getMore` of a change stream or a tailable cursor waits in the database by design.
         if (if kind == Kind::GetMore { overhead } else { took }) > self.slow.threshold {
-            self.slow.write(request, kind, took, usage, succeeded);
+            self.slow.write(request, took, usage, succeeded);
         }
     }
 }

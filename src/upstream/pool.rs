@@ -1,4 +1,5 @@
-//! Further sockets for a client that has the proxy's own rights: to a secondary, or beside its first.
+//! Sockets that are logged in as the proxy's own user. A relayed login cannot be repeated, so only a client that is
+//! this same user gets further sockets: to a secondary, or from a pool to read several periods at once.
 
 use std::{
     sync::Arc,
@@ -14,76 +15,71 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use super::{Link, Member, Upstream, login::log_in};
 use crate::value::Doc;
 
-/// The most sockets that all requests together have beside their own.
-const MOST_SPARE: usize = 16;
-/// An idle one may have been closed by a firewall meanwhile.
-const SPARE_LIFE: Duration = Duration::from_secs(60);
-/// How long the proxy does without after it has failed to log in.
+/// The size of the pool.
+const MOST_SOCKETS: usize = 16;
+/// A firewall may have closed a socket that has been idle for longer.
+const IDLE_LIMIT: Duration = Duration::from_secs(60);
+/// How long a place in the pool stays empty after a failed login.
 const LOGIN_PAUSE: Duration = Duration::from_secs(30);
 
 const LOGIN_LIMIT: Duration = Duration::from_secs(10);
 
-pub(super) struct Own {
+pub(super) struct Pool {
     credential: Option<Credential>,
-    /// As [`Link::user`] gives it.
+    /// The proxy's own user, as [`Link::user`] gives it.
     pub user: std::sync::OnceLock<Bytes>,
     idle: Mutex<Vec<(Link, Instant)>>,
-    room: Arc<Semaphore>,
-    /// The proxy can log a socket of its own making in.
-    logs_in: bool,
+    permits: Arc<Semaphore>,
+    /// Whether the proxy can log such a socket in, which it does only by SCRAM.
+    can_log_in: bool,
 }
 
 /// A socket that is lent to one request. If it is dropped instead of being given back, it closes.
-pub struct Spare {
+pub struct Pooled {
     pub link: Link,
     _permit: OwnedSemaphorePermit,
 }
 
-impl Own {
+impl Pool {
     pub fn new(credential: Option<Credential>) -> Self {
-        let room = Semaphore::new(MOST_SPARE).into();
+        let permits = Semaphore::new(MOST_SOCKETS).into();
         let is_scram = |own: &Credential| {
             matches!(own.mechanism, None | Some(AuthMechanism::ScramSha1 | AuthMechanism::ScramSha256))
         };
-        Own {
-            logs_in: credential.as_ref().is_none_or(is_scram),
-            credential,
-            user: Default::default(),
-            idle: Default::default(),
-            room,
-        }
+        let can_log_in = credential.as_ref().is_none_or(is_scram);
+        Pool { credential, user: Default::default(), idle: Default::default(), permits, can_log_in }
     }
 }
 
 impl Upstream {
     /// Whether the client of `link` is the proxy's own user, or neither has logged in.
     pub async fn is_own_user(&self, link: &mut Link) -> std::io::Result<bool> {
-        Ok(self.own.logs_in && self.own.user.get() == Some(&link.user().await?))
+        Ok(self.pool.can_log_in && self.pool.user.get() == Some(&link.user().await?))
     }
 
     /// A new socket with the proxy's own rights.
     pub async fn connect_as_own(&self, member: Member) -> Result<Link> {
         let mut link = Link::connect(self, member).await?;
-        tokio::time::timeout(LOGIN_LIMIT, log_in(&mut link, self.own.credential.as_ref())).await??;
+        tokio::time::timeout(LOGIN_LIMIT, log_in(&mut link, self.pool.credential.as_ref())).await??;
         Ok(link)
     }
 
-    /// Another socket to the server of `beside`, whose client must be [`Upstream::is_own_user`]. If
+    /// A socket to `member`, for a client that [`Upstream::is_own_user`]. If
     /// none is ready, one is opened for the next request.
-    pub fn lend(self: &Arc<Self>, beside: &Member) -> Option<Spare> {
-        let permit = self.own.room.clone().try_acquire_owned().ok()?;
-        let mut idle = self.own.idle.lock();
-        idle.retain(|(_, since)| since.elapsed() < SPARE_LIFE);
-        while let Some(at) = idle.iter().rposition(|(link, _)| link.member == *beside) {
+    pub fn take_from_pool(self: &Arc<Self>, member: &Member) -> Option<Pooled> {
+        let permit = self.pool.permits.clone().try_acquire_owned().ok()?;
+        let mut idle = self.pool.idle.lock();
+        idle.retain(|(_, since)| since.elapsed() < IDLE_LIMIT);
+        while let Some(at) = idle.iter().rposition(|(link, _)| link.member == *member) {
             let link = idle.remove(at).0;
             if link.is_quiet() {
-                return Some(Spare { link, _permit: permit });
+                return Some(Pooled { link, _permit: permit });
             }
         }
-        let (upstream, member) = (self.clone(), beside.clone());
+        let (upstream, member) = (self.clone(), member.clone());
         tokio::spawn(async move {
             match upstream.connect_as_own(member).await {
-                Ok(link) => upstream.give_back(Spare { link, _permit: permit }),
+                Ok(link) => upstream.return_to_pool(Pooled { link, _permit: permit }),
                 // The permit is kept meanwhile, which bounds the attempts.
                 Err(error) => {
                     tracing::warn!("cannot open a further socket, so periods are read in turn: {error:#}");
@@ -94,10 +90,10 @@ impl Upstream {
         None
     }
 
-    pub fn give_back(&self, spare: Spare) {
-        let mut idle = self.own.idle.lock();
-        if idle.len() < MOST_SPARE {
-            idle.push((spare.link, Instant::now()));
+    pub fn return_to_pool(&self, pooled: Pooled) {
+        let mut idle = self.pool.idle.lock();
+        if idle.len() < MOST_SOCKETS {
+            idle.push((pooled.link, Instant::now()));
         }
     }
 

@@ -1,0 +1,49 @@
+//! Having the database authorise a user, before a request causes work under the proxy's own rights.
+
+use super::{Call, Result};
+use crate::{
+    array, doc,
+    value::{DocBuf, filter::no_match},
+    wire::{Code, Refusal},
+};
+
+/// A document that the server authorises, and then always refuses to insert.
+pub fn refused_document() -> DocBuf {
+    doc! { "_id": array![] }
+}
+
+impl Call<'_> {
+    /// Has the database confirm that the user may run `harmless`, a command of the request's kind that changes
+    /// nothing. `expected` are the errors that it gives to a user who may. It gets no field of the client's, which
+    /// could make it fail before it is authorised.
+    pub async fn authorise(&mut self, harmless: DocBuf, expected: &[i64]) -> Result<()> {
+        if self.proxy.catalog.upstream.is_anonymous {
+            return Ok(());
+        }
+        let command = self.exchange.can().without_replication_wait(harmless).with("$db", self.exchange.db());
+        let reply = self.exchange.run_apart(command, None).await?;
+        let (error, code) = (Refusal(reply.body().to_buf()), reply.body().int("code"));
+        if Code::Unauthorized.is_in(reply.body()) {
+            // The server's message would quote a command that the client never sent.
+            let message =
+                format!("not authorized on {} to execute command {}", self.exchange.db(), self.request().name);
+            return Err(Code::Unauthorized.refuse(message).into());
+        }
+        let knows_codes = self.exchange.can().has_exact_errors() || expected.is_empty();
+        let is_expected = |code| if knows_codes { expected.contains(&code) } else { !error.is_retryable() };
+        if reply.is_ok() || code.is_some_and(is_expected) { Ok(()) } else { Err(error.into()) }
+    }
+
+    /// Has the database confirm that the user may make the request's kind of write.
+    pub async fn authorise_write(&mut self) -> Result<()> {
+        let (namespace, request) = (self.namespace(), self.request());
+        let bulk_inserts = || request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has("insert")));
+        let harmless = match (request.name == "insert" || bulk_inserts()) && self.exchange.can().has_exact_errors() {
+            true => doc! { "insert": namespace.collection(), "documents": array![refused_document()] },
+            false => {
+                doc! { "update": namespace.collection(), "updates": array![doc! { "q": no_match(), "u": doc! {} }] }
+            }
+        };
+        self.authorise(harmless, &[]).await
+    }
+}
