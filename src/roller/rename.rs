@@ -19,6 +19,9 @@ impl Job<'_> {
             return Ok(());
         }
         catalog.add(catalog.new_layout(to, &from.rule, from.template.clone()).await).await?;
+        if catalog.is_rule_applied(&self.namespace).await? {
+            catalog.record_applied_rule(to).await?;
+        }
         let is_ours =
             |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
         let target = catalog.change(to, |layout| {

@@ -137,7 +137,6 @@ async fn build_everywhere(
     for (lacking, outcome) in lacking.iter().zip(outcomes) {
         match outcome {
             Ok(()) => built.push(lacking),
-            Err(error) if client.is_some() => refusal = Some(error.downcast()?),
             Err(error) => refusal = Some(lasting(error)?),
         }
     }
