@@ -48,14 +48,11 @@ impl Catalog {
         for notice in stored.conflicts.notices().iter().filter(|notice| !before.notices().contains(notice)) {
             tracing::warn!(%namespace, "{notice}");
         }
+        let (all, own) = (self.stored_conflicts(), by_name(namespace));
         match &stored.conflicts {
             after if *after == before => Ok(()),
-            after if *after == Conflicts::default() => {
-                with_timeout(self.stored_conflicts().delete_one(by_name(namespace))).await.map(drop)
-            }
-            _ => with_timeout(self.stored_conflicts().replace_one(by_name(namespace), &stored).upsert(true))
-                .await
-                .map(drop),
+            after if *after == Conflicts::default() => with_timeout(all.delete_one(own)).await.map(drop),
+            _ => with_timeout(all.replace_one(own, &stored).upsert(true)).await.map(drop),
         }
     }
 

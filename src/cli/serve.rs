@@ -15,7 +15,7 @@ use crate::{
     catalog::NewerFormat,
     config::Config,
     exec::Proxy,
-    roller::Roller,
+    roller::{Roller, rules::reconcile},
     server::{Presentation, Server},
     upstream::{Unsupported, Upstream, tls},
 };
@@ -49,9 +49,8 @@ fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) 
         "only rules and certificates can be reloaded; restart the proxy to change another key"
     );
     server.tls.store(acceptor(&config)?.map(Arc::new));
-    roller.rules.store(Arc::new(config.rules));
-    roller.reconsider(|_| true);
-    tokio::spawn(roller.clone().reconcile());
+    roller.rules.replace(config.rules);
+    tokio::spawn(reconcile(roller.clone()));
     Ok(())
 }
 
@@ -73,7 +72,7 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
         Presentation::new(config, listener.local_addr()?, &upstream.can().await.topology).map_err(BadConfig)?;
     super::leased(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.
-        tokio::time::timeout(Duration::from_secs(3), tokio::spawn(roller.clone().reconcile())).await.ok();
+        tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
         admin.set_ready(roller.clone());
         println!(
             "Connect with {}\nStatus at http://{metrics_address}/\nMetrics at http://{metrics_address}/metrics",

@@ -63,7 +63,7 @@ pub async fn run(roller: &Roller, arguments: Arguments) -> Result<()> {
 }
 
 async fn report(roller: &Roller, sizes: &Sizes, arguments: &Arguments) -> Result<String> {
-    let (catalog, notices) = (&roller.catalog, roller.notices().await?);
+    let (catalog, notices) = (&roller.catalog, roller.rules.notices().await?);
     let mut layouts: Vec<_> = catalog.snapshot().layouts().cloned().collect();
     if let Some(wanted) = arguments.namespace.as_deref() {
         layouts.retain(|layout| [layout.namespace.as_str(), layout.namespace.db()].contains(&wanted));

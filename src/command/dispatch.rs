@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::{
     read::{aggregate, cursors, explain, parse, query, stats},
-    schema::{administer, alter, listing, rename, search},
+    schema::{define, drop, forwarded, listing, rename},
     stream, write,
 };
 use crate::{
@@ -35,7 +35,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
             return Ok(Box::pin(transaction::end(call)).await?.map_or(Answer::Relay(None), Answer::Body));
         }
         Kind::ListCollections => return Box::pin(listing::collections(call)).await,
-        Kind::DropDatabase => return Box::pin(alter::drop_database(call)).await,
+        Kind::DropDatabase => return Box::pin(drop::database(call)).await,
         // The proxy cannot read which collections it names, but the server may still accept it.
         Kind::BulkWrite if request.message.documents("nsInfo").is_none() && !call.is_judged => {
             return Err(call.malformed().await);
@@ -47,9 +47,9 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         },
         Kind::Explain => return Box::pin(explain::explain(call)).await,
         Kind::RenameCollection => return Box::pin(rename::rename(call)).await,
-        Kind::Administer => return Box::pin(administer::administer(call)).await,
+        Kind::Administer => return Box::pin(forwarded::administer(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
-        Kind::Other if search::is_search_command(request.name) => return Box::pin(search::manage(call)).await,
+        Kind::Other if forwarded::is_search_command(request.name) => return Box::pin(forwarded::search(call)).await,
         Kind::Other => return Box::pin(unknown(call)).await,
         _ => {}
     }
@@ -57,7 +57,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     let (namespace, level) =
         (Namespace::new(request.db, collection), if kind.is_read() { Level::Read } else { Level::Write });
     if matches!(kind, Kind::Drop | Kind::CreateIndexes | Kind::CollMod) {
-        call.proxy.roller.reconsider(|declined| *declined == namespace);
+        call.proxy.roller.rules.reconsider(|declined| *declined == namespace);
     }
     if !call.turn_to(namespace.clone(), level, kind.may_insert()).await? {
         return not_rolling(call, kind, &namespace).await;
@@ -76,7 +76,8 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         Kind::FindAndModify => Box::pin(write::find_and_modify(call)).await?,
         Kind::CollStats => Box::pin(stats::collection(call)).await?,
         Kind::ListIndexes => return Box::pin(listing::indexes(call)).await,
-        _ => return Box::pin(alter::alter(call, kind)).await,
+        Kind::Drop => return Box::pin(drop::collection(call)).await,
+        _ => return Box::pin(define::define(call)).await,
     };
     Ok(Answer::Body(body))
 }
@@ -91,12 +92,12 @@ async fn not_rolling(call: &mut Call<'_>, kind: Kind, namespace: &Namespace) -> 
             Box::pin(query::query(call, true)).await.map(Answer::Body)
         }
         // What has taken a rolling collection's name, but cannot roll, gives it back when dropped.
-        Kind::Drop if snapshot.layout(namespace).is_some() => Box::pin(alter::alter(call, kind)).await,
+        Kind::Drop if snapshot.layout(namespace).is_some() => Box::pin(drop::collection(call)).await,
         Kind::Create | Kind::CollMod | Kind::Drop
             if is_view()
                 || (call.request().body().has("viewOn") && snapshot.in_db(namespace.db()).next().is_some()) =>
         {
-            Box::pin(alter::alter_view(call)).await
+            Box::pin(forwarded::alter_view(call)).await
         }
         _ => Ok(Answer::Relay(call.take_pin().filter(|_| !kind.is_read()))),
     }

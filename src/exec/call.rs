@@ -7,6 +7,7 @@ use crate::{
     catalog::{Level, Pin, Snapshot},
     model::Namespace,
     plan::{Context, Stamp},
+    roller::rules,
     upstream::{Exchange, Fault, Request},
     value::DocBuf,
     wire::{Code, Refusal},
@@ -84,10 +85,10 @@ impl<'a> Call<'a> {
                 let cause = format!("a write to one of its periods; write to {}", owner.namespace);
                 return Err(unsupported(cause).into());
             }
-            if may_insert && self.proxy.roller.may_start(&namespace) {
+            if may_insert && self.proxy.roller.rules.may_start(&namespace) {
                 drop(pin);
                 Box::pin(self.authorise_write()).await?;
-                Box::pin(self.proxy.roller.start(&namespace)).await.map_err(unavailable)?;
+                Box::pin(rules::start(&self.proxy.roller, &namespace)).await.map_err(unavailable)?;
                 pin = self.pin(level).await?;
             }
         }

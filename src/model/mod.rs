@@ -31,7 +31,7 @@ pub use layout::{Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, Layo
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};
-pub use rule::{Follows, Placement, Retention, Rule, Shift, SplitBy};
+pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use span::Span;
 pub use template::{Template, collation_or_simple};
 pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, stored_ttl, with_valid_ttl};

@@ -41,16 +41,6 @@ pub struct SplitBy {
     pub values: Vec<String>,
 }
 
-/// What it means for existing data to go from one rule to another.
-#[derive(PartialEq)]
-pub enum Shift {
-    Safe,
-    /// It can hide or destroy what the old rule keeps.
-    Risky,
-    /// The stored documents depend on these keys.
-    Impossible(&'static str),
-}
-
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Placement {
@@ -105,6 +95,11 @@ impl Retention {
 }
 
 impl Rule {
+    /// Whether writes go to one open period and the others are closed. Only then do unique keys hold across periods.
+    pub fn closes_periods(&self) -> bool {
+        self.placement == Placement::Current
+    }
+
     /// Calls `each` with every readable time in `doc`.
     pub fn each_time(&self, doc: Doc, mut each: impl FnMut(Millis)) {
         path::visit(doc, self.time_field.as_bytes(), &mut |value| {
@@ -137,28 +132,6 @@ impl Rule {
     /// Those, and the others that a closed period's zone depends on; unique keys aside.
     pub fn zoned_paths(&self) -> impl Iterator<Item = &str> + Clone {
         self.placing_paths().chain(self.ttl_field.iter().chain(&self.lookup_keys).map(String::as_str))
-    }
-
-    /// An archive can outlast all data, so whether the collection `has_data` says nothing of that.
-    pub fn shift_from(&self, old: &Rule, has_data: bool) -> Shift {
-        let fixed = [
-            ("`time_field`", self.time_field != old.time_field),
-            ("`time_format`", self.time_format != old.time_format),
-            ("`placement`", self.placement != old.placement),
-            ("`split_by`", self.split_by != old.split_by),
-            ("`period` under `placement = \"time\"`", self.placement == Placement::Time && self.period != old.period),
-            ("`ttl_field`", old.ttl_field.is_some() && self.ttl_field != old.ttl_field),
-            ("`lineage`", old.lineage && !self.lineage),
-        ];
-        let archives = |old| self.archive.as_ref().is_some_and(|archive| archive.keeps_all_of(old));
-        let keeps_data = self.retention.covers(old.retention)
-            && (self.stamp, self.lineage, &self.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
-        let is_safe = (keeps_data || !has_data) && old.archive.as_ref().is_none_or(archives);
-        match fixed.into_iter().find(|(_, differs)| *differs && has_data) {
-            Some((key, _)) => Shift::Impossible(key),
-            None if is_safe => Shift::Safe,
-            None => Shift::Risky,
-        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{UniqueIndex, is_fence, open_validator};
+use super::{Layout, UniqueIndex, is_fence, open_validator};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -139,5 +139,67 @@ impl Template {
     /// The indexes that are not made with the collection.
     pub fn secondary(&self) -> impl Iterator<Item = Doc<'_>> {
         self.indexes().filter(|index| index.str("name") != Some("_id_") && !index.flag("clustered"))
+    }
+}
+
+impl Layout {
+    /// Whether a client would find the collection. A layout outlasts a `drop`.
+    pub fn exists(&self) -> bool {
+        self.template != Template::default() || !self.is_base_only()
+    }
+
+    /// Whether the base holds expired documents that wait to be removed, and so is fenced.
+    pub fn has_retired_base(&self) -> bool {
+        self.retired.iter().any(|retired| retired.name == self.namespace.collection())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Fence;
+
+    fn index(field: &str) -> DocBuf {
+        doc! { "key": doc! { field: 1 }, "name": field }
+    }
+
+    #[test]
+    fn options_show_neither_a_fence_nor_what_lifting_it_leaves() {
+        let own = doc! { "validator": doc! { "n": 1 } };
+        let changed = doc! { "validator": doc! { "n": 2 } };
+        for (declared, found, shown) in [
+            (doc! {}, Fence::Full.options(), doc! {}),
+            (own.clone(), Fence::Inserts.options(), own.clone()),
+            (doc! {}, validation_of(Doc::EMPTY), doc! {}),
+            (doc! {}, doc! { "validator": open_validator() }, doc! {}),
+            (own, changed.clone(), changed),
+        ] {
+            assert_eq!(Template::new(declared, Vec::new()).unfenced(found.as_doc()), shown, "{found:?}");
+        }
+    }
+
+    #[test]
+    fn unique_keys_start_with_the_id_and_depend_on_partial_filters() {
+        let partial = index("b").with("unique", true).with("partialFilterExpression", doc! { "c": 1 });
+        let clustered = index("_id").with("unique", true).with("clustered", true);
+        let template =
+            Template::new(doc! {}, vec![clustered, index("a"), partial, index("d").with("prepareUnique", true)]);
+
+        assert_eq!(template.unique().iter().map(UniqueIndex::name).collect::<Vec<_>>(), ["_id_", "b", "d"]);
+        assert_eq!(template.key_paths().collect::<Vec<_>>(), ["b", "c", "d"]);
+    }
+
+    #[test]
+    fn only_a_whole_visible_ordered_index_finds_every_range() {
+        for (index, finds) in [
+            (index("a"), true),
+            (doc! { "key": doc! { "b": 1, "a": 1 } }, false),
+            (doc! { "key": doc! { "a": "hashed" } }, false),
+            (index("a").with("hidden", true), false),
+            (index("a").with("collation", doc! { "locale": "fr" }), false),
+            (index("a").with("partialFilterExpression", doc! { "b": 1 }), false),
+        ] {
+            assert_eq!(Template::new(doc! {}, vec![index.clone()]).has_index_on("a"), finds, "{index:?}");
+        }
     }
 }

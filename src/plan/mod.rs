@@ -1,5 +1,6 @@
 //! What to do: the decisions behind each request and each step of maintenance, as values. Pure.
 
+pub mod audit;
 mod change;
 mod context;
 mod deadline;
@@ -9,6 +10,7 @@ pub mod event;
 mod fuzz;
 pub mod insert;
 pub mod maintenance;
+pub mod operator;
 mod order;
 pub mod pipeline;
 mod prune;
@@ -16,6 +18,7 @@ pub mod read;
 mod removal;
 pub mod retry_record;
 mod routing;
+pub mod rules;
 pub mod schema;
 mod stamp;
 mod statement;

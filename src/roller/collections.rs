@@ -1,7 +1,5 @@
 //! The commands that maintenance gives to the collections of one database.
 
-use std::collections::HashMap;
-
 use anyhow::{Context, Result};
 use bson::Uuid;
 use futures_util::TryStreamExt;
@@ -9,7 +7,10 @@ use futures_util::TryStreamExt;
 use crate::{
     array, doc,
     model::{Template, open_validator},
-    plan::Removal,
+    plan::{
+        Removal,
+        audit::{Described, Listing},
+    },
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
@@ -22,18 +23,6 @@ const LOCK_WAIT_MS: i32 = 100;
 pub struct Collections<'a> {
     upstream: &'a Upstream,
     db: &'a str,
-}
-
-pub struct Described {
-    pub uuid: Option<Uuid>,
-    pub options: DocBuf,
-}
-
-impl Described {
-    /// Whether it was made as [`crate::model::Layout::period_options`] makes periods.
-    pub fn is_marked(&self) -> bool {
-        self.options.as_doc().has("validationLevel")
-    }
 }
 
 pub fn failed_with(error: &anyhow::Error, code: Code) -> bool {
@@ -79,7 +68,7 @@ impl<'a> Collections<'a> {
     }
 
     /// The collections that match `filter`, by name.
-    pub async fn list(self, filter: DocBuf) -> Result<HashMap<String, Described>> {
+    pub async fn list(self, filter: DocBuf) -> Result<Listing> {
         let listed = self.rows(doc! { "listCollections": 1, "filter": filter }).await?;
         let has_uuids = self.upstream.can().await.has_collection_uuids();
         let described = |entry: Doc| {

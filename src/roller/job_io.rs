@@ -10,9 +10,7 @@ use bson::Uuid;
 use futures_util::TryStreamExt;
 
 use super::{
-    Job, aside,
-    collections::Described,
-    measure, schema,
+    Job, aside, audit, measure, schema,
     steps::{self, Io},
     unroll,
 };
@@ -20,7 +18,7 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cause, Cutoff, Layout, READER_GRACE, Retired, Rule, Template, Zone},
-    plan::maintenance::Clock,
+    plan::{audit::Described, maintenance::Clock},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
@@ -124,7 +122,7 @@ impl Io for Job<'_> {
     }
 
     async fn ensure_base(&self) -> Result<()> {
-        schema::ensure_base(self).await
+        schema::ensure_base(self, &*self.layout()?).await
     }
 
     async fn follow_direct_changes(&self) -> Result<bool> {
@@ -136,7 +134,7 @@ impl Io for Job<'_> {
     }
 
     async fn audit(&self) -> Result<()> {
-        self.audit().await
+        audit::collection(self).await
     }
 
     async fn conform(&self) -> Result<()> {

@@ -7,20 +7,16 @@ mod aside;
 mod audit;
 mod collections;
 mod dead_proxies;
-mod duplicates;
 mod emptied;
-mod enact;
 mod job;
 mod job_io;
-mod manual;
 mod measure;
-mod patrol;
-mod proposal;
-mod rename;
+pub mod operator;
+mod periodic;
+pub mod rules;
 pub mod schema;
 mod steps;
 mod unroll;
-mod views;
 
 use std::{
     panic::AssertUnwindSafe,
@@ -31,8 +27,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
-use arc_swap::ArcSwap;
+use anyhow::{Context, Result, anyhow};
 use dashmap::DashMap;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
@@ -42,17 +37,13 @@ use self::emptied::EmptiedPeriods;
 pub use self::{
     aside::purge,
     collections::Collections,
-    duplicates::MOST_DUPLICATES,
     job::Job,
-    manual::droppable,
-    proposal::{Action, Proposal},
     unroll::{Progress, Unroller},
-    views::record_views,
 };
 use crate::{
     catalog::{Catalog, Level},
     config::Rules,
-    model::{DelayCause, Layout, Namespace, Period, Rule, Slot},
+    model::{DelayCause, Layout, Namespace, Period, Slot},
     plan::maintenance::{Clock, Schedule, Step, has_reached, unfinished},
     value::Doc,
 };
@@ -79,13 +70,9 @@ impl Catalog {
 
 pub struct Roller {
     pub catalog: Arc<Catalog>,
-    pub rules: ArcSwap<Rules>,
+    pub rules: rules::Configured,
     schedulers: DashMap<Namespace, Arc<Scheduler>>,
     jobs: Semaphore,
-    /// Collections that match a rule but could not start by themselves, and when that was found.
-    declined: DashMap<Namespace, Instant>,
-    /// Configured rules that wait for `apply`.
-    waiting: DashMap<Namespace, Rule>,
     /// This is the one proxy that does what only one need do.
     leads: AtomicBool,
 }
@@ -93,14 +80,21 @@ pub struct Roller {
 impl Roller {
     pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Arc<Self> {
         Arc::new(Roller {
+            rules: rules::Configured::new(catalog.clone(), rules),
             catalog,
-            rules: ArcSwap::from_pointee(rules),
             schedulers: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
-            declined: DashMap::new(),
-            waiting: DashMap::new(),
             leads: AtomicBool::new(false),
         })
+    }
+
+    pub fn collections<'a>(&'a self, namespace: &'a Namespace) -> Collections<'a> {
+        Collections::new(&self.catalog.upstream, namespace.db())
+    }
+
+    pub fn rolling(&self, namespace: &Namespace) -> Result<Arc<Layout>> {
+        let unknown = || format!("{namespace} is not a rolling collection; `mongoroll status` lists those that are");
+        self.catalog.snapshot().rolling(namespace).cloned().with_context(unknown)
     }
 
     fn scheduler(&self, namespace: &Namespace) -> Arc<Scheduler> {
@@ -119,7 +113,7 @@ impl Roller {
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(maintain, self.clear_up(), self.patrol(), self.catalog.load_filters());
+        tokio::join!(maintain, self.clear_up(), periodic::run(&self), self.catalog.load_filters());
     }
 
     /// Clears up after dead proxies and emptied periods, for as long as it is polled.
@@ -246,7 +240,7 @@ impl Roller {
     /// Forgets what is known of a period that was written to after it had closed. If it had even been
     /// dropped or emptied, it is listed again. Gives the version that says so.
     pub async fn distrust(&self, namespace: &Namespace, period: &Period) -> Result<i64> {
-        let db = Collections::new(&self.catalog.upstream, namespace.db());
+        let db = self.collections(namespace);
         let (found, has_data) = (db.describe(&period.name).await?, db.has_match(&period.name, Doc::EMPTY).await?);
         let now = self.catalog.upstream.now();
         let changed = self.catalog.change(namespace, |layout| {

@@ -32,7 +32,7 @@ impl Metrics {
         if let Some(roller) = roller {
             gauge!("mongoroll_lease_held").set(u8::from(roller.catalog.term().is_some()));
             gauge!("mongoroll_clock_in_doubt").set(u8::from(roller.catalog.upstream.clock_doubt().is_some()));
-            gauge!("mongoroll_changes_waiting").set(roller.waiting() as f64);
+            gauge!("mongoroll_changes_waiting").set(roller.rules.waiting() as f64);
             catalog::write(&mut text, &roller.catalog, findings);
         }
         self.0.write(&mut text);

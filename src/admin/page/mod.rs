@@ -50,7 +50,7 @@ impl Page {
         let (mut proxies, mut conflicts) = (None, HashMap::new());
         let ask = async {
             proxies = Some(status::live_proxies(catalog).await?);
-            conflicts = roller.notices().await?;
+            conflicts = roller.rules.notices().await?;
             sizes.refresh(&catalog.upstream, &shown, usize::MAX).await
         };
         tokio::time::timeout(PATIENCE, ask).await.ok();
@@ -103,7 +103,7 @@ impl Page {
     }
 
     fn notices(&self) -> Vec<String> {
-        let waiting = self.roller.waiting();
+        let waiting = self.roller.rules.waiting();
         let notices = [
             self.proxies.is_none().then(|| "The database does not answer. This is what the proxy last knew.".into()),
             self.roller

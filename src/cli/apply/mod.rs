@@ -10,8 +10,11 @@ pub use self::upgrade::upgrade;
 use super::operate::Consent;
 use crate::{
     model::{Retention, Rule},
-    plan::maintenance::PATIENCE_IN_PERIODS,
-    roller::{Action, Proposal, Roller},
+    plan::{
+        maintenance::PATIENCE_IN_PERIODS,
+        rules::{Action, Proposal},
+    },
+    roller::{Roller, rules},
 };
 
 /// Tells the operator how long an expired document can stay on disk.
@@ -27,7 +30,7 @@ fn on_disk(rule: &Rule) -> Option<String> {
 /// Prints what `apply` would do, and fails if it could not.
 async fn show(roller: &Roller) -> Result<Vec<Proposal>> {
     rights::check(roller).await?;
-    let proposals = roller.proposals(true).await?;
+    let proposals = rules::proposals(roller, true).await?;
     for proposal in &proposals {
         println!("{proposal}{}", if proposal.needs_apply() { " (needs `mongoroll apply`)" } else { "" });
         if !matches!(proposal.action, Action::Refuse(_)) {
@@ -61,7 +64,7 @@ pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
         for proposal in
             proposals.iter().filter(|proposal| !matches!(proposal.action, Action::Start | Action::Refuse(_)))
         {
-            roller.apply(proposal).await?;
+            rules::apply(roller, proposal).await?;
             println!("{}: done", proposal.namespace);
         }
         Ok(())

@@ -3,14 +3,21 @@
 mod consent;
 mod export;
 mod period;
-mod repair;
 mod unroll;
 
 use anyhow::Result;
 
 pub use self::consent::Consent;
-use super::values::namespace;
-use crate::{model::Namespace, roller::Roller};
+use super::{output::tame, values::namespace};
+use crate::{
+    model::Namespace,
+    plan::rules::Action,
+    roller::{
+        Roller,
+        operator::{self, repair},
+        rules,
+    },
+};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -60,8 +67,30 @@ async fn set_paused(roller: &Roller, namespace: Option<Namespace>, paused: bool)
         roller.catalog.pause_all(paused).await?;
     }
     let namespaces = chosen(roller, namespace.as_ref())?;
-    roller.set_paused(&namespaces, paused).await?;
+    operator::set_paused(roller, &namespaces, paused).await?;
     namespaces.iter().for_each(|namespace| println!("{namespace}: {}", if paused { "paused" } else { "resumed" }));
+    Ok(())
+}
+
+async fn repair(roller: &Roller, namespace: Option<Namespace>, consent: Consent) -> Result<()> {
+    for proposal in rules::proposals(roller, false).await? {
+        if proposal.action == Action::Recover && namespace.as_ref().is_none_or(|only| *only == proposal.namespace) {
+            rules::apply(roller, &proposal).await?;
+        }
+    }
+    let namespaces = chosen(roller, namespace.as_ref())?;
+    for namespace in &namespaces {
+        let findings = repair::examine(roller, namespace).await?;
+        let layout = roller.rolling(namespace)?;
+        let state = layout.mismatch.as_deref().unwrap_or("the catalog matches the database");
+        println!("{namespace}: {state}. It has {} periods, and keeps {}.", layout.periods.len(), layout.rule);
+        findings.iter().for_each(|line| println!("  {}", tame(line)));
+    }
+    consent.ask("Missing periods will be forgotten, and what has expired will be destroyed").await?;
+    for namespace in &namespaces {
+        repair::accept(roller, namespace).await?;
+        println!("{namespace}: repaired");
+    }
     Ok(())
 }
 
@@ -77,7 +106,7 @@ pub async fn run(roller: &std::sync::Arc<Roller>, command: Command) -> Result<()
                 set_paused(roller, namespace, false).await
             }
             Command::Export(arguments) => export::run(roller, arguments).await,
-            Command::Repair { namespace, consent } => repair::run(roller, namespace, consent).await,
+            Command::Repair { namespace, consent } => repair(roller, namespace, consent).await,
             Command::Unroll(arguments) => unroll::run(roller, arguments).await,
         }
     };

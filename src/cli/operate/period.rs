@@ -1,12 +1,19 @@
 //! `mongoroll period`.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, ensure};
 
 use super::{Consent, namespace};
 use crate::{
     cli::{output, values::time},
-    model::{Namespace, Placement},
-    roller::{Roller, droppable},
+    model::{Layout, Namespace},
+    plan::{operator::droppable, rules::Action},
+    roller::{
+        Roller,
+        operator::{self, attach::Attachment},
+        rules,
+    },
     value::{Millis, ValueBuf, instant},
 };
 
@@ -52,25 +59,32 @@ async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
     for period in &roller.rolling(namespace)?.periods {
         let documents = roller.collections(namespace).estimate(&period.name).await?;
         let [from, until] = period.slot.map_or_else(Default::default, |slot| [slot.start, slot.end].map(instant));
-        rows.push([
-            period.name.clone(),
-            format!("{:?}", period.state()).to_lowercase(),
-            documents.to_string(),
-            from,
-            until,
-        ]);
+        let state = format!("{:?}", period.state()).to_lowercase();
+        rows.push([period.name.clone(), state, documents.to_string(), from, until]);
     }
     let columns = [("period", false), ("state", false), ("documents", true), ("from", false), ("until", false)];
     output::print(&(output::table(columns, rows) + "\n")).map(drop)
+}
+
+/// The layout of `namespace`, which starts to roll now if the config says so and it has no data.
+async fn started(roller: &Roller, namespace: &Namespace) -> Result<Arc<Layout>> {
+    if roller.catalog.layout(namespace).is_none() {
+        let proposal = rules::propose(roller, namespace.clone(), false).await?;
+        let proposal = proposal.with_context(|| format!("no rule of the config covers {namespace}"))?;
+        ensure!(!proposal.needs_apply(), "{namespace} has data; run `mongoroll apply` first");
+        ensure!(!matches!(proposal.action, Action::Refuse(_)), "{proposal}");
+        rules::start(roller, namespace).await?;
+    }
+    roller.rolling(namespace)
 }
 
 pub async fn run(roller: &Roller, command: Command) -> Result<()> {
     match command {
         Command::List { namespace } => list(roller, &namespace).await?,
         Command::Add { namespace, at, value } => {
-            let rule = &roller.started(&namespace).await?.rule;
+            let rule = &started(roller, &namespace).await?.rule;
             ensure!(
-                at.is_none() || rule.placement == Placement::Time,
+                at.is_none() || !rule.closes_periods(),
                 "--at needs `placement = \"time\"`; otherwise a period starts now"
             );
             let part = |value: String| {
@@ -78,13 +92,13 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
             };
             let part = value.map_or(Some(0), part).context("--value must be one of the values of `split_by`")?;
             let time = at.unwrap_or_else(|| roller.catalog.upstream.now());
-            println!("{namespace}: added {}", roller.add_period(&namespace, time, part).await?);
+            println!("{namespace}: added {}", operator::add_period(roller, &namespace, time, part).await?);
         }
         Command::Attach { namespace, collections, consent } => {
-            let layout = roller.started(&namespace).await?;
+            let layout = started(roller, &namespace).await?;
             let mut attachments = Vec::new();
             for name in &collections {
-                let found = roller.attachment(&layout, name).await?;
+                let found = Attachment::measure(roller, &layout, name).await?;
                 let [from, until] = [found.slot.start, found.slot.end].map(instant);
                 println!("{name}: from {from} until {until}; {} documents expire at once", found.expiring);
                 attachments.push(found);
@@ -93,7 +107,7 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
                 .ask(&format!("They will get the indexes of {namespace}, and be dropped when they have expired"))
                 .await?;
             for attachment in &attachments {
-                roller.attach(&namespace, attachment).await?;
+                attachment.attach(roller, &namespace).await?;
                 println!("{namespace}: attached {}", attachment.name);
             }
         }
@@ -101,7 +115,7 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
             droppable(&*roller.rolling(&namespace)?, &period)?;
             let documents = roller.collections(&namespace).estimate(&period).await?;
             consent.ask(&format!("{period} will be dropped with its {documents} documents")).await?;
-            roller.drop_period(&namespace, &period).await?;
+            operator::drop_period(roller, &namespace, &period).await?;
             println!("{namespace}: dropped {period}");
         }
     }

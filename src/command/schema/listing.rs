@@ -2,10 +2,10 @@
 
 use crate::{
     catalog::{Level, Snapshot},
-    command::{Answer, read::cursors},
+    command::read::cursors,
     doc,
     exec::{
-        Call, Result,
+        Answer, Call, Result,
         cursor::{Rows, drain},
         unavailable,
     },
@@ -13,13 +13,17 @@ use crate::{
     value::{Doc, DocBuf},
 };
 
-/// Every row of the request's own command, which the server judges, and the size of the client's first batch.
-async fn listed(call: &mut Call<'_>) -> Result<(Vec<DocBuf>, usize)> {
-    let request = call.request();
+/// Every row of the request's own command, which the server judges.
+async fn listed(call: &mut Call<'_>) -> Result<Vec<DocBuf>> {
     call.check_wellformed()?;
-    let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
-    let batch_size = request.body().doc("cursor").and_then(|cursor| cursor.int("batchSize"));
-    Ok((drain(&mut call.exchange, command).await?, batch_size.map_or(usize::MAX, |size| size as usize)))
+    let request = call.request();
+    drain(&mut call.exchange, doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc())).await
+}
+
+async fn answer(call: &mut Call<'_>, namespace: Namespace, rows: Vec<DocBuf>) -> Result<Answer> {
+    let batch_size = call.request().body().doc("cursor").and_then(|cursor| cursor.int("batchSize"));
+    let batch_size = batch_size.map_or(usize::MAX, |size| size as usize);
+    cursors::open_unpinned(call, namespace, Rows::Ready(rows.into()), batch_size).await.map(Answer::Body)
 }
 
 pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
@@ -28,7 +32,7 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
     if before.in_db(db).next().is_none() {
         return Ok(Answer::Relay(None));
     }
-    let (mut rows, batch_size) = listed(call).await?;
+    let mut rows = listed(call).await?;
     let name = |row: &DocBuf| Namespace::new(db, row.as_doc().str("name").unwrap_or_default());
     let hide = |rows: &mut Vec<DocBuf>, snapshot: &Snapshot| rows.retain(|row| snapshot.owner_of(&name(row)).is_none());
     hide(&mut rows, &before);
@@ -46,10 +50,7 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
             *row = row.as_doc().set("options", layout.declared_options(options));
         }
     }
-    Ok(Answer::Body(
-        cursors::open_unpinned(call, Namespace::new(db, "$cmd.listCollections"), Rows::Ready(rows.into()), batch_size)
-            .await?,
-    ))
+    answer(call, Namespace::new(db, "$cmd.listCollections"), rows).await
 }
 
 pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
@@ -57,12 +58,11 @@ pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
     if layout.is_base_only() && !layout.has_disabled_ttl() {
         return Ok(Answer::Relay(None));
     }
-    let (rows, batch_size) = listed(call).await?;
+    let rows = listed(call).await?;
     // An index that was built on the base directly is not in force until the periods have it too.
     let is_in_force = |index: &Doc| {
         layout.is_base_only() || index.str("name").is_none_or(|name| layout.template.index(name).is_some())
     };
-    let rows: Vec<_> =
-        rows.iter().map(DocBuf::as_doc).filter(is_in_force).map(|index| layout.declared_index(index)).collect();
-    Ok(Answer::Body(cursors::open_unpinned(call, call.namespace(), Rows::Ready(rows.into()), batch_size).await?))
+    let rows = rows.iter().map(DocBuf::as_doc).filter(is_in_force).map(|index| layout.declared_index(index));
+    answer(call, call.namespace(), rows.collect()).await
 }

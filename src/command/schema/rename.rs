@@ -1,12 +1,11 @@
 //! `renameCollection`, from or to a rolling collection.
 
-use super::alter::finish;
+use super::finish;
 use crate::{
     catalog::Level,
-    command::Answer,
     doc,
-    exec::{Call, Result, unavailable, unsupported},
-    model::{Alteration, Namespace, Template},
+    exec::{Answer, Call, Result, unavailable, unsupported},
+    model::{Alteration, Namespace},
     roller::schema,
     wire::Code,
 };
@@ -19,18 +18,13 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
     else {
         return Ok(Answer::Relay(None));
     };
-    roller.reconsider(|declined| *declined == from || *declined == to);
+    roller.rules.reconsider(|declined| *declined == from || *declined == to);
     let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(unavailable)?;
     let snapshot = pin.snapshot.clone();
     if let Some(owner) = snapshot.owner_of(&from).or(snapshot.owner_of(&to)) {
         return Err(unsupported(format_args!("renaming one of its periods; rename {}", owner.namespace)).into());
     }
-    let exists = |namespace| {
-        snapshot
-            .rolling(namespace)
-            .is_some_and(|layout| !layout.is_base_only() || layout.template != Template::default())
-    };
-    let moves_rule = exists(&from);
+    let moves_rule = snapshot.rolling(&from).is_some_and(|layout| layout.exists());
     if !moves_rule && snapshot.layout(&from).or(snapshot.layout(&to)).is_none() {
         return Ok(Answer::Relay(Some(pin)));
     }

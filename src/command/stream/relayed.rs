@@ -14,7 +14,7 @@ pub(super) async fn covers_rolling(call: &Call<'_>, watched: &Watched) -> Result
     Ok(match watched {
         Watched::Collection(namespace) => {
             snapshot.rolling(namespace).is_some()
-                || (snapshot.layout(namespace).is_none() && roller.may_start(namespace))
+                || (snapshot.layout(namespace).is_none() && roller.rules.may_start(namespace))
         }
         Watched::Database(db) => snapshot.in_db(db).next().is_some() || roller.rules.load().reach(db),
         Watched::Cluster => snapshot.layouts().next().is_some() || !roller.rules.load().is_empty(),

@@ -57,7 +57,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(crate::exec::unavailable)?;
     let concerns = |namespace: &Namespace| {
         pin.snapshot.rolling(namespace).or(pin.snapshot.owner_of(namespace)).is_some()
-            || call.proxy.roller.may_start(namespace)
+            || call.proxy.roller.rules.may_start(namespace)
     };
     if !namespaces.iter().any(concerns) {
         return Ok(Answer::Relay(Some(pin)));

@@ -25,7 +25,7 @@ use crate::{
 
 /// The stage that picks the events of `namespace`, by its layout or else by the rule that it will get.
 pub async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf> {
-    let (catalog, rule) = (&call.proxy.catalog, || call.proxy.roller.rule_for(namespace));
+    let (catalog, rule) = (&call.proxy.catalog, || call.proxy.roller.rules.rule_for(namespace));
     Some(match catalog.snapshot().entry(namespace.as_str()) {
         Some(layout) => event::narrowing(layout),
         None => event::narrowing(&catalog.new_layout(namespace, &rule()?, Default::default()).await),

@@ -13,6 +13,7 @@ use crate::{
     exec::{Call, Result, transaction, unavailable},
     model::{Layout, MoveHold, Namespace},
     plan::{Rolls, Routing},
+    roller::schema::purge_hidden_times,
     wire::{Code, Refusal},
 };
 
@@ -129,7 +130,7 @@ impl Waits {
                 self.rolls.timed_out = !roller.reach(&namespace, slot, !has_just_begun).await;
                 self.since = None;
             }
-            Retry::UnhideTimes(name) => roller.remove_floor(&namespace, &name).await.map_err(unavailable)?,
+            Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
             Retry::OpenAside => roller.open_aside(&namespace).await.map_err(unavailable)?,
             Retry::UnboundTimes(name) => {
                 let since = |layout: &Layout| layout.period(&name).map_or(Some(0), |period| period.unbounded_since);

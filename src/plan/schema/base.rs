@@ -35,9 +35,7 @@ pub fn set_template(layout: &mut Layout, template: &Template) {
     if let Some(Alteration::Change { keep }) = &mut layout.altering {
         // An index whose build was cut short may be on some periods.
         let leaving = layout.template.index_names().filter(|name| template.index(name).is_none());
-        keep.extend(
-            leaving.filter(|name| !keep.iter().any(|kept| kept == name)).map(str::to_owned).collect::<Vec<_>>(),
-        );
+        keep.extend(leaving.map(str::to_owned));
     }
     replace_template(layout, template.clone());
 }

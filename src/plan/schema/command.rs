@@ -26,10 +26,20 @@ pub fn repeats_indexes(layout: &Layout, command: Doc) -> bool {
 
 /// The arguments to try on an empty copy of the collection, if the base cannot be given them or would misjudge them.
 pub fn dry_run(layout: &Layout, command: Doc) -> Option<DocBuf> {
+    if command.has("create") {
+        return layout.exists().then(|| command.without(&["create"]));
+    }
     let arguments = command.only(&ARGUMENTS);
     let mut definitions = command.array("indexes").docs().chain(command.doc("index")).chain([command]);
     let may_start_ttl = !layout.obeys_any_ttl() && definitions.any(|definition| definition.has(TTL));
-    (may_start_ttl || (layout.has_disabled_ttl() && !arguments.as_doc().is_empty())).then_some(arguments)
+    let is_needed = may_start_ttl || (layout.has_disabled_ttl() && !arguments.as_doc().is_empty());
+    (is_needed && (command.has("createIndexes") || (command.has("collMod") && layout.exists()))).then_some(arguments)
+}
+
+/// The indexes of `declared` that `before` lacks, and that the base gets with a disabled TTL.
+pub fn new_disabled<'a>(before: &Layout, declared: &'a Layout) -> Vec<Doc<'a>> {
+    let is_new = |index: &Doc| index.str("name").is_some_and(|name| before.template.index(name).is_none());
+    declared.template.secondary().filter(|index| is_new(index) && declared.must_disable(*index)).collect()
 }
 
 /// `command` for the base. `declared` has the template that the command would leave on a plain collection.
@@ -62,6 +72,13 @@ pub fn repeated_create(layout: &Layout, command: Doc) -> DocBuf {
         (given, own, base) if own != base && given == base => command.set(TTL, own),
         _ => command.to_buf(),
     }
+}
+
+/// A `create` that spells out two defaults, as the base does once a fence has been lifted from it.
+pub fn with_default_validation(command: Doc) -> DocBuf {
+    let default = |option, value| (!command.has(option)).then_some((option, value));
+    let defaults = [default("validationLevel", "strict"), default("validationAction", "error")];
+    command.to_buf().and(defaults.into_iter().flatten().collect::<DocBuf>().as_doc())
 }
 
 /// The base's reply, with the old and new TTL that the dry run reported.

@@ -39,11 +39,8 @@ pub(super) fn is_leaving(layout: &Layout, name: &str) -> bool {
 /// What to do to a period that has the options and indexes of `found`.
 pub fn changes(layout: &Layout, found: &Template) -> Changes {
     let (rule, template) = (&layout.rule, &layout.template);
-    let mut changes = Changes {
-        drop: Vec::new(),
-        modify: option_change(template, found).into_iter().collect(),
-        build: template.secondary().map(|index| rule.period_index(index)).collect(),
-    };
+    let build = template.secondary().map(|index| rule.period_index(index)).collect();
+    let mut changes = Changes { drop: Vec::new(), modify: Vec::from_iter(option_change(template, found)), build };
     for index in found.secondary() {
         let name = index.str("name").unwrap_or_default();
         if is_leaving(layout, name) {
@@ -72,14 +69,7 @@ fn option_change(template: &Template, found: &Template) -> Option<DocBuf> {
         Fence::of(found.options.as_doc()) == Some(Fence::Inserts) && template.strict_validator().is_none();
     let modifiable = |template: &Template| {
         let validation = if keeps_fence { DocBuf::new() } else { template.validation() };
-        validation.with(
-            IMAGES,
-            template
-                .options
-                .as_doc()
-                .get(IMAGES)
-                .filter(|images| images.as_doc().is_some_and(|images| images.flag("enabled"))),
-        )
+        validation.with(IMAGES, template.options.as_doc().doc(IMAGES).filter(|images| images.flag("enabled")))
     };
     let (wanted, found) = (modifiable(template), modifiable(found));
     let loses_images = found.as_doc().has(IMAGES) && !wanted.as_doc().has(IMAGES);

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 
-use super::{ClientChange, lengthen};
+use super::{client::ClientChange, rule::set_rule};
 use crate::{
-    model::{Layout, Template},
+    model::Template,
     plan::schema::base as plan,
     roller::Job,
-    value::Millis,
+    value::{Doc, Millis},
 };
 
 /// Takes in what was done to the base on a direct connection. Says whether the caller must plan its step again.
@@ -40,7 +40,7 @@ async fn read(job: &Job<'_>) -> Result<Option<Template>> {
 /// indexes that the periods had refused before, and that the `client` has asked for again.
 pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Result<Vec<String>> {
     let (layout, catalog) = (job.layout()?, job.catalog);
-    // Read first: every change of a TTL that the next line does not see comes later.
+    // Read before the base, since a periodic check that ends in between would give too late a time.
     let since = if client.is_some() { catalog.upstream.now() } else { catalog.bases_checked_at().await? };
     let (found, stored) = tokio::try_join!(read(job), catalog.conflicts_of(&job.namespace))?;
     let mut conflicts = plan::lasting_conflicts(&layout, found.as_ref(), &stored);
@@ -71,15 +71,9 @@ pub(super) async fn follow_new_ttl(job: &Job<'_>) -> Result<()> {
 
 /// Says whether the rule has changed. The TTL in `template` was not set before `since`.
 async fn follow_ttl(job: &Job<'_>, template: &Template, since: Millis) -> Result<bool> {
-    let layout = job.layout()?;
     let has_data = has_data(job).await?;
-    let Some(rule) = plan::followed_rule(&layout, template, has_data) else { return Ok(false) };
-    if has_data && !layout.rule.retention.covers(rule.retention) {
-        lengthen::since(job, &rule, since).await?;
-    } else {
-        job.set_rule(&rule, has_data).await?;
-    }
-    Ok(true)
+    let Some(rule) = plan::followed_rule(&*job.layout()?, template, has_data) else { return Ok(false) };
+    set_rule(job, &rule, has_data, Some(since)).await.map(|()| true)
 }
 
 async fn set_ttls(job: &Job<'_>, found: Option<Template>) -> Result<()> {
@@ -92,21 +86,7 @@ async fn set_ttls(job: &Job<'_>, found: Option<Template>) -> Result<()> {
 pub async fn has_data(job: &Job<'_>) -> Result<bool> {
     let layout = job.layout()?;
     Ok(!layout.is_base_only()
-        || (layout.template.can_roll()
-            && job.db()?.has_match(job.namespace.collection(), crate::value::Doc::EMPTY).await?))
-}
-
-/// Makes the base like the template, if there is no base.
-pub async fn ensure_base(job: &Job<'_>) -> Result<()> {
-    create_if_absent(job, &*job.layout()?).await
-}
-
-pub async fn create_if_absent(job: &Job<'_>, layout: &Layout) -> Result<()> {
-    let base = job.namespace.collection();
-    if job.db()?.describe(base).await?.is_none() {
-        job.db()?.create(base, &layout.base_template(&layout.template)).await?;
-    }
-    Ok(())
+        || (layout.template.can_roll() && job.db()?.has_match(job.namespace.collection(), Doc::EMPTY).await?))
 }
 
 /// The definition of a collection that is to take the base's place. It has the indexes that the template lacks too.

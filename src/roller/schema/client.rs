@@ -5,24 +5,33 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bson::Uuid;
 
-use super::{conform, ensure_base, has_retired_base, take_in};
 use crate::{
     catalog::{Catalog, Level},
     doc,
-    model::{Alteration, Namespace, Retired, Template, with_valid_ttl},
+    model::{Alteration, Layout, Namespace, Retired, Template, with_valid_ttl},
     plan::schema::base::set_template,
     roller::{
         Job, TICK,
         steps::{delay_of, drop_retired, lower_fence, reserve},
     },
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, ValueBuf},
     wire::Refusal,
 };
 
-/// Finishes taking in direct changes, so that they are not mistaken for a part of the client's command.
-pub async fn catch_up(job: &Job<'_>) -> Result<()> {
-    while take_in(job).await? {
-        conform(job).await?;
+/// What a client has just done to the base.
+pub struct ClientChange {
+    /// The layout from before the command, with each TTL as the command declared it.
+    pub declared: Layout,
+    /// The indexes that it asked for.
+    pub indexes: Vec<String>,
+    pub commit_quorum: Option<ValueBuf>,
+}
+
+/// Makes the base like the template of `layout`, if there is no base.
+pub async fn ensure_base(job: &Job<'_>, layout: &Layout) -> Result<()> {
+    let base = job.namespace.collection();
+    if job.db()?.describe(base).await?.is_none() {
+        job.db()?.create(base, &layout.base_template(&layout.template)).await?;
     }
     Ok(())
 }
@@ -59,9 +68,9 @@ pub async fn begin_alteration(
 ) -> Result<()> {
     let (layout, base) = (job.layout()?, job.namespace.collection());
     if !layout.is_base_only() {
-        ensure_base(job).await?;
+        ensure_base(job, &layout).await?;
     }
-    while has_retired_base(&layout) && !lower_fence(job, base).await? {}
+    while layout.has_retired_base() && !lower_fence(job, base).await? {}
     let mark = mark(job.db()?.describe(base).await?.and_then(|base| base.uuid));
     let indexes = layout.template.indexes().chain(disabled.iter().copied()).map(Doc::to_buf);
     let template = layout.template.with(layout.template.options.clone(), indexes.collect());
@@ -74,18 +83,11 @@ pub async fn begin_alteration(
 
 /// Waits, for `limit` at most, for the roll after which a longer retention keeps late documents too.
 pub async fn await_rule(catalog: &Catalog, namespace: &Namespace, limit: Duration) -> Result<()> {
-    let (started, mut has_waited) = (Instant::now(), false);
-    while let Some(layout) = catalog.layout(namespace).filter(|_| started.elapsed() < limit) {
-        if layout.next_rule.is_none() {
-            let left = limit.saturating_sub(started.elapsed());
-            return if has_waited {
-                catalog.settle(namespace, layout.version, Level::Seen, left).await.map(drop)
-            } else {
-                Ok(())
-            };
-        }
-        has_waited = true;
+    let pending = || catalog.layout(namespace).filter(|layout| layout.next_rule.is_some());
+    let (deadline, Some(_)) = (Instant::now() + limit, pending()) else { return Ok(()) };
+    while let Some(layout) = pending().filter(|_| Instant::now() < deadline) {
         catalog.changed(namespace, layout.version, TICK).await;
     }
-    Ok(())
+    let left = deadline.saturating_duration_since(Instant::now());
+    catalog.settle(namespace, catalog.snapshot().version(namespace), Level::Seen, left).await.map(drop)
 }

@@ -3,10 +3,10 @@
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 
-use super::ClientChange;
+use super::{client::ClientChange, duplicates::duplicates};
 use crate::{
     doc,
-    model::{Layout, Period, Placement, RefusedIndex, Template, UnlikePeriod},
+    model::{Layout, Period, RefusedIndex, Template, UnlikePeriod},
     plan::schema::{base::replace_template, periods as plan},
     roller::{
         Job,
@@ -89,10 +89,7 @@ pub(super) async fn follow(
         for name in &group {
             withdraw(job, name, &refusal, client.is_some() && !retried.contains(name)).await?;
         }
-        if client.is_some() {
-            let (error, layout) = (refusal.0.as_doc(), job.layout()?);
-            failure = Some(Refusal(error.set("errmsg", error.str("errmsg").map(|message| layout.logical(message)))));
-        }
+        failure = client.map(|_| refusal).or(failure);
     }
     Ok(failure)
 }
@@ -132,26 +129,14 @@ async fn build_everywhere(
     let is_in_group = |name: &str| group.iter().any(|other| other == name);
     let commit_quorum = client.and_then(|client| client.commit_quorum.as_ref());
     let lacking: Vec<_> = lacking.iter().map(|lacking| lacking.only(is_in_group)).collect();
-    let (mut built, mut refusal) = (Vec::new(), None);
     let outcomes = for_each(lacking.iter().map(|of| of.build(job, commit_quorum).boxed()).collect()).await;
-    for (lacking, outcome) in lacking.iter().zip(outcomes) {
-        match outcome {
-            Ok(()) => built.push(lacking),
-            Err(error) => refusal = Some(lasting(error)?),
-        }
-    }
-    let layout = job.layout()?;
-    let unique: Vec<_> = layout.template.unique().iter().filter(|index| is_in_group(index.name())).collect();
-    if refusal.is_none()
-        && layout.rule.placement == Placement::Current
-        && layout.periods.len() > 1
-        && !unique.is_empty()
-    {
-        refusal = job.duplicates(&layout.periods, &unique).await?.into_iter().next();
+    let (built, failed): (Vec<_>, Vec<_>) = lacking.iter().zip(outcomes).partition(|(_, outcome)| outcome.is_ok());
+    let mut refusal = failed.into_iter().find_map(|(_, outcome)| outcome.err()).map(lasting).transpose()?;
+    if refusal.is_none() {
+        refusal = duplicates(job, &*job.layout()?, is_in_group).await?.into_iter().next();
     }
     // An index that a period had already is somebody else's, and stays.
-    built.retain(|_| refusal.is_some());
-    for Lacking { period, indexes } in built {
+    for (Lacking { period, indexes }, _) in if refusal.is_some() { built } else { Vec::new() } {
         for index in indexes {
             job.db()?.run(doc! { "dropIndexes": period, "index": index.as_doc().get("name") }).await?;
         }

@@ -14,7 +14,7 @@ use crate::{
 const NO_SEARCH: [i64; 5] = [31082, 6_047_401, 115, 40324, 26];
 
 /// The names of a collection's search indexes.
-pub async fn indexes_of(upstream: &Upstream, namespace: &Namespace) -> Result<Vec<String>> {
+pub async fn search_indexes_of(upstream: &Upstream, namespace: &Namespace) -> Result<Vec<String>> {
     if !upstream.can().await.may_have_search_indexes() {
         return Ok(Vec::new());
     }
@@ -30,9 +30,19 @@ pub async fn indexes_of(upstream: &Upstream, namespace: &Namespace) -> Result<Ve
     }
 }
 
+/// Why search keeps an existing collection from rolling, if it does.
+pub async fn search_obstacle(upstream: &Upstream, namespace: &Namespace) -> Option<String> {
+    match search_indexes_of(upstream, namespace).await.map(|names| names.join(", ")) {
+        Ok(names) => (!names.is_empty()).then(|| {
+            format!("it has Atlas Search indexes ({names}), which would see no period; drop them, or take the rule out")
+        }),
+        Err(error) => Some(format!("it may have Atlas Search indexes, which cannot be listed: {error:#}")),
+    }
+}
+
 /// Whether the base has search indexes, and so must not be replaced. They are recorded as a conflict.
 pub async fn has_search_indexes(job: &Job<'_>) -> Result<bool> {
-    let names = indexes_of(&job.catalog.upstream, &job.namespace).await?;
+    let names = search_indexes_of(&job.catalog.upstream, &job.namespace).await?;
     job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.search_indexes.clone_from(&names)).await?;
     Ok(!names.is_empty())
 }

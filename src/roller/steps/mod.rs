@@ -23,11 +23,13 @@ pub use self::{
     retire::{Survivors, retire},
     roll::{prepare, reserve},
 };
-use super::collections::Described;
 use crate::{
     catalog::Level,
     model::{Cutoff, Delay, DelayCause, Layout, Retired, Template, Zone},
-    plan::maintenance::{Clock, Schedule, Step},
+    plan::{
+        audit::Described,
+        maintenance::{Clock, Schedule, Step},
+    },
     value::{ArrayBuf, DocBuf, Millis, ValueBuf},
 };
 

@@ -89,7 +89,7 @@ impl Unroller<'_> {
                 continue;
             }
             if !layout.is_base_only() {
-                schema::ensure_base(&job).await?;
+                schema::ensure_base(&job, &layout).await?;
             }
             // It may have kept a fence against late inserts.
             while !lower_fence(&job, base).await? {}

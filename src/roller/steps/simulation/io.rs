@@ -19,8 +19,8 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cutoff, Layout, Retired, Template, Times, Zone},
-    plan::maintenance::Clock,
-    roller::{collections::Described, steps::Io},
+    plan::{audit::Described, maintenance::Clock},
+    roller::steps::Io,
     value::{ArrayBuf, DocBuf, Millis, ValueBuf},
 };
 

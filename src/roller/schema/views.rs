@@ -4,20 +4,25 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 
-use super::steps::ACKNOWLEDGEMENT_WAIT;
 use crate::{
     catalog::{Catalog, Level},
     model::Namespace,
     plan::pipeline::sources,
+    roller::{Collections, steps::ACKNOWLEDGEMENT_WAIT},
     value::{Doc, DocBuf},
 };
 
-pub(super) async fn list(catalog: &Catalog, db: &str) -> Result<Vec<DocBuf>> {
-    super::Collections::new(&catalog.upstream, db).of_type("view", false).await
+async fn list(catalog: &Catalog, db: &str) -> Result<Vec<DocBuf>> {
+    Collections::new(&catalog.upstream, db).of_type("view", false).await
+}
+
+/// The views that read a collection which is about to roll.
+pub async fn views_reading(catalog: &Catalog, namespace: &Namespace) -> Result<Vec<DocBuf>> {
+    Ok(reading(namespace, &list(catalog, namespace.db()).await?))
 }
 
 /// Those of `views` that read `namespace`, directly or through each other, by name.
-pub(super) fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
+fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
     let name = |view: &'_ DocBuf| view.as_doc().str("name").unwrap_or_default().to_owned();
     let (mut read, mut found) = (BTreeSet::from([namespace.collection().to_owned()]), Vec::new());
     let reads = |view: &DocBuf, read: &BTreeSet<String>| {

@@ -1,8 +1,4 @@
-//! Following a TTL that was made longer at some earlier time.
-//!
-//! On a plain collection, what was live at that time stays. Here the old retention has gone on hiding documents, so
-//! those that it has hidden since come back. Writers may have given their unique keys to other documents meanwhile, and
-//! such a document stays expired.
+//! Changing the rule of a collection that rolls, so that nothing comes back which had expired.
 
 use anyhow::Result;
 use futures_util::TryStreamExt;
@@ -10,6 +6,7 @@ use futures_util::TryStreamExt;
 use crate::{
     array, doc,
     model::{Layout, Period, Rule, UniqueIndex, collation_or_simple},
+    plan::rules::{self as plan, Takeover},
     roller::{Job, aside::remove_expired},
     value::{
         Doc, DocBuf, Millis,
@@ -21,32 +18,33 @@ use crate::{
 /// How many documents have their keys looked up with one command.
 const BATCH: usize = 500;
 
-/// Takes `rule`, which keeps more than the layout's, as if that had been done at `time`.
-pub(super) async fn since(job: &Job<'_>, rule: &Rule, time: Millis) -> Result<()> {
-    let (old, time) = (job.layout()?, time.min(job.catalog.upstream.now()));
-    let by_time = old.rule.placement == crate::model::Placement::Time;
-    // The base hides nothing under `placement = "time"`, since it takes late documents.
-    if let Some(expired) = old.rule.expired(old.rule.cutoff(time)).filter(|_| by_time) {
+/// Makes `rule` the layout's. If it follows a TTL, `since` is the earliest time at which that TTL may have been set.
+///
+/// On a plain collection, what was live when a TTL was made longer stays. Here the old retention has gone on hiding
+/// documents, so those that it has hidden since come back.
+pub async fn set_rule(job: &Job<'_>, rule: &Rule, has_data: bool, since: Option<Millis>) -> Result<()> {
+    let (old, now) = (job.layout()?, job.catalog.upstream.now());
+    if !has_data || old.rule.retention.covers(rule.retention) {
+        return job.change(|layout| plan::set_rule(layout, rule, Takeover::Now)).await.map(drop);
+    }
+    let time = since.map_or(now, |since| since.min(now));
+    // Where the base takes late documents, it cannot hide old times, so those that have expired are removed.
+    if let Some(expired) = old.rule.expired(old.rule.cutoff(time)).filter(|_| !rule.closes_periods()) {
         while !remove_expired(job, job.namespace.collection(), expired.as_doc(), None).await?.1 {}
     }
+    if since.is_none() || !rule.closes_periods() {
+        return job.change(|layout| plan::set_rule(layout, rule, Takeover::AtRoll(time))).await.map(drop);
+    }
     remove_displaced(job, &old, time).await?;
-    job.change(|layout| {
-        layout.periods.iter_mut().for_each(|period| period.review_at = None);
-        layout.lengthen(rule.clone(), time);
-        // The open period now hides old times too, so late documents need a roll.
-        layout.next_rule = (!by_time).then(|| rule.clone());
-    })
-    .await?;
+    job.change(|layout| plan::set_rule(layout, rule, Takeover::Since(time))).await?;
     // The second pass finds the keys that were taken during the first.
     job.settle().await?;
     remove_displaced(job, &old, time).await
 }
 
-/// Removes the documents that have expired under `old` since `time`, and whose key a later period holds.
+/// Removes the documents that have expired under `old` since `time`, and whose unique key a writer has given to another
+/// document meanwhile. They must not come back.
 async fn remove_displaced(job: &Job<'_>, old: &Layout, time: Millis) -> Result<()> {
-    if old.rule.placement == crate::model::Placement::Time {
-        return Ok(());
-    }
     let live_then = |period| doc! { "$nor": old.rule.expired(old.cutoff(period, time)).map(|expired| array![expired]) };
     for (at, period) in old.periods.iter().enumerate() {
         let has_gained = |later: &&Period| later.closed_at.is_none_or(|closed| closed >= time);

@@ -1,0 +1,126 @@
+//! `create`, `createIndexes`, `dropIndexes` and `collMod`.
+
+use std::time::Duration;
+
+use super::{finish, take};
+use crate::{
+    array, doc,
+    exec::{Answer, Call, Result, unavailable, unsupported},
+    model::{FENCE_SIGN, Layout},
+    plan::schema::command as plan,
+    roller::{Job, purge, schema},
+    upstream::{Role, request::Kind},
+    value::{Doc, DocBuf, ValueBuf},
+    wire::Code,
+};
+
+/// How long a command that lengthens the retention waits for the roll that completes it.
+const ROLL_WAIT: Duration = Duration::from_secs(5);
+const INVALID_OPTIONS: i64 = 72;
+
+pub async fn define(call: &mut Call<'_>) -> Result<Answer> {
+    let (request, namespace) = (call.request(), call.namespace());
+    let Some(pin) = call.take_pin() else { return Ok(Answer::Relay(None)) };
+    let Some(layout) = pin.snapshot.layout(&namespace).cloned() else { return Ok(Answer::Relay(Some(pin))) };
+    let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
+    if let Some(reply) = answer_repetition(call, &layout, command.as_doc()).await? {
+        return Ok(Answer::Body(reply));
+    }
+    if request.in_transaction() {
+        return in_transaction(call, &layout, command).await.map(Answer::Body);
+    }
+    drop(pin);
+    let base = namespace.collection();
+    let (harmless, expected) = match request.kind {
+        Kind::DropIndexes => (doc! { "dropIndexes": base, "index": "_id_" }, INVALID_OPTIONS),
+        Kind::CollMod => (doc! { "collMod": base }, Code::NamespaceNotFound as i64),
+        _ => (doc! { "createIndexes": base, "indexes": array![] }, Code::BadValue as i64),
+    };
+    call.authorise(harmless, &[expected, Code::NamespaceNotFound as i64]).await?;
+    let index = request.body().doc("index").filter(|_| request.kind == Kind::CollMod).unwrap_or(Doc::EMPTY);
+    if ["unique", "prepareUnique", "forceNonUnique"].iter().any(|option| index.has(option)) {
+        return Err(unsupported("converting an index to or from unique; drop the index and create it again").into());
+    }
+
+    let job = take(call, &namespace).await?;
+    let reply = change_base(call, job, command.as_doc()).await?;
+    if request.body().has("viewOn") {
+        schema::record_views(&call.proxy.catalog, request.db).await.map_err(unavailable)?;
+    }
+    Ok(Answer::Body(reply))
+}
+
+async fn send(call: &mut Call<'_>, command: DocBuf) -> Result<DocBuf> {
+    Ok(call.exchange.send(Role::Write, command, None).await?.body().to_buf())
+}
+
+/// Applications make their collections and indexes again at every start, and for that the base's answer is enough.
+///
+/// None for any other command, and if the base's refusal may be due to its fence or may quote a disabled TTL.
+async fn answer_repetition(call: &mut Call<'_>, layout: &Layout, command: Doc<'_>) -> Result<Option<DocBuf>> {
+    let is_final = call.request().in_transaction();
+    match call.request().kind {
+        Kind::CreateIndexes if plan::repeats_indexes(layout, command) => {
+            let reply = send(call, plan::for_base(layout, command)).await?;
+            Ok((is_final || reply.as_doc().flag("ok") || !layout.has_disabled_ttl()).then_some(reply))
+        }
+        Kind::Create if layout.exists() => {
+            let command = plan::repeated_create(layout, command);
+            let mut reply = send(call, command.clone()).await?;
+            if Code::NamespaceExists.is_in(reply.as_doc()) && !is_final {
+                let again = send(call, plan::with_default_validation(command.as_doc())).await?;
+                reply = if again.as_doc().flag("ok") { again } else { reply };
+            }
+            let met_fence = reply.as_doc().str("errmsg").is_some_and(|message| message.contains(FENCE_SIGN));
+            Ok((is_final || !met_fence).then_some(reply))
+        }
+        _ => Ok(None),
+    }
+}
+
+/// In a transaction the server changes only a collection that it has just made, which has no periods.
+async fn in_transaction(call: &mut Call<'_>, layout: &Layout, command: DocBuf) -> Result<DocBuf> {
+    if call.request().kind == Kind::CreateIndexes && !layout.is_base_only() {
+        let namespace = &layout.namespace;
+        let cause =
+            format!("Cannot create new indexes on existing collection {namespace} in a multi-document transaction.");
+        return Err(Code::OperationNotSupportedInTransaction.refuse(cause).into());
+    }
+    if !layout.obeys_any_ttl() && command.as_doc().array("indexes").docs().any(|index| layout.must_disable(index)) {
+        let cause = "a TTL index in a transaction, if it would delete what the rule keeps; create it outside";
+        return Err(unsupported(cause).into());
+    }
+    send(call, command).await
+}
+
+/// Runs `command` on the base, with a disabled TTL in place of any that would outrun the rule. The periods follow.
+async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Result<DocBuf> {
+    schema::catch_up(&job).await.map_err(unavailable)?;
+    let (request, before) = (call.request(), job.layout().map_err(unavailable)?);
+    let (mut declared, mut tried) = (Layout::clone(&before), DocBuf::new());
+    if let Some(arguments) = plan::dry_run(&before, command) {
+        (tried, declared.template) =
+            schema::dry_run(&job, request.name, arguments.as_doc()).await.map_err(unavailable)?;
+        if !tried.as_doc().flag("ok") || request.kind == Kind::Create {
+            job.release().await.map_err(unavailable)?;
+            return Ok(tried);
+        }
+    }
+    schema::begin_alteration(&job, &plan::new_disabled(&before, &declared), |_| None).await.map_err(unavailable)?;
+    let mut reply = send(call, plan::for_base(&declared, command)).await?;
+    // The duplicate may be a document that has expired.
+    if Code::DuplicateKey.is_in(reply.as_doc())
+        && purge(&job, before.namespace.collection()).await.map_err(unavailable)?
+    {
+        reply = send(call, plan::for_base(&declared, command)).await?;
+    }
+
+    let (granted, declared) =
+        if reply.as_doc().flag("ok") { (command, declared) } else { (Doc::EMPTY, Layout::clone(&before)) };
+    let indexes = granted.array("indexes").docs().filter_map(|index| index.str("name")).map(str::to_owned).collect();
+    let commit_quorum = granted.get("commitQuorum").map(ValueBuf::new);
+    finish(job, Some(&schema::ClientChange { declared, indexes, commit_quorum })).await?;
+    let limit = call.exchange.time_left().map_or(Duration::ZERO, |left| left.unwrap_or(ROLL_WAIT).min(ROLL_WAIT));
+    schema::await_rule(&call.proxy.catalog, &before.namespace, limit).await.map_err(unavailable)?;
+    Ok(plan::declared_reply(reply.as_doc(), tried.as_doc()))
+}

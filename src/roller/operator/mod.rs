@@ -1,0 +1,83 @@
+//! What an operator does to a rolling collection with a subcommand: pausing expiry, and adding or dropping periods.
+
+pub mod attach;
+pub mod repair;
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+
+use super::{
+    Job, Roller, TICK, periodic, schema,
+    steps::{self, Survivors},
+};
+use crate::{
+    catalog::Level,
+    model::{Conflicts, Layout, Namespace},
+    plan::operator::{droppable, slot_to_add},
+    value::Millis,
+};
+
+/// Stops or resumes destruction, and returns once every proxy has.
+pub async fn set_paused(roller: &Roller, namespaces: &[Namespace], paused: bool) -> Result<()> {
+    let catalog = &roller.catalog;
+    // All are stopped before any is waited for.
+    for namespace in namespaces {
+        // Once the proxy has disabled the TTL, it cannot see that somebody had done so before.
+        periodic::check_definition(roller, namespace, &Conflicts::default()).await.ok();
+        let changed = catalog.change(namespace, |layout| {
+            layout.paused = paused;
+            layout.alter();
+            Ok(())
+        });
+        changed.await?;
+    }
+    for namespace in namespaces {
+        catalog.settle(namespace, catalog.snapshot().version(namespace), Level::Write, Duration::MAX).await?;
+        // An alteration that was under way may have missed the change, so this one disables or enables the base's TTL.
+        let job = roller.take(namespace).await?;
+        job.change(Layout::alter).await?;
+        schema::conform(&job).await?;
+        job.release().await?;
+    }
+    Ok(())
+}
+
+/// Makes the period of `time` and `part`, or else closes the open one. Gives the new one's name.
+pub async fn add_period(roller: &Roller, namespace: &Namespace, time: Millis, part: u16) -> Result<String> {
+    let job = roller.take(namespace).await?;
+    let prepared = prepare(&job, time, part).await;
+    job.release().await?;
+    let name = prepared?;
+    roller.finish(namespace, None).await.map(|()| name)
+}
+
+async fn prepare(job: &Job<'_>, time: Millis, part: u16) -> Result<String> {
+    let slot = slot_to_add(&*job.layout()?, time, part)?;
+    while job.layout()?.next().is_none() {
+        steps::prepare(job, slot).await?;
+        job.finish_unfinished(true).await?;
+    }
+    job.layout()?.next().map(|next| next.name.clone()).context("no period was added")
+}
+
+/// Retires a period with all that it holds.
+pub async fn drop_period(roller: &Roller, namespace: &Namespace, name: &str) -> Result<()> {
+    loop {
+        let job = roller.take(namespace).await?;
+        let outcome = retire(&job, name).await;
+        job.release().await?;
+        if steps::delay_of(outcome)?.is_none() {
+            return roller.finish(namespace, None).await;
+        }
+        tokio::time::sleep(TICK).await;
+    }
+}
+
+async fn retire(job: &Job<'_>, name: &str) -> Result<()> {
+    let layout = job.layout()?;
+    let period = droppable(&layout, name)?;
+    let would_lose_search = layout.is_base(period) && schema::has_search_indexes(job).await?;
+    ensure!(!would_lose_search, "{name} has Atlas Search indexes, which would go with it; drop them first");
+    steps::retire(job, period, Survivors::Dropped).await
+}

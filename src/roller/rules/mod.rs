@@ -1,0 +1,105 @@
+//! From the config to the catalog: starting collections, and changing their rules.
+
+mod apply;
+mod propose;
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use arc_swap::ArcSwap;
+use dashmap::DashMap;
+
+pub use self::{
+    apply::{apply, reconcile, start},
+    propose::{proposals, propose},
+};
+use crate::{
+    catalog::Catalog,
+    config::Rules,
+    model::{Namespace, Rule},
+    plan::rules::{Proposal, differing_rule},
+};
+
+/// How long a collection that could not start by itself is served as it is before the next try.
+const DECLINED_FOR: Duration = Duration::from_secs(30);
+
+/// This proxy's own rules, and what it remembers of those that are not in force.
+pub struct Configured {
+    catalog: Arc<Catalog>,
+    rules: ArcSwap<Rules>,
+    /// Collections that match a rule but could not start by themselves, and when that was found.
+    declined: DashMap<Namespace, Instant>,
+    /// Rules that wait for `apply`.
+    waiting: DashMap<Namespace, Rule>,
+}
+
+impl Configured {
+    pub fn new(catalog: Arc<Catalog>, rules: Rules) -> Self {
+        Configured { catalog, rules: ArcSwap::from_pointee(rules), declined: DashMap::new(), waiting: DashMap::new() }
+    }
+
+    pub fn load(&self) -> Arc<Rules> {
+        self.rules.load_full()
+    }
+
+    pub fn replace(&self, rules: Rules) {
+        self.rules.store(Arc::new(rules));
+        self.declined.clear();
+        self.waiting.clear();
+    }
+
+    /// The rule for `namespace`. No rule matches a period, or the catalog itself.
+    pub fn rule_for(&self, namespace: &Namespace) -> Option<Rule> {
+        let is_ours = || namespace.db() == self.catalog.name() || self.catalog.snapshot().owner_of(namespace).is_some();
+        self.rules.load().find(namespace).filter(|_| !is_ours()).cloned()
+    }
+
+    /// Whether a write to `namespace`, which is not in the catalog, should try to [`start`] it.
+    pub fn may_start(&self, namespace: &Namespace) -> bool {
+        self.rule_for(namespace).is_some() && self.declined.get(namespace).is_none_or(|at| at.elapsed() > DECLINED_FOR)
+    }
+
+    /// Notes that `namespace` could not start. Says whether that is news.
+    fn decline(&self, namespace: &Namespace) -> bool {
+        self.catalog.layout(namespace).is_none() && self.declined.insert(namespace.clone(), Instant::now()).is_none()
+    }
+
+    /// Lets these collections try again, since they may have lost their data or gained a TTL index.
+    pub fn reconsider(&self, is_meant: impl Fn(&Namespace) -> bool) {
+        self.declined.retain(|declined, _| !is_meant(declined));
+    }
+
+    /// Says that `proposal` is left undone.
+    fn report(&self, proposal: Proposal) {
+        tracing::warn!("{}", proposal.warning());
+        if proposal.needs_apply() {
+            self.waiting.insert(proposal.namespace, proposal.rule);
+        }
+    }
+
+    /// How many of the changes that were reported as needing `apply` have not been made.
+    pub fn waiting(&self) -> usize {
+        self.waiting.retain(|namespace, rule| self.catalog.layout(namespace).is_none_or(|layout| layout.rule != *rule));
+        self.waiting.len()
+    }
+
+    /// What an operator should know of each collection's definition: conflicts, and a config that `apply` overrules.
+    pub async fn notices(&self) -> Result<HashMap<Namespace, Vec<String>>> {
+        let conflicts = self.catalog.schema_conflicts().await?.into_iter();
+        let mut notices: HashMap<_, _> = conflicts.map(|(namespace, found)| (namespace, found.notices())).collect();
+        for layout in self.catalog.snapshot().layouts() {
+            if let Some(wanted) = self.rule_for(&layout.namespace).and_then(|rule| differing_rule(&rule, layout))
+                && self.catalog.is_rule_applied(&layout.namespace).await?
+            {
+                notices.entry(layout.namespace.clone()).or_default().push(format!(
+                    "The config asks to keep {wanted}. The rule that `mongoroll apply` set stays until it is run again."
+                ));
+            }
+        }
+        Ok(notices)
+    }
+}

@@ -1,0 +1,74 @@
+//! Finding out how the catalog differs from the config.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use crate::{
+    model::{Namespace, Template},
+    plan::{
+        Routing,
+        rules::{Action, Facts, Proposal, differing_rule},
+    },
+    roller::{Collections, Roller, audit, schema},
+    value::Doc,
+};
+
+/// The proposal for each collection that has one. With `count`, this reads every document that would expire.
+pub async fn proposals(roller: &Roller, count: bool) -> Result<Vec<Proposal>> {
+    let (catalog, rules) = (&roller.catalog, roller.rules.load());
+    let mut namespaces: BTreeSet<_> =
+        catalog.snapshot().layouts().map(|layout| layout.namespace.clone()).chain(rules.named()).collect();
+    let databases = catalog.upstream.client().list_database_names().authorized_databases(true).await?;
+    for db in databases.iter().filter(|db| rules.reach(db)) {
+        let listed = Collections::new(&catalog.upstream, db).of_type("collection", true).await?;
+        namespaces.extend(listed.iter().filter_map(|entry| Some(Namespace::new(db, entry.as_doc().str("name")?))));
+    }
+    catalog.refresh().await?;
+    let mut proposals = Vec::new();
+    for namespace in namespaces {
+        proposals.extend(propose(roller, namespace, count).await?);
+    }
+    Ok(proposals)
+}
+
+pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Result<Option<Proposal>> {
+    let (catalog, db, base) = (&roller.catalog, roller.collections(&namespace), namespace.collection());
+    let (Some(configured), listed) = (roller.rules.rule_for(&namespace), catalog.layout(&namespace)) else {
+        return Ok(None);
+    };
+    if listed.as_ref().is_some_and(|layout| differing_rule(&configured, layout).is_none()) {
+        return Ok(None);
+    }
+    let (found, from) = (db.template(base).await?, listed.as_ref().map(|layout| layout.coming_rule().clone()));
+    let (exists, can_roll) = (found.is_some(), found.as_ref().is_none_or(Template::can_roll));
+    // The catalog's template has a disabled TTL as the application declared it.
+    let template = listed.as_ref().map_or(found.unwrap_or_default(), |layout| layout.template.clone());
+    let has_data = listed.as_ref().is_some_and(|layout| !layout.is_base_only())
+        || (exists && can_roll && db.has_match(base, Doc::EMPTY).await?);
+    let rule = configured.following(&template, from.as_ref(), has_data);
+    let Some(rule) = rule.filter(|rule| Some(rule) != from.as_ref()) else { return Ok(None) };
+    let layout = match listed {
+        Some(layout) => layout,
+        None => catalog.new_layout(&namespace, &rule, template).await.into(),
+    };
+
+    let mut facts = Facts { has_data, ..Facts::default() };
+    if !can_roll {
+        facts.obstacle = Some("views and capped, time-series and encrypted collections do not roll".into());
+    } else if from.is_some() {
+        facts.is_rule_applied = catalog.is_rule_applied(&namespace).await?;
+    } else if exists {
+        facts.has_unlisted_periods = audit::corrected(catalog, &layout).await?.is_some();
+        facts.obstacle = schema::search_obstacle(&catalog.upstream, &namespace).await;
+    }
+    let (mut expiring, routing) = (0, Routing::new(layout.clone(), catalog.upstream.now()));
+    if let Some(expired) = rule.expired(rule.cutoff(routing.now)).filter(|_| count && has_data) {
+        for period in &layout.periods {
+            let filter = if from.is_some() { routing.live(period, expired.as_doc()) } else { expired.clone() };
+            expiring += db.count(&period.name, filter.as_doc()).await?;
+        }
+    }
+    let action = Action::of(&namespace, &rule, from.as_ref(), facts);
+    Ok(Some(Proposal { namespace, action, rule, from, expiring }))
+}

@@ -1,0 +1,92 @@
+//! Finishing an alteration: the catalog follows the base, and then the periods follow the catalog.
+
+use anyhow::Result;
+use bson::Uuid;
+
+use super::{base, client::ClientChange, periods, rename};
+use crate::{
+    model::{Alteration, Layout, Namespace},
+    plan::schema::periods::new_indexes,
+    roller::{
+        Job, Roller, purge,
+        steps::{delay_of, drop_retired, raise_fence},
+    },
+    wire::Refusal,
+};
+
+/// Finishes the layout's alteration, for which no client waits.
+pub async fn conform(job: &Job<'_>) -> Result<()> {
+    finish_alteration(job, None).await.map(drop)
+}
+
+/// Makes the catalog and the periods follow the base. If a period refuses an index of the `client`'s, its command is
+/// undone, and this gives the server's reason.
+pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> Result<Option<Refusal>> {
+    match &job.layout()?.altering {
+        Some(Alteration::Drop { base }) if has_lost_base(job, *base).await? => drop_periods(job).await?,
+        Some(Alteration::Rename { to, base }) if base.is_some() && has_lost_base(job, *base).await? => {
+            rename::follow(job, to).await?
+        }
+        _ => {}
+    }
+    let retried = base::follow(job, client).await?;
+    complete(job, client, &retried).await
+}
+
+/// Finishes taking in direct changes, so that they are not mistaken for a part of what the caller does next.
+pub async fn catch_up(job: &Job<'_>) -> Result<()> {
+    while base::take_in(job).await? {
+        conform(job).await?;
+    }
+    Ok(())
+}
+
+/// Takes in what was done to the base directly, and has the periods follow at once unless they must build an index.
+pub async fn take_in_without_builds(job: &Job<'_>) -> Result<()> {
+    base::take_in(job).await?;
+    let layout = job.layout()?;
+    if layout.altering.is_some() && new_indexes(&layout, &[]).is_empty() {
+        complete(job, None, &[]).await?;
+    }
+    Ok(())
+}
+
+/// The part of an alteration that follows [`base::follow`].
+async fn complete(job: &Job<'_>, client: Option<&ClientChange>, retried: &[String]) -> Result<Option<Refusal>> {
+    let failure = periods::follow(job, client, retried).await?;
+    base::follow_new_ttl(job).await?;
+    // A retired base takes nothing while it waits to be emptied.
+    while job.layout()?.has_retired_base() && !raise_fence(job, job.namespace.collection()).await? {}
+    for scratch in job.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved()) {
+        delay_of(drop_retired(job, scratch).await)?;
+    }
+    Ok(failure)
+}
+
+/// Deletes the documents that `period` hides from an earlier, shorter retention, so that its times may change in place.
+pub async fn purge_hidden_times(roller: &Roller, namespace: &Namespace, period: &str) -> Result<()> {
+    let job = roller.take(namespace).await?;
+    catch_up(&job).await?;
+    purge(&job, period).await?;
+    job.change(|layout| {
+        let version = layout.version;
+        layout.edit(period, |period| (period.hidden_until, period.unbounded_since) = (None, Some(version)));
+        layout.invalidate_reads();
+    })
+    .await?;
+    job.release().await
+}
+
+async fn has_lost_base(job: &Job<'_>, uuid: Option<Uuid>) -> Result<bool> {
+    Ok(job.db()?.describe(job.namespace.collection()).await?.is_none_or(|base| base.uuid != uuid))
+}
+
+async fn drop_periods(job: &Job<'_>) -> Result<()> {
+    let layout = job.change(Layout::clear_all).await?;
+    job.settle().await?;
+    for retired in &layout.retired {
+        // One that a transaction holds is hidden, and goes later.
+        delay_of(drop_retired(job, retired).await)?;
+    }
+    Ok(())
+}

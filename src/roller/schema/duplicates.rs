@@ -1,0 +1,82 @@
+//! Finding keys that several periods hold.
+
+use anyhow::Result;
+use futures_util::TryStreamExt;
+
+use crate::{
+    doc,
+    model::{Layout, Period, Template},
+    plan::Routing,
+    roller::{Job, steps::reserve},
+    value::{ArrayBuf, Doc, DocBuf, filter::by_id, path},
+    wire::{Code, MAX_DOCUMENT, Refusal, WriteReply},
+};
+
+/// The search ends once it has found this many.
+pub const MOST_DUPLICATES: usize = 20;
+const BATCH: usize = 10_000;
+
+/// The server's errors for the first live documents that share a key of one of the unique indexes that `is_meant`.
+///
+/// The keys of all periods of `layout` are gathered in one collection, so that the server itself compares them.
+pub async fn duplicates(job: &Job<'_>, layout: &Layout, is_meant: impl Fn(&str) -> bool) -> Result<Vec<Refusal>> {
+    let (periods, indexes) = (&layout.periods, layout.template.unique());
+    let indexes: Vec<_> = indexes.iter().filter(|index| is_meant(index.name())).collect();
+    if !layout.rule.closes_periods() || periods.len() < 2 || indexes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let scratch = reserve(job, &layout.helper_name("keys")).await?;
+    let routing = Routing::new(job.layout()?, job.catalog.upstream.now());
+    let options = routing.layout.template.options.as_doc().only(&["collation"]);
+    let secondary =
+        indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&["expireAfterSeconds"]));
+    let template = Template::new(options, secondary.collect());
+    job.db()?.create(&scratch, &template).await?;
+
+    let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
+    let wants_ids = indexes.iter().any(|index| index.is_id());
+    for period in periods {
+        let scan = doc! { "find": &period.name, "filter": routing.live(period, Doc::EMPTY), "projection": &fields };
+        let mut rows = std::pin::pin!(job.catalog.upstream.stream(job.namespace.db(), scan).await?);
+        loop {
+            let mut batch = ArrayBuf::default();
+            while batch.len() < BATCH
+                && batch.size() < MAX_DOCUMENT / 4
+                && let Some(row) = rows.try_next().await?
+            {
+                batch.push(row);
+            }
+            if batch.is_empty() {
+                break;
+            }
+            let insert = doc! { "insert": &scratch, "documents": &batch, "ordered": false };
+            let (reply, docs) = (job.db()?.attempt(insert).await?, batch.as_doc().docs().collect::<Vec<_>>());
+            for (at, error) in WriteReply(reply.as_doc()).errors() {
+                let (error, refusal) = (error.as_doc(), Refusal::of_write_error(error.as_doc()));
+                anyhow::ensure!(Code::DuplicateKey.is_in(error), refusal);
+                // A document that moved meanwhile is met twice.
+                let id = by_id(docs.get(at).and_then(|doc| doc.get("_id")));
+                let is_met_again = error.str("errmsg").is_some_and(|message| message.contains(" index: _id_"));
+                if !is_met_again || (wants_ids && holders(job, &routing, periods, id).await? > 1) {
+                    let message =
+                        error.str("errmsg").map(|message| message.replace(&scratch, job.namespace.collection()));
+                    found.push(Refusal(refusal.0.as_doc().set("errmsg", message)));
+                }
+                if found.len() == MOST_DUPLICATES {
+                    return Ok(found);
+                }
+            }
+        }
+    }
+    Ok(found)
+}
+
+/// How many periods hold a live match. They are asked newest first, so that a document that is moving does not count twice.
+async fn holders(job: &Job<'_>, routing: &Routing, periods: &[Period], filter: DocBuf) -> Result<usize> {
+    let mut holders = 0;
+    for period in periods.iter().rev() {
+        holders +=
+            usize::from(job.db()?.has_match(&period.name, routing.live(period, filter.as_doc()).as_doc()).await?);
+    }
+    Ok(holders)
+}
