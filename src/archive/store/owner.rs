@@ -132,7 +132,8 @@ pub async fn identity(store: &Store) -> Result<Option<String>> {
 /// The identities of the stores whose archives should be at this one's URL.
 pub async fn expected_identities(store: &Store, catalog: &Catalog) -> Result<Vec<String>> {
     let earlier = all_records(catalog).await?.into_iter().filter(|record| record.was_at(&store.url));
-    Ok(earlier.map(|record| record.id).chain(identity(store).await?).collect())
+    // A damaged marker must not prevent the take-over that replaces it.
+    Ok(earlier.map(|record| record.id).chain(identity(store).await.ok().flatten()).collect())
 }
 
 async fn checked_marker(store: &Store, catalog: &Catalog) -> Result<Marker> {
@@ -186,7 +187,7 @@ pub async fn confirm_write(store: &Store, catalog: &Catalog, key: &Path) -> Resu
 /// Gives the store a new identity, as this catalog's and as the only one that belongs at its URL.
 pub async fn take_over(store: &Store, catalog: &Catalog) -> Result<()> {
     let id = bson::oid::ObjectId::new().to_hex();
-    while identity(store).await?.as_ref() != Some(&id) {
+    while identity(store).await.ok().flatten().as_ref() != Some(&id) {
         mark(store, catalog, &id, PutMode::Overwrite).await?;
         // The old owner may have read the marker just before, and be about to write it back.
         tokio::time::sleep(catalog.lease_length() / 2).await;

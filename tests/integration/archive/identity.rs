@@ -98,6 +98,7 @@ async fn older_copy_of_the_store_is_refused_until_it_is_taken_over() {
     until_verify_says(&site, "MISSING").await;
     assert!(site.is_stored(2).await);
 
+    fs::write(volume.path.join("owner.json"), "damaged too").unwrap();
     assert_eq!(site.operate("archive take-over NS").await.matches("MISSING").count(), 1);
     site.until_dropped(2).await;
     site.assert_archived(&written).await;
