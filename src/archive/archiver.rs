@@ -121,6 +121,8 @@ impl Archiver {
         };
         let hangs = |_| StoreError(format!("{url} does not answer"));
         let checked = tokio::time::timeout(STORE_TIMEOUT, checking).await.map_err(hangs)??;
-        Ok(cached.insert(checked).0.clone().counting(self.written.clone()))
+        let mut store = cached.insert(checked).0.clone();
+        store.written = self.written.clone();
+        Ok(store)
     }
 }

@@ -121,7 +121,7 @@ impl<'a> Inventory<'a> {
 }
 
 /// Lists the archives that a store has already, as after an upgrade or a take-over. This is done once for each
-/// store, and the task's state is that store's identity.
+/// store, and the task's state is that store's identity. Each run checks the store, so a fault shows early.
 pub async fn add_existing(archiver: &Archiver) -> Result<Duration> {
     let Some(archive) = archiver.archive() else { return Ok(IDLE) };
     let (store, inventory) = (archiver.store(&archive.url).await?, Inventory::of(&archiver.catalog));

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     archiver::{Archiver, IDLE, TICK},
     db::{Scan, uuid_of},
-    dump::{self, Limits, Manifest, Metadata, Writer},
+    dump::{self, Manifest, Writer},
     inventory::Inventory,
     store::{Store, StoreError, keys, owner},
     task::{LockLost, Task, TaskLock},
@@ -181,7 +181,7 @@ impl PeriodDump<'_> {
         uuid: Uuid,
         lock: &TaskLock<Attempt>,
     ) -> Result<Option<u64>> {
-        let mut writer = Writer::new(store, manifest, Metadata::encode(self.layout)?, Limits::S3);
+        let mut writer = Writer::new(store, manifest, dump::encode_metadata(self.layout)?);
         if let Err(error) = self.copy(&mut writer).await {
             writer.abort().await;
             return Err(error);

@@ -14,7 +14,7 @@ use strum::IntoEnumIterator;
 use tokio::{sync::oneshot, task::LocalSet};
 
 use super::{
-    archiver::{Archiver, IDLE, Shared, TICK},
+    archiver::{Archiver, Shared, TICK},
     backlog, inventory, period, prune,
     store::{Store, StoreError, owner},
     stream,
@@ -90,10 +90,6 @@ impl Supervisor {
     async fn run_once(&self, task: Task) -> Result<Duration> {
         let archiver = &self.archiver;
         match task {
-            Task::Probe => match archiver.archive() {
-                Some(archive) => archiver.store(&archive.url).await.map(|_| archiver.catalog.lease_length() * 3),
-                None => Ok(IDLE),
-            },
             Task::Inventory => inventory::add_existing(archiver).await,
             Task::Backlog => backlog::watch(archiver).await,
             Task::Periods => period::archive_pending(archiver).await,
@@ -144,7 +140,7 @@ impl Supervisor {
         gauge!("mongoroll_archive_pending_periods", &labels).set(pending as f64);
         gauge!("mongoroll_archive_lag_seconds", &labels).set(age(archiver.waiting_since.get()));
         gauge!("mongoroll_archive_stream_lag_seconds", &labels).set(age(streamed_until));
-        if outcomes.contains_key(&Task::Probe) {
+        if outcomes.contains_key(&Task::Inventory) {
             let is_down = outcomes.values().flatten().any(|failure| failure.is_store_error);
             gauge!("mongoroll_archive_store_up", &labels).set(u8::from(!is_down));
         }

@@ -19,8 +19,6 @@ pub const TASKS: &str = "archive_duties";
 #[derive(Clone, Copy, PartialEq, Eq, Hash, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Task {
-    /// Checks the store now and then, so that a fault shows before anything needs it.
-    Probe,
     Inventory,
     Backlog,
     Periods,

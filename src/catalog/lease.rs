@@ -17,7 +17,7 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
-use super::{Catalog, Level, NewerFormat, find_all, pin::Behind, with_timeout};
+use super::{Catalog, Level, NewerFormat, find_all, pin::VersionInUse, with_timeout};
 use crate::{
     model::{Format, ProxyId},
     upstream::uptime,
@@ -38,12 +38,13 @@ pub struct LeaseRecord {
     #[serde(default)]
     pub(super) trusts_clock: bool,
     millis: Millis,
+    /// It is a proxy, and no subcommand.
     pub serves: bool,
     /// The newest format that the holder can read.
     #[serde(default)]
     pub(super) format: Format,
     pub(super) epoch: i64,
-    pub(super) behind: Vec<Behind>,
+    pub(super) behind: Vec<VersionInUse>,
     /// False only once this process has itself watched the lease go unrenewed for its whole length.
     #[serde(skip)]
     pub is_live: bool,
@@ -65,9 +66,9 @@ type Renewal = (DateTime, Option<Millis>);
 
 /// The latest renewal of each proxy that this process has seen, and the uptime at which it first saw that.
 #[derive(Default)]
-struct Sightings(HashMap<ProxyId, (Renewal, Duration)>);
+struct SeenRenewals(HashMap<ProxyId, (Renewal, Duration)>);
 
-impl Sightings {
+impl SeenRenewals {
     /// Marks the live ones of `leases`, which were read between the uptimes `asked` and `answered`.
     fn judge(&mut self, leases: &mut [LeaseRecord], asked: Duration, answered: Duration) {
         let earlier = std::mem::take(&mut self.0);
@@ -86,7 +87,7 @@ pub(super) struct Lease {
     valid_until: AtomicU64,
     /// Counts the times that the lease was taken anew.
     term: AtomicU64,
-    others: Mutex<Sightings>,
+    others: Mutex<SeenRenewals>,
 }
 
 impl Lease {
@@ -129,7 +130,7 @@ impl Catalog {
         self.lease.length
     }
 
-    /// Identifies the unbroken stretch of lease that this proxy is in; none without a lease.
+    /// A number that stays the same for as long as this proxy has its lease without a break; none without a lease.
     pub fn term(&self) -> Option<u64> {
         self.lease.term()
     }
@@ -167,9 +168,10 @@ impl Catalog {
         with_timeout(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
     }
 
-    /// The epoch is read first: whatever it covers is then in the snapshot that pins are held against.
-    fn acknowledgement(&self) -> (i64, Vec<Behind>) {
-        (self.epoch.load(SeqCst), self.behind())
+    /// The epoch that this proxy has seen, and the older versions that it still uses. The epoch is read first, so
+    /// that each change it covers is in the snapshot with which the pins are compared.
+    fn acknowledgement(&self) -> (i64, Vec<VersionInUse>) {
+        (self.epoch.load(SeqCst), self.old_versions_in_use())
     }
 
     /// Takes or extends the lease.
@@ -233,15 +235,16 @@ impl Catalog {
         tokio::select! { error = keep => error, never = self.listen() => never }
     }
 
+    /// Keeps the acknowledgement in the lease up to date until the next renewal.
     async fn acknowledge_until(&self, end: Instant) -> Result<()> {
-        let (mut said, mut since) = (None, Instant::now());
+        let (mut reported, mut since) = (None, Instant::now());
         while let Some(left) = end.checked_duration_since(Instant::now()) {
             let state = self.acknowledgement();
-            if said.as_ref() != Some(&state) {
+            if reported.as_ref() != Some(&state) {
                 let update = doc! { "$set": { "epoch": state.0, "behind": bson::serialize_to_bson(&state.1)? } };
                 with_timeout(self.unreplicated::<Document>("leases").update_one(doc! { "_id": self.id }, update))
                     .await?;
-                (said, since) = (Some(state.clone()), Instant::now());
+                (reported, since) = (Some(state.clone()), Instant::now());
             }
             // Most reads end at once, but a cursor can stay for minutes.
             let pause = match state.1.iter().map(|behind| behind.level).min() {
@@ -262,7 +265,7 @@ mod tests {
     #[test]
     fn lease_is_dead_once_it_has_been_watched_unrenewed_whatever_its_date() {
         const YEAR: i64 = 365 * 86_400_000;
-        let (id, mut sightings) = (ProxyId::new(), Sightings::default());
+        let (id, mut seen) = (ProxyId::new(), SeenRenewals::default());
         for (case, renewed, time, asked, answered, is_live) in [
             ("first seen, with a date long past", -YEAR, None, 0, 2, true),
             ("counted from the answer, and up to the question", -YEAR, None, 11, 20, true),
@@ -276,7 +279,7 @@ mod tests {
                 "millis": 10_000, "serves": true, "epoch": 0, "behind": [],
             };
             let mut leases: [LeaseRecord; 1] = [bson::deserialize_from_document(stored).unwrap()];
-            sightings.judge(&mut leases, Duration::from_secs(asked), Duration::from_secs(answered));
+            seen.judge(&mut leases, Duration::from_secs(asked), Duration::from_secs(answered));
             assert_eq!(leases[0].is_live, is_live, "{case}");
         }
     }

@@ -14,7 +14,7 @@ use crate::model::Namespace;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Level {
-    /// None: new requests use the change.
+    /// No earlier work: it is enough that new requests use the change.
     Seen,
     /// Writes in flight.
     Write,
@@ -22,7 +22,7 @@ pub enum Level {
     Read,
 }
 
-struct Held {
+struct Pinned {
     snapshot: Arc<Snapshot>,
     /// None for a transaction, which may go on to any collection.
     namespace: Option<Namespace>,
@@ -30,33 +30,33 @@ struct Held {
 }
 
 #[derive(Clone, Default)]
-pub(super) struct Pins(Arc<Mutex<Slab<Held>>>);
+pub(super) struct Pins(Arc<Mutex<Slab<Pinned>>>);
 
 impl Pins {
     pub fn has_write(&self) -> bool {
-        self.0.lock().iter().any(|(_, held)| held.level == Level::Write)
+        self.0.lock().iter().any(|(_, pinned)| pinned.level == Level::Write)
     }
 }
 
 /// The oldest version of one collection that work of one level still uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Behind {
+pub struct VersionInUse {
     pub namespace: Namespace,
     pub level: Level,
     pub version: i64,
 }
 
-impl Behind {
+impl VersionInUse {
     /// Whether this keeps `version` of `namespace` from settling at `level`.
     pub fn blocks(&self, namespace: &Namespace, version: i64, level: Level) -> bool {
         self.namespace == *namespace && self.version < version && self.level <= level
     }
 }
 
-/// Holds back the settling of later versions until it is dropped.
+/// A request's hold on one snapshot of the layouts. No later version settles until the pin is dropped.
 pub struct Pin {
     pub snapshot: Arc<Snapshot>,
-    /// The unbroken stretch of lease under which it was taken, if any.
+    /// The [`Catalog::term`] in which it was taken; none without a lease.
     term: Option<u64>,
     pins: Pins,
     key: usize,
@@ -82,14 +82,14 @@ impl Catalog {
         if term.is_none() {
             Box::pin(self.refresh()).await?;
         }
-        // Loaded under the lock, so that no acknowledgement can miss this pin.
+        // The snapshot is loaded under the lock, so that no acknowledgement of a later one can miss this pin.
         let mut pins = self.pins.0.lock();
         let snapshot = self.snapshot();
-        let key = pins.insert(Held { snapshot: snapshot.clone(), namespace: namespace.cloned(), level });
+        let key = pins.insert(Pinned { snapshot: snapshot.clone(), namespace: namespace.cloned(), level });
         Ok(Pin { snapshot, term, pins: self.pins.clone(), key })
     }
 
-    /// Whether the other proxies have had to respect `pin` ever since it was taken.
+    /// Whether this proxy has had its lease ever since `pin` was taken, so that the others have waited for the pin.
     pub fn covers(&self, pin: &Pin) -> bool {
         pin.term.is_some() && pin.term == self.lease.term()
     }
@@ -99,21 +99,21 @@ impl Catalog {
         pin.term.is_some() && !self.covers(pin)
     }
 
-    /// What this proxy cannot acknowledge yet.
-    pub(super) fn behind(&self) -> Vec<Behind> {
+    /// The outdated layouts that this proxy's pins still use. It reports them in its lease, and changes wait for them.
+    pub(super) fn old_versions_in_use(&self) -> Vec<VersionInUse> {
         let pins = self.pins.0.lock();
         let current = self.snapshot();
         let mut oldest = BTreeMap::new();
-        for (_, held) in pins.iter().filter(|(_, held)| !Arc::ptr_eq(&held.snapshot, &current)) {
-            let all = held.namespace.is_none().then(|| current.entries().map(|layout| &layout.namespace));
-            for namespace in held.namespace.iter().chain(all.into_iter().flatten()) {
-                let version = held.snapshot.version(namespace);
+        for (_, pinned) in pins.iter().filter(|(_, pinned)| !Arc::ptr_eq(&pinned.snapshot, &current)) {
+            let all = pinned.namespace.is_none().then(|| current.entries().map(|layout| &layout.namespace));
+            for namespace in pinned.namespace.iter().chain(all.into_iter().flatten()) {
+                let version = pinned.snapshot.version(namespace);
                 if version < current.version(namespace) {
-                    let least = oldest.entry((namespace.clone(), held.level)).or_insert(version);
+                    let least = oldest.entry((namespace.clone(), pinned.level)).or_insert(version);
                     *least = version.min(*least);
                 }
             }
         }
-        oldest.into_iter().map(|((namespace, level), version)| Behind { namespace, level, version }).collect()
+        oldest.into_iter().map(|((namespace, level), version)| VersionInUse { namespace, level, version }).collect()
     }
 }

@@ -35,8 +35,8 @@ impl Catalog {
     /// Whether a proxy has yet to acknowledge `epoch`, or has work of `level` from before `version`.
     pub async fn is_awaited(&self, namespace: &Namespace, version: i64, level: Level, epoch: i64) -> Result<bool> {
         let blocks =
-            |behind: &[super::pin::Behind]| behind.iter().any(|behind| behind.blocks(namespace, version, level));
-        if blocks(&self.behind()) {
+            |behind: &[super::pin::VersionInUse]| behind.iter().any(|behind| behind.blocks(namespace, version, level));
+        if blocks(&self.old_versions_in_use()) {
             return Ok(true);
         }
         let mut others = self.leases().await?.into_iter().filter(|lease| lease.id != self.id && lease.is_live);

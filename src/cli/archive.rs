@@ -1,4 +1,4 @@
-//! `mongoroll archive`.
+//! `mongoroll archive`: listing, verifying and restoring archives, and taking a store over.
 
 use std::{io::IsTerminal, path::Path, sync::Arc};
 
@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::{
+    connect,
     exit::BadConfig,
     output::{table, tame},
     values::{namespace, time},
@@ -19,7 +20,6 @@ use crate::{
     catalog::Catalog,
     config::Config,
     model::Namespace,
-    upstream::Upstream,
     value::{Millis, instant},
 };
 
@@ -54,7 +54,7 @@ enum Command {
         times: Times,
     },
     /// Copy archived documents into a new collection; the same command resumes an interrupted restore
-    Restore(Restoring),
+    Restore(RestoreArguments),
     /// Go on with the store as it is now: one that replaces another, or that was another deployment's
     TakeOver {
         /// A db.collection whose rule names the store
@@ -64,7 +64,7 @@ enum Command {
 }
 
 #[derive(clap::Args)]
-struct Restoring {
+struct RestoreArguments {
     /// The db.collection that was archived
     #[arg(value_parser = namespace)]
     namespace: Namespace,
@@ -135,7 +135,7 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
 
 async fn open_catalog(config: &Path) -> Result<Arc<Catalog>> {
     let config = Config::load(config).map_err(BadConfig)?;
-    Catalog::open(super::upstream(&config).await?, &config.catalog, config.lease()).await
+    Catalog::open(connect::upstream(&config).await?, &config.catalog, config.lease()).await
 }
 
 /// Gives how many archives the catalog lists that are not in the store.
@@ -197,13 +197,13 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
 }
 
 async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Namespace>, range: Range) -> Result<()> {
-    let (mut sound, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
+    let (mut intact, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
     for manifest in manifests {
         let (namespace, id) = (tame(manifest.namespace.as_str()), tame(&manifest.id));
         match dump::verify(store, &manifest).await {
             Ok(()) => {
                 println!("ok      {namespace} {id}: {} documents", manifest.documents());
-                sound += 1;
+                intact += 1;
             }
             Err(error) => {
                 println!("FAILED  {namespace} {id}: {error:#}");
@@ -214,14 +214,14 @@ async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Nam
     if let Some(catalog) = catalog {
         failed += print_missing(store, catalog, namespace, range).await?;
     }
-    ensure!(failed == 0, "{failed} of {} archives failed", sound + failed);
-    ensure!(sound > 0, "found no archive to verify");
-    println!("Archives verified: {sound}.");
+    ensure!(failed == 0, "{failed} of {} archives failed", intact + failed);
+    ensure!(intact > 0, "found no archive to verify");
+    println!("Archives verified: {intact}.");
     Ok(())
 }
 
-async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()> {
-    let Restoring { namespace, into, times, upstream, no_indexes } = request;
+async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Result<()> {
+    let RestoreArguments { namespace, into, times, upstream, no_indexes } = request;
     let (range, config) = (times.range()?, (upstream.is_none() || config.exists()).then(|| Config::load(config)));
     let config = config.transpose().context("name the database with --upstream, or give a config")?;
     if config.as_ref().is_some_and(|config| config.rules.find(&into).is_some()) {
@@ -231,10 +231,10 @@ async fn restore(store: &Store, config: &Path, request: Restoring) -> Result<()>
     ensure!(unreadable == 0, "the restore could miss documents, since not every manifest can be read");
     let newest =
         manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
-    let config = config.unwrap_or_default();
-    let upstream =
-        Arc::new(Upstream::new(upstream.as_ref().unwrap_or(&config.upstream), config.max_clock_skew()).await?);
-    // The catalog may be gone, or be closed to this user.
+    let mut config = config.unwrap_or_default();
+    config.upstream = upstream.unwrap_or(config.upstream);
+    let upstream = connect::upstream(&config).await?;
+    // A restore works without the catalog, which may be gone or closed to this user.
     let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await;
     ensure!(
         !catalog.is_ok_and(|catalog| catalog.layout(&into).is_some()),

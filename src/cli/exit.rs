@@ -10,7 +10,7 @@ use crate::{
     wire::Code,
 };
 
-/// Marks an error that only a change to the config can mend.
+/// Marks an error that only a change to the config can cure.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct BadConfig(pub anyhow::Error);

@@ -10,7 +10,7 @@ pub enum LogFormat {
     Json,
 }
 
-/// Standard error, for whole entries. A name in one must not start another.
+/// Writes each log entry to standard error as one line, so that a line break in a name cannot forge another entry.
 struct OneLine;
 
 impl Write for OneLine {
@@ -36,7 +36,7 @@ impl LogFormat {
         }
     }
 
-    /// The error that ends the process.
+    /// Prints the error that ends the process.
     pub fn report(self, error: &anyhow::Error) {
         match self {
             LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{error:#}"),

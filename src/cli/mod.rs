@@ -5,6 +5,7 @@ mod apply;
 mod archive;
 mod arguments;
 mod clock;
+mod connect;
 mod exit;
 mod logging;
 mod operate;
@@ -15,7 +16,7 @@ mod values;
 
 use std::{path::Path, process::ExitCode, sync::Arc};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::Parser;
 use tokio::runtime::Builder;
 
@@ -23,7 +24,7 @@ use self::{
     arguments::{Cli, Command, DEFAULT_CONFIG},
     exit::BadConfig,
 };
-use crate::{catalog::Catalog, config::Config, roller::Roller, upstream::Upstream};
+use crate::{config::Config, roller::Roller};
 
 pub fn main() -> ExitCode {
     let Cli { config, log_format, command } = Cli::parse();
@@ -38,7 +39,7 @@ fn run(path: &Path, command: Command) -> Result<()> {
     match command {
         Command::Serve => {
             let config = load()?;
-            block_on(config.threads, async { serve::serve(path, &config, upstream(&config).await?).await })
+            block_on(config.threads, serve::serve(path, &config))
         }
         Command::Check => with_roller(&load()?, async |roller| apply::check(roller).await),
         Command::Apply { upgrade: true, .. } => {
@@ -46,7 +47,7 @@ fn run(path: &Path, command: Command) -> Result<()> {
         }
         Command::Apply { yes, .. } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
         Command::Status(arguments) => {
-            // It shows the catalog and needs no rules, so the environment is config enough.
+            // `status` needs no rules, so without a file the environment variables are enough.
             let has_no_file = path == Path::new(DEFAULT_CONFIG) && !path.exists();
             let config = if has_no_file {
                 Config::parse("", |name| std::env::var(name).ok()).map_err(BadConfig)
@@ -71,22 +72,5 @@ fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()
 }
 
 fn with_roller(config: &Config, work: impl AsyncFnOnce(&Arc<Roller>) -> Result<()>) -> Result<()> {
-    block_on(config.threads, async { work(&connect(config, upstream(config).await?).await?).await })
-}
-
-async fn upstream(config: &Config) -> Result<Arc<Upstream>> {
-    Ok(Arc::new(Upstream::new(&config.upstream, config.max_clock_skew()).await.map_err(BadConfig)?))
-}
-
-async fn connect(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {
-    let catalog = Catalog::open(upstream, &config.catalog, config.lease()).await.context("cannot read the catalog")?;
-    Ok(Roller::new(catalog, config.rules.clone()))
-}
-
-/// Runs `work` under a lease, and gives the lease up afterwards.
-async fn leased(catalog: &Arc<Catalog>, work: impl Future<Output = Result<()>>) -> Result<()> {
-    let outcome = tokio::select! { outcome = work => outcome, fatal = catalog.clone().keep_lease() => Err(fatal) };
-    // If the database is away, the lease runs out by itself.
-    tokio::time::timeout(std::time::Duration::from_secs(2), catalog.resign()).await.ok();
-    outcome
+    block_on(config.threads, async { work(&connect::roller(config, connect::upstream(config).await?).await?).await })
 }

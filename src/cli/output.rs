@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use anyhow::Result;
 use comfy_table::{CellAlignment, Table, presets::NOTHING};
 
-/// Says whether anybody still reads: a pipe into `head` may close, and that is no error.
+/// Prints `text`, and says whether standard output is still open: a pipe into `head` may close, and that is no error.
 pub fn print(text: &str) -> Result<bool> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {

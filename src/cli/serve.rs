@@ -9,7 +9,7 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::exit::BadConfig;
+use super::{connect, exit::BadConfig};
 use crate::{
     admin::Admin,
     catalog::NewerFormat,
@@ -24,10 +24,10 @@ async fn bind(key: &str, address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; change `{key}`"))
 }
 
-/// A sidecar starts before its database, so only what waiting cannot mend is an error.
-async fn connect_patiently(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {
+/// Waits for the database, since a sidecar can start before it. Only an error that waiting cannot cure ends this.
+async fn await_database(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {
     loop {
-        match super::connect(config, upstream.clone()).await {
+        match connect::roller(config, upstream.clone()).await {
             Err(error) if !error.is::<NewerFormat>() && !error.is::<Unsupported>() => {
                 tracing::warn!("waiting for the database: {error:#}")
             }
@@ -41,11 +41,11 @@ fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
     config.tls_cert.as_ref().map(|chain| tls::acceptor(chain, config.tls_key.as_ref().unwrap_or(chain))).transpose()
 }
 
-/// Takes the rules and the certificate from the file, or neither.
+/// Reloads the rules and the certificate from the file. If either cannot be used, both stay as they are.
 fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) -> Result<()> {
     let config = Config::load(path)?;
     ensure!(
-        config.runs_like(running),
+        config.can_replace(running),
         "only rules and certificates can be reloaded; restart the proxy to change another key"
     );
     server.tls.store(acceptor(&config)?.map(Arc::new));
@@ -54,7 +54,8 @@ fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) 
     Ok(())
 }
 
-pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Result<()> {
+pub async fn serve(path: &Path, config: &Config) -> Result<()> {
+    let upstream = connect::upstream(config).await?;
     let (tls, mut hangup) = (acceptor(config).map_err(BadConfig)?, signal(SignalKind::hangup())?);
     let (listener, metrics) = (bind("listen", &config.listen).await?, bind("metrics", &config.metrics).await?);
     let (admin, metrics_address) = (Admin::install()?, metrics.local_addr()?);
@@ -65,12 +66,12 @@ pub async fn serve(path: &Path, config: &Config, upstream: Arc<Upstream>) -> Res
     });
 
     let roller = tokio::select! {
-        roller = connect_patiently(config, upstream.clone()) => roller?,
+        roller = await_database(config, upstream.clone()) => roller?,
         () = &mut stop => return Ok(()),
     };
     let presentation =
         Presentation::new(config, listener.local_addr()?, &upstream.can().await.topology).map_err(BadConfig)?;
-    super::leased(&roller.catalog, async {
+    connect::with_lease(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
         admin.set_ready(roller.clone());

@@ -52,7 +52,7 @@ pub async fn run(roller: &Roller, arguments: Arguments) -> Result<()> {
                 roller.catalog.refresh().await?;
                 report(roller, &sizes, &arguments).await
             };
-            // An election is just what somebody may be watching.
+            // A failure does not end the watch, since an election may be just what the operator is watching.
             match again.await {
                 Ok(text) => break text,
                 Err(error) => tracing::warn!("cannot read the status: {error:#}"),

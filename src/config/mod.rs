@@ -3,8 +3,10 @@
 mod rules;
 
 use std::{
+    fmt::Display,
     net::SocketAddr,
     path::{Path, PathBuf},
+    str::FromStr,
     time::Duration,
 };
 
@@ -14,26 +16,35 @@ use serde::Deserialize;
 pub use self::rules::Rules;
 use crate::model::Span;
 
-/// Those that the environment can set.
-const KEYS: [&str; 14] = [
-    "listen",
-    "upstream",
-    "metrics",
-    "advertise",
-    "present_as",
-    "catalog",
-    "lease",
-    "max_clock_skew",
-    "slow_request_ms",
-    "threads",
-    "max_connections",
-    "max_buffered_mb",
-    "tls_cert",
-    "tls_key",
+/// Sets a top-level key from the text of its environment variable.
+type Setter = fn(&mut Config, &str) -> Result<()>;
+
+const OVERRIDES: [(&str, Setter); 14] = [
+    ("MONGOROLL_LISTEN", |config, text| set(&mut config.listen, text)),
+    ("MONGOROLL_UPSTREAM", |config, text| set(&mut config.upstream, text)),
+    ("MONGOROLL_METRICS", |config, text| set(&mut config.metrics, text)),
+    ("MONGOROLL_ADVERTISE", |config, text| set(config.advertise.get_or_insert_default(), text)),
+    ("MONGOROLL_PRESENT_AS", |config, text| {
+        Ok(toml::Value::from(text).try_into().map(|how| config.present_as = how)?)
+    }),
+    ("MONGOROLL_CATALOG", |config, text| set(&mut config.catalog, text)),
+    ("MONGOROLL_LEASE", |config, text| set(&mut config.lease, text)),
+    ("MONGOROLL_MAX_CLOCK_SKEW", |config, text| set(&mut config.max_clock_skew, text)),
+    ("MONGOROLL_SLOW_REQUEST_MS", |config, text| set(&mut config.slow_request_ms, text)),
+    ("MONGOROLL_THREADS", |config, text| set(&mut config.threads, text)),
+    ("MONGOROLL_MAX_CONNECTIONS", |config, text| set(&mut config.max_connections, text)),
+    ("MONGOROLL_MAX_BUFFERED_MB", |config, text| set(&mut config.max_buffered_mb, text)),
+    ("MONGOROLL_TLS_CERT", |config, text| set(config.tls_cert.get_or_insert_default(), text)),
+    ("MONGOROLL_TLS_KEY", |config, text| set(config.tls_key.get_or_insert_default(), text)),
 ];
 
-/// Not `Debug`: `upstream` may hold a password.
-#[derive(Deserialize)]
+fn set<T: FromStr<Err: Display>>(key: &mut T, text: &str) -> Result<()> {
+    *key = text.parse().map_err(|error| anyhow!("{error}"))?;
+    Ok(())
+}
+
+/// It does not implement `Debug`, since `upstream` may hold a password.
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, default)]
 pub struct Config {
     pub listen: String,
@@ -90,7 +101,7 @@ impl Default for Config {
 }
 
 /// The name of a character that comes along with text copied from a page, and that TOML refuses.
-fn pasted(character: char) -> Option<&'static str> {
+fn pasted_character(character: char) -> Option<&'static str> {
     match character {
         '`' => Some("a backtick, as of a code fence"),
         '‘' | '’' | '“' | '”' => Some("a curly quote"),
@@ -111,15 +122,12 @@ impl Config {
         let mut config: Config = toml::from_str(text).map_err(|error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             let line = before.matches('\n').count();
-            let pasted = text.lines().nth(line).and_then(|line| line.chars().find_map(pasted));
+            let pasted = text.lines().nth(line).and_then(|line| line.chars().find_map(pasted_character));
             let hint = pasted.map(|what| format!("; the line has {what}")).unwrap_or_default();
             anyhow!("line {}: {}{hint}", line + 1, error.message())
         })?;
-        for key in KEYS {
-            let name = format!("MONGOROLL_{}", key.to_uppercase());
-            if let Some(value) = environment(&name) {
-                config.set(key, value).context(name)?;
-            }
+        for (name, set) in OVERRIDES {
+            environment(name).map(|text| set(&mut config, &text).context(name)).transpose()?;
         }
         ensure!(
             !config.upstream.is_empty(),
@@ -149,41 +157,10 @@ impl Config {
         Ok(config)
     }
 
-    fn set(&mut self, key: &str, value: String) -> Result<()> {
-        match key {
-            "listen" => self.listen = value,
-            "upstream" => self.upstream = value,
-            "metrics" => self.metrics = value,
-            "advertise" => self.advertise = Some(value),
-            "present_as" => self.present_as = Some(toml::Value::String(value).try_into()?),
-            "catalog" => self.catalog = value,
-            "lease" => self.lease = value.parse().map_err(anyhow::Error::msg)?,
-            "max_clock_skew" => self.max_clock_skew = value.parse().map_err(anyhow::Error::msg)?,
-            "slow_request_ms" => self.slow_request_ms = value.parse()?,
-            "max_buffered_mb" => self.max_buffered_mb = value.parse()?,
-            "max_connections" => self.max_connections = value.parse()?,
-            "tls_cert" => self.tls_cert = Some(value.into()),
-            "tls_key" => self.tls_key = Some(value.into()),
-            _ => self.threads = value.parse()?,
-        }
-        Ok(())
-    }
-
-    /// Whether the two agree in all that a running proxy cannot change.
-    pub fn runs_like(&self, other: &Config) -> bool {
-        let fixed = |config: &Config| {
-            let names = [&config.listen, &config.upstream, &config.metrics, &config.catalog].map(String::clone);
-            (
-                names,
-                config.advertise.clone(),
-                config.present_as,
-                (config.lease, config.max_clock_skew, config.slow_request_ms),
-                config.threads,
-                (config.max_connections, config.max_buffered_mb),
-                config.tls_cert.is_some(),
-            )
-        };
-        fixed(self) == fixed(other)
+    /// Whether this differs from `running` only in what a reload can change: the rules, and the certificate's files.
+    pub fn can_replace(&self, running: &Config) -> bool {
+        let Config { rules, tls_cert, tls_key, .. } = running.clone();
+        self.tls_cert.is_some() == tls_cert.is_some() && Config { rules, tls_cert, tls_key, ..self.clone() } == *running
     }
 
     pub fn lease(&self) -> Duration {
@@ -270,8 +247,19 @@ retention = "30d"
     }
 
     #[test]
+    fn only_rules_and_certificates_can_be_reloaded() {
+        let with = |keys: &str| Config::parse(&format!("{keys}\n{FILE}"), |_| None).unwrap();
+        let running = with("tls_cert = 'a'");
+        assert!(with("tls_cert = 'b'\ntls_key = 'c'").can_replace(&running));
+        assert!(Config::parse(&FILE.replace("30d", "7d"), |_| None).unwrap().can_replace(&with("")));
+        assert!(!with("").can_replace(&running) && !with("threads = 2").can_replace(&with("")));
+    }
+
+    #[test]
     fn environment_overrides_the_file() {
-        let environment = |name: &str| (name == "MONGOROLL_UPSTREAM").then(|| "mongodb://localhost:1".to_owned());
-        assert_eq!(Config::parse(FILE, environment).unwrap().upstream, "mongodb://localhost:1");
+        let with = |key: &str, text: &str| Config::parse(FILE, |name| (name == key).then(|| text.to_owned()));
+        assert_eq!(with("MONGOROLL_UPSTREAM", "mongodb://localhost:1").unwrap().upstream, "mongodb://localhost:1");
+        assert!(with("MONGOROLL_PRESENT_AS", "router").unwrap().present_as == Some(PresentAs::Router));
+        assert!(with("MONGOROLL_LEASE", "5m").is_err_and(|error| error.to_string() == "MONGOROLL_LEASE"));
     }
 }

@@ -10,15 +10,15 @@ use crate::{
     value::{TimeFormat, path},
 };
 
-/// Only `*` is special; no name holds a NUL.
+/// A pattern in which only `*` is a wildcard. The one for a single character is set to NUL, which no name holds.
 type Pattern = WildMatchPattern<'*', '\0'>;
 
 /// The configured rules, in the order of the file.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize)]
 #[serde(transparent)]
 pub struct Rules(Vec<Entry>);
 
-#[derive(Clone, Deserialize)]
+#[derive(Clone, PartialEq, Deserialize)]
 #[serde(try_from = "Table")]
 struct Entry {
     db: Pattern,
@@ -66,12 +66,12 @@ impl Rules {
         self.0.iter().any(|entry| entry.db.matches(db))
     }
 
-    /// The databases that rules name outright.
+    /// The databases that rules name without a wildcard.
     pub fn databases(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|entry| entry.db.pattern()).filter(|db| !db.contains('*'))
     }
 
-    /// The namespaces that rules name outright.
+    /// The namespaces that rules name without a wildcard.
     pub fn named(&self) -> impl Iterator<Item = Namespace> {
         let names = self.0.iter().map(|entry| Namespace::new(&entry.db.pattern(), &entry.collection.pattern()));
         names.filter(|namespace| !namespace.as_str().contains('*'))
@@ -159,7 +159,7 @@ fn check_fields(rule: &Rule) -> Result<(), String> {
     )
 }
 
-/// Keys that cannot go together.
+/// Refuses keys that cannot go together.
 fn check_pairs(rule: &Rule) -> Result<(), String> {
     let by_time = rule.placement == Placement::Time;
     let needs_current =
@@ -198,7 +198,7 @@ fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
         Retention::For(span) => (span.longest() / period.shortest()) as usize,
         Retention::Forever => 0,
     };
-    // Beside the whole periods of the window: a part at each end, the base and a spare.
+    // The retention also overlaps part of a period at each end, and the base and a spare for survivors count too.
     let needed = (whole + 2) * rule.split_by.as_ref().map_or(1, |split| split.values.len() + 1) + 2;
     refuse_if(
         needed > max_periods,

@@ -12,7 +12,7 @@ use super::{Retention, Span};
 #[serde(deny_unknown_fields)]
 pub struct Archive {
     pub url: String,
-    /// Counted from when an object was written.
+    /// How long an object stays in the store, counted from when it was written.
     #[serde(default = "forever")]
     pub retention: Retention,
     #[serde(default)]
@@ -27,7 +27,7 @@ fn forever() -> Retention {
     Retention::Forever
 }
 
-/// Leaves room within a minute for a proxy to die, its lease to run out, and another to catch up.
+/// The default leaves room within a minute for a proxy to die, its lease to run out, and another to catch up.
 fn stream_interval() -> Span {
     Span::Seconds(20)
 }
@@ -53,7 +53,7 @@ impl Archive {
         Ok(())
     }
 
-    /// An error does not quote the URL, in which somebody may have put a secret.
+    /// Parses an archive's URL. An error does not quote it, since a user may have put a secret there.
     pub fn locate(url: &str) -> Result<Location, String> {
         let malformed = || "an archive's `url` must be s3://bucket/prefix or file:///absolute/directory".to_owned();
         let url = Url::parse(url).map_err(|_| malformed())?;

@@ -6,8 +6,7 @@ use super::Selector;
 use crate::{
     array, doc,
     model::{Bits, Cutoff, Layout, Period, Placement, Slot, Times},
-    upstream::Moment,
-    value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value, filter::both},
+    value::{Doc, DocBuf, Millis, Moment, Tag, TimeFormat, Value, filter::both},
 };
 
 #[derive(Clone)]

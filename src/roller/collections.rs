@@ -48,7 +48,7 @@ impl<'a> Collections<'a> {
 
     /// Removes with no change events. Says whether it was done: it is not if a document has changed or gone.
     pub async fn remove(self, removal: Removal) -> Result<bool> {
-        self.upstream.run_unseen(self.db, removal.commands(&self.upstream.can().await), removal.copies).await
+        self.upstream.run_without_events(self.db, removal.commands(&self.upstream.can().await), removal.copies).await
     }
 
     /// Runs a command that needs a collection to itself. Says whether it got it in time.

@@ -1,9 +1,8 @@
-//! Commands under the proxy's own rights.
+//! Commands under the proxy's own user, through the driver: for the catalog, maintenance and subcommands.
 
 use anyhow::{Context, Result};
 use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
-
 use mongodb::{ClientSession, action::Action};
 
 use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults, uptime};
@@ -13,14 +12,14 @@ use crate::{
     wire::{Refusal, WriteReply},
 };
 
-fn owned(raw: &RawDocumentBuf) -> DocBuf {
+fn from_driver(raw: &RawDocumentBuf) -> DocBuf {
     Doc::at(raw.as_bytes()).unwrap_or(Doc::EMPTY).to_buf()
 }
 
 /// Keeps the server's own reply, where there was one, as a [`Refusal`].
-fn cause(error: mongodb::error::Error) -> anyhow::Error {
+fn keep_reply(error: mongodb::error::Error) -> anyhow::Error {
     match error.server_response() {
-        Some(reply) => Refusal(owned(reply)).into(),
+        Some(reply) => Refusal(from_driver(reply)).into(),
         None => (*error.kind).into(),
     }
 }
@@ -28,14 +27,14 @@ fn cause(error: mongodb::error::Error) -> anyhow::Error {
 /// Waits if the command is to be repeated, and gives its error if not. The driver gives up after two repeats, which
 /// would leave an index on only some periods whenever the server is busy.
 async fn outlast_overload(error: mongodb::error::Error, backoff: &mut Backoff) -> Result<()> {
-    let error = cause(error);
+    let error = keep_reply(error);
     match refusal_of(&error) {
         Some(reply) if backoff.wait(reply).await => Ok(()),
         _ => Err(error),
     }
 }
 
-fn checked(reply: DocBuf) -> Result<DocBuf> {
+fn fail_on_write_error(reply: DocBuf) -> Result<DocBuf> {
     let written = WriteReply(reply.as_doc());
     let error = written.errors().next().map(|(_, error)| error).or(written.concern_error().map(Doc::to_buf));
     match error {
@@ -44,7 +43,7 @@ fn checked(reply: DocBuf) -> Result<DocBuf> {
     }
 }
 
-/// The server's reply behind an error of [`Upstream::run`] and its kin.
+/// The server's reply behind an error of [`Upstream::run`] or another method here.
 pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
     error.downcast_ref::<Refusal>().map(|refusal| refusal.0.as_doc())
 }
@@ -52,22 +51,23 @@ pub fn refusal_of(error: &anyhow::Error) -> Option<Doc<'_>> {
 impl Upstream {
     /// Runs a command. A write error or a write concern error fails it too.
     pub async fn run(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
-        checked(self.attempt(db, command).await?)
+        fail_on_write_error(self.attempt(db, command).await?)
     }
 
-    /// Runs writes that change streams through a proxy do not show; in one transaction, where there are such.
-    /// That is given up if the last one's count is not as `expected`. Says whether the writes stand.
-    pub async fn run_unseen(&self, db: &str, commands: Vec<DocBuf>, expected: Option<usize>) -> Result<bool> {
+    /// Runs writes in one transaction, whose events a proxy leaves out of change streams, or one by one on a standalone
+    /// server. The transaction is aborted if the last write's `n` is not as `expected`. Says whether it committed.
+    pub async fn run_without_events(&self, db: &str, commands: Vec<DocBuf>, expected: Option<usize>) -> Result<bool> {
         if !self.can().await.has_transactions() {
             for command in commands {
                 self.run(db, command).await?;
             }
             return Ok(true);
         }
-        // The driver cannot number a transaction, so this one is spelt out, in a session kept from it.
-        let mut unseen = self.unseen.lock().await;
-        let (session, number) = match &mut *unseen {
-            Some(unseen) => unseen,
+        // Proxies know these transactions by their number, which the driver does not let one choose. So the fields are
+        // written by hand, in a session that the driver uses for nothing else.
+        let mut slot = self.eventless_session.lock().await;
+        let (session, number) = match &mut *slot {
+            Some(started) => started,
             none => none.insert((self.client.start_session().causal_consistency(false).await?, OWN_TRANSACTIONS)),
         };
         *number += 1;
@@ -75,12 +75,12 @@ impl Upstream {
         let mut count = None;
         for (at, command) in commands.into_iter().enumerate() {
             let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
-            count = checked(self.run_in(db, command, Some(session)).await?)?.as_doc().int("n");
+            count = fail_on_write_error(self.run_in(db, command, Some(session)).await?)?.as_doc().int("n");
         }
-        let stands = expected.is_none_or(|expected| count == Some(expected as i64));
-        let end = if stands { "commitTransaction" } else { "abortTransaction" };
+        let commits = expected.is_none_or(|expected| count == Some(expected as i64));
+        let end = if commits { "commitTransaction" } else { "abortTransaction" };
         let end = doc! { end: 1, "writeConcern": doc! { "w": "majority" } }.and(transaction.as_doc());
-        checked(self.run_in("admin", end, Some(session)).await?).map(|_| stands)
+        fail_on_write_error(self.run_in("admin", end, Some(session)).await?).map(|_| commits)
     }
 
     /// Runs a command, whose reply may have write errors.
@@ -94,7 +94,7 @@ impl Upstream {
         loop {
             let run = db.run_raw_command(command.clone());
             match run.optional(session.as_deref_mut(), |run, session| run.session(session)).await {
-                Ok(reply) => return Ok(owned(&RawDocumentBuf::try_from(reply)?)),
+                Ok(reply) => return Ok(from_driver(&RawDocumentBuf::try_from(reply)?)),
                 Err(error) => outlast_overload(error, &mut backoff).await?,
             }
         }
@@ -115,7 +115,7 @@ impl Upstream {
                 Err(error) => outlast_overload(error, &mut backoff).await?,
             }
         };
-        Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| owned(&row)).map_err(cause))
+        Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| from_driver(&row)).map_err(keep_reply))
     }
 
     /// All that a cursor gives, for results known to be small.

@@ -36,7 +36,7 @@ use self::{backoff::Backoff, capabilities::DocumentDb, clock::Clock, pool::Pool}
 pub use self::{
     budget::{Budget, LARGE},
     capabilities::{Capabilities, Topology},
-    clock::{ClockDoubt, Jump, Moment, uptime},
+    clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
     envelope::Role,
     exchange::{Exchange, Fault, accepted},
@@ -44,7 +44,11 @@ pub use self::{
     request::{Kind, Request},
     socket::{Received, Socket},
 };
-use crate::{doc, value::Millis, wire::Code};
+use crate::{
+    doc,
+    value::{Millis, Moment},
+    wire::Code,
+};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
 pub const VIA: &str = "mongoroll";
@@ -83,8 +87,8 @@ pub struct Upstream {
     documentdb: OnceLock<Option<DocumentDb>>,
     pool: Pool,
     pub budget: Arc<Budget>,
-    /// The session of [`Upstream::run_unseen`], and its last transaction's number.
-    unseen: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
+    /// The session of [`Upstream::run_without_events`], and its last transaction's number.
+    eventless_session: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
     /// The proxy has no credentials, so it has no right that a client lacks.
     pub is_anonymous: bool,
 }
@@ -130,7 +134,7 @@ impl Upstream {
             primary,
             tls,
             clock: Clock::new(max_clock_skew),
-            unseen: Default::default(),
+            eventless_session: Default::default(),
             is_anonymous,
         })
     }

@@ -16,4 +16,4 @@ pub use build::{ArrayBuf, Date, DocBuf, Put, Sought, ValueBuf};
 pub use display::hex;
 pub use order::{compare, write_canonical};
 pub use raw::{Doc, MAX_DEPTH, Tag, Value};
-pub use time::{DAY, Millis, TimeFormat, instant};
+pub use time::{DAY, Millis, Moment, TimeFormat, instant};

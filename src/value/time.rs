@@ -85,6 +85,15 @@ impl TimeFormat {
     }
 }
 
+/// The time of one request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Moment {
+    /// What the upstream's clock shows, right or wrong. It decides which documents a client sees.
+    pub shown: Millis,
+    /// While that clock is in doubt, the time that it should show.
+    pub instead: Option<Millis>,
+}
+
 /// An instant as people read it.
 pub fn instant(time: Millis) -> String {
     Timestamp::from_millisecond(time).map_or_else(|_| format!("{time} ms"), |time| format!("{time:.0}"))

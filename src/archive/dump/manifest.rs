@@ -53,9 +53,8 @@ pub struct Checksum {
 }
 
 impl Checksum {
-    pub fn with(mut self, bytes: &[u8]) -> Self {
-        self.add(bytes);
-        self
+    pub fn of(bytes: &[u8]) -> Self {
+        Checksum { bytes: bytes.len() as u64, hash: Sha256::new_with_prefix(bytes) }
     }
 
     pub fn add(&mut self, bytes: &[u8]) {
@@ -63,7 +62,7 @@ impl Checksum {
         self.hash.update(bytes);
     }
 
-    pub fn of_file(self, key: String) -> File {
+    pub fn into_file(self, key: String) -> File {
         File { key, bytes: self.bytes, sha256: hex(&self.hash.finalize()) }
     }
 }

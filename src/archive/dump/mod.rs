@@ -9,7 +9,7 @@ mod write;
 pub use self::{
     folder::{discard, is_intact, list, manifest_in, publish, remove},
     manifest::{Manifest, Range},
-    metadata::Metadata,
-    read::{read, read_metadata, verify},
-    write::{Limits, Writer},
+    metadata::encode_metadata,
+    read::{read, read_indexes, verify},
+    write::Writer,
 };

@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 
 use super::{
     manifest::{Checksum, Manifest, Volume},
-    metadata::Metadata,
+    metadata::decode_indexes,
 };
 use crate::{
     archive::store::{Store, StoreError, store_error},
@@ -57,15 +57,15 @@ pub async fn read(
     Ok(())
 }
 
-pub async fn read_metadata(store: &Store, manifest: &Manifest) -> Result<Option<Metadata>> {
-    let Some(volume) = manifest.volumes.first() else { return Ok(None) };
-    Metadata::decode(&metadata_file(store, manifest, volume).await?).map(Some)
+pub async fn read_indexes(store: &Store, manifest: &Manifest) -> Result<Vec<bson::Document>> {
+    let Some(volume) = manifest.volumes.first() else { return Ok(Vec::new()) };
+    decode_indexes(&metadata_file(store, manifest, volume).await?)
 }
 
 async fn metadata_file(store: &Store, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
     let key = manifest.key(&metadata.key);
     let bytes = store.get(&key).await?.ok_or_else(|| damaged(&key, "it is missing"))?;
-    let found = Checksum::default().with(&bytes).of_file(metadata.key.clone());
+    let found = Checksum::of(&bytes).into_file(metadata.key.clone());
     ensure!(found == *metadata, damaged(&key, "its checksum differs"));
     Ok(bytes)
 }
@@ -80,13 +80,13 @@ async fn unpack(
     let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
     let stored = download(store, &key, sender).await?;
     let counts = unpacking.await?.map_err(|error| damaged(&key, error))?;
-    ensure!(stored.of_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
+    ensure!(stored.into_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
     ensure!(counts == (volume.documents, volume.bson_bytes), damaged(&key, "its count of documents differs"));
     Ok(())
 }
 
 async fn download(store: &Store, key: &Path, sender: mpsc::Sender<Bytes>) -> Result<Checksum> {
-    let size = store.objects.head(key).await.map_err(store_error)?.size;
+    let size = store.size(key).await?.ok_or_else(|| damaged(key, "it is missing"))?;
     let fetch = |start: u64| {
         let (objects, key) = (store.objects.clone(), key.clone());
         tokio::spawn(async move { objects.get_range(&key, start..size.min(start + RANGE_BYTES)).await })

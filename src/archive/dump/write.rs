@@ -20,18 +20,9 @@ use crate::{
 
 const MEMBER_BYTES: usize = 512 << 10;
 const MOST_THREADS: usize = 4;
-
-#[derive(Clone, Copy)]
-pub struct Limits {
-    part_bytes: usize,
-    /// A volume that has reached this size takes no further batch.
-    volume_bytes: u64,
-}
-
-impl Limits {
-    /// S3 takes 10,000 parts for an object, of 5 MiB or more.
-    pub const S3: Limits = Limits { part_bytes: 5 << 20, volume_bytes: 9_990 * (5 << 20) };
-}
+/// S3 takes 10,000 parts for an object, of 5 MiB or more.
+const PART_BYTES: usize = 5 << 20;
+const VOLUME_BYTES: u64 = 9_990 * PART_BYTES as u64;
 
 struct OpenVolume {
     upload: BufWriter,
@@ -44,7 +35,8 @@ pub struct Writer<'a> {
     store: &'a Store,
     manifest: Manifest,
     metadata: Bytes,
-    limits: Limits,
+    /// A volume that has reached this size takes no further batch.
+    volume_bytes: u64,
     threads: usize,
     open: Option<OpenVolume>,
 }
@@ -71,9 +63,9 @@ fn compress(bytes: &[u8]) -> std::io::Result<Bytes> {
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(store: &'a Store, manifest: Manifest, metadata: Bytes, limits: Limits) -> Self {
+    pub fn new(store: &'a Store, manifest: Manifest, metadata: Bytes) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        Writer { store, manifest, metadata, limits, threads, open: None }
+        Writer { store, manifest, metadata, volume_bytes: VOLUME_BYTES, threads, open: None }
     }
 
     fn keys(&self) -> [String; 2] {
@@ -87,8 +79,7 @@ impl<'a> Writer<'a> {
         }
         let key = self.manifest.key(&self.keys()[0]);
         let volume = self.open.get_or_insert_with(|| OpenVolume {
-            upload: BufWriter::with_capacity(self.store.objects.clone(), key, self.limits.part_bytes)
-                .with_max_concurrency(2),
+            upload: BufWriter::with_capacity(self.store.objects.clone(), key, PART_BYTES).with_max_concurrency(2),
             stored: Checksum::default(),
             documents: 0,
             bson_bytes: 0,
@@ -110,7 +101,7 @@ impl<'a> Writer<'a> {
             volume.upload.put(member).await.map_err(store_error)?;
         }
         drop(members);
-        if volume.stored.bytes >= self.limits.volume_bytes { self.close_volume().await } else { Ok(()) }
+        if volume.stored.bytes >= self.volume_bytes { self.close_volume().await } else { Ok(()) }
     }
 
     async fn close_volume(&mut self) -> Result<()> {
@@ -119,8 +110,8 @@ impl<'a> Writer<'a> {
         upload.shutdown().await.map_err(store_error)?;
         let [data, metadata] = self.keys();
         self.store.put(&self.manifest.key(&metadata), self.metadata.clone()).await?;
-        let metadata = Checksum::default().with(&self.metadata).of_file(metadata);
-        self.manifest.volumes.push(Volume { documents, bson_bytes, data: stored.of_file(data), metadata });
+        let metadata = Checksum::of(&self.metadata).into_file(metadata);
+        self.manifest.volumes.push(Volume { documents, bson_bytes, data: stored.into_file(data), metadata });
         Ok(())
     }
 
@@ -157,8 +148,7 @@ mod tests {
         let namespace = Namespace::new("a", "b");
         let rule = Config::parse(config, |_| None).unwrap().rules.find(&namespace).unwrap().clone();
         let manifest = Manifest::new("id", &Layout::new(namespace, rule, Template::default(), 255), "b");
-        let limits = Limits { part_bytes: 500, volume_bytes: 2000 };
-        let mut writer = Writer::new(&store, manifest, "metadata".into(), limits);
+        let mut writer = Writer { volume_bytes: 2000, ..Writer::new(&store, manifest, "metadata".into()) };
         // One document spans several members.
         let pad = |n| "x".repeat(if n == 500 { 3 * MEMBER_BYTES } else { 10 });
         let docs: Vec<_> = (0..3000).map(|n| doc! { "ts": Date(n), "pad": pad(n) }).collect();

@@ -91,12 +91,8 @@ impl<'a> Restore<'a> {
 
     /// Builds the indexes that an archive lists.
     pub async fn index_like(&self, manifest: &Manifest) -> Result<()> {
-        let indexes =
-            dump::read_metadata(self.store, manifest).await?.map(|metadata| metadata.indexes).unwrap_or_default();
-        self.target
-            .index(indexes)
-            .await
-            .context("the documents are restored, but not the indexes; repeat the command with --no-indexes")
+        let built = self.target.index(dump::read_indexes(self.store, manifest).await?).await;
+        built.context("the documents are restored, but not the indexes; repeat the command with --no-indexes")
     }
 
     pub async fn finish(self) -> Result<Restored> {

@@ -12,11 +12,7 @@ use mongodb::{Collection, options::ReturnDocument};
 use object_store::{Error, PutMode, path::Path};
 use serde::{Deserialize, Serialize};
 
-use super::{
-    error::{StoreError, store_error},
-    keys,
-    objects::{FORMAT, Store, decode},
-};
+use super::{FORMAT, Store, StoreError, decode, keys, store_error};
 use crate::{
     archive::db::{catalog_collection, driver_error, uuid_of},
     catalog::Catalog,

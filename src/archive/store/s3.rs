@@ -2,14 +2,11 @@
 
 use std::{env, path::PathBuf};
 
-use anyhow::{Result, bail};
 use configparser::ini::Ini;
 use object_store::{
-    RetryConfig,
+    Error, Result, RetryConfig,
     aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey as Key},
 };
-
-use super::error::{StoreError, store_error};
 
 /// Few, so that a store that is down is soon known to be. The whole task is tried again anyway.
 const RETRIES: usize = 3;
@@ -23,7 +20,7 @@ pub fn connect(bucket: &str) -> Result<AmazonS3> {
         builder = builder.with_allow_http(true);
     }
     let retry = RetryConfig { max_retries: RETRIES, ..RetryConfig::default() };
-    builder.with_bucket_name(bucket).with_retry(retry).build().map_err(store_error)
+    builder.with_bucket_name(bucket).with_retry(retry).build()
 }
 
 /// One of the files in `~/.aws`; empty if it cannot be read.
@@ -46,9 +43,8 @@ fn with_profile(mut builder: AmazonS3Builder) -> Result<AmazonS3Builder> {
     let mut wanted = vec![(Key::Region, "region")];
     if !is_set(&builder, Key::AccessKeyId) && !is_set(&builder, Key::WebIdentityTokenFile) {
         if chosen.is_some() && setting("aws_access_key_id").is_none() {
-            bail!(StoreError(format!(
-                "the AWS profile {profile} has no access key; export one with `aws configure export-credentials`"
-            )));
+            let advice = "has no access key; export one with `aws configure export-credentials`";
+            return Err(Error::Generic { store: "S3", source: format!("the AWS profile {profile} {advice}").into() });
         }
         wanted.extend([
             (Key::AccessKeyId, "aws_access_key_id"),

@@ -1,16 +1,15 @@
 //! Reads the change stream in passes, with no cursor open between them. The position is stored only after the
 //! changes before it, so a pass that is cut short gives duplicates and never a gap.
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
 use super::{
     files::Files,
-    lookup,
-    position::{Position, stored_position},
+    generation::{Position, last_complete_generation, stored_position},
     row::{self, Row},
-    snapshot::last_complete_generation,
+    walk::Walk,
 };
 use crate::{
     archive::{
@@ -24,7 +23,7 @@ use crate::{
     model::{Archive, CLOCK_MARGIN},
     plan::event,
     upstream::OWN_TRANSACTIONS,
-    value::{Doc, DocBuf, Millis},
+    value::{Doc, DocBuf, Millis, Value, filter::among_ids},
 };
 
 const BATCH_EVENTS: usize = 1000;
@@ -154,7 +153,7 @@ impl Pass<'_> {
             };
             // The server dates an event by its own clock, which may have been wrong just then.
             let at = row::time_of_event(fields).max(reached - EVENT_SLACK).min(self.archiver.now() + CLOCK_MARGIN);
-            rows.push(Row::of_event(event, at));
+            rows.push(Row { event, at });
             if end.is_some() {
                 return (rows, end);
             }
@@ -177,8 +176,8 @@ impl Pass<'_> {
             let (rows, end) = self.rows(&batch, &snapshot, position.reached);
             let (last, token) = (batch.docs().last().map(row::time_of_event), token_after(&batch).map(Doc::to_buf));
             drop(batch);
-            let stored = files.stored();
-            lookup::add_completed(archiver, rows, &mut files).await?;
+            let stored = files.stored;
+            add_with_documents(archiver, rows, &mut files).await?;
             if let Some(start) = end {
                 files.flush().await?;
                 return self.begin(start, position.reached).await;
@@ -196,7 +195,7 @@ impl Pass<'_> {
                 position.reached = token_time.map_or(began, |token_time| token_time.min(began));
                 break;
             }
-            if files.stored() > stored {
+            if files.stored > stored {
                 files.flush().await?;
                 position.reached = position.reached.max(last.unwrap_or(0));
                 self.save(&position).await?;
@@ -210,4 +209,33 @@ impl Pass<'_> {
         }
         self.save(&position).await
     }
+}
+
+/// Adds `rows` to `files`, in any order. An update whose document has moved to another period gets it from there.
+async fn add_with_documents(archiver: &Archiver, rows: Vec<Row>, files: &mut Files<'_>) -> Result<()> {
+    let mut lacking: HashMap<Vec<u8>, Vec<Row>> = HashMap::new();
+    let key = |id: Option<Value>| doc! { "": id }.as_doc().bytes().to_vec();
+    for row in rows {
+        if row.lacks_document() { lacking.entry(key(row.id())).or_default().push(row) } else { files.add(row).await? }
+    }
+    let (db, mut walk) = (archiver.db(), Walk::default());
+    while !lacking.is_empty()
+        && let Some(visit) = walk.next(archiver).await?
+    {
+        let ids = among_ids(lacking.values().filter_map(|rows| rows[0].id()));
+        let filter = visit.live(archiver, ids.as_doc());
+        let mut scan = Scan::picked(&db, &visit.period.name, filter.as_doc()).await?;
+        while let Some(batch) = scan.next().await? {
+            for document in batch.docs() {
+                for row in lacking.remove(&key(document.get("_id"))).unwrap_or_default() {
+                    files.add(row.with_document(document)).await?;
+                }
+            }
+        }
+        walk.leave(&visit);
+    }
+    for row in lacking.into_values().flatten() {
+        files.add(row).await?;
+    }
+    Ok(())
 }

@@ -31,17 +31,13 @@ pub struct Files<'a> {
     /// Rows of the open file that are yet to be encoded, and their size.
     unencoded: (Vec<Row>, usize),
     open: Option<OpenFile>,
-    stored: usize,
+    /// How many files have been stored.
+    pub stored: usize,
 }
 
 impl<'a> Files<'a> {
     pub fn new(archiver: &'a Archiver, url: &str, generation: Millis) -> Self {
         Files { archiver, url: url.to_owned(), generation, unencoded: Default::default(), open: None, stored: 0 }
-    }
-
-    /// How many files have been stored.
-    pub fn stored(&self) -> usize {
-        self.stored
     }
 
     pub async fn add(&mut self, row: Row) -> Result<()> {
@@ -54,7 +50,7 @@ impl<'a> Files<'a> {
             day,
             lines: BufWriter::with_capacity(64 << 10, GzEncoder::new(Vec::new(), COMPRESSION)),
         });
-        self.unencoded.1 += row.size();
+        self.unencoded.1 += row.event.size();
         self.unencoded.0.push(row);
         if self.unencoded.1 >= ENCODE_BYTES { self.encode().await } else { Ok(()) }
     }

@@ -6,13 +6,11 @@
 
 mod changes;
 mod files;
-mod lookup;
-mod position;
+mod generation;
 mod row;
-mod snapshot;
 mod walk;
 
 pub use self::{
     changes::store_changes,
-    snapshot::{last_complete_generation, redo_snapshots, store_snapshot},
+    generation::{last_complete_generation, redo_snapshots, store_snapshot},
 };

@@ -14,7 +14,7 @@ use crate::{
 
 /// A change event, or a document of a snapshot in the form of one.
 pub struct Row {
-    event: DocBuf,
+    pub event: DocBuf,
     pub at: Millis,
 }
 
@@ -40,10 +40,6 @@ pub fn time_of_event(event: Doc) -> Millis {
 }
 
 impl Row {
-    pub fn of_event(event: DocBuf, at: Millis) -> Self {
-        Row { event, at }
-    }
-
     pub fn of_snapshot(document: Doc, at: Millis) -> Self {
         let key = document.only(&["_id"]);
         Row { event: doc! { "operationType": "snapshot", "documentKey": key, "fullDocument": document }, at }
@@ -55,10 +51,6 @@ impl Row {
 
     pub fn id(&self) -> Option<Value<'_>> {
         self.event.as_doc().doc("documentKey")?.get("_id")
-    }
-
-    pub fn size(&self) -> usize {
-        self.event.size()
     }
 
     /// Whether it is an update whose document the server did not find in the update's own period.

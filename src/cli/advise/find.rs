@@ -13,7 +13,7 @@ use crate::{
     value::{Doc, DocBuf, Millis, TimeFormat, path},
 };
 
-/// Enough for a rate to within a few percent. The server picks them without a scan.
+/// How many documents are sampled: enough for a rate to within a few percent, and few enough to need no scan.
 const SAMPLE: usize = 1000;
 
 pub async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) -> Result<Vec<Candidate>> {
@@ -22,11 +22,11 @@ pub async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) 
         let (entry, name) = (entry.as_doc(), entry.as_doc().str("name").unwrap_or_default());
         let namespace = Namespace::new(db, name);
         let options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
-        let is_taken = namespace.is_internal() || catalog.owner_of(&namespace).is_some();
-        if is_taken || !Template::new(options, Vec::new()).can_roll() {
+        let is_hidden = namespace.is_internal() || catalog.owner_of(&namespace).is_some();
+        if is_hidden || !Template::new(options, Vec::new()).can_roll() {
             continue;
         }
-        // The TTL index of a rolling collection may be parked, and its base says nothing of its size.
+        // The TTL index of a rolling collection may be disabled, and its base says nothing of its size.
         let rolling = catalog.rolling(&namespace);
         let indexes = match rolling {
             Some(layout) => layout.template.indexes().map(Doc::to_buf).collect(),
@@ -51,7 +51,7 @@ pub async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) 
     Ok(found)
 }
 
-/// Whether a TTL index is partial, its seconds and its field. The least is the one that a rule follows.
+/// Whether a TTL index is partial, its seconds and its field. A rule follows the index for which this sorts first.
 fn ttl_of(index: Doc<'_>) -> Option<(bool, i64, &str)> {
     let field = str::from_utf8(index.doc("key")?.first()?.0).ok()?;
     let seconds = index.int("expireAfterSeconds")?.clamp(0, i32::MAX.into());

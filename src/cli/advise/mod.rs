@@ -27,7 +27,7 @@ pub struct Arguments {
 pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     let mut config = Config::default();
     config.upstream.clone_from(&uri);
-    let upstream = super::upstream(&config).await?;
+    let upstream = super::connect::upstream(&config).await?;
     upstream.read_clock().await.context("cannot connect")?;
     upstream.examine().await?;
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;

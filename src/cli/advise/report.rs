@@ -60,7 +60,7 @@ fn row(candidate: &Candidate, now: Millis) -> [String; COLUMNS.len()] {
     ]
 }
 
-/// Secrets can be in the user info and in several options, in any spelling. One that may hold any is left out whole.
+/// Secrets can be in the user info and in several options, so a connection string that may hold one is left out.
 fn upstream(uri: &str) -> String {
     if ["@", "%", "password", "properties"].iter().any(|sign| uri.to_lowercase().contains(sign)) {
         comment("The connection string has credentials, so it is not here. Put it in MONGOROLL_UPSTREAM.")
@@ -69,7 +69,7 @@ fn upstream(uri: &str) -> String {
     }
 }
 
-/// JSON's strings are TOML's too, and keep to one line.
+/// Quotes the value as JSON, which is valid TOML too and keeps to one line.
 fn key(name: &str, value: &str) -> String {
     format!("{name} = {}", serde_json::Value::from(value)).replace('\x7f', r"\u007f")
 }

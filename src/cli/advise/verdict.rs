@@ -6,7 +6,7 @@ use crate::{
     value::Millis,
 };
 
-/// Nearly a million a day. A TTL index that deletes fewer costs too little to be worth a proxy.
+/// Deletes a second, or nearly a million a day. A TTL index that deletes fewer costs too little to be worth a proxy.
 const WORTHWHILE_RATE: f64 = 10.0;
 /// The server deletes once a minute, so times closer than this make one burst.
 const TTL_PASS: Millis = 60_000;
@@ -29,7 +29,7 @@ pub struct Candidate {
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    /// What is there when it is adopted is still deleted one by one, until `from`.
+    /// The gain starts at `from`. Until then, the documents from before the adoption are still deleted one by one.
     Gains {
         from: Time,
         is_behind: bool,
@@ -50,7 +50,7 @@ impl Candidate {
         sampled as f64 / self.times.len().max(1) as f64
     }
 
-    /// The server counts TTL deletes only in total. But documents expire as densely as their times lie.
+    /// Estimated from how densely the sampled times lie, since the server counts TTL deletes only for all collections.
     pub fn deletes_per_second(&self) -> Option<f64> {
         let times = self.usual_times();
         let span = times.last()?.saturating_sub(*times.first()?).max(TTL_PASS);

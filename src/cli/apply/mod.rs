@@ -59,7 +59,7 @@ pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
     if proposals.iter().any(Proposal::risks_data) {
         Consent { yes }.ask("Expired documents will be destroyed").await?;
     }
-    super::leased(&roller.catalog, async {
+    super::connect::with_lease(&roller.catalog, async {
         roller.catalog.await_lease().await;
         for proposal in
             proposals.iter().filter(|proposal| !matches!(proposal.action, Action::Start | Action::Refuse(_)))

@@ -113,7 +113,7 @@ pub async fn run(roller: &std::sync::Arc<Roller>, command: Command) -> Result<()
     if only_reads {
         return work.await;
     }
-    super::leased(&roller.catalog, async {
+    super::connect::with_lease(&roller.catalog, async {
         roller.catalog.await_lease().await;
         work.await
     })

@@ -9,7 +9,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use self::judge::{ClockDoubt, Jump};
 use self::judge::{Judge, Reading};
-use crate::value::Millis;
+use crate::value::{Millis, Moment};
 
 /// The time since this host started. Nobody can set it, and unlike an `Instant` it goes on while the host is suspended.
 pub fn uptime() -> Duration {
@@ -23,15 +23,6 @@ pub fn uptime() -> Duration {
 
 fn millis(uptime: Duration) -> Millis {
     uptime.as_millis() as Millis
-}
-
-/// The time of one request.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Moment {
-    /// What the upstream's clock shows, right or wrong. It decides which documents a client sees.
-    pub shown: Millis,
-    /// While that clock is in doubt, the time that it should show.
-    pub instead: Option<Millis>,
 }
 
 pub struct Clock(ArcSwap<Judge>);

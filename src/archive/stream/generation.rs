@@ -1,4 +1,4 @@
-//! A generation's snapshot: every live document, read from the periods while the changes go on.
+//! A generation's position in the change stream, and its snapshot: every live document, read while changes go on.
 
 use std::time::Duration;
 
@@ -8,7 +8,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     files::Files,
-    position::stored_position,
     row::Row,
     walk::{Visit, Walk},
 };
@@ -20,11 +19,27 @@ use crate::{
     },
     catalog::Catalog,
     model::Archive,
-    value::{Doc, Millis},
+    value::{Doc, DocBuf, Millis},
 };
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Progress {
+pub struct Position {
+    pub url: String,
+    /// The time at which the generation began, which is also its name.
+    pub generation: Millis,
+    /// The `$changeStream` option that goes on from here.
+    pub start: DocBuf,
+    /// Every change before this time is stored.
+    pub reached: Millis,
+}
+
+pub async fn stored_position(archiver: &Archiver, url: &str) -> Result<Option<Position>> {
+    Ok(TaskLock::<Position>::peek(archiver, Task::Changes).await?.filter(|position| position.url == url))
+}
+
+/// How far the snapshots have come.
+#[derive(Clone, Serialize, Deserialize)]
+struct SnapshotProgress {
     url: String,
     /// The last generation whose snapshot is whole.
     complete: Option<Millis>,
@@ -34,7 +49,7 @@ struct Progress {
 }
 
 pub async fn last_complete_generation(archiver: &Archiver, url: &str) -> Result<Option<Millis>> {
-    let progress = TaskLock::<Progress>::peek(archiver, Task::Snapshot).await?;
+    let progress = TaskLock::<SnapshotProgress>::peek(archiver, Task::Snapshot).await?;
     Ok(progress.filter(|progress| progress.url == url).and_then(|progress| progress.complete))
 }
 
@@ -57,14 +72,15 @@ pub async fn store_snapshot(archiver: &Archiver) -> Result<Duration> {
 }
 
 /// Goes on with the current generation's snapshot, until it is whole or that generation has ended.
-async fn advance(archiver: &Archiver, archive: &Archive, lock: &mut TaskLock<Progress>) -> Result<()> {
+async fn advance(archiver: &Archiver, archive: &Archive, lock: &mut TaskLock<SnapshotProgress>) -> Result<()> {
     let current =
         async || anyhow::Ok(stored_position(archiver, &archive.url).await?.map(|position| position.generation));
     let stored = lock.state.clone().filter(|progress| progress.url == archive.url);
     let complete = stored.as_ref().and_then(|progress| progress.complete);
     let Some(generation) = current().await?.filter(|generation| Some(*generation) > complete) else { return Ok(()) };
     let walk = stored.filter(|progress| progress.generation == generation).map(|progress| progress.walk);
-    let mut progress = Progress { url: archive.url.clone(), complete, generation, walk: walk.unwrap_or_default() };
+    let mut progress =
+        SnapshotProgress { url: archive.url.clone(), complete, generation, walk: walk.unwrap_or_default() };
     while let Some(visit) = progress.walk.next(archiver).await? {
         if current().await? != Some(generation) || archiver.archive().as_ref() != Some(archive) {
             return Ok(());
@@ -78,7 +94,7 @@ async fn advance(archiver: &Archiver, archive: &Archive, lock: &mut TaskLock<Pro
     files.add(Row::end_of_snapshot(archiver.now())).await?;
     files.flush().await?;
     tracing::info!(namespace = %archiver.namespace, generation, "stored a snapshot for the stream of changes");
-    lock.save(Some(Progress { complete: Some(generation), walk: Walk::default(), ..progress })).await
+    lock.save(Some(SnapshotProgress { complete: Some(generation), walk: Walk::default(), ..progress })).await
 }
 
 async fn copy(archiver: &Archiver, archive: &Archive, visit: &Visit, generation: Millis) -> Result<()> {

@@ -1,0 +1,25 @@
+//! Connecting to the database and the catalog.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+
+use super::exit::BadConfig;
+use crate::{catalog::Catalog, config::Config, roller::Roller, upstream::Upstream};
+
+pub async fn upstream(config: &Config) -> Result<Arc<Upstream>> {
+    Ok(Arc::new(Upstream::new(&config.upstream, config.max_clock_skew()).await.map_err(BadConfig)?))
+}
+
+pub async fn roller(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roller>> {
+    let catalog = Catalog::open(upstream, &config.catalog, config.lease()).await.context("cannot read the catalog")?;
+    Ok(Roller::new(catalog, config.rules.clone()))
+}
+
+/// Runs `work` under a lease, and gives the lease up afterwards.
+pub async fn with_lease(catalog: &Arc<Catalog>, work: impl Future<Output = Result<()>>) -> Result<()> {
+    let outcome = tokio::select! { outcome = work => outcome, fatal = catalog.clone().keep_lease() => Err(fatal) };
+    // If the database is away, the lease runs out by itself.
+    tokio::time::timeout(Duration::from_secs(2), catalog.resign()).await.ok();
+    outcome
+}
