@@ -108,10 +108,9 @@ impl Queue<'_> {
         }
         let (mut source, mut rows) = (Source::from_reply(0, &reply, false), ArrayBuf::default());
         loop {
-            let batch = source.batch();
-            rows.extend(batch.values());
-            if self.bytes.fetch_add(batch.bytes().len(), Relaxed) + batch.bytes().len() > self.most || !source.is_open()
-            {
+            let size = source.batch().bytes().len();
+            rows.extend(source.batch().values());
+            if self.bytes.fetch_add(size, Relaxed) + size > self.most || !source.is_open() {
                 return source.kill(exchange).await.map(|()| rows);
             }
             source.refill(exchange, None).await?;

@@ -12,7 +12,7 @@ use crate::{
     wire::Code,
 };
 
-/// How long a read waits for a secondary, before it does without zones for a while.
+/// How long a read waits for a secondary. If that is not enough, reads do without zones for [`LAG_PAUSE`].
 const PATIENCE_MS: i32 = 500;
 const LAG_PAUSE: Duration = Duration::from_secs(10);
 
@@ -20,12 +20,12 @@ const LAG_PAUSE: Duration = Duration::from_secs(10);
 pub async fn on_secondary(call: &mut Call<'_>, routing: Routing) -> Result<Routing> {
     let layout = routing.layout.clone();
     let known = call.exchange.link.caught_up.get(&layout.namespace).filter(|known| known.version == layout.version);
-    let is_whole = match known.map(|known| known.lagged) {
+    let has_caught_up = match known.map(|known| known.lagged) {
         Some(None) => true,
         Some(Some(when)) if when.elapsed() < LAG_PAUSE => false,
         _ => catch_up(call, &layout).await?,
     };
-    Ok(if is_whole { routing } else { routing.without_zones() })
+    Ok(if has_caught_up { routing } else { routing.without_zones() })
 }
 
 /// Says whether the secondary has all that the primary has now. It has every live document either way.
@@ -44,15 +44,13 @@ async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
     // Documents that an unroll has moved must have arrived, however long that takes.
     let limit = (!layout.is_unrolling()).then_some(PATIENCE_MS);
     let reply = call.exchange.link.run(wait(primary.as_doc().get("operationTime"), limit).as_doc(), None).await?;
-    let is_whole = limit.is_none() || !Code::MaxTimeMSExpired.is_in(reply.body());
-    match &layout.carried_at {
-        _ if is_whole => drop(accepted(reply)?),
-        Some(carried) => {
-            drop(accepted(call.exchange.link.run(wait(Some(carried.as_value()), None).as_doc(), None).await?)?)
-        }
-        None => {}
+    let has_caught_up = limit.is_none() || !Code::MaxTimeMSExpired.is_in(reply.body());
+    if has_caught_up {
+        accepted(reply)?;
+    } else if let Some(carried) = &layout.carried_at {
+        accepted(call.exchange.link.run(wait(Some(carried.as_value()), None).as_doc(), None).await?)?;
     }
-    let state = CaughtUp { version: layout.version, lagged: (!is_whole).then(Instant::now) };
+    let state = CaughtUp { version: layout.version, lagged: (!has_caught_up).then(Instant::now) };
     call.exchange.link.caught_up.insert(layout.namespace.clone(), state);
-    Ok(is_whole)
+    Ok(has_caught_up)
 }

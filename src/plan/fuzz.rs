@@ -60,7 +60,7 @@ fn mutate(dice: &mut StdRng, bytes: &mut Vec<u8>) {
 fn exercise(routing: &Routing, doc: Doc) {
     let (layout, stages) = (&routing.layout, doc.docs().collect::<Vec<_>>());
     routing.candidates(&Selector::new(layout, doc, None));
-    routing.home_of(doc);
+    routing.target_of(doc);
     routing.is_live(layout.open(), doc);
     path::index_keys(doc, &[b"a.b", b"a.0"]);
     split(&hoisted(&stages), false, true).ok();

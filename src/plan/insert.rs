@@ -1,7 +1,7 @@
 //! Which documents of an `insert` go next, to which period, and after which probes.
 
 use super::{
-    Home, Roll, WriteContext,
+    Roll, TargetPeriod, WriteContext,
     unique::{Conflicts, IndexProbe, may_probe, probes_for},
 };
 use crate::{
@@ -36,8 +36,9 @@ impl<'a, 'd> InsertPlan<'a, 'd> {
         pending: impl Iterator<Item = usize> + Clone,
         ordered: bool,
     ) -> Self {
-        let target_of = |at: usize| cx.target(cx.routing.home_of(batch[at]));
-        let first = pending.clone().next().map_or_else(|| cx.target(Home::In(cx.layout().open())), target_of);
+        let target_of = |at: usize| cx.target(cx.routing.target_of(batch[at]));
+        let first =
+            pending.clone().next().map_or_else(|| cx.target(TargetPeriod::Existing(cx.layout().open())), target_of);
         let (target, mut rolls) = (first.period, Vec::from_iter(first.roll));
         let has_keys = cx.layout().template.unique().len() > 1 && may_probe(cx, target);
         // Under `placement = "current"` a later document would otherwise overtake the roll that one before it needs.

@@ -32,7 +32,7 @@ pub use context::{Context, UnionFor};
 pub use deadline::{missed_deadline, with_deadline};
 pub use prune::{Selector, equality};
 pub use removal::{Removal, one_of};
-pub use routing::{Bound, Home, Routing};
+pub use routing::{Bound, Routing, TargetPeriod};
 pub use stamp::Stamp;
 pub use statement::{Form, Statement, named_id, numbering, seeding};
 pub use target::{Roll, Rolls, Session, WriteContext};

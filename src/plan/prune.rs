@@ -1,4 +1,4 @@
-//! Reads from a filter what it demands of the fields that zones describe.
+//! Pruning: what a filter demands of the fields that zones describe, and which periods can meet that.
 
 use std::cmp::Ordering;
 
@@ -182,9 +182,9 @@ impl<'a> Selector<'a> {
     pub fn reaches(&self, routing: &Routing, period: &Period) -> bool {
         let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
             // A lookup key is changed in place where times are.
-            let is_loose = period.unbounded_since.is_some() && *place >= routing.layout.template.unique().len();
+            let is_unbounded = period.unbounded_since.is_some() && *place >= routing.layout.template.unique().len();
             let fields = routing.layout.filtered_keys().nth(*place).unwrap_or_default();
-            let filter = routing.key_filter(period, fields).filter(|_| !is_loose);
+            let filter = routing.key_filter(period, fields).filter(|_| !is_unbounded);
             filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))
         };
         // For one key, its filter rules out the most for the least.
@@ -196,6 +196,54 @@ impl<'a> Selector<'a> {
 }
 
 impl Routing {
+    /// The periods that may hold a match, oldest first. There is always one, so that the database
+    /// judges every request.
+    pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
+        let (all, admits) = (&self.layout.periods, |period: &&Period| selector.admits(self, period));
+        let near = selector.spans().find_map(|(path, least, greatest)| self.between(path, least, greatest));
+        let mut periods: Vec<_> = match near {
+            Some(near) => near.into_iter().filter(admits).collect(),
+            None if selector.is_open() && self.trusts_zones => {
+                let ends = self.layout.index.ends.get_or_init(|| all.iter().map(|period| self.end(period)).collect());
+                let mut live = Vec::with_capacity(ends.len());
+                live.extend(all.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period));
+                live
+            }
+            None => all.iter().filter(admits).collect(),
+        };
+        if periods.is_empty() {
+            periods.push(self.layout.open());
+        }
+        periods
+    }
+
+    /// Whether a document may move from one of `periods` to another. The open one may have closed by now.
+    pub fn moves_among(&self, periods: &[&Period]) -> bool {
+        self.layout.moves_since.is_some() && periods.len() > 1
+    }
+
+    /// The candidates in the order in which to look for one document.
+    ///
+    /// Any match will do, so the oldest is taken, as a plain collection would. If there can be only
+    /// one, or `recent` says that matches gather in the open period, the likeliest period comes first.
+    /// Where documents move, the open period comes last as well.
+    pub fn search_order(&self, selector: &Selector, recent: bool) -> Vec<&Period> {
+        let mut periods = self.candidates(selector);
+        let moves = self.moves_among(&periods);
+        if selector.is_point || recent {
+            let closed = periods.iter().filter(|period| period.is_closed()).count();
+            let open = periods[closed..].to_vec();
+            // A zone that singles out one period is seldom wrong, unless the document has moved.
+            if recent || moves || closed > 1 {
+                periods.reverse();
+                periods.extend(open.into_iter().filter(|_| moves));
+            } else {
+                periods[..closed].reverse();
+            }
+        }
+        periods
+    }
+
     /// Why a plan has kept or pruned `period`, in the words of `explain`.
     pub fn pruning_reason(&self, period: &Period, is_kept: bool) -> &'static str {
         match period.zone.as_ref() {
@@ -282,7 +330,7 @@ mod tests {
     use super::*;
     use crate::{
         model::testing::{layout, noon},
-        plan::read::testing::{date, four_days, raw, still},
+        plan::read::testing::{date, four_days, moving, raw, still},
     };
 
     fn kept(routing: &Routing, filter: &Document) -> String {
@@ -328,6 +376,22 @@ mod tests {
             (later("placement = 'time'"), doc! { "ts": date(2) }, "events p2"),
         ] {
             assert_eq!(kept(&routing, &filter), expected, "{filter}");
+        }
+    }
+
+    #[test]
+    fn one_document_is_looked_for_in_the_likeliest_period_first() {
+        for (routing, filter, recent, expected) in [
+            (still(), doc! { "n": 1 }, false, &[0, 1, 2, 3][..]),
+            (still(), doc! { "n": 1 }, true, &[3, 2, 1, 0]),
+            (moving(), doc! { "n": 1 }, true, &[3, 2, 1, 0, 3]),
+            (still(), doc! { "_id": 150 }, false, &[1, 3]),
+            (still().without_zones(), doc! { "_id": 150 }, false, &[3, 2, 1, 0]),
+            (moving(), doc! { "_id": 350 }, false, &[3]),
+        ] {
+            let raw = raw(&filter);
+            let periods = routing.search_order(&Selector::new(&routing.layout, raw.as_doc(), None), recent);
+            assert_eq!(routing.positions(&periods), expected, "{filter}");
         }
     }
 

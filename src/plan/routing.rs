@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::Selector;
 use crate::{
     array, doc,
     model::{Bits, Cutoff, Layout, Period, Placement, Slot, Times},
@@ -16,13 +15,13 @@ pub struct Routing {
     /// While the upstream's clock is in doubt, the time that it should show in place of `now`.
     instead: Option<Millis>,
     /// The retention edge at `now`.
-    edge: Option<Millis>,
+    pub(super) edge: Option<Millis>,
     /// A zone says nothing of the time before it was measured, which a snapshot may read.
-    trusts_zones: bool,
+    pub(super) trusts_zones: bool,
 }
 
 /// What is known of a period's times.
-pub struct Known {
+pub struct KnownTimes {
     pub times: Option<Times>,
     pub undated: bool,
 }
@@ -41,10 +40,10 @@ impl Bound<'_> {
     }
 }
 
-/// Where a new document belongs.
-pub enum Home<'a> {
-    In(&'a Period),
-    /// In a period that is yet to be made; failing that, in [`Layout::open`].
+/// The period in which a new document belongs.
+pub enum TargetPeriod<'a> {
+    Existing(&'a Period),
+    /// One that is yet to be made; failing that, [`Layout::open`].
     New(Slot),
 }
 
@@ -95,15 +94,15 @@ impl Routing {
         Cutoff { now: self.now, edge: self.edge.max(period.hidden_until) }
     }
 
-    pub(super) fn times(&self, period: &Period) -> Option<Known> {
+    pub(super) fn times(&self, period: &Period) -> Option<KnownTimes> {
         let rule = &self.layout.rule;
         if let (Placement::Time, Some(slot)) = (rule.placement, period.slot) {
             let (early, late) = rule.time_format.slack();
             let times = Times { earliest: slot.start - early, latest: slot.end - 1 + late };
-            return Some(Known { times: Some(times), undated: rule.ttl_field.is_some() });
+            return Some(KnownTimes { times: Some(times), undated: rule.ttl_field.is_some() });
         }
         let zone = period.zone.as_ref().filter(|_| self.trusts_zones && period.unbounded_since.is_none())?;
-        Some(Known { times: zone.times, undated: zone.undated })
+        Some(KnownTimes { times: zone.times, undated: zone.undated })
     }
 
     /// The least and greatest sort key that `path` can have in `period`, if known.
@@ -127,9 +126,9 @@ impl Routing {
         self.range(period, path).map(|(min, max)| Bound::Key(if descending { max } else { min }))
     }
 
-    /// The edge at which all of `period` has expired; none if all has at any.
-    fn end(&self, period: &Period) -> Option<Millis> {
-        let Some(Known { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
+    /// The retention edge from which nothing in `period` is live; none if nothing is under any edge.
+    pub(super) fn end(&self, period: &Period) -> Option<Millis> {
+        let Some(KnownTimes { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
         times.map(|times| times.latest).filter(|latest| Some(*latest) > period.hidden_until)
     }
 
@@ -166,43 +165,8 @@ impl Routing {
     }
 
     /// [`Layout::places_between`], as periods.
-    pub fn between(
-        &self,
-        path: &[u8],
-        least: Option<Value>,
-        greatest: Option<Value>,
-    ) -> Option<impl Iterator<Item = &Period> + use<'_>> {
-        let places = self.trusts_zones.then(|| self.layout.places_between(path, least, greatest))??;
-        Some(places.into_iter().map(|at| &self.layout.periods[at]))
-    }
-
-    /// The periods that may hold a match, oldest first. There is always one, so that the database
-    /// judges every request.
-    pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
-        let is_candidate = |period: &&Period| selector.admits(self, period);
-        let mut periods: Vec<_> = match selector
-            .spans()
-            .find_map(|(path, least, greatest)| self.between(path, least, greatest))
-        {
-            Some(near) => near.filter(is_candidate).collect(),
-            None if selector.is_open() && self.trusts_zones => {
-                let ends = self
-                    .layout
-                    .index
-                    .ends
-                    .get_or_init(|| self.layout.periods.iter().map(|period| self.end(period)).collect());
-                let mut live = Vec::with_capacity(ends.len());
-                live.extend(
-                    self.layout.periods.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period),
-                );
-                live
-            }
-            None => self.layout.periods.iter().filter(is_candidate).collect(),
-        };
-        if periods.is_empty() {
-            periods.push(self.layout.open());
-        }
-        periods
+    pub fn between(&self, path: &[u8], least: Option<Value>, greatest: Option<Value>) -> Option<Vec<&Period>> {
+        Some(self.periods(&self.trusts_zones.then(|| self.layout.places_between(path, least, greatest))??))
     }
 
     /// The positions in the layout of `periods`, by which a plan names them.
@@ -215,49 +179,22 @@ impl Routing {
         positions.into_iter().map(|at| &self.layout.periods[*at]).collect()
     }
 
-    /// Whether a document may move from one of `periods` to another. The open one may have closed by now.
-    pub fn moves_among(&self, periods: &[&Period]) -> bool {
-        self.layout.moves_since.is_some() && periods.len() > 1
-    }
-
-    /// The candidates in the order in which to look for one document.
-    ///
-    /// Any match will do, so the oldest is taken, as a plain collection would. If there can be only
-    /// one, or `recent` says that matches gather in the open period, the likeliest period comes first.
-    /// Where documents move, the open period comes last as well.
-    pub fn search_order(&self, selector: &Selector, recent: bool) -> Vec<&Period> {
-        let mut periods = self.candidates(selector);
-        let moves = self.moves_among(&periods);
-        if selector.is_point || recent {
-            let closed = periods.iter().filter(|period| period.is_closed()).count();
-            let open = periods[closed..].to_vec();
-            // A zone that singles out one period is seldom wrong, unless the document has moved.
-            if recent || moves || closed > 1 {
-                periods.reverse();
-                periods.extend(open.into_iter().filter(|_| moves));
-            } else {
-                periods[..closed].reverse();
-            }
-        }
-        periods
-    }
-
-    /// Where `doc` belongs.
-    pub fn home_of(&self, doc: Doc) -> Home<'_> {
+    /// The period in which `doc` belongs.
+    pub fn target_of(&self, doc: Doc) -> TargetPeriod<'_> {
         let rule = &self.layout.rule;
         // The server is about to give it an ObjectId, which states the present.
         let assigned = (rule.time_field == "_id" && rule.time_format == TimeFormat::ObjectId && !doc.has("_id"))
             .then_some(self.now);
         match rule.placement {
-            Placement::Current => self.home_at(rule.time_of(doc).or(assigned)),
-            Placement::Time => {
-                rule.place_of(doc).map_or(Home::In(self.layout.open()), |(time, part)| self.home_by_time(time, part))
-            }
+            Placement::Current => self.target_at(rule.time_of(doc).or(assigned)),
+            Placement::Time => rule
+                .place_of(doc)
+                .map_or(TargetPeriod::Existing(self.layout.open()), |(time, part)| self.target_by_time(time, part)),
         }
     }
 
     /// Where a document of this time belongs, unless it is placed by time.
-    pub fn home_at(&self, time: Option<Millis>) -> Home<'_> {
+    pub fn target_at(&self, time: Option<Millis>) -> TargetPeriod<'_> {
         let (layout, open) = (&self.layout, self.layout.open());
         let time = time.map(|time| time.max(self.trusted_edge().unwrap_or(Millis::MIN)).min(self.trusted_now()));
         let rolls = |time: &Millis| {
@@ -265,7 +202,9 @@ impl Routing {
                 && layout.rule.placement == Placement::Current
                 && (layout.may_roll() || layout.next().is_some())
         };
-        time.filter(rolls).and_then(|time| layout.rule.period.slot(time)).map_or(Home::In(open), Home::New)
+        time.filter(rolls)
+            .and_then(|time| layout.rule.period.slot(time))
+            .map_or(TargetPeriod::Existing(open), TargetPeriod::New)
     }
 
     /// Whether `slot` follows the open period's, and began so lately that its documents may as well go there.
@@ -274,20 +213,20 @@ impl Routing {
         follows && self.trusted_now() - slot.start < ((slot.end - slot.start) / 4).min(1000)
     }
 
-    fn home_by_time(&self, time: Millis, part: u16) -> Home<'_> {
+    fn target_by_time(&self, time: Millis, part: u16) -> TargetPeriod<'_> {
         let (layout, rule) = (&self.layout, &self.layout.rule);
         let (early, late) = rule.time_format.slack();
         let is_own = |period: &&Period| period.slot.is_some_and(|slot| slot.holds(time) && slot.part == part);
         let is_wanted = match layout.periods.iter().rfind(is_own) {
             _ if Some(time.saturating_add(late)) <= self.trusted_edge() || layout.is_unrolling() => false,
             Some(period) if period.is_next() => true,
-            Some(period) if Some(time - early) > period.hidden_until => return Home::In(period),
+            Some(period) if Some(time - early) > period.hidden_until => return TargetPeriod::Existing(period),
             Some(_) => false,
             // Far-future times must not use up the periods that the present will need.
             None => layout.has_room() && (time <= self.trusted_now() || layout.room() > rule.max_periods / 2),
         };
         let slot = rule.period.slot(time).filter(|_| is_wanted);
-        slot.map_or(Home::In(layout.open()), |slot| Home::New(Slot { part, ..slot }))
+        slot.map_or(TargetPeriod::Existing(layout.open()), |slot| TargetPeriod::New(Slot { part, ..slot }))
     }
 }
 
@@ -298,7 +237,7 @@ mod tests {
     use super::*;
     use crate::{
         model::testing::{day, layout, noon},
-        plan::read::testing::{date, moving, raw, still},
+        plan::read::testing::{date, raw},
     };
 
     #[test]
@@ -307,22 +246,6 @@ mod tests {
         let state = |period| (routing.may_hold_live(period), routing.expired(period).is_some());
         let states: Vec<_> = routing.layout.periods.iter().map(state).collect();
         assert_eq!(states, [(false, true), (true, true), (true, false), (true, true)]);
-    }
-
-    #[test]
-    fn one_document_is_looked_for_in_the_likeliest_period_first() {
-        for (routing, filter, recent, expected) in [
-            (still(), doc! { "n": 1 }, false, &[0, 1, 2, 3][..]),
-            (still(), doc! { "n": 1 }, true, &[3, 2, 1, 0]),
-            (moving(), doc! { "n": 1 }, true, &[3, 2, 1, 0, 3]),
-            (still(), doc! { "_id": 150 }, false, &[1, 3]),
-            (still().without_zones(), doc! { "_id": 150 }, false, &[3, 2, 1, 0]),
-            (moving(), doc! { "_id": 350 }, false, &[3]),
-        ] {
-            let raw = raw(&filter);
-            let periods = routing.search_order(&Selector::new(&routing.layout, raw.as_doc(), None), recent);
-            assert_eq!(routing.positions(&periods), expected, "{filter}");
-        }
     }
 
     #[test]
@@ -340,9 +263,9 @@ mod tests {
             (by_time, Some(-40), Ok("events")),
         ] {
             let routing = Routing::new(layout(rule, Vec::new(), 4).into(), noon(5));
-            let target = match routing.home_of(raw(&doc! { "ts": time.map(date) }).as_doc()) {
-                Home::In(period) => Ok(period.name.as_str()),
-                Home::New(slot) => Err(slot),
+            let target = match routing.target_of(raw(&doc! { "ts": time.map(date) }).as_doc()) {
+                TargetPeriod::Existing(period) => Ok(period.name.as_str()),
+                TargetPeriod::New(slot) => Err(slot),
             };
             assert_eq!(target, expected, "day {time:?} under {rule:?}");
         }

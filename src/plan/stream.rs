@@ -7,6 +7,7 @@ use super::{
     Planned,
     event::{self, Mark},
     pipeline,
+    read::Aggregation,
 };
 use crate::{
     array, doc,
@@ -14,6 +15,7 @@ use crate::{
     wire::{Code, Refusal},
 };
 
+const LATE_SPLIT: &str = "$changeStreamSplitLargeEvent after other stages; filter the events in the application";
 const START_OPTIONS: [&str; 3] = ["resumeAfter", "startAfter", "startAtOperationTime"];
 
 #[derive(Debug, PartialEq)]
@@ -41,25 +43,19 @@ pub enum Delivery {
 }
 
 impl StreamPlan {
-    /// `narrowing` is the stage, if any, that leaves out the raw events that the client does not watch.
-    pub fn new(
-        collection: Option<&str>,
-        options: Doc,
-        narrowing: Option<DocBuf>,
-        mut stages: ArrayBuf,
-        arguments: DocBuf,
-    ) -> Planned<Self> {
-        let mut server_stages = array![narrowing];
-        if stages.as_doc().docs().any(|stage| stage.has("$changeStreamSplitLargeEvent")) {
-            if stages.len() > 1 {
-                return Err(
-                    "$changeStreamSplitLargeEvent after other stages; filter the events in the application".into()
-                );
+    /// `aggregation` is the client's. `narrowing` is the stage, if any, that leaves out the raw events that it does not watch.
+    pub fn new(aggregation: Aggregation, narrowing: Option<DocBuf>) -> Planned<Self> {
+        let (mut stages, mut server_stages) = (aggregation.stages.as_doc().docs(), array![narrowing]);
+        let options = stages.next().and_then(|stage| stage.doc("$changeStream")).unwrap_or(Doc::EMPTY);
+        if stages.clone().any(|stage| stage.has("$changeStreamSplitLargeEvent")) {
+            if stages.clone().count() > 1 {
+                return Err(LATE_SPLIT.into());
             }
-            server_stages.extend(std::mem::take(&mut stages).as_doc().values());
+            server_stages.extend(&mut stages);
         }
-        let (collection, options) = (collection.map(str::to_owned), options.without(&START_OPTIONS));
-        Ok(StreamPlan { collection, options, server_stages, client_stages: stages, arguments })
+        let (options, client_stages) = (options.without(&START_OPTIONS), stages.collect());
+        let collection = aggregation.target.as_value().as_str().map(str::to_owned);
+        Ok(StreamPlan { collection, options, server_stages, client_stages, arguments: aggregation.arguments })
     }
 
     /// The command that opens the server's stream at `start`.
@@ -73,14 +69,12 @@ impl StreamPlan {
     pub fn delivery(&self, event: DocBuf) -> Delivery {
         let Some(watched) = &self.collection else { return Delivery::Give(event) };
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
+        let invalidate = || event::invalidate(token, fields.get("wallTime"));
         let names_it = |key: &&str| fields.doc(key).is_some_and(|ns| ns.str("coll") == Some(watched));
         match fields.str("operationType").unwrap_or_default() {
             // The server's filter goes by patterns, which another collection's name can fit.
             _ if fields.has("ns") && !["ns", "to"].iter().any(names_it) => Delivery::Skip,
-            "drop" | "rename" => Delivery::End([
-                fields.set("_id", Mark::Last.put_on(token)),
-                event::invalidate(token, fields.get("wallTime")),
-            ]),
+            "drop" | "rename" => Delivery::End([fields.set("_id", Mark::Last.put_on(token)), invalidate()]),
             "invalidate" => Delivery::Restart(token.to_buf()),
             _ => Delivery::Give(event),
         }
@@ -112,8 +106,12 @@ pub fn start_of(options: Doc) -> Result<(DocBuf, Option<DocBuf>), Refusal> {
 mod tests {
     use bson::{Document, doc};
 
-    use super::{Delivery, Mark, StreamPlan, start_of};
-    use crate::{plan::read::testing::raw, value::Doc, wire::Code};
+    use super::{Aggregation, Delivery, Mark, StreamPlan, start_of};
+    use crate::{
+        plan::read::testing::{raw, stages},
+        value::ValueBuf,
+        wire::Code,
+    };
 
     fn token() -> Document {
         doc! { "_data": "820000000100000002" }
@@ -121,7 +119,8 @@ mod tests {
 
     #[test]
     fn stream_on_a_collection_gets_only_its_events_and_ends_with_it() {
-        let plan = StreamPlan::new(Some("events"), Doc::EMPTY, None, Default::default(), Default::default()).unwrap();
+        let (target, stages) = (ValueBuf::new("events"), stages(&[doc! { "$changeStream": {} }]));
+        let plan = StreamPlan::new(Aggregation { target, stages, arguments: Default::default() }, None).unwrap();
         for (fields, expected) in [
             (doc! { "operationType": "insert", "ns": { "coll": "events" } }, "give"),
             (doc! { "operationType": "insert", "ns": { "coll": "events_2" } }, "skip"),

@@ -1,6 +1,6 @@
 //! What every planner of a write is given, and which period takes a new document.
 
-use super::{Home, Routing};
+use super::{Routing, TargetPeriod};
 use crate::{
     model::{Layout, Period, Placement, Slot},
     upstream::Capabilities,
@@ -76,11 +76,11 @@ impl<'a> WriteContext<'a> {
         self.layout().rule.placement == Placement::Time
     }
 
-    pub(super) fn target(self, home: Home<'a>) -> Target<'a> {
-        let roll = match home {
-            Home::In(period) => return Target { period, roll: None },
-            Home::New(slot) if self.in_transaction() => Some(Roll::AfterCommit(slot)),
-            Home::New(slot) => self.waits_for(slot).then_some(Roll::First(slot)),
+    pub(super) fn target(self, wanted: TargetPeriod<'a>) -> Target<'a> {
+        let roll = match wanted {
+            TargetPeriod::Existing(period) => return Target { period, roll: None },
+            TargetPeriod::New(slot) if self.in_transaction() => Some(Roll::AfterCommit(slot)),
+            TargetPeriod::New(slot) => self.waits_for(slot).then_some(Roll::First(slot)),
         };
         Target { period: self.layout().open(), roll }
     }
@@ -169,7 +169,7 @@ mod tests {
         ] {
             let mut scene = Scene::new(words);
             scene.routing = Routing::new(scene.routing.layout, now);
-            let target = WriteContext { rolls, ..scene.context() }.target(Home::New(slot));
+            let target = WriteContext { rolls, ..scene.context() }.target(TargetPeriod::New(slot));
             assert_eq!(target, Target { period: scene.routing.layout.open(), roll }, "{words} at {now}");
         }
     }

@@ -97,7 +97,7 @@ pub fn probes_for<'a, 'd>(cx: WriteContext<'a>, docs: &[Doc<'d>], target: &'a Pe
     let has_only_ids = template.unique().len() == 1 && template.collation().is_none();
     let near = has_only_ids.then(|| routing.between(b"_id", ids().min_by(by_value), ids().max_by(by_value)));
     let periods: Vec<_> = match near.flatten() {
-        Some(near) => unguarded(cx, near, target).collect(),
+        Some(near) => unguarded(cx, near.into_iter(), target).collect(),
         None => unguarded(cx, cx.layout().periods.iter(), target).collect(),
     };
     probes_in(routing, docs, &periods)

@@ -53,7 +53,7 @@ async fn pipeline_inside_a_union_keeps_its_own_text_score() {
 }
 
 #[tokio::test]
-async fn pipeline_too_large_to_repeat_is_answered_or_refused_at_once() {
+async fn pipeline_too_large_to_repeat_for_each_period_is_still_answered() {
     let twins = Twins::filled(Server::Standalone).await;
     let many: Vec<_> = (0..400_000).collect();
     twins
@@ -67,18 +67,6 @@ async fn pipeline_too_large_to_repeat_is_answered_or_refused_at_once() {
             ],
         )
         .await;
-
-    let nest = |inner, _| vec![doc! { "$lookup": { "from": EVENTS, "as": "inner", "pipeline": inner } }];
-    let reply = twins
-        .scene
-        .app
-        .reply(doc! {
-            "aggregate": "users",
-            "pipeline": (0..18).fold(vec![], nest),
-            "cursor": {},
-        })
-        .await;
-    assert_eq!(reply.code(), Some(NOT_SUPPORTED));
 }
 
 #[tokio::test]
@@ -234,6 +222,7 @@ async fn explain_says_which_periods_are_pruned_and_why() {
             verdicts,
             [(false, "it is empty"), outside, (true, "its zone allows a match"), outside, (true, "it is open")]
         );
+        assert_eq!(reply.text("mongoroll.method"), Some("merge"));
         assert!(!command.contains_key("find") || reply.number("executionStats.nReturned") == Some(3), "{reply}");
     }
     twins.same_rows(doc! { "find": EVENTS }).await;

@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, HashSet};
 
 use bytes::Bytes;
 
+use super::parse::first_batch_size;
 use crate::{
     command::Answer,
     doc,
@@ -27,7 +28,8 @@ pub(super) fn reply(call: &Call, field: &str, batch: &Batch) -> DocBuf {
 }
 
 /// The reply with the first batch of rows that depend on no period.
-pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, rows: Rows, size: usize) -> Result<DocBuf> {
+pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, rows: Rows) -> Result<DocBuf> {
+    let size = first_batch_size(call.request().body(), usize::MAX);
     let batch = cursors::open_unpinned(call, namespace, rows, size).await?;
     Ok(reply(call, "firstBatch", &batch))
 }

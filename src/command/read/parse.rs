@@ -8,17 +8,12 @@ use crate::{
         pipeline::{self, Window},
         read::{Aggregation, FIRST_BATCH, Query, Read},
     },
-    value::{Doc, DocBuf, Value, ValueBuf},
+    value::{Doc, DocBuf, ValueBuf},
 };
 
-/// A document, which reads as empty if it is absent. None for a value of another type.
-pub fn document<'a>(command: Doc<'a>, key: &str) -> Option<Doc<'a>> {
-    command.get(key).filter(|value| !value.is_nullish()).map_or(Some(Doc::EMPTY), Value::as_doc)
-}
-
 /// The size of the first batch of a command that has a `cursor` option.
-pub fn first_batch_size(command: Doc, default: usize) -> Option<usize> {
-    document(command, "cursor")?.int("batchSize").map_or(Some(default), |size| size.try_into().ok())
+pub fn first_batch_size(command: Doc, default: usize) -> usize {
+    command.doc("cursor").and_then(|cursor| cursor.int("batchSize")).map_or(default, |size| size as usize)
 }
 
 /// The options of the `$changeStream` that an `aggregate` starts with, if it does.
@@ -52,6 +47,6 @@ pub fn aggregate(command: Doc, others: impl FnOnce(&[&str]) -> DocBuf) -> Option
         stages: command.get("pipeline")?.as_array()?.values().collect(),
         arguments: others(&["pipeline", "cursor", "explain"]),
     };
-    let first = FirstBatch { size: first_batch_size(command, FIRST_BATCH)?, is_last: false };
+    let first = FirstBatch { size: first_batch_size(command, FIRST_BATCH), is_last: false };
     (command.has("cursor") || command.has("explain")).then_some((aggregation, first))
 }

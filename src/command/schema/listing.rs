@@ -21,9 +21,7 @@ async fn listed(call: &mut Call<'_>) -> Result<Vec<DocBuf>> {
 }
 
 async fn answer(call: &mut Call<'_>, namespace: Namespace, rows: Vec<DocBuf>) -> Result<Answer> {
-    let batch_size = call.request().body().doc("cursor").and_then(|cursor| cursor.int("batchSize"));
-    let batch_size = batch_size.map_or(usize::MAX, |size| size as usize);
-    cursors::open_unpinned(call, namespace, Rows::Ready(rows.into()), batch_size).await.map(Answer::Body)
+    cursors::open_unpinned(call, namespace, Rows::Ready(rows.into())).await.map(Answer::Body)
 }
 
 pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {

@@ -3,10 +3,7 @@
 use super::batch::{is_ordered, statement_ids, write_error};
 use crate::{
     catalog::Level,
-    command::{
-        Answer,
-        read::{cursors, parse},
-    },
+    command::{Answer, read::cursors},
     doc,
     exec::{
         Call, Result,
@@ -66,9 +63,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     call.check_wellformed()?;
     let ops = request.message.documents("ops").unwrap_or_default();
     let operations: Option<Vec<_>> = ops.iter().map(|op| Operation::parse(*op, &namespaces)).collect();
-    let (Some(operations), Some(ids), Some(batch_size)) =
-        (operations, statement_ids(request.body(), ops.len()), parse::first_batch_size(request.body(), usize::MAX))
-    else {
+    let (Some(operations), Some(ids)) = (operations, statement_ids(request.body(), ops.len())) else {
         return Err(call.malformed().await);
     };
 
@@ -104,8 +99,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         }
     }
     let reply =
-        cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into()), batch_size)
-            .await?;
+        cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into())).await?;
     let counts = doc! {
         "nErrors": errors,
         "nInserted": inserted,

@@ -30,10 +30,8 @@ pub async fn on_rows(
         // Any document can carry them, and in a transaction it stays. Without one there are no rows either.
         stages = pipeline::with_rows(array![doc! { "$limit": 1 }], doc! { "$literal": rows });
         for period in layout.periods.iter().rev() {
-            if !drain(exchange, doc! { "find": &period.name, "projection": doc! { "_id": 1 }, "limit": 1 })
-                .await?
-                .is_empty()
-            {
+            let any = doc! { "find": &period.name, "projection": doc! { "_id": 1 }, "limit": 1 };
+            if !drain(exchange, any).await?.is_empty() {
                 collection = &period.name;
                 break;
             }

@@ -61,8 +61,7 @@ pub fn cursor_id_in(reply: &Reply) -> i64 {
 
 impl Source {
     pub async fn open(exchange: &mut Exchange<'_>, period: usize, command: DocBuf, keyed: bool) -> Result<Self, Fault> {
-        let reply = exchange.run(Role::Read, command).await?;
-        Ok(Self::from_reply(period, &reply, keyed))
+        Ok(Self::from_reply(period, &exchange.run(Role::Read, command).await?, keyed))
     }
 
     pub fn from_reply(period: usize, reply: &Reply, is_keyed: bool) -> Self {
@@ -172,14 +171,12 @@ impl Source {
     }
 
     pub async fn receive(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        let reply = exchange.cursor_reply().await;
         // A `getMore` that ran and failed has ended the server's cursor.
-        let reply = exchange.cursor_reply().await.inspect_err(|fault| {
-            if !is_repeatable(fault) {
-                self.id = 0;
-            }
-        })?;
-        self.id = cursor_id_in(&reply);
-        self.ahead.push_back(reply);
+        if !reply.as_ref().is_err_and(is_repeatable) {
+            self.id = reply.as_ref().map_or(0, cursor_id_in);
+        }
+        self.ahead.push_back(reply?);
         Ok(())
     }
 

@@ -31,30 +31,15 @@ pub fn transaction_of(call: &Call) -> Option<i64> {
     call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
 }
 
-/// The rows of a first batch. The client gets no cursor with an error, so an error closes the backend cursors.
-pub(super) async fn first_rows(call: &mut Call<'_>, rows: &mut Rows, size: usize) -> Result<ArrayBuf> {
-    let batch = rows.batch(&mut call.exchange, size).await;
-    if matches!(batch, Err(Fault::Refused(_))) {
-        Box::pin(rows.close(&mut call.exchange)).await?;
-    }
-    batch
-}
-
-/// The first batch of rows that depend on no period.
+/// The first batch of `rows`, which depend on no period, with a cursor for the rest.
 pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, mut rows: Rows, size: usize) -> Result<Batch> {
-    let batch = first_rows(call, &mut rows, size).await?;
-    let resume_token = rows.resume_token(&batch);
-    let cursor = if rows.is_done() { 0 } else { keep(call, &namespace, rows, Vec::new()).await? };
-    Ok(Batch { rows: batch, cursor, namespace, resume_token })
+    let batch = rows.batch(&mut call.exchange, size).await?;
+    let batch = Batch { resume_token: rows.resume_token(&batch), rows: batch, cursor: 0, namespace };
+    if rows.is_done() { Ok(batch) } else { keep(call, batch, rows, Vec::new()).await }
 }
 
-/// Keeps `rows` for the client's `getMore`s, with the pins of `scopes`. Gives the cursor's id.
-pub(super) async fn keep(
-    call: &mut Call<'_>,
-    namespace: &Namespace,
-    mut rows: Rows,
-    scopes: Vec<Scope>,
-) -> Result<i64> {
+/// Gives `batch` a cursor, which keeps `rows` and the pins of `scopes` for the client's `getMore`s.
+pub(super) async fn keep(call: &mut Call<'_>, batch: Batch, mut rows: Rows, scopes: Vec<Scope>) -> Result<Batch> {
     if call.proxy.cursors.count() >= MAX_CURSORS {
         rows.close(&mut call.exchange).await?;
         let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
@@ -62,7 +47,7 @@ pub(super) async fn keep(
     }
     scopes.iter().for_each(|scope| scope.pin.lower_to_read());
     let cursor = IdleCursor {
-        namespace: namespace.clone(),
+        namespace: batch.namespace.clone(),
         rows,
         pinned: scopes.into_iter().map(|scope| (scope.routing.layout, scope.pin)).collect(),
         client: call.exchange.link.client,
@@ -73,7 +58,7 @@ pub(super) async fn keep(
         budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         never_times_out: call.request().body().flag("noCursorTimeout"),
     };
-    Ok(call.proxy.cursors.add(call.exchange.link.user().await?, cursor))
+    Ok(Batch { cursor: call.proxy.cursors.add(call.exchange.link.user().await?, cursor), ..batch })
 }
 
 /// The next batch of a cursor that was taken from the table, to which it returns unless it has ended.
@@ -106,15 +91,14 @@ async fn next_rows(call: &mut Call<'_>, cursor: &mut IdleCursor, size: usize) ->
         }
     };
     let batch = cursor.rows.batch(&mut call.exchange, size).await?;
-    let catalog = &call.proxy.catalog;
+    let (catalog, is_needed) = (&call.proxy.catalog, |at: &usize| unread.as_ref().is_none_or(|some| some.contains(at)));
     for (layout, _) in &cursor.pinned {
         let pin = catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(unavailable)?;
         let latest = pin.snapshot.entry(layout.namespace.as_str());
         let Some(latest) = latest.filter(|latest| latest.version != layout.version) else { continue };
         // A period that was dropped before it was opened has read as empty.
-        let mut needed =
-            (0..layout.periods.len()).filter(|at| unread.as_ref().is_none_or(|unread| unread.contains(at)));
-        if needed.any(|at| !latest.still_has(&layout.periods[at], catalog.upstream.now())) {
+        let is_gone = |at: usize| !latest.still_has(&layout.periods[at], catalog.upstream.now());
+        if (0..layout.periods.len()).filter(is_needed).any(is_gone) {
             let cause = "collection dropped, or part of it expired more than ten minutes ago; run the query again";
             return Err(Code::QueryPlanKilled.refuse(cause).into());
         }

@@ -9,6 +9,7 @@ use super::{Call, Result, Scope, unsupported};
 use crate::{
     catalog::Level,
     plan::read::{Read, ReadPlan},
+    upstream::Fault,
     wire::Code,
 };
 
@@ -45,16 +46,19 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
         let (scopes, plan) = plan(call, read, level).await?;
         let is_exact = plan.is_exact();
         let mut rows = rows::start(call, &scopes[0].routing, plan).await?;
-        let batch = cursors::first_rows(call, &mut rows, first.size).await?;
-        let is_done = first.is_last || rows.is_done();
-        let stands = call.all_stand(&scopes, is_exact && is_done).await;
-        if is_done || !matches!(stands, Ok(true)) {
+        let outcome = async {
+            let batch = rows.batch(&mut call.exchange, first.size).await?;
+            let is_whole = first.is_last || rows.is_done();
+            Ok(call.all_stand(&scopes, is_exact && is_whole).await?.then_some(batch))
+        };
+        let outcome = outcome.await;
+        let keeps_cursor = matches!(outcome, Ok(Some(_))) && !first.is_last && !rows.is_done();
+        if !keeps_cursor && !matches!(outcome, Err(Fault::Io(_))) {
             rows.close(&mut call.exchange).await?;
         }
-        if stands? {
-            let namespace = call.namespace();
-            let cursor = if is_done { 0 } else { Box::pin(cursors::keep(call, &namespace, rows, scopes)).await? };
-            return Ok(Batch { rows: batch, cursor, namespace, resume_token: None });
+        if let Some(batch) = outcome? {
+            let batch = Batch { rows: batch, cursor: 0, namespace: call.namespace(), resume_token: None };
+            return if keeps_cursor { Box::pin(cursors::keep(call, batch, rows, scopes)).await } else { Ok(batch) };
         }
         if matches!(read, Read::Aggregate(aggregation) if aggregation.writes()) {
             let cause = "part of the collection was dropped while the pipeline wrote its output; run it again";

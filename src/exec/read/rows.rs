@@ -11,10 +11,10 @@ use crate::{
     plan::{
         Routing,
         pipeline::Window,
-        read::{CountPlan, Counting, FanOut, Gather, MergePlan, ReadPlan, Scan, Selection, statistics},
+        read::{Aggregation, CountPlan, Counting, FanOut, Gather, MergePlan, ReadPlan, Scan, statistics},
     },
     upstream::Role,
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf, compare},
+    value::{ArrayBuf, Doc, ValueBuf, compare},
     wire::{MAX_DOCUMENT, Refusal},
 };
 
@@ -30,23 +30,19 @@ pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Re
     Ok(match plan {
         ReadPlan::Merge(plan) => Merge::new(routing, plan).into(),
         ReadPlan::Server { scan, periods } => prepared(call, routing, scan, periods.len()),
-        ReadPlan::Count(plan) => Rows::Ready(Box::pin(count(call, routing, plan)).await?.into_iter().collect()),
-        ReadPlan::Distinct { parts, collated } => {
-            Rows::Ready([Box::pin(distinct(call, routing, parts, collated)).await?].into())
-        }
-        ReadPlan::Gathered { rows, stages, arguments } => {
-            Box::pin(gathered(call, routing, rows, stages, arguments)).await?
-        }
+        ReadPlan::Count(plan) => Box::pin(count(call, routing, plan)).await?,
+        ReadPlan::Distinct { parts, collated } => Box::pin(distinct(call, routing, parts, collated)).await?,
+        ReadPlan::Gathered(rows, later) => Box::pin(gathered(call, routing, rows, later)).await?,
     })
 }
 
 /// The rows of a pipeline that reads so many `periods` in one command.
 fn prepared(call: &mut Call, routing: &Routing, scan: Scan, periods: usize) -> Rows {
     call.exchange.touch(periods.saturating_sub(1));
-    Merge::new(routing, MergePlan::prepared(routing, scan)).into()
+    Merge::new(routing, MergePlan::new(routing, &[routing.layout.open()], scan, None, Window::default())).into()
 }
 
-async fn count(call: &mut Call<'_>, routing: &Routing, plan: CountPlan) -> Result<Option<DocBuf>> {
+async fn count(call: &mut Call<'_>, routing: &Routing, plan: CountPlan) -> Result<Rows> {
     let (n, mut total) = (|reply: Doc| reply.int("n").unwrap_or(0), 0);
     match plan.method {
         Counting::UpTo(enough) => {
@@ -68,10 +64,10 @@ async fn count(call: &mut Call<'_>, routing: &Routing, plan: CountPlan) -> Resul
             total = counts.as_doc().docs().zip(signs).map(|(reply, sign)| sign * n(reply)).sum();
         }
     }
-    Ok(plan.result(total))
+    Ok(Rows::Ready(plan.result(total).into_iter().collect()))
 }
 
-async fn distinct(call: &mut Call<'_>, routing: &Routing, parts: FanOut, collated: bool) -> Result<DocBuf> {
+async fn distinct(call: &mut Call<'_>, routing: &Routing, parts: FanOut, collated: bool) -> Result<Rows> {
     let (mut values, is_spread) = (Vec::new(), parts.periods.len() > 1);
     for some in parts.periods.chunks(DISTINCT_AT_ONCE) {
         let some = FanOut { scan: parts.scan.clone(), periods: some.to_vec(), ..parts };
@@ -90,7 +86,7 @@ async fn distinct(call: &mut Call<'_>, routing: &Routing, parts: FanOut, collate
     if collated && is_spread {
         values = collate(call, &routing.layout, &values, parts.scan.arguments.as_doc()).await?;
     }
-    Ok(doc! { "values": values.iter().collect::<ArrayBuf>() })
+    Ok(Rows::Ready([doc! { "values": values.iter().collect::<ArrayBuf>() }].into()))
 }
 
 /// `values` in order and without repeats, since only the server knows which strings are equal.
@@ -99,24 +95,15 @@ async fn collate(call: &mut Call<'_>, layout: &Layout, values: &[ValueBuf], opti
     let rows: ArrayBuf = values.iter().map(|value| doc! { "v": doc! { "v": value } }).collect();
     let tail = array![doc! { "$group": doc! { "_id": "$v" } }, doc! { "$sort": doc! { "_id": 1 } }];
     let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, tail.as_doc()).await?;
-    let group =
-        doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! {}, "collation": options.get("collation") };
-    let rows = drain(&mut call.exchange, group).await?;
+    let group = doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! {} };
+    let rows = drain(&mut call.exchange, group.with("collation", options.get("collation"))).await?;
     Ok(rows.iter().filter_map(|row| row.as_doc().doc("_id")?.get("v")).map(ValueBuf::new).collect())
 }
 
-async fn gathered(
-    call: &mut Call<'_>,
-    routing: &Routing,
-    rows: Gather,
-    stages: ArrayBuf,
-    arguments: DocBuf,
-) -> Result<Rows> {
+async fn gathered(call: &mut Call<'_>, routing: &Routing, rows: Gather, later: Aggregation) -> Result<Rows> {
     let layout = &routing.layout;
     let rows = match rows {
-        Gather::Document(plan) => {
-            array![Merge::new(routing, plan).first(&mut call.exchange).await?.map(|(_, doc)| doc)]
-        }
+        Gather::Document(plan) => array![Merge::new(routing, plan).first(&mut call.exchange).await?.unzip().1],
         Gather::Rows(parts) => {
             let room = MAX_DOCUMENT.saturating_sub(call.request().body().bytes().len());
             fanout::scan(call, routing, &parts, room).await?.ok_or_else(|| unsupported(TOO_MANY_ROWS))?
@@ -133,11 +120,6 @@ async fn gathered(
             statistics::total_rows(layout, fanout::all(call, &commands).await?.as_doc())
         }
     };
-    let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, stages.as_doc()).await?;
-    Ok(prepared(
-        call,
-        routing,
-        Scan { selection: Selection::Prepared(ValueBuf::new(collection), stages), arguments },
-        1,
-    ))
+    let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, later.stages.as_doc()).await?;
+    Ok(prepared(call, routing, Scan::prepared(collection, stages, later.arguments), 1))
 }

@@ -16,7 +16,7 @@ use crate::{
     model::Namespace,
     plan::{
         event,
-        stream::{Delivery, StreamPlan},
+        stream::{Delivery, StreamPlan, start_of},
     },
     upstream::{Fault, OWN_TRANSACTIONS, Role},
     value::{Doc, DocBuf, Value},
@@ -32,14 +32,10 @@ pub async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf>
     })
 }
 
-/// Opens a stream at `start`. One that has only an `invalidate` left is still opened, so that the server authorises it.
-pub async fn open(
-    call: &mut Call<'_>,
-    plan: StreamPlan,
-    start: DocBuf,
-    invalidate: Option<DocBuf>,
-    size: usize,
-) -> Result<Stream> {
+/// Opens a stream where the client's `$changeStream` options say.
+pub async fn open(call: &mut Call<'_>, plan: StreamPlan, options: Doc<'_>, size: usize) -> Result<Stream> {
+    let (start, invalidate) = start_of(options)?;
+    // A stream that has only its `invalidate` left is opened too, so that the server authorises it.
     let reply = call.exchange.run(Role::Read, plan.command(start, size)).await?;
     let mut stream = Stream::new(plan, &reply);
     let opened = async {

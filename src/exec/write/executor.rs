@@ -12,7 +12,7 @@ use super::{
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
-    plan::{Home, Rolls, Routing, Session, WriteContext},
+    plan::{Rolls, Routing, Session, TargetPeriod, WriteContext},
     value::DocBuf,
 };
 
@@ -79,7 +79,7 @@ impl<'e, 'a> Executor<'e, 'a> {
     }
 
     fn rolls(&self, Scope { routing, current, .. }: &Scope) -> Rolls {
-        let is_under_way = matches!(routing.home_at(Some(routing.now)), Home::New(slot)
+        let is_under_way = matches!(routing.target_at(Some(routing.now)), TargetPeriod::New(slot)
             if routing.has_just_begun(slot) && self.call.proxy.roller.is_reaching(current, slot));
         Rolls { is_under_way, ..self.progress.waits.rolls }
     }

@@ -3,21 +3,21 @@
 use super::{Divided, argument, mentions, parts, removing};
 use crate::{
     doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf},
 };
 
 /// The field that carries a document's text score or distance past a union, which drops the metadata.
 pub const SCORE: &str = "__mongoroll_score";
 
-pub fn is_score(doc: Doc) -> bool {
-    doc.str("$meta") == Some("textScore")
+pub fn is_score(value: Value) -> bool {
+    value.as_doc().is_some_and(|doc| doc.str("$meta") == Some("textScore"))
 }
 
 fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
     let Some(doc) = value.nested().filter(|_| value.tag != Tag::JavaScriptCodeWithScope) else {
         return into.push(key, value);
     };
-    if is_score(doc) {
+    if is_score(value) {
         return into.push(key, format!("${SCORE}"));
     }
     let mut copy = DocBuf::new();
@@ -28,10 +28,8 @@ fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
 /// A tail that reads the text score from a field, for as long as that field cannot be seen.
 pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static str> {
     // A pipeline inside a stage has its own score.
-    let reads_score = |stage: &Doc| {
-        !matches!(parts(*stage).0, b"$lookup" | b"$unionWith")
-            && mentions((*stage).into(), &|value| value.as_doc().is_some_and(is_score))
-    };
+    let reads_score =
+        |stage: &Doc| !matches!(parts(*stage).0, b"$lookup" | b"$unionWith") && mentions((*stage).into(), &is_score);
     let Some(last) = rest.iter().rposition(reads_score) else {
         return Ok(Divided { branch, tail: rest.iter().collect() });
     };
@@ -49,17 +47,13 @@ pub fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static s
             "a text score this late in the pipeline; copy it to a field with $addFields right after the $match",
         );
     }
+    let descending = ValueBuf::new(-1);
+    let sort_key = |(key, how)| if is_score(how) { (SCORE.as_bytes(), descending.as_value()) } else { (key, how) };
     let mut tail = ArrayBuf::default();
     for stage in &rest[..=last] {
         let mut rewritten = DocBuf::new();
         match argument(Some(stage), "$sort") {
-            Some(keys) => {
-                let mut sort = DocBuf::new();
-                keys.iter().for_each(|(key, how)| {
-                    if how.as_doc().is_some_and(is_score) { sort.push(SCORE, -1) } else { sort.push(key, how) }
-                });
-                rewritten.push("$sort", sort);
-            }
+            Some(keys) => rewritten.push("$sort", keys.iter().map(sort_key).collect::<DocBuf>()),
             None if !reads_score(stage) => rewritten = stage.to_buf(),
             None => stage.iter().for_each(|(name, value)| with_score_field(value, &mut rewritten, name)),
         }

@@ -113,6 +113,8 @@ impl Sources {
     fn rewrite_within(&self, stages: &[Doc], nesting: Nesting) -> Planned<ArrayBuf> {
         let left = nesting.left.checked_sub(1).ok_or("pipelines or views nested more than 40 deep")?;
         let nesting = Nesting { left, ..nesting };
+        let reads_ours =
+            |(name, inner): &(&str, Doc)| self.has(name) || named_in(*inner).iter().any(|name| self.has(name));
         let mut rewritten = ArrayBuf::default();
         for stage in pipeline::hoisted(stages) {
             if rewritten.size() > MAX_DOCUMENT {
@@ -125,17 +127,13 @@ impl Sources {
                     all.push(name, self.rewrite_within(&stages, Nesting { in_facet: true, ..nesting })?);
                 }
                 rewritten.push(doc! { "$facet": all });
-            } else if let Some((name, inner)) = source_of(stage).filter(|(name, inner)| self.concerns(name, *inner)) {
+            } else if let Some((name, inner)) = source_of(stage).filter(reads_ours) {
                 rewritten.extend(self.rewrite_reader(stage, name, inner, nesting)?);
             } else {
                 rewritten.push(stage);
             }
         }
         Ok(rewritten)
-    }
-
-    fn concerns(&self, name: &str, inner: Doc) -> bool {
-        self.has(name) || named_in(inner).into_iter().any(|name| self.has(name))
     }
 
     fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Planned<Vec<DocBuf>> {

@@ -49,26 +49,20 @@ impl Divided {
     }
 }
 
+/// Whether a stage gives one row for each that it gets, so that a skip or limit may go before it.
+fn is_one_to_one(name: &[u8]) -> bool {
+    matches!(name, b"$set" | b"$addFields" | b"$project" | b"$unset" | b"$lookup")
+}
+
 fn is_per_document(stage: Doc) -> bool {
-    matches!(
-        parts(stage).0,
-        b"$match"
-            | b"$project"
-            | b"$addFields"
-            | b"$set"
-            | b"$unset"
-            | b"$unwind"
-            | b"$replaceRoot"
-            | b"$replaceWith"
-            | b"$redact"
-            | b"$lookup"
-            | b"$graphLookup"
-    )
+    let name = parts(stage).0;
+    is_one_to_one(name)
+        || matches!(name, b"$match" | b"$unwind" | b"$replaceRoot" | b"$replaceWith" | b"$redact" | b"$graphLookup")
 }
 
 /// Whether a stage only picks fields. It cannot fail, so it may run on rows that are then cut.
 fn only_picks(stage: Doc) -> bool {
-    let is_pick = |value: Value| value.is_switch() || value.as_doc().is_some_and(is_score);
+    let is_pick = |value: Value| value.is_switch() || is_score(value);
     match parts(stage) {
         (b"$project", fields) => fields.as_doc().is_some_and(|fields| fields.values().all(is_pick)),
         (name, _) => name == b"$unset",
@@ -152,9 +146,7 @@ pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
     for &stage in stages {
         let passes = |earlier: &&Doc| match (parts(stage), parts(**earlier).0) {
             ((b"$match", filter), b"$sort") => filter.as_doc().is_some_and(|filter| !filter.has("$text")),
-            ((b"$limit" | b"$skip", _), name) => {
-                matches!(name, b"$set" | b"$addFields" | b"$project" | b"$unset" | b"$lookup")
-            }
+            ((b"$limit" | b"$skip", _), name) => is_one_to_one(name),
             _ => false,
         };
         let passed = ordered.iter().rev().take(HOIST).take_while(passes).count();

@@ -39,17 +39,15 @@ impl Aggregation {
 
     pub fn expand<'s>(&self, sources: &'s Sources, context: Context<'s>) -> Planned<Expanded<'s>> {
         let name = self.target.as_value().as_str().unwrap_or_default();
-        let view = sources.views.get(name);
-        // A view has its own collation, and does not inherit its collection's.
-        let collation = view.map(|view| collation_or_simple(view.as_doc().doc("collation")));
-        let (root, mut stages) = sources.expand(name);
+        let (view, (root, mut stages)) = (sources.views.get(name), sources.expand(name));
         stages.extend(self.stages.as_doc().docs());
-        let pipeline = Aggregation {
-            target: if view.is_some() { ValueBuf::new(root) } else { self.target.clone() },
-            stages: sources.rewrite(root, &stages, context)?,
-            arguments: collation
-                .map_or_else(|| self.arguments.clone(), |own| self.arguments.as_doc().set("collation", own)),
-        };
+        let (mut target, mut arguments) = (self.target.clone(), self.arguments.clone());
+        if let Some(view) = view {
+            target = ValueBuf::new(root);
+            // A view has its own collation, and does not inherit its collection's.
+            arguments = arguments.as_doc().set("collation", collation_or_simple(view.as_doc().doc("collation")));
+        }
+        let pipeline = Aggregation { target, stages: sources.rewrite(root, &stages, context)?, arguments };
         Ok(Expanded { pipeline, routing: sources.rolling.get(root), context, is_on_view: view.is_some() })
     }
 }
@@ -114,10 +112,7 @@ impl Expanded<'_> {
     pub fn as_one_pipeline(&self, periods: &[usize]) -> Planned<Scan> {
         let Aggregation { target, stages, arguments } = &self.pipeline;
         let Some(routing) = self.routing.filter(|_| !periods.is_empty()) else {
-            return Ok(Scan {
-                selection: Selection::Prepared(target.clone(), stages.clone()),
-                arguments: arguments.clone(),
-            });
+            return Ok(Scan::prepared(target, stages.clone(), arguments.clone()));
         };
         let divided = match periods {
             [_] => Divided { branch: stages.clone(), tail: ArrayBuf::default() },
@@ -127,8 +122,7 @@ impl Expanded<'_> {
     }
 
     fn union(&self, routing: &Routing, periods: &[&Period], divided: &Divided) -> Scan {
-        let selection = Selection::Prepared(ValueBuf::new(&periods[0].name), divided.on_union(routing, periods));
-        Scan { selection, arguments: self.pipeline.arguments.clone() }
+        Scan::prepared(&periods[0].name, divided.on_union(routing, periods), self.pipeline.arguments.clone())
     }
 
     fn scan(&self, branch: ArrayBuf) -> Scan {
@@ -136,6 +130,7 @@ impl Expanded<'_> {
     }
 
     fn gathered(&self, rows: Gather, stages: ArrayBuf) -> ReadPlan {
-        ReadPlan::Gathered { rows, stages, arguments: self.pipeline.arguments.as_doc().without(&["hint"]) }
+        let arguments = self.pipeline.arguments.as_doc().without(&["hint"]);
+        ReadPlan::Gathered(rows, Aggregation { target: self.pipeline.target.clone(), stages, arguments })
     }
 }

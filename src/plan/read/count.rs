@@ -38,8 +38,8 @@ impl Query<'_> {
             None if self.filter.is_empty() => Counting::AllLessExpired,
             None => Counting::Sum,
         };
-        let parts =
-            |selection| FanOut::new(routing, context, &periods, Scan { selection, arguments: self.arguments.clone() });
+        let scan = |selection| Scan { selection, arguments: self.arguments.clone() };
+        let parts = |selection| FanOut::new(routing, context, &periods, scan(selection));
         let each = parts(Selection::Count(self.filter.to_buf()));
         // For two periods, two commands are as quick as a union.
         let branch = (method == Counting::Sum && periods.len() > 2).then(|| each.scan.branch(None)).flatten();

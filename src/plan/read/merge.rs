@@ -50,41 +50,28 @@ pub struct MergePlan {
     pub second_looks: usize,
     /// The most periods that one command may read.
     pub union_width: usize,
-    /// A few periods may be opened at once, with a command for each.
-    pub pipelines: bool,
 }
 
 impl MergePlan {
     /// Without an `order`, `periods` are read as they are given.
-    pub(super) fn new(
-        routing: &Routing,
-        periods: &[&Period],
-        scan: Scan,
-        order: Option<Order>,
-        mut window: Window,
-    ) -> Self {
-        let is_alone = periods.len() == 1 && matches!(scan.selection, Selection::Find(_));
+    pub fn new(routing: &Routing, periods: &[&Period], scan: Scan, order: Option<Order>, window: Window) -> Self {
+        let server_skip =
+            if periods.len() == 1 && matches!(scan.selection, Selection::Find(_)) { window.skip } else { 0 };
         let mut plan = MergePlan {
             scan,
             periods: routing.positions(periods).into(),
             hidden: order.iter().filter_map(|order| order.metadata).map(|_| Order::KEY.into()).collect(),
             order,
-            server_skip: if is_alone { std::mem::take(&mut window.skip) } else { 0 },
-            window,
+            server_skip,
+            window: Window { skip: window.skip - server_skip, ..window },
             matches: Matches::Many,
             drops_expired: false,
             drops_repeats: false,
             second_looks: 0,
             union_width: 1,
-            pipelines: false,
         };
         plan.sort_periods(routing);
         plan
-    }
-
-    /// The plan that passes on the rows of a [`Selection::Prepared`].
-    pub fn prepared(routing: &Routing, scan: Scan) -> Self {
-        Self::new(routing, &[routing.layout.open()], scan, None, Window::default())
     }
 
     /// Lets periods with few rows be read together, as far as `context` allows.
@@ -92,7 +79,7 @@ impl MergePlan {
         if matches != Matches::One && self.periods.len() > 1 {
             self.union_width = self.scan.union_width(routing, context, UnionFor::Rows).min(UNION);
         }
-        MergePlan { matches, pipelines: matches == Matches::Few && context.can.has_cheap_cursors(), ..self }
+        MergePlan { matches, ..self }
     }
 
     /// Makes the first batch exact while documents move. A document moves only to a newer period, so it is met at least
@@ -126,22 +113,14 @@ impl MergePlan {
     fn sort_periods(&mut self, routing: &Routing) {
         let Some((path, descending)) = self.order.as_ref().and_then(Order::leading) else { return };
         let is_trusted = self.order.as_ref().is_some_and(|order| order.trusts(None)) && self.periods.iter().is_sorted();
+        // Periods are nearly in order already, which the sorts notice.
+        if descending {
+            self.periods.make_contiguous().reverse();
+        }
         if let Some(unknown) = routing.rises(path).filter(|_| is_trusted) {
-            // They are in order already, but for those of which nothing is known.
-            if descending {
-                self.periods.make_contiguous().reverse();
-            }
-            let (mut first, mut rest): (VecDeque<_>, _) =
-                self.periods.iter().partition(|at| unknown.binary_search(at).is_ok());
-            first.append(&mut rest);
-            self.periods = first;
-            return;
+            return self.periods.make_contiguous().sort_by_cached_key(|at| unknown.binary_search(at).is_err());
         }
         let mut bounded: Vec<_> = self.periods.iter().map(|period| (*period, self.bound(routing, *period))).collect();
-        // Periods are nearly in order already, which the sort notices.
-        if descending {
-            bounded.reverse();
-        }
         bounded.sort_by(|(_, a), (_, b)| match (a, b) {
             (Some(a), Some(b)) if descending => compare(b.as_value(), a.as_value()),
             (Some(a), Some(b)) => compare(a.as_value(), b.as_value()),
@@ -154,9 +133,8 @@ impl MergePlan {
     fn bound<'r>(&self, routing: &'r Routing, period: usize) -> Option<Bound<'r>> {
         let order = self.order.as_ref().filter(|_| !self.drops_repeats)?;
         let (path, descending) = order.leading()?;
-        routing
-            .bound(&routing.layout.periods[period], path, descending)
-            .filter(|bound| order.trusts(Some(bound.as_value())))
+        let bound = routing.bound(&routing.layout.periods[period], path, descending)?;
+        order.trusts(Some(bound.as_value())).then_some(bound)
     }
 
     /// Whether the row with `key` comes before all rows of the periods that are still to be opened.
@@ -167,22 +145,16 @@ impl MergePlan {
 
     /// Whether to open all remaining periods at once.
     pub fn opens_all(&self) -> bool {
-        self.pipelines && (2..=PIPELINED).contains(&self.periods.len())
+        self.matches == Matches::Few && (2..=PIPELINED).contains(&self.periods.len())
     }
 
     /// The command that opens the next few periods in one union, and how many those are. It is worth sending once the
     /// last `sparse` periods have had few rows each. A `limit` may be met soon, so then the unions grow by steps.
-    pub fn next_union(
-        &self,
-        routing: &Routing,
-        sparse: usize,
-        limit: Option<i64>,
-        batch: usize,
-    ) -> Option<(DocBuf, usize)> {
+    pub fn union(&self, routing: &Routing, sparse: usize, limit: Option<i64>, batch: usize) -> Option<(DocBuf, usize)> {
         // One sparse period proves little: the open one often is, having only just begun.
-        let further =
-            if limit.is_some() { sparse.saturating_sub(1).saturating_mul(8) } else { sparse.saturating_mul(UNION) };
-        let count = further.saturating_add(1).min(self.union_width).min(self.periods.len());
+        let further = if limit.is_some() { sparse.saturating_sub(1) * 8 } else { sparse * UNION };
+        let count = if self.matches == Matches::Few { UNION } else { 1 + further };
+        let count = count.min(self.union_width).min(self.periods.len());
         let branch = (count > 1 && self.second_looks == 0).then(|| self.scan.branch(limit))??;
         let periods = routing.periods(self.periods.range(..count));
         let mut stages = pipeline::union(routing, &periods, &branch);

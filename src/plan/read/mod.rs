@@ -21,7 +21,7 @@ pub use self::{
     scan::{FanOut, Scan, Selection},
 };
 pub use super::order::Order;
-use crate::value::{ArrayBuf, DocBuf};
+use crate::value::DocBuf;
 
 /// The server's size of a first batch.
 pub const FIRST_BATCH: usize = 101;
@@ -45,8 +45,8 @@ pub enum ReadPlan {
     Distinct { parts: FanOut, collated: bool },
     /// The server runs one pipeline, which reads `periods` in a union.
     Server { scan: Scan, periods: Vec<usize> },
-    /// The proxy gathers rows, and the server runs `stages` on them.
-    Gathered { rows: Gather, stages: ArrayBuf, arguments: DocBuf },
+    /// The proxy gathers rows, and the server runs the pipeline's later stages on them.
+    Gathered(Gather, Aggregation),
 }
 
 /// The rows that the proxy gathers for the later stages of a pipeline.
@@ -68,7 +68,7 @@ impl ReadPlan {
         match self {
             ReadPlan::Merge(merge) => matches!(merge.scan.selection, Selection::Find(_)),
             ReadPlan::Count(count) => count.is_exact,
-            ReadPlan::Gathered { rows, .. } => matches!(rows, Gather::Document(_)),
+            ReadPlan::Gathered(rows, _) => matches!(rows, Gather::Document(_)),
             ReadPlan::Distinct { .. } | ReadPlan::Server { .. } => false,
         }
     }
@@ -76,15 +76,15 @@ impl ReadPlan {
     /// What `explain` says of the plan: its method, and the periods whose documents it may read, in order.
     pub fn outline(&self) -> (&'static str, Vec<usize>) {
         match self {
-            ReadPlan::Merge(merge) | ReadPlan::Gathered { rows: Gather::Document(merge), .. } => {
+            ReadPlan::Merge(merge) | ReadPlan::Gathered(Gather::Document(merge), _) => {
                 ("merge", merge.periods.iter().copied().collect())
             }
             ReadPlan::Count(count) => ("count", count.parts.periods.clone()),
             ReadPlan::Distinct { parts, .. } => ("distinct", parts.periods.clone()),
             ReadPlan::Server { periods, .. } => ("union", periods.clone()),
-            ReadPlan::Gathered { rows: Gather::Rows(parts), .. } => ("gather", parts.periods.clone()),
-            ReadPlan::Gathered { rows: Gather::Groups { parts, .. }, .. } => ("group", parts.periods.clone()),
-            ReadPlan::Gathered { rows: Gather::Statistics(_), .. } => ("statistics", Vec::new()),
+            ReadPlan::Gathered(Gather::Rows(parts), _) => ("gather", parts.periods.clone()),
+            ReadPlan::Gathered(Gather::Groups { parts, .. }, _) => ("group", parts.periods.clone()),
+            ReadPlan::Gathered(Gather::Statistics(_), _) => ("statistics", Vec::new()),
         }
     }
 }

@@ -32,26 +32,10 @@ pub fn widened(projection: Doc, sort: Doc) -> Option<(DocBuf, Vec<String>)> {
     Some((wide, hidden))
 }
 
-/// What a projection does to `_id`, by which a moved document is recognised.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum IdProjection {
-    Kept,
-    Hidden,
-    Altered,
-}
-
-impl IdProjection {
-    pub fn of(projection: Doc) -> Self {
-        match projection.iter().find(|(path, _)| *path == b"_id" || path.starts_with(b"_id.")) {
-            None => IdProjection::Kept,
-            Some((b"_id", value)) if value.is_switch() => {
-                if value.is_truthy() {
-                    IdProjection::Kept
-                } else {
-                    IdProjection::Hidden
-                }
-            }
-            Some(_) => IdProjection::Altered,
-        }
-    }
+/// Whether a projection keeps `_id`, by which a moved document is recognised. None if it gives another value for it.
+pub fn keeps_id(projection: Doc) -> Option<bool> {
+    let Some((path, how)) = projection.iter().find(|(path, _)| path::split(path).0 == b"_id") else {
+        return Some(true);
+    };
+    (path == b"_id" && how.is_switch()).then(|| how.is_truthy())
 }

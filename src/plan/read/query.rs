@@ -2,13 +2,13 @@
 
 use super::{
     FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection,
-    projection::{IdProjection, widened},
+    projection::{keeps_id, widened},
 };
 use crate::{
     doc,
     model::Period,
     plan::{Context, Planned, Routing, Selector, context::is_backwards, order::is_plain_sort, pipeline::Window},
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, Value},
 };
 
 /// A `find`, `count` or `distinct`, or the search for the document that a write is to change.
@@ -22,12 +22,8 @@ pub struct Query<'a> {
 
 /// Whether a filter orders its matches by distance.
 fn is_near(filter: Doc) -> bool {
-    filter.iter().any(|(name, value)| match name {
-        b"$and" => value.as_array().is_some_and(|clauses| clauses.docs().any(is_near)),
-        _ => {
-            value.as_doc().is_some_and(|tests| tests.has("$near") || tests.has("$nearSphere") || tests.has("$geoNear"))
-        }
-    })
+    let is_operator = |tests: Doc| ["$near", "$nearSphere", "$geoNear"].iter().any(|name| tests.has(name));
+    filter.values().filter_map(Value::as_doc).any(is_operator) || filter.array("$and").docs().any(is_near)
 }
 
 impl<'a> Query<'a> {
@@ -112,18 +108,18 @@ impl<'a> Query<'a> {
             None => {}
         }
         let moves = is_spread && routing.moves_among(&periods) && !gives_keys;
-        let id = moves.then(|| IdProjection::of(self.projection));
-        if id == Some(IdProjection::Hidden) {
+        let keeps_id = keeps_id(self.projection).filter(|_| moves);
+        if keeps_id == Some(false) {
             projection = projection.as_doc().without(&["_id"]);
             hidden.push("_id".into());
         }
         if let Some(key) = order.as_ref().and_then(|order| order.metadata) {
             projection.push(Order::KEY, doc! { "$meta": key });
         }
-        let is_few = selector.is_lookup() && self.window.limit.is_none() && !(moves && self.sort().is_some());
-        let matches = match (is_single, is_few) {
-            (true, _) => Matches::One,
-            (_, true) => Matches::Few,
+        let matches = match selector.is_lookup() && self.window.limit.is_none() && context.can.has_cheap_cursors() {
+            _ if is_single => Matches::One,
+            // While documents move, a sorted read must finish with each period before it opens the next.
+            true if !(moves && self.sort().is_some()) => Matches::Few,
             _ => Matches::Many,
         };
         let mut plan = MergePlan::new(routing, &periods, self.scan(projection), order, self.window)
@@ -132,7 +128,7 @@ impl<'a> Query<'a> {
         // Where any one match will do, an expired one could stand in for a live one of the same period.
         plan.drops_expired =
             plan.server_skip == 0 && (selector.is_point || !is_single) && self.may_drop_expired(routing, &selector);
-        if id.is_some_and(|id| id != IdProjection::Altered) {
+        if keeps_id.is_some() {
             plan.allow_for_moves(routing);
         }
         Ok(plan)

@@ -7,7 +7,7 @@ use crate::{
         Context, Routing, UnionFor,
         pipeline::{self, Window},
     },
-    value::{ArrayBuf, DocBuf, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Put, ValueBuf},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -29,22 +29,19 @@ pub enum Selection {
 }
 
 impl Scan {
-    /// A pipeline has its window built in; a `find` or `count` is given one. A `find` can be made `with_expired`
-    /// documents, for a caller that drops them itself.
-    pub fn command(
-        &self,
-        routing: &Routing,
-        period: &Period,
-        window: Window,
-        batch: usize,
-        with_expired: bool,
-    ) -> DocBuf {
+    pub fn prepared(collection: impl Put, stages: ArrayBuf, arguments: DocBuf) -> Self {
+        Scan { selection: Selection::Prepared(ValueBuf::new(collection), stages), arguments }
+    }
+
+    /// A pipeline has its window built in; a `find` or `count` is given one. A `find` can be made to give `expired`
+    /// documents too, for a caller that drops them itself.
+    pub fn command(&self, routing: &Routing, period: &Period, window: Window, batch: usize, expired: bool) -> DocBuf {
         let live = |filter: &DocBuf| routing.live(period, filter.as_doc());
         let command = DocBuf::with_capacity(512);
         let command = match &self.selection {
             Selection::Find(filter) => {
                 let find = command.with("find", &period.name);
-                let find = if with_expired { find.with("filter", filter) } else { find.with("filter", live(filter)) };
+                let find = if expired { find.with("filter", filter) } else { find.with("filter", live(filter)) };
                 let find = find.with("skip", (window.skip > 0).then_some(window.skip)).with("limit", window.limit);
                 // A server may keep its cursor open if the batch ends just at the limit.
                 find.with("batchSize", batch + usize::from(Some(batch as i64) == window.limit))
@@ -76,11 +73,8 @@ impl Scan {
         let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
         let only_picks =
             projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
-        let needs_find = pipeline::mentions(filter.into(), &|value| {
-            value.as_doc().is_some_and(|doc| {
-                ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|operator| doc.has(operator))
-            })
-        });
+        let only_in_find = |doc: Doc| ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|name| doc.has(name));
+        let needs_find = pipeline::mentions(filter.into(), &|value| value.as_doc().is_some_and(only_in_find));
         (only_picks && !needs_find && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
             array![
                 doc! { "$match": filter },
@@ -131,15 +125,11 @@ impl FanOut {
     pub fn commands(&self, routing: &Routing, sockets: usize) -> Vec<DocBuf> {
         const WHOLE: usize = i32::MAX as usize;
         let periods = routing.periods(&self.periods);
-        match &self.scan.selection {
-            Selection::Pipeline(branch) if self.unites => periods
-                .chunks(periods.len().div_ceil(sockets))
-                .map(|share| self.scan.union_command(share[0], &pipeline::union(routing, share, branch), WHOLE))
-                .collect(),
-            _ => periods
-                .iter()
-                .map(|period| self.scan.command(routing, period, Window::default(), WHOLE, false))
-                .collect(),
+        if let (Selection::Pipeline(branch), true) = (&self.scan.selection, self.unites) {
+            let union =
+                |all: &[&Period]| self.scan.union_command(all[0], &pipeline::union(routing, all, branch), WHOLE);
+            return periods.chunks(periods.len().div_ceil(sockets)).map(union).collect();
         }
+        periods.iter().map(|period| self.scan.command(routing, period, Window::default(), WHOLE, false)).collect()
     }
 }

@@ -1,6 +1,6 @@
 use bson::{Document, doc};
 
-use super::{projection::IdProjection, testing::*, *};
+use super::{testing::*, *};
 use crate::{
     model::{
         Template,
@@ -138,7 +138,7 @@ fn periods_are_read_together_once_they_prove_sparse() {
         (mongodb(), doc! { "returnKey": true }, 2, None, None),
         (transaction(), doc! {}, 2, None, None),
     ] {
-        let union = find(&routing, context, &command).next_union(&routing, sparse, limit, 101);
+        let union = find(&routing, context, &command).union(&routing, sparse, limit, 101);
         assert_eq!(union.map(|(_, periods)| periods), expected, "{command} after {sparse}");
     }
     let lookup = doc! { "filter": { "_id": { "$in": [1, 150] } } };
@@ -242,13 +242,13 @@ fn projection_is_widened_to_the_sort_or_refused() {
 #[test]
 fn projection_keeps_hides_or_alters_the_id() {
     for (projection, expected) in [
-        (doc! { "n": 1 }, IdProjection::Kept),
-        (doc! { "_id": true }, IdProjection::Kept),
-        (doc! { "_id": 0.0 }, IdProjection::Hidden),
-        (doc! { "_id.a": 1 }, IdProjection::Altered),
-        (doc! { "_id": "$n" }, IdProjection::Altered),
+        (doc! { "n": 1 }, Some(true)),
+        (doc! { "_id": true }, Some(true)),
+        (doc! { "_id": 0.0 }, Some(false)),
+        (doc! { "_id.a": 1 }, None),
+        (doc! { "_id": "$n" }, None),
     ] {
-        assert_eq!(IdProjection::of(raw(&projection).as_doc()), expected, "{projection}");
+        assert_eq!(projection::keeps_id(raw(&projection).as_doc()), expected, "{projection}");
     }
 }
 

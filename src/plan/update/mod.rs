@@ -48,7 +48,7 @@ impl<'a> UpdatePlan<'a> {
         let (routing, writes, query) = (cx.routing, Writes::of(cx, statement), statement.query());
         let selector = query.selector(routing);
         // An update of the time counts as a write of the present.
-        let present = (writes.time && !cx.places_by_time()).then(|| cx.target(routing.home_at(Some(routing.now))));
+        let present = (writes.time && !cx.places_by_time()).then(|| cx.target(routing.target_at(Some(routing.now))));
         let mut roll = present.and_then(|target| target.roll);
         let deletes = statement.is_delete() && !statement.is_part;
         let erases_versions = deletes && cx.layout().rule.lineage;

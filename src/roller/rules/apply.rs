@@ -10,7 +10,7 @@ use crate::{
     doc,
     model::{Layout, Namespace, Slot},
     plan::{
-        Home, Routing,
+        Routing, TargetPeriod,
         rules::{Action, Facts, Proposal},
     },
     roller::{Roller, audit, schema, steps::ACKNOWLEDGEMENT_WAIT},
@@ -108,7 +108,7 @@ async fn first_slot(roller: &Roller, namespace: &Namespace) -> Result<Option<Slo
         rule.each_time(row.as_doc(), |time| newest = newest.max(Some(time)));
     }
     let routing = Routing::new(layout, roller.catalog.upstream.now());
-    Ok(if let Home::New(slot) = routing.home_at(newest) { Some(slot) } else { None })
+    Ok(if let TargetPeriod::New(slot) = routing.target_at(newest) { Some(slot) } else { None })
 }
 
 async fn change(roller: &Roller, proposal: &Proposal) -> Result<()> {

@@ -65,14 +65,11 @@ impl Merge {
             // Where cursors are scarce, asking for more than is needed ends most of them at once.
             let is_scarce = !exchange.can().has_cheap_cursors();
             let size = self.fetch_size(exchange, wanted).max(if is_scarce { FIRST_GUESS } else { 0 });
-            let mut source = match self.active.pop_if(|source| source.left() == 0) {
-                Some(mut source) => {
-                    if let Err(fault) = source.refill(exchange, Some(size)).await {
-                        self.active.push(source);
-                        return Err(fault);
-                    }
+            let mut source = match self.active.last_mut().filter(|source| source.left() == 0) {
+                Some(source) => {
+                    source.refill(exchange, Some(size)).await?;
                     source.drop_expired(&self.routing);
-                    source
+                    self.active.remove(self.active.len() - 1)
                 }
                 None => Box::new(self.open_next(exchange, size).await?),
             };
@@ -97,9 +94,8 @@ impl Merge {
         self.plan.second_looks = 0;
         // The source that is placed last comes first.
         for (period, reply) in std::mem::take(&mut self.plan.periods).into_iter().zip(replies).rev() {
-            self.place(
-                Source::from_reply(period, &reply, self.is_keyed()).with_expired(with_expired, &self.routing).into(),
-            );
+            let source = Source::from_reply(period, &reply, self.is_keyed());
+            self.place(source.with_expired(with_expired, &self.routing).into());
         }
         Ok(())
     }
@@ -127,37 +123,28 @@ impl Merge {
             true => Some(1),
             false => plan.window.end().map(|end| end.saturating_add(self.seen.len() as i64)),
         };
-        let (source, count) = match plan.next_union(&self.routing, self.sparse, limit, size) {
+        let (source, count) = match plan.union(&self.routing, self.sparse, limit, size) {
             Some((command, count)) => {
                 exchange.touch(count - 1);
                 (Source::open(exchange, period, command, self.is_keyed()).await?, count)
             }
-            None => (self.open_one(exchange, period, limit, size).await?, 1),
+            None => (self.open_one(exchange, limit, size).await?, 1),
         };
         self.united.extend(self.plan.periods.drain(..count).skip(1));
         let is_sparse = !source.is_open() && source.left() < FEW_ROWS * count;
-        self.sparse = if is_sparse { self.sparse.saturating_add(count) } else { 0 };
+        self.sparse = if is_sparse { self.sparse + count } else { 0 };
         Ok(source)
     }
 
-    async fn open_one(
-        &self,
-        exchange: &mut Exchange<'_>,
-        period: usize,
-        limit: Option<i64>,
-        size: usize,
-    ) -> Result<Source, Fault> {
-        let (Merge { plan, routing, .. }, keyed) = (self, self.is_keyed());
+    /// Opens the next period alone.
+    async fn open_one(&self, exchange: &mut Exchange<'_>, limit: Option<i64>, size: usize) -> Result<Source, Fault> {
+        let (Merge { plan, routing, .. }, period, keyed) = (self, self.plan.periods[0], self.is_keyed());
         let window = Window { skip: plan.server_skip, limit };
-        let command =
-            |with_expired| plan.scan.command(routing, &routing.layout.periods[period], window, size, with_expired);
-        let with_expired = plan.drops_expired && limit.is_none_or(|limit| size as i64 >= limit);
-        let mut source =
-            Source::open(exchange, period, command(with_expired), keyed).await?.with_expired(with_expired, routing);
-        let is_short = |limit| source.dropped > 0 && (source.left() + source.dropped) as i64 >= limit;
-        if with_expired
-            && limit.is_some_and(|limit| source.has_cursor() || (is_short(limit) && plan.matches != Matches::One))
-        {
+        let command = |expired| plan.scan.command(routing, &routing.layout.periods[period], window, size, expired);
+        let expired = plan.drops_expired && limit.is_none_or(|limit| size as i64 >= limit);
+        let mut source = Source::open(exchange, period, command(expired), keyed).await?.with_expired(expired, routing);
+        let is_short = |limit| plan.matches != Matches::One && (source.left() + source.dropped) as i64 >= limit;
+        if expired && limit.is_some_and(|limit| source.has_cursor() || (source.dropped > 0 && is_short(limit))) {
             // Expired rows have used the limit up, or may yet.
             source.kill(exchange).await?;
             source = Source::open(exchange, period, command(false), keyed).await?;

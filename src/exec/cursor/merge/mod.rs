@@ -30,14 +30,12 @@ pub struct Merge {
     active: Vec<Box<Source>>,
     /// The `_id`s met so far, while the plan drops repeats.
     seen: HashSet<Vec<u8>>,
-    /// The first batch has been asked for.
-    has_begun: bool,
     /// How many periods in a row have had few rows, or none.
     sparse: usize,
     /// Periods that were opened as part of a union, which the server reads when it comes to them.
     united: Vec<usize>,
     row_size: Option<usize>,
-    /// The bytes of the batches given so far.
+    /// The bytes of the batches given so far. Even an empty batch has some, so it is zero only for the first.
     given: usize,
     /// The period whose next batch has been asked for ahead of time. There is none between batches.
     prefetching: Option<usize>,
@@ -51,11 +49,11 @@ impl Merge {
     pub fn new(routing: &Routing, plan: MergePlan) -> Self {
         Merge {
             routing: routing.clone(),
-            sparse: if plan.matches == Matches::Few { usize::MAX } else { 0 },
             plan,
+            sparse: 0,
             active: Vec::new(),
             seen: HashSet::new(),
-            has_begun: false,
+
             united: Vec::new(),
             row_size: None,
             given: 0,
@@ -145,10 +143,10 @@ impl Merge {
     }
 
     pub(super) async fn batch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<ArrayBuf, Fault> {
-        let (mut batch, is_later) = (ArrayBuf::default(), self.has_begun);
+        let mut batch = ArrayBuf::default();
         match self.fill(exchange, &mut batch, count).await {
             // The rows that were merged have left their sources, so they go out as a short batch.
-            Err(fault) if is_later && !batch.is_empty() && is_repeatable(&fault) => {}
+            Err(fault) if self.given > 0 && !batch.is_empty() && is_repeatable(&fault) => {}
             filled => filled?,
         }
         self.stop_allowing_for_moves();
@@ -158,11 +156,11 @@ impl Merge {
 
     async fn fill(&mut self, exchange: &mut Exchange<'_>, batch: &mut ArrayBuf, count: usize) -> Result<(), Fault> {
         // Even a request for no rows goes to the database, which alone can authorise it.
-        if !self.has_begun && (count == 0 || self.plan.window.limit == Some(0)) && !self.plan.periods.is_empty() {
+        if self.given == 0 && (count == 0 || self.plan.window.limit == Some(0)) && !self.plan.periods.is_empty() {
             let source = self.open_next(exchange, 0).await?;
             self.place(source.into());
         }
-        let most = if std::mem::replace(&mut self.has_begun, true) { BUFFER } else { usize::MAX };
+        let most = if self.given > 0 { BUFFER } else { usize::MAX };
         let mut due = if self.is_long(exchange) { 0 } else { usize::MAX };
         while batch.len() < count && batch.size() < most && !self.is_done() {
             if batch.size() >= due {

@@ -21,7 +21,7 @@ use crate::{
     doc,
     model::{Fence, Layout, Period, ProxyId, testing},
     plan::{
-        Home, Routing,
+        Routing, TargetPeriod,
         maintenance::{Clock, Schedule},
     },
     roller::steps::run_due,
@@ -151,7 +151,7 @@ impl State {
             (self.random.random_range(0..KEYS), Routing::new(self.proxies[at].layout.clone(), self.now));
         let time = if id < 2 { Millis::MAX } else { self.now + self.random.random_range(-500..3000) };
         let layout = &routing.layout;
-        if let Home::New(slot) = routing.home_at(Some(time)) {
+        if let TargetPeriod::New(slot) = routing.target_at(Some(time)) {
             self.proxies[at].schedule.lock().requested(layout).rolls.insert(slot);
         }
         let holds =
