@@ -47,6 +47,14 @@ async fn overload_half_way_is_waited_out() {
     }
     twins.same_rows(doc! { "find": EVENTS, "sort": { "n": 1, "_id": 1 }, "hint": "n" }).await;
 
+    // Run twice, this would count twice. Its first backend command is refused, so it is the driver that repeats it.
+    let merge = doc! { "$merge": { "into": "users", "whenMatched": [{ "$set": { "n": { "$sum": ["$n", 1] } } }] } };
+    let aggregate = doc! { "aggregate": EVENTS, "pipeline": [{ "$project": { "_id": 1 } }, merge], "cursor": {} };
+    twins.plain.ok(aggregate.clone()).await;
+    refuse(scene, OVERLOADED, doc! { "times": 2 }, doc! { "failCommands": ["aggregate"] }).await;
+    scene.app.ok(aggregate).await;
+    twins.same_rows(doc! { "find": "users", "sort": { "_id": 1 } }).await;
+
     refuse(scene, OVERLOADED, doc! { "times": 3 }, doc! { "failCommands": ["update"], "namespace": second }).await;
     let mut session = scene.app.session().await;
     session.begin();

@@ -109,6 +109,9 @@ const BULK_OPERATION: &[Field] = &[
     (&["updateMods"], UPDATE),
 ];
 
+/// The server stores an option that is given twice as it is, and the periods could not be given that index.
+const INDEX: Shape = Document(Fields::among_others(&[]));
+
 const PIPELINE: Shape = ArrayOf(&STAGE);
 /// The stages that the proxy reads. A static, since some of them hold pipelines.
 static STAGE: Shape = DocumentWhere(
@@ -189,6 +192,8 @@ fn fields_of(kind: Kind) -> Fields {
         Kind::ListCollections | Kind::ListIndexes => {
             Fields::among_others(&[&[(&["cursor"], CURSOR)], SESSION, ENVELOPE])
         }
+        Kind::CreateIndexes => Fields::among_others(&[&[(&["indexes"], ArrayOf(&INDEX))], SESSION, ENVELOPE]),
+        Kind::CollMod => Fields::among_others(&[&[(&["index"], INDEX)], SESSION, ENVELOPE]),
         // The base gets the rest of these commands as it is.
         _ => Fields::among_others(&[SESSION, ENVELOPE]),
     }

@@ -6,6 +6,7 @@ use bson::{Bson, Decimal128, Document, bson, doc};
 use super::compare::{Verdict, same_reply, same_sequence};
 use super::profile::{Profile, oracle};
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Wire, new_session_id};
+use crate::support::gateway::Version;
 
 const ENVELOPE: &str = "maxTimeMS readConcern readConcern.level readConcern.afterClusterTime writeConcern \
     writeConcern.w writeConcern.j writeConcern.wtimeout lsid txnNumber autocommit startTransaction stmtId apiVersion \
@@ -187,7 +188,9 @@ impl Sweep {
             (self.proxy.session, self.oracle.session) = (new_session_id(), new_session_id());
             // A limit of a millisecond or two is valid, and whether it is met is chance.
             let is_chance = |value: &&Bson| path == "maxTimeMS" && ["2", "1.5"].contains(&value.to_string().as_str());
-            for value in values.iter().filter(|value| !is_chance(value)).map(Some).chain([None]) {
+            // The server stores an index that has an option twice, and then cannot list its indexes.
+            let twice = (!path.starts_with("indexes.0.")).then_some(None);
+            for value in values.iter().filter(|value| !is_chance(value)).map(Some).chain(twice) {
                 let Some(odd) = with_value(&command, path, value) else { continue };
                 if let Err(mismatch) = self.check(odd, path, command.contains_key("autocommit")).await {
                     self.mismatches.push(format!("{path} = {value:?} in {command}: {mismatch}"));
@@ -336,10 +339,42 @@ async fn in_index_commands() {
     let create = doc! { "createIndexes": EVENTS, "indexes": [index] };
     sweep.vary_in(&create, "indexes.0", "key key.ts name expireAfterSeconds sparse partialFilterExpression").await;
     sweep.vary(create.clone(), "indexes writeConcern writeConcern.w autocommit").await;
-    sweep.undo.push(create.clone());
-    sweep.both(&create, "-").await;
+    let twice = with_value(&create, "indexes.0.expireAfterSeconds", None).expect("a field");
+    sweep.proxy.run(twice, "expireAfterSeconds").await.succeeded();
+    sweep.oracle.run(create.clone(), "-").await.succeeded();
+    sweep.undo.push(create);
+    sweep.compare_and_undo().await.ok().expect("the index, with the option once");
     let change = doc! { "collMod": EVENTS, "index": { "name": "time", "expireAfterSeconds": 40 * 86_400 } };
     sweep.vary_in(&change, "index", "name keyPattern expireAfterSeconds hidden").await;
     sweep.vary(doc! { "dropIndexes": EVENTS, "index": "time" }, "index").await;
     sweep.finish().await;
+}
+
+/// The sweeps need a server without authentication. Other upstreams must take a dry run as well.
+async fn judges_an_ordinary_users_requests(server: Server) {
+    let scene = Scene::hourly(server).await;
+    scene.fill(2).await;
+    let update = |multi: Bson| {
+        let count = |multi| doc! { "q": { "_id": 0 }, "u": { "$inc": { "n": 1 } }, "multi": multi };
+        doc! { "update": EVENTS, "updates": [count(false.into()), count(multi)] }
+    };
+    assert_eq!(scene.app.reply(update("x".into())).await.code(), Some(14));
+    assert_eq!(scene.app.ok(update(Bson::Null)).await.number("n"), Some(2));
+    scene.app.ok(doc! { "insert": EVENTS, "documents": [null, { "_id": 2, "n": 0 }] }).await;
+    assert_eq!(scene.app.ok(doc! { "count": EVENTS, "limit": -5 }).await.number("n"), Some(3));
+    let mut counted = aggregate(bson!([{ "$match": { "n": 2 } }]));
+    counted.insert("bypassDocumentValidation", Bson::Null);
+    assert_eq!(scene.app.rows(counted).await.len(), 1);
+    assert!(scene.direct.collections().await.iter().all(|name| !name.contains('~')));
+}
+
+#[tokio::test]
+async fn on_documentdb() {
+    judges_an_ordinary_users_requests(Server::DocumentDb(Version::V5_0)).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn on_a_sharded_cluster() {
+    judges_an_ordinary_users_requests(Server::Sharded).await;
 }
