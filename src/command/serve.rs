@@ -6,7 +6,7 @@ use super::dispatch::dispatch;
 use crate::{
     doc,
     exec::{Answer, Call, Proxy, Result, transaction, unsupported},
-    upstream::{Exchange, Fault, Kind, Link, Request, request::Ambiguous},
+    upstream::{Exchange, Fault, Kind, Link, Request},
     wire::{Code, Message, Refusal, was_not_run},
 };
 
@@ -22,11 +22,9 @@ pub async fn answer(proxy: &Proxy, link: &mut Link, request: &Request<'_>) -> io
 /// Has the server judge a request, and then serves it in the form that the proxy reads.
 async fn answer_unusual(mut call: Call<'_>) -> io::Result<Answer> {
     call.take_pin();
-    let normalise = |request: &Request| {
-        let refuse = |Ambiguous(field)| unsupported(format_args!("two values for `{field}`; give it once"));
-        Ok(request.normalised().map_err(refuse)?)
-    };
-    let frame = match call.exchange.dry_run().await.and_then(|()| normalise(call.request())) {
+    let verdict = call.exchange.dry_run().await;
+    let normalise = |()| call.request().normalised(call.exchange.can()).map_err(|cause| unsupported(cause.0).into());
+    let frame = match verdict.and_then(normalise) {
         Ok(frame) => frame,
         Err(fault) => return conclude(&mut call, Err(fault)).await,
     };
@@ -47,7 +45,8 @@ async fn conclude(call: &mut Call<'_>, outcome: Result<Answer>) -> io::Result<An
         }
         // The server tells such a write nothing, even if it waits for the reply.
         Ok(Answer::Body(_))
-            if matches!(request.kind, Kind::Insert | Kind::Update | Kind::Delete) && request.is_unacknowledged() =>
+            if matches!(request.kind, Kind::Insert | Kind::Update | Kind::Delete)
+                && request.is_unacknowledged(call.exchange.can()) =>
         {
             doc! { "n": 0, "nModified": (request.kind == Kind::Update).then_some(0) }
         }

@@ -104,7 +104,7 @@ impl<'a> Call<'a> {
             let cause = "the command is not valid BSON, or is nested more than 200 deep";
             return Err(Code::InvalidBSON.refuse(cause).into());
         }
-        if self.is_judged || self.request().is_usual() { Ok(()) } else { Err(Fault::Unusual) }
+        if self.is_judged || self.request().is_usual(self.exchange.can()) { Ok(()) } else { Err(Fault::Unusual) }
     }
 
     /// Lets the server say what is wrong with a request whose fields the proxy cannot read.

@@ -109,6 +109,16 @@ impl Capabilities {
         self.has_collection_uuids() && self.wire_version >= 17
     }
 
+    /// Whether an `update` statement can have a `sort` (8.0).
+    pub fn has_sorted_updates(&self) -> bool {
+        self.documentdb.is_none() && self.wire_version >= 25
+    }
+
+    /// Whether `w: ""` asks for no acknowledgement (5.0), where later servers look for a tag set of that name.
+    pub fn reads_empty_w_as_zero(&self) -> bool {
+        self.wire_version < 17
+    }
+
     /// Whether the `bulkWrite` command exists (8.0).
     pub fn has_bulk_write(&self) -> bool {
         self.documentdb.is_none() && self.wire_version >= 25

@@ -57,7 +57,7 @@ impl Envelope<'_> {
         }
         if role.is_write() || (request.write_concern.is_some() && writes_output(command.as_doc())) {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
-            match request.is_unacknowledged() || (role == Role::EarlyWrite && !request.in_transaction()) {
+            match request.is_unacknowledged(self.can) || (role == Role::EarlyWrite && !request.in_transaction()) {
                 true => command.push("writeConcern", doc! { "w": 1 }),
                 false => command.push("writeConcern", request.write_concern),
             }

@@ -7,7 +7,8 @@ mod shape;
 mod tests;
 mod usual;
 
-pub use self::{dry_run::verdict, kind::Kind, shape::Ambiguous};
+pub use self::{dry_run::verdict, kind::Kind};
+use super::Capabilities;
 use crate::{
     value::{Doc, DocBuf, Tag, Value},
     wire::Message,
@@ -119,9 +120,10 @@ impl<'a> Request<'a> {
     }
 
     /// Whether its write concern asks for no result.
-    pub fn is_unacknowledged(&self) -> bool {
+    pub fn is_unacknowledged(&self, can: &Capabilities) -> bool {
         let concern = self.write_concern.and_then(Value::as_doc).unwrap_or(Doc::EMPTY);
-        concern.int("w") == Some(0) && !concern.flag("j") && !concern.flag("fsync")
+        let is_zero = |w: Value| w.as_int() == Some(0) || (can.reads_empty_w_as_zero() && w.as_str() == Some(""));
+        concern.get("w").is_some_and(is_zero) && !concern.flag("j") && !concern.flag("fsync")
     }
 
     pub fn is_retryable_write(&self) -> bool {

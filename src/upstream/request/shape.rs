@@ -41,9 +41,9 @@ pub struct Fields {
     pub others: Option<&'static Shape>,
 }
 
-/// The name of a field that has two different values. Parts of the server take the first, and others the last.
+/// Why it cannot be told what the server reads in a request.
 #[derive(Debug, PartialEq)]
-pub struct Ambiguous(pub String);
+pub struct Unreadable(pub String);
 
 impl Shape {
     pub fn fits(&self, value: Value) -> bool {
@@ -66,13 +66,17 @@ impl Shape {
     }
 
     /// What the server reads in `value`, given that it has accepted it. None if it reads nothing there.
-    pub fn normalise(&self, value: Value) -> Result<Option<ValueBuf>, Ambiguous> {
+    pub fn normalise(&self, value: Value) -> Result<Option<ValueBuf>, Unreadable> {
         Ok(Some(match (*self, value.nested()) {
             _ if self.fits(value) => ValueBuf::new(value),
             (Shape::Verbatim(_), _) => ValueBuf::new(value),
             // The server asks this field for a number whatever its type, and all other types give 0.
             (Shape::DeleteLimit, _) => ValueBuf::new(value.as_int().unwrap_or(0)),
             _ if value.is_nullish() => return Ok(None),
+            // A server that refuses the dry run's name first has not judged this.
+            (Shape::Boolean | Shape::Whole(..), _) if value.as_f64().is_none() => {
+                return Err(Unreadable("a flag or a count of another type; give a boolean or a number".into()));
+            }
             (Shape::Boolean, _) => ValueBuf::new(value.is_truthy()),
             // The server truncates a double, but rounds a decimal.
             (Shape::Whole(..), _) if value.tag == Tag::Decimal128 => {
@@ -115,14 +119,17 @@ impl Fields {
     }
 
     /// [`Shape::normalise`] for each of `fields`.
-    pub fn normalise<'a>(&self, fields: impl Iterator<Item = (&'a [u8], Value<'a>)>) -> Result<DocBuf, Ambiguous> {
+    pub fn normalise<'a>(&self, fields: impl Iterator<Item = (&'a [u8], Value<'a>)>) -> Result<DocBuf, Unreadable> {
         let (mut seen, mut normal) = (HashMap::new(), DocBuf::new());
         for (name, value) in fields {
             let shape = self.shape_of(name).unwrap_or(&Shape::Test(|_| false));
             match seen.insert(name, value) {
                 None => normal.push(name, shape.normalise(value)?),
                 Some(earlier) if earlier == value => {}
-                Some(_) => return Err(Ambiguous(String::from_utf8_lossy(name).into_owned())),
+                // Parts of the server take the first, and others the last.
+                Some(_) => {
+                    return Err(Unreadable(format!("two values for `{}`; give it once", String::from_utf8_lossy(name))));
+                }
             }
         }
         Ok(normal)

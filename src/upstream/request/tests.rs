@@ -1,4 +1,4 @@
-use super::*;
+use super::{shape::Unreadable, *};
 use crate::{array, doc, wire::encode_request};
 
 fn with_request<T>(body: &DocBuf, use_it: impl FnOnce(&Request) -> T) -> T {
@@ -33,10 +33,11 @@ fn what_drivers_send_needs_no_dry_run() {
         insert().with("apiStrict", true).with("apiVersion", "1"),
         doc! { "update": "c", "updates": array![update] },
         pipeline(doc! { "$facet": doc! { "a": array![doc! { "$lookup": join }] } }),
+        pipeline(doc! { "$match": doc! { "$text": doc! { "$search": "a" } } }),
         pipeline(doc! { "$out": "d" }).with("writeConcern", doc! { "w": 1, "j": true }),
         doc! { "createIndexes": "c", "indexes": array![], "commitQuorum": 1 },
     ] {
-        assert!(with_request(&body, |request| request.is_usual()), "{}", body.as_doc());
+        assert!(with_request(&body, |request| request.is_usual(&Capabilities::replica_set())), "{}", body.as_doc());
     }
 }
 
@@ -51,7 +52,7 @@ fn options_that_do_not_go_together_are_unusual() {
         insert().and(session().as_doc()).with("autocommit", false).with("writeConcern", doc! { "w": 1 }),
         pipeline(doc! { "$match": doc! { "$or": array![doc! { "$where": "true" }] } }),
     ] {
-        assert!(!with_request(&body, |request| request.is_usual()), "{}", body.as_doc());
+        assert!(!with_request(&body, |request| request.is_usual(&Capabilities::replica_set())), "{}", body.as_doc());
     }
 }
 
@@ -76,5 +77,6 @@ fn dry_run_names_no_collection_that_can_exist_and_has_no_output() {
 #[test]
 fn field_with_two_values_is_not_guessed_at() {
     let body = pipeline(doc! { "$lookup": doc! { "from": "a", "from": "b" } });
-    assert_eq!(with_request(&body, |request| request.normalised()), Err(Ambiguous("from".into())));
+    let normalised = with_request(&body, |request| request.normalised(&Capabilities::replica_set()));
+    assert_eq!(normalised, Err(Unreadable("two values for `from`; give it once".into())));
 }

@@ -5,10 +5,11 @@
 //! use it one round trip; putting in something that a server refuses lets the proxy accept it.
 
 use super::{
-    Kind, Request,
+    Capabilities, Kind, Request,
     shape::{
-        Ambiguous, Field, Fields,
+        Field, Fields,
         Shape::{self, *},
+        Unreadable,
     },
 };
 use crate::{
@@ -85,9 +86,16 @@ const AGGREGATE: &[Field] = &[
 const BATCH: &[Field] = &[(&["ordered", "bypassDocumentValidation", "bypassEmptyTsReplacement"], Boolean)];
 const INSERT: &[Field] = &[(&["documents"], OBJECTS)];
 const UPDATE_OPTIONS: &[Field] = &[(&["multi", "upsert"], Boolean), (&["arrayFilters"], OBJECTS)];
-const UPDATE_STATEMENT: Shape =
-    Document(Fields::only(&[&[(&["q", "c"], OBJECT), (&["u"], UPDATE)], UPDATE_OPTIONS, SEARCH]));
-const UPDATES: &[Field] = &[(&["updates"], ArrayOf(&UPDATE_STATEMENT)), (&["let"], OBJECT)];
+const UPDATE_STATEMENT: &[Field] = &[(&["q", "c"], OBJECT), (&["u"], UPDATE)];
+const UPDATES: &[Field] = &[
+    (&["updates"], ArrayOf(&Document(Fields::only(&[UPDATE_STATEMENT, UPDATE_OPTIONS, SEARCH])))),
+    (&["let"], OBJECT),
+];
+const SORTED_UPDATE: Shape =
+    DocumentWhere(Fields::only(&[UPDATE_STATEMENT, UPDATE_OPTIONS, SEARCH, &[(&["sort"], OBJECT)]]), |update| {
+        !(update.has("sort") && update.flag("multi"))
+    });
+const SORTED_UPDATES: &[Field] = &[(&["updates"], ArrayOf(&SORTED_UPDATE)), (&["let"], OBJECT)];
 const DELETE_STATEMENT: Shape = Document(Fields::only(&[&[(&["q"], OBJECT), (&["limit"], DeleteLimit)], SEARCH]));
 const DELETES: &[Field] = &[(&["deletes"], ArrayOf(&DELETE_STATEMENT)), (&["let"], OBJECT)];
 const FIND_AND_MODIFY: &[Field] = &[
@@ -105,7 +113,7 @@ const BULK_WRITE: &[Field] = &[
 ];
 const BULK_OPERATION: &[Field] = &[
     (&["insert", "update", "delete"], Typed(Tag::Int32)),
-    (&["document", "filter", "constants"], OBJECT),
+    (&["document", "filter", "constants", "sort"], OBJECT),
     (&["updateMods"], UPDATE),
 ];
 
@@ -127,7 +135,7 @@ static STAGE: Shape = DocumentWhere(
         (&["$unionWith"], Test(|source| NAME.fits(source) || UNION.fits(source))),
         (&["$graphLookup"], Document(Fields::only(&[GRAPH_SEARCH]))),
     ]]),
-    |stage| stage.iter().count() == 1 && !has_restricted_operator(stage),
+    |stage| stage.iter().count() == 1,
 );
 static UNION: Shape =
     DocumentWhere(Fields::only(&[&[(&["coll"], NAME), (&["pipeline"], PIPELINE)]]), |all| all.has("coll"));
@@ -169,15 +177,18 @@ fn is_whole_join(lookup: Doc) -> bool {
 }
 
 /// Whether there is an operator that the server allows only in some places, from which the proxy may move it.
-fn has_restricted_operator(doc: Doc) -> bool {
-    doc.iter().any(|(name, value)| {
-        matches!(name, b"$where" | b"$near" | b"$nearSphere" | b"$text")
-            || (name == b"$meta" && doc.iter().count() > 1)
-            || value.nested().is_some_and(has_restricted_operator)
+fn has_restricted_operator(doc: Doc, allows_text: bool) -> bool {
+    doc.iter().any(|(name, value)| match name {
+        b"$where" | b"$near" | b"$nearSphere" => true,
+        b"$text" => !allows_text,
+        b"$meta" => doc.iter().count() > 1,
+        // These hold data, and can be long.
+        b"$in" | b"$nin" | b"$literal" => false,
+        _ => value.nested().is_some_and(|inner| has_restricted_operator(inner, allows_text)),
     })
 }
 
-fn fields_of(kind: Kind) -> Fields {
+fn fields_of(kind: Kind, can: &Capabilities) -> Fields {
     match kind {
         Kind::Find => Fields::only(&[FIND, SESSION, ENVELOPE, SEARCH]),
         Kind::Count => Fields::only(&[COUNT_COMMAND, SESSION, ENVELOPE, SEARCH]),
@@ -185,6 +196,7 @@ fn fields_of(kind: Kind) -> Fields {
         Kind::Aggregate => Fields::only(&[AGGREGATE, SESSION, ENVELOPE, SEARCH]),
         Kind::GetMore => Fields::only(&[&[(&["collection"], STRING), (&["batchSize"], INT)], SESSION, ENVELOPE]),
         Kind::Insert => Fields::only(&[INSERT, BATCH, SESSION, ENVELOPE]),
+        Kind::Update if can.has_sorted_updates() => Fields::only(&[SORTED_UPDATES, BATCH, SESSION, ENVELOPE]),
         Kind::Update => Fields::only(&[UPDATES, BATCH, SESSION, ENVELOPE]),
         Kind::Delete => Fields::only(&[DELETES, BATCH, SESSION, ENVELOPE]),
         Kind::FindAndModify => Fields::only(&[FIND_AND_MODIFY, SESSION, ENVELOPE, SEARCH]),
@@ -209,8 +221,8 @@ fn element_of(fields: Fields, sequence: &[u8]) -> Option<&'static Shape> {
 
 impl Request<'_> {
     /// Whether the proxy may serve the request before the server has judged it. The message must be valid BSON.
-    pub fn is_usual(&self) -> bool {
-        let (fields, body, sequences) = (fields_of(self.kind), self.body(), &self.message.sequences);
+    pub fn is_usual(&self, can: &Capabilities) -> bool {
+        let (fields, body, sequences) = (fields_of(self.kind, can), self.body(), &self.message.sequences);
         let sequences_fit = sequences.iter().enumerate().all(|(at, sequence)| {
             body.get(sequence.name).is_none()
                 && sequences[..at].iter().all(|earlier| earlier.name != sequence.name)
@@ -229,7 +241,9 @@ impl Request<'_> {
             && self.has_coherent_session()
             && self.takes_its_concerns()
             && match self.kind {
-                Kind::Aggregate => body.array("pipeline").iter().count() <= MOST_STAGES,
+                Kind::Aggregate => body.array("pipeline").docs().enumerate().all(|(at, stage)| {
+                    at < MOST_STAGES && !has_restricted_operator(stage, at == 0 && stage.has("$match"))
+                }),
                 Kind::FindAndModify => !body.flag("remove") || !(body.flag("new") || body.has("arrayFilters")),
                 Kind::GetMore => body.has("collection"),
                 Kind::BulkWrite => Whole(1, 1).fits(self.target),
@@ -269,15 +283,15 @@ impl Request<'_> {
 
     /// The message with each value in the form that the proxy reads, and with the meaning that the server gave it
     /// when it accepted the dry run.
-    pub fn normalised(&self) -> Result<Vec<u8>, Ambiguous> {
-        let fields = fields_of(self.kind);
+    pub fn normalised(&self, can: &Capabilities) -> Result<Vec<u8>, Unreadable> {
+        let fields = fields_of(self.kind, can);
         let body = doc! { (self.name): self.target }.and(fields.normalise(self.body().iter().skip(1))?.as_doc());
-        let mut ambiguous = None;
+        let mut unreadable = None;
         let frame = self.message.rewritten(body.as_doc(), |sequence, doc| {
             let normal = element_of(fields, sequence).unwrap_or(&Any).normalise(doc.into());
-            let normal = normal.unwrap_or_else(|field| ambiguous.replace(field).and(None));
+            let normal = normal.unwrap_or_else(|field| unreadable.replace(field).and(None));
             normal.as_ref().and_then(|normal| normal.as_value().as_doc()).unwrap_or(doc).to_buf()
         });
-        ambiguous.map_or(Ok(frame), Err)
+        unreadable.map_or(Ok(frame), Err)
     }
 }

@@ -5,7 +5,7 @@ use bson::{Bson, Decimal128, Document, bson, doc};
 
 use super::compare::{Verdict, same_reply, same_sequence};
 use super::profile::{Profile, oracle};
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Wire, new_session_id};
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Wire, code, new_session_id};
 use crate::support::gateway::Version;
 
 const ENVELOPE: &str = "maxTimeMS readConcern readConcern.level readConcern.afterClusterTime writeConcern \
@@ -358,7 +358,9 @@ async fn judges_an_ordinary_users_requests(server: Server) {
         let count = |multi| doc! { "q": { "_id": 0 }, "u": { "$inc": { "n": 1 } }, "multi": multi };
         doc! { "update": EVENTS, "updates": [count(false.into()), count(multi)] }
     };
-    assert_eq!(scene.app.reply(update("x".into())).await.code(), Some(14));
+    // DocumentDB may refuse the dry run for its name alone, and then it is the proxy that refuses the type.
+    let refusal = if matches!(server, Server::DocumentDb(_)) { code::NOT_SUPPORTED } else { 14 };
+    assert_eq!(scene.app.reply(update("x".into())).await.code(), Some(refusal));
     assert_eq!(scene.app.ok(update(Bson::Null)).await.number("n"), Some(2));
     scene.app.ok(doc! { "insert": EVENTS, "documents": [null, { "_id": 2, "n": 0 }] }).await;
     assert_eq!(scene.app.ok(doc! { "count": EVENTS, "limit": -5 }).await.number("n"), Some(3));
