@@ -8,9 +8,8 @@ use std::{
 use dashmap::DashMap;
 
 use crate::{
-    plan::pipeline,
     upstream::{Link, Member, Request, Topology, Upstream},
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, stages},
     wire::{Code, Refusal},
 };
 
@@ -54,7 +53,7 @@ fn cursor_of(request: &Request) -> Option<i64> {
 fn preference<'a>(request: &Request<'a>) -> Option<Doc<'a>> {
     let preference =
         request.read_preference.filter(|_| request.kind.dies_with_client() && !request.in_transaction())?;
-    let needs_primary = |stage: Doc| matches!(pipeline::parts(stage).0, b"$out" | b"$merge" | b"$changeStream");
+    let needs_primary = |stage: Doc| stages::is_output(stage) || stage.has("$changeStream");
     let is_wanted = matches!(preference.str("mode")?, "secondary" | "secondaryPreferred" | "nearest");
     (is_wanted && !request.body().array("pipeline").docs().any(needs_primary)).then_some(preference)
 }

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use super::{
     Capabilities, Request,
-    request::{is_inherited, without_defaults, writes_output},
+    request::{is_inherited, without_defaults},
 };
 use crate::{
     doc,
-    value::{Doc, DocBuf, Value, ValueBuf},
+    value::{Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
 };
 
 /// What a backend command does for the request, which decides how much of the envelope it carries.
@@ -55,7 +55,7 @@ impl Envelope<'_> {
         if role != Role::NoSession {
             self.add_session(role, &mut command);
         }
-        if role.is_write() || (request.write_concern.is_some() && writes_output(command.as_doc())) {
+        if role.is_write() || (request.write_concern.is_some() && end_in_output(command.as_doc().array("pipeline"))) {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
             match request.is_unacknowledged(self.can) || (role == Role::EarlyWrite && !request.in_transaction()) {
                 true => command.push("writeConcern", doc! { "w": 1 }),

@@ -9,12 +9,12 @@ use super::{
     Capabilities, Link, Request, Role,
     envelope::Envelope,
     replies::Replies,
-    request::{Kind, verdict, writes_output},
+    request::{Kind, verdict},
 };
 use crate::{
     array, doc,
     model::Namespace,
-    value::{Doc, DocBuf, Value, ValueBuf},
+    value::{Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
     wire::{Attached, Refusal, Reply, WriteReply, encode_request, was_not_run},
 };
 
@@ -224,7 +224,7 @@ impl<'a> Exchange<'a> {
                 Role::NoSession => false,
                 _ if self.request.start_transaction.is_some() => true,
                 Role::Write | Role::EarlyWrite => !WriteReply(reply.body()).matched_nothing(),
-                Role::Read => self.request.kind == Kind::Aggregate && writes_output(command),
+                Role::Read => self.request.kind == Kind::Aggregate && end_in_output(command.array("pipeline")),
                 Role::RetryLookup | Role::Cursor => false,
             };
         }

@@ -13,7 +13,7 @@ use tokio_rustls::{
     },
 };
 
-/// The one that the `mongodb` crate uses for the proxy's own connections.
+/// The cryptography that the `mongodb` crate uses too, for the proxy's own connections.
 #[allow(deprecated, reason = "it lacks post-quantum key exchange, but another would be a second crypto library")]
 pub fn provider() -> Arc<CryptoProvider> {
     crypto::ring::default_provider().into()

@@ -23,7 +23,7 @@ pub fn no_match() -> DocBuf {
     among_ids(std::iter::empty())
 }
 
-/// A filter that demands both.
+/// A filter for the documents that match both.
 pub fn both(filter: Doc, other: Option<Doc>) -> DocBuf {
     match other {
         None => filter.to_buf(),

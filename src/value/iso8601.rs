@@ -15,12 +15,12 @@ pub const LOCAL_SLACK: Millis = 12 * HOUR;
 pub const DATE_SLACK: Millis = DAY + LOCAL_SLACK;
 pub const DATE_LENGTH: usize = 10;
 
-/// What [`parse`] reads, for the server, which then still refuses days that do not exist.
+/// A regular expression for the strings that [`parse`] reads. It also matches days that do not exist.
 pub const GRAMMAR: &str = concat!(
     r"^[1-8][0-9]{3}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])",
     r"([T ]([01][0-9]|2[0-3]):[0-5][0-9](:[0-5][0-9](\.[0-9]{1,9})?)?(Z|[+-](0[0-9]|1[0-4])(:?[0-5][0-9])?)?)?\z",
 );
-/// Tells those of [`GRAMMAR`] that have an offset.
+/// Matches those strings of [`GRAMMAR`] that have an offset.
 pub const HAS_OFFSET: &str = "^.{16,}[Z+-]";
 
 pub struct Time {

@@ -10,6 +10,7 @@ pub mod iso8601;
 mod order;
 pub mod path;
 mod raw;
+pub mod stages;
 mod time;
 
 pub use build::{ArrayBuf, Date, DocBuf, Put, Sought, ValueBuf};

@@ -46,7 +46,7 @@ pub fn compare(a: Value, b: Value) -> Ordering {
     }
 }
 
-/// Calls `write` with bytes that are the same for values that [`compare`] holds equal, and seldom else.
+/// Calls `write` with bytes to hash. Values that [`compare`] holds equal give the same bytes, and others rarely do.
 pub fn write_canonical(value: Value, write: &mut impl FnMut(&[u8])) {
     write(&[rank(value.tag)]);
     match value.tag {
@@ -67,7 +67,7 @@ pub fn write_canonical(value: Value, write: &mut impl FnMut(&[u8])) {
     }
 }
 
-/// As an index sees them, which pays no heed to how an array is numbered.
+/// Compares documents or arrays as an index does, which ignores the keys of an array's elements.
 fn members(container: Value<'_>) -> impl Iterator<Item = (&[u8], Value<'_>)> {
     let members = container.nested().unwrap_or(Doc::EMPTY).iter();
     members.map(move |(name, value)| (if container.tag == Tag::Array { &[] } else { name }, value))

@@ -65,7 +65,7 @@ pub fn index_keys<'a>(doc: Doc<'a>, paths: &[&[u8]]) -> Vec<Vec<Option<Value<'a>
     keys
 }
 
-/// The value by which `doc` sorts on `path`: of several the least, or going down the greatest.
+/// The value by which `doc` sorts on `path`. Of several, that is the least, or in a descending sort the greatest.
 pub fn sort_key<'a>(doc: Doc<'a>, path: &[u8], descending: bool) -> Value<'a> {
     if let Reached::End(value) = descend(doc.into(), Some(path)) {
         return value.unwrap_or(Value::NULL);

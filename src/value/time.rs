@@ -36,12 +36,12 @@ impl TimeFormat {
         }
     }
 
-    /// The time by which `value` is placed. A string counts as it is written, whatever its offset.
+    /// The time that decides which period `value` belongs in. A string's offset is ignored here.
     pub fn place(self, value: Value) -> Option<Millis> {
         if self == Self::Iso8601 { iso8601::parse(value).map(|time| time.written) } else { self.read(value) }
     }
 
-    /// The time by which people ask for `value`.
+    /// The instant that a person would read in `value`: a string without an offset counts as UTC.
     pub fn meant(self, value: Value) -> Option<Millis> {
         if self == Self::Iso8601 { iso8601::parse(value).map(|time| time.likeliest) } else { self.read(value) }
     }
@@ -51,12 +51,12 @@ impl TimeFormat {
         if self == Self::Iso8601 { (iso8601::MOST_OFFSET, iso8601::DATE_SLACK) } else { (0, 0) }
     }
 
-    /// Whether a greater value never has an earlier time, and all between two readable ones is readable.
+    /// Whether a range of values is a range of times: they sort by time, with no unreadable ones among them.
     pub fn is_ordered(self) -> bool {
         self != Self::Iso8601
     }
 
-    /// A value that none with a time at or before `edge` exceeds, if there can be such.
+    /// An upper bound on the values whose time is at or before `edge`, if this format has one.
     pub fn last_value_at(self, edge: Millis) -> Option<ValueBuf> {
         Some(match self {
             Self::Date => ValueBuf::new(Date(edge)),

@@ -7,10 +7,10 @@ use bytes::{BufMut, Bytes};
 use super::frame::{HEADER, MAX_FRAME};
 
 const OP_COMPRESSED: [u8; 4] = 2012_i32.to_le_bytes();
-/// The original opcode, the original size without the header, and the compressor.
+/// The bytes after the header: the original opcode, the original size without the header, and the compressor.
 const PREAMBLE: usize = 9;
 
-/// By the number that it has on the wire.
+/// A compressor, whose discriminant is its number on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Compressor {
     Noop = 0,

@@ -237,7 +237,7 @@ pub fn encode_prefix(opcode: Opcode, id: i32, answers: i32, more_to_come: bool, 
     prefix
 }
 
-/// A whole reply to a frame of which only the `start` was kept: to it, or in its place if it `is_reply`.
+/// A reply made for a frame of which only the `start` was kept. It answers that frame, or replaces it if it `is_reply`.
 /// None if the sender waits for no reply, or more replies follow.
 pub fn reply_to(start: &[u8], is_reply: bool, body: Doc) -> Option<Vec<u8>> {
     let opcode = int_at(start, 12).ok()?;

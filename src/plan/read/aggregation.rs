@@ -8,7 +8,7 @@ use crate::{
         context::is_backwards,
         pipeline::{self, Divided, Split, Window, sources::Sources},
     },
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, ValueBuf, stages::end_in_output},
 };
 
 /// A pipeline to run, whichever command asked for it.
@@ -34,7 +34,7 @@ pub struct Expanded<'s> {
 impl Aggregation {
     /// Whether it ends in `$out` or `$merge`.
     pub fn writes(&self) -> bool {
-        self.stages.as_doc().docs().last().is_some_and(|stage| stage.has("$out") || stage.has("$merge"))
+        end_in_output(self.stages.as_doc())
     }
 
     pub fn expand<'s>(&self, sources: &'s Sources, context: Context<'s>) -> Planned<Expanded<'s>> {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     doc,
-    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, stages},
     wire::{Code, Refusal, Reply},
 };
 
@@ -67,9 +67,9 @@ impl Request<'_> {
                     body.push(key, entries);
                 }
                 // An `$out` of no documents would empty its target.
-                (b"pipeline", Some(stages)) => {
-                    let is_kept = |stage: &Value| !stage.as_doc().is_some_and(super::is_output_stage);
-                    body.push(key, stages.values().filter(is_kept).collect::<ArrayBuf>());
+                (b"pipeline", Some(pipeline)) => {
+                    let is_kept = |stage: &Value| !stage.as_doc().is_some_and(stages::is_output);
+                    body.push(key, pipeline.values().filter(is_kept).collect::<ArrayBuf>());
                 }
                 // Without a first batch the pipeline does not run, though it may name collections that exist.
                 (b"cursor", _) if self.kind == Kind::Aggregate && CURSOR.fits(value) => {
@@ -80,7 +80,7 @@ impl Request<'_> {
         }
         self.message.rewritten(body.as_doc(), |sequence, doc| match sequence {
             b"nsInfo" => padded_entry(doc),
-            b"pipeline" if super::is_output_stage(doc) => doc! { "$limit": 1 },
+            b"pipeline" if stages::is_output(doc) => doc! { "$limit": 1 },
             _ => doc.to_buf(),
         })
     }

@@ -56,15 +56,6 @@ pub(super) fn without_defaults(command: DocBuf) -> DocBuf {
     fields.set("readConcern", concern).with("maxTimeMS", (!fields.has("maxTimeMS")).then_some(0))
 }
 
-fn is_output_stage(stage: Doc) -> bool {
-    stage.has("$out") || stage.has("$merge")
-}
-
-/// Whether `command` has a pipeline that ends by writing to a collection.
-pub(super) fn writes_output(command: Doc) -> bool {
-    command.array("pipeline").docs().last().is_some_and(is_output_stage)
-}
-
 impl<'a> Request<'a> {
     pub fn new(message: &'a Message<'a>) -> Self {
         let mut fields = message.body.iter();

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     doc,
-    value::{Doc, Tag, Value},
+    value::{Doc, Tag, Value, stages},
 };
 
 const OBJECT: Shape = Typed(Tag::EmbeddedDocument);
@@ -269,7 +269,7 @@ impl Request<'_> {
 
     fn takes_its_concerns(&self) -> bool {
         let only_reads = match self.kind {
-            Kind::Aggregate => !super::writes_output(self.body()),
+            Kind::Aggregate => !stages::end_in_output(self.body().array("pipeline")),
             kind => kind.is_read() || matches!(kind, Kind::ListCollections | Kind::Explain),
         };
         let concern = self.read_concern.and_then(Value::as_doc).unwrap_or(Doc::EMPTY);
