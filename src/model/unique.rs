@@ -105,14 +105,9 @@ impl UniqueIndex {
 
     /// The order of two keys in the index.
     pub fn order(&self, a: &Key, b: &Key) -> Ordering {
-        let directions =
-            self.spec().doc("key").unwrap_or(Doc::EMPTY).values().map(|direction| direction.as_int() < Some(0));
-        let mut fields = a
-            .iter()
-            .zip(b)
-            .zip(directions)
-            .map(|((a, b), descending)| if descending { compare(*b, *a) } else { compare(*a, *b) });
-        fields.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
+        let descending = self.spec().doc("key").unwrap_or(Doc::EMPTY).values().map(|way| way.as_int() < Some(0));
+        let pairs = a.iter().zip(b).zip(descending).map(|((a, b), descends)| if descends { (b, a) } else { (a, b) });
+        pairs.map(|(a, b)| compare(*a, *b)).find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
     /// Whether two keys are equal. Under a collation, which only the server can judge, strings pass.

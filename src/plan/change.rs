@@ -37,12 +37,8 @@ impl<'a> Change<'a> {
     /// The stages of a pipeline that has only those which an update may have, so that it is safe to run as a read.
     pub fn reshaping_stages(self) -> Option<Doc<'a>> {
         let Change::Pipeline(stages) = self else { return None };
-        let reshapes = |stage: Doc| {
-            matches!(
-                parts(stage).0,
-                b"$set" | b"$addFields" | b"$unset" | b"$project" | b"$replaceRoot" | b"$replaceWith"
-            )
-        };
+        let allowed = ["$set", "$addFields", "$unset", "$project", "$replaceRoot", "$replaceWith"].map(str::as_bytes);
+        let reshapes = |stage: Doc| allowed.contains(&parts(stage).0);
         stages.values().all(|stage| stage.as_doc().is_some_and(reshapes)).then_some(stages)
     }
 

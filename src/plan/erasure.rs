@@ -8,7 +8,7 @@ use crate::{
 };
 
 /// Documents removed with one command.
-pub const BATCH: usize = 1000;
+pub const ERASURE_BATCH: usize = 1000;
 const ROW: &str = "__mongoroll_row";
 /// The field in which a row that was set aside gives the `_id` of its document.
 const OWNER: &str = "owner";
@@ -43,7 +43,7 @@ impl<'a> ErasurePlan<'a> {
             mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| names.iter().any(|name| doc.has(name))))
         };
         // Amazon DocumentDB has no `getMore` in a transaction.
-        let batch = if cx.in_transaction() { i32::MAX as usize } else { BATCH };
+        let batch = if cx.in_transaction { i32::MAX as usize } else { ERASURE_BATCH };
         // The delete goes by the `_id` index, which these would rule out. No client can change a hidden document.
         let can_repeat = !options.has("collation") && !uses(&["$text", "$near", "$nearSphere", "$geoNear"]);
         let find = |collection: &'a str, period, expired: Option<Doc>| {

@@ -1,9 +1,8 @@
 //! Which documents of an `insert` go next, to which period, and after which probes.
 
-use super::{
-    Roll, TargetPeriod, WriteContext,
-    unique::{Conflicts, IndexProbe, may_probe, probes_for},
-};
+use std::collections::BTreeSet;
+
+use super::{Conflicts, Probes, Roll, WriteContext, probes_for, unique::may_probe};
 use crate::{
     model::{Period, UniqueIndex},
     value::Doc,
@@ -25,26 +24,20 @@ pub struct InsertPlan<'a, 'd> {
     /// The positions in the batch of the documents that it sends.
     pub positions: Vec<usize>,
     /// Their claims count the documents that are sent, not the batch.
-    pub probes: Vec<IndexProbe<'a, 'd>>,
+    pub probes: Probes<'a, 'd>,
 }
 
 impl<'a, 'd> InsertPlan<'a, 'd> {
     /// The plan for the first of the `pending` positions of `batch`, and those that can go with it.
-    pub fn new(
-        cx: WriteContext<'a>,
-        batch: &[Doc<'d>],
-        pending: impl Iterator<Item = usize> + Clone,
-        ordered: bool,
-    ) -> Self {
+    pub fn new(cx: WriteContext<'a>, batch: &[Doc<'d>], pending: &BTreeSet<usize>, ordered: bool) -> Self {
         let target_of = |at: usize| cx.target(cx.routing.target_of(batch[at]));
-        let first =
-            pending.clone().next().map_or_else(|| cx.target(TargetPeriod::Existing(cx.layout().open())), target_of);
+        let first = target_of(pending.first().copied().unwrap_or(0));
         let (target, mut rolls) = (first.period, Vec::from_iter(first.roll));
         let has_keys = cx.layout().template.unique().len() > 1 && may_probe(cx, target);
         // Under `placement = "current"` a later document would otherwise overtake the roll that one before it needs.
         let may_skip = !ordered && cx.places_by_time();
         let (mut positions, mut bytes) = (Vec::new(), 0);
-        for at in pending.take(if may_skip { LOOKAHEAD } else { usize::MAX }) {
+        for at in pending.iter().copied().take(if may_skip { LOOKAHEAD } else { usize::MAX }) {
             let own = target_of(at);
             if own.is(target) {
                 bytes += batch[at].bytes().len();
@@ -104,7 +97,7 @@ mod tests {
             let scene = Scene::new(words);
             let docs: Vec<_> = days.iter().map(|day| doc! { "ts": Date(noon(*day)) }).collect();
             let docs: Vec<_> = docs.iter().map(DocBuf::as_doc).collect();
-            let plan = InsertPlan::new(scene.context(), &docs, 0..docs.len(), ordered);
+            let plan = InsertPlan::new(scene.context(), &docs, &(0..docs.len()).collect(), ordered);
             let expected = InsertPlan { rolls, target: scene.periods(target)[0], positions, probes: Vec::new() };
             assert_eq!(plan, expected, "{words} {days:?}");
         }
@@ -117,7 +110,11 @@ mod tests {
             [("", &small, 1500), ("key", &small, 1000), ("key expired", &small, 1500), ("", &large, 2)]
         {
             let (scene, docs) = (Scene::new(words), vec![doc.as_doc(); 1500]);
-            assert_eq!(InsertPlan::new(scene.context(), &docs, 0..1500, true).positions.len(), sent, "{words}");
+            assert_eq!(
+                InsertPlan::new(scene.context(), &docs, &(0..1500).collect(), true).positions.len(),
+                sent,
+                "{words}"
+            );
         }
     }
 

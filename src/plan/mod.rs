@@ -4,11 +4,11 @@ pub mod audit;
 mod change;
 mod context;
 mod deadline;
-pub mod erasure;
+mod erasure;
 pub mod event;
 #[cfg(test)]
 mod fuzz;
-pub mod insert;
+mod insert;
 pub mod maintenance;
 pub mod operator;
 mod order;
@@ -24,18 +24,22 @@ mod stamp;
 mod statement;
 pub mod stream;
 mod target;
-pub mod unique;
-pub mod update;
+mod unique;
+mod update;
 
 pub use change::Change;
 pub use context::{Context, UnionFor};
 pub use deadline::{missed_deadline, with_deadline};
+pub use erasure::{ERASURE_BATCH, ErasurePlan, owner_of};
+pub use insert::{InsertPlan, independent_prefix};
 pub use prune::{Selector, equality};
 pub use removal::{Removal, one_of};
 pub use routing::{Bound, Routing, TargetPeriod};
 pub use stamp::Stamp;
-pub use statement::{Form, Statement, named_id, numbering, seeding};
-pub use target::{Roll, Rolls, Session, WriteContext};
+pub use statement::{Form, Sequence, Statement, named_id, numbering, seeding};
+pub use target::{Roll, Rolls, WriteContext};
+pub use unique::{Claim, Conflict, Conflicts, Probes, probes_after, probes_for, probes_in};
+pub use update::{DocumentPlan, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes};
 
 /// A plan, or else what cannot be answered rightly and the way out.
 pub type Planned<T> = Result<T, String>;

@@ -3,8 +3,14 @@
 //! A replica set answers a retry from the session's record, whatever collection it names. In a sharded cluster only
 //! the shard that did the write has the record, and each period has its keys on other shards.
 
-use super::{Selector, WriteContext};
-use crate::{model::Period, value::Millis};
+use std::collections::BTreeMap;
+
+use super::{Selector, WriteContext, seeding};
+use crate::{
+    doc,
+    model::Period,
+    value::{ArrayBuf, Doc, DocBuf, Millis, filter::no_match},
+};
 
 /// How long the server keeps a session's record, and so how late a retry can come.
 const RECORD_LIFE: Millis = 30 * 60_000;
@@ -15,29 +21,43 @@ fn has_just_closed(cx: WriteContext, period: &Period) -> bool {
 
 /// Whether this is a retryable insert of which only the period of its first try would know.
 pub fn is_per_period(cx: WriteContext) -> bool {
-    cx.is_retryable() && (cx.layout().template.sharding.is_some() || cx.can.needs_session_per_insert_target())
+    cx.is_retryable && (cx.layout().template.sharding.is_some() || cx.can.needs_session_per_insert_target())
 }
 
-/// The periods to ask about an insert whose key a document in `holder` has. That may be its own, and may have moved.
-pub fn holders_of_insert<'a>(cx: WriteContext<'a>, holder: &'a Period) -> Vec<&'a Period> {
-    if !is_per_period(cx) {
-        return vec![cx.layout().open()];
+/// The commands that ask whether documents whose keys are `held` in the given periods were inserted by an earlier try,
+/// each with the positions that it asks about. They are updates that change nothing, under the inserts' statement `ids`.
+/// The server answers with the record of an insert as if that had been an upsert.
+pub fn questions(cx: WriteContext, docs: &[Doc], ids: &[i32], held: &[(usize, &Period)]) -> Vec<(DocBuf, Vec<usize>)> {
+    let (layout, mut asked) = (cx.layout(), BTreeMap::<&str, Vec<usize>>::new());
+    for (at, holder) in held {
+        // The document may have moved to its holder since.
+        let may_know = |period: &&Period| match is_per_period(cx) {
+            true => period.name == holder.name || has_just_closed(cx, period),
+            false => period.name == layout.open().name,
+        };
+        layout.periods.iter().filter(may_know).for_each(|period| asked.entry(&period.name).or_default().push(*at));
     }
-    cx.layout().periods.iter().filter(|period| period.name == holder.name || has_just_closed(cx, period)).collect()
+    let entry = |at: &usize| {
+        let to_shard = layout.template.sharding.as_ref().map(|_| seeding(layout.template.shard_of(docs[*at]).as_doc()));
+        doc! { "q": to_shard.unwrap_or_else(no_match), "u": doc! { "$unset": doc! { "none": 1 } } }
+    };
+    let question = |(period, positions): (&str, Vec<usize>)| {
+        let command = doc! { "update": period, "updates": positions.iter().map(entry).collect::<ArrayBuf>() };
+        (command.with("stmtIds", positions.iter().map(|at| ids[*at]).collect::<ArrayBuf>()), positions)
+    };
+    asked.into_iter().map(question).collect()
 }
 
 /// The periods to ask about an update or delete; none if the shard that gets it would know of a first try.
 pub(super) fn holders_for<'a>(cx: WriteContext<'a>, selector: &Selector) -> Vec<&'a Period> {
     let layout = cx.layout();
-    if layout.template.sharding.is_none() || !cx.is_retryable() {
+    if layout.template.sharding.is_none() || !cx.is_retryable {
         return Vec::new();
     }
     // A period that was measured since the first try may have lost the document by then.
     let is_recent = |period: &Period| has_just_closed(cx, period);
     let may_differ = !selector.is_point || layout.moves_since.is_some() || layout.periods.iter().any(is_recent);
-    let periods = layout
-        .periods
-        .iter()
-        .filter(|period| may_differ && (is_recent(period) || selector.reaches(cx.routing, period)));
-    Some(periods.collect::<Vec<_>>()).filter(|periods| periods.len() > 1).unwrap_or_default()
+    let may_know = |period: &&Period| may_differ && (is_recent(period) || selector.reaches(cx.routing, period));
+    let periods: Vec<_> = layout.periods.iter().filter(may_know).collect();
+    if periods.len() > 1 { periods } else { Vec::new() }
 }

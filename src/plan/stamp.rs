@@ -41,10 +41,8 @@ impl Stamp {
                 };
                 let update: DocBuf = operators.iter().map(|(operator, fields)| (operator, spared(fields))).collect();
                 let set = update.as_doc().get("$set").map_or(Some(Doc::EMPTY), Value::as_doc);
-                fields.set(
-                    key,
-                    set.map_or(update.clone(), |set| update.as_doc().set("$set", set.to_buf().and(setting.as_doc()))),
-                )
+                let stamped = set.map(|set| update.as_doc().set("$set", set.to_buf().and(setting.as_doc())));
+                fields.set(key, stamped.unwrap_or(update))
             }
         }
     }

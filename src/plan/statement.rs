@@ -10,6 +10,9 @@ use crate::{
     wire::Code,
 };
 
+/// The documents that follow a command, and the field that they stand for.
+pub type Sequence<'a> = Option<(&'a str, &'a [Doc<'a>])>;
+
 /// The command that a statement belongs to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Form {
@@ -83,13 +86,9 @@ impl<'a> Statement<'a> {
                 (fields.doc("q")?, Change::Delete, fields.int("limit").filter(|limit| matches!(limit, 0 | 1))? == 0)
             }
             Form::FindAndModify => {
-                let query = fields.get("query").filter(|query| query.tag != Tag::Null);
+                let query = fields.get("query").filter(|query| query.tag != Tag::Null).unwrap_or(Doc::EMPTY.into());
                 let remove = (!fields.has("update") && !upsert).then_some(Change::Delete);
-                (
-                    query.map_or(Some(Doc::EMPTY), Value::as_doc)?,
-                    if fields.flag("remove") { remove } else { update() }?,
-                    false,
-                )
+                (query.as_doc()?, if fields.flag("remove") { remove } else { update() }?, false)
             }
         };
         Some(Statement { form, id, fields, options, filter, change, multi, upsert, is_part: false })
@@ -118,12 +117,15 @@ impl<'a> Statement<'a> {
         self.fields.doc("c").unwrap_or(Doc::EMPTY).iter().fold(given, add)
     }
 
+    /// Whether two runs on the same document may give different values at `paths`.
+    pub(super) fn is_volatile(&self, paths: &[&str]) -> bool {
+        self.change.is_volatile(self.variables().unwrap_or_default().as_doc(), paths)
+    }
+
     /// The fields of a statement that turns `before` into `after`, whatever this one would compute next time.
     pub fn with_result(&self, before: Doc, after: Doc) -> DocBuf {
-        self.fields
-            .without(&["arrayFilters"])
-            .as_doc()
-            .set(self.form.update_field(), self.change.with_result(before, after))
+        let fields = self.fields.without(&["arrayFilters"]);
+        fields.as_doc().set(self.form.update_field(), self.change.with_result(before, after))
     }
 
     /// The statement's filter, narrowed to one document.
@@ -148,15 +150,12 @@ impl<'a> Statement<'a> {
         if self.is_part && !self.multi { entry.as_doc().without(&["multi"]) } else { entry }
     }
 
-    /// The command that runs `entry` on `collection`.
-    pub fn command(&self, collection: &str, entry: DocBuf, retryable: bool) -> DocBuf {
+    /// The command that runs `entries` on `collection`, and the sequence that goes with it. `ids` is their [`numbering`].
+    pub fn command<'e>(&self, collection: &str, entries: &'e [Doc], ids: Option<ArrayBuf>) -> (DocBuf, Sequence<'e>) {
         let command = doc! { (self.form.name()): collection };
         match self.form {
-            Form::FindAndModify => command.and(entry.as_doc()),
-            form => command
-                .with(form.list(), array![entry])
-                .with("stmtIds", numbering(retryable, [self.id].into_iter()))
-                .and(self.options),
+            Form::FindAndModify => (command.and(entries[0]), None),
+            form => (command.with("stmtIds", ids).and(self.options), Some((form.list(), entries))),
         }
     }
 }

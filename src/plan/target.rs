@@ -13,15 +13,11 @@ pub struct WriteContext<'a> {
     /// The same as the routing's layout, except in a transaction, which keeps the layout that it began with.
     pub current: &'a Layout,
     pub can: &'a Capabilities,
-    pub session: Session,
+    pub in_transaction: bool,
+    pub is_retryable: bool,
+    /// False only in tests that take this safeguard out.
+    pub probes_keys: bool,
     pub rolls: Rolls,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Session {
-    Plain,
-    Retryable,
-    Transaction,
 }
 
 /// What a command knows of rolls, which decides whether it waits for another.
@@ -63,14 +59,6 @@ impl<'a> WriteContext<'a> {
         &self.routing.layout
     }
 
-    pub fn in_transaction(self) -> bool {
-        self.session == Session::Transaction
-    }
-
-    pub fn is_retryable(self) -> bool {
-        self.session == Session::Retryable
-    }
-
     /// Whether each document goes to the period of its own time. No period closes then, and no key is probed.
     pub(super) fn places_by_time(self) -> bool {
         self.layout().rule.placement == Placement::Time
@@ -79,7 +67,7 @@ impl<'a> WriteContext<'a> {
     pub(super) fn target(self, wanted: TargetPeriod<'a>) -> Target<'a> {
         let roll = match wanted {
             TargetPeriod::Existing(period) => return Target { period, roll: None },
-            TargetPeriod::New(slot) if self.in_transaction() => Some(Roll::AfterCommit(slot)),
+            TargetPeriod::New(slot) if self.in_transaction => Some(Roll::AfterCommit(slot)),
             TargetPeriod::New(slot) => self.waits_for(slot).then_some(Roll::First(slot)),
         };
         Target { period: self.layout().open(), roll }
@@ -112,7 +100,8 @@ pub(super) mod testing {
     pub struct Scene {
         pub routing: Routing,
         pub can: Capabilities,
-        pub session: Session,
+        in_transaction: bool,
+        is_retryable: bool,
     }
 
     impl Scene {
@@ -132,14 +121,14 @@ pub(super) mod testing {
                 _ if has("documentdb") => Capabilities::documentdb("2.0.1"),
                 _ => Capabilities::replica_set(),
             };
-            let sessions = [("retryable", Session::Retryable), ("transaction", Session::Transaction)];
-            let session = sessions.iter().find(|(word, _)| has(word)).map_or(Session::Plain, |(_, session)| *session);
-            Scene { routing: Routing::new(layout.into(), noon(day)), can, session }
+            let (in_transaction, is_retryable) = (has("transaction"), has("retryable"));
+            Scene { routing: Routing::new(layout.into(), noon(day)), can, in_transaction, is_retryable }
         }
 
         pub fn context(&self) -> WriteContext<'_> {
-            let Scene { routing, can, session } = self;
-            WriteContext { routing, current: &routing.layout, can, session: *session, rolls: Rolls::default() }
+            let Scene { ref routing, ref can, in_transaction, is_retryable } = *self;
+            let (current, rolls) = (&*routing.layout, Rolls::default());
+            WriteContext { routing, current, can, in_transaction, is_retryable, probes_keys: true, rolls }
         }
 
         /// The periods whose names `names` lists.

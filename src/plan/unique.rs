@@ -8,7 +8,6 @@ use std::collections::BTreeMap;
 use super::{Routing, WriteContext};
 use crate::{
     model::{Key, Period, UniqueIndex, hash_key},
-    sabotage,
     value::{Doc, Tag, Value, compare},
 };
 
@@ -24,6 +23,8 @@ pub struct IndexProbe<'a, 'd> {
     /// Each period that may hold any of the claims, and their positions.
     periods: Vec<(&'a Period, Vec<usize>)>,
 }
+
+pub type Probes<'a, 'd> = Vec<IndexProbe<'a, 'd>>;
 
 /// A live document holds a key that another wants.
 pub struct Conflict<'a, 'd> {
@@ -84,13 +85,13 @@ impl<'a, 'd> IndexProbe<'a, 'd> {
 }
 
 /// The probes for the keys of `docs` in `periods`.
-pub fn probes_in<'a, 'd>(routing: &Routing, docs: &[Doc<'d>], periods: &[&'a Period]) -> Vec<IndexProbe<'a, 'd>> {
+pub fn probes_in<'a, 'd>(routing: &Routing, docs: &[Doc<'d>], periods: &[&'a Period]) -> Probes<'a, 'd> {
     let ranks = 0..if periods.is_empty() { 0 } else { routing.layout.template.unique().len() };
     ranks.filter_map(|rank| IndexProbe::new(routing, rank, docs, periods)).collect()
 }
 
 /// The probes that must come before `docs` are written to `target`.
-pub fn probes_for<'a, 'd>(cx: WriteContext<'a>, docs: &[Doc<'d>], target: &'a Period) -> Vec<IndexProbe<'a, 'd>> {
+pub fn probes_for<'a, 'd>(cx: WriteContext<'a>, docs: &[Doc<'d>], target: &'a Period) -> Probes<'a, 'd> {
     let (routing, template) = (cx.routing, &cx.layout().template);
     let (ids, by_value) = (|| docs.iter().filter_map(|doc| doc.get("_id")), |a: &Value, b: &Value| compare(*a, *b));
     // Where `_id` is the only key and rises, as in a log, this leaves no period to look at.
@@ -104,7 +105,7 @@ pub fn probes_for<'a, 'd>(cx: WriteContext<'a>, docs: &[Doc<'d>], target: &'a Pe
 }
 
 /// The probes for a document that a transaction has written already, so that the index of its period has passed it.
-pub fn probes_after<'a, 'd>(cx: WriteContext<'a>, doc: Doc<'d>) -> Vec<IndexProbe<'a, 'd>> {
+pub fn probes_after<'a, 'd>(cx: WriteContext<'a>, doc: Doc<'d>) -> Probes<'a, 'd> {
     let closed = unguarded(cx, cx.layout().periods.iter(), cx.layout().open()).filter(|period| period.is_closed());
     probes_in(cx.routing, &[doc], &closed.collect::<Vec<_>>())
 }
@@ -121,9 +122,9 @@ fn unguarded<'a>(
     periods: impl Iterator<Item = &'a Period>,
     target: &'a Period,
 ) -> impl Iterator<Item = &'a Period> {
-    let is_on = !cx.places_by_time() && !sabotage::removes("probe");
+    let is_on = !cx.places_by_time() && cx.probes_keys;
     let closed = periods.filter(move |period| is_on && period.is_closed() && cx.routing.may_hold_live(period));
-    closed.chain((cx.in_transaction() && cx.routing.expired(target).is_some()).then_some(target))
+    closed.chain((cx.in_transaction && cx.routing.expired(target).is_some()).then_some(target))
 }
 
 #[cfg(test)]

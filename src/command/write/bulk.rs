@@ -8,7 +8,7 @@ use crate::{
     exec::{
         Call, Result,
         cursor::Rows,
-        write::{Executor, Inserts, Outcome, relay_inserts, relay_statement, run_statement},
+        write::{Executor, Inserts, Outcome, relay_statement, run_statement},
     },
     model::Namespace,
     plan::{Form, Statement},
@@ -135,7 +135,7 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         };
         return Ok(vec![match is_rolling {
             true => run_statement(&mut Executor::new(call), &statement).await?,
-            false => relay_statement(call, &statement, statement.filter, statement.upsert).await?,
+            false => relay_statement(call, &statement, entry.clone()).await?,
         }]);
     }
     let docs = group.iter().map(|operation| operation.entry.as_doc());
@@ -144,7 +144,7 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         stamped.as_ref().map_or_else(|| docs.collect(), |docs| docs.iter().map(DocBuf::as_doc).collect());
     let (options, ordered) = (request.body().only(&["bypassDocumentValidation"]), is_ordered(request));
     let inserts = Inserts { docs: &docs, ids, options: options.as_doc(), ordered };
-    let mut errors = if is_rolling { inserts.run(call).await? } else { relay_inserts(call, inserts).await? }.errors;
+    let mut errors = if is_rolling { inserts.run(call).await? } else { inserts.relay(call).await? }.errors;
     let tried = errors.keys().next().filter(|_| ordered).map_or(docs.len(), |at| at + 1);
     Ok((0..tried)
         .map(|at| errors.remove(&at).map_or(Outcome { count: 1, ..Outcome::default() }, Outcome::failed))

@@ -1,14 +1,10 @@
 //! Sending one statement to one period.
 
-use super::{
-    attempt::Attempt,
-    eviction::retry_false_duplicate,
-    stop::{Attempted, in_doubt},
-};
+use super::{Attempt, Attempted, eviction::retry_false_duplicate, in_doubt};
 use crate::{
     exec::{Call, Result},
     model::Period,
-    plan::{Form, Statement, seeding, update::Writes, with_deadline},
+    plan::{Form, Statement, Writes, numbering, seeding, with_deadline},
     upstream::{Role, accepted},
     value::{Doc, DocBuf, ValueBuf},
     wire::{Refusal, Reply, WriteReply},
@@ -50,26 +46,17 @@ impl Outcome {
 
     /// Adds the outcome of a part of the statement. The server counts nothing of a statement that failed.
     pub(super) fn add(&mut self, part: Outcome) {
-        let (count, modified) = (self.count + part.count, self.modified + part.modified);
-        *self = part
-            .error
-            .map_or(Outcome { count, modified, upserted: part.upserted, ..Outcome::default() }, Outcome::failed);
+        let sums = part.error.is_none().then_some((self.count + part.count, self.modified + part.modified));
+        let (count, modified) = sums.unwrap_or_default();
+        *self = Outcome { count, modified, ..part };
     }
 }
 
-/// Runs a statement, with `filter` for its own, on the request's collection as if that did not roll.
-pub async fn relay_statement(
-    call: &mut Call<'_>,
-    statement: &Statement<'_>,
-    filter: Doc<'_>,
-    upsert: bool,
-) -> Result<Outcome> {
-    let command = statement.command(
-        call.namespace().collection(),
-        statement.entry(filter, upsert),
-        call.request().is_retryable_write(),
-    );
-    Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, None).await?)?)
+/// Sends `entry` for a statement to the request's collection, as if that did not roll.
+pub async fn relay_statement(call: &mut Call<'_>, statement: &Statement<'_>, entry: DocBuf) -> Result<Outcome> {
+    let (entries, ids) = ([entry.as_doc()], numbering(call.request().is_retryable_write(), [statement.id].into_iter()));
+    let (command, sequence) = statement.command(call.namespace().collection(), &entries, ids);
+    Ok(Outcome::read(statement.form, call.exchange.send(Role::Write, command, sequence).await?)?)
 }
 
 /// Runs `statement` on the live documents of `period` that match `filter`, and lets it insert if `upsert`.
@@ -83,11 +70,13 @@ pub async fn apply(
     let live = attempt.cx.routing.live(period, filter);
     // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
     let is_split = statement.upsert && attempt.cx.layout().rule.computes_expiry();
-    let mut outcome = send(attempt, statement, period, statement.entry(live.as_doc(), upsert && !is_split)).await?;
+    let (alone, entry) = (std::slice::from_ref(statement), statement.entry(live.as_doc(), upsert && !is_split));
+    let mut outcome = Outcome::read(statement.form, send(attempt, alone, period, &[entry.as_doc()]).await?)?;
     // For a retry the server has the first result on record, and writes nothing.
     let is_retry = outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT));
     if (is_retry && statement.upsert) || (upsert && is_split && !outcome.is_final()) {
-        outcome = Box::pin(send(attempt, statement, period, statement.entry(seeding(filter).as_doc(), true))).await?;
+        let entry = statement.entry(seeding(filter).as_doc(), true);
+        outcome = Outcome::read(statement.form, Box::pin(send(attempt, alone, period, &[entry.as_doc()])).await?)?;
     }
     if let Some(error) = outcome.error.as_ref().map(DocBuf::as_doc) {
         if attempt.met_fence(period, error) {
@@ -106,21 +95,17 @@ pub async fn apply(
     Ok(outcome)
 }
 
-async fn send(
+/// Sends one command with an entry for each of `statements`.
+pub async fn send(
     attempt: &mut Attempt<'_, '_>,
-    statement: &Statement<'_>,
+    statements: &[Statement<'_>],
     period: &Period,
-    entry: DocBuf,
-) -> Attempted<Outcome> {
-    let command = statement.command(&period.name, entry, attempt.cx.is_retryable());
-    let command = within_lease(attempt, command, std::slice::from_ref(statement));
-    Ok(Outcome::read(statement.form, attempt.write(period, !statement.is_delete(), command, None).await?)?)
-}
-
-/// `command`, which runs `statements`, with the end of the lease as its deadline if any of them needs one.
-pub fn within_lease(attempt: &Attempt, command: DocBuf, statements: &[Statement]) -> DocBuf {
-    match statements.iter().any(|statement| Writes::of(attempt.cx, statement).need_deadline(attempt.cx)) {
-        true => with_deadline(command.as_doc(), attempt.call.proxy.catalog.lease_end(&attempt.scope.pin)),
-        false => command,
+    entries: &[Doc<'_>],
+) -> Attempted<Reply> {
+    let (cx, ids) = (attempt.cx, statements.iter().map(|statement| statement.id));
+    let (mut command, sequence) = statements[0].command(&period.name, entries, numbering(cx.is_retryable, ids));
+    if statements.iter().any(|statement| Writes::of(cx, statement).need_deadline(cx)) {
+        command = with_deadline(command.as_doc(), attempt.call.proxy.catalog.lease_end(&attempt.scope.pin));
     }
+    attempt.write(period, !statements[0].is_delete(), command, sequence).await
 }

@@ -2,14 +2,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use super::{
-    stop::{Attempted, Retry, Stop},
-    wait::{Waits, through_election},
-};
+use super::wait::{Waits, through_election};
+use super::{Attempted, Retry, Stop};
 use crate::{
     exec::{Call, Scope, transaction},
     model::{Layout, Period, is_fence_error},
-    plan::{Roll, WriteContext, missed_deadline},
+    plan::{Roll, Sequence, WriteContext, missed_deadline},
     upstream::Role,
     value::{Doc, DocBuf, ValueBuf},
     wire::{Refusal, Reply, WriteReply},
@@ -21,14 +19,10 @@ pub trait Step: Send {
 
     fn attempt(&mut self, attempt: &mut Attempt) -> impl Future<Output = Attempted<Self::Output>> + Send;
 
-    /// Corrects the attempt's `result` after a repair has taken back documents that it had added. Each is given by its
-    /// position in the backend command, with its duplicate-key error.
-    fn amend(
-        &mut self,
-        _result: &mut Attempted<Self::Output>,
-        _taken_back: BTreeMap<usize, DocBuf>,
-        _is_retryable: bool,
-    ) {
+    /// Takes in that a repair has removed documents which the attempt had added, given by their positions in the backend
+    /// command with their duplicate-key errors. Gives an error if the step as a whole has been undone.
+    fn take_back(&mut self, errors: BTreeMap<usize, DocBuf>) -> Option<DocBuf> {
+        errors.into_values().next()
     }
 }
 
@@ -67,7 +61,7 @@ impl Attempt<'_, '_> {
 
     /// Ends the attempt if it began under a lease that has ended since.
     pub fn check_lease(&self) -> Attempted<()> {
-        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) { Err(Stop::Retry(Retry::Again)) } else { Ok(()) }
+        if self.call.proxy.catalog.has_lapsed(&self.scope.pin) { Err(Stop::AGAIN) } else { Ok(()) }
     }
 
     pub fn request_rolls(&self, rolls: impl IntoIterator<Item = Roll>) -> Attempted<()> {
@@ -82,10 +76,8 @@ impl Attempt<'_, '_> {
 
     /// Ends the attempt until the layout changes, or the fence on a `fenced` period is lifted.
     pub fn blocked(&self, fenced: Option<&Period>) -> Stop {
-        Stop::Retry(Retry::Blocked {
-            version: self.cx.current.version,
-            fenced: fenced.map(|period| period.name.clone()),
-        })
+        let fenced = fenced.map(|period| period.name.clone());
+        Stop::Retry(Retry::Blocked { version: self.cx.current.version, fenced })
     }
 
     /// Whether a write to `period` failed on the fence. A fence rises only once every write knows that it may.
@@ -111,27 +103,21 @@ impl Attempt<'_, '_> {
         }
     }
 
-    /// Sends a write of the client's to `period`. One that `gains` can give the period a new key or time.
-    pub async fn write(
-        &mut self,
-        period: &Period,
-        gains: bool,
-        command: DocBuf,
-        sequence: Option<(&str, &[Doc<'_>])>,
-    ) -> Attempted<Reply> {
-        self.admit(period, gains && command.as_doc().flag("bypassDocumentValidation") && !period.is_closed())?;
+    /// Sends a write of the client's `to` a period. One that `gains` can give the period a new key or time.
+    pub async fn write(&mut self, to: &Period, gains: bool, command: DocBuf, docs: Sequence<'_>) -> Attempted<Reply> {
+        self.admit(to, gains && command.as_doc().flag("bypassDocumentValidation") && !to.is_closed())?;
         self.check_lease()?;
-        let role =
-            if self.progress.defers_concern && self.progress.writes > 0 { Role::EarlyWrite } else { Role::Write };
-        self.progress.writes += 1;
-        let reply = self.call.exchange.send(role, command, sequence).await?;
+        let Progress { defers_concern, writes, .. } = self.progress;
+        let role = if *defers_concern && *writes > 0 { Role::EarlyWrite } else { Role::Write };
+        *writes += 1;
+        let reply = self.call.exchange.send(role, command, docs).await?;
         let written = WriteReply(reply.body());
         if written.count() == 0 && written.first_error().is_some_and(|error| missed_deadline(error.as_doc())) {
             return Err(Stop::Retry(Retry::Backoff));
         }
         if gains && !self.has_lease() && !written.matched_nothing() {
-            let documents = sequence.filter(|(name, _)| *name == "documents").map_or(&[][..], |(_, docs)| docs);
-            Box::pin(self.note_gain(period, written, documents)).await?;
+            let documents = docs.filter(|(name, _)| *name == "documents").map_or(&[][..], |(_, docs)| docs);
+            Box::pin(self.note_gain(to, written, documents)).await?;
         }
         Ok(reply)
     }
@@ -144,7 +130,7 @@ impl Attempt<'_, '_> {
         {
             return Ok(());
         }
-        if self.cx.in_transaction() {
+        if self.cx.in_transaction {
             return Err(transaction::conflict("it rolled since the transaction began").into());
         }
         let errors: BTreeMap<_, _> = reply.errors().collect();
@@ -162,8 +148,8 @@ impl Attempt<'_, '_> {
         through_election(|| self.call.latest(self.scope)).await
     }
 
-    /// Whether no document can have escaped the attempt by a change of the layout.
-    pub async fn stands(&self) -> Result<bool, Refusal> {
-        Ok(self.has_lease() || self.call.stands(self.scope, true).await?)
+    /// Ends the attempt if the layout has changed without its lease, so that a document may have escaped it.
+    pub async fn check_layout(&self) -> Attempted<()> {
+        if self.has_lease() || Box::pin(self.call.stands(self.scope, true)).await? { Ok(()) } else { Err(Stop::AGAIN) }
     }
 }

@@ -1,22 +1,13 @@
 //! Erasure: deleting, uncounted and without change events, what matches a delete although no client can see it.
 
-use super::{
-    attempt::{Attempt, Step},
-    own_transaction::remove,
-    pages::matching_ids,
-    stop::{Attempted, Stop},
-};
+use super::{Attempt, Attempted, Step, Stop, own_transaction::remove, pages::matching_ids};
 use crate::{
     array, doc,
-    plan::{
-        Removal,
-        erasure::{BATCH, ErasurePlan, owner_of},
-    },
+    exec::cursor::Source,
+    plan::{ERASURE_BATCH, ErasurePlan, Removal, owner_of, read::Query},
     upstream::Role,
-    value::{
-        Doc, DocBuf,
-        filter::{among_ids, no_match},
-    },
+    value::filter::{among_ids, no_match},
+    value::{Doc, DocBuf},
 };
 
 /// The erasure of the expired documents and old versions that match `filter`.
@@ -31,7 +22,7 @@ impl Step for Erasure<'_> {
     type Output = ();
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        if self.run(attempt).await? > 0 && !attempt.cx.in_transaction() {
+        if self.run(attempt).await? > 0 && !attempt.cx.in_transaction {
             // The write concern of that delete does not cover what came after it.
             let nothing = doc! {
                 "delete": &attempt.cx.layout().open().name,
@@ -44,54 +35,51 @@ impl Step for Erasure<'_> {
     }
 }
 
-impl Erasure<'_> {
+impl<'e> Erasure<'e> {
+    /// Of the old versions of the documents that the filter `ids` names, where those have been deleted.
+    pub fn of_versions(ids: &'e DocBuf) -> Self {
+        Erasure { filter: ids.as_doc(), options: Doc::EMPTY }
+    }
+
     /// Gives how many documents went.
     pub async fn run(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<usize> {
         let mut erased = 0;
         for plan in ErasurePlan::all(attempt.cx, self.filter, self.options).map_err(Stop::unsupported)? {
-            let mut next = Some((Role::Read, plan.search.clone()));
-            while let Some((role, command)) = next {
-                let reply = attempt.call.exchange.run(role, command).await.map_err(Stop::of_read)?;
-                let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
-                let rows: Vec<_> = cursor.array("firstBatch").docs().chain(cursor.array("nextBatch").docs()).collect();
-                let (removed, id) =
-                    (self.remove_rows(attempt, &plan, &rows).await, cursor.int("id").filter(|id| *id != 0));
-                if removed.is_err() && id.is_some() {
-                    attempt
-                        .call
-                        .exchange
-                        .send(Role::Cursor, doc! { "killCursors": plan.collection, "cursors": array![id] }, None)
-                        .await?;
-                }
-                erased += removed?;
-                next = id.map(|id| {
-                    (Role::Cursor, doc! { "getMore": id, "collection": plan.collection, "batchSize": BATCH })
-                });
-            }
+            let opened = Source::open(&mut attempt.call.exchange, 0, plan.search.clone(), false).await;
+            let mut cursor = opened.map_err(Stop::of_read)?;
+            let removed = self.remove_all(attempt, &plan, &mut cursor).await;
+            cursor.kill(&mut attempt.call.exchange).await?;
+            erased += removed?;
         }
         Ok(erased)
     }
 
-    async fn remove_rows(
+    async fn remove_all(
         &self,
         attempt: &mut Attempt<'_, '_>,
         plan: &ErasurePlan<'_>,
-        rows: &[Doc<'_>],
+        cursor: &mut Source,
     ) -> Attempted<usize> {
         let (variables, mut erased) = (self.options.doc("let").unwrap_or(Doc::EMPTY), 0);
-        for chunk in rows.chunks(BATCH) {
-            let mut rows = chunk.to_vec();
-            if attempt.cx.layout().rule.lineage {
-                // Old versions stay for as long as their document does.
-                let owners = among_ids(chunk.iter().copied().filter_map(owner_of));
-                let (live, _) = matching_ids(attempt, owners.as_doc(), DocBuf::new(), 2 * BATCH).await?;
-                rows.retain(|row| live.iter().all(|id| Some(id.as_value()) != owner_of(*row)));
+        loop {
+            for chunk in cursor.batch().docs().collect::<Vec<_>>().chunks(ERASURE_BATCH) {
+                let mut rows = chunk.to_vec();
+                if attempt.cx.layout().rule.lineage {
+                    // Old versions stay for as long as their document does.
+                    let owners = among_ids(chunk.iter().copied().filter_map(owner_of));
+                    let (live, _) =
+                        matching_ids(attempt, Query::new(owners.as_doc(), doc! {}), 2 * ERASURE_BATCH).await?;
+                    rows.retain(|row| live.iter().all(|id| Some(id.as_value()) != owner_of(*row)));
+                }
+                if !rows.is_empty() {
+                    let removal = Removal::new(plan.collection, rows.into_iter(), plan.guard.as_doc(), variables);
+                    erased += remove(attempt, plan.period, removal, attempt.cx.in_transaction).await?;
+                }
             }
-            if !rows.is_empty() {
-                let removal = Removal::new(plan.collection, rows.into_iter(), plan.guard.as_doc(), variables);
-                erased += remove(attempt, plan.period, removal, attempt.cx.in_transaction()).await?;
+            if !cursor.is_open() {
+                return Ok(erased);
             }
+            cursor.refill(&mut attempt.call.exchange, Some(ERASURE_BATCH)).await.map_err(Stop::of_read)?;
         }
-        Ok(erased)
     }
 }

@@ -1,16 +1,11 @@
 //! Removing expired documents that hold a unique key which a write wants.
 
-use super::{
-    attempt::Attempt,
-    find,
-    own_transaction::remove,
-    stop::{Attempted, MOST_TRIES, Retry, Stop},
-};
+use super::{Attempt, Attempted, MOST_TRIES, Retry, Stop, find, own_transaction::remove};
 use crate::{
     doc,
     exec::transaction,
     model::{Key, Period, UniqueIndex, collation_or_simple},
-    plan::{Removal, erasure::BATCH},
+    plan::{ERASURE_BATCH, Removal},
     upstream::Role,
     value::{Doc, DocBuf, filter::both},
     wire::Code,
@@ -19,7 +14,7 @@ use crate::{
 /// The removal of the expired documents of `period` that match `holders`.
 pub struct Eviction<'e> {
     pub period: &'e Period,
-    pub holders: Doc<'e>,
+    pub holders: DocBuf,
     pub collation: Option<Doc<'e>>,
     /// It is part of the client's transaction. After a duplicate key it cannot be, since that has ended the transaction.
     pub within: bool,
@@ -33,10 +28,10 @@ impl Eviction<'_> {
         let sets_aside = current.sets_aside() || routing.is_clock_in_doubt();
         let search = doc! {
             "find": name,
-            "filter": both(self.holders, Some(expired.as_doc())),
+            "filter": both(self.holders.as_doc(), Some(expired.as_doc())),
             "projection": (!sets_aside).then(|| doc! { "_id": 1 }),
             "collation": collation_or_simple(self.collation),
-            "batchSize": BATCH,
+            "batchSize": ERASURE_BATCH,
             "singleBatch": true,
         };
         let (role, mut any, mut misses) = (if self.within { Role::Read } else { Role::NoSession }, false, 0);
@@ -63,7 +58,7 @@ impl Eviction<'_> {
 /// the key cannot be searched for, all that has expired goes.
 pub async fn evict_named(attempt: &mut Attempt<'_, '_>, period: &Period, error: Doc<'_>) -> Attempted<bool> {
     let holders = holders_named(error).unwrap_or_default();
-    Eviction { period, holders: holders.as_doc(), collation: None, within: false }.run(attempt).await
+    Eviction { period, holders, collation: None, within: false }.run(attempt).await
 }
 
 /// Ends the attempt for a retry, unless `error` is no duplicate key or a live document holds that key. The first
@@ -73,7 +68,7 @@ pub async fn retry_false_duplicate(attempt: &mut Attempt<'_, '_>, period: &Perio
         return Ok(());
     }
     let evicted = evict_named(attempt, period, error).await?;
-    if attempt.cx.in_transaction() {
+    if attempt.cx.in_transaction {
         return if evicted { Err(transaction::conflict("an expired document held its key").into()) } else { Ok(()) };
     }
     attempt.progress.duplicates += usize::from(!evicted);
@@ -86,7 +81,7 @@ pub async fn retry_false_duplicate(attempt: &mut Attempt<'_, '_>, period: &Perio
         let find = doc! { "find": &period.name, "filter": routing.live(period, holders.as_doc()), "limit": 1 };
         is_false = find::rows(attempt, find.with("projection", doc! { "_id": 1 })).await?.is_empty();
     }
-    if is_false { Err(Stop::Retry(Retry::Again)) } else { Ok(()) }
+    if is_false { Err(Stop::AGAIN) } else { Ok(()) }
 }
 
 /// A filter for the holders of the key in a duplicate-key error, unless that is a collation key or is not told.

@@ -4,15 +4,13 @@ use std::collections::BTreeMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{
-    attempt::{Attempt, Progress, Step},
-    repair::Repair,
-    stop::{Failure, Stop, in_doubt},
-};
+use super::{Attempt, Failure, Step, Stop, attempt::Progress, in_doubt, repair::Repair};
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
-    plan::{Rolls, Routing, Session, TargetPeriod, WriteContext},
+    plan::{Rolls, Routing, TargetPeriod, WriteContext},
+    sabotage,
+    upstream::Capabilities,
     value::DocBuf,
 };
 
@@ -31,14 +29,16 @@ impl<'e, 'a> Executor<'e, 'a> {
     pub(super) async fn run<S: Step>(&mut self, step: &mut S) -> Result<S::Output, Failure> {
         let ended = loop {
             let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
-            let (session, rolls) = (self.session(), self.rolls(&scope));
-            let cx = WriteContext { routing: &scope.routing, current: &scope.current, can: &can, session, rolls };
-            let mut result =
-                step.attempt(&mut Attempt { call: self.call, progress: &mut self.progress, scope: &scope, cx }).await;
+            let (cx, call, progress) = (self.context(&scope, &can), &mut *self.call, &mut self.progress);
+            let mut result = step.attempt(&mut Attempt { call, progress, scope: &scope, cx }).await;
             // What is waited for may itself wait for this pin.
             drop(scope);
-            if !self.progress.late.is_empty() {
-                step.amend(&mut result, self.repair().await?, session == Session::Retryable);
+            if !self.progress.late.is_empty()
+                && let Some(error) = step.take_back(self.repair().await?)
+                && result.is_ok()
+            {
+                // Another attempt finds the holder of the key, unless the server answers it from its record.
+                result = Err(if self.call.request().is_retryable_write() { Stop::Failed(error) } else { Stop::AGAIN });
             }
             match result {
                 Ok(output) => break Ok(output),
@@ -47,8 +47,7 @@ impl<'e, 'a> Executor<'e, 'a> {
                 Err(Stop::Retry(cause)) => Box::pin(self.progress.waits.wait_out(self.call, cause)).await?,
             }
         };
-        self.progress.duplicates = 0;
-        self.progress.waits.end_statement();
+        (self.progress.duplicates, self.progress.waits.since, self.progress.waits.hold) = (0, None, None);
         ended
     }
 
@@ -70,18 +69,13 @@ impl<'e, 'a> Executor<'e, 'a> {
         Ok(scope)
     }
 
-    fn session(&self) -> Session {
-        match self.call.request() {
-            request if request.in_transaction() => Session::Transaction,
-            request if request.is_retryable_write() => Session::Retryable,
-            _ => Session::Plain,
-        }
-    }
-
-    fn rolls(&self, Scope { routing, current, .. }: &Scope) -> Rolls {
+    fn context<'c>(&self, Scope { routing, current, .. }: &'c Scope, can: &'c Capabilities) -> WriteContext<'c> {
         let is_under_way = matches!(routing.target_at(Some(routing.now)), TargetPeriod::New(slot)
             if routing.has_just_begun(slot) && self.call.proxy.roller.is_reaching(current, slot));
-        Rolls { is_under_way, ..self.progress.waits.rolls }
+        let (request, rolls) = (self.call.request(), Rolls { is_under_way, ..self.progress.waits.rolls });
+        let (in_transaction, is_retryable) = (request.in_transaction(), request.is_retryable_write());
+        let probes_keys = !sabotage::removes("probe");
+        WriteContext { routing, current, can, in_transaction, is_retryable, probes_keys, rolls }
     }
 
     /// Repairs after late writes, and gives the errors of the documents that it has taken back.

@@ -1,15 +1,12 @@
 //! The reads that a write makes.
 
-use super::{
-    attempt::Attempt,
-    stop::{Attempted, Stop},
-};
+use super::{Attempt, Attempted, Stop};
 use crate::{
     array, doc,
-    exec::cursor::{Merge, Rows, drain, on_rows},
+    exec::cursor::{Merge, drain, on_rows},
     model::{Period, collation_or_simple},
-    plan::read::Query,
-    value::{ArrayBuf, Doc, DocBuf, Value, filter::by_id},
+    plan::Statement,
+    value::{Doc, DocBuf, Value, filter::by_id},
 };
 
 /// Every row of the cursor that `command` opens, for results known to be small.
@@ -22,35 +19,19 @@ pub async fn by_own_id(attempt: &mut Attempt<'_, '_>, period: &Period, id: Value
     Ok(rows(attempt, doc! { "find": &period.name, "filter": by_id(Some(id)), "limit": 1 }).await?.pop())
 }
 
-/// The first match in any period, and that period. `recent` says that matches gather in the open period.
-pub async fn first<'w>(
-    attempt: &mut Attempt<'w, '_>,
-    query: &Query<'_>,
-    recent: bool,
-) -> Attempted<Option<(&'w Period, DocBuf)>> {
-    let plan = query.find(attempt.cx.routing, attempt.call.context(), recent).map_err(Stop::unsupported)?;
+type Found<'w> = Option<(&'w Period, DocBuf)>;
+
+/// The statement's first match in any period, and that period. `recent` says that matches gather in the open period.
+pub async fn first<'w>(attempt: &mut Attempt<'w, '_>, statement: &Statement<'_>, recent: bool) -> Attempted<Found<'w>> {
+    let plan = statement.query().find(attempt.cx.routing, attempt.call.context(), recent).map_err(Stop::unsupported)?;
     let found = Merge::new(attempt.cx.routing, plan).first(&mut attempt.call.exchange).await.map_err(Stop::of_read)?;
     Ok(found.map(|(at, doc)| (&attempt.cx.layout().periods[at], doc)))
 }
 
-pub async fn first_in(attempt: &mut Attempt<'_, '_>, query: &Query<'_>, period: &Period) -> Attempted<Option<DocBuf>> {
-    let merge = Merge::new(attempt.cx.routing, query.find_in(attempt.cx.routing, attempt.call.context(), &[period]));
+pub async fn first_in(attempt: &mut Attempt<'_, '_>, of: &Statement<'_>, period: &Period) -> Attempted<Option<DocBuf>> {
+    let merge =
+        Merge::new(attempt.cx.routing, of.query().find_in(attempt.cx.routing, attempt.call.context(), &[period]));
     Ok(merge.first(&mut attempt.call.exchange).await.map_err(Stop::of_read)?.map(|(_, doc)| doc))
-}
-
-/// As many matches as one reply holds, and whether those are all that the query's limit allows. Without a sort, a
-/// document that moves meanwhile may be there twice.
-pub async fn first_batch(attempt: &mut Attempt<'_, '_>, query: &Query<'_>) -> Attempted<(ArrayBuf, bool)> {
-    let (routing, context) = (attempt.cx.routing, attempt.call.context());
-    let plan = match query.arguments.as_doc().has("sort") {
-        true => query.find(routing, context, false).map_err(Stop::unsupported)?,
-        false => query.find_in(routing, context, &routing.candidates(&query.selector(routing))),
-    };
-    let mut rows = Rows::from(Merge::new(routing, plan));
-    let batch = rows.batch(&mut attempt.call.exchange, usize::MAX).await.map_err(Stop::of_read)?;
-    let is_all = rows.is_done();
-    rows.close(&mut attempt.call.exchange).await?;
-    Ok((batch, is_all))
 }
 
 /// What the server makes of `doc` with `stages`.

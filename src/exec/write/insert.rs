@@ -1,27 +1,17 @@
 //! Inserts: probe the closed periods that may hold a key, then write to the target period.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bson::oid::ObjectId;
 
-use super::{
-    attempt::{Attempt, Step},
-    executor::Executor,
-    find,
-    stop::{Attempted, MOST_TRIES, Stop},
-    unique::{KeyProbe, duplicate_error},
-};
+use super::{Attempt, Attempted, Executor, MOST_TRIES, Step, Stop, find, unique::KeyProbe};
 use crate::{
     doc,
     exec::{Call, Result, refused_document},
     model::Period,
-    plan::{
-        insert::{InsertPlan, independent_prefix},
-        numbering, retry_record, seeding,
-        unique::{IndexProbe, probes_in},
-    },
+    plan::{InsertPlan, independent_prefix, numbering, retry_record},
     upstream::{Role, accepted},
-    value::{ArrayBuf, Doc, DocBuf, filter::no_match},
+    value::{Doc, DocBuf},
     wire::{BatchResult, Code, Refusal, WriteReply},
 };
 
@@ -39,13 +29,15 @@ pub struct Inserts<'d> {
 
 impl Inserts<'_> {
     pub async fn run(self, call: &mut Call<'_>) -> Result<BatchResult> {
-        let (pending, result) = ((0..self.docs.len()).collect(), BatchResult::default());
-        let mut batch = Batch { inserts: self, pending, sent: Vec::new(), tries: HashMap::new(), result };
+        let (pending, (sent, duplicates, tries, result)) = ((0..self.docs.len()).collect(), Default::default());
+        let mut batch = Batch { inserts: self, pending, sent, duplicates, tries, result };
         let mut executor = Executor::new(call);
         while !batch.pending.is_empty() {
             match executor.run(&mut batch).await {
                 Ok(()) => {}
-                Err(Stop::Failed(error)) => batch.fail(batch.pending.front().map(|at| (*at, error))),
+                Err(Stop::Failed(error)) => {
+                    batch.fail(batch.pending.first().map(|at| (*at, error)).into_iter().collect())
+                }
                 Err(Stop::Fault(fault)) => return Err(fault),
             }
         }
@@ -55,35 +47,34 @@ impl Inserts<'_> {
         Ok(batch.result)
     }
 
-    fn command(self, collection: &str, ids: impl Iterator<Item = i32> + Clone, retryable: bool) -> DocBuf {
-        doc! { "insert": collection, "ordered": self.ordered, "stmtIds": numbering(retryable, ids) }.and(self.options)
+    /// For a collection that does not roll.
+    pub async fn relay(self, call: &mut Call<'_>) -> Result<BatchResult> {
+        let command =
+            self.command(call.namespace().collection(), 0..self.ids.len(), call.request().is_retryable_write());
+        let reply = accepted(call.exchange.send(Role::Write, command, Some(("documents", self.docs))).await?)?;
+        let reply = WriteReply(reply.body());
+        Ok(BatchResult { count: reply.count(), errors: reply.errors().collect(), ..BatchResult::default() })
     }
-}
 
-/// Inserts into a collection that does not roll.
-pub async fn relay_inserts(call: &mut Call<'_>, inserts: Inserts<'_>) -> Result<BatchResult> {
-    let command = inserts.command(
-        call.namespace().collection(),
-        inserts.ids.iter().copied(),
-        call.request().is_retryable_write(),
-    );
-    let reply = accepted(call.exchange.send(Role::Write, command, Some(("documents", inserts.docs))).await?)?;
-    let reply = WriteReply(reply.body());
-    Ok(BatchResult { count: reply.count(), errors: reply.errors().collect(), ..BatchResult::default() })
+    fn command(self, collection: &str, positions: impl Iterator<Item = usize> + Clone, retryable: bool) -> DocBuf {
+        let ids = numbering(retryable, positions.map(|at| self.ids[at]));
+        doc! { "insert": collection, "ordered": self.ordered, "stmtIds": ids }.and(self.options)
+    }
 }
 
 /// What has become of each document. Positions are the client's throughout.
 struct Batch<'d> {
     inserts: Inserts<'d>,
-    pending: VecDeque<usize>,
+    pending: BTreeSet<usize>,
     /// The documents of the present backend command.
     sent: Vec<usize>,
+    /// The errors of those of them whose keys other periods hold.
+    duplicates: Errors,
     /// How often each has been tried again after a duplicate key.
     tries: HashMap<usize, usize>,
     result: BatchResult,
 }
 
-/// The errors of documents, by position.
 type Errors = BTreeMap<usize, DocBuf>;
 
 impl Step for Batch<'_> {
@@ -91,176 +82,130 @@ impl Step for Batch<'_> {
 
     /// Sends one backend command.
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        let (Inserts { docs, ids, ordered, .. }, cx) = (self.inserts, attempt.cx);
-        let InsertPlan { rolls, target, positions, probes } =
-            InsertPlan::new(cx, docs, self.pending.iter().copied(), ordered);
-        attempt.request_rolls(rolls)?;
-        self.sent = positions;
-        let duplicates =
-            if probes.is_empty() { Errors::new() } else { Box::pin(self.probe(attempt, &probes, target)).await? };
+        let Inserts { docs, ordered, .. } = self.inserts;
+        let mut plan = InsertPlan::new(attempt.cx, docs, &self.pending, ordered);
+        attempt.request_rolls(plan.rolls.iter().copied())?;
+        (self.sent, self.duplicates) = (std::mem::take(&mut plan.positions), Errors::new());
+        if !plan.probes.is_empty() {
+            Box::pin(self.probe(attempt, &plan)).await?;
+        }
         if self.sent.is_empty() {
             return Ok(());
         }
         // The server refuses a stand-in where it would have refused the duplicate. So it still authorises the batch,
         // keeps its order, and waits for the write concern.
-        let stand_in = (!duplicates.is_empty()).then(refused_document);
-        let doc_at =
-            |at: &usize| stand_in.as_ref().filter(|_| duplicates.contains_key(at)).map_or(docs[*at], DocBuf::as_doc);
-        let sent: Vec<_> = self.sent.iter().map(doc_at).collect();
-        let command = self.inserts.command(&target.name, self.sent.iter().map(|at| ids[*at]), cx.is_retryable());
-        let reply = accepted(attempt.write(target, true, command, Some(("documents", &sent))).await?)?;
+        let stand_in = (!self.duplicates.is_empty()).then(refused_document);
+        let replaced = |at: &usize| stand_in.as_ref().filter(|_| self.duplicates.contains_key(at));
+        let sent: Vec<_> = self.sent.iter().map(|at| replaced(at).map_or(docs[*at], DocBuf::as_doc)).collect();
+        let command = self.inserts.command(&plan.target.name, self.sent.iter().copied(), attempt.cx.is_retryable);
+        let reply = accepted(attempt.write(plan.target, true, command, Some(("documents", &sent))).await?)?;
 
         let reply = WriteReply(reply.body());
         let errors: Errors = reply.errors().filter_map(|(at, error)| Some((*self.sent.get(at)?, error))).collect();
-        let first_error = errors.keys().next().copied().filter(|_| ordered);
-        let tried = first_error.map_or(self.sent.len(), |first| self.sent.partition_point(|at| *at <= first));
+        let end = errors.keys().next().filter(|_| ordered).map_or(usize::MAX, |first| *first);
         self.result.count += reply.count();
-        self.settle(&self.sent[..tried].iter().copied().filter(|at| !errors.contains_key(at)).collect::<Vec<_>>());
-        if errors.is_empty() { Ok(()) } else { Box::pin(self.judge(attempt, target, errors, duplicates, tried)).await }
+        self.sent.iter().filter(|at| **at < end && !errors.contains_key(at)).for_each(|at| _ = self.pending.remove(at));
+        if errors.is_empty() { Ok(()) } else { Box::pin(self.judge(attempt, plan.target, errors)).await }
     }
 
-    fn amend(&mut self, _: &mut Attempted<()>, taken_back: Errors, _: bool) {
-        self.result.count -= taken_back.len();
-        self.fail(taken_back.into_iter().map(|(at, error)| (self.sent[at], error)).collect::<Vec<_>>());
+    fn take_back(&mut self, errors: Errors) -> Option<DocBuf> {
+        self.result.count -= errors.len();
+        self.fail(errors.into_iter().map(|(at, error)| (self.sent[at], error)).collect());
+        None
     }
 }
 
 impl<'d> Batch<'d> {
-    /// Takes documents, given in order, off the pending ones.
-    fn settle(&mut self, done: &[usize]) {
-        let reached = self.pending.partition_point(|at| Some(at) <= done.last());
-        let kept: Vec<_> = self.pending.drain(..reached).filter(|at| done.binary_search(at).is_err()).collect();
-        kept.into_iter().rev().for_each(|at| self.pending.push_front(at));
-    }
-
-    fn fail(&mut self, errors: impl IntoIterator<Item = (usize, DocBuf)>) {
-        let errors: Errors = errors.into_iter().collect();
-        self.settle(&errors.keys().copied().collect::<Vec<_>>());
+    fn fail(&mut self, errors: Errors) {
+        errors.keys().for_each(|at| _ = self.pending.remove(at));
         self.result.errors.extend(errors);
         if self.inserts.ordered && !self.result.errors.is_empty() {
             self.pending.clear();
         }
     }
 
-    /// Gives the errors of the documents whose keys other periods hold, and leaves in `sent` those that can go now.
-    async fn probe<'w>(
-        &mut self,
-        attempt: &mut Attempt<'w, '_>,
-        probes: &[IndexProbe<'w, 'd>],
-        target: &'w Period,
-    ) -> Attempted<Errors> {
-        let (Inserts { options, ordered, .. }, layout) = (self.inserts, attempt.cx.layout());
+    /// Finds the `duplicates`, and leaves in `sent` the documents that can go now.
+    async fn probe<'w>(&mut self, attempt: &mut Attempt<'w, '_>, plan: &InsertPlan<'w, 'd>) -> Attempted<()> {
+        let (Inserts { options, ordered, .. }, cx, layout) = (self.inserts, attempt.cx, attempt.cx.layout());
         let docs: Vec<_> = self.sent.iter().map(|at| self.inserts.docs[*at]).collect();
-        let conflicts = KeyProbe::new(&docs, None).before_writing(attempt, probes, target).await?;
-        let holders = conflicts.iter().map(|(at, conflict)| (self.sent[*at], conflict.period)).collect();
-        if attempt.cx.is_retryable() && !self.settle_retried(attempt, holders).await?.is_empty() {
+        let mut probe = KeyProbe { attempt, docs: &docs, own: None };
+        let conflicts = probe.reported(&plan.probes, plan.target).await?;
+        let held = conflicts.iter().map(|(at, conflict)| (self.sent[*at], conflict.period)).collect();
+        if cx.is_retryable && !self.settle_retried(probe.attempt, held).await?.is_empty() {
             self.sent.clear();
         }
         self.sent.truncate(independent_prefix(layout.template.unique(), &docs, &conflicts));
 
         let validates = layout.altering.is_none() && !options.flag("bypassDocumentValidation");
-        let (validator, mut errors) = (layout.template.strict_validator().filter(|_| validates), Errors::new());
+        let validator = layout.template.strict_validator().filter(|_| validates);
         for (at, conflict) in conflicts.range(..self.sent.len()).take(if ordered { 1 } else { usize::MAX }) {
             // The validator's error comes first, and is left to the server. It sees the `_id` that the server adds.
             let stored = docs[*at].to_buf().with("_id", (!docs[*at].has("_id")).then(ObjectId::new));
-            if find::satisfies(attempt, stored.as_doc(), validator, layout.template.collation()).await? {
-                errors.insert(self.sent[*at], duplicate_error(attempt, conflict).await?);
+            if find::satisfies(probe.attempt, stored.as_doc(), validator, layout.template.collation()).await? {
+                self.duplicates.insert(self.sent[*at], probe.error(conflict).await?);
             }
         }
-        let Some(first) = errors.keys().next().filter(|_| !attempt.cx.can.has_exact_errors()) else {
-            return Ok(errors);
-        };
         // No stand-in is known that this server always refuses, so the duplicates are left out.
-        self.sent.retain(|at| ordered && at < first);
-        if self.sent.is_empty() {
-            attempt.call.authorise_write().await?;
-            self.fail(errors);
+        if let Some(first) = self.duplicates.keys().next().copied().filter(|_| !cx.can.has_exact_errors()) {
+            self.sent.retain(|at| ordered && *at < first);
+            if self.sent.is_empty() {
+                attempt.call.authorise_write().await?;
+                self.fail(self.duplicates.clone());
+            }
         }
-        Ok(Errors::new())
+        Ok(())
     }
 
-    /// Fails the documents whose `errors` stand, and leaves the others pending. The first `tried` of those sent were tried.
-    async fn judge<'w>(
-        &mut self,
-        attempt: &mut Attempt<'w, '_>,
-        target: &'w Period,
-        mut errors: Errors,
-        mut duplicates: Errors,
-        tried: usize,
-    ) -> Attempted<()> {
-        let is_duplicate = |error: &DocBuf| Code::DuplicateKey.is_in(error.as_doc());
-        if retry_record::is_per_period(attempt.cx) {
-            // A retry meets its own document, which has moved here.
-            let clashing =
-                errors.iter().filter(|(_, error)| is_duplicate(error)).map(|(at, _)| (*at, target)).collect();
-            let own = self.settle_retried(attempt, clashing).await?;
-            errors.retain(|at, _| !own.contains(at));
-        }
-        let may_have_expired = !attempt.cx.in_transaction() && attempt.cx.routing.expired(target).is_some();
-        let (mut clashes, mut refused, mut is_fenced) = (Vec::new(), Vec::new(), false);
-        for (at, error) in errors {
-            match duplicates.remove(&at) {
-                Some(duplicate) => refused.push((at, duplicate)),
+    /// Fails the documents whose `errors` stand, and leaves the others pending.
+    async fn judge<'w>(&mut self, attempt: &mut Attempt<'w, '_>, target: &'w Period, errors: Errors) -> Attempted<()> {
+        let (cx, is_duplicate) = (attempt.cx, |error: &DocBuf| Code::DuplicateKey.is_in(error.as_doc()));
+        // A retry meets its own document, which has moved here.
+        let clashing = errors.iter().filter(|(_, error)| is_duplicate(error) && retry_record::is_per_period(cx));
+        let own = self.settle_retried(attempt, clashing.map(|(at, _)| (*at, target)).collect()).await?;
+        let may_have_expired = !cx.in_transaction && cx.routing.expired(target).is_some();
+        let (mut clashes, mut refused, mut is_fenced) = (Errors::new(), Errors::new(), false);
+        for (at, error) in errors.into_iter().filter(|(at, _)| !own.contains(at)) {
+            match self.duplicates.remove(&at) {
                 None if attempt.met_fence(target, error.as_doc()) => is_fenced = true,
-                None if may_have_expired && is_duplicate(&error) => clashes.push((at, error)),
-                None => refused.push((at, error)),
+                None if may_have_expired && is_duplicate(&error) => drop(clashes.insert(at, error)),
+                duplicate => drop(refused.insert(at, duplicate.unwrap_or(error))),
             }
         }
         self.fail(refused);
-        if !clashes.is_empty() {
+        if let Some(first) = clashes.keys().next().copied() {
             // Expired holders go, also those of the keys that an ordered batch has not come to.
-            let suspects = clashes.iter().map(|(at, _)| at).chain(&self.sent[tried..]);
-            let suspects: Vec<_> = suspects.map(|at| self.inserts.docs[*at]).collect();
-            let evicted = KeyProbe::new(&suspects, None).evict(attempt, target).await?;
+            let untried = self.sent.iter().filter(|at| self.inserts.ordered && **at > first);
+            let suspects: Vec<_> = clashes.keys().chain(untried).map(|at| self.inserts.docs[*at]).collect();
+            let evicted = KeyProbe { attempt, docs: &suspects, own: None }.evict(target).await?;
             // Another writer may have just removed an expired holder, so a clash stands only if a live one is found.
-            let clashing = if evicted { &[] } else { &suspects[..clashes.len()] };
-            let held =
-                KeyProbe::new(clashing, None).run(attempt, &probes_in(attempt.cx.routing, clashing, &[target])).await?;
-            for (suspect, (at, error)) in clashes.into_iter().enumerate() {
-                let tries = self.tries.entry(at).or_default();
+            let docs = if evicted { &[] } else { &suspects[..clashes.len()] };
+            let (held, mut suspects) = (KeyProbe { attempt, docs, own: None }.run_in(&[target]).await?, 0..);
+            clashes.retain(|at, _| {
+                let tries = self.tries.entry(*at).or_default();
                 *tries += usize::from(!evicted);
-                if held.contains_key(&suspect) || *tries == MOST_TRIES {
-                    self.fail([(at, error)]);
-                }
-            }
+                suspects.next().is_some_and(|suspect| held.contains_key(&suspect)) || *tries == MOST_TRIES
+            });
+            self.fail(clashes);
         }
         if is_fenced { Err(attempt.blocked(Some(target))) } else { Ok(()) }
     }
 
-    /// Of documents whose key is held in the given period, counts and gives those that an earlier try has inserted.
-    /// An update under the same statement id changes nothing, and is answered from the record of that insert.
+    /// Of documents whose key is `held` in the given period, counts and gives those that an earlier try has inserted.
     async fn settle_retried(
         &mut self,
         attempt: &mut Attempt<'_, '_>,
-        holders: Vec<(usize, &Period)>,
+        held: Vec<(usize, &Period)>,
     ) -> Attempted<BTreeSet<usize>> {
-        let (template, mut asked) = (&attempt.cx.layout().template, BTreeMap::<&str, Vec<usize>>::new());
-        for (at, holder) in holders {
-            retry_record::holders_of_insert(attempt.cx, holder)
-                .iter()
-                .for_each(|period| asked.entry(&period.name).or_default().push(at));
-        }
         let mut own = BTreeSet::new();
-        for (period, positions) in asked {
-            let entry = |at: &usize| {
-                let to_shard =
-                    template.sharding.as_ref().map(|_| seeding(template.shard_of(self.inserts.docs[*at]).as_doc()));
-                doc! { "q": to_shard.unwrap_or_else(no_match), "u": doc! { "$unset": doc! { "none": 1 } } }
-            };
-            let update = doc! {
-                "update": period,
-                "updates": positions.iter().map(entry).collect::<ArrayBuf>(),
-                "stmtIds": positions.iter().map(|at| self.inserts.ids[*at]).collect::<ArrayBuf>(),
-            };
-            let reply = attempt.call.exchange.run(Role::RetryLookup, update).await?;
+        for (question, positions) in retry_record::questions(attempt.cx, self.inserts.docs, self.inserts.ids, &held) {
+            let reply = attempt.call.exchange.run(Role::RetryLookup, question).await?;
             if let Some(error) = WriteReply(reply.body()).first_error() {
                 return Err(Refusal::of_write_error(error.as_doc()).into());
             }
-            // The record of an insert reads as that of an upsert.
             own.extend(WriteReply(reply.body()).upserted().filter_map(|(at, _)| positions.get(at)));
         }
         self.result.count += own.len();
-        self.settle(&own.iter().copied().collect::<Vec<_>>());
+        own.iter().for_each(|at| _ = self.pending.remove(at));
         Ok(own)
     }
 }

@@ -13,20 +13,24 @@ mod eviction;
 mod executor;
 mod find;
 mod insert;
-mod many;
 mod moves;
 mod own_transaction;
 mod pages;
 mod repair;
 mod search;
-mod single;
+mod statement;
 mod stop;
 mod unique;
 mod wait;
 
+use self::{
+    apply::apply,
+    attempt::{Attempt, Step},
+    stop::{Attempted, Failure, MOST_TRIES, Retry, Stop, in_doubt},
+};
 pub use self::{
     apply::{Outcome, relay_statement},
     batch::{run_statement, run_statements},
     executor::Executor,
-    insert::{Inserts, relay_inserts},
+    insert::Inserts,
 };

@@ -2,18 +2,13 @@
 
 use std::time::Duration;
 
-use super::{
-    attempt::Attempt,
-    eviction::evict_named,
-    own_transaction::OwnTransaction,
-    stop::{Attempted, Retry, Stop},
-};
+use super::{Attempt, Attempted, Retry, Stop, eviction::evict_named, own_transaction::OwnTransaction};
 use crate::{
     catalog::Level,
     doc,
-    exec::transaction,
+    exec::{UNSUPPORTED, transaction},
     model::{OLD_VERSION, Period},
-    plan::update::Relocation,
+    plan::Relocation,
     upstream::Fault,
     value::{Doc, filter::by_id},
     wire::{Code, WriteReply},
@@ -32,11 +27,11 @@ pub struct Move<'w, 'd> {
 impl<'w> Move<'w, '_> {
     /// Does what `relocation` calls for, and gives the period in which the document may then be updated.
     pub async fn relocate(&self, attempt: &mut Attempt<'w, '_>, relocation: Relocation) -> Attempted<&'w Period> {
-        let is_held_up = !attempt.cx.current.move_holds.is_empty() && attempt.progress.waits.elapsed() > HOLD_PATIENCE;
+        let has_waited = attempt.progress.waits.since.is_some_and(|since| since.elapsed() > HOLD_PATIENCE);
         match relocation {
             Relocation::None => return Ok(self.from),
             Relocation::Impossible(cause) => return Err(Stop::unsupported(cause)),
-            Relocation::Move if attempt.cx.in_transaction() => {
+            Relocation::Move if attempt.cx.in_transaction => {
                 // The transaction's snapshot would not show the move, so it is run again afterwards.
                 await_moves(attempt)?;
                 attempt.call.exchange.abort_transaction().await?;
@@ -48,12 +43,14 @@ impl<'w> Move<'w, '_> {
                 };
             }
             Relocation::Move => return self.run(attempt).await,
-            Relocation::MoveIfPossible if !is_held_up => match self.run(attempt).await {
-                // The open period refuses it as it is, or the user may not delete.
-                Err(Stop::Failed(_)) => {}
-                Err(Stop::Fault(Fault::Refused(refusal))) if Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
-                moved => return moved,
-            },
+            Relocation::MoveIfPossible if !has_waited || attempt.cx.current.move_holds.is_empty() => {
+                match self.run(attempt).await {
+                    // The open period refuses it as it is, or the user may not delete.
+                    Err(Stop::Failed(_)) => {}
+                    Err(Stop::Fault(Fault::Refused(refusal))) if Code::Unauthorized.is_in(refusal.0.as_doc()) => {}
+                    moved => return moved,
+                }
+            }
             Relocation::MoveIfPossible | Relocation::UnboundTimes => {}
         }
         await_unbounded_times(attempt, self.from).map(|()| self.from)
@@ -64,66 +61,57 @@ impl<'w> Move<'w, '_> {
         let open = layout.open();
         await_moves(attempt)?;
         attempt.admit(open, self.bypasses_validation)?;
-        let filter =
-            layout.template.shard_of(self.doc).as_doc().without(&["_id"]).and(by_id(self.doc.get("_id")).as_doc());
-        let take =
-            doc! { "findAndModify": &self.from.name, "query": attempt.cx.routing.live(self.from, filter.as_doc()) };
+        let (shard, id) = (layout.template.shard_of(self.doc).as_doc().without(&["_id"]), by_id(self.doc.get("_id")));
+        let live = attempt.cx.routing.live(self.from, shard.and(id.as_doc()).as_doc());
+        let (take, mark) = (doc! { "findAndModify": &self.from.name, "query": live }, doc! { OLD_VERSION: true });
         let take = match layout.rule.lineage {
-            true => take
-                .with("update", doc! { "$set": doc! { OLD_VERSION: true } })
-                .with("bypassDocumentValidation", bypass),
+            true => take.with("update", doc! { "$set": mark }).with("bypassDocumentValidation", bypass),
             false => take.with("remove", true),
         };
-        let (transaction, taken) = OwnTransaction::begin(attempt, self.from, take).await?;
-        let Some(doc) = taken.body().doc("value") else {
-            transaction.abort(attempt).await?;
-            return Err(Stop::Retry(Retry::Again));
-        };
+        let mut transaction = OwnTransaction::begin(attempt, self.from, take).await?;
+        let taken = transaction.reply.clone();
+        let Some(doc) = taken.body().doc("value") else { return transaction.abort().await.and(Err(Stop::AGAIN)) };
         let put = doc! { "insert": &open.name, "bypassDocumentValidation": bypass };
-        let put = match transaction.write(attempt, open, put, Some(("documents", &[doc]))).await {
-            // A document there can have the key only if this one looked expired to its writer. It may have expired too.
-            Err(Stop::Failed(error))
-                if Code::DuplicateKey.is_in(error.as_doc()) && evict_named(attempt, open, error.as_doc()).await? =>
-            {
-                return Err(Stop::Retry(Retry::Again));
+        let error = match transaction.write(open, put, Some(("documents", &[doc]))).await {
+            Err(Stop::Failed(error)) => error,
+            written => {
+                written?.commit().await?;
+                metrics::counter!("mongoroll_moves_total").increment(1);
+                return attempt.note_gain(open, WriteReply(Doc::EMPTY), &[]).await.map(|()| open);
             }
-            Err(Stop::Failed(error)) if Code::DocumentValidationFailure.is_in(error.as_doc()) => {
-                // Not counted as a refusal, since a change of time goes on in place.
-                let cause = "a change to a unique key of an old document that fails the validator; make it valid first";
-                return Err(Stop::Failed(
-                    Code::CommandNotSupported.refuse(format!("{}{cause}", crate::exec::UNSUPPORTED)).0,
-                ));
-            }
-            put => put?,
         };
-        transaction.commit(attempt, open).await?;
-        metrics::counter!("mongoroll_moves_total").increment(1);
-        attempt.note_gain(open, WriteReply(put.body()), &[]).await.map(|()| open)
+        // A document there can have the key only if this one looked expired to its writer. It may have expired too.
+        if Code::DuplicateKey.is_in(error.as_doc()) && evict_named(attempt, open, error.as_doc()).await? {
+            return Err(Stop::AGAIN);
+        }
+        // This is not counted as a refusal, since a change of time goes on in place.
+        let cause = "a change to a unique key of an old document that fails the validator; make it valid first";
+        let refusal = Code::CommandNotSupported.refuse(format!("{UNSUPPORTED}{cause}"));
+        Err(Stop::Failed(if Code::DocumentValidationFailure.is_in(error.as_doc()) { refusal.0 } else { error }))
     }
+}
+
+/// Whether every proxy knows of a change that the layout has had `since` a version.
+fn has_settled(attempt: &Attempt, since: Option<i64>, level: Level) -> bool {
+    since.is_some_and(|since| attempt.call.proxy.catalog.is_settled(&attempt.cx.current.namespace, since, level))
 }
 
 /// Ends the attempt unless every reader allows for moves and no `updateMany` holds them.
 fn await_moves(attempt: &Attempt) -> Attempted<()> {
-    let layout = attempt.cx.current;
-    match layout
-        .moves_since
-        .is_some_and(|since| attempt.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Write))
-    {
+    match has_settled(attempt, attempt.cx.current.moves_since, Level::Write) {
         false => Err(Stop::Retry(Retry::AllowMoves)),
-        true if layout.move_holds.is_empty() => Ok(()),
+        true if attempt.cx.current.move_holds.is_empty() => Ok(()),
         true => Err(attempt.blocked(None)),
     }
 }
 
 /// Ends the attempt unless no reader relies on the times in `period`.
 pub fn await_unbounded_times(attempt: &Attempt, period: &Period) -> Attempted<()> {
-    let layout = attempt.cx.current;
-    let now = layout.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
-    let is_settled = |since| attempt.call.proxy.catalog.is_settled(&layout.namespace, since, Level::Seen);
-    match layout.hides_kept_times(period, attempt.cx.routing.now) {
+    let now = attempt.cx.current.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
+    match attempt.cx.current.hides_kept_times(period, attempt.cx.routing.now) {
         true if now.hidden_until.is_some() => Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
         true => Err(attempt.blocked(None)),
-        false if now.unbounded_since.is_some_and(is_settled) => Ok(()),
+        false if has_settled(attempt, now.unbounded_since, Level::Seen) => Ok(()),
         false => Err(Stop::Retry(Retry::UnboundTimes(period.name.clone()))),
     }
 }

@@ -1,94 +1,81 @@
 //! Transactions of the proxy's own, under the client's rights: for a move, a dry run, or the removal of what no client
 //! can see. Change streams know them by their session, and leave them out.
 
-use super::{
-    attempt::Attempt,
-    stop::{Attempted, Retry, Stop},
-};
+use super::{Attempt, Attempted, Retry, Stop};
 use crate::{
     model::{Period, is_fence_error},
-    plan::Removal,
+    plan::{Removal, Sequence},
     upstream::Role,
-    value::{Doc, DocBuf},
+    value::DocBuf,
     wire::{Code, Refusal, Reply, WriteReply},
 };
 
-pub struct OwnTransaction {
+pub struct OwnTransaction<'t, 'w, 'a> {
+    attempt: &'t mut Attempt<'w, 'a>,
     /// The fields that continue it.
     session: DocBuf,
+    /// The period of its last write, whose fence an error may be.
+    period: &'t Period,
+    pub reply: Reply,
 }
 
-impl OwnTransaction {
+impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
     /// Starts one with `command`, which writes to `period`.
-    pub async fn begin(attempt: &mut Attempt<'_, '_>, period: &Period, command: DocBuf) -> Attempted<(Self, Reply)> {
+    pub async fn begin(attempt: &'t mut Attempt<'w, 'a>, period: &'t Period, command: DocBuf) -> Attempted<Self> {
         attempt.admit(period, false)?;
         let (session, reply) = attempt.call.exchange.begin_own(command).await?;
-        let transaction = OwnTransaction { session };
-        let reply = transaction.check(attempt, period, reply).await?;
-        Ok((transaction, reply))
+        OwnTransaction { attempt, session, period, reply }.checked().await
     }
 
-    pub async fn write(
-        &self,
-        attempt: &mut Attempt<'_, '_>,
-        period: &Period,
-        command: DocBuf,
-        sequence: Option<(&str, &[Doc<'_>])>,
-    ) -> Attempted<Reply> {
-        let reply = attempt.call.exchange.continue_own(self.session.as_doc(), command, sequence).await?;
-        self.check(attempt, period, reply).await
+    pub async fn write(self, period: &'t Period, command: DocBuf, sequence: Sequence<'_>) -> Attempted<Self> {
+        let reply = self.attempt.call.exchange.continue_own(self.session.as_doc(), command, sequence).await?;
+        OwnTransaction { period, reply, ..self }.checked().await
     }
 
-    pub async fn abort(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        Ok(attempt.call.exchange.end_own(self.session.as_doc(), "abortTransaction").await.map(drop)?)
+    pub async fn abort(&mut self) -> Attempted<()> {
+        Ok(self.attempt.call.exchange.end_own(self.session.as_doc(), "abortTransaction").await.map(drop)?)
     }
 
-    pub async fn commit(self, attempt: &mut Attempt<'_, '_>, period: &Period) -> Attempted<()> {
+    pub async fn commit(mut self) -> Attempted<()> {
         // Nobody waits for a proxy without a lease, so a hold may have settled since it looked.
+        let (attempt, version) = (&*self.attempt, self.attempt.cx.current.version);
         if attempt.check_lease().is_err()
-            || (!attempt.has_lease() && attempt.call.latest(attempt.scope).await?.version != attempt.cx.current.version)
+            || (!attempt.has_lease() && attempt.call.latest(attempt.scope).await?.version != version)
         {
-            self.abort(attempt).await?;
-            return Err(Stop::Retry(Retry::Again));
+            return self.abort().await.and(Err(Stop::AGAIN));
         }
-        let reply = attempt.call.exchange.end_own(self.session.as_doc(), "commitTransaction").await?;
-        self.check(attempt, period, reply).await.map(drop)
+        self.reply = self.attempt.call.exchange.end_own(self.session.as_doc(), "commitTransaction").await?;
+        self.checked().await.map(drop)
     }
 
-    /// Lets a reply pass, or ends the transaction and says why.
-    async fn check(&self, attempt: &mut Attempt<'_, '_>, period: &Period, reply: Reply) -> Attempted<Reply> {
-        let Some(error) = WriteReply(reply.body()).first_error() else { return Ok(reply) };
-        self.abort(attempt).await?;
+    /// Lets the last reply pass, or ends the transaction and says why.
+    async fn checked(mut self) -> Attempted<Self> {
+        let Some(error) = WriteReply(self.reply.body()).first_error() else { return Ok(self) };
+        self.abort().await?;
         let refusal = Refusal::of_write_error(error.as_doc().without(&["errorLabels"]).as_doc());
         Err(match error.as_doc() {
-            error if attempt.met_fence(period, error) => attempt.blocked(Some(period)),
+            error if self.attempt.met_fence(self.period, error) => self.attempt.blocked(Some(self.period)),
             // Another proxy took this one for dead, and ended its transaction.
-            error if Code::Interrupted.is_in(error) && !attempt.has_lease() => Stop::Retry(Retry::Again),
+            error if Code::Interrupted.is_in(error) && !self.attempt.has_lease() => Stop::AGAIN,
             error if error.has("errorLabels") && !refusal.is_retryable() => Stop::Retry(Retry::Backoff),
             _ => Stop::of_read(refusal.into()),
         })
     }
 }
 
-/// Runs `removal` on `period`: `within` the client's transaction, or else in one of the proxy's own where there are
+/// Removes `rows` from `period`: `within` the client's transaction, or else in one of the proxy's own where there are
 /// such. Gives how many documents went: none if another writer has set one of them aside first.
-pub async fn remove(
-    attempt: &mut Attempt<'_, '_>,
-    period: &Period,
-    removal: Removal,
-    within: bool,
-) -> Attempted<usize> {
-    let mut commands = removal.commands(attempt.cx.can).into_iter();
+pub async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, within: bool) -> Attempted<usize> {
+    let mut commands = rows.commands(attempt.cx.can).into_iter();
     if attempt.cx.can.has_transactions() && !within {
-        let (transaction, mut reply) =
-            OwnTransaction::begin(attempt, period, commands.next().unwrap_or_default()).await?;
+        let mut transaction = OwnTransaction::begin(attempt, period, commands.next().unwrap_or_default()).await?;
         for command in commands {
-            reply = transaction.write(attempt, period, command, None).await?;
+            transaction = transaction.write(period, command, None).await?;
         }
-        let removed = WriteReply(reply.body()).count();
-        return match removal.copies.is_none_or(|copies| copies == removed) {
-            true => transaction.commit(attempt, period).await.map(|()| removed),
-            false => transaction.abort(attempt).await.map(|()| 0),
+        let removed = WriteReply(transaction.reply.body()).count();
+        return match rows.copies.is_none_or(|copies| copies == removed) {
+            true => transaction.commit().await.map(|()| removed),
+            false => transaction.abort().await.map(|()| 0),
         };
     }
     attempt.admit(period, false)?;

@@ -2,13 +2,10 @@
 
 use std::collections::HashSet;
 
-use super::{
-    attempt::{Attempt, Step},
-    find,
-    stop::{Attempted, Stop},
-};
+use super::{Attempt, Attempted, Step, Stop};
 use crate::{
     array, doc,
+    exec::cursor::{Merge, Rows},
     plan::{Statement, pipeline::Window, read::Query},
     value::{Doc, DocBuf, ValueBuf, filter::both},
 };
@@ -16,7 +13,6 @@ use crate::{
 /// The most `_id`s held at once. They are fewer if they do not fit in one reply.
 const PAGE: usize = 25_000;
 
-#[derive(Default)]
 pub struct Page {
     pub ids: Vec<ValueBuf>,
     pub rest: Option<Rest>,
@@ -24,27 +20,30 @@ pub struct Page {
 
 /// The matches that are left, by their `_id`s. No update changes those, so no document is met twice or missed.
 pub struct Rest {
+    /// It ends at the greatest `_id` at the start, so that later inserts cannot keep the statement running for ever.
     filter: DocBuf,
-    /// The statement's collation, hint and `let`.
     arguments: DocBuf,
     /// The last page, if any. Under a collation `_id`s can tie, so the next page starts at its last one.
     previous: Vec<ValueBuf>,
-    /// The greatest at the start. Later inserts must not keep the statement running for ever.
-    last: ValueBuf,
+}
+
+/// `filter` with a bound on `_id`. Unlike a query operator, an expression compares values of different types.
+fn bounded(filter: Doc, operator: &str, id: Option<&ValueBuf>) -> DocBuf {
+    let bound = id.map(|id| doc! { "$expr": doc! { operator: array!["$_id", doc! { "$literal": id }] } });
+    both(filter, bound.as_ref().map(DocBuf::as_doc))
 }
 
 impl Page {
     /// All matches in the order in which they are stored, if they fit one page; else the first page by `_id`.
     pub async fn first(attempt: &mut Attempt<'_, '_>, statement: &Statement<'_>) -> Attempted<Self> {
         let Query { filter, arguments, .. } = statement.query();
-        let (ids, is_all) = matching_ids(attempt, filter, arguments.clone(), PAGE).await?;
-        if is_all {
+        if let (ids, true) = matching_ids(attempt, Query::new(filter, arguments.clone()), PAGE).await? {
             return Ok(Page { ids, rest: None });
         }
-        let (mut greatest, _) =
-            matching_ids(attempt, filter, arguments.clone().with("sort", doc! { "_id": -1 }), 1).await?;
-        let Some(last) = greatest.pop() else { return Ok(Page::default()) };
-        Rest { filter: filter.to_buf(), arguments, previous: Vec::new(), last }.attempt(attempt).await
+        let by_id = |direction: i32| arguments.clone().with("sort", doc! { "_id": direction });
+        let (greatest, _) = matching_ids(attempt, Query::new(filter, by_id(-1)), 1).await?;
+        let filter = bounded(filter, "$lte", greatest.first());
+        Rest { filter, arguments: by_id(1), previous: Vec::new() }.attempt(attempt).await
     }
 }
 
@@ -52,22 +51,17 @@ impl Step for Rest {
     type Output = Page;
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<Page> {
-        // Unlike a query operator, an expression compares values of different types.
-        let bound = |operator: &str, id: &ValueBuf| doc! { "$expr": doc! { operator: array!["$_id", doc! { "$literal": id }] } };
-        let range =
-            doc! { "$and": array![self.previous.last().map(|id| bound("$gte", id)), bound("$lte", &self.last)] };
-        let (filter, sorted) =
-            (both(self.filter.as_doc(), Some(range.as_doc())), self.arguments.clone().with("sort", doc! { "_id": 1 }));
-        let (found, is_all) = matching_ids(attempt, filter.as_doc(), sorted, PAGE).await?;
+        let filter = bounded(self.filter.as_doc(), "$gte", self.previous.last());
+        let (found, is_all) = matching_ids(attempt, Query::new(filter.as_doc(), self.arguments.clone()), PAGE).await?;
         let done: HashSet<_> = self.previous.iter().map(bytes_of).collect();
         let ids: Vec<_> = found.iter().filter(|id| !done.contains(&bytes_of(id))).cloned().collect();
         if ids.is_empty() && !is_all {
-            return Err(Stop::unsupported(
-                "a write to more `_id`s than fit one reply and are equal under its collation; narrow the filter",
-            ));
+            let cause =
+                "a write to more `_id`s than fit one reply and are equal under its collation; narrow the filter";
+            return Err(Stop::unsupported(cause));
         }
-        let (filter, arguments, last) = (self.filter.clone(), self.arguments.clone(), self.last.clone());
-        Ok(Page { ids, rest: (!is_all).then_some(Rest { filter, arguments, previous: found, last }) })
+        let rest = Rest { filter: self.filter.clone(), arguments: self.arguments.clone(), previous: found };
+        Ok(Page { ids, rest: (!is_all).then_some(rest) })
     }
 }
 
@@ -75,17 +69,23 @@ fn bytes_of(id: &ValueBuf) -> (u8, &[u8]) {
     (id.as_value().tag as u8, id.as_value().bytes)
 }
 
-/// The `_id`s of up to `limit` live matches, and whether it is known that there are no more.
+/// The `_id`s of as many live matches as `limit` and one reply allow, and whether it is known that there are no more.
 pub async fn matching_ids(
     attempt: &mut Attempt<'_, '_>,
-    filter: Doc<'_>,
-    arguments: DocBuf,
+    query: Query<'_>,
     limit: usize,
 ) -> Attempted<(Vec<ValueBuf>, bool)> {
-    let (only_id, window) = (doc! { "_id": 1 }, Window { skip: 0, limit: Some(limit as i64) });
-    let (rows, is_all) =
-        find::first_batch(attempt, &Query { filter, projection: only_id.as_doc(), window, arguments }).await?;
-    let mut seen = HashSet::new();
-    let ids = rows.as_doc().docs().filter(|row| seen.insert(row.bytes())).map(|row| ValueBuf::new(row.get("_id")));
-    Ok((ids.collect(), is_all && rows.len() < limit))
+    let (routing, context, only_id) = (attempt.cx.routing, attempt.call.context(), doc! { "_id": 1 });
+    let query = Query { projection: only_id.as_doc(), window: Window { skip: 0, limit: Some(limit as i64) }, ..query };
+    let plan = match query.arguments.as_doc().has("sort") {
+        true => query.find(routing, context, false).map_err(Stop::unsupported)?,
+        false => query.find_in(routing, context, &routing.candidates(&query.selector(routing))),
+    };
+    let mut rows = Rows::from(Merge::new(routing, plan));
+    let batch = rows.batch(&mut attempt.call.exchange, usize::MAX).await.map_err(Stop::of_read)?;
+    let (is_all, mut seen) = (rows.is_done() && batch.len() < limit, HashSet::new());
+    rows.close(&mut attempt.call.exchange).await?;
+    // A document that moves meanwhile can be met twice.
+    let ids = batch.as_doc().docs().filter(|row| seen.insert(row.bytes())).map(|row| ValueBuf::new(row.get("_id")));
+    Ok((ids.collect(), is_all))
 }

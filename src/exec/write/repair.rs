@@ -3,19 +3,13 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{
-    attempt::{Attempt, LateWrite, Step},
-    find,
-    stop::Attempted,
-    unique::{Holders, KeyProbe, duplicate_error},
-    wait::through_election,
-};
+use super::{Attempt, Attempted, Step, attempt::LateWrite, find, unique::KeyProbe, wait::through_election};
 use crate::{
     array,
     catalog::Level,
     doc,
     exec::{Call, Result},
-    plan::unique::probes_in,
+    plan::Conflict,
     upstream::Role,
     value::{DocBuf, filter::by_id},
     wire::WriteReply,
@@ -54,19 +48,19 @@ impl Step for Repair {
         }
         let docs: Vec<_> = added.iter().map(|(_, doc)| doc.as_doc()).collect();
         let others: Vec<_> = layout.periods.iter().filter(|other| other.name != period.name).collect();
-        let probes = probes_in(attempt.cx.routing, &docs, &others);
-        for (at, conflict) in KeyProbe::new(&docs, None).run(attempt, &probes).await? {
-            let error = duplicate_error(attempt, &conflict).await?;
+        let mut probe = KeyProbe { attempt, docs: &docs, own: None };
+        for (at, conflict) in probe.run_in(&others).await? {
+            let error = probe.error(&conflict).await?;
             // The server gave the document an `_id` if it had none. It is the only holder of the key in its period.
-            let holders = Holders { period, index: &layout.template.unique()[conflict.rank], own: None };
-            let stored = if docs[at].has("_id") { None } else { holders.of(attempt, &conflict.key).await? };
+            let stored =
+                if docs[at].has("_id") { None } else { probe.holder(&Conflict { period, ..conflict }).await? };
             let Some(id) = stored.as_ref().map_or(docs[at], DocBuf::as_doc).get("_id") else { continue };
-            attempt.admit(period, false)?;
+            probe.attempt.admit(period, false)?;
             // If it is gone, or is an old version, the other holder is this very document, which has moved.
             let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));
             let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": own, "limit": 1 }] };
             let delete = delete.with("writeConcern", doc! { "w": "majority" });
-            if WriteReply(attempt.call.exchange.run(Role::NoSession, delete).await?.body()).count() == 1 {
+            if WriteReply(probe.attempt.call.exchange.run(Role::NoSession, delete).await?.body()).count() == 1 {
                 self.taken_back.insert(added[at].0, error);
             }
         }

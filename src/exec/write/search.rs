@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, ops::RangeInclusive};
 
-use super::{attempt::Attempt, stop::Attempted};
+use super::{Attempt, Attempted};
 use crate::{
     array, doc,
     model::Period,
@@ -47,7 +47,8 @@ pub fn search_width(attempt: &Attempt, options: Doc, bytes: usize) -> usize {
 }
 
 /// The periods that a statement tries in turn. Once it has missed in a few, those without a match are skipped.
-pub struct PeriodSearch<'w> {
+pub struct PeriodSearch<'w, 's> {
+    statement: &'s Statement<'s>,
     left: VecDeque<&'w Period>,
     /// The periods given since the last hit.
     misses: usize,
@@ -55,36 +56,29 @@ pub struct PeriodSearch<'w> {
     may_skip: bool,
 }
 
-impl<'w> PeriodSearch<'w> {
-    pub fn new(periods: Vec<&'w Period>) -> Self {
-        PeriodSearch { left: periods.into(), misses: 0, may_skip: true }
+impl<'w, 's> PeriodSearch<'w, 's> {
+    pub fn new(periods: Vec<&'w Period>, statement: &'s Statement) -> Self {
+        PeriodSearch { statement, left: periods.into(), misses: 0, may_skip: true }
     }
 
-    /// Notes that the period last given had a match.
-    pub fn hit(&mut self) {
-        self.misses = 0;
+    /// Notes how many matches the period last given had.
+    pub fn note_hits(&mut self, hits: usize) {
+        self.misses = if hits > 0 { 0 } else { self.misses };
     }
 
-    pub async fn next(
-        &mut self,
-        attempt: &mut Attempt<'w, '_>,
-        statement: &Statement<'_>,
-    ) -> Attempted<Option<&'w Period>> {
-        while self.misses >= MISSES && self.may_skip && Box::pin(self.skip_ahead(attempt, statement)).await? {}
+    pub async fn next(&mut self, attempt: &mut Attempt<'w, '_>) -> Attempted<Option<&'w Period>> {
+        while self.misses >= MISSES && self.may_skip && Box::pin(self.skip_ahead(attempt)).await? {}
         self.misses += 1;
         Ok(self.left.pop_front())
     }
 
     /// Searches the next periods, and leaves out those with no match. True if none had one.
-    async fn skip_ahead(&mut self, attempt: &mut Attempt<'w, '_>, statement: &Statement<'_>) -> Attempted<bool> {
-        let options = statement.query().arguments.as_doc().without(&["sort"]);
+    async fn skip_ahead(&mut self, attempt: &mut Attempt<'w, '_>) -> Attempted<bool> {
+        let (statement, options) = (self.statement, self.statement.query().arguments.as_doc().without(&["sort"]));
+        let width = search_width(attempt, options.as_doc(), statement.filter.bytes().len());
         // Documents move into the periods that are not closed. And a write must come last, to wait for the write concern.
-        let most = self.left.len().saturating_sub(1).min(search_width(
-            attempt,
-            options.as_doc(),
-            statement.filter.bytes().len(),
-        ));
-        let closed: Vec<_> = self.left.iter().copied().take(most).take_while(|period| period.is_closed()).collect();
+        let ahead = self.left.iter().copied().take(width.min(self.left.len().saturating_sub(1)));
+        let closed: Vec<_> = ahead.take_while(|period| period.is_closed()).collect();
         // These can match other documents each time.
         let varies = |value: Value| value.as_doc().is_some_and(|doc| doc.has("$expr") || doc.has("$sampleRate"));
         // Only a shard that gets the write can answer its retry, or wait for its write concern.

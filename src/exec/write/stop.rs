@@ -33,10 +33,8 @@ pub enum Retry {
     /// Another transaction has the document, or the write missed its deadline.
     Backoff,
     /// The layout of this version forbids the write, or the period of this name has a fence.
-    Blocked {
-        version: i64,
-        fenced: Option<String>,
-    },
+    Blocked { version: i64, fenced: Option<String> },
+    /// The period of this slot must be opened.
     Roll(Slot),
     /// Times must be allowed to change in this period.
     UnboundTimes(String),
@@ -44,7 +42,9 @@ pub enum Retry {
     UnhideTimes(String),
     /// An expired holder of a key must go, and may not be destroyed yet.
     OpenAside,
+    /// Readers must be told that documents can move.
     AllowMoves,
+    /// No document may move while an `updateMany` runs.
     HoldMoves,
 }
 
@@ -55,6 +55,8 @@ impl<R, E: Into<Fault>> From<E> for Stop<R> {
 }
 
 impl Stop {
+    pub const AGAIN: Self = Stop::Retry(Retry::Again);
+
     pub fn unsupported(cause: impl std::fmt::Display) -> Self {
         Stop::Failed(unsupported(cause).0)
     }

@@ -1,53 +1,42 @@
 //! Probes: asking periods who holds a unique key.
 
-use super::{
-    attempt::Attempt,
-    eviction::Eviction,
-    find,
-    search::{SEARCHED, matching_periods, search_width},
-    stop::Attempted,
-};
+use super::search::{SEARCHED, matching_periods, search_width};
+use super::{Attempt, Attempted, Stop, eviction::Eviction, find};
 use crate::{
     array, doc,
     model::{Key, Period, UniqueIndex, collation_or_simple, compare_keys},
-    plan::{
-        read::Order,
-        unique::{Claim, Conflict, Conflicts, IndexProbe, probes_in},
-    },
+    plan::{Claim, Conflict, Conflicts, Probes, probes_in, read::Order},
     value::{Doc, DocBuf, Value, compare, filter::both, path},
 };
 
 /// Keys asked for in one command.
 const CHUNK: usize = 1000;
 
-/// A period, and the keys to look for in it.
-type Ask<'w, 'k, 'd> = (&'w Period, Vec<&'k Claim<'d>>);
+/// Periods, and the keys to look for in each.
+type Asks<'w, 'k, 'd> = Vec<(&'w Period, Vec<&'k Claim<'d>>)>;
 
 /// The search for live documents that hold a key of `docs`. Expired holders are removed on the way.
-pub struct KeyProbe<'p, 'd> {
-    docs: &'p [Doc<'d>],
+pub struct KeyProbe<'p, 'w, 'a, 'd> {
+    pub attempt: &'p mut Attempt<'w, 'a>,
+    pub docs: &'p [Doc<'d>],
     /// The `_id` of the document being updated, which is in nobody's way by holding its own keys.
-    own: Option<Value<'p>>,
+    pub own: Option<Value<'p>>,
 }
 
-impl<'p, 'd> KeyProbe<'p, 'd> {
-    pub fn new(docs: &'p [Doc<'d>], own: Option<Value<'p>>) -> Self {
-        KeyProbe { docs, own }
+impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
+    /// Fails the statement if its document has a conflict.
+    pub async fn require_free(&mut self, probes: &Probes<'w, 'd>, target: &'w Period) -> Attempted<()> {
+        let Some(conflict) = self.reported(probes, target).await?.remove(&0) else { return Ok(()) };
+        Err(Stop::Failed(self.error(&conflict).await?))
     }
 
-    /// The conflict that the server would report on a plain collection, for each document that has one in `probes`.
-    pub async fn before_writing<'w>(
-        &self,
-        attempt: &mut Attempt<'w, '_>,
-        probes: &[IndexProbe<'w, 'd>],
-        target: &'w Period,
-    ) -> Attempted<Conflicts<'w, 'd>> {
-        let mut conflicts = self.run(attempt, probes).await?;
-        if !attempt.cx.in_transaction() && conflicts.values().any(|conflict| conflict.rank > 0) {
+    /// For each document that has a conflict in `probes`, the one that a plain collection would report.
+    pub async fn reported(&mut self, probes: &Probes<'w, 'd>, target: &'w Period) -> Attempted<Conflicts<'w, 'd>> {
+        let (cx, mut conflicts) = (self.attempt.cx, self.run(probes).await?);
+        if !cx.in_transaction && conflicts.values().any(|conflict| conflict.rank > 0) {
             // The target may hold a key that the server would have tried first.
-            for (at, nearer) in self.run(attempt, &probes_in(attempt.cx.routing, self.docs, &[target])).await? {
-                if conflicts.get(&at).is_some_and(|other| nearer.precedes(other, attempt.cx.layout().template.unique()))
-                {
+            for (at, nearer) in self.run_in(&[target]).await? {
+                if conflicts.get(&at).is_some_and(|other| nearer.precedes(other, cx.layout().template.unique())) {
                     conflicts.insert(at, nearer);
                 }
             }
@@ -55,20 +44,28 @@ impl<'p, 'd> KeyProbe<'p, 'd> {
         Ok(conflicts)
     }
 
-    pub async fn run<'w>(
-        &self,
-        attempt: &mut Attempt<'w, '_>,
-        probes: &[IndexProbe<'w, 'd>],
-    ) -> Attempted<Conflicts<'w, 'd>> {
-        let (indexes, mut conflicts) = (attempt.cx.layout().template.unique(), Conflicts::new());
+    pub async fn run_in(&mut self, periods: &[&'w Period]) -> Attempted<Conflicts<'w, 'd>> {
+        self.run(&probes_in(self.attempt.cx.routing, self.docs, periods)).await
+    }
+
+    async fn run(&mut self, probes: &Probes<'w, 'd>) -> Attempted<Conflicts<'w, 'd>> {
+        let (indexes, mut conflicts) = (self.attempt.cx.layout().template.unique(), Conflicts::new());
         // An update cannot change `_id`.
-        for probe in probes.iter().skip_while(|probe| probe.rank == 0 && self.own.is_some()) {
+        let first_rank = usize::from(self.own.is_some());
+        for probe in probes.iter().filter(|probe| probe.rank >= first_rank) {
             let index = &indexes[probe.rank];
-            for (period, claims) in with_holders(attempt, index, probe.asks()).await? {
+            for (period, claims) in self.with_holders(index, probe.asks()).await? {
                 for chunk in claims.chunks(CHUNK) {
-                    for (key, at) in (Holders { period, index, own: self.own }).among(attempt, chunk).await? {
+                    let holders = self.holders(period, index, &keys_of(chunk)).await?;
+                    let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
+                    taken.sort_by(compare_keys);
+                    for (key, at) in if taken.is_empty() { &[] } else { chunk } {
                         let conflict = Conflict { rank: probe.rank, key: key.clone(), period };
-                        if find::satisfies(attempt, self.docs[*at], index.partial(), index.collation()).await?
+                        // Only the server knows which strings a collation makes equal.
+                        let is_held = taken.binary_search_by(|other| compare_keys(other, key)).is_ok()
+                            || (index.collation().is_some() && self.holder(&conflict).await?.is_some());
+                        if is_held
+                            && find::satisfies(self.attempt, self.docs[*at], index.partial(), index.collation()).await?
                             && conflicts.get(at).is_none_or(|other| conflict.precedes(other, indexes))
                         {
                             conflicts.insert(*at, conflict);
@@ -80,93 +77,37 @@ impl<'p, 'd> KeyProbe<'p, 'd> {
         Ok(conflicts)
     }
 
-    /// Removes the expired holders in `period`, and says whether there were any.
-    pub async fn evict(&self, attempt: &mut Attempt<'_, '_>, period: &Period) -> Attempted<bool> {
-        let mut evicted = false;
-        for probe in probes_in(attempt.cx.routing, self.docs, &[period]) {
-            let index = &attempt.cx.layout().template.unique()[probe.rank];
-            for chunk in probe.asks()[0].1.chunks(CHUNK) {
-                let (holders, collation) = (index.holders_of(&keys_of(chunk)), index.collation());
-                evicted |=
-                    Eviction { period, holders: holders.as_doc(), collation, within: false }.run(attempt).await?;
+    /// `asks` without the periods that one read shows to hold none of their keys. Most hold none.
+    async fn with_holders<'k>(&mut self, index: &UniqueIndex, asks: Asks<'w, 'k, 'd>) -> Attempted<Asks<'w, 'k, 'd>> {
+        let (mut kept, options) = (Vec::new(), doc! { "collation": collation_or_simple(index.collation()) });
+        for some in asks.chunks(*SEARCHED.end()) {
+            let (periods, mut matching): (Vec<_>, _) = (some.iter().map(|(period, _)| *period).collect(), None);
+            let keys: usize = some.iter().map(|(_, claims)| claims.len()).sum();
+            // A holder can move to a period that is not closed, after the read and before the probe.
+            if periods.iter().all(|period| period.is_closed()) && SEARCHED.contains(&some.len()) && keys <= CHUNK {
+                let filters: Vec<_> = some.iter().map(|(_, claims)| index.holders_of(&keys_of(claims))).collect();
+                let longest = filters.iter().map(DocBuf::size).max().unwrap_or(0);
+                if search_width(self.attempt, options.as_doc(), longest) >= some.len() {
+                    metrics::counter!("mongoroll_probes_total").increment(1);
+                    matching = matching_periods(self.attempt, &periods, &filters, options.as_doc(), false).await?;
+                }
             }
+            kept.extend(matching.unwrap_or_else(|| (0..some.len()).collect()).into_iter().map(|at| some[at].clone()));
         }
-        Ok(evicted)
-    }
-}
-
-/// `asks` without the periods that one read shows to hold none of their keys. Most hold none.
-async fn with_holders<'w, 'k, 'd>(
-    attempt: &mut Attempt<'w, '_>,
-    index: &UniqueIndex,
-    asks: Vec<Ask<'w, 'k, 'd>>,
-) -> Attempted<Vec<Ask<'w, 'k, 'd>>> {
-    let mut kept = Vec::new();
-    for some in asks.chunks(*SEARCHED.end()) {
-        // A holder can move to a period that is not closed, after the read and before the probe.
-        let are_closed = some.iter().all(|(period, _)| period.is_closed());
-        let (keys, mut matching) = (some.iter().map(|(_, claims)| claims.len()).sum::<usize>(), None);
-        if are_closed && SEARCHED.contains(&some.len()) && keys <= CHUNK {
-            let (periods, filters): (Vec<_>, Vec<_>) =
-                some.iter().map(|(period, claims)| (*period, index.holders_of(&keys_of(claims)))).unzip();
-            let options = doc! { "collation": collation_or_simple(index.collation()) };
-            if search_width(attempt, options.as_doc(), filters.iter().map(DocBuf::size).max().unwrap_or(0))
-                >= some.len()
-            {
-                metrics::counter!("mongoroll_probes_total").increment(1);
-                matching = matching_periods(attempt, &periods, &filters, options.as_doc(), false).await?;
-            }
-        }
-        kept.extend(matching.unwrap_or_else(|| (0..some.len()).collect()).into_iter().map(|at| some[at].clone()));
-    }
-    Ok(kept)
-}
-
-fn keys_of<'k, 'd>(claims: &[&'k Claim<'d>]) -> Vec<&'k Key<'d>> {
-    claims.iter().map(|(key, _)| key).collect()
-}
-
-/// The live documents of one period, as one unique index sees them, other than the one whose `_id` is `own`.
-#[derive(Clone, Copy)]
-pub struct Holders<'h> {
-    pub period: &'h Period,
-    pub index: &'h UniqueIndex,
-    pub own: Option<Value<'h>>,
-}
-
-impl Holders<'_> {
-    /// The `_id` and keys of the document that holds `key`.
-    pub async fn of(&self, attempt: &mut Attempt<'_, '_>, key: &Key<'_>) -> Attempted<Option<DocBuf>> {
-        let holds =
-            |holder: &DocBuf| self.index.keys(holder.as_doc()).iter().any(|other| self.index.may_equal(key, other));
-        Ok(self.read(attempt, &[key]).await?.into_iter().find(holds))
+        Ok(kept)
     }
 
-    /// Those of `claims` whose keys are held.
-    async fn among<'k, 'd>(
-        &self,
-        attempt: &mut Attempt<'_, '_>,
-        claims: &[&'k Claim<'d>],
-    ) -> Attempted<Vec<&'k Claim<'d>>> {
-        let holders = self.read(attempt, &keys_of(claims)).await?;
-        let mut taken: Vec<_> = holders.iter().flat_map(|holder| self.index.keys(holder.as_doc())).collect();
-        taken.sort_by(compare_keys);
-        let mut held = Vec::new();
-        for claim @ (key, _) in if taken.is_empty() { &[] } else { claims } {
-            // Only the server knows which strings a collation makes equal.
-            if taken.binary_search_by(|other| compare_keys(other, key)).is_ok()
-                || (self.index.collation().is_some() && self.of(attempt, key).await?.is_some())
-            {
-                held.push(*claim);
-            }
-        }
-        Ok(held)
+    /// The `_id` and keys of the document that holds the key of `conflict` in its period, if one does.
+    pub async fn holder(&mut self, Conflict { rank, key, period }: &Conflict<'_, '_>) -> Attempted<Option<DocBuf>> {
+        let index = &self.attempt.cx.layout().template.unique()[*rank];
+        let holds = |holder: &DocBuf| index.keys(holder.as_doc()).iter().any(|other| index.may_equal(key, other));
+        Ok(self.holders(period, index, &[key]).await?.into_iter().find(holds))
     }
 
-    /// Every holder of one of `keys`, and for odd keys a few other documents.
-    async fn read(&self, attempt: &mut Attempt<'_, '_>, keys: &[&Key<'_>]) -> Attempted<Vec<DocBuf>> {
+    /// Every live holder of one of `keys`, and for odd keys a few other documents.
+    async fn holders(&mut self, period: &Period, index: &UniqueIndex, keys: &[&Key<'_>]) -> Attempted<Vec<DocBuf>> {
         metrics::counter!("mongoroll_probes_total").increment(1);
-        let (Holders { period, index, own }, routing, rule) = (*self, attempt.cx.routing, &attempt.cx.layout().rule);
+        let (cx, rule, collation) = (self.attempt.cx, &self.attempt.cx.layout().rule, index.collation());
         // An old version in a closed period is in no key's way, and stays.
         let is_current = rule.old_versions().filter(|_| period.is_closed()).map(|old| doc! { "$nor": array![old] });
         let filter = both(index.holders_of(keys).as_doc(), is_current.as_ref().map(DocBuf::as_doc));
@@ -174,46 +115,62 @@ impl Holders<'_> {
             "find": &period.name,
             "filter": &filter,
             "projection": path::projection(index.fields.iter().map(String::as_str).chain(rule.expiry_paths())),
-            "collation": collation_or_simple(index.collation()),
+            "collation": collation_or_simple(collation),
             "batchSize": CHUNK + 1,
         };
-        let mut holders = find::rows(attempt, find.clone()).await?;
-        if holders.iter().any(|holder| !routing.is_live(period, holder.as_doc())) {
-            let within = attempt.cx.in_transaction();
-            Box::pin(Eviction { period, holders: filter.as_doc(), collation: index.collation(), within }.run(attempt))
-                .await?;
+        let mut holders = find::rows(self.attempt, find.clone()).await?;
+        if holders.iter().any(|holder| !cx.routing.is_live(period, holder.as_doc())) {
+            let eviction = Eviction { period, holders: filter, collation, within: cx.in_transaction };
+            Box::pin(eviction.run(self.attempt)).await?;
             // One may have had its time extended in between.
-            holders = find::rows(attempt, find).await?;
+            holders = find::rows(self.attempt, find).await?;
         }
-        let is_own = |holder: Doc| holder.get("_id").zip(own).is_some_and(|(id, own)| compare(id, own).is_eq());
-        holders.retain(|holder| routing.is_live(period, holder.as_doc()) && !is_own(holder.as_doc()));
+        let is_own = |holder: Doc| holder.get("_id").zip(self.own).is_some_and(|(id, own)| compare(id, own).is_eq());
+        holders.retain(|holder| cx.routing.is_live(period, holder.as_doc()) && !is_own(holder.as_doc()));
         Ok(holders)
+    }
+
+    /// Removes the expired holders in `period`, and says whether there were any.
+    pub async fn evict(&mut self, period: &Period) -> Attempted<bool> {
+        let (routing, mut evicted) = (self.attempt.cx.routing, false);
+        for probe in probes_in(routing, self.docs, &[period]) {
+            let index = &routing.layout.template.unique()[probe.rank];
+            for chunk in probe.asks()[0].1.chunks(CHUNK) {
+                let (holders, collation) = (index.holders_of(&keys_of(chunk)), index.collation());
+                evicted |= Eviction { period, holders, collation, within: false }.run(self.attempt).await?;
+            }
+        }
+        Ok(evicted)
+    }
+
+    /// The write error that the server gives for such a conflict.
+    pub async fn error(&mut self, conflict: &Conflict<'_, '_>) -> Attempted<DocBuf> {
+        let (layout, can) = (self.attempt.cx.layout(), self.attempt.cx.can);
+        let (index, mut holders) = (&layout.template.unique()[conflict.rank], Vec::new());
+        if index.collation().is_some() && can.has_sort_keys() {
+            // The server reports strings by their collation keys, which are also the holder's sort keys.
+            let find = doc! {
+                "find": &conflict.period.name,
+                "filter": index.holders_of(&[&conflict.key]),
+                "sort": index.spec().get("key"),
+                "projection": doc! { (Order::KEY): doc! { "$meta": "sortKey" } },
+                "collation": index.collation(),
+                "limit": 1,
+            };
+            holders = find::rows(self.attempt, find).await?;
+        }
+        let holder = holders.first().map(DocBuf::as_doc).filter(|holder| index.keys(*holder).len() == 1);
+        let collated = holder.map(|holder| holder.array(Order::KEY).values().collect::<Key>());
+        let key = collated.as_ref().unwrap_or(&conflict.key);
+        let error = index.duplicate(layout.namespace.as_str(), key, collated.is_some(), can.names_collation_keys());
+        if can.encodes_collation_keys() {
+            return Ok(error);
+        }
+        let values: DocBuf = index.fields.iter().zip(key).collect();
+        Ok(error.as_doc().without(&["hexEncoded", "collation"]).as_doc().set("keyValue", values))
     }
 }
 
-/// The write error that the server gives for such a conflict.
-pub async fn duplicate_error(attempt: &mut Attempt<'_, '_>, conflict: &Conflict<'_, '_>) -> Attempted<DocBuf> {
-    let (layout, can) = (attempt.cx.layout(), attempt.cx.can);
-    let (index, mut holders) = (&layout.template.unique()[conflict.rank], Vec::new());
-    if index.collation().is_some() && can.has_sort_keys() {
-        // The server reports strings by their collation keys, which are also the holder's sort keys.
-        let find = doc! {
-            "find": &conflict.period.name,
-            "filter": index.holders_of(&[&conflict.key]),
-            "sort": index.spec().get("key"),
-            "projection": doc! { (Order::KEY): doc! { "$meta": "sortKey" } },
-            "collation": index.collation(),
-            "limit": 1,
-        };
-        holders = find::rows(attempt, find).await?;
-    }
-    let holder = holders.first().map(DocBuf::as_doc).filter(|holder| index.keys(*holder).len() == 1);
-    let collated = holder.map(|holder| holder.array(Order::KEY).values().collect::<Key>());
-    let key = collated.as_ref().unwrap_or(&conflict.key);
-    let error = index.duplicate(layout.namespace.as_str(), key, collated.is_some(), can.names_collation_keys());
-    if can.encodes_collation_keys() {
-        return Ok(error);
-    }
-    let values: DocBuf = index.fields.iter().zip(key).collect();
-    Ok(error.as_doc().without(&["hexEncoded", "collation"]).as_doc().set("keyValue", values))
+fn keys_of<'k, 'd>(claims: &[&'k Claim<'d>]) -> Vec<&'k Key<'d>> {
+    claims.iter().map(|(key, _)| key).collect()
 }

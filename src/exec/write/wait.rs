@@ -7,7 +7,7 @@ use std::{
 
 use bson::oid::ObjectId;
 
-use super::stop::{Retry, in_doubt};
+use super::{Retry, in_doubt};
 use crate::{
     catalog::{Catalog, Level},
     exec::{Call, Result, transaction, unavailable},
@@ -35,7 +35,7 @@ pub struct Waits {
     /// The present statement's hold on moves.
     pub hold: Option<Hold>,
     /// When the present statement began to wait.
-    since: Option<Instant>,
+    pub since: Option<Instant>,
     /// The collection to which the database has confirmed that the user may write.
     authorised: Option<Namespace>,
 }
@@ -68,15 +68,6 @@ impl Drop for Hold {
 }
 
 impl Waits {
-    pub fn end_statement(&mut self) {
-        (self.since, self.hold) = (None, None);
-    }
-
-    /// How long the present statement has waited.
-    pub fn elapsed(&self) -> Duration {
-        self.since.map_or(Duration::ZERO, |since| since.elapsed())
-    }
-
     /// Clears the way for another attempt.
     pub async fn wait_out(&mut self, call: &mut Call<'_>, cause: Retry) -> Result<()> {
         let (namespace, catalog, roller) = (call.namespace(), &call.proxy.catalog, &call.proxy.roller);

@@ -4,11 +4,7 @@
 use crate::{
     array, doc,
     model::{Period, UniqueIndex},
-    plan::{
-        Change, Statement, WriteContext,
-        target::Target,
-        unique::{may_probe, probes_for},
-    },
+    plan::{Change, Statement, WriteContext, probes_for, target::Target, unique::may_probe},
     value::{ArrayBuf, Doc, DocBuf, path},
 };
 
@@ -37,30 +33,25 @@ impl Writes {
     /// Whether the write must not run once the lease has ended. A transaction needs no deadline: it is checked after
     /// each write, and no fence can rise before it ends.
     pub fn need_deadline(self, cx: WriteContext) -> bool {
-        self.keys && !cx.places_by_time() && !cx.in_transaction() && cx.can.takes_variables()
+        self.keys && !cx.places_by_time() && !cx.in_transaction && cx.can.takes_variables()
     }
 }
 
 /// How to learn the keys that an update will write, or under `placement = "time"` the time.
 #[derive(Debug, PartialEq)]
 pub enum Prediction {
+    /// No other period can be affected.
     Unneeded,
     /// The update spells them out. `after` has them, as long as the document matches `guard`.
-    Literal {
-        after: DocBuf,
-        guard: DocBuf,
-    },
+    Literal { after: DocBuf, guard: DocBuf },
     /// Run the update's pipeline as a read. If it `is_volatile`, send that result in place of the update.
-    Read {
-        is_volatile: bool,
-    },
+    Read { is_volatile: bool },
     /// Run the update in a transaction that is aborted; likewise.
-    DryRun {
-        is_volatile: bool,
-    },
+    DryRun { is_volatile: bool },
     /// Write first and probe then, since a conflict undoes the client's transaction.
     Afterwards,
-    Impossible,
+    /// The update is refused, for this cause.
+    Impossible(&'static str),
 }
 
 impl Prediction {
@@ -70,33 +61,32 @@ impl Prediction {
             return Prediction::Unneeded;
         }
         let paths = if cx.places_by_time() { cx.layout().rule.placing_paths().collect() } else { key_paths(cx) };
+        let is_volatile = || statement.is_volatile(&paths);
         match statement.change.applied_to(before, &paths) {
             Some(after) => Prediction::Literal { after, guard: unchanged(statement, before, &paths) },
             // The base takes any time.
             None if cx.places_by_time() && cx.layout().is_base(period) => Prediction::Unneeded,
-            None if statement.change.reshaping_stages().is_some() => {
-                Prediction::Read { is_volatile: is_volatile(statement, &paths) }
-            }
-            None if cx.in_transaction() && cx.places_by_time() => Prediction::Impossible,
+            None if statement.change.reshaping_stages().is_some() => Prediction::Read { is_volatile: is_volatile() },
+            None if cx.in_transaction && cx.places_by_time() => Prediction::Impossible(NO_DRY_RUN),
             None => Prediction::by_running(cx, statement, &paths),
         }
     }
 
+    pub fn is_volatile(&self) -> bool {
+        matches!(self, Prediction::Read { is_volatile: true } | Prediction::DryRun { is_volatile: true })
+    }
+
     fn by_running(cx: WriteContext, statement: &Statement, paths: &[&str]) -> Self {
-        match (cx.in_transaction(), cx.can.has_transactions()) {
+        match (cx.in_transaction, cx.can.has_transactions()) {
             (true, _) => Prediction::Afterwards,
-            (false, true) => Prediction::DryRun { is_volatile: is_volatile(statement, paths) },
-            (false, false) => Prediction::Impossible,
+            (false, true) => Prediction::DryRun { is_volatile: statement.is_volatile(paths) },
+            (false, false) => Prediction::Impossible(NO_DRY_RUN),
         }
     }
 }
 
 fn key_paths<'a>(cx: WriteContext<'a>) -> Vec<&'a str> {
     ["_id"].into_iter().chain(cx.layout().template.key_paths()).collect()
-}
-
-fn is_volatile(statement: &Statement, paths: &[&str]) -> bool {
-    statement.change.is_volatile(statement.variables().unwrap_or_default().as_doc(), paths)
 }
 
 /// A filter that holds while the top-level fields under `paths` are as in `doc`. A replacement does not depend on them.
@@ -163,6 +153,8 @@ pub enum Relocation {
 
 const LEAVES_PERIOD: &str =
     "an update that takes a document out of its period under `placement = \"time\"`; delete it and insert it again";
+pub(super) const NO_DRY_RUN: &str = "an update that computes a unique key, or the time under `placement = \"time\"`, \
+    where it cannot be rehearsed in a transaction; give the value with $set, or use a replica set";
 const CANNOT_MOVE: &str = "a change to a unique key of a document in a closed period, on a standalone server; use a \
                            replica set, or delete the document and insert it again";
 
@@ -200,7 +192,7 @@ impl DocumentPlan {
             _ if !period.is_closed() || !(gains_key || gains_time()) => Relocation::None,
             (true, true) => Relocation::Move,
             (true, false) => Relocation::Impossible(CANNOT_MOVE),
-            (false, true) if !cx.in_transaction() => Relocation::MoveIfPossible,
+            (false, true) if !cx.in_transaction => Relocation::MoveIfPossible,
             (false, _) => Relocation::UnboundTimes,
         };
         DocumentPlan { probes_keys, relocation }

@@ -59,7 +59,7 @@ impl<'a> UpdatePlan<'a> {
             // A duplicate key that an expired document causes would stop the statement half way.
             let may_meet_expired_key = writes.keys && periods.iter().any(|period| routing.expired(period).is_some());
             // An update must not meet a document twice. A transaction's snapshot holds every document still.
-            let holds_moves = !statement.is_delete() && routing.moves_among(&periods) && !cx.in_transaction();
+            let holds_moves = !statement.is_delete() && routing.moves_among(&periods) && !cx.in_transaction;
             if must_read || may_meet_expired_key { Method::ById } else { Method::EachPeriod { periods, holds_moves } }
         } else {
             let mut periods = routing.search_order(&selector, writes.time);

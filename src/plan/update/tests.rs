@@ -111,7 +111,7 @@ fn new_key_is_learnt_in_the_cheapest_way_that_the_server_allows() {
         ("key", pipeline("$$NOW"), Read { is_volatile: true }, DryRun { is_volatile: true }),
         ("key", dated, DryRun { is_volatile: true }, DryRun { is_volatile: true }),
         ("key transaction", counted.clone(), Afterwards, Afterwards),
-        ("key standalone", counted.clone(), Impossible, Impossible),
+        ("key standalone", counted.clone(), Impossible(document::NO_DRY_RUN), Impossible(document::NO_DRY_RUN)),
         ("key expired", counted, Unneeded, Unneeded),
         ("time", update(id(5), inc("ts")), DryRun { is_volatile: false }, Unneeded),
     ] {
