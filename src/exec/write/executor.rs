@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Failure, Step, Stop, attempt::Progress, in_doubt, repair::Repair};
+use super::{Attempt, Failure, Step, Stop, attempt::Progress, in_doubt, repair::Repair, wait::through_election};
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
     plan::{Rolls, Routing, TargetPeriod, WriteContext},
     sabotage,
-    upstream::Capabilities,
+    upstream::{Capabilities, Fault},
     value::DocBuf,
 };
 
@@ -31,8 +31,14 @@ impl<'e, 'a> Executor<'e, 'a> {
             let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
             let (cx, call, progress) = (self.context(&scope, &can), &mut *self.call, &mut self.progress);
             let mut result = step.attempt(&mut Attempt { call, progress, scope: &scope, cx }).await;
-            // What is waited for may itself wait for this pin.
-            drop(scope);
+            if matches!(result, Err(Stop::Fault(Fault::Io(_)))) {
+                // The write may yet reach the server. The pin holds rolls back until the catalog says so.
+                let catalog = self.call.proxy.catalog.clone();
+                tokio::spawn(async move { (through_election(|| catalog.record_late_writes()).await, scope) });
+            } else {
+                // What is waited for may itself wait for this pin.
+                drop(scope);
+            }
             if !self.progress.late.is_empty()
                 && let Some(error) = step.take_back(self.repair().await?)
                 && result.is_ok()
