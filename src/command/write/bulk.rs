@@ -12,9 +12,12 @@ use crate::{
     },
     model::Namespace,
     plan::{Form, Statement},
+    upstream::Fault,
     value::{Doc, DocBuf},
     wire::Code,
 };
+
+const FAILED_TO_PARSE: i64 = 9;
 
 /// One of `ops`, as the older command has it.
 struct Operation<'a> {
@@ -113,7 +116,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
 
 /// Unlike `update`, this command says where an update that it could parse has failed.
 fn worded(error: Doc, is_update: bool) -> DocBuf {
-    const BEFORE_EXECUTION: [i64; 5] = [2, 9, 40, 56, Code::CommandNotSupported as i64];
+    const BEFORE_EXECUTION: [i64; 7] = [2, FAILED_TO_PARSE, 40, 56, 40415, 51198, Code::CommandNotSupported as i64];
     let context = Form::Update.context();
     let has_run = is_update && error.int("code").is_some_and(|code| !BEFORE_EXECUTION.contains(&code));
     match error.str("errmsg").filter(|message| has_run && !message.starts_with(&context)) {
@@ -133,10 +136,17 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
         let Some(statement) = Statement::parse(form, entry.as_doc(), options.as_doc(), ids[0]) else {
             return Err(call.malformed().await);
         };
-        return Ok(vec![match is_rolling {
-            true => run_statement(&mut Executor::new(call), &statement).await?,
-            false => relay_statement(call, &statement, entry.clone()).await?,
-        }]);
+        let outcome = match is_rolling {
+            true => run_statement(&mut Executor::new(call), &statement).await,
+            false => relay_statement(call, &statement, entry.clone()).await,
+        };
+        return match outcome {
+            // What `update` refuses as a whole, such as a sort with `multi`, fails only that operation here.
+            Err(Fault::Refused(refusal)) if refusal.0.as_doc().int("code") == Some(FAILED_TO_PARSE) => {
+                Ok(vec![Outcome::failed(refusal.0)])
+            }
+            outcome => Ok(vec![outcome?]),
+        };
     }
     let docs = group.iter().map(|operation| operation.entry.as_doc());
     let stamped: Option<Vec<_>> = stamp.map(|stamp| docs.clone().map(|doc| stamp.document(doc)).collect());
