@@ -6,8 +6,10 @@ use crate::{
     doc,
     model::Period,
     plan::{DocumentPlan, Prediction, Statement, UpsertPlan, one_of, probes_after, probes_for, seeding},
+    upstream::Fault,
     value::filter::{both, no_match},
     value::{Doc, DocBuf},
+    wire::Code,
 };
 
 /// Changes `before`, which was found in `period`. Ends the attempt if it is no longer as it was found.
@@ -56,8 +58,15 @@ impl DocumentWrite<'_, '_, '_> {
                 // It may be a retry of a statement that succeeded, or match in the open period by now. Either way the
                 // database must authorise it.
                 let (filter, open) = (if is_upsert { filter } else { no_match() }, attempt.cx.layout().open());
-                let outcome = apply(attempt, &statement, open, filter.as_doc(), false).await?;
-                return Some(outcome).filter(Outcome::is_final).ok_or(Stop::Failed(error));
+                // A failed read has ended the client's transaction, and the driver must not be told to run it again.
+                let has_ended = |error: &DocBuf| Code::NoSuchTransaction.is_in(error.as_doc());
+                return match apply(attempt, &statement, open, filter.as_doc(), false).await {
+                    Err(Stop::Fault(Fault::Refused(refusal))) if has_ended(&refusal.0) => Err(Stop::Failed(error)),
+                    Ok(done) if !done.is_final() || done.error.as_ref().is_some_and(has_ended) => {
+                        Err(Stop::Failed(error))
+                    }
+                    done => done,
+                };
             }
             Ok(Some(after)) if prediction.is_volatile() => {
                 if is_upsert {

@@ -108,3 +108,20 @@ async fn placed_by_time_a_random_time_never_leaves_a_document_in_the_wrong_perio
         assert_eq!(scene.app.find(doc! {}).await, [doc! { "_id": 0, "ts": hours_ago(9) }]);
     }
 }
+
+#[tokio::test]
+async fn key_that_cannot_be_computed_fails_a_transaction_for_good() {
+    let scene = three_keys_taken().await;
+    let (own, update) = (doc! { "_id": 10 }, bson!([{ "$set": { "key": { "$toInt": { "$type": "$ts" } } } }]));
+    let mut session = scene.app.session().await;
+
+    for command in [
+        doc! { "update": EVENTS, "updates": [{ "q": &own, "u": &update }] },
+        doc! { "findAndModify": EVENTS, "query": &own, "update": &update },
+    ] {
+        session.begin();
+        let reply = session.run(command).await;
+        session.abort().await;
+        assert_eq!((reply.code(), reply.is_transient()), (Some(241), false), "{reply}");
+    }
+}
