@@ -43,6 +43,7 @@ use tokio::sync::{Mutex, Notify, watch};
 pub use self::{
     format::NewerFormat,
     pin::{Level, Pin},
+    records::{BasesChecked, Mark},
     snapshot::Snapshot,
 };
 use self::{lease::Lease, pin::Pins};

@@ -3,15 +3,37 @@
 use std::collections::HashMap;
 
 use anyhow::Result;
-use bson::{DateTime, Document, doc};
+use bson::{Document, doc};
 use mongodb::Collection;
 use serde::{Deserialize, Serialize};
 
 use super::{Catalog, find_all, with_timeout};
 use crate::{
-    model::{Conflicts, Namespace},
+    model::{Conflicts, Layout, Namespace},
     value::Millis,
 };
+
+/// A fact about a rolling collection. Each kind is a collection of the catalog, with a document for each that has it.
+#[derive(Clone, Copy, strum::IntoStaticStr)]
+pub enum Mark {
+    /// Its rule has needed `mongoroll apply`, so no config changes the rule by itself.
+    #[strum(serialize = "applied_rules")]
+    AppliedRule,
+    /// A proxy has disabled the base's TTL, and has yet to enable it again.
+    #[strum(serialize = "disabled_ttls")]
+    DisabledTtl,
+    /// A proxy has begun to build indexes on the periods, and has neither kept nor dropped them yet.
+    #[strum(serialize = "index_builds")]
+    IndexBuild,
+}
+
+/// When the TTL of every base was last seen to be the one that the catalog knows.
+#[derive(Default, Serialize, Deserialize)]
+pub struct BasesChecked {
+    pub at: Millis,
+    /// The earlier time of each base that could not be checked then.
+    pub except: Vec<(Namespace, Millis)>,
+}
 
 #[derive(Serialize, Deserialize)]
 struct StoredConflicts {
@@ -56,32 +78,36 @@ impl Catalog {
         }
     }
 
-    fn applied_rules(&self) -> Collection<Document> {
-        self.db.collection("applied_rules")
+    pub async fn has_mark(&self, mark: Mark, namespace: &Namespace) -> Result<bool> {
+        Ok(with_timeout(self.db.collection::<Document>(mark.into()).find_one(by_name(namespace))).await?.is_some())
     }
 
-    /// Whether a change of this collection's rule has needed `mongoroll apply`, so that no config may undo it.
-    pub async fn is_rule_applied(&self, namespace: &Namespace) -> Result<bool> {
-        Ok(with_timeout(self.applied_rules().find_one(by_name(namespace))).await?.is_some())
-    }
-
-    pub async fn record_applied_rule(&self, namespace: &Namespace) -> Result<()> {
-        let record = doc! { "$currentDate": { "at": true } };
-        with_timeout(self.applied_rules().update_one(by_name(namespace), record).upsert(true)).await.map(drop)
+    pub async fn set_mark(&self, mark: Mark, namespace: &Namespace, is_set: bool) -> Result<()> {
+        let (marks, own) = (self.db.collection::<Document>(mark.into()), by_name(namespace));
+        match is_set {
+            true => with_timeout(marks.replace_one(own.clone(), own).upsert(true)).await.map(drop),
+            false => with_timeout(marks.delete_one(own)).await.map(drop),
+        }
     }
 
     /// Lets a collection that was unrolled start afresh.
     pub async fn forget_records(&self, namespace: &Namespace) -> Result<()> {
-        with_timeout(self.applied_rules().delete_one(by_name(namespace))).await?;
+        self.set_mark(Mark::AppliedRule, namespace, false).await?;
         self.edit_conflicts(namespace, |conflicts| *conflicts = Conflicts::default()).await
     }
 
-    /// A time before which no TTL was changed on a direct connection without the catalog knowing of it.
-    pub async fn bases_checked_at(&self) -> Result<Millis> {
-        Ok(self.state_value("bases_checked").await?.as_datetime().map_or(0, |time| time.timestamp_millis()))
+    /// A time before which the catalog knows of every change of the base's TTL.
+    pub async fn base_checked_at(&self, layout: &Layout) -> Result<Millis> {
+        let stored = self.state_value("bases_checked").await?;
+        let checked = bson::deserialize_from_bson::<Option<BasesChecked>>(stored)?;
+        let recorded = checked.map(|checked| {
+            checked.except.iter().find(|(other, _)| *other == layout.namespace).map_or(checked.at, |(_, at)| *at)
+        });
+        // An older proxy records nothing, but it looks at the base before each roll.
+        Ok(recorded.or(layout.periods.iter().filter_map(|period| period.closed_at).max()).unwrap_or(0))
     }
 
-    pub async fn record_bases_checked(&self, time: Millis) -> Result<()> {
-        self.set_state_value("bases_checked", DateTime::from_millis(time).into()).await
+    pub async fn record_bases_checked(&self, checked: &BasesChecked) -> Result<()> {
+        self.set_state_value("bases_checked", bson::serialize_to_bson(checked)?).await
     }
 }

@@ -12,7 +12,8 @@ pub const TTL: &str = "expireAfterSeconds";
 /// The TTL that disables an index's expiry, for which the server has no option. Applications use it too.
 pub const DISABLED_TTL: i32 = i32::MAX;
 
-/// The same for a clustered collection, which takes no more seconds than have passed since 1970.
+/// The same for a clustered collection, which takes no more seconds than have passed since 1970. Nor does
+/// `createIndexes` on early releases of 5.0, where an index has this TTL until `collMod` has disabled it.
 pub const DISABLED_COLLECTION_TTL: i64 = 1_700_000_000;
 
 /// The TTL of a stored index or collection, as the server reads it.
@@ -153,25 +154,23 @@ impl Layout {
         self.disabled_expiry(found).map_or_else(|| options.clone(), |seconds| options.as_doc().set(TTL, seconds))
     }
 
-    /// A disabled TTL is a proxy's doing only if it had to be disabled. Otherwise somebody has stopped expiry. During
-    /// an alteration the two cannot be told apart, since a TTL may be waiting to be enabled again.
+    /// A disabled TTL is a proxy's doing only if it had to be disabled. Otherwise somebody has stopped expiry.
     pub fn declared_index(&self, found: Doc) -> DocBuf {
         // The server lists a clustered collection's TTL in its index too.
         if let Some(seconds) = self.disabled_expiry(found).filter(|_| found.flag("clustered")) {
             return found.set(TTL, seconds as i32);
         }
-        let was_disabled = |known: &Doc| {
-            self.rule.ttl_of(found) == Some(DISABLED_TTL.into())
-                && (self.must_disable(*known) || (self.altering.is_some() && self.rule.ttl_of(*known).is_some()))
-        };
-        let known = found.str("name").and_then(|name| self.template.index(name)).filter(was_disabled);
+        let is_disabled =
+            self.rule.ttl_of(found).is_some_and(|ttl| ttl == i64::from(DISABLED_TTL) || ttl == DISABLED_COLLECTION_TTL);
+        let known = found.str("name").and_then(|name| self.template.index(name));
+        let known = known.filter(|known| is_disabled && self.must_disable(*known));
         known.map_or_else(|| found.to_buf(), |known| found.set(TTL, known.get(TTL)))
     }
 
     /// The declared TTL of a clustered collection, if `found` shows that a proxy has disabled it.
     fn disabled_expiry(&self, found: Doc) -> Option<i64> {
         let is_disabled = found.int(TTL) == Some(DISABLED_COLLECTION_TTL);
-        self.own_expiry().filter(|seconds| is_disabled && (!self.ttl_may_run(*seconds) || self.altering.is_some()))
+        self.own_expiry().filter(|seconds| is_disabled && !self.ttl_may_run(*seconds))
     }
 }
 
@@ -237,7 +236,7 @@ mod tests {
             (10, untouched, true),
             (30, untouched, false),
             (30, |layout| layout.paused = true, true),
-            (30, Layout::alter, true),
+            (30, Layout::alter, false),
         ] {
             let (declared, disabled) = (index("ts", days * DAY), index("ts", DISABLED_TTL));
             let mut layout = testing::layout("", vec![declared.clone()], 1);

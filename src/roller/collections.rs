@@ -6,10 +6,11 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    model::{Template, open_validator},
+    model::{DISABLED_TTL, TTL, Template, open_validator, stored_ttl},
     plan::{
         Removal,
         audit::{Described, Listing},
+        schema::command::with_accepted_ttls,
     },
     upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
@@ -201,7 +202,16 @@ impl<'a> Collections<'a> {
         let (options, can) = (template.options.as_doc(), self.upstream.can().await);
         self.upstream.run(self.db, can.without_replication_wait(doc! { "create": name }.and(options))).await?;
         if let Some(command) = create_indexes(name, options, template.secondary().map(Doc::to_buf)) {
-            self.upstream.run(self.db, can.without_replication_wait(command)).await?;
+            let run = |command| self.upstream.run(self.db, can.without_replication_wait(command));
+            match run(command.clone()).await {
+                Err(error) if failed_with(&error, Code::CannotCreateIndex) => {
+                    run(with_accepted_ttls(command.as_doc(), |_| false)).await?;
+                    for index in template.secondary().filter(|index| stored_ttl(*index) == Some(DISABLED_TTL.into())) {
+                        run(doc! { "collMod": name, "index": index.only(&["name", TTL]) }).await?;
+                    }
+                }
+                built => _ = built?,
+            }
         }
         self.register(name, template).await?;
         self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))

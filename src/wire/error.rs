@@ -18,6 +18,7 @@ pub enum Code {
     NamespaceExists = 48,
     MaxTimeMSExpired = 50,
     CommandNotFound = 59,
+    CannotCreateIndex = 67,
     InvalidNamespace = 73,
     WriteConflict = 112,
     CommandNotSupported = 115,

@@ -8,7 +8,7 @@ use crate::{
     exec::{Answer, Call, Result, unavailable, unsupported},
     model::{FENCE_SIGN, Layout},
     plan::schema::command as plan,
-    roller::{Job, purge, schema},
+    roller::{Job, schema},
     upstream::{Role, request::Kind},
     value::{Doc, DocBuf, ValueBuf},
     wire::Code,
@@ -95,7 +95,6 @@ async fn in_transaction(call: &mut Call<'_>, layout: &Layout, command: DocBuf) -
 
 /// Runs `command` on the base, with a disabled TTL in place of any that would outrun the rule. The periods follow.
 async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Result<DocBuf> {
-    schema::catch_up(&job).await.map_err(unavailable)?;
     let (request, before) = (call.request(), job.layout().map_err(unavailable)?);
     let (mut declared, mut tried) = (Layout::clone(&before), DocBuf::new());
     if let Some(arguments) = plan::dry_run(&before, command) {
@@ -107,12 +106,16 @@ async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Res
         }
     }
     schema::begin_alteration(&job, &plan::new_disabled(&before, &declared), |_| None).await.map_err(unavailable)?;
-    let mut reply = send(call, plan::for_base(&declared, command)).await?;
-    // The duplicate may be a document that has expired.
-    if Code::DuplicateKey.is_in(reply.as_doc())
-        && purge(&job, before.namespace.collection()).await.map_err(unavailable)?
-    {
-        reply = send(call, plan::for_base(&declared, command)).await?;
+    let mut for_base = plan::for_base(&declared, command);
+    let mut reply = send(call, for_base.clone()).await?;
+    if Code::CannotCreateIndex.is_in(reply.as_doc()) && tried.as_doc().flag("ok") {
+        for_base = plan::with_accepted_ttls(for_base.as_doc(), |name| before.template.index(name).is_some());
+        let is_all_there = for_base.as_doc().array("indexes").is_empty();
+        reply = if is_all_there { tried.clone() } else { send(call, for_base.clone()).await? };
+    }
+    let base = before.namespace.collection();
+    if Code::DuplicateKey.is_in(reply.as_doc()) && schema::purge_duplicates(&job, base).await.map_err(unavailable)? {
+        reply = send(call, for_base).await?;
     }
 
     let (granted, declared) =

@@ -2,12 +2,11 @@
 
 use bson::oid::ObjectId;
 
-use super::{finish, take};
 use crate::{
     catalog::Level,
     doc,
     exec::{Answer, Call, Result, unavailable},
-    model::{Alteration, Layout, Namespace},
+    model::{Layout, Namespace},
     roller::schema,
     wire::Code,
 };
@@ -49,22 +48,10 @@ pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
     drop_all(call, affected, has_views).await
 }
 
-/// Sends the request on, and drops the periods of each base that it has dropped.
-async fn drop_all(call: &mut Call<'_>, mut namespaces: Vec<&Namespace>, drops_views: bool) -> Result<Answer> {
-    // Taken in one order, so that two such commands cannot wait for each other.
-    namespaces.sort();
-    let mut jobs = Vec::new();
-    for namespace in namespaces {
-        let job = take(call, namespace).await?;
-        schema::begin_alteration(&job, &[], |base| Some(Alteration::Drop { base })).await.map_err(unavailable)?;
-        jobs.push(job);
-    }
-    let reply = call.exchange.forward().await?;
-    for job in jobs {
-        finish(job, None).await?;
-    }
+async fn drop_all(call: &mut Call<'_>, namespaces: Vec<&Namespace>, drops_views: bool) -> Result<Answer> {
+    let answer = super::forward(call, namespaces, None).await?;
     if drops_views {
         schema::record_views(&call.proxy.catalog, call.request().db).await.map_err(unavailable)?;
     }
-    Ok(Answer::Body(reply.body().to_buf()))
+    Ok(answer)
 }

@@ -4,7 +4,7 @@ use crate::{
     catalog::Level,
     exec::{Answer, Call, Result, unavailable, unsupported},
     model::Namespace,
-    roller::schema::{self, record_views},
+    roller::schema::record_views,
 };
 
 /// Makes, changes or drops a view, and then tells every proxy which views read rolling collections.
@@ -29,9 +29,7 @@ pub async fn administer(call: &mut Call<'_>) -> Result<Answer> {
     if reply.is_ok()
         && call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.rolling(&namespace).is_some()
     {
-        let job = call.proxy.roller.take(&namespace).await.map_err(unavailable)?;
-        schema::catch_up(&job).await.map_err(unavailable)?;
-        job.release().await.map_err(unavailable)?;
+        super::take(call, &namespace).await?.release().await.map_err(unavailable)?;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

@@ -1,12 +1,10 @@
 //! `renameCollection`, from or to a rolling collection.
 
-use super::finish;
 use crate::{
     catalog::Level,
     doc,
     exec::{Answer, Call, Result, unavailable, unsupported},
-    model::{Alteration, Namespace},
-    roller::schema,
+    model::Namespace,
     wire::Code,
 };
 
@@ -41,26 +39,6 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
         return Err(unsupported("a rename to another database; copy it there with $out or mongodump").into());
     }
 
-    // Taken in one order, so that two such commands cannot wait for each other.
-    let mut names = [&from, &to];
-    names.sort();
-    let mut jobs = Vec::new();
-    for namespace in names.into_iter().filter(|namespace| snapshot.layout(namespace).is_some()) {
-        jobs.push((namespace, roller.take(namespace).await.map_err(unavailable)?));
-    }
-    jobs.sort_by_key(|(namespace, _)| **namespace != from);
-    for (namespace, job) in &jobs {
-        let mark = |base| {
-            Some(if moves_rule { Alteration::Rename { to: to.clone(), base } } else { Alteration::Drop { base } })
-        };
-        schema::catch_up(job).await.map_err(unavailable)?;
-        if !moves_rule || **namespace == from {
-            schema::begin_alteration(job, &[], mark).await.map_err(unavailable)?;
-        }
-    }
-    let reply = call.exchange.forward().await?;
-    for (_, job) in jobs {
-        finish(job, None).await?;
-    }
-    Ok(Answer::Body(reply.body().to_buf()))
+    let listed = [&from, &to].into_iter().filter(|namespace| snapshot.layout(namespace).is_some()).collect();
+    super::forward(call, listed, moves_rule.then_some([&from, &to])).await
 }

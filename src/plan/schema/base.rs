@@ -3,7 +3,7 @@
 use super::periods::{is_leaving, same_definition};
 use crate::{
     doc,
-    model::{Alteration, Conflicts, Layout, Period, Rule, TTL, Template, stored_ttl},
+    model::{Alteration, Conflicts, DISABLED_TTL, Layout, Period, Rule, TTL, Template, stored_ttl},
     value::{Doc, DocBuf},
 };
 
@@ -72,7 +72,9 @@ pub fn ttl_changes(layout: &Layout, found: &Template) -> Vec<DocBuf> {
     let of_collection = layout.base_expiry().filter(|wanted| Some(*wanted) != stored_ttl(found.options.as_doc()));
     let of_index = |index: Doc| {
         let wanted = layout.base_index(layout.template.index(index.str("name")?).unwrap_or(index));
-        let seconds = stored_ttl(wanted.as_doc()).filter(|wanted| Some(*wanted) != stored_ttl(index))?;
+        let ttls = [stored_ttl(wanted.as_doc())?, stored_ttl(index)?];
+        // Any other difference is a change that somebody has just made.
+        let seconds = (ttls[0] != ttls[1] && ttls.contains(&DISABLED_TTL.into())).then_some(ttls[0])?;
         Some(doc! { "collMod": base, "index": doc! { "name": index.get("name"), TTL: seconds } })
     };
     let of_collection = of_collection.map(|seconds| doc! { "collMod": base, TTL: seconds });
@@ -95,9 +97,8 @@ pub fn is_in_step(layout: &Layout, found: Option<&Template>, conflicts: &Conflic
         && lasting_conflicts(layout, found, conflicts) == *conflicts
 }
 
-/// Whether the base may have a TTL that the rule has yet to follow.
-pub fn may_have_new_ttl(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> bool {
-    let mut at_rest = layout.clone();
-    at_rest.altering = None;
-    followed_rule(layout, &next_template(&at_rest, found, conflicts), true).is_some()
+/// Whether the base has a TTL that keeps more than the rule which is to follow it.
+pub fn has_longer_ttl(layout: &Layout, found: Option<&Template>) -> bool {
+    let followed = found.and_then(|found| followed_rule(layout, &layout.declared_template(found), true));
+    followed.is_some_and(|rule| !layout.coming_rule().retention.covers(rule.retention))
 }

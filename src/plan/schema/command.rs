@@ -64,6 +64,16 @@ pub fn for_base(declared: &Layout, command: Doc) -> DocBuf {
     }
 }
 
+/// `createIndexes` for a server that refuses the disabled TTL there, as early releases of 5.0 do. A new index gets the
+/// longest TTL that it takes, and one that `exists` with a disabled TTL is left out.
+pub fn with_accepted_ttls(command: Doc, exists: impl Fn(&str) -> bool) -> DocBuf {
+    let accepted = |index: Doc| match stored_ttl(index) == Some(DISABLED_TTL.into()) {
+        true => (!exists(index.str("name")?)).then(|| index.set(TTL, DISABLED_COLLECTION_TTL as i32)),
+        false => Some(index.to_buf()),
+    };
+    command.set("indexes", command.array("indexes").docs().filter_map(accepted).collect::<ArrayBuf>())
+}
+
 /// A `create` of a collection that exists, which succeeds only if its options are the same. The declared TTL and the
 /// disabled one change places, so that the base agrees to the first and to no other.
 pub fn repeated_create(layout: &Layout, command: Doc) -> DocBuf {

@@ -25,6 +25,9 @@ pub async fn set_paused(roller: &Roller, namespaces: &[Namespace], paused: bool)
     for namespace in namespaces {
         // Once the proxy has disabled the TTL, it cannot see that somebody had done so before.
         periodic::check_definition(roller, namespace, &Conflicts::default()).await.ok();
+        if let Some(layout) = catalog.layout(namespace).filter(|_| !paused) {
+            schema::mark_disabled_ttl(catalog, &layout).await?;
+        }
         let changed = catalog.change(namespace, |layout| {
             layout.paused = paused;
             layout.alter();

@@ -48,6 +48,7 @@ pub async fn accept(roller: &Roller, namespace: &Namespace) -> Result<()> {
     for period in &layout.periods {
         while !lower_fence(&job, &period.name).await? {}
     }
+    schema::mark_disabled_ttl(&roller.catalog, &layout).await?;
     // What the periods have refused is tried again.
     roller.catalog.edit_conflicts(namespace, |conflicts| conflicts.indexes.clear()).await?;
     job.change(|layout| {

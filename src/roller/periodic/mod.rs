@@ -5,7 +5,7 @@
 mod strays;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
     sync::atomic::Ordering::Relaxed,
     time::Instant,
 };
@@ -14,9 +14,9 @@ use anyhow::Result;
 
 use super::{Roller, audit, schema};
 use crate::{
-    model::{Conflicts, Namespace},
-    plan::schema::base::{is_in_step, may_have_new_ttl},
-    value::Millis,
+    catalog::BasesChecked,
+    model::{Conflicts, Layout, Namespace},
+    plan::schema::base::{has_longer_ttl, is_in_step},
 };
 
 /// The most bases that are checked in one round.
@@ -49,8 +49,9 @@ pub(super) async fn run(roller: &Roller) {
 #[derive(Default)]
 struct Pass {
     remaining: VecDeque<Namespace>,
-    /// When it began, unless it has met a base whose TTL the catalog may not know.
-    began: Option<Millis>,
+    checked: BasesChecked,
+    /// The collections whose disabled TTL this proxy has marked. An older proxy disables one with no mark.
+    marked: HashSet<Namespace>,
     counts: HashMap<Namespace, i64>,
 }
 
@@ -58,25 +59,43 @@ impl Pass {
     async fn round(&mut self, roller: &Roller) -> Result<()> {
         let catalog = &roller.catalog;
         if self.remaining.is_empty() {
-            self.began = Some(catalog.upstream.now());
+            self.checked = BasesChecked { at: catalog.upstream.now(), except: Vec::new() };
             self.remaining.extend(catalog.snapshot().layouts().map(|layout| layout.namespace.clone()));
         }
+        if self.remaining.is_empty() {
+            return Ok(());
+        }
         let mut conflicts = catalog.schema_conflicts().await?;
-        for namespace in self.remaining.drain(..self.remaining.len().min(BASES_IN_A_ROUND)) {
-            let checked = check_definition(roller, &namespace, &conflicts.remove(&namespace).unwrap_or_default()).await;
-            self.began = self.began.filter(|_| matches!(checked, Ok(true)));
-            if let Err(error) = checked.and(strays::check(roller, &namespace, &mut self.counts).await) {
-                tracing::debug!(%namespace, "cannot check the base: {error:#}");
+        for _ in 0..BASES_IN_A_ROUND {
+            let Some(namespace) = self.remaining.front().cloned() else { break };
+            if let Some(layout) = catalog.layout(&namespace) {
+                self.check(roller, &layout, &conflicts.remove(&namespace).unwrap_or_default()).await?;
             }
+            self.remaining.pop_front();
         }
-        match self.began.filter(|_| self.remaining.is_empty()) {
-            Some(began) => catalog.record_bases_checked(began).await,
-            None => Ok(()),
+        if self.remaining.is_empty() { catalog.record_bases_checked(&self.checked).await } else { Ok(()) }
+    }
+
+    /// Fails only if the catalog does, so that one base cannot keep the others from their checks.
+    async fn check(&mut self, roller: &Roller, layout: &Layout, conflicts: &Conflicts) -> Result<()> {
+        let (catalog, namespace) = (&roller.catalog, &layout.namespace);
+        if !layout.has_disabled_ttl() {
+            self.marked.remove(namespace);
+        } else if self.marked.insert(namespace.clone()) {
+            schema::mark_disabled_ttl(catalog, layout).await?;
         }
+        let checked = check_definition(roller, namespace, conflicts).await;
+        if !matches!(checked, Ok(true)) {
+            self.checked.except.push((namespace.clone(), catalog.base_checked_at(layout).await?));
+        }
+        if let Err(error) = checked.and(strays::check(roller, namespace, &mut self.counts).await) {
+            tracing::debug!(%namespace, "cannot check the base: {error:#}");
+        }
+        Ok(())
     }
 }
 
-/// Takes in changes of a base's TTL, indexes and options, unless it is busy. Says whether its TTL is known now.
+/// Takes in changes of a base's TTL, indexes and options, unless it is busy. False if a longer TTL is left over.
 pub(super) async fn check_definition(roller: &Roller, namespace: &Namespace, conflicts: &Conflicts) -> Result<bool> {
     let catalog = &roller.catalog;
     let Some(layout) = catalog.layout(namespace) else { return Ok(true) };
@@ -87,12 +106,12 @@ pub(super) async fn check_definition(roller: &Roller, namespace: &Namespace, con
         return Ok(true);
     }
     if layout.owner.is_some() || layout.altering.is_some() || catalog.snapshot().freezing(namespace).is_some() {
-        return Ok(!may_have_new_ttl(&layout, found.as_ref(), conflicts));
+        return Ok(!has_longer_ttl(&layout, found.as_ref()));
     }
     let job = roller.take(namespace).await?;
     if search_has_changed {
         schema::has_search_indexes(&job).await?;
     }
-    schema::take_in_without_builds(&job).await?;
+    schema::take_in(&job).await?;
     job.release().await.map(|()| true)
 }

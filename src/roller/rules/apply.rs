@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 
 use super::propose::{proposals, propose};
 use crate::{
-    catalog::Level,
+    catalog::{BasesChecked, Level, Mark},
     doc,
     model::{Layout, Namespace, Slot},
     plan::{
@@ -52,11 +52,7 @@ pub async fn reconcile(roller: Arc<Roller>) {
     let catalog = &roller.catalog;
     catalog.await_lease().await;
     let attempt = || async {
-        let now = catalog.upstream.now();
         audit::everything(&roller).await?;
-        if catalog.snapshot().layouts().next().is_none() {
-            catalog.record_bases_checked(now).await?;
-        }
         for proposal in proposals(&roller, false).await? {
             match proposal.action {
                 Action::Start | Action::Change | Action::Recover => apply(&roller, &proposal).await?,
@@ -74,6 +70,10 @@ pub async fn reconcile(roller: Arc<Roller>) {
 /// Gives a collection its first layout, in which the base is the open period unless others are recovered.
 async fn list(roller: &Roller, Proposal { namespace, rule, action, .. }: &Proposal) -> Result<()> {
     let catalog = &roller.catalog;
+    // The periodic check records nothing while no collection rolls.
+    if catalog.snapshot().layouts().next().is_none() {
+        catalog.record_bases_checked(&BasesChecked { at: catalog.upstream.now(), except: Vec::new() }).await?;
+    }
     let template = roller.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();
     let mut layout = catalog.new_layout(namespace, rule, template).await;
     layout.paused = catalog.pauses_all().await?;
@@ -90,6 +90,9 @@ async fn list(roller: &Roller, Proposal { namespace, rule, action, .. }: &Propos
     layout.views = schema::views_reading(catalog, namespace).await?;
     if catalog.snapshot().entry(namespace.as_str()).is_some_and(|entry| entry.is_unrolled()) {
         catalog.forget_records(namespace).await?;
+    }
+    if *action == Action::Adopt {
+        catalog.set_mark(Mark::AppliedRule, namespace, true).await?;
     }
     catalog.add(layout).await?;
     catalog.settle(namespace, catalog.snapshot().version(namespace), Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;
@@ -114,12 +117,14 @@ async fn first_slot(roller: &Roller, namespace: &Namespace) -> Result<Option<Slo
 async fn change(roller: &Roller, proposal: &Proposal) -> Result<()> {
     let (Proposal { namespace, rule, .. }, catalog) = (proposal, &roller.catalog);
     let job = roller.take(namespace).await?;
+    schema::catch_up(&job).await?;
     // Data may have arrived, or `apply` may have run, since the proposal was made.
-    let (has_data, is_rule_applied) = (schema::has_data(&job).await?, catalog.is_rule_applied(namespace).await?);
+    let (has_data, is_rule_applied) =
+        (schema::has_data(&job).await?, catalog.has_mark(Mark::AppliedRule, namespace).await?);
     let facts = Facts { has_data, is_rule_applied, ..Facts::default() };
     if proposal.covers(&Action::of(namespace, rule, Some(job.layout()?.coming_rule()), facts)) {
         if proposal.risks_data() {
-            catalog.record_applied_rule(namespace).await?;
+            catalog.set_mark(Mark::AppliedRule, namespace, true).await?;
         }
         schema::set_rule(&job, rule, has_data, None).await?;
         catalog.settle(namespace, job.layout()?.version, Level::Seen, ACKNOWLEDGEMENT_WAIT).await?;

@@ -18,7 +18,7 @@ pub use self::{
     propose::{proposals, propose},
 };
 use crate::{
-    catalog::Catalog,
+    catalog::{Catalog, Mark},
     config::Rules,
     model::{Namespace, Rule},
     plan::rules::{Proposal, differing_rule},
@@ -93,7 +93,7 @@ impl Configured {
         let mut notices: HashMap<_, _> = conflicts.map(|(namespace, found)| (namespace, found.notices())).collect();
         for layout in self.catalog.snapshot().layouts() {
             if let Some(wanted) = self.rule_for(&layout.namespace).and_then(|rule| differing_rule(&rule, layout))
-                && self.catalog.is_rule_applied(&layout.namespace).await?
+                && self.catalog.has_mark(Mark::AppliedRule, &layout.namespace).await?
             {
                 notices.entry(layout.namespace.clone()).or_default().push(format!(
                     "The config asks to keep {wanted}. The rule that `mongoroll apply` set stays until it is run again."

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 
 use crate::{
+    catalog::Mark,
     model::{Namespace, Template},
     plan::{
         Routing,
@@ -57,7 +58,7 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
     if !can_roll {
         facts.obstacle = Some("views and capped, time-series and encrypted collections do not roll".into());
     } else if from.is_some() {
-        facts.is_rule_applied = catalog.is_rule_applied(&namespace).await?;
+        facts.is_rule_applied = catalog.has_mark(Mark::AppliedRule, &namespace).await?;
     } else if exists {
         facts.has_unlisted_periods = audit::corrected(catalog, &layout).await?.is_some();
         facts.obstacle = schema::search_obstacle(&catalog.upstream, &namespace).await;

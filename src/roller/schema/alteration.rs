@@ -6,7 +6,6 @@ use bson::Uuid;
 use super::{base, client::ClientChange, periods, rename};
 use crate::{
     model::{Alteration, Layout, Namespace},
-    plan::schema::periods::new_indexes,
     roller::{
         Job, Roller, purge,
         steps::{delay_of, drop_retired, raise_fence},
@@ -30,7 +29,14 @@ pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> 
         _ => {}
     }
     let retried = base::follow(job, client).await?;
-    complete(job, client, &retried).await
+    let failure = periods::follow(job, client, &retried).await?;
+    base::follow_new_ttl(job).await?;
+    // A retired base takes nothing while it waits to be emptied.
+    while job.layout()?.has_retired_base() && !raise_fence(job, job.namespace.collection()).await? {}
+    for scratch in job.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved()) {
+        delay_of(drop_retired(job, scratch).await)?;
+    }
+    Ok(failure)
 }
 
 /// Finishes taking in direct changes, so that they are not mistaken for a part of what the caller does next.
@@ -39,28 +45,6 @@ pub async fn catch_up(job: &Job<'_>) -> Result<()> {
         conform(job).await?;
     }
     Ok(())
-}
-
-/// Takes in what was done to the base directly, and has the periods follow at once unless they must build an index.
-pub async fn take_in_without_builds(job: &Job<'_>) -> Result<()> {
-    base::take_in(job).await?;
-    let layout = job.layout()?;
-    if layout.altering.is_some() && new_indexes(&layout, &[]).is_empty() {
-        complete(job, None, &[]).await?;
-    }
-    Ok(())
-}
-
-/// The part of an alteration that follows [`base::follow`].
-async fn complete(job: &Job<'_>, client: Option<&ClientChange>, retried: &[String]) -> Result<Option<Refusal>> {
-    let failure = periods::follow(job, client, retried).await?;
-    base::follow_new_ttl(job).await?;
-    // A retired base takes nothing while it waits to be emptied.
-    while job.layout()?.has_retired_base() && !raise_fence(job, job.namespace.collection()).await? {}
-    for scratch in job.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved()) {
-        delay_of(drop_retired(job, scratch).await)?;
-    }
-    Ok(failure)
 }
 
 /// Deletes the documents that `period` hides from an earlier, shorter retention, so that its times may change in place.

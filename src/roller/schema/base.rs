@@ -4,9 +4,10 @@ use anyhow::Result;
 
 use super::{client::ClientChange, rule::set_rule};
 use crate::{
+    catalog::Mark,
     model::Template,
     plan::schema::base as plan,
-    roller::Job,
+    roller::{Job, purge},
     value::{Doc, Millis},
 };
 
@@ -41,14 +42,17 @@ async fn read(job: &Job<'_>) -> Result<Option<Template>> {
 pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Result<Vec<String>> {
     let (layout, catalog) = (job.layout()?, job.catalog);
     // Read before the base, since a periodic check that ends in between would give too late a time.
-    let since = if client.is_some() { catalog.upstream.now() } else { catalog.bases_checked_at().await? };
+    let since = if client.is_some() { catalog.upstream.now() } else { catalog.base_checked_at(&layout).await? };
     let (found, stored) = tokio::try_join!(read(job), catalog.conflicts_of(&job.namespace))?;
     let mut conflicts = plan::lasting_conflicts(&layout, found.as_ref(), &stored);
     let is_requested = |name: &str| client.is_some_and(|client| client.indexes.iter().any(|other| other == name));
     let retried = conflicts.indexes.extract_if(.., |refused| is_requested(refused.name()));
     let retried = retried.map(|refused| refused.name().to_owned()).collect();
 
-    let template = plan::next_template(client.map_or(&layout, |client| &client.declared), found.as_ref(), &conflicts);
+    let mut before = client.map_or(&*layout, |client| &client.declared).clone();
+    // A TTL that waits to be enabled again is still the proxy's doing, as it is during a pause.
+    before.paused |= before.altering.is_some() && catalog.has_mark(Mark::DisabledTtl, &job.namespace).await?;
+    let template = plan::next_template(&before, found.as_ref(), &conflicts);
     let layout = job.change(|layout| plan::set_template(layout, &template)).await?;
     if conflicts != stored {
         catalog.edit_conflicts(&job.namespace, |stored| *stored = conflicts).await?;
@@ -77,10 +81,19 @@ async fn follow_ttl(job: &Job<'_>, template: &Template, since: Millis) -> Result
 }
 
 async fn set_ttls(job: &Job<'_>, found: Option<Template>) -> Result<()> {
-    for change in plan::ttl_changes(&*job.layout()?, &found.unwrap_or_default()) {
+    let layout = job.layout()?;
+    for change in plan::ttl_changes(&layout, &found.unwrap_or_default()) {
         job.db()?.run(change).await?;
     }
-    Ok(())
+    let is_outdated = !layout.has_disabled_ttl() && job.catalog.has_mark(Mark::DisabledTtl, &job.namespace).await?;
+    if is_outdated { job.catalog.set_mark(Mark::DisabledTtl, &job.namespace, false).await } else { Ok(()) }
+}
+
+/// Removes the expired documents of a collection that has refused a unique index. Says whether there were any.
+///
+/// A build takes long, and if the base's TTL was made longer meanwhile they have not expired after all.
+pub async fn purge_duplicates(job: &Job<'_>, name: &str) -> Result<bool> {
+    Ok(!plan::has_longer_ttl(&*job.layout()?, read(job).await?.as_ref()) && purge(job, name).await?)
 }
 
 pub async fn has_data(job: &Job<'_>) -> Result<bool> {

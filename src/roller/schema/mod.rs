@@ -14,12 +14,12 @@ mod search;
 mod views;
 
 pub use self::{
-    alteration::{catch_up, conform, finish_alteration, purge_hidden_times, take_in_without_builds},
-    base::{base_twin, has_data, take_in},
+    alteration::{catch_up, conform, finish_alteration, purge_hidden_times},
+    base::{base_twin, has_data, purge_duplicates, take_in},
     client::{ClientChange, await_rule, begin_alteration, dry_run, ensure_base},
     duplicates::{MOST_DUPLICATES, duplicates},
     periods::update as update_period,
-    rule::set_rule,
+    rule::{mark_disabled_ttl, set_rule},
     search::{has_search_indexes, search_indexes_of, search_obstacle},
     views::{record_views, views_reading},
 };

@@ -3,14 +3,14 @@
 use anyhow::Result;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
 
-use super::{client::ClientChange, duplicates::duplicates};
+use super::{base::purge_duplicates, client::ClientChange, duplicates::duplicates};
 use crate::{
+    catalog::Mark,
     doc,
     model::{Layout, Period, RefusedIndex, Template, UnlikePeriod},
     plan::schema::{base::replace_template, periods as plan},
     roller::{
         Job,
-        aside::purge,
         collections::{create_indexes, failed_with},
     },
     value::{DocBuf, ValueBuf},
@@ -31,31 +31,20 @@ fn lasting(error: anyhow::Error) -> Result<Refusal> {
     if is_passing { Err(refusal.into()) } else { Ok(refusal) }
 }
 
-/// One period, and the indexes that it lacks.
-struct Lacking<'a> {
-    period: &'a str,
-    indexes: Vec<DocBuf>,
+fn name_of(index: &DocBuf) -> &str {
+    index.as_doc().str("name").unwrap_or_default()
 }
 
-impl<'a> Lacking<'a> {
-    fn only(&self, is_wanted: impl Fn(&str) -> bool) -> Lacking<'a> {
-        let indexes = self.indexes.iter().filter(|index| index.as_doc().str("name").is_some_and(&is_wanted));
-        Lacking { period: self.period, indexes: indexes.cloned().collect() }
-    }
-
-    async fn build(&self, job: &Job<'_>, commit_quorum: Option<&ValueBuf>) -> Result<()> {
-        let options = job.layout()?.template.options.clone();
-        let Some(build) = create_indexes(self.period, options.as_doc(), self.indexes.iter().cloned()) else {
-            return Ok(());
-        };
-        let build = build.with("commitQuorum", commit_quorum);
-        match job.db()?.run(build.clone()).await {
-            // The duplicate may be a document that has expired.
-            Err(error) if failed_with(&error, Code::DuplicateKey) && purge(job, self.period).await? => {
-                job.db()?.run(build).await.map(drop)
-            }
-            outcome => outcome.map(drop),
+async fn build(job: &Job<'_>, period: &str, indexes: Vec<DocBuf>, commit_quorum: Option<&ValueBuf>) -> Result<()> {
+    let Some(build) = create_indexes(period, job.layout()?.template.options.as_doc(), indexes.into_iter()) else {
+        return Ok(());
+    };
+    let build = build.with("commitQuorum", commit_quorum);
+    match job.db()?.run(build.clone()).await {
+        Err(error) if failed_with(&error, Code::DuplicateKey) && purge_duplicates(job, period).await? => {
+            job.db()?.run(build).await.map(drop)
         }
+        outcome => outcome.map(drop),
     }
 }
 
@@ -77,21 +66,27 @@ pub(super) async fn follow(
     let (mut lacking, mut unlike) = (Vec::new(), Vec::new());
     for (Period { name, .. }, outcome) in periods.into_iter().zip(updated) {
         let (indexes, refusal) = outcome?;
-        lacking.push(Lacking { period: name, indexes });
+        lacking.push((name.as_str(), indexes));
         unlike.extend(refusal.map(|refusal| UnlikePeriod { name: name.to_owned(), cause: refusal.to_string() }));
     }
     job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.periods = unlike).await?;
 
     let (requested, mut failure) = (client.map_or(&[][..], |client| &client.indexes), None);
-    for group in plan::new_indexes(&layout, requested) {
+    let groups = plan::new_indexes(&layout, requested);
+    if groups.is_empty() || lacking.is_empty() {
+        return Ok(None);
+    }
+    let is_resumed = client.is_none() && job.catalog.has_mark(Mark::IndexBuild, &job.namespace).await?;
+    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, true).await?;
+    for group in groups {
         let client = client.filter(|_| requested.contains(&group[0]));
-        let Some(refusal) = build_everywhere(job, &lacking, &group, client).await? else { continue };
+        let Some(refusal) = build_everywhere(job, &lacking, &group, client, is_resumed).await? else { continue };
         for name in &group {
             withdraw(job, name, &refusal, client.is_some() && !retried.contains(name)).await?;
         }
         failure = client.map(|_| refusal).or(failure);
     }
-    Ok(failure)
+    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, false).await.map(|()| failure)
 }
 
 /// Awaits all of `work`, a few at a time, so that none runs on while a failure is undone.
@@ -110,35 +105,46 @@ pub async fn update(job: &Job<'_>, layout: &Layout, name: &str) -> Result<(Vec<D
     for change in changes.modify {
         errors.extend(job.db()?.run(job.db()?.modification(name, change.as_doc()).await).await.err());
     }
-    let lacking = Lacking { period: name, indexes: changes.build };
-    for index in lacking.only(|index| layout.has_built(index)).indexes {
-        errors.extend(Lacking { period: name, indexes: vec![index] }.build(job, None).await.err());
+    let (old, new): (Vec<_>, _) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
+    for index in old {
+        errors.extend(build(job, name, vec![index], None).await.err());
     }
     job.db()?.register(name, &layout.template).await?;
-    let refusals = errors.into_iter().map(lasting).collect::<Result<Vec<_>>>()?;
-    Ok((lacking.only(|index| !layout.has_built(index)).indexes, refusals.into_iter().next()))
+    Ok((new, errors.into_iter().map(lasting).collect::<Result<Vec<_>>>()?.into_iter().next()))
 }
 
-/// Builds the indexes named in `group` on every period, or else on none and gives the reason.
+/// Builds the indexes named in `group` on every period, or else on none and gives the reason. `lacking` has each period
+/// with the new indexes that it lacks.
 async fn build_everywhere(
     job: &Job<'_>,
-    lacking: &[Lacking<'_>],
+    lacking: &[(&str, Vec<DocBuf>)],
     group: &[String],
     client: Option<&ClientChange>,
+    is_resumed: bool,
 ) -> Result<Option<Refusal>> {
     let is_in_group = |name: &str| group.iter().any(|other| other == name);
     let commit_quorum = client.and_then(|client| client.commit_quorum.as_ref());
-    let lacking: Vec<_> = lacking.iter().map(|lacking| lacking.only(is_in_group)).collect();
-    let outcomes = for_each(lacking.iter().map(|of| of.build(job, commit_quorum).boxed()).collect()).await;
-    let (built, failed): (Vec<_>, Vec<_>) = lacking.iter().zip(outcomes).partition(|(_, outcome)| outcome.is_ok());
-    let mut refusal = failed.into_iter().find_map(|(_, outcome)| outcome.err()).map(lasting).transpose()?;
-    if refusal.is_none() {
-        refusal = duplicates(job, &*job.layout()?, is_in_group).await?.into_iter().next();
+    let builds = lacking.iter().map(|(period, indexes)| {
+        let indexes = indexes.iter().filter(|index| is_in_group(name_of(index))).cloned().collect();
+        build(job, period, indexes, commit_quorum).boxed()
+    });
+    let outcomes = for_each(builds.collect()).await;
+    let mut built = Vec::new();
+    for ((period, indexes), outcome) in lacking.iter().zip(&outcomes) {
+        // An index that a period had already is somebody else's, unless an interrupted build has left it.
+        let is_ours = |name: &&String| {
+            if indexes.iter().any(|index| name_of(index) == *name) { outcome.is_ok() } else { is_resumed }
+        };
+        built.extend(group.iter().filter(is_ours).map(|name| doc! { "dropIndexes": period, "index": name }));
     }
-    // An index that a period had already is somebody else's, and stays.
-    for (Lacking { period, indexes }, _) in if refusal.is_some() { built } else { Vec::new() } {
-        for index in indexes {
-            job.db()?.run(doc! { "dropIndexes": period, "index": index.as_doc().get("name") }).await?;
+    let refusal = match outcomes.into_iter().find_map(Result::err) {
+        Some(error) => Some(lasting(error)?),
+        None => duplicates(job, &*job.layout()?, is_in_group).await?.into_iter().next(),
+    };
+    for undo in if refusal.is_some() { built } else { Vec::new() } {
+        match job.db()?.run(undo).await {
+            Err(error) if !failed_with(&error, Code::NamespaceNotFound) => return Err(error),
+            _ => {}
         }
     }
     Ok(refusal)

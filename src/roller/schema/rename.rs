@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::views::record_views;
 use crate::{
-    catalog::Level,
+    catalog::{Level, Mark},
     doc,
     model::{Layout, Namespace, Period, Retired, Rule},
     roller::Job,
@@ -20,8 +20,8 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         return Ok(());
     }
     catalog.add(catalog.new_layout(to, &from.rule, from.template.clone()).await).await?;
-    if catalog.is_rule_applied(&job.namespace).await? {
-        catalog.record_applied_rule(to).await?;
+    if catalog.has_mark(Mark::AppliedRule, &job.namespace).await? {
+        catalog.set_mark(Mark::AppliedRule, to, true).await?;
     }
     let is_ours = |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
     let target = catalog.change(to, |layout| {

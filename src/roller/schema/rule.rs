@@ -4,7 +4,9 @@ use anyhow::Result;
 use futures_util::TryStreamExt;
 
 use crate::{
-    array, doc,
+    array,
+    catalog::{Catalog, Mark},
+    doc,
     model::{Layout, Period, Rule, UniqueIndex, collation_or_simple},
     plan::rules::{self as plan, Takeover},
     roller::{Job, aside::remove_expired},
@@ -18,12 +20,19 @@ use crate::{
 /// How many documents have their keys looked up with one command.
 const BATCH: usize = 500;
 
+/// To be called before a change that may let the base's TTL run again. Afterwards the layout no longer shows that the
+/// TTL was disabled by a proxy, and not by somebody who wants expiry stopped.
+pub async fn mark_disabled_ttl(catalog: &Catalog, layout: &Layout) -> Result<()> {
+    if layout.has_disabled_ttl() { catalog.set_mark(Mark::DisabledTtl, &layout.namespace, true).await } else { Ok(()) }
+}
+
 /// Makes `rule` the layout's. If it follows a TTL, `since` is the earliest time at which that TTL may have been set.
 ///
 /// On a plain collection, what was live when a TTL was made longer stays. Here the old retention has gone on hiding
 /// documents, so those that it has hidden since come back.
 pub async fn set_rule(job: &Job<'_>, rule: &Rule, has_data: bool, since: Option<Millis>) -> Result<()> {
     let (old, now) = (job.layout()?, job.catalog.upstream.now());
+    mark_disabled_ttl(job.catalog, &old).await?;
     if !has_data || old.rule.retention.covers(rule.retention) {
         return job.change(|layout| plan::set_rule(layout, rule, Takeover::Now)).await.map(drop);
     }

@@ -110,3 +110,40 @@ async fn index_that_is_dropped_or_replaced_is_so_in_every_period() {
     eventually("b is replaced", async || stored_index(&scene, "b").await == vec![replaced.clone(); 2]).await;
     assert_eq!(stored_index(&scene, "a").await, [None, None]);
 }
+
+/// The catalog is left as by a proxy that died when one period had built a client's unique index.
+#[tokio::test]
+async fn interrupted_build_is_undone_and_does_not_undo_a_stop_of_expiry() {
+    let mut scene = following(Server::Standalone).await;
+    scene.settled().await;
+    scene.proxy.process().signal(Signal::TERM);
+    eventually("the proxy has ended", async || scene.proxy.process().has_exited()).await;
+    for name in [EVENTS.to_owned(), scene.home(0).await] {
+        let unique = doc! { "key": { "absent": 1 }, "name": "unique", "unique": true };
+        scene.direct.ok(doc! { "createIndexes": name, "indexes": [unique] }).await;
+    }
+    scene.edit_layout(doc! { "altering": { "change": { "keep": ["_id_", "ttl"] } } }).await;
+    scene.catalog().ok(doc! { "insert": "index_builds", "documents": [{ "_id": scene.namespace() }] }).await;
+    scene.direct.ok(set_ttl(i32::MAX.into())).await;
+
+    scene.replace_proxy(scene.config.clone()).await;
+
+    eventually("status tells", async || scene.operate("status").await.contains("unique is not in force")).await;
+    assert_eq!(stored_index(&scene, "unique").await, [None, None]);
+    assert!(scene.operate("status").await.contains("keeps 2147483647s"));
+}
+
+#[tokio::test]
+async fn ttl_that_a_pause_has_disabled_runs_again_after_it() {
+    let scene = following(Server::Standalone).await;
+
+    for (command, seconds) in [("pause NS", i32::MAX.into()), ("resume NS --yes", 30 * DAY_SECONDS)] {
+        scene.operate(command).await;
+
+        assert_eq!(
+            scene.direct.rows(doc! { "listIndexes": EVENTS }).await[1].number("expireAfterSeconds"),
+            Some(seconds)
+        );
+        assert!(scene.operate("status").await.contains("keeps 30d"));
+    }
+}
