@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, lease::LeaseRecord, with_timeout};
 use crate::{
+    plan::maintenance::Clock,
     upstream::{ClockDoubt, Jump},
     value::Millis,
 };
@@ -25,6 +26,10 @@ struct JumpRecord {
 }
 
 impl Catalog {
+    pub fn clock(&self) -> Clock {
+        Clock { now: self.upstream.now(), doubt: self.upstream.clock_doubt().map(|doubt| doubt.to_string()) }
+    }
+
     async fn stored_jump(&self) -> Result<Option<JumpRecord>> {
         with_timeout(self.state().find_one(doc! { "_id": JUMP })).await
     }

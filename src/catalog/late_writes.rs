@@ -4,7 +4,7 @@ use anyhow::Result;
 use bson::{Document, doc};
 
 use super::{Catalog, with_timeout};
-use crate::value::Millis;
+use crate::{model::Format, value::Millis};
 
 /// A write is taken to arrive within this many leases of its proxy's death, or never: five minutes by default.
 const LEASES: Millis = 30;
@@ -30,6 +30,11 @@ impl Catalog {
     /// Deletes the record, unless it has been extended since it said `until`.
     pub async fn forget_late_writes(&self, until: Millis) -> Result<()> {
         with_timeout(self.state::<Document>().delete_one(doc! { "_id": ID, "until": until })).await.map(drop)
+    }
+
+    /// Whether a proxy of version 0.1.0 may be running, which takes a fence against inserts for a full one.
+    pub async fn may_have_older_proxy(&self) -> Result<bool> {
+        Ok(self.snapshot().format() < Format::V2 && self.leases().await?.iter().any(|lease| lease.format < Format::V2))
     }
 
     pub async fn expects_late_writes(&self) -> Result<bool> {

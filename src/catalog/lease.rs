@@ -42,7 +42,7 @@ pub struct LeaseRecord {
     pub serves: bool,
     /// The newest format that the holder can read.
     #[serde(default)]
-    pub(super) format: Format,
+    pub format: Format,
     pub(super) epoch: i64,
     pub(super) behind: Vec<VersionInUse>,
     /// False only once this process has itself watched the lease go unrenewed for its whole length.

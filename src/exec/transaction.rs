@@ -127,10 +127,17 @@ pub async fn await_calm(call: &Call<'_>) {
     if !call.exchange.is_before_transaction() && with(call, is_touched) != Some(false) {
         return;
     }
+    let drains = |layout: &Layout| layout.delay.is_some_and(|delay| delay.drains_transactions(catalog.upstream.now()));
     let must_wait = |layout: &Arc<Layout>| {
         let is_fenced = layout.is_fencing() || layout.periods.iter().any(Period::is_blocked);
-        let drains = layout.delay.is_some_and(|delay| delay.drains_transactions(catalog.upstream.now()));
-        (drains || (is_fenced && started.elapsed() < CALM_WAIT)) && call.exchange.time_left().is_ok()
+        // A transaction that another collection's drain waits for must go on, or two drains would wait for each other.
+        let is_awaited = || {
+            with(call, |own| {
+                own.touched.iter().filter_map(|other| catalog.layout(&other.namespace)).any(|other| drains(&other))
+            })
+        };
+        ((drains(layout) && is_awaited() != Some(true)) || (is_fenced && started.elapsed() < CALM_WAIT))
+            && call.exchange.time_left().is_ok()
     };
     while let Some(layout) = catalog.layout(&namespace).filter(must_wait) {
         catalog.changed(&namespace, layout.version, CALM_WAIT / 10).await;

@@ -163,12 +163,3 @@ impl Deref for Periods {
         &self.0
     }
 }
-
-impl<'a> IntoIterator for &'a Periods {
-    type Item = &'a Period;
-    type IntoIter = std::slice::Iter<'a, Period>;
-
-    fn into_iter(self) -> Self::IntoIter {
-        self.0.iter()
-    }
-}

@@ -8,7 +8,7 @@ use tokio::sync::OwnedMutexGuard;
 use super::{collections::Collections, steps};
 use crate::{
     catalog::{Catalog, Level},
-    model::{Layout, Namespace},
+    model::{Delay, DelayCause, Layout, Namespace},
     plan::maintenance::{Step, unfinished},
 };
 
@@ -52,7 +52,7 @@ impl<'a> Job<'a> {
     }
 
     pub async fn release(self) -> Result<()> {
-        self.change(|layout| layout.owner = None).await?;
+        self.change(|layout| (layout.owner, layout.delay) = (None, None)).await?;
         self.catalog.announce().await.map(drop)
     }
 
@@ -80,11 +80,28 @@ impl<'a> Job<'a> {
         self.catalog.settle(&self.namespace, self.layout()?.version, Level::Write, Duration::MAX).await.map(drop)
     }
 
+    /// Pauses before another try, and tells the other proxies why, so that they drain transactions if need be.
+    pub(super) async fn back_off(&self, cause: DelayCause) -> Result<()> {
+        let now = self.catalog.upstream.now();
+        self.change(|layout| layout.delay = Some(Delay::after(layout.delay, cause, now))).await?;
+        self.catalog.announce().await?;
+        tokio::time::sleep(2 * super::TICK).await;
+        Ok(())
+    }
+
+    /// Repeats `attempt`, which needs a collection's lock, until it says that it got it.
+    pub(super) async fn with_lock<F: Future<Output = Result<bool>>>(&self, attempt: impl Fn() -> F) -> Result<()> {
+        while !attempt().await? {
+            self.back_off(DelayCause::Transactions).await?;
+        }
+        Ok(())
+    }
+
     /// Does what an interrupted job has left; `but_a_roll` that has been prepared, if so told.
     pub(super) async fn finish_unfinished(&self, but_a_roll: bool) -> Result<()> {
         while let Some(step) = unfinished(&*self.layout()?).filter(|step| !(but_a_roll && *step == Step::Switch)) {
-            if steps::delay_of(steps::perform(self, &step).await)?.is_some() {
-                tokio::time::sleep(super::TICK).await;
+            if let Some(cause) = steps::delay_of(steps::perform(self, &step).await)? {
+                self.back_off(cause).await?;
             }
         }
         Ok(())

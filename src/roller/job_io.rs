@@ -54,8 +54,8 @@ impl Io for Job<'_> {
         Ok(self.catalog.expects_late_writes().await?.then(|| self.catalog.longest_late_write()))
     }
 
-    async fn has_insert_fences(&self) -> bool {
-        self.catalog.upstream.can().await.has_moderate_validation()
+    async fn has_insert_fences(&self) -> Result<bool> {
+        Ok(self.catalog.upstream.can().await.has_moderate_validation() && !self.catalog.may_have_older_proxy().await?)
     }
 
     async fn describe(&self, name: &str) -> Result<Option<Described>> {

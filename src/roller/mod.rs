@@ -1,39 +1,29 @@
 //! Maintenance under the proxy's own rights: roll, measure, retire, drop, and keep periods alike.
 //!
-//! There is no leader. [`crate::plan::maintenance`] reads from a layout what is due, any proxy may take the collection
+//! [`crate::plan::maintenance`] reads from a layout what is due, any proxy may take the collection
 //! as a [`Job`] and do it, and every step can be finished by another proxy.
 
 mod aside;
 mod audit;
 mod collections;
-mod dead_proxies;
-mod emptied;
 mod job;
 mod job_io;
 mod measure;
 pub mod operator;
 mod periodic;
 pub mod rules;
+mod scheduler;
 pub mod schema;
 mod steps;
 mod unroll;
 
-use std::{
-    panic::AssertUnwindSafe,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::{Duration, Instant},
-};
+use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use dashmap::DashMap;
-use futures_util::FutureExt;
-use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
-use self::emptied::EmptiedPeriods;
+use self::scheduler::Scheduler;
 pub use self::{
     aside::purge,
     collections::Collections,
@@ -41,10 +31,9 @@ pub use self::{
     unroll::{Progress, Unroller},
 };
 use crate::{
-    catalog::{Catalog, Level},
+    catalog::Catalog,
     config::Rules,
-    model::{DelayCause, Layout, Namespace, Period, Slot},
-    plan::maintenance::{Clock, Schedule, Step, has_reached, unfinished},
+    model::{Layout, Namespace, Period},
     value::Doc,
 };
 
@@ -52,29 +41,11 @@ const TICK: Duration = Duration::from_millis(250);
 /// How many collections one proxy maintains at a time.
 const CONCURRENT_JOBS: usize = 8;
 
-/// This proxy's own state for one collection.
-#[derive(Default)]
-struct Scheduler {
-    /// Held for as long as a job runs.
-    turn: Arc<tokio::sync::Mutex<()>>,
-    /// A task is taking the steps that are due.
-    has_task: AtomicBool,
-    schedule: Mutex<Schedule>,
-}
-
-impl Catalog {
-    pub fn clock(&self) -> Clock {
-        Clock { now: self.upstream.now(), doubt: self.upstream.clock_doubt().map(|doubt| doubt.to_string()) }
-    }
-}
-
 pub struct Roller {
     pub catalog: Arc<Catalog>,
     pub rules: rules::Configured,
     schedulers: DashMap<Namespace, Arc<Scheduler>>,
     jobs: Semaphore,
-    /// This is the one proxy that does what only one need do.
-    leads: AtomicBool,
 }
 
 impl Roller {
@@ -84,7 +55,6 @@ impl Roller {
             catalog,
             schedulers: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
-            leads: AtomicBool::new(false),
         })
     }
 
@@ -95,146 +65,6 @@ impl Roller {
     pub fn rolling(&self, namespace: &Namespace) -> Result<Arc<Layout>> {
         let unknown = || format!("{namespace} is not a rolling collection; `mongoroll status` lists those that are");
         self.catalog.snapshot().rolling(namespace).cloned().with_context(unknown)
-    }
-
-    fn scheduler(&self, namespace: &Namespace) -> Arc<Scheduler> {
-        self.schedulers.entry(namespace.clone()).or_default().clone()
-    }
-
-    /// Maintains every collection, for as long as it is polled.
-    pub async fn run(self: Arc<Self>) {
-        self.catalog.serves.store(true, Relaxed);
-        let maintain = async {
-            loop {
-                for layout in self.catalog.snapshot().layouts() {
-                    self.spawn_if_due(&layout.namespace);
-                    self.log_obstacles(layout);
-                }
-                tokio::time::sleep(TICK).await;
-            }
-        };
-        tokio::join!(maintain, self.clear_up(), periodic::run(&self), self.catalog.load_filters());
-    }
-
-    /// Clears up after dead proxies and emptied periods, for as long as it is polled.
-    async fn clear_up(self: &Arc<Self>) {
-        let mut emptied = EmptiedPeriods::default();
-        loop {
-            tokio::time::sleep(self.catalog.lease_length() / 2).await;
-            let round = async {
-                self.leads.store(dead_proxies::clear_up(&self.catalog).await?, Relaxed);
-                if self.leads.load(Relaxed) {
-                    for (namespace, period) in dead_proxies::outdated_fences(&self.catalog).await? {
-                        self.report_fence(&namespace, &period);
-                    }
-                    emptied.look(&self.catalog).await?;
-                }
-                anyhow::Ok(())
-            };
-            if self.catalog.term().is_some()
-                && let Err(error) = round.await
-            {
-                tracing::debug!("cannot clear up: {error:#}");
-            }
-        }
-    }
-
-    fn log_obstacles(&self, layout: &Layout) {
-        let scheduler = self.scheduler(&layout.namespace);
-        for obstacle in scheduler.schedule.lock().to_log(layout, &self.catalog.clock(), Instant::now()) {
-            tracing::warn!(namespace = %layout.namespace, "{obstacle}");
-        }
-    }
-
-    /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.
-    pub async fn quiesce(&self) {
-        tokio::time::timeout(Duration::from_secs(5), self.jobs.acquire_many(CONCURRENT_JOBS as u32)).await.ok();
-        self.jobs.close();
-    }
-
-    /// Starts a task on `namespace` if a step is due and no task is running.
-    fn spawn_if_due(self: &Arc<Self>, namespace: &Namespace) {
-        let scheduler = self.scheduler(namespace);
-        if self.catalog.term().is_none()
-            || self.next_step(namespace).is_none()
-            || scheduler.has_task.swap(true, Relaxed)
-        {
-            return;
-        }
-        let (roller, namespace) = (self.clone(), namespace.clone());
-        tokio::spawn(async move {
-            // A panic must not leave the collection without maintenance for good.
-            let work = AssertUnwindSafe(roller.run_due(&namespace)).catch_unwind().await;
-            if let Err(error) = work.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
-                metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
-                tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
-            }
-            scheduler.has_task.store(false, Relaxed);
-        });
-    }
-
-    fn next_step(&self, namespace: &Namespace) -> Option<Step> {
-        let snapshot = self.catalog.snapshot();
-        // The job that renames another collection to this name changes this layout too.
-        let layout = snapshot
-            .layout(namespace)
-            .filter(|_| snapshot.freezing(namespace).is_none_or(|from| from.namespace == *namespace))?;
-        self.scheduler(namespace).schedule.lock().next_step(layout, &self.catalog.clock(), Instant::now())
-    }
-
-    async fn run_due(&self, namespace: &Namespace) -> Result<()> {
-        let Ok(_permit) = self.jobs.acquire().await else { return Ok(()) };
-        let (scheduler, Some(first)) = (self.scheduler(namespace), self.next_step(namespace)) else { return Ok(()) };
-        // A cursor can hold a drop back for minutes, which is no reason to keep taking the collection.
-        if let Step::Drop(retired) = &first
-            && retired.awaits_readers(self.catalog.upstream.now())
-            && self.catalog.is_awaited(namespace, retired.since, Level::Read, 0).await?
-        {
-            scheduler.schedule.lock().delayed(&first, DelayCause::Readers, Instant::now());
-            return Ok(());
-        }
-        // A client's index build can have it for hours, which must not use up a permit.
-        let Ok(turn) = scheduler.turn.clone().try_lock_owned() else { return Ok(()) };
-        match Job::take(&self.catalog, namespace, turn).await? {
-            Some(job) => steps::run_due(&job, &scheduler.schedule).await,
-            None => Ok(()),
-        }
-    }
-
-    /// Asks for the period of `slot`, and `waits` for it unless the roll is blocked. Says whether it came.
-    pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot, waits: bool) -> bool {
-        let (scheduler, started) = (self.scheduler(namespace), Instant::now());
-        while let Some(layout) = self.catalog.layout(namespace) {
-            if has_reached(&layout, slot) {
-                return true;
-            }
-            scheduler.schedule.lock().requested(&layout).rolls.insert(slot);
-            self.spawn_if_due(namespace);
-            if !waits {
-                return false;
-            }
-            let patience = scheduler.schedule.lock().roll_patience(&layout, self.catalog.lease_length());
-            if started.elapsed() >= patience || self.catalog.term().is_none() {
-                break;
-            }
-            self.catalog.changed(namespace, layout.version, Duration::from_millis(50)).await;
-        }
-        scheduler.schedule.lock().roll_is_blocked = true;
-        false
-    }
-
-    /// Whether the period of `slot` has been asked for.
-    pub fn is_reaching(&self, layout: &Layout, slot: Slot) -> bool {
-        layout.next().is_some()
-            || self.scheduler(&layout.namespace).schedule.lock().requested(layout).rolls.contains(&slot)
-    }
-
-    /// Reports a fence of which the layout says nothing, as a restored dump can have.
-    pub fn report_fence(self: &Arc<Self>, namespace: &Namespace, period: &str) {
-        if let Some(layout) = self.catalog.layout(namespace) {
-            self.scheduler(namespace).schedule.lock().requested(&layout).fenced.insert(period.to_owned());
-            self.spawn_if_due(namespace);
-        }
     }
 
     /// Forgets what is known of a period that was written to after it had closed. If it had even been
@@ -248,13 +78,13 @@ impl Roller {
                 layout
                     .retired
                     .iter()
-                    .any(|left| left.name == period.name && (left.uuid == uuid || layout.is_base(period)))
+                    .any(|retired| retired.name == period.name && (retired.uuid == uuid || layout.is_base(period)))
             };
             if let Some(found) = found
                 .as_ref()
                 .filter(|found| has_data && layout.period(&period.name).is_none() && !is_retired(found.uuid))
             {
-                layout.retired.retain(|left| left.name != period.name);
+                layout.retired.retain(|retired| retired.name != period.name);
                 let found = Period::new(period.name.clone(), found.uuid, period.slot).closed(now);
                 layout.edit_periods(|periods| periods.insert(0, found));
                 layout.alter();
@@ -263,35 +93,5 @@ impl Roller {
             Ok(())
         });
         Ok(changed.await?.version)
-    }
-
-    /// Takes `namespace` for a change by a client or an operator, with nothing left half done.
-    /// Waits for as long as another job runs.
-    pub async fn take(&self, namespace: &Namespace) -> Result<Job<'_>> {
-        loop {
-            let turn = self.scheduler(namespace).turn.clone().lock_owned().await;
-            if let Some(job) = Job::take(&self.catalog, namespace, turn).await? {
-                job.finish_unfinished(false).await?;
-                return Ok(job);
-            }
-            self.catalog.changed(namespace, self.catalog.snapshot().version(namespace), TICK).await;
-        }
-    }
-
-    /// Does all that is due on `namespace` now, for a subcommand that will not stay.
-    async fn finish(&self, namespace: &Namespace, slot: Option<Slot>) -> Result<()> {
-        while let Some(layout) = self.catalog.layout(namespace) {
-            self.scheduler(namespace).schedule.lock().requested(&layout).rolls.extend(slot);
-            self.run_due(namespace).await?;
-            let is_done = |layout: Arc<Layout>| {
-                let has_rolled = slot.is_none_or(|slot| has_reached(&layout, slot));
-                has_rolled && unfinished(&layout).is_none() && layout.next_rule.is_none() && layout.next().is_none()
-            };
-            if self.catalog.layout(namespace).is_none_or(is_done) {
-                break;
-            }
-            tokio::time::sleep(TICK).await;
-        }
-        Ok(())
     }
 }

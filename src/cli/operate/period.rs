@@ -56,7 +56,7 @@ pub enum Command {
 
 async fn list(roller: &Roller, namespace: &Namespace) -> Result<()> {
     let mut rows = Vec::new();
-    for period in &roller.rolling(namespace)?.periods {
+    for period in roller.rolling(namespace)?.periods.iter() {
         let documents = roller.collections(namespace).estimate(&period.name).await?;
         let [from, until] = period.slot.map_or_else(Default::default, |slot| [slot.start, slot.end].map(instant));
         let state = format!("{:?}", period.state()).to_lowercase();

@@ -46,6 +46,12 @@ impl Delay {
         (now - self.confirmed).abs() < FORGOTTEN_AFTER
     }
 
+    /// Whether it is too soon for any proxy to try for the lock again, since each try holds the writers up.
+    pub fn is_lock_just_tried(&self, now: Millis) -> bool {
+        let pause = if self.drains_transactions(now) { 400 } else { 2000 };
+        self.cause == DelayCause::Transactions && (0..pause).contains(&(now - self.confirmed))
+    }
+
     /// Whether transactions must wait before they first touch the collection, so that the open ones can end and
     /// maintenance gets its lock. Drains leave pauses, since one abandoned transaction can outlast several.
     pub fn drains_transactions(&self, now: Millis) -> bool {

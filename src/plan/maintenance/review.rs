@@ -48,9 +48,8 @@ impl Review {
 
     /// How long to wait for the next review, if this one leaves the period as it is.
     pub fn pause(&self, layout: &Layout) -> Millis {
-        let length = layout.rule.period.longest();
         // A write that gives an empty open period something to expire also asks for a roll.
-        if matches!(self, Review::Close(_)) { length.clamp(REVIEW_PAUSE, DAY) } else { length.min(REVIEW_PAUSE) }
+        if matches!(self, Review::Close(_)) { DAY } else { layout.rule.period.longest().min(REVIEW_PAUSE) }
     }
 }
 

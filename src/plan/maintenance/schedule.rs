@@ -55,8 +55,10 @@ impl Schedule {
         if self.owed_to_expiry > 0 {
             steps.sort_by_key(|step| matches!(step, Step::Prepare(_) | Step::Release));
         }
-        let waits =
-            |step: &Step| self.retries.iter().any(|retry| retry.kind == discriminant(step) && retry.not_before > at);
+        let is_lock_tried = layout.delay.is_some_and(|delay| delay.is_lock_just_tried(clock.now));
+        let is_early =
+            |retry: &Retry| retry.not_before > at || (is_lock_tried && retry.cause == DelayCause::Transactions);
+        let waits = |step: &Step| self.retries.iter().any(|retry| retry.kind == discriminant(step) && is_early(retry));
         steps.into_iter().find(|step| !waits(step))
     }
 

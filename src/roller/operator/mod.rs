@@ -8,7 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    Job, Roller, TICK, periodic, schema,
+    Job, Roller, periodic, schema,
     steps::{self, Survivors},
 };
 use crate::{
@@ -66,15 +66,16 @@ async fn prepare(job: &Job<'_>, time: Millis, part: u16) -> Result<String> {
 
 /// Retires a period with all that it holds.
 pub async fn drop_period(roller: &Roller, namespace: &Namespace, name: &str) -> Result<()> {
-    loop {
-        let job = roller.take(namespace).await?;
-        let outcome = retire(&job, name).await;
-        job.release().await?;
-        if steps::delay_of(outcome)?.is_none() {
-            return roller.finish(namespace, None).await;
+    let job = roller.take(namespace).await?;
+    let outcome = async {
+        while let Some(cause) = steps::delay_of(retire(&job, name).await)? {
+            job.finish_unfinished(false).await?;
+            job.back_off(cause).await?;
         }
-        tokio::time::sleep(TICK).await;
-    }
+        anyhow::Ok(())
+    };
+    outcome.await.and(job.release().await)?;
+    roller.finish(namespace, None).await
 }
 
 async fn retire(job: &Job<'_>, name: &str) -> Result<()> {

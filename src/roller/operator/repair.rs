@@ -45,8 +45,8 @@ pub async fn accept(roller: &Roller, namespace: &Namespace) -> Result<()> {
         uuid = Some(remade.context("cannot make the open period again")?);
     }
     // A dump may have recorded a fence, which no catalog accounts for.
-    for period in &layout.periods {
-        while !lower_fence(&job, &period.name).await? {}
+    for period in layout.periods.iter() {
+        job.with_lock(|| lower_fence(&job, &period.name)).await?;
     }
     schema::mark_disabled_ttl(&roller.catalog, &layout).await?;
     // What the periods have refused is tried again.

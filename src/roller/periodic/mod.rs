@@ -1,12 +1,14 @@
-//! Periodic checks for what happens on direct connections: new views, restores, and changes or writes to a base.
+//! Periodic checks for what no request tells of: dead proxies, emptied periods, and what happens on direct connections,
+//! such as new views, restores, and changes or writes to a base.
 //!
-//! One proxy makes them for all, so that the cost does not grow with their number.
+//! The oldest proxy makes them for all, so that the cost does not grow with their number.
 
+mod dead_proxies;
 mod strays;
 
 use std::{
     collections::{HashMap, HashSet, VecDeque},
-    sync::atomic::Ordering::Relaxed,
+    sync::Arc,
     time::Instant,
 };
 
@@ -16,33 +18,63 @@ use super::{Roller, audit, schema};
 use crate::{
     catalog::BasesChecked,
     model::{Conflicts, Layout, Namespace},
-    plan::schema::base::{has_longer_ttl, is_in_step},
+    plan::{
+        maintenance::may_be_emptied,
+        schema::base::{has_longer_ttl, is_in_step},
+    },
+    value::Doc,
 };
 
 /// The most bases that are checked in one round.
 const BASES_IN_A_ROUND: usize = 200;
+const PERIODS_IN_A_ROUND: usize = 25;
 /// Listing collections takes no more than one part in this many of the time.
 const LISTING_SHARE: u32 = 200;
 
 /// Checks every half lease, for as long as it is polled.
-pub(super) async fn run(roller: &Roller) {
+pub(super) async fn run(roller: &Arc<Roller>) {
+    let mut to_check_for_emptiness = VecDeque::new();
     let (catalog, mut next_audit, mut pass) = (&roller.catalog, Instant::now(), Pass::default());
     loop {
         tokio::time::sleep(catalog.lease_length() / 2).await;
-        if !roller.leads.load(Relaxed) || catalog.term().is_none() {
+        if catalog.term().is_none()
+            || log_failure("clear up after dead proxies", dead_proxies::clear_up(roller).await) != Some(true)
+        {
             continue;
         }
         let started = Instant::now();
         if started >= next_audit {
-            if let Err(error) = audit::everything(roller).await {
-                tracing::debug!("cannot compare the catalog with the database: {error:#}");
-            }
+            log_failure("compare the catalog with the database", audit::everything(roller).await);
+            log_failure("look for emptied periods", review_emptied(roller, &mut to_check_for_emptiness).await);
             next_audit = started + (catalog.lease_length() * 2).max(started.elapsed() * LISTING_SHARE);
         }
-        if let Err(error) = pass.round(roller).await {
-            tracing::debug!("cannot check the bases: {error:#}");
+        log_failure("check the bases", pass.round(roller).await);
+    }
+}
+
+fn log_failure<T>(attempt: &str, outcome: Result<T>) -> Option<T> {
+    outcome.inspect_err(|error| tracing::debug!("cannot {attempt}: {error:#}")).ok()
+}
+
+/// Makes a review due for those of the next `remaining` periods that clients have emptied.
+async fn review_emptied(roller: &Roller, remaining: &mut VecDeque<(Namespace, String)>) -> Result<()> {
+    let catalog = &roller.catalog;
+    if remaining.is_empty() {
+        for layout in catalog.snapshot().layouts() {
+            let periods = layout.periods.iter().filter(|period| may_be_emptied(layout, period));
+            remaining.extend(periods.map(|period| (layout.namespace.clone(), period.name.clone())));
         }
     }
+    for (namespace, name) in remaining.drain(..remaining.len().min(PERIODS_IN_A_ROUND)) {
+        if !roller.collections(&namespace).has_match(&name, Doc::EMPTY).await? {
+            let review = catalog.change(&namespace, |layout| {
+                layout.edit(&name, |period| period.review_at = Some(catalog.upstream.now()));
+                Ok(())
+            });
+            review.await?;
+        }
+    }
+    Ok(())
 }
 
 /// One check of every base, which may take several rounds. It begins again when it has ended.

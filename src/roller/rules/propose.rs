@@ -65,7 +65,7 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
     }
     let (mut expiring, routing) = (0, Routing::new(layout.clone(), catalog.upstream.now()));
     if let Some(expired) = rule.expired(rule.cutoff(routing.now)).filter(|_| count && has_data) {
-        for period in &layout.periods {
+        for period in layout.periods.iter() {
             let filter = if from.is_some() { routing.live(period, expired.as_doc()) } else { expired.clone() };
             expiring += db.count(&period.name, filter.as_doc()).await?;
         }

@@ -32,7 +32,9 @@ pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> 
     let failure = periods::follow(job, client, &retried).await?;
     base::follow_new_ttl(job).await?;
     // A retired base takes nothing while it waits to be emptied.
-    while job.layout()?.has_retired_base() && !raise_fence(job, job.namespace.collection()).await? {}
+    if job.layout()?.has_retired_base() {
+        job.with_lock(|| raise_fence(job, job.namespace.collection())).await?;
+    }
     for scratch in job.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved()) {
         delay_of(drop_retired(job, scratch).await)?;
     }

@@ -70,7 +70,9 @@ pub async fn begin_alteration(
     if !layout.is_base_only() {
         ensure_base(job, &layout).await?;
     }
-    while layout.has_retired_base() && !lower_fence(job, base).await? {}
+    if layout.has_retired_base() {
+        job.with_lock(|| lower_fence(job, base)).await?;
+    }
     let mark = mark(job.db()?.describe(base).await?.and_then(|base| base.uuid));
     let indexes = layout.template.indexes().chain(disabled.iter().copied()).map(Doc::to_buf);
     let template = layout.template.with(layout.template.options.clone(), indexes.collect());

@@ -35,7 +35,7 @@ pub async fn duplicates(job: &Job<'_>, layout: &Layout, is_meant: impl Fn(&str) 
 
     let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
     let wants_ids = indexes.iter().any(|index| index.is_id());
-    for period in periods {
+    for period in periods.iter() {
         let scan = doc! { "find": &period.name, "filter": routing.live(period, Doc::EMPTY), "projection": &fields };
         let mut rows = std::pin::pin!(job.catalog.upstream.stream(job.namespace.db(), scan).await?);
         loop {

@@ -31,7 +31,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
     });
     let target = target.await?;
     let mut periods = Vec::new();
-    for period in &from.periods {
+    for period in from.periods.iter() {
         let name = rename_period(job, period, &target).await?;
         // Versions and key filters belong to one collection, so what depends on them is made anew.
         let mut period = period.clone();
@@ -84,6 +84,7 @@ async fn rename_period(job: &Job<'_>, period: &Period, target: &Layout) -> Resul
         }
     }
     let (old, new) = (job.namespace.sibling(&period.name), to.sibling(&name));
-    while !job.db()?.run_briefly(doc! { "renameCollection": old.as_str(), "to": new.as_str() }).await? {}
+    let db = job.db()?;
+    job.with_lock(|| db.run_briefly(doc! { "renameCollection": old.as_str(), "to": new.as_str() })).await?;
     Ok(name)
 }

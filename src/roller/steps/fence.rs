@@ -6,6 +6,7 @@ use super::{ACKNOWLEDGEMENT_WAIT, Io};
 use crate::{
     catalog::Level,
     model::{Delay, DelayCause, Fence},
+    value::Millis,
 };
 
 pub async fn fence_on(io: &impl Io, name: &str) -> Result<Option<Fence>> {
@@ -25,7 +26,7 @@ pub async fn lower_fence(io: &impl Io, name: &str) -> Result<bool> {
 
 /// Whether a period can keep a fence against inserts alone. Under that fence the server validates no update.
 pub(super) async fn can_fence_inserts(io: &impl Io) -> Result<bool> {
-    Ok(io.layout()?.template.strict_validator().is_none() && io.has_insert_fences().await)
+    Ok(io.layout()?.template.strict_validator().is_none() && io.has_insert_fences().await?)
 }
 
 /// Lets writes reach a period again, once no live proxy can take it for open.
@@ -41,12 +42,13 @@ pub(super) async fn lift(io: &impl Io, name: &str) -> Result<()> {
     }
     let (layout, found) = (io.layout()?, fence_on(io, name).await?);
     let Some(period) = layout.period(name) else { return Ok(()) };
-    let is_exposed = match period.closed_at.filter(|_| found.is_some() && !layout.is_unrolling()) {
-        Some(closed) => io.late_writes().await?.is_some_and(|longest| io.clock().now < closed + longest),
-        None => false,
-    };
-    let keeps_fence = is_exposed && can_fence_inserts(io).await?;
-    ensure!(keeps_fence || !(is_exposed && period.fenced), DelayCause::LateWrites);
+    let longest = if found.is_some() && !layout.is_unrolling() { io.late_writes().await? } else { None };
+    let closed_within = |length: Millis| period.closed_at.is_some_and(|closed| io.clock().now < closed + length);
+    let keeps_fence = longest.is_some_and(closed_within) && can_fence_inserts(io).await?;
+    // Otherwise the roll would have waited, so a proxy has died during it. The full fence holds up updates and all other
+    // maintenance, and so stays for only a tenth of the time.
+    let is_exposed = period.fenced && longest.is_some_and(|longest| closed_within(longest / 10));
+    ensure!(keeps_fence || !is_exposed, DelayCause::LateWrites);
     let wanted = keeps_fence.then_some(Fence::Inserts);
     let options = wanted.map_or_else(|| layout.template.validation(), Fence::options);
     ensure!(found == wanted || io.set_validation(name, options).await?, DelayCause::Transactions);

@@ -51,7 +51,7 @@ pub trait Io {
     /// If a write that a dead proxy sent may still reach the database: for how long such a write can be under way.
     async fn late_writes(&self) -> Result<Option<Millis>>;
     /// Whether a fence can refuse inserts and let updates through.
-    async fn has_insert_fences(&self) -> bool;
+    async fn has_insert_fences(&self) -> Result<bool>;
 
     async fn describe(&self, name: &str) -> Result<Option<Described>>;
     async fn create(&self, name: &str, template: &Template) -> Result<Uuid>;

@@ -76,14 +76,13 @@ impl Unroller<'_> {
     async fn begin(&self) -> Result<()> {
         let Unroller { roller, namespace, .. } = *self;
         let base = namespace.collection();
-        roller.catalog.upstream.ensure_trusted_clock()?;
         ensure!(!roller.rolling(namespace)?.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
         loop {
             roller.finish(namespace, None).await?;
-            let job = roller.take(namespace).await?;
+            let job = self.take_up_to_date().await?;
             let layout = job.layout()?;
             // A base that has been retired must be emptied before it takes anything.
-            if layout.retired.iter().any(|left| left.name == base) || layout.next().is_some() {
+            if layout.has_retired_base() || layout.next().is_some() {
                 job.release().await?;
                 tokio::time::sleep(TICK).await;
                 continue;
@@ -92,7 +91,7 @@ impl Unroller<'_> {
                 schema::ensure_base(&job, &layout).await?;
             }
             // It may have kept a fence against late inserts.
-            while !lower_fence(&job, base).await? {}
+            job.with_lock(|| lower_fence(&job, base)).await?;
             aside::purge(&job, base).await?;
             let now = roller.catalog.upstream.now();
             job.change(|layout| {
@@ -142,9 +141,22 @@ impl Unroller<'_> {
         }
     }
 
+    /// An unroll destroys what has expired, so it needs the right time, and the TTL that the base has now.
+    async fn take_up_to_date(&self) -> Result<Job<'_>> {
+        loop {
+            self.roller.catalog.upstream.ensure_trusted_clock()?;
+            let job = self.roller.take(self.namespace).await?;
+            schema::catch_up(&job).await?;
+            if job.layout()?.next_rule.is_none() {
+                return Ok(job);
+            }
+            job.release().await?;
+            self.roller.finish(self.namespace, None).await?;
+        }
+    }
+
     async fn take(&self) -> Result<Job<'_>> {
-        self.roller.catalog.upstream.ensure_trusted_clock()?;
-        let job = self.roller.take(self.namespace).await?;
+        let job = self.take_up_to_date().await?;
         let layout = job.layout()?;
         if !layout.is_unrolling() || layout.is_halted() {
             job.release().await?;

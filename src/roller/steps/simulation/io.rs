@@ -111,8 +111,8 @@ impl Io for SimulatedJob {
         self.operate(|state| Ok((state.late_writes_until > state.now).then_some(LATE_WRITE))).await
     }
 
-    async fn has_insert_fences(&self) -> bool {
-        true
+    async fn has_insert_fences(&self) -> Result<bool> {
+        Ok(true)
     }
 
     async fn describe(&self, name: &str) -> Result<Option<Described>> {

@@ -189,7 +189,7 @@ impl State {
     fn begin_transaction(&mut self, at: usize) {
         let (layout, end) = (self.proxies[at].layout.clone(), self.now + self.random.random_range(0..2000));
         if !layout.delay.is_some_and(|delay| delay.drains_transactions(self.now)) {
-            for period in &layout.periods {
+            for period in layout.periods.iter() {
                 self.collections
                     .entry(period.name.clone())
                     .and_modify(|own| own.locked_until = own.locked_until.max(end));
@@ -214,7 +214,7 @@ impl State {
             return Err(format!("the periods are {:?}", &layout.periods[..]));
         }
         let mut stored = BTreeSet::new();
-        for period in &layout.periods {
+        for period in layout.periods.iter() {
             let collection = self.collections.get(&period.name).ok_or(format!("{} is listed but gone", period.name))?;
             if let Some((id, _)) = collection.live(cutoff).find(|(id, _)| !stored.insert(*id)) {
                 return Err(format!("key {id} is stored twice"));

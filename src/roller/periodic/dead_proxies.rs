@@ -1,21 +1,23 @@
 //! Clearing up after proxies that died.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 
-use super::Collections;
 use crate::{
     array,
     catalog::Catalog,
     doc,
-    model::{Namespace, Period, is_fence},
+    model::{Fence, Format, Period},
+    roller::{Collections, Roller},
     upstream::OWN_TRANSACTIONS,
     value::ArrayBuf,
 };
 
-/// Removes the leases and holds of dead proxies. Says whether this proxy is the oldest of those that live.
-pub async fn clear_up(catalog: &Catalog) -> Result<bool> {
+/// Removes the leases and holds of dead proxies. Says whether this proxy is the oldest of those that live and make
+/// the periodic checks.
+pub async fn clear_up(roller: &Arc<Roller>) -> Result<bool> {
+    let catalog = &roller.catalog;
     // Holds are read before leases, so that a new proxy's hold is not taken for a dead one's.
     let snapshot = catalog.snapshot();
     let (live, dead): (Vec<_>, Vec<_>) = catalog.leases().await?.into_iter().partition(|lease| lease.is_live);
@@ -33,7 +35,7 @@ pub async fn clear_up(catalog: &Catalog) -> Result<bool> {
         }
     }
     // One proxy is enough for this, and it is not needed where nothing has died and nothing moves.
-    let is_first = live.iter().all(|lease| !lease.serves || lease.id >= catalog.id);
+    let is_first = live.iter().all(|lease| !lease.serves || lease.format < Format::V2 || lease.id >= catalog.id);
     let may_be_stuck = !dead.is_empty() || (is_first && snapshot.layouts().any(|layout| layout.moves_since.is_some()));
     if may_be_stuck && let Err(error) = abort_stuck_moves(catalog).await {
         tracing::debug!("moves that were cut short are left to time out: {error:#}");
@@ -44,34 +46,33 @@ pub async fn clear_up(catalog: &Catalog) -> Result<bool> {
     for lease in &dead {
         catalog.remove_lease(lease).await?;
     }
+    if is_first {
+        lift_outdated_fences(roller).await?;
+    }
     Ok(is_first)
 }
 
-/// The periods that have kept a fence against a dead proxy's late inserts for long enough.
-pub async fn outdated_fences(catalog: &Catalog) -> Result<Vec<(Namespace, String)>> {
-    let Some(until) = catalog.late_writes_until().await? else { return Ok(Vec::new()) };
+/// Lifts the fences that have stood against a dead proxy's late inserts for long enough.
+async fn lift_outdated_fences(roller: &Arc<Roller>) -> Result<()> {
+    let catalog = &roller.catalog;
+    let Some(until) = catalog.late_writes_until().await? else { return Ok(()) };
     let (snapshot, now, longest) = (catalog.snapshot(), catalog.upstream.now(), catalog.longest_late_write());
-    let mut outdated = Vec::new();
+    // A roll that read the record just before it ran out may only now be raising its fence.
+    let mut is_done = until + longest < now;
     for db in snapshot.layouts().map(|layout| layout.namespace.db()).collect::<BTreeSet<_>>() {
-        if !catalog.upstream.can().await.has_moderate_validation() {
-            break;
-        }
-        let stored =
-            Collections::new(&catalog.upstream, db).list(doc! { "options.validationLevel": "moderate" }).await?;
+        let stored = Collections::new(&catalog.upstream, db).list(doc! {}).await?;
         for layout in snapshot.in_db(db) {
             let is_outdated = |period: &&Period| {
-                stored.get(&period.name).is_some_and(|found| is_fence(found.options.as_doc()))
+                stored.get(&period.name).is_some_and(|found| Fence::of(found.options.as_doc()) == Some(Fence::Inserts))
                     && period.closed_at.is_some_and(|closed| until.min(closed + longest) < now)
             };
-            let periods = layout.periods.iter().filter(is_outdated);
-            outdated.extend(periods.map(|period| (layout.namespace.clone(), period.name.clone())));
+            for period in layout.periods.iter().filter(is_outdated) {
+                roller.report_fence(&layout.namespace, &period.name);
+                is_done = false;
+            }
         }
     }
-    // A roll that read the record just before it ran out may only now be raising its fence.
-    if outdated.is_empty() && until + longest < now {
-        catalog.forget_late_writes(until).await?;
-    }
-    Ok(outdated)
+    if is_done { catalog.forget_late_writes(until).await } else { Ok(()) }
 }
 
 /// A move that was cut short keeps its document locked until the server's limit on transactions.
