@@ -106,7 +106,7 @@ impl Archiver {
         let slot = self.shared.stores.borrow_mut().entry(url.to_owned()).or_default().clone();
         let mut cached = slot.lock().await;
         let checking = async {
-            // A failed check leaves the slot empty, so the next one opens the store anew and reads the credentials again.
+            // A failed check leaves the slot empty, so the next one opens the store anew, with fresh credentials.
             let store = match cached.take() {
                 Some((store, identity, found)) => {
                     let is_recent = found.elapsed() < self.catalog.lease_length();

@@ -190,7 +190,8 @@ impl PeriodDump<'_> {
         dump::verify(store, &manifest).await?;
         // Behind the fence documents can only be deleted, so the same number means the same documents.
         if self.count().await? != manifest.documents() || self.uuid(&self.retired.name).await? != Some(uuid) {
-            tracing::info!(namespace = %self.archiver.namespace, period = self.retired.name, "changed while it was archived");
+            let namespace = &self.archiver.namespace;
+            tracing::info!(%namespace, period = self.retired.name, "changed while it was archived");
             return Ok(None);
         }
         if manifest.documents() > 0 {

@@ -203,8 +203,8 @@ fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
     refuse_if(
         needed > max_periods,
         format!(
-            "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; lengthen \
-         `period` or raise `max_periods`"
+            "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; \
+             lengthen `period` or raise `max_periods`"
         ),
     )
 }

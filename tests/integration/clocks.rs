@@ -36,6 +36,7 @@ impl FakeClock {
         self.environment().iter().fold(config.clone(), |config, (name, value)| config.env(name, value))
     }
 
+    /// A standalone server, since a replica set can stop acknowledging writes when its clock is set back.
     async fn scene(&self) -> Scene {
         let server = Server::Private(Spec { environment: self.environment().leak(), ..Spec::STANDALONE });
         Scene::with_rule(server, &expiring_after("10min")).await

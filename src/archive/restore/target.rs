@@ -42,7 +42,7 @@ impl Target {
         Ok(!self.db.list_collection_names().filter(bson::doc! { "name": name }).await.map_err(driver_error)?.is_empty())
     }
 
-    /// The target gets no options: a validator, or a collation under which two `_id`s are equal, could refuse a document.
+    /// Sets no options: a validator, or a collation under which two `_id`s are equal, could refuse a document.
     pub async fn create(&self) -> Result<()> {
         self.db.create_collection(&self.name).await.map_err(driver_error)
     }
