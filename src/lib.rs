@@ -1,22 +1,22 @@
 //! mongoroll: a MongoDB wire-protocol proxy that stores one logical collection as a run of period
-//! collections, and expires data by dropping a period. `docs/architecture.md` has the reasoning.
+//! collections, and expires data by dropping a period. `docs/architecture.md` has the glossary and a diagram.
 //!
-//! A request flows one way, `server -> command -> upstream`.
+//! A request goes `server -> command -> exec -> upstream`, and `exec` asks `plan` what to do.
 //!
 //! | Module | Job |
 //! | --- | --- |
 //! | [`cli`] | the subcommands |
 //! | `config` | `proxy.toml` to validated rules |
 //! | `server` | listener, connection loop, handshake |
-//! | `command` | a file for each family of commands |
+//! | `command` | parses each command, and words its reply |
 //! | `exec` | runs a plan: all of a request's I/O |
-//! | `upstream` | topology, clock, sockets; alone stamps sessions and deadlines |
-//! | `catalog` | stored layouts, leases, pins |
-//! | `roller` | roll, measure, carry, drop; audit, attach, unroll |
-//! | `archive` | writing what expires to a store, and reading it back |
-//! | `admin` | metrics, health and the status page |
 //! | `plan` | what to do for a request, and for maintenance (pure) |
 //! | `model` | rules, layouts, periods and zones (pure) |
+//! | `roller` | runs maintenance, changes of definition and an operator's commands |
+//! | `catalog` | stored layouts, leases, pins |
+//! | `upstream` | sockets, sessions, capabilities, the clock |
+//! | `archive` | writing what expires to a store, and reading it back |
+//! | `admin` | metrics, health and the status page |
 //! | [`value`] | BSON order, paths, times (pure) |
 //! | `wire` | frames and messages (pure) |
 //!
