@@ -29,8 +29,7 @@ fn circles_within(graph: &Graph, parent: &str) -> Vec<String> {
 }
 
 fn io_in(graph: &Graph, parent: &str) -> Vec<String> {
-    // Without its cargo feature, `sabotage` is a constant.
-    let pure = ["model", "plan", "value", "wire", "upstream::capabilities", "sabotage"];
+    let pure = ["model", "plan", "value", "wire", "upstream::capabilities"];
     let pure = pure.map(|module| name(&format!("crate::{module}")));
     let io = ["tokio", "tokio_util", "mongodb", "std::fs", "std::net", "std::process", "std::thread"].map(name);
     let is_io = |(_, to): &&(Name, Name)| match &to[..] {
