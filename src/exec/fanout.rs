@@ -10,7 +10,7 @@ use crate::{
     array,
     plan::{Routing, read::FanOut},
     upstream::{Exchange, Fault},
-    value::{ArrayBuf, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf},
     wire::Reply,
 };
 
@@ -106,14 +106,11 @@ impl Queue<'_> {
             self.bytes.fetch_add(reply.body().bytes().len(), Relaxed);
             return Ok(array![reply.body()]);
         }
-        let (mut source, mut rows) = (Source::from_reply(0, &reply, false), ArrayBuf::default());
-        loop {
-            let size = source.batch().bytes().len();
-            rows.extend(source.batch().values());
-            if self.bytes.fetch_add(size, Relaxed) + size > self.most || !source.is_open() {
-                return source.kill(exchange).await.map(|()| rows);
-            }
-            source.refill(exchange, None).await?;
-        }
+        let mut rows = ArrayBuf::default();
+        let has_room = |batch: Doc| {
+            rows.extend(batch.values());
+            self.bytes.fetch_add(batch.bytes().len(), Relaxed) + batch.bytes().len() <= self.most
+        };
+        Source::from_reply(0, &reply, false).read(exchange, has_room).await.map(|()| rows)
     }
 }

@@ -9,6 +9,15 @@ use crate::support::{Spec, eventually};
 const REAUTHENTICATE: i64 = 391;
 const OVERLOADED: i64 = 462;
 
+/// The `data` of a `failCommand` that refuses these commands of a [`Reader`].
+fn failure(commands: &[&str], code: i64) -> Document {
+    let mut data = doc! { "failCommands": commands, "appName": "reader", "errorCode": code };
+    if code == OVERLOADED {
+        data.insert("errorLabels", ["SystemOverloadedError", "RetryableError"].as_slice());
+    }
+    data
+}
+
 /// A client whose `getMore`s meet a fail point, and which repeats them as a driver would.
 struct Reader {
     wire: Wire,
@@ -30,11 +39,7 @@ impl Reader {
 
     /// The next batch, for which the database first admits only `admitted` backend commands.
     async fn more(&mut self, cursor: i64, code: i64, admitted: i32) -> Document {
-        let mut data =
-            doc! { "failCommands": ["find", "aggregate", "getMore"], "appName": "reader", "errorCode": code };
-        if code == OVERLOADED {
-            data.insert("errorLabels", ["SystemOverloadedError", "RetryableError"].as_slice());
-        }
+        let data = failure(&["find", "aggregate", "getMore"], code);
         let more = doc! { "getMore": cursor, "collection": EVENTS, "batchSize": 5 };
         self.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "skip": admitted }, "data": data }).await;
         let reply = self.wire.run(more.clone()).await;
@@ -79,12 +84,29 @@ async fn repeated_get_more_loses_and_doubles_nothing() {
     }
     assert!(reader.refusals >= 8, "only {} requests were refused", reader.refusals);
 
+    admitted_request_outlasts_a_refused_batch(&scene, &mut reader).await;
     stream_goes_on(&scene, &mut reader).await;
+}
+
+/// A long skip needs a second backend batch before the client has a cursor to repeat a `getMore` on.
+async fn admitted_request_outlasts_a_refused_batch(scene: &Scene, reader: &mut Reader) {
+    let rows: Vec<_> = (1000..2200).map(|id| doc! { "_id": id, "n": id }).collect();
+    scene.app.ok(doc! { "insert": EVENTS, "documents": rows }).await;
+    let data = failure(&["getMore"], OVERLOADED);
+    let armed =
+        reader.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data }).await;
+
+    let reply = reader.wire.run(doc! { "find": EVENTS, "sort": { "_id": -1 }, "skip": 1100, "limit": 1 }).await;
+
+    let off = reader.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
+    assert_eq!(off.number("count"), armed.number("count").map(|count| count + 1), "nothing was refused");
+    assert_eq!(reply.succeeded().number("cursor.firstBatch.0.n"), Some(1099));
 }
 
 /// The refused command is in turn the stream's own `getMore`, each lookup of a moved document, and the client's stages.
 async fn stream_goes_on(scene: &Scene, reader: &mut Reader) {
-    let start = scene.app.ok(doc! { "find": EVENTS }).await.get("operationTime").cloned();
+    let last = scene.app.insert(doc! { "_id": "last" }).await.get_timestamp("operationTime").unwrap();
+    let start = bson::Timestamp { increment: last.increment + 1, ..last };
     for id in [0, 4] {
         scene.app.update_one(doc! { "_id": id }, doc! { "$set": { "n": 100 } }).await.succeeded();
         scene.app.update_one(doc! { "_id": id }, doc! { "$set": { "ts": scene.next_hour() } }).await.succeeded();

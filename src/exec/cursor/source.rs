@@ -165,25 +165,26 @@ impl Source {
         !self.ahead.is_empty()
     }
 
-    /// Asks for another batch. [`Source::receive`] must be the next to use the socket.
-    pub async fn ask(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
-        exchange.ask_cursor(doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }).await
+    fn get_more(&self, batch: Option<usize>) -> DocBuf {
+        doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }
     }
 
-    pub async fn receive(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        let reply = exchange.cursor_reply().await;
+    /// Asks for another batch without waiting. The reply must be read next, and given to [`Source::receive`].
+    pub async fn ask(&self, exchange: &mut Exchange<'_>, batch: usize) -> Result<(), Fault> {
+        exchange.ask_cursor(self.get_more(Some(batch))).await
+    }
+
+    pub fn receive(&mut self, reply: Result<Reply, Fault>) -> Result<(), Fault> {
         // A `getMore` that ran and failed has ended the server's cursor.
         if !reply.as_ref().is_err_and(is_repeatable) {
             self.id = reply.as_ref().map_or(0, cursor_id_in);
         }
-        self.ahead.push_back(reply?);
-        Ok(())
+        reply.map(|reply| self.ahead.push_back(reply))
     }
 
     pub async fn refill(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
         if !self.has_ahead() {
-            self.ask(exchange, batch).await?;
-            self.receive(exchange).await?;
+            self.receive(exchange.run(Role::Cursor, self.get_more(batch)).await)?;
         }
         if let Some(reply) = self.ahead.pop_front() {
             self.take(&reply, "nextBatch");
@@ -194,36 +195,51 @@ impl Source {
     /// Fetches all the rest, or at least `bytes` of it.
     pub async fn read_ahead(&mut self, exchange: &mut Exchange<'_>, bytes: usize) -> Result<(), Fault> {
         while self.has_cursor() && self.bytes_ahead() < bytes {
-            self.ask(exchange, None).await?;
-            self.receive(exchange).await?;
+            self.receive(exchange.run(Role::Cursor, self.get_more(None)).await)?;
         }
         Ok(())
+    }
+
+    /// Gives each batch to `wants_more`, and leaves no cursor open.
+    pub async fn read(
+        mut self,
+        exchange: &mut Exchange<'_>,
+        mut wants_more: impl FnMut(Doc) -> bool,
+    ) -> Result<(), Fault> {
+        let mut outcome = Ok(());
+        while outcome.is_ok() && wants_more(self.batch()) && self.is_open() {
+            outcome = self.refill(exchange, None).await;
+        }
+        self.kill(exchange).await.and(outcome)
     }
 
     pub fn kill_command(&self) -> Option<DocBuf> {
-        self.has_cursor().then(|| doc! { "killCursors": &self.collection, "cursors": array![self.id] })
+        kill_command(&self.collection, self.id)
     }
 
     pub async fn kill(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        if let Some(command) = self.kill_command() {
-            self.id = 0;
-            exchange.send(Role::Cursor, command, None).await?;
-        }
-        Ok(())
+        kill(exchange, &self.collection, std::mem::take(&mut self.id)).await
     }
+}
+
+fn kill_command(collection: &str, id: i64) -> Option<DocBuf> {
+    (id != 0).then(|| doc! { "killCursors": collection, "cursors": array![id] })
+}
+
+/// Kills a backend cursor, unless `id` is zero. A refusal is no matter, since the server also ends idle cursors.
+pub(super) async fn kill(exchange: &mut Exchange<'_>, collection: &str, id: i64) -> Result<(), Fault> {
+    let Some(command) = kill_command(collection, id) else { return Ok(()) };
+    exchange.send(Role::Cursor, command, None).await.map(drop)
 }
 
 /// Every row of the cursor that `command` opens, for results known to be small.
 pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<DocBuf>, Fault> {
-    let mut source = Source::open(exchange, 0, command, false).await?;
     let mut rows = Vec::new();
-    loop {
-        rows.extend(source.batch().docs().map(Doc::to_buf));
-        if !source.is_open() {
-            return Ok(rows);
-        }
-        source.refill(exchange, None).await?;
-    }
+    let keep_all = |batch: Doc| {
+        rows.extend(batch.docs().map(Doc::to_buf));
+        true
+    };
+    Source::open(exchange, 0, command, false).await?.read(exchange, keep_all).await.map(|()| rows)
 }
 
 /// Has the server check `command`, which must ask for no rows, and kills the cursor that it may open.

@@ -2,11 +2,10 @@
 
 use std::collections::VecDeque;
 
-use super::source::cursor_id_in;
+use super::source::{cursor_id_in, kill};
 use crate::{
-    array, doc,
     plan::stream::StreamPlan,
-    upstream::{Exchange, Fault, Role},
+    upstream::{Exchange, Fault},
     value::DocBuf,
     wire::Reply,
 };
@@ -37,10 +36,6 @@ impl Stream {
     }
 
     pub async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        if self.id != 0 {
-            let command = doc! { "killCursors": Self::BACKEND, "cursors": array![std::mem::take(&mut self.id)] };
-            exchange.send(Role::Cursor, command, None).await?;
-        }
-        Ok(())
+        kill(exchange, Self::BACKEND, std::mem::take(&mut self.id)).await
     }
 }

@@ -1,3 +1,5 @@
+use std::slice::from_ref;
+
 use bson::{Document, doc};
 
 use super::{sources::Sources, *};
@@ -39,8 +41,8 @@ fn periods_do_all_of_a_pipeline_that_they_can() {
         assert_eq!(outline(&pipeline, false, true), expected, "{pipeline:?}");
     }
     // Only the server can compare collated strings, and only some servers say how.
-    assert_eq!(outline(&[sort.clone()], true, true), "$sort $addFields | merge 0 None");
-    assert_eq!(outline(&[sort.clone()], true, false), " | $sort");
+    assert_eq!(outline(from_ref(&sort), true, true), "$sort $addFields | merge 0 None");
+    assert_eq!(outline(from_ref(&sort), true, false), " | $sort");
     assert_eq!(outline(&[set, sort], true, true), "$set | $sort");
 }
 
@@ -68,7 +70,7 @@ fn stage_that_names_a_rolling_collection_reads_its_periods() {
         // The join must wait for the view to compute its field, so it becomes a stage of the union.
         (mongodb(), join("view", "k"), "$lookup", "0123"),
     ] {
-        let pipeline = rewritten(context, &[stage.clone()]).unwrap();
+        let pipeline = rewritten(context, from_ref(&stage)).unwrap();
         let text = pipeline.as_doc().to_string();
         let read: String = ('0'..='3').filter(|number| text.contains(&format!("\"p{number}\""))).collect();
         assert_eq!((&*names(pipeline.as_doc()), &*read), (expected, periods), "{stage}");

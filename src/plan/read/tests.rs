@@ -1,3 +1,5 @@
+use std::slice::from_ref;
+
 use bson::{Document, doc};
 
 use super::{testing::*, *};
@@ -182,9 +184,9 @@ fn pipeline_runs_where_it_costs_least() {
         (still(), mongodb(), &[doc! { "$sort": { "ts": -1 } }][..], doc! {}, ("merge", vec![3, 2, 1, 0])),
         (still(), mongodb(), &[doc! { "$match": { "ts": date(3) } }, group.clone()], doc! {}, ("merge", vec![3])),
         (still(), mongodb(), &[doc! { "$count": "n" }], doc! {}, ("count", all.clone())),
-        (still(), mongodb(), &[group.clone()], doc! {}, ("group", all.clone())),
-        (still(), mongodb(), &[sample.clone()], doc! {}, ("union", all.clone())),
-        (still(), mongodb(), &[sample.clone()], doc! { "hint": { "$natural": -1 } }, ("gather", vec![3, 2, 1, 0])),
+        (still(), mongodb(), from_ref(&group), doc! {}, ("group", all.clone())),
+        (still(), mongodb(), from_ref(&sample), doc! {}, ("union", all.clone())),
+        (still(), mongodb(), from_ref(&sample), doc! { "hint": { "$natural": -1 } }, ("gather", vec![3, 2, 1, 0])),
         (still(), transaction(), &[group], doc! {}, ("gather", all.clone())),
         (still(), documentdb_5(), &[sample], doc! {}, ("gather", all)),
         (still(), mongodb(), &point, doc! {}, ("union", vec![1, 3])),

@@ -28,7 +28,7 @@ impl Merge {
             self.active.iter().enumerate().rev().filter(|(_, source)| source.has_cursor() && !source.has_ahead());
         let ends = short.filter_map(|(at, source)| Some((at, source.last_row()?.key)));
         if let Some((at, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b, 0)) {
-            self.active[at].ask(exchange, Some(size)).await?;
+            self.active[at].ask(exchange, size).await?;
             self.prefetching = Some(self.active[at].period);
         }
         Ok(size.saturating_mul(self.row_size.unwrap_or(1)).min(BUFFER))
@@ -37,7 +37,7 @@ impl Merge {
     /// Frees the socket of the reply that is due on it, if one is.
     pub(super) async fn receive_prefetch(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         match self.prefetching.take().and_then(|period| self.active.iter_mut().find(|source| source.period == period)) {
-            Some(source) => source.receive(exchange).await,
+            Some(source) => source.receive(exchange.cursor_reply().await),
             None => Ok(()),
         }
     }
