@@ -27,10 +27,7 @@ pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
     if !is_ours(namespace.clone()) && !sources::named_in(stages).iter().any(|name| is_ours(namespace.sibling(name))) {
         return Ok(Answer::Relay(output_pin));
     }
-    call.check_wellformed()?;
-    let Some((aggregation, first)) = parse::aggregate(command, |own| request.arguments(own)) else {
-        return Err(call.malformed().await);
-    };
+    let (aggregation, first) = parse::aggregate(call, command, request.arguments(&[])).await?;
     if command.flag("explain") {
         return explain::pipeline(call, &aggregation, doc! { "verbosity": "queryPlanner" }).await.map(Answer::Body);
     }

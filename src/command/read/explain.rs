@@ -39,7 +39,7 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     call.exchange.run(Role::Read, doc! { "explain": inner, "verbosity": "queryPlanner" }).await?;
     let (options, others) = (request.arguments(&[]), |own: &[&str]| inner.without(&[own, &[name]].concat()));
     if kind == Kind::Aggregate {
-        let Some((aggregation, _)) = parse::aggregate(inner, others) else { return Err(call.malformed().await) };
+        let (aggregation, _) = parse::aggregate(call, inner, others(&[])).await?;
         return pipeline(call, &aggregation, options).await.map(Answer::Body);
     }
     // Where the statement is, and the name of its filter.

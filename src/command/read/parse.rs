@@ -3,7 +3,7 @@
 
 use crate::{
     command::Kind,
-    exec::read::FirstBatch,
+    exec::{Call, Result, read::FirstBatch},
     plan::{
         pipeline::{self, Window},
         read::{Aggregation, FIRST_BATCH, Query, Read},
@@ -40,13 +40,15 @@ pub fn query<'a>(kind: Kind, command: Doc<'a>, others: impl FnOnce(&[&str]) -> D
     }
 }
 
-/// None if a field that the server requires is missing.
-pub fn aggregate(command: Doc, others: impl FnOnce(&[&str]) -> DocBuf) -> Option<(Aggregation, FirstBatch)> {
-    let aggregation = Aggregation {
-        target: ValueBuf::new(command.first()?.1),
-        stages: command.get("pipeline")?.as_array()?.values().collect(),
-        arguments: others(&["pipeline", "cursor", "explain"]),
+/// Reads `command`, which is the request or what it explains, once the server has accepted all that is unusual in it.
+pub async fn aggregate(call: &mut Call<'_>, command: Doc<'_>, arguments: DocBuf) -> Result<(Aggregation, FirstBatch)> {
+    call.check_wellformed()?;
+    let is_complete = command.has("pipeline") && (command.has("cursor") || command.has("explain"));
+    let Some((_, target)) = command.first().filter(|_| is_complete) else {
+        return Err(call.malformed().await);
     };
+    let stages = command.array("pipeline").values().collect();
+    let arguments = arguments.as_doc().without(&["pipeline", "cursor", "explain"]);
     let first = FirstBatch { size: first_batch_size(command, FIRST_BATCH), is_last: false };
-    (command.has("cursor") || command.has("explain")).then_some((aggregation, first))
+    Ok((Aggregation { target: ValueBuf::new(target), stages, arguments }, first))
 }

@@ -30,10 +30,7 @@ pub async fn open(call: &mut Call<'_>, options: Doc<'_>) -> Result<Answer> {
     if !relayed::covers_rolling(call, &watched).await? {
         return relayed::open(call, watched).await;
     }
-    call.check_wellformed()?;
-    let Some((aggregation, first)) = parse::aggregate(command, |own| request.arguments(own)) else {
-        return Err(call.malformed().await);
-    };
+    let (aggregation, first) = parse::aggregate(call, command, request.arguments(&[])).await?;
     check_stages(call, options, &aggregation).await?;
     let narrowing = match &watched {
         Watched::Collection(namespace) => stream::narrowing(call, namespace).await,
