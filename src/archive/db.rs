@@ -15,9 +15,10 @@ use mongodb::{
 use tokio::time::Instant;
 
 use crate::{
+    array,
     catalog::Catalog,
     doc,
-    model::Namespace,
+    model::{Contents, Namespace, Retired},
     upstream::Upstream,
     value::{Doc, DocBuf, Value},
 };
@@ -52,6 +53,24 @@ pub async fn uuid_of(upstream: &Upstream, collection: &Namespace) -> Result<Opti
     let Some(entry) = listed.first() else { return Ok(None) };
     let uuid = entry.as_doc().doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
     Ok(uuid.or((!has_uuids).then_some([0; 16])).map(Uuid::from_bytes))
+}
+
+pub fn expired_in(retired: &Retired) -> &Contents {
+    retired.contents.as_ref().unwrap_or(&Contents::All)
+}
+
+/// Counts with a pipeline, since the `count` command would give an estimate.
+pub async fn count_expired(upstream: &Upstream, namespace: &Namespace, retired: &Retired) -> Result<u64> {
+    let stages = array![doc! { "$match": expired_in(retired).filter() }, doc! { "$count": "n" }];
+    let rows =
+        upstream.rows(namespace.db(), doc! { "aggregate": &retired.name, "pipeline": stages, "cursor": doc! {} });
+    Ok(rows.await?.first().and_then(|row| row.as_doc().int("n")).unwrap_or(0).unsigned_abs())
+}
+
+pub async fn first_expired(upstream: &Upstream, namespace: &Namespace, retired: &Retired) -> Result<Option<DocBuf>> {
+    let contents = expired_in(retired);
+    let rows = upstream.rows(namespace.db(), find(&retired.name, contents.filter()).with("limit", 1)).await?;
+    Ok(rows.first().map(|row| contents.document(row.as_doc()).to_buf()))
 }
 
 pub fn raw(command: &DocBuf) -> Result<RawDocumentBuf> {

@@ -10,14 +10,14 @@ use serde::Deserialize;
 
 use super::{
     archiver::{Archiver, IDLE},
-    db::{catalog_collection, driver_error},
+    db::{catalog_collection, count_expired, driver_error, first_expired},
     dump::{self, Manifest, Range},
-    store::{Store, owner},
+    store::{Store, keys, owner},
     task::{Task, TaskLock},
 };
 use crate::{
     catalog::Catalog,
-    model::{Layout, Namespace, Retired},
+    model::{CLOCK_MARGIN, Layout, Namespace, READER_GRACE, Retired},
     value::Millis,
 };
 
@@ -80,20 +80,38 @@ impl<'a> Inventory<'a> {
         self.find(doc! { "namespace": namespace.as_str(), "since": retired.since, "period": &retired.name }).await
     }
 
-    /// Whether the archive of `retired` is in `store`, which must be the right one. None if it has no entry: it
-    /// is not archived yet, had no documents, or was archived by the first release.
-    pub(super) async fn is_stored(
-        &self,
-        store: &Store,
-        namespace: &Namespace,
-        retired: &Retired,
-    ) -> Result<Option<bool>> {
-        owner::check(store, self.catalog).await?;
-        let mut is_stored = None;
+    /// Whether an intact archive of `retired` is in `store`, which must be the right one.
+    pub(super) async fn is_stored(&self, store: &Store, namespace: &Namespace, retired: &Retired) -> Result<bool> {
+        let identity = owner::check(store, self.catalog).await?;
         for entry in self.made_from(namespace, retired).await? {
-            is_stored = is_stored.max(Some(dump::is_intact(store, namespace, &entry.id).await?));
+            if dump::is_intact(store, namespace, &entry.id).await? {
+                return Ok(true);
+            }
         }
-        Ok(is_stored)
+        let Some(manifest) = self.find_unlisted(store, namespace, retired).await? else { return Ok(false) };
+        self.add(&manifest, &identity, Some(retired)).await.map(|()| true)
+    }
+
+    /// The archive that the first release, which keeps no inventory, has made of `retired`. The names of periods
+    /// are used again, so its date, its count and its times must fit as well.
+    async fn find_unlisted(&self, store: &Store, namespace: &Namespace, retired: &Retired) -> Result<Option<Manifest>> {
+        let retired_after = retired.grace_until().map_or(0, |until| until - READER_GRACE - CLOCK_MARGIN);
+        let listed =
+            doc! { "namespace": namespace.as_str(), "since": { "$gt": 0 }, "written": { "$gte": retired_after } };
+        let listed: HashSet<_> = self.find(listed).await?.into_iter().map(|entry| entry.id).collect();
+        let could_be = |id: &str| keys::time_of_id(id) >= Some(retired_after) && !listed.contains(id);
+        let (upstream, folders) = (&self.catalog.upstream, store.folders(&keys::archives(namespace)).await?);
+        for folder in folders.iter().rev().filter(|folder| folder.filename().is_some_and(could_be)) {
+            if let Some(manifest) = dump::manifest_in(store, folder).await?
+                && manifest.period == retired.name
+                && first_expired(upstream, namespace, retired).await?.is_some_and(|doc| manifest.spans(doc.as_doc()))
+                && count_expired(upstream, namespace, retired).await? == manifest.documents()
+                && dump::is_intact(store, namespace, &manifest.id).await?
+            {
+                return Ok(Some(manifest));
+            }
+        }
+        Ok(None)
     }
 
     /// The archives that should be in `store` and reach into `range`, but are not there.
@@ -155,7 +173,9 @@ pub async fn confirm_before_drop(catalog: &Catalog, layout: &Layout, retired: &R
         // Opening reads files, and this thread serves clients.
         let store = tokio::task::spawn_blocking(move || Store::open(&url)).await??;
         let is_stored = Inventory::of(catalog).is_stored(&store, namespace, retired).await?;
-        anyhow::ensure!(is_stored != Some(false), "its archive has gone from {}", store.url);
+        // A collection with nothing to archive gets no archive.
+        let is_safe = is_stored || first_expired(&catalog.upstream, namespace, retired).await?.is_none();
+        anyhow::ensure!(is_safe, "its archive has gone from {}", store.url);
         Ok(())
     };
     let outcome = tokio::time::timeout(DROP_TIMEOUT, check).await.context("the archive's store does not answer");

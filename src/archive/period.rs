@@ -12,17 +12,15 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     archiver::{Archiver, IDLE, TICK},
-    db::{Scan, uuid_of},
+    db::{Scan, count_expired, expired_in, uuid_of},
     dump::{self, Manifest, Writer},
     inventory::Inventory,
     store::{Store, StoreError, keys, owner},
     task::{LockLost, Task, TaskLock},
 };
 use crate::{
-    array,
     catalog::Level,
-    doc,
-    model::{Archive, Contents, Layout, Retired},
+    model::{Archive, Layout, Retired},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -105,7 +103,7 @@ impl PeriodDump<'_> {
         );
         let (store, inventory) = (archiver.store(&self.archive.url).await?, Inventory::of(catalog));
         // It may have an archive already, if the check before its drop failed only because the store was away.
-        if inventory.is_stored(&store, namespace, retired).await? == Some(true) {
+        if inventory.is_stored(&store, namespace, retired).await? {
             return self.allow_drop(lock).await.map(drop);
         }
         for damaged in inventory.made_from(namespace, retired).await? {
@@ -133,7 +131,9 @@ impl PeriodDump<'_> {
 
     async fn discard(&self, store: &Store, id: &str) -> Result<()> {
         Inventory::of(&self.archiver.catalog).remove(id).await?;
-        dump::discard(store, &keys::archive(&self.archiver.namespace, id)).await
+        let folder = keys::archive(&self.archiver.namespace, id);
+        owner::forget_writes(&self.archiver.catalog, [&keys::within(&folder, keys::MANIFEST)]).await?;
+        dump::discard(store, &folder).await
     }
 
     fn is_due(&self, layout: &Layout) -> bool {
@@ -146,10 +146,6 @@ impl PeriodDump<'_> {
 
     async fn uuid(&self, name: &str) -> Result<Option<Uuid>> {
         uuid_of(&self.archiver.catalog.upstream, &self.archiver.namespace.sibling(name)).await
-    }
-
-    fn contents(&self) -> &Contents {
-        self.retired.contents.as_ref().unwrap_or(&Contents::All)
     }
 
     async fn discard_earlier_attempt(&self, lock: &mut TaskLock<Attempt>) -> Result<()> {
@@ -189,7 +185,8 @@ impl PeriodDump<'_> {
         let mut manifest = writer.finish().await?;
         dump::verify(store, &manifest).await?;
         // Behind the fence documents can only be deleted, so the same number means the same documents.
-        if self.count().await? != manifest.documents() || self.uuid(&self.retired.name).await? != Some(uuid) {
+        let count = count_expired(&self.archiver.catalog.upstream, &self.archiver.namespace, self.retired).await?;
+        if count != manifest.documents() || self.uuid(&self.retired.name).await? != Some(uuid) {
             let namespace = &self.archiver.namespace;
             tracing::info!(%namespace, period = self.retired.name, "changed while it was archived");
             return Ok(None);
@@ -208,10 +205,10 @@ impl PeriodDump<'_> {
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
         let db = self.archiver.db();
         let mut scan =
-            Scan::whole(&db, &self.retired.name, self.contents().filter(), self.archive.max_mb_per_s).await?;
+            Scan::whole(&db, &self.retired.name, expired_in(self.retired).filter(), self.archive.max_mb_per_s).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
-            let docs = batch.docs().map(|row| self.contents().document(row));
+            let docs = batch.docs().map(|row| expired_in(self.retired).document(row));
             // The next batch is fetched meanwhile, unless two would take much memory.
             if batch.is_large() {
                 writer.write(docs).await?;
@@ -224,14 +221,6 @@ impl PeriodDump<'_> {
             }
         }
         Ok(())
-    }
-
-    /// Counts with a pipeline, since the `count` command would give an estimate.
-    async fn count(&self) -> Result<u64> {
-        let stages = array![doc! { "$match": self.contents().filter() }, doc! { "$count": "n" }];
-        let count = doc! { "aggregate": &self.retired.name, "pipeline": stages, "cursor": doc! {} };
-        let rows = self.archiver.catalog.upstream.rows(self.archiver.namespace.db(), count).await?;
-        Ok(rows.first().and_then(|row| row.as_doc().int("n")).unwrap_or(0).unsigned_abs())
     }
 
     /// Lets the roller drop the collection. Says whether it did: not if the collection is no longer due.

@@ -8,7 +8,7 @@ use super::{
     archiver::{Archiver, IDLE},
     dump,
     inventory::Inventory,
-    store::{Store, keys},
+    store::{Store, keys, owner},
     stream,
     task::{Task, TaskLock},
 };
@@ -76,6 +76,7 @@ impl Pruning<'_> {
             }
             match dump::manifest_in(&store, &folder).await {
                 Ok(Some(manifest)) if manifest.written.as_millisecond() <= self.edge => {
+                    owner::forget_writes(&self.archiver.catalog, [&manifest.key(keys::MANIFEST)]).await?;
                     dump::remove(&self.store().await?, &manifest).await?;
                     tracing::info!(%namespace, archive = manifest.id, "removed an archive past its retention");
                 }
@@ -98,6 +99,7 @@ impl Pruning<'_> {
             let ours = files.iter().filter_map(|key| Some((key, keys::read_change_file(key)?)));
             let (old, kept): (Vec<_>, Vec<_>) =
                 ours.partition(|(_, (written, generation))| *written <= self.edge && *generation < needed_from);
+            owner::forget_writes(&self.archiver.catalog, old.iter().map(|(key, _)| *key)).await?;
             for (key, _) in &old {
                 self.store().await?.delete(key).await?;
             }

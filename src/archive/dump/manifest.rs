@@ -130,6 +130,11 @@ impl Manifest {
         (self.earliest_ms, self.latest_ms) = (self.earliest_ms.into_iter().chain(time).min(), self.latest_ms.max(time));
     }
 
+    /// Whether the time of `doc`, if it has one, is in the range of this archive's times.
+    pub fn spans(&self, doc: Doc) -> bool {
+        self.time_of(doc).is_none_or(|time| (self.earliest_ms..=self.latest_ms).contains(&Some(time)))
+    }
+
     pub fn reaches(&self, range: Range) -> bool {
         range.meets(self.earliest_ms, self.latest_ms)
     }

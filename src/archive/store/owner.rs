@@ -143,9 +143,9 @@ async fn checked_marker(store: &Store, catalog: &Catalog) -> Result<Marker> {
     Ok(marker)
 }
 
-/// Fails unless the store is the right one. It writes nothing.
-pub async fn check(store: &Store, catalog: &Catalog) -> Result<()> {
-    checked_marker(store, catalog).await.map(drop)
+/// Fails unless the store is the right one. It writes nothing, and gives the identity.
+pub async fn check(store: &Store, catalog: &Catalog) -> Result<String> {
+    Ok(checked_marker(store, catalog).await?.record)
 }
 
 async fn raise_count(store: &Store, catalog: &Catalog, mut marker: Marker) -> Result<Marker> {
@@ -178,6 +178,13 @@ pub async fn confirm_write(store: &Store, catalog: &Catalog, key: &Path) -> Resu
     let note = doc! { "$set": { "latest_write": { "key": key.as_ref(), "count": count } } };
     owners(catalog).update_one(doc! { "_id": &record }, note).await.map_err(driver_error)?;
     Ok(record)
+}
+
+/// Must precede the deletion of `keys`, or the store could be taken for an older copy that lacks one of them.
+pub async fn forget_writes<'k>(catalog: &Catalog, keys: impl IntoIterator<Item = &'k Path>) -> Result<()> {
+    let keys: Vec<&str> = keys.into_iter().map(AsRef::as_ref).collect();
+    let (noted, forget) = (doc! { "latest_write.key": { "$in": keys } }, doc! { "$unset": { "latest_write": true } });
+    owners(catalog).update_many(noted, forget).await.map(drop).map_err(driver_error)
 }
 
 /// Gives the store a new identity, as this catalog's and as the only one that belongs at its URL.

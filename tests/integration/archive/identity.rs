@@ -117,7 +117,10 @@ async fn older_copy_of_the_store_is_refused_until_it_is_taken_over() {
 async fn archive_is_looked_for_again_just_before_the_drop() {
     let (site, bucket) = Site::in_bucket().await;
     let mut written = Vec::new();
-    for (ids, fault) in [(0..3, Some(Fault::Down)), (3..6, None)] {
+    // The first release lists no archive in the inventory.
+    let cases = [(Some(Fault::Down), true), (None, true), (Some(Fault::Down), false), (None, false)];
+    for ((fault, is_listed), round) in cases.into_iter().zip(0..) {
+        let ids = round * 3..round * 3 + 3;
         // A proxy with an open cursor holds the drop back once the archive is finished.
         let (leases, reader) = (site.records("leases"), doc! { "_id": bson::oid::ObjectId::new() });
         let mut lease = doc! {
@@ -127,16 +130,21 @@ async fn archive_is_looked_for_again_just_before_the_drop() {
         lease.extend(reader.clone());
         leases.insert_one(lease).await.unwrap();
         written.extend(site.write_ids(ids.clone()).await);
-        let is_released =
-            doc! { "leftovers": { "$elemMatch": { "name": site.home(ids.start).await, "unarchived": false } } };
+        let period = site.home(ids.start).await;
+        let is_released = doc! { "leftovers": { "$elemMatch": { "name": &period, "unarchived": false } } };
         let layouts = site.records("collections");
         eventually("it is archived", async || layouts.find_one(is_released.clone()).await.unwrap().is_some()).await;
-        match fault {
-            Some(fault) => bucket.set(fault),
-            None => bucket.delete(bucket.keys().await.iter().rfind(|key| key.ends_with(".bson.gz")).unwrap()).await,
+        if !is_listed {
+            site.records("archive_inventory").delete_many(doc! {}).await.unwrap();
         }
+        // Where the first release wrote under an unmounted volume, the store has nothing of the archive.
+        let lost = if is_listed { &[".bson.gz"][..] } else { &[".bson.gz", "metadata.json.gz", "manifest.json"] };
+        for ending in lost.iter().filter(|_| fault.is_none()) {
+            bucket.delete(bucket.keys().await.iter().rfind(|key| key.ends_with(ending)).unwrap()).await;
+        }
+        bucket.set(fault);
         leases.delete_one(reader).await.unwrap();
-        site.until_logged(if fault.is_some() { "not dropped" } else { "its archive has gone" }).await;
+        site.until_logged(&format!("{period} is not dropped")).await;
         if fault.is_some() {
             assert!(site.is_stored(ids.start).await);
             bucket.set(None);

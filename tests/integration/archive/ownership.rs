@@ -35,6 +35,8 @@ async fn retention_removes_only_our_own_files_and_not_while_paused() {
     let mut kept = [&theirs[..], &[directory.path().join("owner.json")]].concat();
     kept.sort();
     eventually(&format!("just {kept:?} are left"), async || files(directory.path(), "") == kept).await;
+    let noted = site.records("archive_owners").find_one(doc! { "latest_write": { "$exists": true } }).await.unwrap();
+    assert_eq!(noted, None, "the store could be taken for a copy that lacks the pruned archive");
 }
 
 #[tokio::test]
