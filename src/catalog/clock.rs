@@ -54,7 +54,7 @@ impl Catalog {
         let closed = snapshot.layouts().flat_map(|layout| layout.periods.iter().filter_map(|period| period.closed_at));
         let last_stored = leases.iter().filter_map(|lease| lease.time).max().or(closed.max());
         let jump = self.stored_jump().await?.filter(|record| !record.accepted).map(|record| record.jump);
-        self.upstream.clock.recall(last_stored, jump);
+        self.upstream.recall_clock(last_stored, jump);
         Ok(jump)
     }
 
@@ -77,7 +77,7 @@ impl Catalog {
         let Some(jump) = self.seen_jump().or(earlier) else { return Ok(()) };
         match (self.stored_jump().await?.filter(|record| record.jump.is_like(jump)), self.seen_jump()) {
             (Some(record), None) => self.forget_jump(record.jump).await?,
-            (Some(record), Some(_)) if record.accepted => self.upstream.clock.accept(record.jump),
+            (Some(record), Some(_)) if record.accepted => self.upstream.accept_clock(record.jump),
             (_, Some(jump)) if self.is_refuted(jump).await? => self.accept_jump(jump).await?,
             (None, Some(jump)) => self.store_jump(JumpRecord { jump, accepted: false }).await?,
             _ => {}
@@ -97,7 +97,7 @@ impl Catalog {
 
     /// Has every proxy trust the clock as it is after `jump`, from its next renewal on.
     pub async fn accept_jump(&self, jump: Jump) -> Result<()> {
-        self.upstream.clock.accept(jump);
+        self.upstream.accept_clock(jump);
         self.store_jump(JumpRecord { jump, accepted: true }).await
     }
 }

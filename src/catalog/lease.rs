@@ -142,7 +142,7 @@ impl Catalog {
             true => Duration::from_micros(self.lease.valid_until.load(SeqCst)),
             false => uptime() + self.lease.length / 2,
         };
-        self.upstream.clock.shown_at(valid_until + self.lease.margin() / 2)
+        self.upstream.clock_at(valid_until + self.lease.margin() / 2)
     }
 
     /// Waits until [`Catalog::keep_lease`] has taken the lease.

@@ -10,7 +10,7 @@ use std::{
     time::Instant,
 };
 
-use bytes::{Buf, Bytes};
+use bytes::Buf;
 use tokio::net::TcpStream;
 
 use super::{Server, clients::Connected, hello, metering::Route, secondary::Secondary};
@@ -96,8 +96,17 @@ pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
 impl Connection<'_> {
     async fn run(&mut self, activity: &Activity) -> io::Result<()> {
         while !activity.must_end.load(Relaxed) {
-            let Some([frame, _charged]) = self.receive().await? else { continue };
-            let message = Message::parse(&frame)?;
+            let frame = match self.client.read().await? {
+                Received::Frame(frame) => frame,
+                Received::Skipped(start) => {
+                    self.refuse_for_size(&start).await?;
+                    continue;
+                }
+            };
+            // `frame` is kept, since it holds the request's charge on the budget.
+            let (unpacked, compressor) = Compressor::unpack(frame.clone())?;
+            self.compressor = compressor;
+            let message = Message::parse(&unpacked)?;
             let request = Request::new(&message);
             if self.connected.is_none() {
                 let metadata = message.body.doc("client").unwrap_or(Doc::EMPTY);
@@ -127,35 +136,13 @@ impl Connection<'_> {
         Ok(())
     }
 
-    /// The next request: unpacked, and as it came, which holds its charge on the budget. None if it was refused for
-    /// its size.
-    async fn receive(&mut self) -> io::Result<Option<[Bytes; 2]>> {
-        let start = match self.client.read().await? {
-            Received::Skipped(start) => start,
-            Received::Frame(frame) => {
-                let (budget, size) = (&self.server.proxy.catalog.upstream.budget, Compressor::unpacked_size(&frame));
-                let charge = match size {
-                    Some(size) if size > LARGE && frame.len() <= LARGE => {
-                        Some(Box::pin(budget.reserve(size, true)).await)
-                    }
-                    _ => None,
-                };
-                if !matches!(charge, Some(None)) {
-                    let inner;
-                    (inner, self.compressor) = Compressor::unpack(frame.clone())?;
-                    return Ok(Some([
-                        inner,
-                        charge.flatten().into_iter().fold(frame, |frame, charge| charge.attach(frame)),
-                    ]));
-                }
-                frame
-            }
-        };
+    /// Answers a request that the budget had no room for, and of which only the `start` was kept.
+    async fn refuse_for_size(&mut self, start: &[u8]) -> io::Result<()> {
         // A write that wants no reply must not vanish without a sign.
         let refusal = Refusal::out_of_memory("this request");
-        let reply = reply_to(&start, false, refusal.0.as_doc())
+        let reply = reply_to(start, false, refusal.0.as_doc())
             .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, refusal))?;
-        self.client.write(&reply[..]).await.map(|()| None)
+        self.client.write(&reply[..]).await
     }
 
     /// Serves a request that may go to a secondary.

@@ -10,6 +10,7 @@ use std::{
 
 use bytes::Bytes;
 use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
 
 /// A smaller message is not counted: a connection has only a few, and connections are limited.
 pub const LARGE: usize = 64 * 1024;
@@ -22,7 +23,8 @@ const SLOW: Duration = Duration::from_secs(2);
 pub struct Budget {
     limit: AtomicUsize,
     used: AtomicUsize,
-    waiting: AtomicUsize,
+    /// Has a token out for each message that waits for room.
+    waiting: TaskTracker,
     freed: Notify,
 }
 
@@ -46,14 +48,6 @@ impl Charge {
             }
         }
         Bytes::from_owner(Charged(frame, self))
-    }
-}
-
-struct Waiter<'a>(&'a AtomicUsize);
-
-impl Drop for Waiter<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
     }
 }
 
@@ -89,10 +83,7 @@ impl Budget {
                 if self.used.fetch_update(SeqCst, SeqCst, take).is_ok() {
                     return Charge(self.clone(), bytes);
                 }
-                waiter.get_or_insert_with(|| {
-                    self.waiting.fetch_add(1, SeqCst);
-                    Waiter(&self.waiting)
-                });
+                waiter.get_or_insert_with(|| self.waiting.token());
                 freed.await;
             }
         };
@@ -103,7 +94,7 @@ impl Budget {
     pub async fn unless_slow<T>(&self, transfer: impl Future<Output = std::io::Result<T>>) -> std::io::Result<T> {
         let needed = async {
             tokio::time::sleep(SLOW).await;
-            while self.waiting.load(SeqCst) == 0 && self.used() <= self.limit.load(SeqCst) {
+            while self.waiting.is_empty() && self.used() <= self.limit.load(SeqCst) {
                 tokio::time::sleep(SLOW / 8).await;
             }
         };

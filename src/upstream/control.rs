@@ -1,11 +1,11 @@
 //! Commands under the proxy's own user, through the driver: for the catalog, maintenance and subcommands.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 use mongodb::{ClientSession, action::Action};
 
-use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults, uptime};
+use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults};
 use crate::{
     doc,
     value::{Doc, DocBuf},
@@ -121,14 +121,5 @@ impl Upstream {
     /// All that a cursor gives, for results known to be small.
     pub async fn rows(&self, db: &str, command: DocBuf) -> Result<Vec<DocBuf>> {
         self.stream(db, command).await?.try_collect().await
-    }
-
-    /// Corrects [`Upstream::now`] by a reading of the upstream's clock.
-    pub async fn read_clock(&self) -> Result<()> {
-        let asked = uptime();
-        let hello = self.run("admin", doc! { "hello": 1 }).await?;
-        let time = hello.as_doc().get("localTime").and_then(|time| crate::value::TimeFormat::Date.read(time));
-        self.clock.observe(time.context("the upstream does not tell its time")?, asked);
-        Ok(())
     }
 }

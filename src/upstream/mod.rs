@@ -25,6 +25,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use arc_swap::ArcSwap;
 use mongodb::{
     Client, ServerType,
     event::{EventHandler, sdam::SdamEvent},
@@ -32,7 +33,7 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Clock, pool::Pool};
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, pool::Pool};
 pub use self::{
     budget::{Budget, LARGE},
     capabilities::{Capabilities, Topology},
@@ -44,11 +45,7 @@ pub use self::{
     request::{Kind, Request},
     socket::{Received, Socket},
 };
-use crate::{
-    doc,
-    value::{Millis, Moment},
-    wire::Code,
-};
+use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
 pub const VIA: &str = "mongoroll";
@@ -83,7 +80,7 @@ pub struct Upstream {
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Member>>,
     tls: Option<tokio_rustls::TlsConnector>,
-    pub clock: Clock,
+    clock: ArcSwap<Judge>,
     documentdb: OnceLock<Option<DocumentDb>>,
     pool: Pool,
     pub budget: Arc<Budget>,
@@ -133,7 +130,7 @@ impl Upstream {
             client: Client::with_options(options)?,
             primary,
             tls,
-            clock: Clock::new(max_clock_skew),
+            clock: ArcSwap::from_pointee(Judge::new(max_clock_skew.as_millis() as Millis)),
             eventless_session: Default::default(),
             is_anonymous,
         })
@@ -154,19 +151,11 @@ impl Upstream {
     }
 
     async fn primary_where(&self, wanted: impl Fn(&Member) -> bool) -> Member {
-        let mut primary = self.primary.clone();
-        let found = primary
-            .wait_for(|primary| primary.as_ref().is_some_and(&wanted))
-            .await
-            .ok()
-            .and_then(|found| found.clone());
-        match found {
-            Some(mut primary) => {
-                primary.can.documentdb = self.documentdb.get().copied().flatten();
-                primary
-            }
-            None => std::future::pending().await,
-        }
+        let is_wanted = |primary: &Option<Member>| primary.as_ref().is_some_and(&wanted);
+        let found = self.primary.clone().wait_for(is_wanted).await.ok().and_then(|found| found.clone());
+        let Some(mut primary) = found else { return std::future::pending().await };
+        primary.can.documentdb = self.documentdb.get().copied().flatten();
+        primary
     }
 
     pub async fn can(&self) -> Capabilities {
@@ -189,25 +178,6 @@ impl Upstream {
         let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
         ensure!(primary.can.wire_version >= OLDEST_WIRE_VERSION, Unsupported("older than MongoDB 5.0"));
         Ok(())
-    }
-
-    /// The time to store, and to destroy by. It is the upstream's, but does not follow a jump that is in doubt.
-    pub fn now(&self) -> Millis {
-        self.clock.trusted()
-    }
-
-    /// The time for a client's request.
-    pub fn moment(&self) -> Moment {
-        self.clock.moment()
-    }
-
-    /// Why nothing may be destroyed for its age just now, if that is so.
-    pub fn clock_doubt(&self) -> Option<ClockDoubt> {
-        self.clock.doubt()
-    }
-
-    pub fn ensure_trusted_clock(&self) -> Result<()> {
-        self.clock_doubt().map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))
     }
 }
 

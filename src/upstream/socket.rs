@@ -72,7 +72,7 @@ impl Socket {
     pub async fn read(&mut self) -> io::Result<Received> {
         loop {
             match frame_length(&self.buffer)? {
-                Some(length) if length > LARGE && self.buffer.len() > HEADER + 8 => {
+                Some(length) if self.is_large(length) => {
                     return Box::pin(self.read_large(length)).await;
                 }
                 Some(length) if length <= self.buffer.len() => {
@@ -84,6 +84,16 @@ impl Socket {
             if self.stream.read_buf(&mut self.buffer).await? == 0 {
                 return Err(io::ErrorKind::UnexpectedEof.into());
             }
+        }
+    }
+
+    /// Whether the buffer starts with a frame that is large, as it is or unpacked, and has enough of it to tell its size.
+    fn is_large(&self, length: usize) -> bool {
+        let unpacks_large = |frame| Compressor::unpacked_size(frame) > Some(LARGE);
+        if length > LARGE {
+            self.buffer.len() > HEADER + 8
+        } else {
+            self.buffer.get(..length).is_some_and(unpacks_large)
         }
     }
 

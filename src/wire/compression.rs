@@ -2,7 +2,7 @@
 
 use std::io::{self, Read, Write};
 
-use bytes::{BufMut, Bytes};
+use bytes::Bytes;
 
 use super::frame::{HEADER, MAX_FRAME};
 
@@ -77,15 +77,9 @@ impl Compressor {
             }
             Self::Zstd => zstd::bulk::compress(content, 1)?,
         };
-        let mut outer = Vec::with_capacity(HEADER + PREAMBLE + packed.len());
-        outer.put_u32_le((HEADER + PREAMBLE + packed.len()) as u32);
-        outer.put_slice(&header[4..12]);
-        outer.put_slice(&OP_COMPRESSED);
-        outer.put_slice(&header[12..]);
-        outer.put_u32_le(content.len() as u32);
-        outer.put_u8(self as u8);
-        outer.put_slice(&packed);
-        Ok(outer)
+        let length = ((HEADER + PREAMBLE + packed.len()) as u32).to_le_bytes();
+        let unpacked_size = (content.len() as u32).to_le_bytes();
+        Ok([&length, &header[4..12], &OP_COMPRESSED, &header[12..], &unpacked_size, &[self as u8], &packed].concat())
     }
 }
 

@@ -4,12 +4,17 @@ mod judge;
 
 use std::time::Duration;
 
-use arc_swap::ArcSwap;
+use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
 
+pub(super) use self::judge::Judge;
+use self::judge::Reading;
 pub use self::judge::{ClockDoubt, Jump};
-use self::judge::{Judge, Reading};
-use crate::value::{Millis, Moment};
+use super::Upstream;
+use crate::{
+    doc,
+    value::{Millis, Moment, TimeFormat},
+};
 
 /// The time since this host started. Nobody can set it, and unlike an `Instant` it goes on while the host is suspended.
 pub fn uptime() -> Duration {
@@ -25,58 +30,63 @@ fn millis(uptime: Duration) -> Millis {
     uptime.as_millis() as Millis
 }
 
-pub struct Clock(ArcSwap<Judge>);
-
-impl Clock {
-    /// `max_skew` is how far this host's clock may be from the upstream's.
-    pub fn new(max_skew: Duration) -> Self {
-        Clock(ArcSwap::from_pointee(Judge::new(millis(max_skew))))
+impl Upstream {
+    /// The time to store, and to destroy by. It is the upstream's, but does not follow a jump that is in doubt.
+    pub fn now(&self) -> Millis {
+        self.clock.load().trusted(millis(uptime()))
     }
 
-    pub(super) fn moment(&self) -> Moment {
-        let (judge, uptime) = (self.0.load(), millis(uptime()));
+    /// The time for a client's request.
+    pub fn moment(&self) -> Moment {
+        let (judge, uptime) = (self.clock.load(), millis(uptime()));
         Moment { shown: judge.shown(uptime), instead: judge.doubt().map(|_| judge.trusted(uptime)) }
     }
 
     /// What the upstream's clock shows at an uptime of this host.
-    pub fn shown_at(&self, uptime: Duration) -> Millis {
-        self.0.load().shown(millis(uptime))
+    pub fn clock_at(&self, uptime: Duration) -> Millis {
+        self.clock.load().shown(millis(uptime))
     }
 
-    pub(super) fn trusted(&self) -> Millis {
-        self.0.load().trusted(millis(uptime()))
+    /// Why nothing may be destroyed for its age just now, if that is so.
+    pub fn clock_doubt(&self) -> Option<ClockDoubt> {
+        self.clock.load().doubt()
     }
 
-    pub(super) fn doubt(&self) -> Option<ClockDoubt> {
-        self.0.load().doubt()
+    pub fn ensure_trusted_clock(&self) -> Result<()> {
+        self.clock_doubt().map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))
     }
 
-    /// Takes in that the upstream has just answered with `time`, when asked at the uptime `asked`.
-    pub(super) fn observe(&self, time: Millis, asked: Duration) {
+    /// Corrects [`Upstream::now`] by a reading of the upstream's clock.
+    pub async fn read_clock(&self) -> Result<()> {
+        let asked = millis(uptime());
+        let hello = self.run("admin", doc! { "hello": 1 }).await?;
+        let time = hello.as_doc().get("localTime").and_then(|time| TimeFormat::Date.read(time));
+        let upstream = time.context("the upstream does not tell its time")?;
         let host = jiff::Timestamp::now().as_millisecond();
-        let reading = Reading { upstream: time, host, asked: millis(asked), answered: millis(uptime()) };
-        self.update(|judge| judge.observe(reading));
+        let reading = Reading { upstream, host, asked, answered: millis(uptime()) };
+        self.update_clock(|judge| judge.observe(reading));
+        Ok(())
     }
 
     /// Takes in what the catalog knows from before this process started: the latest time that a proxy stored,
     /// and a jump that one saw.
-    pub fn recall(&self, last_stored: Option<Millis>, jump: Option<Jump>) {
-        self.update(|judge| judge.recall(last_stored, jump, millis(uptime())));
+    pub fn recall_clock(&self, last_stored: Option<Millis>, jump: Option<Jump>) {
+        self.update_clock(|judge| judge.recall(last_stored, jump, millis(uptime())));
     }
 
     /// Trusts the upstream's clock as it is after `jump`, because an operator says that it is right.
-    pub fn accept(&self, jump: Jump) {
-        self.update(|judge| judge.accept(jump));
+    pub fn accept_clock(&self, jump: Jump) {
+        self.update_clock(|judge| judge.accept(jump));
     }
 
-    fn update(&self, change: impl Fn(&mut Judge)) {
-        let before = self.0.rcu(|old| {
+    fn update_clock(&self, change: impl Fn(&mut Judge)) {
+        let before = self.clock.rcu(|old| {
             let mut new = **old;
             change(&mut new);
             new
         });
         let kind = |doubt: Option<ClockDoubt>| doubt.as_ref().map(std::mem::discriminant);
-        match self.doubt() {
+        match self.clock_doubt() {
             doubt if kind(doubt) == kind(before.doubt()) => {}
             Some(doubt) => tracing::warn!("{doubt}"),
             None => tracing::info!("the database's clock is trusted again, and expiry goes on"),

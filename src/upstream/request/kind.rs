@@ -1,9 +1,9 @@
 //! The commands that the proxy tells apart.
 
-use strum::{EnumCount, IntoStaticStr};
+use strum::{EnumCount, EnumString, IntoStaticStr};
 
-/// A variant's name is its `command` label in the metrics.
-#[derive(Clone, Copy, PartialEq, Eq, EnumCount, IntoStaticStr)]
+/// A variant's name is its command's, unless it stands for several, and is its `command` label in the metrics.
+#[derive(Clone, Copy, PartialEq, Eq, EnumCount, EnumString, IntoStaticStr)]
 #[strum(serialize_all = "camelCase")]
 pub enum Kind {
     Hello,
@@ -46,39 +46,22 @@ pub enum Kind {
 impl Kind {
     pub fn of(name: &str) -> Self {
         match name {
-            "find" => Kind::Find,
-            "insert" => Kind::Insert,
-            "update" => Kind::Update,
-            "delete" => Kind::Delete,
-            "getMore" => Kind::GetMore,
-            "aggregate" => Kind::Aggregate,
             "findAndModify" | "findandmodify" => Kind::FindAndModify,
             "hello" | "isMaster" | "ismaster" => Kind::Hello,
             "saslStart" | "saslContinue" | "authenticate" | "logout" => Kind::Authenticate,
-            "count" => Kind::Count,
-            "distinct" => Kind::Distinct,
-            "killCursors" => Kind::KillCursors,
-            "bulkWrite" => Kind::BulkWrite,
             "commitTransaction" | "abortTransaction" => Kind::EndTransaction,
             "endSessions" | "killSessions" | "refreshSessions" => Kind::Sessions,
-            "listCollections" => Kind::ListCollections,
-            "listIndexes" => Kind::ListIndexes,
-            "create" => Kind::Create,
-            "createIndexes" => Kind::CreateIndexes,
             "dropIndexes" | "deleteIndexes" => Kind::DropIndexes,
-            "collMod" => Kind::CollMod,
-            "drop" => Kind::Drop,
-            "dropDatabase" => Kind::DropDatabase,
-            "renameCollection" => Kind::RenameCollection,
             "shardCollection" | "shardcollection" | "modifyChangeStreams" => Kind::Administer,
-            "explain" => Kind::Explain,
             "collStats" | "collstats" | "validate" => Kind::CollStats,
             "dbStats" | "dbstats" => Kind::DbStats,
             "ping" | "usersInfo" | "rolesInfo" | "getLog" | "configureFailPoint" | "enableSharding" | "movePrimary" => {
                 Kind::Unrelated
             }
             _ if name.ends_with("User") || name.ends_with("Role") => Kind::Unrelated,
-            _ => Kind::Other,
+            // These variants are named for a group, and no command has their name.
+            "endTransaction" | "sessions" | "administer" | "unrelated" => Kind::Other,
+            _ => name.parse().unwrap_or(Kind::Other),
         }
     }
 

@@ -128,10 +128,8 @@ impl Fields {
                 Some(earlier) if earlier == value => {}
                 // Parts of the server take the first, and others the last.
                 Some(_) => {
-                    return Err(Unreadable(format!(
-                        "two values for `{}`; give it once",
-                        String::from_utf8_lossy(name)
-                    )));
+                    let name = String::from_utf8_lossy(name);
+                    return Err(Unreadable(format!("two values for `{name}`; give it once")));
                 }
             }
         }
