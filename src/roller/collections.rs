@@ -55,12 +55,11 @@ impl<'a> Collections<'a> {
     /// Runs a command that needs a collection to itself. Says whether it got it in time.
     ///
     /// The limit would cover the wait for a majority too, and leave the outcome in doubt. The change
-    /// to the catalog that follows every such command waits for both. A sharded cluster goes on with
-    /// the command after the limit, so there it gets none.
+    /// to the catalog that follows every such command waits for both.
     pub async fn run_briefly(self, command: DocBuf) -> Result<bool> {
         let db = if command.as_doc().has("renameCollection") { "admin" } else { self.db };
         let can = self.upstream.can().await;
-        let command = command.with("maxTimeMS", (!can.is_router()).then_some(LOCK_WAIT_MS));
+        let command = command.with("maxTimeMS", can.limits_lock_waits().then_some(LOCK_WAIT_MS));
         match self.upstream.run(db, can.without_replication_wait(command)).await {
             Err(error) if failed_with(&error, Code::MaxTimeMSExpired) => Ok(false),
             Err(error) if failed_with(&error, Code::NamespaceNotFound) => Ok(true),

@@ -86,6 +86,17 @@ impl Capabilities {
         self.topology == Topology::Router
     }
 
+    /// Whether one server takes all writes, so that any write can wait for the write concern of those before it, and
+    /// can answer for their retry. Behind a router, only the shards that a command reaches do so.
+    pub fn has_one_write_history(&self) -> bool {
+        !self.is_router()
+    }
+
+    /// Whether `maxTimeMS` stops a command that waits for a collection's lock. A sharded cluster goes on with it.
+    pub fn limits_lock_waits(&self) -> bool {
+        !self.is_router()
+    }
+
     pub fn has_change_streams(&self) -> bool {
         self.topology != Topology::Standalone
     }

@@ -18,8 +18,7 @@ const GROUP: usize = 1000;
 /// Runs the statements of one command, of which there is at least one.
 pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], ordered: bool) -> Result<BatchResult> {
     let (Statement { form, id, multi, .. }, request) = (statements[0], call.request());
-    // A router waits for the write concern only on the shards that a command reaches.
-    let defers_concern = (statements.len() > 1 || multi) && !call.exchange.can().is_router();
+    let defers_concern = (statements.len() > 1 || multi) && call.exchange.can().has_one_write_history();
     let mut executor = Executor::new(call);
     executor.progress.defers_concern = defers_concern;
     let mut batch = Batch { statements, ended: 0, result: BatchResult::default() };

@@ -81,9 +81,8 @@ impl<'w, 's> PeriodSearch<'w, 's> {
         let closed: Vec<_> = ahead.take_while(|period| period.is_closed()).collect();
         // These can match other documents each time.
         let varies = |value: Value| value.as_doc().is_some_and(|doc| doc.has("$expr") || doc.has("$sampleRate"));
-        // Only a shard that gets the write can answer its retry, or wait for its write concern.
         if !SEARCHED.contains(&closed.len())
-            || attempt.cx.can.is_router()
+            || !attempt.cx.can.has_one_write_history()
             || pipeline::mentions(statement.filter.into(), &varies)
         {
             return Ok(false);
