@@ -17,7 +17,7 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-use self::{metrics::Metrics, status::Sizes, survey::Survey};
+use self::{metrics::Recorder, status::Sizes, survey::Survey};
 use crate::roller::Roller;
 
 /// The page is one document with no script, whatever the names in it.
@@ -25,7 +25,7 @@ const PAGE_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-sr
 const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "waiting for the database\n");
 
 pub struct Admin {
-    metrics: Metrics,
+    recorder: Arc<Recorder>,
     sizes: Sizes,
     survey: Survey,
     /// Set once the catalog has been read.
@@ -36,7 +36,7 @@ impl Admin {
     /// Installs the process's metrics recorder.
     pub fn install() -> Result<Arc<Self>> {
         let (sizes, survey, roller) = Default::default();
-        Ok(Arc::new(Admin { metrics: Metrics::install()?, sizes, survey, roller }))
+        Ok(Arc::new(Admin { recorder: metrics::install()?, sizes, survey, roller }))
     }
 
     pub fn set_ready(self: &Arc<Self>, roller: Arc<Roller>) {
@@ -63,7 +63,8 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
 
 async fn scrape(State(admin): State<Arc<Admin>>) -> Response {
     let findings = admin.survey.latest();
-    let text = render_aside(move || admin.metrics.render(admin.roller.get().map(Arc::as_ref), &findings)).await;
+    let text =
+        render_blocking(move || metrics::render(&admin.recorder, admin.roller.get().map(Arc::as_ref), &findings)).await;
     text.map(|text| ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)).into_response()
 }
 
@@ -72,12 +73,12 @@ async fn page(State(admin): State<Arc<Admin>>, uri: Uri) -> Response {
     let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
     let search = query.find(|(name, _)| name == "q").map(|(_, search)| search.into_owned()).unwrap_or_default();
     let page = page::Page::gather(roller, &admin.sizes, search).await;
-    let html = render_aside(move || page.render(&admin.sizes).into_string()).await;
+    let html = render_blocking(move || page.render(&admin.sizes).into_string()).await;
     let headers = [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY), (header::CACHE_CONTROL, "no-store")];
     html.map(|html| (headers, Html(html))).into_response()
 }
 
-/// Keeps the text of a thousand collections off the threads that serve clients.
-async fn render_aside(render: impl FnOnce() -> String + Send + 'static) -> Result<String, StatusCode> {
+/// Renders on a thread of its own, since the text of a thousand collections would hold up the clients.
+async fn render_blocking(render: impl FnOnce() -> String + Send + 'static) -> Result<String, StatusCode> {
     tokio::task::spawn_blocking(render).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }

@@ -20,7 +20,7 @@ const PERIODS_PER_ROUND: usize = 250;
 #[derive(Default)]
 pub struct Findings {
     pub proxies: Option<usize>,
-    /// Empty on all but the oldest live proxy, so that fifty cost no more than one.
+    /// Empty on all but the oldest live proxy, so that fifty proxies cost the database no more than one.
     pub sizes: HashMap<Namespace, Size>,
     pub conflicts: HashMap<Namespace, Conflicts>,
 }

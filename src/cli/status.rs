@@ -75,10 +75,7 @@ async fn report(roller: &Roller, sizes: &Sizes, arguments: &Arguments) -> Result
     layouts.sort_by_key(|layout| layout.namespace.clone());
     sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;
     let (proxies, now) = (live_proxies(catalog).await?, catalog.upstream.now());
-    let collections = layouts
-        .iter()
-        .map(|layout| Collection::new(layout, sizes, &catalog.clock()).with_conflicts(&notices))
-        .collect();
+    let collections = layouts.iter().map(|layout| Collection::new(layout, &catalog.clock(), sizes, &notices)).collect();
     let status = Status { now: Time(now), format: catalog.snapshot().format(), proxies, collections };
     Ok(match (arguments.json, arguments.watch) {
         (true, true) => serde_json::to_string(&status)?,

@@ -14,21 +14,17 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
     let (snapshot, clock) = (catalog.snapshot(), catalog.clock());
     let now = clock.now;
     let collections: Vec<_> = snapshot.layouts().map(|layout| Collection::unmeasured(layout, &clock)).collect();
-    text::family(
-        out,
-        "mongoroll_obstacle",
-        "gauge",
-        "1 for each cause that keeps a collection from rolling or expiring.",
-    );
-    for (collection, obstacle) in
-        collections.iter().flat_map(|of| of.obstacles.iter().map(move |obstacle| (of, obstacle)))
-    {
-        text::sample(
-            out,
-            "mongoroll_obstacle",
-            [("namespace", collection.namespace.as_str()), ("cause", obstacle.label())],
-            1,
-        );
+    let meaning = "1 for each cause that keeps a collection from rolling or expiring.";
+    text::family(out, "mongoroll_obstacle", "gauge", meaning);
+    for Collection { namespace, obstacles, .. } in &collections {
+        for obstacle in obstacles {
+            text::sample(
+                out,
+                "mongoroll_obstacle",
+                [("namespace", namespace.as_str()), ("cause", obstacle.label())],
+                1,
+            );
+        }
     }
     let mut gauge = |name: &str, meaning: &str, read: &dyn Fn(&Collection) -> Option<i64>| {
         text::family(out, name, "gauge", meaning);

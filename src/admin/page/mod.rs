@@ -17,7 +17,7 @@ use crate::{
 /// More collections than this are reached by searching, so that one view measures few periods.
 const SHOWN: usize = 20;
 /// The page matters most when the database is away, so it waits no longer than this.
-const PATIENCE: Duration = Duration::from_secs(2);
+const DATABASE_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Page {
     roller: Arc<Roller>,
@@ -38,7 +38,7 @@ impl Page {
         let matches = |layout: &&Arc<Layout>| layout.namespace.as_str().contains(&search);
         let mut shown: Vec<_> = snapshot.layouts().filter(matches).cloned().collect();
         let (total, matching, clock) = (snapshot.layouts().count(), shown.len(), catalog.clock());
-        // With many collections this would hold up the clients.
+        // Sorting many collections would hold up the clients, so it gets a thread of its own.
         let pick = move || {
             shown.sort_by_cached_key(|layout| {
                 (Collection::unmeasured(layout, &clock).notices().is_empty(), layout.namespace.clone())
@@ -53,12 +53,13 @@ impl Page {
             conflicts = roller.rules.notices().await?;
             sizes.refresh(&catalog.upstream, &shown, usize::MAX).await
         };
-        tokio::time::timeout(PATIENCE, ask).await.ok();
+        tokio::time::timeout(DATABASE_WAIT, ask).await.ok();
         Page { roller: roller.clone(), search, total, matching, shown, proxies, conflicts }
     }
 
     pub fn render(&self, sizes: &Sizes) -> Markup {
-        let now = self.roller.catalog.upstream.now();
+        let clock = self.roller.catalog.clock();
+        let now = clock.now;
         html! {
             (DOCTYPE)
             html lang="en" {
@@ -75,7 +76,7 @@ impl Page {
                         @for notice in self.notices() { (card::notice(&notice)) }
                         @if !self.shown.is_empty() { (card::legend()) }
                         @for layout in &self.shown {
-                            (card::card(&Collection::new(layout, sizes, &self.roller.catalog.clock()).with_conflicts(&self.conflicts), now, self.shown.len() == 1))
+                            (card::card(&Collection::new(layout, &clock, sizes, &self.conflicts), now, self.shown.len() == 1))
                         }
                         @if self.total == 0 {
                             p.empty { "No collection rolls yet. One that has a rule starts with its first write." }
@@ -103,16 +104,12 @@ impl Page {
     }
 
     fn notices(&self) -> Vec<String> {
-        let waiting = self.roller.rules.waiting();
+        let (catalog, waiting) = (&self.roller.catalog, self.roller.rules.waiting());
         let notices = [
             self.proxies.is_none().then(|| "The database does not answer. This is what the proxy last knew.".into()),
-            self.roller
-                .catalog
-                .term()
-                .is_none()
-                .then(|| "This proxy has no lease, so it neither rolls nor drops.".into()),
+            catalog.term().is_none().then(|| "This proxy has no lease, so it neither rolls nor drops.".into()),
             (waiting > 0).then(|| format!("Changes that wait for `mongoroll apply`: {waiting}.")),
-            status::format_notice(self.roller.catalog.snapshot().format()),
+            status::format_notice(catalog.snapshot().format()),
         ];
         notices.into_iter().flatten().collect()
     }

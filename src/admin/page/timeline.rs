@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use maud::{Markup, html};
 
 use crate::{
-    admin::status::{Collection, Period, Time, units},
+    admin::status::{Collection, Period, Size, Time, units},
     model::{Retention, Span},
     value::Millis,
 };
@@ -14,7 +14,8 @@ use crate::{
 const MARKS: f64 = 16.0;
 const FLOOR: f64 = 124.0;
 const TALLEST: f64 = 80.0;
-const LANE: f64 = 22.0;
+/// The height of the row below the bars that each period without dates gets.
+const ROW: f64 = 22.0;
 /// The least width, in percent, that has room for a size.
 const LABELLED: f64 = 6.0;
 
@@ -61,15 +62,15 @@ fn percent(x: f64) -> String {
 pub fn timeline(collection: &Collection, now: Millis) -> Markup {
     let axis = Axis::of(collection, now);
     let undated = collection.periods.iter().filter(|period| period.start.is_none());
-    let lanes: Vec<_> = undated.filter_map(|period| Some((period, period.earliest?, period.latest?))).collect();
-    let bottom = FLOOR + LANE * lanes.len() as f64;
+    let rows: Vec<_> = undated.filter_map(|period| Some((period, period.earliest?, period.latest?))).collect();
+    let bottom = FLOOR + ROW * rows.len() as f64;
     let (now_x, edge_x) = (axis.at(Time(now)), collection.edge.map(|edge| axis.at(edge)));
     html! {
         svg width="100%" height=(bottom + 24.0) role="img" aria-label="The periods along a time line" {
             (bars(collection, axis))
-            @for (lane, (period, from, to)) in lanes.into_iter().enumerate() {
-                @let (x, y) = (axis.at(from).min(99.5), FLOOR + LANE * lane as f64 + 4.0);
-                (bar(collection, period, [x, (axis.at(to) - x).max(0.5)], [y, LANE - 4.0]))
+            @for (row, (period, from, to)) in rows.into_iter().enumerate() {
+                @let (x, y) = (axis.at(from).min(99.5), FLOOR + ROW * row as f64 + 4.0);
+                (bar(collection, period, [x, (axis.at(to) - x).max(0.5)], [y, ROW - 4.0]))
                 text.lane x=(percent(x.min(75.0))) dx="6" y=(y + 13.0) { (caption(period)) }
             }
             line.axis x1="0" x2="100%" y1=(bottom) y2=(bottom) {}
@@ -115,18 +116,18 @@ fn bars(collection: &Collection, axis: Axis) -> Markup {
 }
 
 fn bar(collection: &Collection, period: &Period, [x, width]: [f64; 2], [y, height]: [f64; 2]) -> Markup {
+    let state: &str = period.state.into();
     let goes_next = period.drop_at.is_some() && period.drop_at == collection.next_drop;
     html! {
-        rect.period.(period.state_name()).doomed[goes_next] x=(percent(x)) width=(percent(width))
+        rect.period.(state).doomed[goes_next] x=(percent(x)) width=(percent(width))
             y=(format!("{y:.1}")) height=(format!("{height:.1}")) rx="2" { title { (caption(period)) } }
     }
 }
 
 fn caption(period: &Period) -> String {
-    let size = period
-        .size
-        .map(|size| format!(", {} documents, {}", units::count(size.documents), units::bytes(size.data_bytes)));
-    format!("{}: {}{}", period.name, period.state_name(), size.unwrap_or_default())
+    let amounts =
+        |size: Size| format!(", {} documents, {}", units::count(size.documents), units::bytes(size.data_bytes));
+    format!("{}: {}{}", period.name, <&str>::from(period.state), period.size.map(amounts).unwrap_or_default())
 }
 
 fn mark(class: &str, label: &str, x: f64, bottom: f64) -> Markup {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Size, Sizes, Time, expiry::expires_at};
 use crate::{
-    model::{self, Layout, Namespace, Rule, State},
+    model::{self, Contents, Layout, Namespace, Rule, State},
     plan::maintenance::{self, Clock, Obstacle},
 };
 
@@ -32,7 +32,8 @@ pub struct Collection<'a> {
     /// Changes of its definition or its config that are not in force, each with the way out.
     pub conflicts: Vec<String>,
     pub periods: Vec<Period<'a>>,
-    pub leftovers: Vec<Leftover<'a>>,
+    #[serde(rename = "leftovers")]
+    pub retired: Vec<Retired<'a>>,
 }
 
 #[derive(Serialize)]
@@ -41,25 +42,25 @@ pub struct Period<'a> {
     pub state: State,
     #[serde(flatten)]
     pub size: Option<Size>,
-    /// The stretch that it is named for. The base and a period of survivors have none.
+    /// The stretch of time that the period is named for. The base and a period of survivors have none.
     pub start: Option<Time>,
     pub end: Option<Time>,
     /// The times of its documents, once it is closed and measured.
     pub earliest: Option<Time>,
     pub latest: Option<Time>,
     pub drop_at: Option<Time>,
-    /// It is kept for documents that have outlived their period.
+    /// The period is kept for survivors: documents that expire later than their period.
     pub has_survivors: bool,
 }
 
-/// A collection of expired documents that no request reads any more, and that has not been dropped yet.
+/// A retired collection: it holds expired documents, no request reads it any more, and it waits to be dropped.
 #[derive(Serialize)]
-pub struct Leftover<'a> {
+pub struct Retired<'a> {
     pub name: &'a str,
     #[serde(flatten)]
     pub size: Option<Size>,
     pub waits_for_archive: bool,
-    /// It is no period, but holds documents that had to make room for others.
+    /// It was never a period, but holds expired documents whose unique keys new documents needed.
     pub was_set_aside: bool,
 }
 
@@ -67,41 +68,34 @@ fn in_words<S: serde::Serializer>(obstacles: &[Obstacle], serializer: S) -> Resu
     serializer.collect_map(obstacles.iter().map(|obstacle| (obstacle.label(), obstacle.to_string())))
 }
 
-pub(super) fn leftovers(layout: &Layout) -> impl Iterator<Item = Leftover<'_>> {
-    let new = |name, waits_for_archive, was_set_aside| Leftover { name, size: None, waits_for_archive, was_set_aside };
-    // The others are names reserved for a period being made.
-    let retired = layout.retired.iter().filter(|left| !left.is_reserved() || left.unarchived);
+pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = Retired<'_>> {
+    let new = |name, waits_for_archive, was_set_aside| Retired { name, size: None, waits_for_archive, was_set_aside };
+    // A name that is only reserved for a period being made holds nothing.
+    let listed = layout.retired.iter().filter(|retired| !retired.is_reserved() || retired.unarchived);
     let aside = layout.aside.iter().map(move |aside| new(aside.name.as_str(), layout.rule.archive.is_some(), true));
-    retired
-        .map(move |left| {
-            new(left.name.as_str(), left.unarchived, left.contents == Some(crate::model::Contents::SetAside))
-        })
+    listed
+        .map(move |retired| new(&retired.name, retired.unarchived, retired.contents == Some(Contents::SetAside)))
         .chain(aside)
 }
 
 impl<'a> Collection<'a> {
-    pub fn new(layout: &'a Layout, sizes: &Sizes, clock: &Clock) -> Self {
-        let mut collection = Collection { size: sizes.total(layout), ..Self::unmeasured(layout, clock) };
+    /// `conflicts` are those of all collections.
+    pub fn new(layout: &'a Layout, clock: &Clock, sizes: &Sizes, conflicts: &HashMap<Namespace, Vec<String>>) -> Self {
+        let conflicts = conflicts.get(&layout.namespace).cloned().unwrap_or_default();
+        let mut collection = Collection { size: sizes.total(layout), conflicts, ..Self::unmeasured(layout, clock) };
         collection.periods.iter_mut().for_each(|period| period.size = sizes.of(&layout.namespace, period.name));
-        collection.leftovers.iter_mut().for_each(|left| left.size = sizes.of(&layout.namespace, left.name));
+        collection.retired.iter_mut().for_each(|retired| retired.size = sizes.of(&layout.namespace, retired.name));
         collection
-    }
-
-    pub fn with_conflicts(self, all: &HashMap<Namespace, Vec<String>>) -> Self {
-        Collection { conflicts: all.get(self.namespace).cloned().unwrap_or_default(), ..self }
     }
 
     pub fn unmeasured(layout: &'a Layout, clock: &Clock) -> Self {
         let now = clock.now;
         let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
-        // A period that was looked at and kept is late only if the next look is.
-        let looks = layout
-            .periods
-            .iter()
-            .filter_map(|period| expires_at(layout, period).map(|at| Time(period.review_at.unwrap_or(at))));
+        // A period that was reviewed and kept for its survivors is overdue only if its next review is.
+        let review = |period: &model::Period| expires_at(layout, period).map(|at| period.review_at.unwrap_or(at));
         // The archive reports its own lag.
-        let drops = layout.retired.iter().filter(|left| !left.unarchived);
-        let due = looks.chain(drops.filter_map(|left| left.grace_until().map(Time))).min();
+        let drops = layout.retired.iter().filter(|retired| !retired.unarchived).filter_map(model::Retired::grace_until);
+        let due = layout.periods.iter().filter_map(review).chain(drops).min().map(Time);
         Collection {
             namespace: &layout.namespace,
             rule: &layout.rule,
@@ -116,7 +110,7 @@ impl<'a> Collection<'a> {
             period_limit_reached: !layout.has_room(),
             obstacles: maintenance::plan(layout, &Default::default(), clock).obstacles,
             conflicts: Vec::new(),
-            leftovers: leftovers(layout).collect(),
+            retired: retired(layout).collect(),
             periods,
         }
     }
@@ -126,7 +120,7 @@ impl<'a> Period<'a> {
     fn new(layout: &Layout, period: &'a model::Period) -> Self {
         let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.unbounded_since.is_none());
         let (expiry, was_kept) = (expires_at(layout, period), period.review_at.is_some());
-        let is_heir = period.slot.is_none() && !layout.is_base(period);
+        let is_survivors_period = period.slot.is_none() && !layout.is_base(period);
         Period {
             name: &period.name,
             state: period.state(),
@@ -136,7 +130,7 @@ impl<'a> Period<'a> {
             earliest: times.map(|times| Time(times.earliest)),
             latest: times.map(|times| Time(times.latest)),
             drop_at: expiry.filter(|_| !was_kept).map(Time),
-            has_survivors: period.is_closed() && (is_heir || was_kept && expiry.is_some()),
+            has_survivors: period.is_closed() && (is_survivors_period || was_kept && expiry.is_some()),
         }
     }
 }
@@ -193,13 +187,13 @@ pub(super) mod tests {
     }
 
     #[test]
-    fn leftover_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
+    fn retired_collection_is_overdue_after_its_deadline_unless_it_waits_for_the_archive() {
         let mut layout = daily("events", 3);
         layout.edit_periods(|periods| drop(periods.remove(0)));
         layout.retire("events_p0", None, model::Contents::All, Some(DAY));
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
         layout.retired[0].unarchived = true;
         let collection = Collection::unmeasured(&layout, &Clock { now: DAY + 3000, doubt: None });
-        assert_eq!((collection.overdue_seconds, collection.leftovers[0].waits_for_archive), (0, true));
+        assert_eq!((collection.overdue_seconds, collection.retired[0].waits_for_archive), (0, true));
     }
 }

@@ -24,7 +24,7 @@ fn after(span: Span, time: Millis) -> Option<Millis> {
     let Span::Months(months) = span else { return time.checked_add(span.longest()) };
     let then = Offset::UTC.to_datetime(Timestamp::from_millisecond(time).ok()?).checked_add(months.months()).ok()?;
     let then = Offset::UTC.to_timestamp(then).ok()?.as_millisecond();
-    // The 31st has no twin in a shorter month, and expires as the next begins.
+    // A shorter month has no 31st, so that day expires when the month after it begins.
     if span.before(then) >= time { Some(then) } else { Span::Months(1).slot(then).map(|month| month.end) }
 }
 

@@ -1,7 +1,7 @@
 //! A collection's status in words, for the terminal and the page alike. Pure.
 
 use super::{Collection, Size, Time, units};
-use crate::{model::State, plan::maintenance::Obstacle, value::Millis};
+use crate::{plan::maintenance::Obstacle, value::Millis};
 
 /// The headings of [`Collection::rows`], and whether each column holds amounts.
 pub const COLUMNS: [(&str, bool); 8] = [
@@ -15,8 +15,8 @@ pub const COLUMNS: [(&str, bool); 8] = [
     ("drop", false),
 ];
 
-/// A drop takes a moment, and a dead proxy's lease can hold it up. Later than this, it is worth a word.
-const PATIENCE_SECONDS: i64 = 60;
+/// A drop takes a moment, and a dead proxy's lease can hold it up. A longer delay than this gets a notice.
+const TOLERATED_DELAY_SECONDS: i64 = 60;
 
 impl Collection<'_> {
     pub fn terms(&self) -> String {
@@ -38,14 +38,14 @@ impl Collection<'_> {
 
     /// What an operator should know, the gravest first.
     pub fn notices(&self) -> Vec<String> {
-        let is_late = self.overdue_seconds > PATIENCE_SECONDS && !self.is_halted();
+        let is_late = self.overdue_seconds > TOLERATED_DELAY_SECONDS && !self.is_halted();
         let overdue = is_late.then(|| {
             format!("A drop is {} overdue. See that a proxy runs, and its log.", units::duration(self.overdue_seconds))
         });
         self.obstacles.iter().map(Obstacle::to_string).chain(overdue).chain(self.conflicts.clone()).collect()
     }
 
-    /// One for each leftover and period, oldest first.
+    /// A row for each retired collection and period, oldest first.
     pub fn rows(&self, now: Millis) -> Vec<[String; COLUMNS.len()]> {
         let row = |name: &str, state: &str, size: Option<Size>, times: [Option<Time>; 2], drop: String| {
             let amounts = |size: Size| {
@@ -55,13 +55,14 @@ impl Collection<'_> {
             let [from, to] = times.map(|time| time.map(|time| time.to_string()).unwrap_or_default());
             [name.to_owned(), state.to_owned(), documents, data, disk, from, to, drop]
         };
-        let leftovers = self.leftovers.iter().map(|left| {
-            let drop = match (self.is_halted(), left.waits_for_archive) {
+        let retired = self.retired.iter().map(|retired| {
+            let drop = match (self.is_halted(), retired.waits_for_archive) {
                 (true, _) => "held back",
                 (_, true) => "once archived",
                 _ => "once nothing uses it",
             };
-            row(left.name, if left.was_set_aside { "set aside" } else { "retired" }, left.size, [None; 2], drop.into())
+            let state = if retired.was_set_aside { "set aside" } else { "retired" };
+            row(retired.name, state, retired.size, [None; 2], drop.into())
         });
         let periods = self.periods.iter().map(|period| {
             let drop = match period.drop_at {
@@ -70,18 +71,8 @@ impl Collection<'_> {
                 None => String::new(),
             };
             let times = [period.start.or(period.earliest), period.end.or(period.latest)];
-            row(period.name, period.state_name(), period.size, times, drop)
+            row(period.name, period.state.into(), period.size, times, drop)
         });
-        leftovers.chain(periods).collect()
-    }
-}
-
-impl super::Period<'_> {
-    pub fn state_name(&self) -> &'static str {
-        match self.state {
-            State::Next => "next",
-            State::Open => "open",
-            State::Closed => "closed",
-        }
+        retired.chain(periods).collect()
     }
 }

@@ -12,7 +12,7 @@ use bson::Uuid;
 use dashmap::DashMap;
 use serde::Serialize;
 
-use super::collection::leftovers;
+use super::collection::retired;
 use crate::{
     doc,
     model::{Layout, Namespace},
@@ -20,7 +20,7 @@ use crate::{
     wire::Code,
 };
 
-/// The least time for which a size is kept.
+/// The least times for which the size of an open and of a closed period is remembered.
 const OPEN_LIFE: Duration = Duration::from_secs(5);
 const CLOSED_LIFE: Duration = Duration::from_secs(600);
 
@@ -60,7 +60,7 @@ impl Sum for Size {
     }
 }
 
-/// A collection that takes up room: a period or a leftover.
+/// A collection that takes up room: a period or a retired collection.
 struct Part<'a> {
     of: &'a Namespace,
     name: &'a str,
@@ -70,7 +70,7 @@ struct Part<'a> {
 
 fn parts(layout: &Layout) -> impl Iterator<Item = Part<'_>> {
     let periods = layout.periods.iter().map(|period| (period.name.as_str(), period.uuid, period.is_closed()));
-    let all = periods.chain(leftovers(layout).map(|left| (left.name, None, !left.was_set_aside)));
+    let all = periods.chain(retired(layout).map(|retired| (retired.name, None, !retired.was_set_aside)));
     all.map(|(name, uuid, is_closed)| Part { of: &layout.namespace, name, uuid, is_closed })
 }
 
@@ -128,7 +128,8 @@ impl Sizes {
         self.readings.entry(part.of.clone()).or_default().insert(part.name.to_owned(), reading);
     }
 
-    /// The unknown first, then the oldest. However many there are, one open and one closed part go stale a second.
+    /// The parts to measure: the unknown first, then the oldest. The more parts there are, the longer a size is
+    /// remembered, so that at most one open and one closed part go stale each second.
     fn stale<'a>(&self, layouts: &'a [Arc<Layout>], now: Instant) -> Vec<Part<'a>> {
         let all = || layouts.iter().flat_map(|layout| parts(layout));
         let life = |closed, least: Duration| {
