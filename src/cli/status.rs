@@ -87,7 +87,7 @@ async fn report(roller: &Roller, sizes: &Sizes, arguments: &Arguments) -> Result
 fn tables(Status { now, format, proxies, collections }: &Status) -> String {
     let mut lines = Vec::new();
     for collection in collections {
-        lines.push(tame(&format!("{} {}", collection.namespace, collection.terms())));
+        lines.push(tame(&format!("{} keeps {}", collection.namespace, collection.rule)));
         lines.extend(collection.size.map(|size| {
             format!("Documents: {}. On disk: {}.", units::count(size.documents), units::bytes(size.disk_bytes))
         }));

@@ -54,8 +54,8 @@ pub const VIA: &str = "mongoroll";
 const OLDEST_WIRE_VERSION: i32 = 13;
 
 #[derive(Debug, thiserror::Error)]
-#[error("the upstream is {0}, which this version does not support")]
-pub struct Unsupported(&'static str);
+#[error("the upstream is older than MongoDB 5.0, which this version does not support")]
+pub struct Unsupported;
 
 /// One server of the deployment.
 #[derive(Clone, PartialEq, Eq)]
@@ -176,7 +176,7 @@ impl Upstream {
         self.documentdb.get_or_init(|| engine);
         let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
         let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
-        ensure!(primary.can.wire_version >= OLDEST_WIRE_VERSION, Unsupported("older than MongoDB 5.0"));
+        ensure!(primary.can.wire_version >= OLDEST_WIRE_VERSION, Unsupported);
         Ok(())
     }
 }

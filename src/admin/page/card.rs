@@ -36,7 +36,7 @@ pub fn card(collection: &Collection, now: Millis, is_alone: bool) -> Markup {
             div.heading {
                 div {
                     h2 { (collection.namespace) }
-                    p.quiet { (collection.terms()) }
+                    p.quiet { "keeps " (collection.rule) }
                 }
                 dl {
                     @for (name, figure) in figures {

@@ -19,10 +19,6 @@ pub const COLUMNS: [(&str, bool); 8] = [
 const TOLERATED_DELAY_SECONDS: i64 = 60;
 
 impl Collection<'_> {
-    pub fn terms(&self) -> String {
-        format!("keeps {}", self.rule)
-    }
-
     fn is_halted(&self) -> bool {
         self.obstacles.iter().any(Obstacle::halts_expiry)
     }
