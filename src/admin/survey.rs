@@ -10,7 +10,7 @@ use tokio::sync::Notify;
 use super::status::{Size, Sizes};
 use crate::{
     catalog::Catalog,
-    model::{Conflicts, Namespace},
+    model::{Namespace, SchemaConflicts},
 };
 
 const PAUSE: Duration = Duration::from_secs(5);
@@ -22,7 +22,7 @@ pub struct Findings {
     pub proxies: Option<usize>,
     /// Empty on all but the oldest live proxy, so that fifty proxies cost the database no more than one.
     pub sizes: HashMap<Namespace, Size>,
-    pub conflicts: HashMap<Namespace, Conflicts>,
+    pub conflicts: HashMap<Namespace, SchemaConflicts>,
 }
 
 #[derive(Default)]

@@ -183,7 +183,6 @@ pub async fn confirm_before_drop(catalog: &Catalog, layout: &Layout, retired: &R
     let await_archive = |layout: &mut Layout| {
         let has_archive = layout.coming_rule().archive.is_some();
         layout.retired.iter_mut().filter(|other| *other == retired).for_each(|other| other.unarchived = has_archive);
-        Ok(())
     };
     catalog.change(namespace, await_archive).await?;
     catalog.announce().await?;

@@ -155,7 +155,7 @@ impl PeriodDump<'_> {
         };
         // The attempt's proxy may only be paused. Raising the version means that its `allow_drop` has either
         // happened and shows in this layout, or will fail.
-        let layout = archiver.catalog.change(&archiver.namespace, |_| Ok(())).await?;
+        let layout = archiver.catalog.change(&archiver.namespace, |_| {}).await?;
         let (store, folder) = (archiver.store(&attempt.url).await?, keys::archive(&archiver.namespace, &attempt.id));
         let waiting = pending(&layout).find(|retired| (&retired.name, retired.since) == (&attempt.name, attempt.since));
         let found = self.uuid(&attempt.name).await?;
@@ -235,7 +235,7 @@ impl PeriodDump<'_> {
                 return Ok(false);
             }
             lock.confirm().await?;
-            let allowed = archiver.catalog.change(&archiver.namespace, |layout| {
+            let allowed = archiver.catalog.try_change(&archiver.namespace, |layout| {
                 if layout.version != seen.version + 1 {
                     bail!(LayoutChanged);
                 }

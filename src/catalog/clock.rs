@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, lease::LeaseRecord, with_timeout};
 use crate::{
-    plan::maintenance::Clock,
+    plan::maintenance::Now,
     upstream::{ClockDoubt, Jump},
     value::Millis,
 };
@@ -26,8 +26,8 @@ struct JumpRecord {
 }
 
 impl Catalog {
-    pub fn clock(&self) -> Clock {
-        Clock { now: self.upstream.now(), doubt: self.upstream.clock_doubt().map(|doubt| doubt.to_string()) }
+    pub fn clock(&self) -> Now {
+        Now { now: self.upstream.now(), doubt: self.upstream.clock_doubt().map(|doubt| doubt.to_string()) }
     }
 
     async fn stored_jump(&self) -> Result<Option<JumpRecord>> {

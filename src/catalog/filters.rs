@@ -36,10 +36,8 @@ impl Catalog {
         let (id, bytes) = (ObjectId::new(), bits.as_bytes().to_vec());
         let filter = KeyFilter { fields: fields.to_vec(), id, bytes: bytes.len(), bits: Arc::default() };
         let bits = Binary { subtype: BinarySubtype::Generic, bytes };
-        with_timeout(
-            self.filters().insert_one(doc! { "_id": id, "namespace": layout.namespace.as_str(), "bits": bits }),
-        )
-        .await?;
+        let stored = doc! { "_id": id, "namespace": layout.namespace.as_str(), "bits": bits };
+        with_timeout(self.filters().insert_one(stored)).await?;
         Ok(filter)
     }
 

@@ -75,11 +75,7 @@ impl Catalog {
             return Ok(false);
         }
         for layout in snapshot.layouts().filter(|layout| layout.format < format) {
-            self.change(&layout.namespace, |layout| {
-                layout.format = format;
-                Ok(())
-            })
-            .await?;
+            self.change(&layout.namespace, |layout| layout.format = format).await?;
         }
         self.announce().await.map(|_| true)
     }

@@ -162,7 +162,7 @@ impl Catalog {
     /// Gives up the lease, so that no change waits for it. [`Catalog::keep_lease`] must have stopped.
     pub async fn resign(&self) -> Result<()> {
         self.lease.valid_until.store(0, SeqCst);
-        if self.pins.has_write() {
+        if self.pins.lock().iter().any(|(_, pinned)| pinned.level == Level::Write) {
             self.record_late_writes().await?;
         }
         with_timeout(self.unreplicated::<Document>("leases").delete_one(doc! { "_id": self.id })).await.map(drop)
@@ -195,10 +195,8 @@ impl Catalog {
             },
             "$currentDate": { "renewed": true },
         };
-        with_timeout(
-            self.db.collection::<Document>("leases").update_one(doc! { "_id": self.id }, renewal).upsert(true),
-        )
-        .await?;
+        let leases = self.db.collection::<Document>("leases");
+        with_timeout(leases.update_one(doc! { "_id": self.id }, renewal).upsert(true)).await?;
         self.refresh_if_announced().await?;
         self.lease.extend(asked);
         Ok(())

@@ -295,7 +295,16 @@ impl Catalog {
 
     /// Edits the latest layout and stores it by compare-and-set. `edit` sees the version already raised, and runs again
     /// if another proxy stored a change first. The change is not announced.
-    pub async fn change(
+    pub async fn change(&self, namespace: &Namespace, mut edit: impl FnMut(&mut Layout)) -> Result<Arc<Layout>> {
+        let edit = |layout: &mut Layout| {
+            edit(layout);
+            Ok(())
+        };
+        self.try_change(namespace, edit).await
+    }
+
+    /// [`Catalog::change`] with an `edit` that can refuse.
+    pub async fn try_change(
         &self,
         namespace: &Namespace,
         mut edit: impl FnMut(&mut Layout) -> Result<()>,

@@ -22,21 +22,14 @@ pub enum Level {
     Read,
 }
 
-struct Pinned {
+pub(super) struct Pinned {
     snapshot: Arc<Snapshot>,
     /// None for a transaction, which may go on to any collection.
     namespace: Option<Namespace>,
-    level: Level,
+    pub(super) level: Level,
 }
 
-#[derive(Clone, Default)]
-pub(super) struct Pins(Arc<Mutex<Slab<Pinned>>>);
-
-impl Pins {
-    pub fn has_write(&self) -> bool {
-        self.0.lock().iter().any(|(_, pinned)| pinned.level == Level::Write)
-    }
-}
+pub(super) type Pins = Arc<Mutex<Slab<Pinned>>>;
 
 /// The oldest version of one collection that work of one level still uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,13 +37,6 @@ pub struct VersionInUse {
     pub namespace: Namespace,
     pub level: Level,
     pub version: i64,
-}
-
-impl VersionInUse {
-    /// Whether this keeps `version` of `namespace` from settling at `level`.
-    pub fn blocks(&self, namespace: &Namespace, version: i64, level: Level) -> bool {
-        self.namespace == *namespace && self.version < version && self.level <= level
-    }
 }
 
 /// A request's hold on one snapshot of the layouts. No later version settles until the pin is dropped.
@@ -65,13 +51,13 @@ pub struct Pin {
 impl Pin {
     /// Stops holding back changes that wait only for writes.
     pub fn lower_to_read(&self) {
-        self.pins.0.lock()[self.key].level = Level::Read;
+        self.pins.lock()[self.key].level = Level::Read;
     }
 }
 
 impl Drop for Pin {
     fn drop(&mut self) {
-        self.pins.0.lock().remove(self.key);
+        self.pins.lock().remove(self.key);
     }
 }
 
@@ -83,7 +69,7 @@ impl Catalog {
             Box::pin(self.refresh()).await?;
         }
         // The snapshot is loaded under the lock, so that no acknowledgement of a later one can miss this pin.
-        let mut pins = self.pins.0.lock();
+        let mut pins = self.pins.lock();
         let snapshot = self.snapshot();
         let key = pins.insert(Pinned { snapshot: snapshot.clone(), namespace: namespace.cloned(), level });
         Ok(Pin { snapshot, term, pins: self.pins.clone(), key })
@@ -101,7 +87,7 @@ impl Catalog {
 
     /// The outdated layouts that this proxy's pins still use. It reports them in its lease, and changes wait for them.
     pub(super) fn old_versions_in_use(&self) -> Vec<VersionInUse> {
-        let pins = self.pins.0.lock();
+        let pins = self.pins.lock();
         let current = self.snapshot();
         let mut oldest = BTreeMap::new();
         for (_, pinned) in pins.iter().filter(|(_, pinned)| !Arc::ptr_eq(&pinned.snapshot, &current)) {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Catalog, find_all, with_timeout};
 use crate::{
-    model::{Conflicts, Layout, Namespace},
+    model::{Layout, Namespace, SchemaConflicts},
     value::Millis,
 };
 
@@ -38,7 +38,7 @@ pub struct BasesChecked {
 #[derive(Serialize, Deserialize)]
 struct StoredConflicts {
     _id: Namespace,
-    conflicts: Conflicts,
+    conflicts: SchemaConflicts,
 }
 
 fn by_name(namespace: &Namespace) -> Document {
@@ -50,20 +50,20 @@ impl Catalog {
         self.db.collection("schema_conflicts")
     }
 
-    pub async fn conflicts_of(&self, namespace: &Namespace) -> Result<Conflicts> {
+    pub async fn conflicts_of(&self, namespace: &Namespace) -> Result<SchemaConflicts> {
         let stored = with_timeout(self.stored_conflicts().find_one(by_name(namespace))).await?;
         Ok(stored.map(|stored| stored.conflicts).unwrap_or_default())
     }
 
     /// The conflicts of every rolling collection that has some.
-    pub async fn schema_conflicts(&self) -> Result<HashMap<Namespace, Conflicts>> {
+    pub async fn schema_conflicts(&self) -> Result<HashMap<Namespace, SchemaConflicts>> {
         let all = find_all(self.stored_conflicts().find(doc! {})).await?;
         let rolling = all.into_iter().filter(|stored| self.layout(&stored._id).is_some());
         Ok(rolling.map(|stored| (stored._id, stored.conflicts)).collect())
     }
 
     /// Stores what `edit` makes of a collection's conflicts, and logs the new ones. Only its owner may call this.
-    pub async fn edit_conflicts(&self, namespace: &Namespace, edit: impl FnOnce(&mut Conflicts)) -> Result<()> {
+    pub async fn edit_conflicts(&self, namespace: &Namespace, edit: impl FnOnce(&mut SchemaConflicts)) -> Result<()> {
         let before = self.conflicts_of(namespace).await?;
         let mut stored = StoredConflicts { _id: namespace.clone(), conflicts: before.clone() };
         edit(&mut stored.conflicts);
@@ -73,7 +73,7 @@ impl Catalog {
         let (all, own) = (self.stored_conflicts(), by_name(namespace));
         match &stored.conflicts {
             after if *after == before => Ok(()),
-            after if *after == Conflicts::default() => with_timeout(all.delete_one(own)).await.map(drop),
+            after if *after == SchemaConflicts::default() => with_timeout(all.delete_one(own)).await.map(drop),
             _ => with_timeout(all.replace_one(own, &stored).upsert(true)).await.map(drop),
         }
     }
@@ -93,7 +93,7 @@ impl Catalog {
     /// Lets a collection that was unrolled start afresh.
     pub async fn forget_records(&self, namespace: &Namespace) -> Result<()> {
         self.set_mark(Mark::AppliedRule, namespace, false).await?;
-        self.edit_conflicts(namespace, |conflicts| *conflicts = Conflicts::default()).await
+        self.edit_conflicts(namespace, |conflicts| *conflicts = SchemaConflicts::default()).await
     }
 
     /// A time before which the catalog knows of every change of the base's TTL.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use super::{Catalog, Level};
+use super::{Catalog, Level, pin::VersionInUse};
 use crate::{model::Namespace, sabotage};
 
 impl Catalog {
@@ -34,12 +34,11 @@ impl Catalog {
 
     /// Whether a proxy has yet to acknowledge `epoch`, or has work of `level` from before `version`.
     pub async fn is_awaited(&self, namespace: &Namespace, version: i64, level: Level, epoch: i64) -> Result<bool> {
-        let blocks =
-            |behind: &[super::pin::VersionInUse]| behind.iter().any(|behind| behind.blocks(namespace, version, level));
-        if blocks(&self.old_versions_in_use()) {
+        let blocks = |old: &VersionInUse| old.namespace == *namespace && old.version < version && old.level <= level;
+        if self.old_versions_in_use().iter().any(blocks) {
             return Ok(true);
         }
         let mut others = self.leases().await?.into_iter().filter(|lease| lease.id != self.id && lease.is_live);
-        Ok(others.any(|lease| lease.epoch < epoch || blocks(&lease.behind)))
+        Ok(others.any(|lease| lease.epoch < epoch || lease.behind.iter().any(blocks)))
     }
 }

@@ -188,7 +188,7 @@ pub async fn end(call: &mut Call<'_>) -> Result<Option<DocBuf>> {
     }
     let reply = call.exchange.forward().await?;
     for (namespace, slot) in wishes.into_iter().filter(|_| reply.is_ok()) {
-        call.proxy.roller.reach(&namespace, slot, true).await;
+        call.proxy.roller.request_roll(&namespace, slot, true).await;
     }
     Ok(Some(reply.body().to_buf()))
 }

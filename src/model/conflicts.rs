@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::value::DocBuf;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Conflicts {
+pub struct SchemaConflicts {
     /// Indexes of the base that some period refused. The template leaves them out.
     pub indexes: Vec<RefusedIndex>,
     /// Periods that could not be made like the template.
@@ -33,7 +33,7 @@ impl RefusedIndex {
     }
 }
 
-impl Conflicts {
+impl SchemaConflicts {
     /// Each conflict with its cause and the way out.
     pub fn notices(&self) -> Vec<String> {
         let indexes = self.indexes.iter().map(|index| {

@@ -48,11 +48,10 @@ fn reading(format: TimeFormat) -> DocBuf {
 fn any(clauses: impl IntoIterator<Item = DocBuf>) -> Option<DocBuf> {
     let mut clauses = clauses.into_iter().peekable();
     let first = clauses.next()?;
-    Some(if clauses.peek().is_none() {
-        first
-    } else {
-        doc! { "$or": [first].into_iter().chain(clauses).collect::<ArrayBuf>() }
-    })
+    if clauses.peek().is_none() {
+        return Some(first);
+    }
+    Some(doc! { "$or": [first].into_iter().chain(clauses).collect::<ArrayBuf>() })
 }
 
 fn no_array() -> DocBuf {
@@ -115,13 +114,8 @@ impl Rule {
         let by_rule = by_rule.map(|filter| filter.with("$nor", self.with_own_retention().map(|own| array![own])));
         let by_own = self.ttl_field.as_ref().and_then(|field| {
             let seconds = format!("${field}");
-            let life = choose(
-                is_number_from(&seconds, 0.0),
-                doc! {
-                    "$multiply": array![&seconds, 1000.0],
-                },
-                f64::INFINITY,
-            );
+            let millis = doc! { "$multiply": array![&seconds, 1000.0] };
+            let life = choose(is_number_from(&seconds, 0.0), millis, f64::INFINITY);
             let end = doc! { "$add": array![self.time_expression(), life] };
             let filter = doc! {
                 field: doc! { "$gte": 0 },
@@ -164,8 +158,9 @@ impl Rule {
     }
 
     pub fn expiry_paths(&self) -> impl Iterator<Item = &str> {
-        [Some(self.time_field.as_str()), self.ttl_field.as_deref(), self.lineage.then_some(OLD_VERSION)]
+        [self.time_field.as_str()]
             .into_iter()
-            .flatten()
+            .chain(self.ttl_field.as_deref())
+            .chain(self.lineage.then_some(OLD_VERSION))
     }
 }

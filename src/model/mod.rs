@@ -22,12 +22,12 @@ mod unique;
 mod zone;
 
 pub use archive::Archive;
-pub use conflicts::{Conflicts, RefusedIndex, UnlikePeriod};
+pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use expiry::{Cutoff, OLD_VERSION};
 pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
 pub use format::Format;
 pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
-pub use layout::{Alteration, Aside, Batch, CLOCK_MARGIN, Delay, DelayCause, Layout, MoveHold, ProxyId, Unroll};
+pub use layout::{Alteration, Aside, CLOCK_MARGIN, Delay, DelayCause, Layout, MoveHold, ProxyId, Unroll, UnrollBatch};
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};

@@ -87,11 +87,8 @@ impl Layout {
         let lead = if self.rule.split_by.is_some() { "{collection}_{value}_p%Y%m%d" } else { "{collection}_p%Y%m%d" };
         let clocks = ["", "_%H%M", "_%H%M%S"];
         let usual = clocks[[0, 0, 0, 0, 1, 1, 2][fields_for(self.rule.period)]];
-        self.rule
-            .name
-            .clone()
-            .into_iter()
-            .chain([usual].into_iter().chain(clocks).map(move |clock| [lead, clock].concat()))
+        let defaults = [usual].into_iter().chain(clocks).map(move |clock| [lead, clock].concat());
+        self.rule.name.clone().into_iter().chain(defaults)
     }
 
     /// What `{value}` stands for, by [`Slot::part`].

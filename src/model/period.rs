@@ -23,17 +23,18 @@ impl Slot {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum State {
     /// Announced: readers include it, writers do not use it yet.
     Next,
+    #[default]
     Open,
     Closed,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Period {
     /// The collection's name.
     pub name: String,
@@ -67,21 +68,7 @@ pub struct Period {
 impl Period {
     /// An open period.
     pub fn new(name: String, uuid: Option<Uuid>, slot: Option<Slot>) -> Self {
-        Period {
-            name,
-            uuid,
-            slot,
-            state: State::Open,
-            closed_at: None,
-            fenced: false,
-            retiring: false,
-            hidden_until: None,
-            zone: None,
-            zone_reset: 0,
-            unbounded_since: None,
-            review_at: None,
-            last_unrolled: 0,
-        }
+        Period { name, uuid, slot, ..Period::default() }
     }
 
     /// The base of `namespace`, as an open period.

@@ -86,7 +86,7 @@ impl Retired {
 #[serde(rename_all = "snake_case")]
 pub enum Contents {
     All,
-    /// Those that match this filter. The others were carried to another period.
+    /// Those that match this filter. The others were copied to another period.
     Matching(DocBuf),
     /// Each row holds one document in [`Contents::SET_ASIDE`]. Several may have the same `_id`.
     SetAside,

@@ -61,10 +61,7 @@ pub enum Retention {
 impl Retention {
     /// Times at or before the edge have expired.
     pub fn edge(self, now: Millis) -> Option<Millis> {
-        match self {
-            Retention::For(span) => Some(span.before(now)),
-            Retention::Forever => None,
-        }
+        if let Retention::For(span) = self { Some(span.before(now)) } else { None }
     }
 
     /// Whether this keeps every document that `other` keeps, on any day.

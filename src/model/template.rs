@@ -86,15 +86,10 @@ impl Template {
 
     /// Whether the server can find any range of `path` without a scan.
     pub fn has_index_on(&self, path: &str) -> bool {
-        let leads = |index: &Doc| {
-            index
-                .doc("key")
-                .and_then(Doc::first)
-                .is_some_and(|(field, how)| field == path.as_bytes() && how.as_f64().is_some())
-        };
-        self.indexes()
-            .filter(leads)
-            .any(|index| !index.has("partialFilterExpression") && !index.has("collation") && !index.flag("hidden"))
+        let is_full = |index: &Doc| !index.has("partialFilterExpression") && !index.has("collation");
+        let usable = self.indexes().filter(|index| is_full(index) && !index.flag("hidden"));
+        let mut first_fields = usable.filter_map(|index| index.doc("key")?.first());
+        first_fields.any(|(field, how)| field == path.as_bytes() && how.as_f64().is_some())
     }
 
     pub fn collation(&self) -> Option<Doc<'_>> {

@@ -67,11 +67,6 @@ impl UniqueIndex {
         self.name == "_id_"
     }
 
-    /// The keys that the index would hold for `doc` if it were neither partial nor sparse.
-    pub fn all_keys<'a>(&self, doc: Doc<'a>) -> impl Iterator<Item = Vec<Option<Value<'a>>>> {
-        path::index_keys(doc, &self.fields.iter().map(String::as_bytes).collect::<Vec<_>>()).into_iter()
-    }
-
     /// The keys of `doc`, if a partial index covers it.
     pub fn keys<'a>(&self, doc: Doc<'a>) -> Vec<Key<'a>> {
         if self.is_id() {
@@ -81,7 +76,8 @@ impl UniqueIndex {
             return id.map(|id| vec![id]).into_iter().collect();
         }
         let sparse = self.spec().flag("sparse");
-        let keys = self.all_keys(doc).filter(|key| !sparse || key.iter().any(Option::is_some));
+        let fields: Vec<_> = self.fields.iter().map(String::as_bytes).collect();
+        let keys = path::index_keys(doc, &fields).into_iter().filter(|key| !sparse || key.iter().any(Option::is_some));
         keys.map(|key| key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect()).collect()
     }
 
@@ -120,33 +116,29 @@ impl UniqueIndex {
     pub fn duplicate(&self, namespace: &str, key: &Key, is_collated: bool, names_collation_keys: bool) -> DocBuf {
         let collation = self.collation();
         let digits = |value: Value| (is_collated && value.tag == Tag::String).then(|| hex(value.text()));
-        let fields = |write: fn(String) -> String| {
+        let fields = |before: &str, after: &str| {
             let mut doc = DocBuf::new();
             for (field, value) in self.fields.iter().zip(key) {
                 match digits(*value) {
-                    Some(digits) => doc.push(field, write(digits)),
+                    Some(digits) => doc.push(field, format!("{before}{digits}{after}")),
                     None => doc.push(field, value),
                 }
             }
             doc
         };
+        let shown = if names_collation_keys { fields("CollationKey(0x", ")") } else { fields("0x", "") };
         let message = format!(
             "E11000 duplicate key error collection: {namespace} index: {}{} dup key: {}",
             self.name,
             collation.map(|collation| format!(" collation: {collation}")).unwrap_or_default(),
-            fields(if names_collation_keys {
-                |digits| format!("CollationKey(0x{digits})")
-            } else {
-                |digits| format!("0x{digits}")
-            })
-            .as_doc(),
+            shown.as_doc(),
         );
         let encoded = key.iter().map(|value| digits(*value).is_some());
         doc! {
             "code": Code::DuplicateKey as i32,
             "errmsg": message,
             "keyPattern": self.spec().get("key"),
-            "keyValue": fields(|digits| digits),
+            "keyValue": fields("", ""),
             "hexEncoded": encoded.clone().any(|hex| hex).then(|| encoded.collect::<ArrayBuf>()),
             "collation": collation,
         }

@@ -21,9 +21,8 @@ pub fn slot_to_add(layout: &Layout, time: Millis, part: u16) -> Result<Slot> {
 /// The period of that name, if an operator may drop it.
 pub fn droppable<'a>(layout: &'a Layout, name: &str) -> Result<&'a Period> {
     let namespace = &layout.namespace;
-    let period = layout
-        .period(name)
-        .with_context(|| format!("{namespace} has no period {name}; `mongoroll period list` shows them"))?;
+    let unknown = || format!("{namespace} has no period {name}; `mongoroll period list` shows them");
+    let period = layout.period(name).with_context(unknown)?;
     ensure!(!layout.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
     ensure!(
         period.name != layout.open().name && !period.is_next(),
@@ -57,9 +56,8 @@ impl Spread {
             "{table} has documents without exactly one readable time, or of several values of `split_by`"
         );
         let Some([(first, part), (last, _)]) = self.ends else {
-            return layout
-                .slot_named(name)
-                .with_context(|| format!("{table} has no readable time in {}", rule.time_field));
+            let undated = || format!("{table} has no readable time in {}", rule.time_field);
+            return layout.slot_named(name).with_context(undated);
         };
         if rule.closes_periods() {
             return Ok(Slot { start: first, end: last.saturating_add(1), part });

@@ -7,7 +7,7 @@ use super::{Job, Roller, steps};
 use crate::{
     catalog::Level,
     doc,
-    model::{Aside, Contents, Namespace},
+    model::{Aside, Namespace},
     plan::Removal,
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
@@ -39,10 +39,9 @@ async fn open(job: &Job<'_>) -> Result<String> {
         if steps::fence_on(job, &aside.name).await?.is_none() {
             return Ok(aside.name.clone());
         }
-        close(job).await?;
+        steps::close_aside(job).await?;
     }
-    let name = steps::reserve(job, &layout.helper_name("aside")).await?;
-    let uuid = job.db()?.create(&name, &Default::default()).await?;
+    let (name, uuid) = steps::create_reserved(job, &layout.helper_name("aside"), &Default::default()).await?;
     let aside = Aside { name: name.clone(), uuid, opened: job.catalog.upstream.now() };
     let listed = job.change(|layout| {
         layout.retired.retain(|reserved| reserved.name != name);
@@ -50,21 +49,6 @@ async fn open(job: &Job<'_>) -> Result<String> {
     });
     job.catalog.settle(&job.namespace, listed.await?.version, Level::Seen, std::time::Duration::ZERO).await?;
     Ok(name)
-}
-
-/// Retires the collection in which documents have been set aside, and says whether it could. The fence waits for transactions.
-pub(super) async fn close(job: &Job<'_>) -> Result<bool> {
-    let Some(aside) = job.layout()?.aside.clone() else { return Ok(true) };
-    if !steps::raise_fence(job, &aside.name).await? {
-        return Ok(false);
-    }
-    let now = job.catalog.upstream.now();
-    job.change(|layout| {
-        layout.aside = None;
-        layout.retire(&aside.name, Some(aside.uuid), Contents::SetAside, Some(now));
-    })
-    .await?;
-    job.catalog.announce().await.map(|_| true)
 }
 
 /// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many it

@@ -26,6 +26,11 @@ pub struct Collections<'a> {
     db: &'a str,
 }
 
+/// The server's code, if `error` is its refusal.
+pub fn code_of(error: &anyhow::Error) -> Option<i64> {
+    refusal_of(error)?.int("code")
+}
+
 pub fn failed_with(error: &anyhow::Error, code: Code) -> bool {
     refusal_of(error).is_some_and(|refusal| code.is_in(refusal))
 }
@@ -105,13 +110,9 @@ impl<'a> Collections<'a> {
         if self.upstream.can().await.watches_all_collections() {
             return Ok(false);
         }
-        let switches = self
-            .rows(doc! { "aggregate": 1, "pipeline": array![doc! { "$listChangeStreams": 1 }], "cursor": doc! {} })
-            .await?;
-        Ok(switches
-            .iter()
-            .map(DocBuf::as_doc)
-            .any(|switch| switch.str("database") == Some(self.db) && switch.str("collection") == Some(name)))
+        let list = doc! { "aggregate": 1, "pipeline": array![doc! { "$listChangeStreams": 1 }], "cursor": doc! {} };
+        let is_own = |switch: Doc| switch.str("database") == Some(self.db) && switch.str("collection") == Some(name);
+        Ok(self.rows(list).await?.iter().map(DocBuf::as_doc).any(is_own))
     }
 
     /// Shards a collection, and switches its change streams, as `template` says.
@@ -190,10 +191,8 @@ impl<'a> Collections<'a> {
     }
 
     pub async fn has_match(self, name: &str, filter: Doc<'_>) -> Result<bool> {
-        Ok(!self
-            .rows(doc! { "find": name, "filter": filter, "limit": 1, "projection": doc! { "_id": 1 } })
-            .await?
-            .is_empty())
+        let find = doc! { "find": name, "filter": filter, "limit": 1, "projection": doc! { "_id": 1 } };
+        Ok(!self.rows(find).await?.is_empty())
     }
 
     /// Makes a collection like `template`. As in [`Self::run_briefly`], the catalog waits for it.

@@ -39,7 +39,7 @@ impl<'a> Job<'a> {
         {
             return catalog.refresh().await.map(|()| None);
         }
-        let claim = catalog.change(namespace, |layout| {
+        let claim = catalog.try_change(namespace, |layout| {
             ensure!(layout.owner.is_none() || layout.owner == owner, Taken);
             layout.owner = Some(catalog.id);
             Ok(())
@@ -72,7 +72,7 @@ impl<'a> Job<'a> {
             edit(layout);
             Ok(())
         };
-        self.catalog.change(&self.namespace, edit).await
+        self.catalog.try_change(&self.namespace, edit).await
     }
 
     /// Waits until every write in flight knows the layout as it is now.
@@ -97,9 +97,9 @@ impl<'a> Job<'a> {
         Ok(())
     }
 
-    /// Does what an interrupted job has left; `but_a_roll` that has been prepared, if so told.
-    pub(super) async fn finish_unfinished(&self, but_a_roll: bool) -> Result<()> {
-        while let Some(step) = unfinished(&*self.layout()?).filter(|step| !(but_a_roll && *step == Step::Switch)) {
+    /// Does what an interrupted job has left undone. With `skips_switch`, a roll that has been prepared is left as it is.
+    pub(super) async fn finish_unfinished(&self, skips_switch: bool) -> Result<()> {
+        while let Some(step) = unfinished(&*self.layout()?).filter(|step| !(skips_switch && *step == Step::Switch)) {
             if let Some(cause) = steps::delay_of(steps::perform(self, &step).await)? {
                 self.back_off(cause).await?;
             }

@@ -18,7 +18,7 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cause, Cutoff, Layout, READER_GRACE, Retired, Rule, Template, Zone},
-    plan::{audit::Described, maintenance::Clock},
+    plan::{audit::Described, maintenance::Now},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
@@ -26,7 +26,7 @@ use crate::{
 const SURVIVOR_BYTES: usize = 15 << 20;
 
 impl Io for Job<'_> {
-    fn clock(&self) -> Clock {
+    fn clock(&self) -> Now {
         self.catalog.clock()
     }
 
@@ -141,10 +141,6 @@ impl Io for Job<'_> {
         schema::conform(self).await
     }
 
-    async fn close_aside(&self) -> Result<bool> {
-        aside::close(self).await
-    }
-
     async fn unfreeze(&self) -> Result<()> {
         unroll::unfreeze(self, true).await
     }
@@ -160,14 +156,15 @@ async fn empty_base(job: &Job<'_>) -> Result<bool> {
         // The other retired collections get their turn first.
         let later = Cause::Expired { grace_until: Some(job.clock().now + 2 * READER_GRACE) };
         let put_off = |layout: &mut Layout| {
-            layout.retired.iter_mut().filter(|left| left.name == base.collection()).for_each(|left| left.cause = later)
+            for retired in layout.retired.iter_mut().filter(|retired| retired.name == base.collection()) {
+                retired.cause = later;
+            }
         };
         job.change(put_off).await?;
         anyhow::bail!("the retired base is not emptied, since that would destroy its Atlas Search indexes");
     }
     let template = schema::base_twin(job).await?;
-    let twin = steps::reserve(job, &layout.helper_name("empty")).await?;
-    job.db()?.create(&twin, &template).await?;
+    let (twin, _) = steps::create_reserved(job, &layout.helper_name("empty"), &template).await?;
     let from = base.sibling(&twin);
     job.db()?.run_briefly(doc! { "renameCollection": from.as_str(), "to": base.as_str(), "dropTarget": true }).await
 }

@@ -2,12 +2,11 @@
 
 use anyhow::Result;
 
-use super::Job;
+use super::{Job, collections::code_of};
 use crate::{
     doc,
     model::{Layout, Range, Times, UniqueIndex, Zone, bits_for, hash_key},
-    upstream::refusal_of,
-    value::{DocBuf, Tag, Value, ValueBuf, compare, path},
+    value::{Doc, DocBuf, Tag, Value, ValueBuf, compare, path},
 };
 
 /// Whether the keys of `index` are too scattered for the new zone's range to rule the period out.
@@ -30,13 +29,8 @@ pub(super) async fn zone_of(job: &Job<'_>, layout: &Layout, name: &str) -> Resul
     let is_comparable = layout.template.collation().is_none();
     let unique = layout.template.unique().iter().filter(|index| needs_filter(layout, &zone, index));
     let mut keys: Vec<_> = unique.map(|index| &index.fields[..]).collect();
-    let lookups: Vec<_> = layout
-        .rule
-        .lookup_keys
-        .iter()
-        .map(std::slice::from_ref)
-        .filter(|key| is_comparable && !keys.contains(key))
-        .collect();
+    let lookups = layout.rule.lookup_keys.iter().map(std::slice::from_ref);
+    let lookups: Vec<_> = lookups.filter(|key| is_comparable && !keys.contains(key)).collect();
     keys.extend(lookups);
     if keys.is_empty() || zone.is_empty() {
         return Ok(zone);
@@ -44,17 +38,15 @@ pub(super) async fn zone_of(job: &Job<'_>, layout: &Layout, name: &str) -> Resul
     let mut filters = vec![bits_for(zone.documents as usize); keys.len()];
     let paths: Vec<Vec<_>> = keys.iter().map(|fields| fields.iter().map(String::as_bytes).collect()).collect();
     let fields = path::projection(keys.iter().copied().flatten().map(String::as_str));
-    job.db()?
-        .scan(name, fields, |row| {
-            for (paths, bits) in paths.iter().zip(&mut filters) {
-                for key in path::index_keys(row, paths) {
-                    bits.insert_hash(hash_key(
-                        &key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect::<Vec<_>>(),
-                    ));
-                }
+    let add_keys = |row: Doc| {
+        for (paths, bits) in paths.iter().zip(&mut filters) {
+            for key in path::index_keys(row, paths) {
+                let key: Vec<_> = key.into_iter().map(|value| value.unwrap_or(Value::NULL)).collect();
+                bits.insert_hash(hash_key(&key));
             }
-        })
-        .await?;
+        }
+    };
+    job.db()?.scan(name, fields, add_keys).await?;
     for (fields, bits) in keys.iter().zip(&filters) {
         zone.filters.push(job.catalog.store_filter(layout, fields, bits).await?);
     }
@@ -74,42 +66,32 @@ async fn bounds_of(job: &Job<'_>, layout: &Layout, name: &str) -> Result<Zone> {
     if let Some(own) = rule.with_own_retention() {
         zone.undated = job.db()?.has_match(name, own.as_doc()).await?;
     }
-    let ends = zone
-        .range(rule.time_field.as_bytes())
-        .map(|range| [&range.min, &range.max].map(|end| rule.time_format.read(end.as_value())));
+    let range = zone.range(rule.time_field.as_bytes());
+    let ends = range.map(|range| [&range.min, &range.max].map(|end| rule.time_format.read(end.as_value())));
     if let Some([Some(earliest), Some(latest)]) = ends.filter(|_| rule.time_format.is_ordered()) {
         // What sorts between two readable times is one too.
         return Ok(Zone { times: Some(Times { earliest, latest }), ..zone });
     }
-    job.db()?
-        .scan(name, path::projection([rule.time_field.as_str()].into_iter()), |row| {
-            zone.undated |= rule.time_of(row).is_none();
-            rule.each_time(row, |time| {
-                let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
-                (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
-            });
-        })
-        .await?;
+    let add_times = |row: Doc| {
+        zone.undated |= rule.time_of(row).is_none();
+        rule.each_time(row, |time| {
+            let times = zone.times.get_or_insert(Times { earliest: time, latest: time });
+            (times.earliest, times.latest) = (times.earliest.min(time), times.latest.max(time));
+        });
+    };
+    job.db()?.scan(name, path::projection([rule.time_field.as_str()].into_iter()), add_times).await?;
     Ok(zone)
 }
 
 /// The first sort key of `path` in one direction; none if there is none, or it is too long to keep.
 async fn end(job: &Job<'_>, name: &str, path: &str, direction: i32) -> Result<Option<ValueBuf>> {
     let has_keys = job.catalog.upstream.can().await.has_sort_keys();
-    let projection = if has_keys {
-        doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } }
-    } else {
-        path::projection([path].into_iter())
-    };
-    let rows = match job
-        .db()?
-        .rows(doc! { "find": name, "sort": doc! { path: direction }, "limit": 1, "projection": projection })
-        .await
-    {
+    let sort_key = doc! { "_id": 1, "key": doc! { "$meta": "sortKey" } };
+    let projection = if has_keys { sort_key } else { path::projection([path].into_iter()) };
+    let find = doc! { "find": name, "sort": doc! { path: direction }, "limit": 1, "projection": projection };
+    let rows = match job.db()?.rows(find).await {
         // Some documents have no sort key, such as those with ambiguous field names in arrays.
-        Err(error) if refusal_of(&error).is_some_and(|refusal| matches!(refusal.int("code"), Some(2 | 16746))) => {
-            Vec::new()
-        }
+        Err(error) if matches!(code_of(&error), Some(2 | 16746)) => return Ok(None),
         rows => rows?,
     };
     let key = rows.first().map(DocBuf::as_doc).and_then(|row| match has_keys {

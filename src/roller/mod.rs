@@ -74,23 +74,16 @@ impl Roller {
         let (found, has_data) = (db.describe(&period.name).await?, db.has_match(&period.name, Doc::EMPTY).await?);
         let now = self.catalog.upstream.now();
         let changed = self.catalog.change(namespace, |layout| {
-            let is_retired = |uuid| {
-                layout
-                    .retired
-                    .iter()
-                    .any(|retired| retired.name == period.name && (retired.uuid == uuid || layout.is_base(period)))
-            };
-            if let Some(found) = found
-                .as_ref()
-                .filter(|found| has_data && layout.period(&period.name).is_none() && !is_retired(found.uuid))
-            {
+            let retired = || layout.retired.iter().filter(|retired| retired.name == period.name);
+            let is_retired = |uuid| retired().any(|retired| retired.uuid == uuid || layout.is_base(period));
+            let is_unlisted = has_data && layout.period(&period.name).is_none();
+            if let Some(found) = found.as_ref().filter(|found| is_unlisted && !is_retired(found.uuid)) {
                 layout.retired.retain(|retired| retired.name != period.name);
                 let found = Period::new(period.name.clone(), found.uuid, period.slot).closed(now);
                 layout.edit_periods(|periods| periods.insert(0, found));
                 layout.alter();
             }
             layout.forget_zones(|other| other.name == period.name);
-            Ok(())
         });
         Ok(changed.await?.version)
     }

@@ -53,7 +53,7 @@ impl Roller {
 
     fn log_obstacles(&self, layout: &Layout) {
         let scheduler = self.scheduler(&layout.namespace);
-        for obstacle in scheduler.schedule.lock().to_log(layout, &self.catalog.clock(), Instant::now()) {
+        for obstacle in scheduler.schedule.lock().take_due_for_log(layout, &self.catalog.clock(), Instant::now()) {
             tracing::warn!(namespace = %layout.namespace, "{obstacle}");
         }
     }
@@ -67,10 +67,8 @@ impl Roller {
     /// Starts a task on `namespace` if a step is due and no task is running.
     fn spawn_if_due(self: &Arc<Self>, namespace: &Namespace) {
         let scheduler = self.scheduler(namespace);
-        if self.catalog.term().is_none()
-            || self.next_step(namespace).is_none()
-            || scheduler.has_task.swap(true, Relaxed)
-        {
+        let is_due = self.catalog.term().is_some() && self.next_step(namespace).is_some();
+        if !is_due || scheduler.has_task.swap(true, Relaxed) {
             return;
         }
         let (roller, namespace) = (self.clone(), namespace.clone());
@@ -88,9 +86,8 @@ impl Roller {
     fn next_step(&self, namespace: &Namespace) -> Option<Step> {
         let snapshot = self.catalog.snapshot();
         // The job that renames another collection to this name changes this layout too.
-        let layout = snapshot
-            .layout(namespace)
-            .filter(|_| snapshot.freezing(namespace).is_none_or(|from| from.namespace == *namespace))?;
+        let is_rename_target = snapshot.freezing(namespace).is_some_and(|from| from.namespace != *namespace);
+        let layout = snapshot.layout(namespace).filter(|_| !is_rename_target)?;
         self.scheduler(namespace).schedule.lock().next_step(layout, &self.catalog.clock(), Instant::now())
     }
 
@@ -114,7 +111,7 @@ impl Roller {
     }
 
     /// Asks for the period of `slot`, and `waits` for it unless the roll is blocked. Says whether it came.
-    pub async fn reach(self: &Arc<Self>, namespace: &Namespace, slot: Slot, waits: bool) -> bool {
+    pub async fn request_roll(self: &Arc<Self>, namespace: &Namespace, slot: Slot, waits: bool) -> bool {
         let (scheduler, started) = (self.scheduler(namespace), Instant::now());
         while let Some(layout) = self.catalog.layout(namespace) {
             if has_reached(&layout, slot) {
@@ -136,7 +133,7 @@ impl Roller {
     }
 
     /// Whether the period of `slot` has been asked for.
-    pub fn is_reaching(&self, layout: &Layout, slot: Slot) -> bool {
+    pub fn is_roll_requested(&self, layout: &Layout, slot: Slot) -> bool {
         layout.next().is_some()
             || self.scheduler(&layout.namespace).schedule.lock().requested(layout).rolls.contains(&slot)
     }

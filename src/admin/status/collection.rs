@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::{Size, Sizes, Time, expiry::expires_at};
 use crate::{
     model::{self, Contents, Layout, Namespace, Rule, State},
-    plan::maintenance::{self, Clock, Obstacle},
+    plan::maintenance::{self, Now, Obstacle},
 };
 
 #[derive(Serialize)]
@@ -80,7 +80,7 @@ pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = Retired<'_>> {
 
 impl<'a> Collection<'a> {
     /// `conflicts` are those of all collections.
-    pub fn new(layout: &'a Layout, clock: &Clock, sizes: &Sizes, conflicts: &HashMap<Namespace, Vec<String>>) -> Self {
+    pub fn new(layout: &'a Layout, clock: &Now, sizes: &Sizes, conflicts: &HashMap<Namespace, Vec<String>>) -> Self {
         let conflicts = conflicts.get(&layout.namespace).cloned().unwrap_or_default();
         let mut collection = Collection { size: sizes.total(layout), conflicts, ..Self::unmeasured(layout, clock) };
         collection.periods.iter_mut().for_each(|period| period.size = sizes.of(&layout.namespace, period.name));
@@ -88,7 +88,7 @@ impl<'a> Collection<'a> {
         collection
     }
 
-    pub fn unmeasured(layout: &'a Layout, clock: &Clock) -> Self {
+    pub fn unmeasured(layout: &'a Layout, clock: &Now) -> Self {
         let now = clock.now;
         let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
         // A period that was reviewed and kept for its survivors is overdue only if its next review is.
@@ -165,7 +165,7 @@ pub(super) mod tests {
     }
 
     fn forecast(layout: &Layout, now: Millis) -> (Option<Time>, i64) {
-        let collection = Collection::unmeasured(layout, &Clock { now, doubt: None });
+        let collection = Collection::unmeasured(layout, &Now { now, doubt: None });
         (collection.next_drop, collection.overdue_seconds)
     }
 
@@ -193,7 +193,7 @@ pub(super) mod tests {
         layout.retire("events_p0", None, model::Contents::All, Some(DAY));
         assert_eq!(forecast(&layout, DAY + 3000).1, 3);
         layout.retired[0].unarchived = true;
-        let collection = Collection::unmeasured(&layout, &Clock { now: DAY + 3000, doubt: None });
+        let collection = Collection::unmeasured(&layout, &Now { now: DAY + 3000, doubt: None });
         assert_eq!((collection.overdue_seconds, collection.retired[0].waits_for_archive), (0, true));
     }
 }

@@ -77,7 +77,7 @@ impl<'e, 'a> Executor<'e, 'a> {
 
     fn context<'c>(&self, Scope { routing, current, .. }: &'c Scope, can: &'c Capabilities) -> WriteContext<'c> {
         let is_under_way = matches!(routing.target_at(Some(routing.now)), TargetPeriod::New(slot)
-            if routing.has_just_begun(slot) && self.call.proxy.roller.is_reaching(current, slot));
+            if routing.has_just_begun(slot) && self.call.proxy.roller.is_roll_requested(current, slot));
         let (request, rolls) = (self.call.request(), Rolls { is_under_way, ..self.progress.waits.rolls });
         let (in_transaction, is_retryable) = (request.in_transaction(), request.is_retryable_write());
         let probes_keys = !sabotage::removes("probe");

@@ -51,10 +51,7 @@ impl Drop for Hold {
     fn drop(&mut self) {
         let (catalog, namespace, entry) = (self.catalog.clone(), self.namespace.clone(), self.entry);
         tokio::spawn(async move {
-            let release = |layout: &mut Layout| {
-                layout.move_holds.retain(|hold| *hold != entry);
-                Ok(())
-            };
+            let release = |layout: &mut Layout| layout.move_holds.retain(|hold| *hold != entry);
             loop {
                 catalog.await_lease().await;
                 if catalog.change(&namespace, release).await.is_ok() {
@@ -118,7 +115,7 @@ impl Waits {
                 let has_just_begun =
                     catalog.layout(&namespace).is_some_and(|layout| Routing::new(layout, now).has_just_begun(slot));
                 self.rolls.first_wait.get_or_insert(now);
-                self.rolls.timed_out = !roller.reach(&namespace, slot, !has_just_begun).await;
+                self.rolls.timed_out = !roller.request_roll(&namespace, slot, !has_just_begun).await;
                 self.since = None;
             }
             Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
@@ -137,10 +134,7 @@ impl Waits {
             Retry::HoldMoves => {
                 let entry = MoveHold { id: ObjectId::new(), proxy: catalog.id };
                 self.hold = Some(Hold { catalog: catalog.clone(), namespace: namespace.clone(), entry });
-                let held = catalog.change(&namespace, |layout| {
-                    layout.move_holds.push(entry);
-                    Ok(())
-                });
+                let held = catalog.change(&namespace, |layout| layout.move_holds.push(entry));
                 to_settle = Some((held.await.map_err(unavailable)?.version, Level::Write));
             }
         }
@@ -181,7 +175,6 @@ async fn switch_on(
             set(layout, layout.version);
             layout.invalidate_reads();
         }
-        Ok(())
     });
     Ok(since(&*changed.await.map_err(unavailable)?).unwrap_or(0))
 }

@@ -29,9 +29,9 @@ impl Layout {
 
     /// Brings [`Layout::aliases`] up to date. Those of dropped periods stay for a while, for change streams.
     pub fn note_aliases(&mut self) {
-        let is_told =
+        let has_period_name =
             |name: &&str| split_period_name(name).is_some_and(|(stem, _)| stem == self.namespace.collection());
-        let current: Vec<_> = self.hidden_names().filter(|name| !is_told(name)).map(str::to_owned).collect();
+        let current: Vec<_> = self.hidden_names().filter(|name| !has_period_name(name)).map(str::to_owned).collect();
         let listed: HashSet<_> = current.iter().collect();
         self.aliases.retain(|name| !listed.contains(name));
         self.aliases.drain(..self.aliases.len().saturating_sub(FORMER_ALIASES));
@@ -41,14 +41,8 @@ impl Layout {
     /// Lists a collection of expired documents as retired, to be archived if the rule says so, and dropped.
     pub fn retire(&mut self, name: &str, uuid: Option<Uuid>, contents: Contents, grace_until: Option<Millis>) {
         let (contents, unarchived) = (Some(contents), self.coming_rule().archive.is_some());
-        self.retired.push(Retired {
-            name: name.to_owned(),
-            uuid,
-            since: self.version,
-            cause: Cause::Expired { grace_until },
-            contents,
-            unarchived,
-        });
+        let (name, cause) = (name.to_owned(), Cause::Expired { grace_until });
+        self.retired.push(Retired { name, uuid, since: self.version, cause, contents, unarchived });
     }
 
     /// Lists a collection that has documents already, where its slot belongs, and closed if periods close.
@@ -101,16 +95,16 @@ impl Layout {
             self.forget_zones(Period::is_closed);
         }
         if rule.archive.is_none() {
-            self.retired.iter_mut().for_each(|left| left.unarchived = false);
+            self.retired.iter_mut().for_each(|retired| retired.unarchived = false);
         }
         self.rule = rule;
-        // The base's TTL index may now have to be parked.
+        // The base's TTL index may now have to be disabled.
         self.alter();
     }
 
     /// Marks the periods as having to follow the base.
     pub fn alter(&mut self) {
-        let keep = self.template.indexes().filter_map(|index| index.str("name")).map(str::to_owned).collect();
+        let keep = self.template.index_names().map(str::to_owned).collect();
         self.altering.get_or_insert(Alteration::Change { keep });
     }
 
@@ -131,7 +125,7 @@ impl Layout {
             self.retire(&aside.name, Some(aside.uuid), Contents::SetAside, None);
         }
         (self.mismatch, self.stray_at, self.unroll) = (None, None, Unroll::NotBegun);
-        self.retired.retain(|left| left.name != self.namespace.collection());
+        self.retired.retain(|retired| retired.name != self.namespace.collection());
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
         (self.template, self.moves_since, self.last_dropped) = (Template::default(), None, self.version);
         self.invalidate_reads();
@@ -140,7 +134,7 @@ impl Layout {
     /// [`Layout::clear`] for a collection that a client has dropped, with what had expired of it.
     pub fn clear_all(&mut self) {
         self.clear();
-        self.retired.iter_mut().for_each(|left| left.cause = Cause::Discarded);
+        self.retired.iter_mut().for_each(|retired| retired.cause = Cause::Discarded);
     }
 
     /// Marks the change being made as one that reads in flight must not miss.

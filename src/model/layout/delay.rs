@@ -56,9 +56,8 @@ impl Delay {
     /// maintenance gets its lock. Drains leave pauses, since one abandoned transaction can outlast several.
     pub fn drains_transactions(&self, now: Millis) -> bool {
         let elapsed = (now - self.since).max(0) % DRAIN_CYCLE / FIRST_DRAIN;
-        self.cause == DelayCause::Transactions
-            && self.lasts(now)
-            && elapsed.checked_ilog2().is_none_or(|log| log % 2 == 1)
+        let is_in_drain = elapsed.checked_ilog2().is_none_or(|log| log % 2 == 1);
+        self.cause == DelayCause::Transactions && self.lasts(now) && is_in_drain
     }
 }
 

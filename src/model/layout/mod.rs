@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::{
     delay::{Delay, DelayCause},
-    unroll::{Batch, Unroll},
+    unroll::{Unroll, UnrollBatch},
 };
 use super::{
     Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names,
@@ -158,7 +158,7 @@ impl Layout {
 
     /// The period that a roll closes; none under `placement = "time"`.
     pub fn closing(&self) -> Option<&Period> {
-        (self.rule.placement == Placement::Current).then(|| self.open())
+        self.rule.closes_periods().then(|| self.open())
     }
 
     /// Whether a roll may raise the fence on the open period at any moment.
@@ -194,8 +194,9 @@ impl Layout {
 
     /// Every collection that belongs to this one and must not show, the base aside.
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
-        let names = self.periods.iter().map(|period| &period.name).chain(self.retired.iter().map(|left| &left.name));
-        let names = names.chain(self.aside.iter().map(|aside| &aside.name));
+        let retired = self.retired.iter().map(|retired| &retired.name);
+        let aside = self.aside.iter().map(|aside| &aside.name);
+        let names = self.periods.iter().map(|period| &period.name).chain(retired).chain(aside);
         names.map(String::as_str).filter(|name| *name != self.namespace.collection())
     }
 
@@ -214,8 +215,8 @@ impl Layout {
         self.is_halted() || self.coming_rule().archive.is_some()
     }
 
-    pub fn may_drop(&self, left: &Retired) -> bool {
-        !(left.unarchived || (left.has_expired() && self.is_halted()))
+    pub fn may_drop(&self, retired: &Retired) -> bool {
+        !(retired.unarchived || (retired.has_expired() && self.is_halted()))
     }
 
     /// Whether the base gains documents although it is closed, and so must have no zone.
@@ -261,33 +262,20 @@ impl Layout {
     /// Whether the collection of that name still exists for a reader that began on an earlier version.
     pub fn still_has(&self, period: &Period, now: Millis) -> bool {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
-        let is_listed = self
-            .periods
-            .iter()
-            .any(|other| same(&other.name, other.uuid) && other.last_unrolled == period.last_unrolled);
-        self.renamed_to().is_none()
-            && (is_listed
-                || self
-                    .retired
-                    .iter()
-                    .any(|left| same(&left.name, left.uuid) && left.awaits_readers(now + CLOCK_MARGIN)))
+        let is_listed = |other: &Period| same(&other.name, other.uuid) && other.last_unrolled == period.last_unrolled;
+        let is_kept = |other: &Retired| same(&other.name, other.uuid) && other.awaits_readers(now + CLOCK_MARGIN);
+        self.renamed_to().is_none() && (self.periods.iter().any(is_listed) || self.retired.iter().any(is_kept))
     }
 
     /// Whether every period is known to have the template's index of that name, and to obey it.
     /// Writers obey a unique one sooner.
     pub fn has_built(&self, index: &str) -> bool {
-        index == "_id_"
-            || !matches!(
-                &self.altering,
-                Some(Alteration::Change { keep }) if keep.iter().all(|name| name != index)
-            )
+        let Some(Alteration::Change { keep }) = &self.altering else { return true };
+        index == "_id_" || keep.iter().any(|name| name == index)
     }
 
     pub fn renamed_to(&self) -> Option<&Namespace> {
-        match &self.altering {
-            Some(Alteration::Rename { to, .. }) => Some(to),
-            _ => None,
-        }
+        if let Some(Alteration::Rename { to, .. }) = &self.altering { Some(to) } else { None }
     }
 
     /// Whether `period` hides times that the rule alone would keep.

@@ -11,14 +11,14 @@ pub enum Unroll {
     /// The base gains the periods' documents, and nothing rolls or retires by itself.
     Running,
     /// As well as that, requests wait while a batch moves. The batch is recorded once it is known.
-    Frozen(Option<Batch>),
+    Frozen(Option<UnrollBatch>),
     /// It is a plain collection again. Its entry stays in the catalog, so that versions never go back.
     Done,
 }
 
 /// The documents of `period` that match `filter`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Batch {
+pub struct UnrollBatch {
     pub period: String,
     pub filter: DocBuf,
 }
@@ -26,7 +26,7 @@ pub struct Batch {
 #[derive(Serialize, Deserialize)]
 struct Stored {
     unrolling: bool,
-    merging: Option<Batch>,
+    merging: Option<UnrollBatch>,
     unrolled: bool,
 }
 

@@ -30,7 +30,7 @@ const ASIDE_LIFE: Millis = 60 * 60_000;
 
 /// The time as far as it is known, and why the upstream's clock cannot be trusted if it cannot.
 #[derive(Clone, Default)]
-pub struct Clock {
+pub struct Now {
     pub now: Millis,
     pub doubt: Option<String>,
 }
@@ -68,12 +68,6 @@ pub enum Step {
     Release,
 }
 
-impl Step {
-    fn delays_roll(&self) -> bool {
-        matches!(self, Step::Conform | Step::Lift(_) | Step::Prepare(_) | Step::Switch)
-    }
-}
-
 /// The one account of a collection's maintenance, which the roller runs and `status` prints.
 #[derive(Debug, PartialEq)]
 pub struct Plan {
@@ -83,7 +77,7 @@ pub struct Plan {
     pub obstacles: Vec<Obstacle>,
 }
 
-pub fn plan(layout: &Layout, requested: &Requested, clock: &Clock) -> Plan {
+pub fn plan(layout: &Layout, requested: &Requested, clock: &Now) -> Plan {
     let steps = match unfinished(layout) {
         Some(step) => vec![step],
         None => {
@@ -115,7 +109,7 @@ pub fn unfinished(layout: &Layout) -> Option<Step> {
 }
 
 /// The most pressing step of each kind, the most pressing kind first.
-fn due(layout: &Layout, requested: &Requested, clock: &Clock) -> [Option<Step>; 6] {
+fn due(layout: &Layout, requested: &Requested, clock: &Now) -> [Option<Step>; 6] {
     let (now, is_trusted) = (clock.now, clock.doubt.is_none());
     // A period that is being restored or written to directly may still gain documents.
     let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
@@ -126,10 +120,8 @@ fn due(layout: &Layout, requested: &Requested, clock: &Clock) -> [Option<Step>; 
     // A longer retention that waits for its roll already protects what it will keep.
     let destroys = is_trusted && layout.next_rule.is_none() && !layout.is_halted();
     let aside_life = layout.rule.period.longest().min(ASIDE_LIFE);
-    let reviews = layout
-        .periods
-        .iter()
-        .filter(|period| destroys && !layout.is_unrolling() && review::is_due(layout, period, now));
+    let may_review = destroys && !layout.is_unrolling();
+    let reviews = layout.periods.iter().filter(|period| may_review && review::is_due(layout, period, now));
     [
         requested.fenced.first().cloned().map(Step::LiftUnlisted),
         unmeasured.map(|period| Step::Measure(period.name.clone())),
@@ -141,7 +133,7 @@ fn due(layout: &Layout, requested: &Requested, clock: &Clock) -> [Option<Step>; 
     ]
 }
 
-fn roll(layout: &Layout, requested: &Requested, clock: &Clock) -> Option<Step> {
+fn roll(layout: &Layout, requested: &Requested, clock: &Now) -> Option<Step> {
     let (open, now) = (layout.open().slot, clock.now);
     let never_ends = |open: Slot| open.end > now + 2 * layout.rule.period.longest() && clock.doubt.is_none();
     let slot = match &layout.next_rule {

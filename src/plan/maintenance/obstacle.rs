@@ -1,6 +1,6 @@
 //! The reasons why a collection does not roll or expire as its rule says. Each says the way out.
 
-use super::Clock;
+use super::Now;
 use crate::{
     model::{Contents, DelayCause, Layout, READER_GRACE},
     value::Millis,
@@ -31,7 +31,7 @@ pub enum Obstacle {
 }
 
 impl Obstacle {
-    pub(super) fn all(layout: &Layout, clock: &Clock) -> Vec<Self> {
+    pub(super) fn all(layout: &Layout, clock: &Now) -> Vec<Self> {
         let now = clock.now;
         let delay = layout.delay.filter(|delay| delay.lasts(now) && delay.since + ORDINARY_WAIT <= now);
         let droppable = layout.retired.iter().filter(|retired| layout.may_drop(retired) && retired.awaits_readers(now));

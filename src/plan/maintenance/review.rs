@@ -1,7 +1,7 @@
 //! When to look at what has expired in a period, and what may then be done with it.
 
 use crate::{
-    model::{CLOCK_MARGIN, Cutoff, Layout, Period, Placement, Retention, Slot},
+    model::{CLOCK_MARGIN, Cutoff, Layout, Period, Retention, Slot},
     value::{DAY, Millis},
 };
 
@@ -27,7 +27,7 @@ pub enum Review {
 impl Review {
     pub fn of(layout: &Layout, period: &Period, now: Millis) -> Self {
         let (rule, cutoff) = (&layout.rule, Review::cutoff(layout, period, now));
-        let closes = rule.placement == Placement::Current;
+        let closes = rule.closes_periods();
         if period.name == layout.open().name {
             let slot = cutoff.edge.and_then(|edge| rule.period.slot(edge)).filter(|_| closes && layout.has_room());
             return slot.map_or(Review::Sweep, Review::Close);
@@ -59,7 +59,7 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
     let is_closing = layout.next().is_some() || !(layout.has_room() || layout.retired.is_empty());
     match period.review_at {
         _ if period.is_next() || (is_empty && layout.is_base(period)) => false,
-        _ if layout.rule.placement == Placement::Current && period.is_open() && is_closing => false,
+        _ if layout.rule.closes_periods() && period.is_open() && is_closing => false,
         // No pause is that long, so a wrong clock has set it.
         Some(at) => at <= now || at > now + 2 * DAY,
         None => {
@@ -74,8 +74,6 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
 
 /// Whether no review of `period` will ever come due, so that it must be checked for having been emptied by clients.
 pub fn may_be_emptied(layout: &Layout, period: &Period) -> bool {
-    layout.rule.retention == Retention::Forever
-        && period.is_closed()
-        && !layout.is_base(period)
-        && period.review_at.is_none()
+    let is_unreviewed = layout.rule.retention == Retention::Forever && period.review_at.is_none();
+    is_unreviewed && period.is_closed() && !layout.is_base(period)
 }

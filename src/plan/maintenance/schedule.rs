@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Clock, Obstacle, Requested, Step, has_reached, plan, unfinished};
+use super::{Now, Obstacle, Requested, Step, has_reached, plan, unfinished};
 use crate::model::{DelayCause, Layout, Placement};
 
 /// The pause before a step is tried again. It doubles four times at most.
@@ -16,7 +16,7 @@ const ROLL_PATIENCE: Duration = Duration::from_secs(5);
 const LOGGED_AFTER: Duration = Duration::from_secs(10);
 
 /// A kind of step that did not get through.
-struct Retry {
+struct DelayedStep {
     kind: Discriminant<Step>,
     cause: DelayCause,
     tries: u32,
@@ -32,7 +32,7 @@ pub struct Schedule {
     pub roll_is_blocked: bool,
     /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
     owed_to_expiry: u8,
-    retries: Vec<Retry>,
+    delayed_steps: Vec<DelayedStep>,
     /// The label of each obstacle that stands, and when to log it unless that has been done.
     obstacles: Vec<(&'static str, Option<Instant>)>,
 }
@@ -45,21 +45,23 @@ impl Schedule {
         &mut self.requested
     }
 
-    pub fn next_step(&mut self, layout: &Layout, clock: &Clock, at: Instant) -> Option<Step> {
+    pub fn next_step(&mut self, layout: &Layout, clock: &Now, at: Instant) -> Option<Step> {
         self.requested(layout).rolls.retain(|slot| !has_reached(layout, *slot));
         self.roll_is_blocked &= !self.requested.rolls.is_empty();
         let mut steps = plan(layout, &self.requested, clock).steps;
         if unfinished(layout).is_none() {
-            self.retries.retain(|retry| steps.iter().any(|step| discriminant(step) == retry.kind));
+            self.delayed_steps.retain(|delayed| steps.iter().any(|step| discriminant(step) == delayed.kind));
         }
         if self.owed_to_expiry > 0 {
             steps.sort_by_key(|step| matches!(step, Step::Prepare(_) | Step::Release));
         }
         let is_lock_tried = layout.delay.is_some_and(|delay| delay.is_lock_just_tried(clock.now));
-        let is_early =
-            |retry: &Retry| retry.not_before > at || (is_lock_tried && retry.cause == DelayCause::Transactions);
-        let waits = |step: &Step| self.retries.iter().any(|retry| retry.kind == discriminant(step) && is_early(retry));
-        steps.into_iter().find(|step| !waits(step))
+        for delayed in &self.delayed_steps {
+            if delayed.not_before > at || (is_lock_tried && delayed.cause == DelayCause::Transactions) {
+                steps.retain(|step| discriminant(step) != delayed.kind);
+            }
+        }
+        steps.into_iter().next()
     }
 
     /// How long a write waits for the roll that it has asked for, before it goes to the open period.
@@ -76,7 +78,7 @@ impl Schedule {
     }
 
     pub fn succeeded(&mut self, step: &Step) {
-        self.retries.retain(|retry| retry.kind != discriminant(step));
+        self.delayed_steps.retain(|delayed| delayed.kind != discriminant(step));
         match step {
             Step::LiftUnlisted(name) => drop(self.requested.fenced.remove(name)),
             // Twice what one period takes, so that a backlog shrinks.
@@ -88,21 +90,22 @@ impl Schedule {
 
     pub fn delayed(&mut self, step: &Step, cause: DelayCause, at: Instant) {
         let kind = discriminant(step);
-        let tries = self.retries.extract_if(.., |retry| retry.kind == kind).next().map_or(0, |retry| retry.tries + 1);
+        let previous = self.delayed_steps.extract_if(.., |delayed| delayed.kind == kind).next();
+        let tries = previous.map_or(0, |previous| previous.tries + 1);
         // New transactions wait for the end of a drain, so the step must not be slow to notice it.
         let not_before = at + FIRST_PAUSE * (1 << tries.min(if cause == DelayCause::Transactions { 1 } else { 4 }));
-        self.retries.push(Retry { kind, cause, tries, not_before });
-        self.roll_is_blocked |= step.delays_roll();
+        self.delayed_steps.push(DelayedStep { kind, cause, tries, not_before });
+        self.roll_is_blocked |= matches!(step, Step::Conform | Step::Lift(_) | Step::Prepare(_) | Step::Switch);
     }
 
     /// Why steps wait for another try. Open transactions come first, since naming them starts a drain.
     pub fn delay(&self) -> Option<DelayCause> {
-        let causes = self.retries.iter().map(|retry| retry.cause).filter(|cause| *cause != DelayCause::Readers);
-        causes.min_by_key(|cause| *cause != DelayCause::Transactions)
+        let causes = self.delayed_steps.iter().map(|delayed| delayed.cause);
+        causes.filter(|cause| *cause != DelayCause::Readers).min_by_key(|cause| *cause != DelayCause::Transactions)
     }
 
     /// Of the obstacles that stand now, those that have just stood for long enough to be logged.
-    pub fn to_log(&mut self, layout: &Layout, clock: &Clock, at: Instant) -> Vec<Obstacle> {
+    pub fn take_due_for_log(&mut self, layout: &Layout, clock: &Now, at: Instant) -> Vec<Obstacle> {
         let (mut standing, known) = (Obstacle::all(layout, clock), std::mem::take(&mut self.obstacles));
         standing.retain(|obstacle| {
             let label = obstacle.label();

@@ -8,8 +8,8 @@ use crate::{
 
 type Edit = fn(&mut Layout);
 
-fn at(now: Millis) -> Clock {
-    Clock { now, doubt: None }
+fn at(now: Millis) -> Now {
+    Now { now, doubt: None }
 }
 
 /// Periods `p0` to `p2`, of which the last is open, under a retention of 30 days.
@@ -108,7 +108,7 @@ fn several_open_or_next_periods_are_closed_but_for_the_last() {
 
 #[test]
 fn doubtful_clock_stops_destruction_but_not_the_rolls_that_writes_ask_for() {
-    let doubtful = Clock { now: noon(400), doubt: Some("it jumped".into()) };
+    let doubtful = Now { now: noon(400), doubt: Some("it jumped".into()) };
     let requested = Requested { rolls: [day(400)].into(), ..Requested::default() };
     let planned = plan(&three_days(retire_first), &requested, &doubtful);
     assert_eq!(planned.steps, [Step::Prepare(day(400))]);
@@ -181,7 +181,7 @@ fn step_that_was_delayed_lets_others_go_first_until_its_pause_has_passed() {
 fn obstacle_is_logged_once_and_only_if_it_lasts() {
     let (layout, start, mut schedule) =
         (three_days(|layout| layout.paused = true), Instant::now(), Schedule::default());
-    let logged =
-        [0, 9, 10, 11].map(|seconds| schedule.to_log(&layout, &at(0), start + Duration::from_secs(seconds)).len());
+    let logged = [0, 9, 10, 11]
+        .map(|seconds| schedule.take_due_for_log(&layout, &at(0), start + Duration::from_secs(seconds)).len());
     assert_eq!(logged, [0, 0, 1, 0]);
 }

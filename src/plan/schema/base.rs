@@ -3,7 +3,7 @@
 use super::periods::{is_leaving, same_definition};
 use crate::{
     doc,
-    model::{Alteration, Conflicts, DISABLED_TTL, Layout, Period, Rule, TTL, Template, stored_ttl},
+    model::{Alteration, DISABLED_TTL, Layout, Period, Rule, SchemaConflicts, TTL, Template, UniqueIndex, stored_ttl},
     value::{Doc, DocBuf},
 };
 
@@ -11,7 +11,7 @@ use crate::{
 ///
 /// It leaves out the indexes that the periods have refused. It also leaves out one that was replaced by another of the
 /// same name, so that the periods first lose the old index; the next look at the base finds the new one.
-pub fn next_template(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> Template {
+pub fn next_template(layout: &Layout, found: Option<&Template>, conflicts: &SchemaConflicts) -> Template {
     let Some(found) = found else {
         return if layout.is_base_only() { Template::default() } else { layout.template.clone() };
     };
@@ -42,11 +42,8 @@ pub fn set_template(layout: &mut Layout, template: &Template) {
 
 /// Zones describe the unique keys, and so do not outlast a change of those.
 pub fn replace_template(layout: &mut Layout, template: Template) {
-    let keys = |template: &Template| {
-        let paths = template.unique().iter().map(|index| index.paths().map(str::to_owned).collect::<Vec<_>>());
-        paths.collect::<Vec<_>>()
-    };
-    if keys(&layout.template) != keys(&template) {
+    let paths = |index: &UniqueIndex| index.paths().map(str::to_owned).collect::<Vec<_>>();
+    if !layout.template.unique().iter().map(paths).eq(template.unique().iter().map(paths)) {
         layout.forget_zones(Period::is_closed);
     }
     layout.template = template;
@@ -82,7 +79,7 @@ pub fn ttl_changes(layout: &Layout, found: &Template) -> Vec<DocBuf> {
 }
 
 /// `conflicts` without those whose index or period has gone.
-pub fn lasting_conflicts(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> Conflicts {
+pub fn lasting_conflicts(layout: &Layout, found: Option<&Template>, conflicts: &SchemaConflicts) -> SchemaConflicts {
     let mut lasting = conflicts.clone();
     let is_on_base = |spec: Doc| found.is_some_and(|found| found.indexes().any(|index| same_definition(spec, index)));
     lasting.indexes.retain(|refused| is_on_base(refused.spec.as_doc()) && !layout.is_base_only());
@@ -91,7 +88,7 @@ pub fn lasting_conflicts(layout: &Layout, found: Option<&Template>, conflicts: &
 }
 
 /// Whether the catalog says all that there is to say of the base, and the base needs no change.
-pub fn is_in_step(layout: &Layout, found: Option<&Template>, conflicts: &Conflicts) -> bool {
+pub fn is_in_step(layout: &Layout, found: Option<&Template>, conflicts: &SchemaConflicts) -> bool {
     next_template(layout, found, conflicts) == layout.template
         && found.is_none_or(|found| ttl_changes(layout, found).is_empty())
         && lasting_conflicts(layout, found, conflicts) == *conflicts

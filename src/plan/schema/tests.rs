@@ -1,7 +1,7 @@
 use super::{base, command, periods};
 use crate::{
     array, doc,
-    model::{Conflicts, DISABLED_TTL, Fence, Layout, RefusedIndex, TTL, Template, testing},
+    model::{DISABLED_TTL, Fence, Layout, RefusedIndex, SchemaConflicts, TTL, Template, testing},
     value::{DocBuf, Put},
 };
 
@@ -67,7 +67,7 @@ fn base_gets_a_disabled_ttl_only_in_place_of_one_that_would_outrun_the_rule() {
 fn template_takes_what_the_base_has_but_for_refused_and_replaced_indexes() {
     let (unique, hidden) = (index("b").with("unique", true), index("a").with("hidden", true));
     let refused = RefusedIndex { spec: unique.clone(), cause: String::new() };
-    let conflicts = Conflicts { indexes: vec![refused], ..Conflicts::default() };
+    let conflicts = SchemaConflicts { indexes: vec![refused], ..SchemaConflicts::default() };
     for (found, next) in [
         (vec![ttl(DISABLED_TTL), index("a"), unique], vec![ttl(60), index("a")]),
         (vec![ttl(5), hidden.clone(), index("b")], vec![ttl(5), hidden, index("b")]),
@@ -81,7 +81,7 @@ fn template_takes_what_the_base_has_but_for_refused_and_replaced_indexes() {
 #[test]
 fn replacing_index_waits_until_the_periods_have_lost_the_old_one() {
     let (mut layout, found) = (layout(&[index("a")]), template(&[index("a").with("sparse", true)]));
-    let next = |layout: &Layout| base::next_template(layout, Some(&found), &Conflicts::default());
+    let next = |layout: &Layout| base::next_template(layout, Some(&found), &SchemaConflicts::default());
 
     base::set_template(&mut layout, &template(&[]));
     assert_eq!(next(&layout), template(&[]));
@@ -91,7 +91,7 @@ fn replacing_index_waits_until_the_periods_have_lost_the_old_one() {
 
 #[test]
 fn base_is_out_of_step_when_its_disabled_ttl_was_enabled() {
-    let (layout, enabled, none) = (layout(&[ttl(60)]), template(&[ttl(60)]), Conflicts::default());
+    let (layout, enabled, none) = (layout(&[ttl(60)]), template(&[ttl(60)]), SchemaConflicts::default());
 
     assert!(base::is_in_step(&layout, Some(&template(&[ttl(DISABLED_TTL)])), &none));
     assert!(!base::is_in_step(&layout, Some(&enabled), &none));

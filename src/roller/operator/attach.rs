@@ -23,10 +23,8 @@ impl Attachment {
     pub async fn measure(roller: &Roller, layout: &Layout, name: &str) -> Result<Self> {
         let (Layout { namespace, rule, .. }, snapshot) = (layout, roller.catalog.snapshot());
         let (db, table) = (roller.collections(namespace), namespace.sibling(name));
-        ensure!(
-            snapshot.layout(&table).or(snapshot.owner_of(&table)).is_none(),
-            "{table} rolls, or is a period, already"
-        );
+        let is_known = snapshot.layout(&table).or(snapshot.owner_of(&table)).is_some();
+        ensure!(!is_known, "{table} rolls, or is a period, already");
         let template = db.template(name).await?.with_context(|| format!("{table} does not exist"))?;
         ensure!(template.can_roll() && !table.is_internal(), "{table} is not an ordinary collection");
         let base = db.template(namespace.collection()).await?;
@@ -82,9 +80,8 @@ impl Attachment {
     }
 
     async fn refuse_duplicates(&self, job: &Job<'_>, layout: &Layout) -> Result<()> {
-        let Some(duplicate) = schema::duplicates(job, layout, |_| true).await?.into_iter().next() else {
-            return Ok(());
-        };
+        let duplicates = schema::duplicates(job, layout, |_| true).await?;
+        let Some(duplicate) = duplicates.first() else { return Ok(()) };
         let message = duplicate.0.as_doc().str("errmsg").unwrap_or_default();
         bail!("{} was not attached, since a key would be held twice: {message}", self.name)
     }

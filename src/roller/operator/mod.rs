@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    model::{Conflicts, Layout, Namespace},
+    model::{Layout, Namespace, SchemaConflicts},
     plan::operator::{droppable, slot_to_add},
     value::Millis,
 };
@@ -24,16 +24,15 @@ pub async fn set_paused(roller: &Roller, namespaces: &[Namespace], paused: bool)
     // All are stopped before any is waited for.
     for namespace in namespaces {
         // Once the proxy has disabled the TTL, it cannot see that somebody had done so before.
-        periodic::check_definition(roller, namespace, &Conflicts::default()).await.ok();
+        periodic::check_definition(roller, namespace, &SchemaConflicts::default()).await.ok();
         if let Some(layout) = catalog.layout(namespace).filter(|_| !paused) {
             schema::mark_disabled_ttl(catalog, &layout).await?;
         }
-        let changed = catalog.change(namespace, |layout| {
+        let pause = |layout: &mut Layout| {
             layout.paused = paused;
             layout.alter();
-            Ok(())
-        });
-        changed.await?;
+        };
+        catalog.change(namespace, pause).await?;
     }
     for namespace in namespaces {
         catalog.settle(namespace, catalog.snapshot().version(namespace), Level::Write, Duration::MAX).await?;
@@ -67,21 +66,19 @@ async fn prepare(job: &Job<'_>, time: Millis, part: u16) -> Result<String> {
 /// Retires a period with all that it holds.
 pub async fn drop_period(roller: &Roller, namespace: &Namespace, name: &str) -> Result<()> {
     let job = roller.take(namespace).await?;
-    let outcome = async {
-        while let Some(cause) = steps::delay_of(retire(&job, name).await)? {
-            job.finish_unfinished(false).await?;
-            job.back_off(cause).await?;
-        }
-        anyhow::Ok(())
-    };
-    outcome.await.and(job.release().await)?;
+    let outcome = retire(&job, name).await;
+    outcome.and(job.release().await)?;
     roller.finish(namespace, None).await
 }
 
 async fn retire(job: &Job<'_>, name: &str) -> Result<()> {
-    let layout = job.layout()?;
-    let period = droppable(&layout, name)?;
-    let would_lose_search = layout.is_base(period) && schema::has_search_indexes(job).await?;
-    ensure!(!would_lose_search, "{name} has Atlas Search indexes, which would go with it; drop them first");
-    steps::retire(job, period, Survivors::Dropped).await
+    loop {
+        let layout = job.layout()?;
+        let period = droppable(&layout, name)?;
+        let would_lose_search = layout.is_base(period) && schema::has_search_indexes(job).await?;
+        ensure!(!would_lose_search, "{name} has Atlas Search indexes, which would go with it; drop them first");
+        let Some(cause) = steps::delay_of(steps::retire(job, period, Survivors::Dropped).await)? else { return Ok(()) };
+        job.finish_unfinished(false).await?;
+        job.back_off(cause).await?;
+    }
 }

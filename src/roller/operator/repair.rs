@@ -26,12 +26,12 @@ pub async fn examine(roller: &Roller, namespace: &Namespace) -> Result<Vec<Strin
         unlisted.iter().map(|name| format!("not attached: {name}; `mongoroll period attach` would make it a period")),
     );
     lines.extend(duplicates.iter().filter_map(|error| Some(format!("duplicate: {}", error.0.as_doc().str("errmsg")?))));
-    lines.extend((!duplicates.is_empty()).then(|| match duplicates.len() {
-        schema::MOST_DUPLICATES => {
-            "There may be more duplicates. Delete these through the proxy, and repair again.".into()
-        }
-        _ => "Both holders of each key stay until you delete one.".into(),
-    }));
+    let advice = match duplicates.len() {
+        0 => return Ok(lines),
+        schema::MOST_DUPLICATES => "There may be more duplicates. Delete these through the proxy, and repair again.",
+        _ => "Both holders of each key stay until you delete one.",
+    };
+    lines.push(advice.into());
     Ok(lines)
 }
 

@@ -26,10 +26,7 @@ pub async fn clear_up(roller: &Arc<Roller>) -> Result<bool> {
             layout.move_holds.iter().filter(|hold| live.iter().all(|lease| lease.id != hold.proxy)).collect();
         if !orphans.is_empty() {
             catalog
-                .change(&layout.namespace, |layout| {
-                    layout.move_holds.retain(|hold| !orphans.contains(&hold));
-                    Ok(())
-                })
+                .change(&layout.namespace, |layout| layout.move_holds.retain(|hold| !orphans.contains(&hold)))
                 .await?;
             catalog.announce().await?;
         }

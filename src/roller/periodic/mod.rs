@@ -17,7 +17,7 @@ use anyhow::Result;
 use super::{Roller, audit, schema};
 use crate::{
     catalog::BasesChecked,
-    model::{Conflicts, Layout, Namespace},
+    model::{Layout, Namespace, Period, SchemaConflicts},
     plan::{
         maintenance::may_be_emptied,
         schema::base::{has_longer_ttl, is_in_step},
@@ -67,11 +67,8 @@ async fn review_emptied(roller: &Roller, remaining: &mut VecDeque<(Namespace, St
     }
     for (namespace, name) in remaining.drain(..remaining.len().min(PERIODS_IN_A_ROUND)) {
         if !roller.collections(&namespace).has_match(&name, Doc::EMPTY).await? {
-            let review = catalog.change(&namespace, |layout| {
-                layout.edit(&name, |period| period.review_at = Some(catalog.upstream.now()));
-                Ok(())
-            });
-            review.await?;
+            let make_due = |period: &mut Period| period.review_at = Some(catalog.upstream.now());
+            catalog.change(&namespace, |layout| layout.edit(&name, make_due)).await?;
         }
     }
     Ok(())
@@ -109,7 +106,7 @@ impl Pass {
     }
 
     /// Fails only if the catalog does, so that one base cannot keep the others from their checks.
-    async fn check(&mut self, roller: &Roller, layout: &Layout, conflicts: &Conflicts) -> Result<()> {
+    async fn check(&mut self, roller: &Roller, layout: &Layout, conflicts: &SchemaConflicts) -> Result<()> {
         let (catalog, namespace) = (&roller.catalog, &layout.namespace);
         if !layout.has_disabled_ttl() {
             self.marked.remove(namespace);
@@ -128,7 +125,11 @@ impl Pass {
 }
 
 /// Takes in changes of a base's TTL, indexes and options, unless it is busy. False if a longer TTL is left over.
-pub(super) async fn check_definition(roller: &Roller, namespace: &Namespace, conflicts: &Conflicts) -> Result<bool> {
+pub(super) async fn check_definition(
+    roller: &Roller,
+    namespace: &Namespace,
+    conflicts: &SchemaConflicts,
+) -> Result<bool> {
     let catalog = &roller.catalog;
     let Some(layout) = catalog.layout(namespace) else { return Ok(true) };
     let found = roller.collections(namespace).template(namespace.collection()).await?;

@@ -48,11 +48,7 @@ pub(super) async fn check(roller: &Roller, namespace: &Namespace, counts: &mut H
     metrics::counter!("mongoroll_stray_documents_total", "namespace" => namespace.to_string()).increment(strays);
     if listed.is_none() || zone.is_some() || layout.stray_at.is_none_or(|seen| seen + RENEWAL < now) {
         tracing::warn!(%namespace, "a client writes to this collection around the proxy; point it at the proxy");
-        let noted = catalog.change(namespace, |layout| {
-            layout.stray_at = Some(now);
-            Ok(())
-        });
-        noted.await?;
+        catalog.change(namespace, |layout| layout.stray_at = Some(now)).await?;
         roller.distrust(namespace, &Period::base(namespace)).await?;
         catalog.announce().await?;
     }

@@ -35,7 +35,8 @@ pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> 
     if job.layout()?.has_retired_base() {
         job.with_lock(|| raise_fence(job, job.namespace.collection())).await?;
     }
-    for scratch in job.change(|layout| layout.altering = None).await?.retired.iter().filter(|left| left.is_reserved()) {
+    let layout = job.change(|layout| layout.altering = None).await?;
+    for scratch in layout.retired.iter().filter(|retired| retired.is_reserved()) {
         delay_of(drop_retired(job, scratch).await)?;
     }
     Ok(failure)

@@ -12,7 +12,7 @@ use crate::{
     plan::schema::base::set_template,
     roller::{
         Job, TICK,
-        steps::{delay_of, drop_retired, lower_fence, reserve},
+        steps::{create_reserved, delay_of, drop_retired, lower_fence},
     },
     value::{Doc, DocBuf, ValueBuf},
     wire::Refusal,
@@ -40,9 +40,9 @@ pub async fn ensure_base(job: &Job<'_>, layout: &Layout) -> Result<()> {
 /// harm. Gives the reply of a plain collection, and the template that results.
 pub async fn dry_run(job: &Job<'_>, name: &str, arguments: Doc<'_>) -> Result<(DocBuf, Template)> {
     let layout = job.layout()?;
-    let scratch = reserve(job, &layout.helper_name("empty")).await?;
     let indexes = layout.template.indexes().map(with_valid_ttl);
-    job.db()?.create(&scratch, &Template::new(layout.template.options.clone(), indexes.collect())).await?;
+    let declared = Template::new(layout.template.options.clone(), indexes.collect());
+    let (scratch, _) = create_reserved(job, &layout.helper_name("empty"), &declared).await?;
     let reply = match job.db()?.run(doc! { name: &scratch }.and(arguments)).await {
         Ok(reply) => reply,
         Err(error) => {

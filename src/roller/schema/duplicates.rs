@@ -5,9 +5,9 @@ use futures_util::TryStreamExt;
 
 use crate::{
     doc,
-    model::{Layout, Period, Template},
+    model::{Layout, Period, TTL, Template},
     plan::Routing,
-    roller::{Job, steps::reserve},
+    roller::{Job, steps::create_reserved},
     value::{ArrayBuf, Doc, DocBuf, filter::by_id, path},
     wire::{Code, MAX_DOCUMENT, Refusal, WriteReply},
 };
@@ -25,14 +25,12 @@ pub async fn duplicates(job: &Job<'_>, layout: &Layout, is_meant: impl Fn(&str) 
     if !layout.rule.closes_periods() || periods.len() < 2 || indexes.is_empty() {
         return Ok(Vec::new());
     }
-    let scratch = reserve(job, &layout.helper_name("keys")).await?;
-    let routing = Routing::new(job.layout()?, job.catalog.upstream.now());
-    let options = routing.layout.template.options.as_doc().only(&["collation"]);
-    let secondary =
-        indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&["expireAfterSeconds"]));
+    let options = job.layout()?.template.options.as_doc().only(&["collation"]);
+    let secondary = indexes.iter().filter(|index| !index.is_id()).map(|index| index.spec().without(&[TTL]));
     let template = Template::new(options, secondary.collect());
-    job.db()?.create(&scratch, &template).await?;
+    let (scratch, _) = create_reserved(job, &layout.helper_name("keys"), &template).await?;
 
+    let routing = Routing::new(job.layout()?, job.catalog.upstream.now());
     let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
     let wants_ids = indexes.iter().any(|index| index.is_id());
     for period in periods.iter() {
@@ -75,8 +73,8 @@ pub async fn duplicates(job: &Job<'_>, layout: &Layout, is_meant: impl Fn(&str) 
 async fn holders(job: &Job<'_>, routing: &Routing, periods: &[Period], filter: DocBuf) -> Result<usize> {
     let mut holders = 0;
     for period in periods.iter().rev() {
-        holders +=
-            usize::from(job.db()?.has_match(&period.name, routing.live(period, filter.as_doc()).as_doc()).await?);
+        let live = routing.live(period, filter.as_doc());
+        holders += usize::from(job.db()?.has_match(&period.name, live.as_doc()).await?);
     }
     Ok(holders)
 }

@@ -24,12 +24,11 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         catalog.set_mark(Mark::AppliedRule, to, true).await?;
     }
     let is_ours = |uuid: Option<bson::Uuid>| uuid.is_some() && from.periods.iter().any(|period| period.uuid == uuid);
-    let target = catalog.change(to, |layout| {
+    let clear = |layout: &mut Layout| {
         layout.edit_periods(|periods| periods.retain(|period| !is_ours(period.uuid)));
         layout.clear_all();
-        Ok(())
-    });
-    let target = target.await?;
+    };
+    let target = catalog.change(to, clear).await?;
     let mut periods = Vec::new();
     for period in from.periods.iter() {
         let name = rename_period(job, period, &target).await?;
@@ -39,14 +38,10 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         period.unbounded_since = period.unbounded_since.map(|_| target.version);
         periods.push(period);
     }
-    let retired_base = from.retired.iter().find(|left| left.name == job.namespace.collection());
+    let retired_base = from.retired.iter().find(|retired| retired.name == job.namespace.collection());
     let renamed = catalog.change(to, |layout| {
-        let emptied = retired_base.map(|left| Retired {
-            name: to.collection().to_owned(),
-            since: layout.version,
-            ..left.clone()
-        });
-        layout.retired.extend(emptied);
+        let (name, since) = (to.collection().to_owned(), layout.version);
+        layout.retired.extend(retired_base.map(|base| Retired { name, since, ..base.clone() }));
         // The archive under this name is the operator's, and no client's rename may shorten or end it.
         let archive = layout.rule.archive.take().or(from.coming_rule().archive.clone());
         let archived = |rule: &Rule| Rule { archive: archive.clone(), ..rule.clone() };
@@ -55,16 +50,14 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         layout.template = from.template.clone();
         layout.edit_periods(|own| own.clone_from(&periods));
         layout.invalidate_reads();
-        Ok(())
     });
     catalog.settle(to, renamed.await?.version, Level::Seen, Duration::MAX).await?;
     record_views(catalog, to.db()).await?;
-    job.change(|layout| {
+    let emptied = job.change(|layout| {
         layout.edit_periods(Vec::clear);
         layout.clear();
-    })
-    .await
-    .map(drop)
+    });
+    emptied.await.map(drop)
 }
 
 /// Gives a period the name that it has under `to`.

@@ -5,8 +5,8 @@ use anyhow::Result;
 use crate::{
     array, doc,
     model::Namespace,
-    roller::Job,
-    upstream::{Upstream, refusal_of},
+    roller::{Job, collections::code_of},
+    upstream::Upstream,
 };
 
 /// How servers without search refuse `$listSearchIndexes`: SearchNotEnabled (8.0), "only allowed on MongoDB Atlas"
@@ -21,11 +21,7 @@ pub async fn search_indexes_of(upstream: &Upstream, namespace: &Namespace) -> Re
     let pipeline = array![doc! { "$listSearchIndexes": doc! {} }];
     let list = doc! { "aggregate": namespace.collection(), "pipeline": pipeline, "cursor": doc! {} };
     match upstream.rows(namespace.db(), list).await {
-        Err(error)
-            if refusal_of(&error).and_then(|error| error.int("code")).is_some_and(|code| NO_SEARCH.contains(&code)) =>
-        {
-            Ok(Vec::new())
-        }
+        Err(error) if code_of(&error).is_some_and(|code| NO_SEARCH.contains(&code)) => Ok(Vec::new()),
         listed => Ok(listed?.iter().map(|index| index.as_doc().str("name").unwrap_or_default().to_owned()).collect()),
     }
 }

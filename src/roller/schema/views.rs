@@ -12,13 +12,9 @@ use crate::{
     value::{Doc, DocBuf},
 };
 
-async fn list(catalog: &Catalog, db: &str) -> Result<Vec<DocBuf>> {
-    Collections::new(&catalog.upstream, db).of_type("view", false).await
-}
-
 /// The views that read a collection which is about to roll.
 pub async fn views_reading(catalog: &Catalog, namespace: &Namespace) -> Result<Vec<DocBuf>> {
-    Ok(reading(namespace, &list(catalog, namespace.db()).await?))
+    Ok(reading(namespace, &Collections::new(&catalog.upstream, namespace.db()).of_type("view", false).await?))
 }
 
 /// Those of `views` that read `namespace`, directly or through each other, by name.
@@ -42,18 +38,13 @@ fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
 pub async fn record_views(catalog: &Catalog, db: &str) -> Result<()> {
     // Read in this order, a listing that another proxy has overtaken is noticed and made again.
     let snapshot = catalog.snapshot();
-    let views = list(catalog, db).await?;
+    let views = Collections::new(&catalog.upstream, db).of_type("view", false).await?;
     for known in snapshot.in_db(db) {
         let views = reading(&known.namespace, &views);
         if views != known.views {
-            let changed = catalog.change(&known.namespace, |layout| {
-                layout.views = views.clone();
-                Ok(())
-            });
-            let changed = changed.await?;
-            catalog
-                .settle(&known.namespace, changed.version, Level::Seen, ACKNOWLEDGEMENT_WAIT + catalog.lease_length())
-                .await?;
+            let changed = catalog.change(&known.namespace, |layout| layout.views = views.clone()).await?;
+            let limit = ACKNOWLEDGEMENT_WAIT + catalog.lease_length();
+            catalog.settle(&known.namespace, changed.version, Level::Seen, limit).await?;
             return Box::pin(record_views(catalog, db)).await;
         }
     }

@@ -45,8 +45,9 @@ pub(super) async fn lift(io: &impl Io, name: &str) -> Result<()> {
     let longest = if found.is_some() && !layout.is_unrolling() { io.late_writes().await? } else { None };
     let closed_within = |length: Millis| period.closed_at.is_some_and(|closed| io.clock().now < closed + length);
     let keeps_fence = longest.is_some_and(closed_within) && can_fence_inserts(io).await?;
-    // Otherwise the roll would have waited, so a proxy has died during it. The full fence holds up updates and all other
-    // maintenance, and so stays for only a tenth of the time.
+    // Where no fence against inserts alone is possible, a roll does not begin while late writes are expected. If some are
+    // expected now, a proxy died during the roll, and only the full fence can stop them. That fence also holds up updates
+    // and all other maintenance, so it stays for only a tenth of the time that a late write can take.
     let is_exposed = period.fenced && longest.is_some_and(|longest| closed_within(longest / 10));
     ensure!(keeps_fence || !is_exposed, DelayCause::LateWrites);
     let wanted = keeps_fence.then_some(Fence::Inserts);

@@ -20,15 +20,15 @@ use parking_lot::Mutex;
 pub use self::{
     drop::drop_retired,
     fence::{fence_on, lower_fence, raise_fence},
-    retire::{Survivors, retire},
-    roll::{prepare, reserve},
+    retire::{Survivors, close_aside, retire},
+    roll::{create_reserved, prepare},
 };
 use crate::{
     catalog::Level,
     model::{Cutoff, Delay, DelayCause, Layout, Retired, Template, Zone},
     plan::{
         audit::Described,
-        maintenance::{Clock, Schedule, Step},
+        maintenance::{Now, Schedule, Step},
     },
     value::{ArrayBuf, DocBuf, Millis, ValueBuf},
 };
@@ -38,7 +38,7 @@ pub const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
 
 /// What the owner of a collection can do to the catalog and the database. All of it fails once another has taken over.
 pub trait Io {
-    fn clock(&self) -> Clock;
+    fn clock(&self) -> Now;
     /// This machine's monotonic clock.
     fn instant(&self) -> Instant;
     fn layout(&self) -> Result<Arc<Layout>>;
@@ -77,7 +77,6 @@ pub trait Io {
     /// Takes in how the database's collections differ from the layout.
     async fn audit(&self) -> Result<()>;
     async fn conform(&self) -> Result<()>;
-    async fn close_aside(&self) -> Result<bool>;
     async fn unfreeze(&self) -> Result<()>;
 }
 
@@ -124,7 +123,7 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
         Step::Measure(name) => roll::measure(io, name).await,
         Step::Review(name) => retire::review(io, name).await,
         Step::Drop(retired) => drop_retired(io, retired).await,
-        Step::CloseAside => io.close_aside().await?.then_some(()).ok_or(DelayCause::Transactions.into()),
+        Step::CloseAside => close_aside(io).await?.then_some(()).ok_or(DelayCause::Transactions.into()),
         Step::Conform => io.conform().await,
         Step::Unfreeze => io.unfreeze().await,
         Step::Release => Ok(()),

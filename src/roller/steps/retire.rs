@@ -23,7 +23,7 @@ const FAILURE_PAUSE: Millis = 60_000;
 pub enum Survivors {
     /// There must be none.
     None,
-    Carried,
+    Copied,
     /// An operator has asked for it.
     Dropped,
 }
@@ -68,7 +68,7 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
     if let Some(most) = most
         && let Some(survivors) = io.survivors(name, cutoff, most).await?
     {
-        let fate = if survivors.is_empty() { Survivors::None } else { Survivors::Carried };
+        let fate = if survivors.is_empty() { Survivors::None } else { Survivors::Copied };
         return retire(io, period, fate).await.map(|()| None);
     }
     if let Some(later) = worth_waiting_for
@@ -86,18 +86,20 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
 
 /// Takes `period` out of the layout. If that is given up half way, [`super::Step::Lift`] undoes the rest.
 pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()> {
-    let (layout, carries) = (io.layout()?, fate == Survivors::Carried);
+    let (layout, copies_survivors) = (io.layout()?, fate == Survivors::Copied);
     // What an unroll has left behind has expired by its own clock, and nobody can see it again.
     let now = io.clock().now - if layout.is_unrolling() { 0 } else { CLOCK_MARGIN };
     let cutoff = layout.cutoff(period, now);
     // The search for survivors took time, in which a longer TTL may have saved what has expired since.
-    if carries && !io.follow_direct_changes().await? {
+    if copies_survivors && !io.follow_direct_changes().await? {
         return Ok(());
     }
     let mut leaving = vec![(period, cutoff)];
     // The survivors of earlier periods come along, so that there is one small period and not many.
     let earlier = layout.periods.iter().take_while(|other| other.name != period.name).last();
-    if let Some(earlier) = earlier.filter(|earlier| carries && earlier.slot.is_none() && !layout.is_base(earlier)) {
+    if let Some(earlier) =
+        earlier.filter(|earlier| copies_survivors && earlier.slot.is_none() && !layout.is_base(earlier))
+    {
         let cutoff = Cutoff { now, edge: cutoff.edge.max(earlier.hidden_until) };
         if io.survivors(&earlier.name, cutoff, FEW / 2).await?.is_some() {
             leaving.insert(0, (earlier, cutoff));
@@ -112,7 +114,7 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
 
     // Writes must not be held back while a dead proxy's lease runs out.
     acknowledged(io).await?;
-    let mut kept = if carries { Some(create_for_survivors(io).await?) } else { None };
+    let mut kept = if copies_survivors { Some(create_for_survivors(io).await?) } else { None };
     hold_writes(true).await?;
     if let Err(error) = acknowledged(io).await {
         // No fence is up yet, so the writes that wait need not also wait for the slow one.
@@ -120,18 +122,18 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
         return io.announce().await.and(Err(error));
     }
 
-    let mut carried_at = None;
+    let mut copied_at = None;
     for (period, cutoff) in &leaving {
         ensure!(raise_fence(io, &period.name).await?, DelayCause::Transactions);
         if fate == Survivors::Dropped {
             continue;
         }
         // More than before: a write that was still in flight has given documents a later time.
-        let survivors = io.survivors(&period.name, *cutoff, if carries { FEW } else { 0 }).await?;
+        let survivors = io.survivors(&period.name, *cutoff, if copies_survivors { FEW } else { 0 }).await?;
         let survivors = survivors.ok_or(DelayCause::SlowProxy)?;
         if let Some(kept) = kept.as_ref().filter(|_| !survivors.is_empty()) {
             metrics::counter!("mongoroll_carried_documents_total").increment(survivors.len() as u64);
-            carried_at = io.insert(&kept.name, survivors).await?;
+            copied_at = io.insert(&kept.name, survivors).await?;
         }
     }
     if let Some(kept) = &mut kept {
@@ -146,23 +148,37 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
             layout.retired.retain(|reserved| reserved.name != kept.name);
             let at = layout.periods.iter().position(is_leaving).unwrap_or(0);
             layout.edit_periods(|periods| periods.insert(at, kept.clone()));
-            layout.carried_at = carried_at.clone().or(layout.carried_at.take());
+            layout.carried_at = copied_at.clone().or(layout.carried_at.take());
             layout.invalidate_reads();
         }
         layout.edit_periods(|periods| periods.retain(|period| !is_leaving(period)));
         for (period, cutoff) in &leaving {
-            let expired = layout.rule.expired(*cutoff).filter(|_| carries);
+            let expired = layout.rule.expired(*cutoff).filter(|_| copies_survivors);
             layout.retire(&period.name, period.uuid, expired.map_or(Contents::All, Contents::Matching), grace_until);
         }
     };
     io.change(replace).await.map(drop)
 }
 
+/// Retires the collection in which documents have been set aside. Says whether it could, as [`raise_fence`] does.
+pub async fn close_aside(io: &impl Io) -> Result<bool> {
+    let Some(aside) = io.layout()?.aside.clone() else { return Ok(true) };
+    if !raise_fence(io, &aside.name).await? {
+        return Ok(false);
+    }
+    let now = io.clock().now;
+    io.change(|layout| {
+        layout.aside = None;
+        layout.retire(&aside.name, Some(aside.uuid), Contents::SetAside, Some(now));
+    })
+    .await?;
+    io.announce().await.map(|()| true)
+}
+
 /// A period for survivors, not yet listed. It validates nothing for now, since they may be older than the validator.
 async fn create_for_survivors(io: &impl Io) -> Result<Period> {
     let layout = io.layout()?;
-    let name = roll::reserve(io, &layout.helper_name("kept")).await?;
-    let uuid = io.create(&name, &layout.period_template()).await?;
+    let (name, uuid) = roll::create_reserved(io, &layout.helper_name("kept"), &layout.period_template()).await?;
     ensure!(io.set_validation(&name, doc! { "validationLevel": "off" }).await?, DelayCause::Transactions);
     Ok(Period::new(name, Some(uuid), None).closed(io.clock().now))
 }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use bson::Uuid;
 
 use super::{
     Io, acknowledged,
@@ -10,16 +11,16 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    model::{DelayCause, Fence, Layout, Period, Retired, Slot},
+    model::{DelayCause, Fence, Period, Retired, Slot, Template},
     sabotage,
 };
 
 /// A server that only stalled for a moment gets a second try, since a roll that is put off misplaces history.
 const FENCE_TRIES: usize = 2;
 
-/// Lists a free name that starts with `prefix` as retired. A collection made under it is then hidden from clients, and
-/// is dropped if this proxy dies before it has listed it otherwise.
-pub async fn reserve(io: &impl Io, prefix: &str) -> Result<String> {
+/// Makes a collection under a free name that starts with `prefix`, and gives its name and UUID. The name is first listed
+/// as retired, so the collection is hidden from clients, and is dropped if this proxy dies before listing it otherwise.
+pub async fn create_reserved(io: &impl Io, prefix: &str, template: &Template) -> Result<(String, Uuid)> {
     let layout = io.layout()?;
     let mut name = prefix.to_owned();
     for suffix in 2.. {
@@ -29,7 +30,7 @@ pub async fn reserve(io: &impl Io, prefix: &str) -> Result<String> {
         name = format!("{prefix}_{suffix}");
     }
     io.change(|layout| layout.retired.push(Retired::reserved(&name))).await?;
-    Ok(name)
+    io.create(&name, template).await.map(|uuid| (name, uuid))
 }
 
 /// Makes and lists the next period, unless there is one or the base has changed.
@@ -39,8 +40,8 @@ pub async fn prepare(io: &impl Io, slot: Slot) -> Result<()> {
         return Ok(());
     }
     let layout = io.layout()?;
-    let name = reserve(io, &layout.period_name(slot)).await?;
-    let next = Period::new(name.clone(), Some(io.create(&name, &layout.period_template()).await?), Some(slot));
+    let (name, uuid) = create_reserved(io, &layout.period_name(slot), &layout.period_template()).await?;
+    let next = Period::new(name, Some(uuid), Some(slot));
     io.change(|layout| layout.list_next(next.clone())).await.map(drop)
 }
 
@@ -90,13 +91,9 @@ async fn fence_open(io: &impl Io, open: &str) -> Result<()> {
 pub(super) async fn measure(io: &impl Io, name: &str) -> Result<()> {
     let Some(reset) = io.layout()?.period(name).map(|period| period.zone_reset) else { return Ok(()) };
     // Its closing settled before the fence was lifted, but a new unique key may not have.
-    ensure!(
-        reset == 0 || io.settle_within(reset, Level::Write, super::ACKNOWLEDGEMENT_WAIT).await?,
-        DelayCause::SlowProxy
-    );
+    let is_settled = reset == 0 || io.settle_within(reset, Level::Write, super::ACKNOWLEDGEMENT_WAIT).await?;
+    ensure!(is_settled, DelayCause::SlowProxy);
     let zone = io.measure(name).await?;
-    let store = |layout: &mut Layout| {
-        layout.edit(name, |period| period.zone = (period.zone_reset == reset).then(|| zone.clone()))
-    };
-    io.change(store).await.map(drop)
+    let store = |period: &mut Period| period.zone = (period.zone_reset == reset).then(|| zone.clone());
+    io.change(|layout| layout.edit(name, store)).await.map(drop)
 }

@@ -8,7 +8,7 @@ use futures_util::{StreamExt, TryStreamExt};
 use super::{BATCH, live_ids};
 use crate::{
     array, doc,
-    model::{Batch, Contents, DISABLED_TTL, Retention, Unroll},
+    model::{Contents, DISABLED_TTL, Retention, TTL, Unroll, UnrollBatch},
     plan::{Removal, Routing},
     roller::{
         Job, aside,
@@ -26,10 +26,8 @@ pub(super) async fn move_batch(job: &Job<'_>, name: &str, ids: &[DocBuf]) -> Res
     let mut taken = ids.len();
     let mut docs = loop {
         let wanted = routing.live(period, by_ids(ids[..taken].iter().map(DocBuf::as_doc)).as_doc());
-        let rows = job
-            .catalog
-            .upstream
-            .stream(job.namespace.db(), doc! { "find": name, "filter": wanted, "batchSize": BATCH + 1 });
+        let find = doc! { "find": name, "filter": wanted, "batchSize": BATCH + 1 };
+        let rows = job.catalog.upstream.stream(job.namespace.db(), find);
         let (mut rows, mut docs, mut bytes) = (std::pin::pin!(rows.await?), Vec::new(), 0);
         while bytes <= MAX_DOCUMENT / 2
             && let Some(row) = rows.try_next().await?
@@ -53,7 +51,7 @@ pub(super) async fn move_batch(job: &Job<'_>, name: &str, ids: &[DocBuf]) -> Res
     job.change(|layout| {
         let version = layout.version;
         layout.edit(name, |period| period.last_unrolled = version);
-        layout.unroll = Unroll::Frozen(Some(Batch { period: name.to_owned(), filter: filter.clone() }));
+        layout.unroll = Unroll::Frozen(Some(UnrollBatch { period: name.to_owned(), filter: filter.clone() }));
     })
     .await?;
     let bypass = routing.layout.template.strict_validator().map(|_| true);
@@ -105,7 +103,7 @@ pub async fn unfreeze(job: &Job<'_>, was_cut_short: bool) -> Result<()> {
 
 /// Deletes from the batch's period the documents that the base has, byte for byte.
 async fn drop_copied(job: &Job<'_>) -> Result<()> {
-    let Unroll::Frozen(Some(Batch { period, filter })) = job.layout()?.unroll.clone() else {
+    let Unroll::Frozen(Some(UnrollBatch { period, filter })) = job.layout()?.unroll.clone() else {
         return Ok(());
     };
     let copies = job.db()?.rows(doc! { "find": job.namespace.collection(), "filter": &filter }).await?;
@@ -120,7 +118,7 @@ pub(super) async fn restore_ttl(job: &Job<'_>) -> Result<bool> {
     let (layout, base) = (job.layout()?, job.namespace.collection());
     let rule = &layout.rule;
     if let Some(seconds) = layout.own_expiry() {
-        return job.db()?.run(doc! { "collMod": base, "expireAfterSeconds": seconds }).await.map(|_| true);
+        return job.db()?.run(doc! { "collMod": base, TTL: seconds }).await.map(|_| true);
     }
     let seconds = match rule.retention {
         Retention::For(span) if rule.is_like_a_ttl_index() && rule.time_field != "_id" => {
@@ -128,20 +126,19 @@ pub(super) async fn restore_ttl(job: &Job<'_>) -> Result<bool> {
         }
         _ => return Ok(false),
     };
-    let is_on_time = |index: &Doc| rule.ttl_of(index.set("expireAfterSeconds", 0).as_doc()).is_some();
+    let is_on_time = |index: &Doc| rule.ttl_of(index.set(TTL, 0).as_doc()).is_some();
     let wanted = doc! { "key": doc! { (&rule.time_field): 1 }, "name": format!("{}_1", rule.time_field) };
     let index = layout.template.indexes().find(is_on_time);
     if let Some(index) = index {
-        let change =
-            doc! { "collMod": base, "index": doc! { "name": index.get("name"), "expireAfterSeconds": seconds } };
+        let change = doc! { "collMod": base, "index": doc! { "name": index.get("name"), TTL: seconds } };
         match job.db()?.run(change).await {
             // Before MongoDB 5.1, an index that has no TTL cannot be given one.
-            Err(_) if !index.has("expireAfterSeconds") => {
+            Err(_) if !index.has(TTL) => {
                 job.db()?.run(doc! { "dropIndexes": base, "index": index.get("name") }).await?
             }
             changed => return changed.map(|_| true),
         };
     }
-    let index = index.unwrap_or(wanted.as_doc()).set("expireAfterSeconds", seconds);
+    let index = index.unwrap_or(wanted.as_doc()).set(TTL, seconds);
     job.db()?.run(doc! { "createIndexes": base, "indexes": array![index] }).await.map(|_| true)
 }

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
 pub(super) use self::batches::unfreeze;
-use super::{Job, Roller, TICK, aside, schema, steps::lower_fence};
+use super::{Job, Roller, TICK, aside, schema, steps};
 use crate::{
     catalog::{Catalog, Level},
     doc,
@@ -52,10 +52,8 @@ impl Unroller<'_> {
                 }
             };
             let mut moved = 0;
-            let mut ids = std::pin::pin!(
-                live_ids(&roller.catalog, &layout, period).await?.try_chunks(batch).map_err(|error| error.1)
-            );
-            while let Some(mut ids) = ids.try_next().await? {
+            let mut ids = std::pin::pin!(live_ids(&roller.catalog, &layout, period).await?.try_chunks(batch));
+            while let Some(mut ids) = ids.try_next().await.map_err(|error| error.1)? {
                 while !ids.is_empty() {
                     let started = Instant::now();
                     let taken = self.frozen(async |job| batches::move_batch(job, &period.name, &ids).await).await?;
@@ -91,7 +89,7 @@ impl Unroller<'_> {
                 schema::ensure_base(&job, &layout).await?;
             }
             // It may have kept a fence against late inserts.
-            job.with_lock(|| lower_fence(&job, base)).await?;
+            job.with_lock(|| steps::lower_fence(&job, base)).await?;
             aside::purge(&job, base).await?;
             let now = roller.catalog.upstream.now();
             job.change(|layout| {
@@ -134,10 +132,8 @@ impl Unroller<'_> {
                 Some(outcome) => return outcome,
                 None => (self.report)(Progress::Waiting),
             }
-            roller
-                .catalog
-                .settle(namespace, roller.catalog.snapshot().version(namespace), Level::Read, Duration::MAX)
-                .await?;
+            let version = roller.catalog.snapshot().version(namespace);
+            roller.catalog.settle(namespace, version, Level::Read, Duration::MAX).await?;
         }
     }
 
@@ -178,17 +174,15 @@ impl Unroller<'_> {
             if passes < 2 || !job.layout()?.sets_aside() {
                 aside::purge(&job, namespace.collection()).await?;
             }
-            if aside::close(&job).await? && job.layout()?.retired.is_empty() {
+            if steps::close_aside(&job).await? && job.layout()?.retired.is_empty() {
                 break job;
             }
             job.release().await?;
             passes += 1;
             // The periods are dropped, after they have been archived if the rule says so.
             roller.finish(namespace, None).await?;
-            while roller
-                .rolling(namespace)
-                .is_ok_and(|layout| layout.is_unrolling() && !layout.is_halted() && !layout.retired.is_empty())
-            {
+            let waits = |layout: &Layout| layout.is_unrolling() && !layout.is_halted() && !layout.retired.is_empty();
+            while roller.rolling(namespace).is_ok_and(|layout| waits(&layout)) {
                 (self.report)(Progress::Waiting);
                 tokio::time::sleep(TICK).await;
                 roller.catalog.refresh().await?;

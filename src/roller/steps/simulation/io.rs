@@ -19,7 +19,7 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cutoff, Layout, Retired, Template, Times, Zone},
-    plan::{audit::Described, maintenance::Clock},
+    plan::{audit::Described, maintenance::Now},
     roller::steps::Io,
     value::{ArrayBuf, DocBuf, Millis, ValueBuf},
 };
@@ -72,8 +72,8 @@ impl SimulatedJob {
 }
 
 impl Io for SimulatedJob {
-    fn clock(&self) -> Clock {
-        Clock { now: self.state().now, doubt: None }
+    fn clock(&self) -> Now {
+        Now { now: self.state().now, doubt: None }
     }
 
     fn instant(&self) -> Instant {
@@ -196,10 +196,6 @@ impl Io for SimulatedJob {
 
     async fn conform(&self) -> Result<()> {
         unreachable!("nothing alters the collection")
-    }
-
-    async fn close_aside(&self) -> Result<bool> {
-        unreachable!("nothing is set aside")
     }
 
     async fn unfreeze(&self) -> Result<()> {

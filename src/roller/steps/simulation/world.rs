@@ -22,7 +22,7 @@ use crate::{
     model::{Fence, Layout, Period, ProxyId, testing},
     plan::{
         Routing, TargetPeriod,
-        maintenance::{Clock, Schedule},
+        maintenance::{Now, Schedule},
     },
     roller::steps::run_due,
     value::{DAY, Millis},
@@ -277,7 +277,7 @@ impl World {
         if state.one_in(500) {
             state.report_fences(at);
         }
-        let (Proxy { layout, schedule, term, .. }, clock) = (&state.proxies[at], Clock { now: state.now, doubt: None });
+        let (Proxy { layout, schedule, term, .. }, clock) = (&state.proxies[at], Now { now: state.now, doubt: None });
         if self.jobs[at].is_none() && schedule.lock().next_step(layout, &clock, state.instant()).is_some() {
             let (job, schedule) =
                 (SimulatedJob { state: self.state.clone(), proxy: at, term: *term }, schedule.clone());
