@@ -6,7 +6,7 @@ use crate::value::{Doc, DocBuf};
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Topology {
     Standalone,
-    ReplicaSet(String),
+    ReplicaSet(std::sync::Arc<str>),
     Router,
 }
 

@@ -187,7 +187,7 @@ fn follow(found: &watch::Sender<Option<Member>>, event: &SdamEvent) {
     let writable = servers.values().filter_map(|server| {
         let topology = match server.server_type() {
             ServerType::Standalone => Topology::Standalone,
-            ServerType::RsPrimary => Topology::ReplicaSet(server.replica_set_name()?.to_owned()),
+            ServerType::RsPrimary => Topology::ReplicaSet(server.replica_set_name()?.into()),
             ServerType::Mongos => Topology::Router,
             _ => return None,
         };
