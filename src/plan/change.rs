@@ -103,7 +103,19 @@ impl<'a> Change<'a> {
     /// An update of the same kind that computes nothing, and turns `before` into `after`.
     pub fn with_result(self, before: Doc, after: Doc) -> ValueBuf {
         if let Change::Pipeline(_) = self {
-            return ValueBuf::new(array![doc! { "$replaceWith": doc! { "$literal": after } }]);
+            // Unchanged fields are not repeated, so a write to one that the server takes for equal is not undone.
+            let field = |(name, value): (&[u8], Value)| match before.get(name) == Some(value) {
+                true => (name.to_vec(), ValueBuf::new(format!("${}", String::from_utf8_lossy(name)))),
+                false => (name.to_vec(), ValueBuf::new(doc! { "$literal": value })),
+            };
+            let is_path = |name: &str| !(name.is_empty() || name.starts_with('$') || name.contains('.'));
+            let has_paths = after.iter().all(|(name, _)| str::from_utf8(name).is_ok_and(is_path));
+            let result = if has_paths {
+                after.iter().map(field).collect()
+            } else {
+                doc! { "$literal": after }
+            };
+            return ValueBuf::new(array![doc! { "$replaceWith": result }]);
         }
         // With `_id` in it, `$set` is never empty.
         let set: DocBuf =
@@ -209,6 +221,17 @@ mod tests {
             let change = Change::of_update(update.as_value()).unwrap();
             assert_eq!(change.is_volatile(variables.as_doc(), &["k"]), is_volatile, "{update:?}");
         }
+    }
+
+    #[test]
+    fn result_of_a_pipeline_repeats_only_what_has_changed() {
+        let result =
+            |before: DocBuf, after: &DocBuf| Change::Pipeline(Doc::EMPTY).with_result(before.as_doc(), after.as_doc());
+        let replace = |with: DocBuf| ValueBuf::new(array![doc! { "$replaceWith": with }]);
+        let (after, odd) = (doc! { "k": 2, "name": "bob" }, doc! { "a.b": 1 });
+        let changes = doc! { "k": doc! { "$literal": 2 }, "name": "$name" };
+        assert_eq!(result(doc! { "name": "bob", "k": 1, "gone": 1 }, &after), replace(changes));
+        assert_eq!(result(odd.clone(), &odd), replace(doc! { "$literal": &odd }));
     }
 
     #[test]

@@ -1,10 +1,14 @@
 //! One update, delete or `findAndModify`, and the backend commands that carry it.
 
-use super::{Change, equality, pipeline::Window, read::Query};
+use super::{
+    Change, equality,
+    pipeline::{Window, mentions},
+    read::Query,
+};
 use crate::{
     array, doc,
     value::{
-        ArrayBuf, Doc, DocBuf, Tag, Value,
+        ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf,
         filter::{both, by_id},
     },
     wire::Code,
@@ -128,6 +132,11 @@ impl<'a> Statement<'a> {
         fields.as_doc().set(self.form.update_field(), self.change.with_result(before, after))
     }
 
+    /// The statement's filter, narrowed by `ids` to documents that have matched it once.
+    pub fn narrowed(&self, ids: Doc) -> DocBuf {
+        both(without_chance(self.filter).as_doc(), Some(ids))
+    }
+
     /// The statement's filter, narrowed to one document.
     pub fn pinned_to(&self, id: Option<Value>) -> DocBuf {
         // Under the statement's collation, another document's `_id` may equal this one.
@@ -140,7 +149,7 @@ impl<'a> Statement<'a> {
         // A router finds no shard key in a filter that gives it twice.
         let is_named = named_id(self.filter).is_some() && (exactly.is_some() || !self.fields.has("collation"));
         let pin = if is_named { DocBuf::new() } else { by_id(id) };
-        both(self.filter, Some(pin.with("$expr", exactly).as_doc()))
+        self.narrowed(pin.with("$expr", exactly).as_doc())
     }
 
     /// The statement's own fields, with another filter and perhaps no upsert.
@@ -160,6 +169,23 @@ impl<'a> Statement<'a> {
     }
 }
 
+/// `filter` without its purely random conditions, which a document must not have to pass twice. Any condition on the
+/// document stays, since that may have changed.
+fn without_chance(filter: Doc) -> DocBuf {
+    let is_random = |value: Value| value.as_doc().is_some_and(|doc| doc.has("$rand"));
+    let is_path = |value: Value| {
+        value.as_str().is_some_and(|text| text.starts_with('$'))
+            || value.as_doc().is_some_and(|doc| doc.has("$getField"))
+    };
+    let kept = |(name, value): (&[u8], Value)| match (name, value.as_array()) {
+        (b"$sampleRate", _) => None,
+        (b"$expr", _) if mentions(value, &is_random) && !mentions(value, &is_path) => None,
+        (b"$and", Some(clauses)) => Some(ValueBuf::new(clauses.docs().map(without_chance).collect::<ArrayBuf>())),
+        _ => Some(ValueBuf::new(value)),
+    };
+    filter.iter().map(|condition| (condition.0, kept(condition))).collect()
+}
+
 /// The one `_id` that `filter` demands, if it does. Without a collation it then has one match at most.
 pub fn named_id(filter: Doc<'_>) -> Option<Value<'_>> {
     filter.get("_id").and_then(equality).or_else(|| filter.array("$and").docs().find_map(named_id))
@@ -173,4 +199,24 @@ pub fn seeding(filter: Doc) -> DocBuf {
 /// The `stmtIds` of a retryable command, unless they are what the server would assume.
 pub fn numbering(retryable: bool, ids: impl Iterator<Item = i32> + Clone) -> Option<ArrayBuf> {
     (retryable && !ids.clone().zip(0..).all(|(id, assumed)| id == assumed)).then(|| ids.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn document_that_chance_has_picked_is_not_drawn_again() {
+        let coin = doc! { "$expr": doc! { "$lt": array![doc! { "$rand": doc! {} }, 0.5] } };
+        let weighted = doc! { "$expr": doc! { "$lt": array![doc! { "$rand": doc! {} }, "$weight"] } };
+        for (filter, rest) in [
+            (doc! { "$sampleRate": 0.5, "n": 1 }, doc! { "n": 1 }),
+            (doc! { "$and": array![&coin, doc! { "n": 1 }] }, doc! { "$and": array![doc! {}, doc! { "n": 1 }] }),
+            (weighted.clone(), weighted),
+        ] {
+            let entry = doc! { "q": filter, "limit": 0 };
+            let statement = Statement::parse(Form::Delete, entry.as_doc(), Doc::EMPTY, 0).unwrap();
+            assert_eq!(statement.narrowed(doc! { "_id": 1 }.as_doc()), rest.with("_id", 1));
+        }
+    }
 }

@@ -6,10 +6,10 @@ use crate::{
     array, doc,
     exec::{Call, Result},
     plan::{Change, ERASURE_BATCH, Form, Statement, UpdatePlan, missed_deadline, numbering},
-    upstream::{Role, accepted},
-    value::filter::{among_ids, both, by_id, no_match},
-    value::{DocBuf, ValueBuf},
-    wire::{BatchResult, Code, MAX_DOCUMENT, WriteReply},
+    upstream::{Fault, Role, accepted},
+    value::filter::{among_ids, by_id, no_match},
+    value::{Doc, DocBuf, ValueBuf},
+    wire::{BatchResult, Code, MAX_DOCUMENT, Refusal, WriteReply},
 };
 
 /// Statements in one backend command. Those after an error are sent again.
@@ -57,8 +57,7 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
     let ended = match executor.run(&mut { *statement }).await {
         Ok(Begun::Done(outcome)) => Ok(outcome),
         Ok(Begun::Deleted(outcome, id)) => {
-            let filter = by_id(Some(id.as_value()));
-            Box::pin(executor.run(&mut Erasure::of_versions(&filter))).await.map(|()| outcome)
+            Box::pin(erase_versions(executor, by_id(Some(id.as_value())))).await.map(|()| outcome)
         }
         Ok(Begun::ById(page)) => Box::pin(by_ids(executor, statement, page)).await,
         Err(failure) => Err(failure),
@@ -74,13 +73,27 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
     Ok(outcome)
 }
 
+/// Erases the old versions of the deleted documents that the filter `ids` names. The delete stands even if this fails,
+/// so the client gets its result, unless the failure has ended its transaction or is one that it retries.
+async fn erase_versions(executor: &mut Executor<'_, '_>, ids: DocBuf) -> Result<(), Failure> {
+    let request = executor.call.request();
+    let cause = match executor.run(&mut Erasure { filter: ids.as_doc(), options: Doc::EMPTY }).await {
+        ended if request.in_transaction() => return ended,
+        Err(Stop::Failed(error)) => Refusal(error),
+        Err(Stop::Fault(Fault::Refused(cause))) if !(cause.is_retryable() && request.is_retryable_write()) => cause,
+        ended => return ended,
+    };
+    tracing::warn!(namespace = %executor.call.namespace(), "old versions of deleted documents stay until they expire: {cause}");
+    Ok(())
+}
+
 /// Updates the matches one by one. Deletes them in batches, each followed by its old versions.
 async fn by_ids(executor: &mut Executor<'_, '_>, whole: &Statement<'_>, mut page: Page) -> Result<Outcome, Failure> {
     let (mut total, multi) = (Outcome::default(), whole.is_delete());
     loop {
         for ids in page.ids.chunks(if multi { ERASURE_BATCH } else { 1 }) {
             let (first, among) = (Some(ids[0].as_value()), among_ids(ids.iter().map(ValueBuf::as_value)));
-            let filter = if multi { both(whole.filter, Some(among.as_doc())) } else { whole.pinned_to(first) };
+            let filter = if multi { whole.narrowed(among.as_doc()) } else { whole.pinned_to(first) };
             let mut part = Statement { filter: filter.as_doc(), multi, upsert: false, is_part: true, ..*whole };
             if let Begun::Done(outcome) = executor.run(&mut part).await? {
                 total.add(outcome);
@@ -88,7 +101,7 @@ async fn by_ids(executor: &mut Executor<'_, '_>, whole: &Statement<'_>, mut page
             if total.error.is_some() {
                 return Ok(total);
             } else if multi {
-                executor.run(&mut Erasure::of_versions(&among)).await?;
+                erase_versions(executor, among).await?;
             }
         }
         let Some(mut rest) = page.rest else { return Ok(total) };

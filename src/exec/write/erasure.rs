@@ -6,8 +6,8 @@ use crate::{
     exec::cursor::Source,
     plan::{ERASURE_BATCH, ErasurePlan, Removal, owner_of, read::Query},
     upstream::Role,
+    value::Doc,
     value::filter::{among_ids, no_match},
-    value::{Doc, DocBuf},
 };
 
 /// The erasure of the expired documents and old versions that match `filter`.
@@ -22,8 +22,10 @@ impl Step for Erasure<'_> {
     type Output = ();
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        if self.run(attempt).await? > 0 && !attempt.cx.in_transaction {
-            // The write concern of that delete does not cover what came after it.
+        // The write concern of that delete does not cover what comes after it.
+        let must_wait = self.run(attempt).await? > 0 && !attempt.cx.in_transaction;
+        attempt.progress.writes += usize::from(must_wait);
+        if must_wait && !attempt.progress.defers_concern {
             let nothing = doc! {
                 "delete": &attempt.cx.layout().open().name,
                 "deletes": array![doc! { "q": no_match(), "limit": 0 }],
@@ -35,12 +37,7 @@ impl Step for Erasure<'_> {
     }
 }
 
-impl<'e> Erasure<'e> {
-    /// Of the old versions of the documents that the filter `ids` names, where those have been deleted.
-    pub fn of_versions(ids: &'e DocBuf) -> Self {
-        Erasure { filter: ids.as_doc(), options: Doc::EMPTY }
-    }
-
+impl Erasure<'_> {
     /// Gives how many documents went.
     pub async fn run(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<usize> {
         let mut erased = 0;
