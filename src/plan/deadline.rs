@@ -23,3 +23,17 @@ pub fn with_deadline(command: Doc, deadline: Millis) -> DocBuf {
 pub fn missed_deadline(error: Doc) -> bool {
     error.int("code") == Some(CONVERSION_FAILURE) && error.str("errmsg").is_some_and(|message| message.contains(SIGN))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn deadline_joins_the_clients_variables_and_is_told_from_the_clients_errors() {
+        let command = with_deadline(doc! { "update": "p0", "let": doc! { "own": 1 } }.as_doc(), 5);
+        let variables = command.as_doc().doc("let").unwrap();
+        assert!(variables.int("own") == Some(1) && variables.has("mongorollDeadline"));
+        let failed = |text| doc! { "code": 241, "errmsg": format!("Failed to parse number '{text}' in $convert") };
+        assert!(missed_deadline(failed(SIGN).as_doc()) && !missed_deadline(failed("abc").as_doc()));
+    }
+}

@@ -59,3 +59,19 @@ impl Removal {
         Removal::after(doc! { "insert": aside, "documents": &rows }, collection, docs.take(rows.len()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copy_comes_first_and_the_delete_goes_by_id_where_it_can_be_told_to() {
+        let row = doc! { "_id": 1 };
+        let removal = Removal::to_aside("p0", [row.as_doc()].into_iter(), "aside");
+        for (can, is_hinted) in [(Capabilities::replica_set(), true), (Capabilities::documentdb("2.0.1"), false)] {
+            let [copy, delete] = &removal.commands(&can)[..] else { panic!("two commands") };
+            assert_eq!((copy.as_doc().str("insert"), removal.copies), (Some("aside"), Some(1)));
+            assert_eq!(delete.as_doc().array("deletes").docs().all(|entry| entry.has("hint")), is_hinted);
+        }
+    }
+}

@@ -61,3 +61,23 @@ pub(super) fn holders_for<'a>(cx: WriteContext<'a>, selector: &Selector) -> Vec<
     let periods: Vec<_> = layout.periods.iter().filter(may_know).collect();
     if periods.len() > 1 { periods } else { Vec::new() }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::testing::day,
+        plan::{Routing, target::testing::Scene},
+    };
+
+    #[test]
+    fn behind_a_router_the_holder_and_the_periods_that_just_closed_are_asked_about_an_insert() {
+        for (words, minutes, asked) in [("", 1, "p2"), ("sharded", 1, "p0 p1"), ("sharded", 31, "p0")] {
+            let (mut scene, doc) = (Scene::new(&format!("retryable {words}")), doc! { "_id": 1 });
+            scene.routing = Routing::new(scene.routing.layout, day(2).start + minutes * 60_000);
+            let questions = questions(scene.context(), &[doc.as_doc()], &[7], &[(0, scene.periods("p0")[0])]);
+            let names: Vec<_> = questions.iter().filter_map(|(command, _)| command.as_doc().str("update")).collect();
+            assert_eq!(names.join(" "), asked, "{words} {minutes}");
+        }
+    }
+}

@@ -59,6 +59,11 @@ impl<'a> WriteContext<'a> {
         &self.routing.layout
     }
 
+    /// Whether an expired document that is in the way must be kept elsewhere, since nothing may be destroyed now.
+    pub fn sets_aside(self) -> bool {
+        self.current.sets_aside() || self.routing.is_clock_in_doubt()
+    }
+
     /// Whether each document goes to the period of its own time. No period closes then, and no key is probed.
     pub(super) fn places_by_time(self) -> bool {
         self.layout().rule.placement == Placement::Time

@@ -25,7 +25,7 @@ impl Eviction<'_> {
     pub async fn run(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<bool> {
         let (routing, current, name) = (attempt.cx.routing, attempt.cx.current, &self.period.name);
         let Some(expired) = routing.expired(self.period) else { return Ok(false) };
-        let sets_aside = current.sets_aside() || routing.is_clock_in_doubt();
+        let sets_aside = attempt.cx.sets_aside();
         let search = doc! {
             "find": name,
             "filter": both(self.holders.as_doc(), Some(expired.as_doc())),

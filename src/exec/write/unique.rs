@@ -1,16 +1,12 @@
 //! Probes: asking periods who holds a unique key.
 
-use super::search::{SEARCHED, matching_periods, search_width};
-use super::{Attempt, Attempted, Stop, eviction::Eviction, find};
+use super::{Attempt, Attempted, Stop, eviction::Eviction, find, search::matching_periods};
 use crate::{
     array, doc,
     model::{Key, Period, UniqueIndex, collation_or_simple, compare_keys},
-    plan::{Claim, Conflict, Conflicts, Probes, probes_in, read::Order},
+    plan::{Claim, Conflict, Conflicts, MOST_KEYS, MOST_SEARCHED, Probes, SearchPlan, probes_in, read::Order},
     value::{Doc, DocBuf, Value, compare, filter::both, path},
 };
-
-/// Keys asked for in one command.
-const CHUNK: usize = 1000;
 
 /// Periods, and the keys to look for in each.
 type Asks<'w, 'k, 'd> = Vec<(&'w Period, Vec<&'k Claim<'d>>)>;
@@ -55,7 +51,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
         for probe in probes.iter().filter(|probe| probe.rank >= first_rank) {
             let index = &indexes[probe.rank];
             for (period, claims) in self.with_holders(index, probe.asks()).await? {
-                for chunk in claims.chunks(CHUNK) {
+                for chunk in claims.chunks(MOST_KEYS) {
                     let holders = self.holders(period, index, &keys_of(chunk)).await?;
                     let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
                     taken.sort_by(compare_keys);
@@ -79,18 +75,12 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
 
     /// `asks` without the periods that one read shows to hold none of their keys. Most hold none.
     async fn with_holders<'k>(&mut self, index: &UniqueIndex, asks: Asks<'w, 'k, 'd>) -> Attempted<Asks<'w, 'k, 'd>> {
-        let (mut kept, options) = (Vec::new(), doc! { "collation": collation_or_simple(index.collation()) });
-        for some in asks.chunks(*SEARCHED.end()) {
-            let (periods, mut matching): (Vec<_>, _) = (some.iter().map(|(period, _)| *period).collect(), None);
-            let keys: usize = some.iter().map(|(_, claims)| claims.len()).sum();
-            // A holder can move to a period that is not closed, after the read and before the probe.
-            if periods.iter().all(|period| period.is_closed()) && SEARCHED.contains(&some.len()) && keys <= CHUNK {
-                let filters: Vec<_> = some.iter().map(|(_, claims)| index.holders_of(&keys_of(claims))).collect();
-                let longest = filters.iter().map(DocBuf::size).max().unwrap_or(0);
-                if search_width(self.attempt, options.as_doc(), longest) >= some.len() {
-                    metrics::counter!("mongoroll_probes_total").increment(1);
-                    matching = matching_periods(self.attempt, &periods, &filters, options.as_doc(), false).await?;
-                }
+        let mut kept = Vec::new();
+        for some in asks.chunks(MOST_SEARCHED) {
+            let mut matching = None;
+            if let Some(plan) = SearchPlan::for_keys(self.attempt.cx, index, some) {
+                metrics::counter!("mongoroll_probes_total").increment(1);
+                matching = matching_periods(self.attempt, plan).await?;
             }
             kept.extend(matching.unwrap_or_else(|| (0..some.len()).collect()).into_iter().map(|at| some[at].clone()));
         }
@@ -116,7 +106,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
             "filter": &filter,
             "projection": path::projection(index.fields.iter().map(String::as_str).chain(rule.expiry_paths())),
             "collation": collation_or_simple(collation),
-            "batchSize": CHUNK + 1,
+            "batchSize": MOST_KEYS + 1,
         };
         let mut holders = find::rows(self.attempt, find.clone()).await?;
         if holders.iter().any(|holder| !cx.routing.is_live(period, holder.as_doc())) {
@@ -135,7 +125,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
         let (routing, mut evicted) = (self.attempt.cx.routing, false);
         for probe in probes_in(routing, self.docs, &[period]) {
             let index = &routing.layout.template.unique()[probe.rank];
-            for chunk in probe.asks()[0].1.chunks(CHUNK) {
+            for chunk in probe.asks()[0].1.chunks(MOST_KEYS) {
                 let (holders, collation) = (index.holders_of(&keys_of(chunk)), index.collation());
                 evicted |= Eviction { period, holders, collation, within: false }.run(self.attempt).await?;
             }
