@@ -23,7 +23,7 @@ pub struct InsertPlan<'a, 'd> {
     pub target: &'a Period,
     /// The positions in the batch of the documents that it sends.
     pub positions: Vec<usize>,
-    /// Their claims count the documents that are sent, not the batch.
+    /// These name a document by its place in `positions`, and not in the batch.
     pub probes: Probes<'a, 'd>,
 }
 
@@ -64,9 +64,9 @@ pub fn independent_prefix(indexes: &[UniqueIndex], docs: &[Doc], conflicts: &Con
             (0..at).filter(|other| !conflicts.contains_key(other)).flat_map(|other| index.keys(docs[other]));
         earlier.any(|other| keys.iter().any(|key| index.may_equal(key, &other)))
     };
-    let mut later_keys = conflicts.iter().filter(|(_, conflict)| conflict.rank > 0);
+    let mut later_keys = conflicts.iter().filter(|(_, conflict)| conflict.index_at > 0);
     let dependent =
-        later_keys.find(|(at, conflict)| indexes[..=conflict.rank].iter().any(|index| shares_key(**at, index)));
+        later_keys.find(|(at, conflict)| indexes[..=conflict.index_at].iter().any(|index| shares_key(**at, index)));
     dependent.map_or(docs.len(), |(at, _)| *at)
 }
 
@@ -121,9 +121,9 @@ mod tests {
     #[test]
     fn conflict_waits_if_an_earlier_document_takes_another_of_its_keys() {
         let scene = Scene::new("key");
-        for (ids, rank, prefix) in [([1, 1], 1, 1), ([1, 2], 1, 2), ([1, 1], 0, 2)] {
+        for (ids, index_at, prefix) in [([1, 1], 1, 1), ([1, 2], 1, 2), ([1, 1], 0, 2)] {
             let docs = [doc! { "_id": ids[0], "k": "free" }, doc! { "_id": ids[1], "k": "taken" }];
-            let conflicts = [(1, Conflict { rank, key: Vec::new(), period: scene.periods("p0")[0] })].into();
+            let conflicts = [(1, Conflict { index_at, key: Vec::new(), period: scene.periods("p0")[0] })].into();
             let indexes = scene.routing.layout.template.unique();
             assert_eq!(independent_prefix(indexes, &docs.each_ref().map(DocBuf::as_doc), &conflicts), prefix);
         }

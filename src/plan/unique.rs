@@ -18,7 +18,7 @@ pub type Claim<'d> = (Key<'d>, usize);
 #[derive(Debug, PartialEq)]
 pub struct IndexProbe<'a, 'd> {
     /// The index's position among the unique ones, which is the order in which the server checks them.
-    pub rank: usize,
+    pub index_at: usize,
     claims: Vec<Claim<'d>>,
     /// Each period that may hold any of the claims, and their positions.
     periods: Vec<(&'a Period, Vec<usize>)>,
@@ -28,7 +28,7 @@ pub type Probes<'a, 'd> = Vec<IndexProbe<'a, 'd>>;
 
 /// A live document holds a key that another wants.
 pub struct Conflict<'a, 'd> {
-    pub rank: usize,
+    pub index_at: usize,
     pub key: Key<'d>,
     /// Where the holder is.
     pub period: &'a Period,
@@ -40,14 +40,14 @@ pub type Conflicts<'a, 'd> = BTreeMap<usize, Conflict<'a, 'd>>;
 impl Conflict<'_, '_> {
     /// Whether the server would meet this conflict first, and so report it.
     pub fn precedes(&self, other: &Self, indexes: &[UniqueIndex]) -> bool {
-        self.rank.cmp(&other.rank).then_with(|| indexes[self.rank].order(&self.key, &other.key)).is_lt()
+        self.index_at.cmp(&other.index_at).then_with(|| indexes[self.index_at].order(&self.key, &other.key)).is_lt()
     }
 }
 
 impl<'a, 'd> IndexProbe<'a, 'd> {
     /// None if the zones show that none of `periods` holds a key of `docs`.
-    fn new(routing: &Routing, rank: usize, docs: &[Doc<'d>], periods: &[&'a Period]) -> Option<Self> {
-        let index = &routing.layout.template.unique()[rank];
+    fn new(routing: &Routing, index_at: usize, docs: &[Doc<'d>], periods: &[&'a Period]) -> Option<Self> {
+        let index = &routing.layout.template.unique()[index_at];
         let collated = index.collation().is_some() || routing.layout.template.collation().is_some();
         let is_zoned =
             |value: &Value| !(matches!(value.tag, Tag::Null | Tag::Undefined) || (collated && value.is_collatable()));
@@ -75,7 +75,7 @@ impl<'a, 'd> IndexProbe<'a, 'd> {
         };
         let periods: Vec<_> =
             periods.iter().map(|period| (*period, may_hold(period))).filter(|(_, held)| !held.is_empty()).collect();
-        (!periods.is_empty()).then_some(IndexProbe { rank, claims, periods })
+        (!periods.is_empty()).then_some(IndexProbe { index_at, claims, periods })
     }
 
     /// Each period to ask, and for what.
@@ -86,8 +86,8 @@ impl<'a, 'd> IndexProbe<'a, 'd> {
 
 /// The probes for the keys of `docs` in `periods`.
 pub fn probes_in<'a, 'd>(routing: &Routing, docs: &[Doc<'d>], periods: &[&'a Period]) -> Probes<'a, 'd> {
-    let ranks = 0..if periods.is_empty() { 0 } else { routing.layout.template.unique().len() };
-    ranks.filter_map(|rank| IndexProbe::new(routing, rank, docs, periods)).collect()
+    let indexes = 0..if periods.is_empty() { 0 } else { routing.layout.template.unique().len() };
+    indexes.filter_map(|index_at| IndexProbe::new(routing, index_at, docs, periods)).collect()
 }
 
 /// The probes that must come before `docs` are written to `target`.
@@ -135,7 +135,7 @@ mod tests {
     #[test]
     fn period_is_probed_only_for_the_keys_that_its_zone_allows() {
         let id = |id: i32| doc! { "_id": id };
-        // Each probe is the index's rank, the period, and the documents whose keys are asked for.
+        // Each probe is the index's position, the period, and the documents whose keys are asked for.
         let cases: [(&str, Vec<DocBuf>, &[&str]); 8] = [
             ("", vec![id(500)], &[]),
             ("", vec![doc! { "n": 1 }], &[]),
@@ -152,7 +152,7 @@ mod tests {
             for probe in probes_for(scene.context(), &docs, scene.periods("p2")[0]) {
                 for (period, claims) in probe.asks() {
                     let positions: Vec<_> = claims.iter().map(|(_, at)| at).collect();
-                    asked.push(format!("{} {} {positions:?}", probe.rank, period.name));
+                    asked.push(format!("{} {} {positions:?}", probe.index_at, period.name));
                 }
             }
             assert_eq!(asked, expected, "{words} {docs:?}");

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// A part of a write that is planned and run under one layout, and can be attempted again.
-pub trait Step: Send {
+pub trait WriteStep: Send {
     type Output: Send;
 
     fn attempt(&mut self, attempt: &mut Attempt) -> impl Future<Output = Attempted<Self::Output>> + Send;
@@ -54,7 +54,7 @@ pub struct Attempt<'w, 'a> {
 }
 
 impl Attempt<'_, '_> {
-    /// Whether the other proxies have had to wait for this attempt ever since it began.
+    /// Whether the lease has held since the attempt began, so that no roll can have gone ahead without it.
     pub fn has_lease(&self) -> bool {
         self.call.proxy.catalog.covers(&self.scope.pin)
     }
@@ -143,7 +143,7 @@ impl Attempt<'_, '_> {
         Ok(())
     }
 
-    /// The latest layout, on which it depends whether a write that has been made stands.
+    /// The latest layout, to check a write that was made without a lease.
     pub async fn latest(&self) -> Result<Arc<Layout>, Refusal> {
         through_election(|| self.call.latest(self.scope)).await
     }

@@ -129,14 +129,14 @@ impl DocumentWrite<'_, '_, '_> {
                 let stages = statement.change.reshaping_stages().unwrap_or(Doc::EMPTY);
                 find::evaluate(self.attempt, self.before.unwrap_or(Doc::EMPTY), stages, options).await?
             }
-            Prediction::DryRun { .. } => self.dry_run().await?,
+            Prediction::DryRun { .. } => self.run_and_abort().await?,
         };
         self.filter = both(self.filter.as_doc(), guard.as_ref().map(DocBuf::as_doc));
         after.map(Some).ok_or(Stop::AGAIN)
     }
 
     /// The document that the statement would leave, learnt by running it and aborting.
-    async fn dry_run(&mut self) -> Attempted<Option<DocBuf>> {
+    async fn run_and_abort(&mut self) -> Attempted<Option<DocBuf>> {
         let (statement, filter, upsert) = (self.statement, self.filter.as_doc(), self.before.is_none());
         let command = doc! {
             "findAndModify": &self.period.name,

@@ -1,6 +1,6 @@
 //! Erasure: deleting, uncounted and without change events, what matches a delete although no client can see it.
 
-use super::{Attempt, Attempted, Step, Stop, own_transaction::remove, pages::matching_ids};
+use super::{Attempt, Attempted, Stop, WriteStep, own_transaction::remove, pages::matching_ids};
 use crate::{
     array, doc,
     exec::cursor::Source,
@@ -18,7 +18,7 @@ pub struct Erasure<'e> {
 }
 
 /// As a step of its own it follows the client's delete.
-impl Step for Erasure<'_> {
+impl WriteStep for Erasure<'_> {
     type Output = ();
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {

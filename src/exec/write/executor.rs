@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Failure, Step, Stop, attempt::Progress, in_doubt, repair::Repair, wait::through_election};
+use super::{Attempt, Failure, Stop, WriteStep, attempt::Progress, in_doubt, repair::Repair, wait::through_election};
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
@@ -26,7 +26,7 @@ impl<'e, 'a> Executor<'e, 'a> {
     }
 
     /// Attempts `step` until it has a result.
-    pub(super) async fn run<S: Step>(&mut self, step: &mut S) -> Result<S::Output, Failure> {
+    pub(super) async fn run<S: WriteStep>(&mut self, step: &mut S) -> Result<S::Output, Failure> {
         let ended = loop {
             let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
             let (cx, call, progress) = (self.context(&scope, &can), &mut *self.call, &mut self.progress);

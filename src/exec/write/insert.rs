@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bson::oid::ObjectId;
 
-use super::{Attempt, Attempted, Executor, MOST_TRIES, Step, Stop, find, unique::KeyProbe};
+use super::{Attempt, Attempted, Executor, MOST_TRIES, Stop, WriteStep, find, unique::KeyProbe};
 use crate::{
     doc,
     exec::{Call, Result, refused_document},
@@ -30,7 +30,7 @@ pub struct Inserts<'d> {
 impl Inserts<'_> {
     pub async fn run(self, call: &mut Call<'_>) -> Result<BatchResult> {
         let (pending, (sent, duplicates, tries, result)) = ((0..self.docs.len()).collect(), Default::default());
-        let mut batch = Batch { inserts: self, pending, sent, duplicates, tries, result };
+        let mut batch = InsertProgress { inserts: self, pending, sent, duplicates, tries, result };
         let mut executor = Executor::new(call);
         while !batch.pending.is_empty() {
             match executor.run(&mut batch).await {
@@ -63,7 +63,7 @@ impl Inserts<'_> {
 }
 
 /// What has become of each document. Positions are the client's throughout.
-struct Batch<'d> {
+struct InsertProgress<'d> {
     inserts: Inserts<'d>,
     pending: BTreeSet<usize>,
     /// The documents of the present backend command.
@@ -77,7 +77,7 @@ struct Batch<'d> {
 
 type Errors = BTreeMap<usize, DocBuf>;
 
-impl Step for Batch<'_> {
+impl WriteStep for InsertProgress<'_> {
     type Output = ();
 
     /// Sends one backend command.
@@ -115,7 +115,7 @@ impl Step for Batch<'_> {
     }
 }
 
-impl<'d> Batch<'d> {
+impl<'d> InsertProgress<'d> {
     fn fail(&mut self, errors: Errors) {
         errors.keys().for_each(|at| _ = self.pending.remove(at));
         self.result.errors.extend(errors);
@@ -131,7 +131,7 @@ impl<'d> Batch<'d> {
         let mut probe = KeyProbe { attempt, docs: &docs, own: None };
         let conflicts = probe.reported(&plan.probes, plan.target).await?;
         let held = conflicts.iter().map(|(at, conflict)| (self.sent[*at], conflict.period)).collect();
-        if cx.is_retryable && !self.settle_retried(probe.attempt, held).await?.is_empty() {
+        if cx.is_retryable && !self.count_retried(probe.attempt, held).await?.is_empty() {
             self.sent.clear();
         }
         self.sent.truncate(independent_prefix(layout.template.unique(), &docs, &conflicts));
@@ -161,7 +161,7 @@ impl<'d> Batch<'d> {
         let (cx, is_duplicate) = (attempt.cx, |error: &DocBuf| Code::DuplicateKey.is_in(error.as_doc()));
         // A retry meets its own document, which has moved here.
         let clashing = errors.iter().filter(|(_, error)| is_duplicate(error) && retry_record::is_per_period(cx));
-        let own = self.settle_retried(attempt, clashing.map(|(at, _)| (*at, target)).collect()).await?;
+        let own = self.count_retried(attempt, clashing.map(|(at, _)| (*at, target)).collect()).await?;
         let may_have_expired = !cx.in_transaction && cx.routing.expired(target).is_some();
         let (mut clashes, mut refused, mut is_fenced) = (Errors::new(), Errors::new(), false);
         for (at, error) in errors.into_iter().filter(|(at, _)| !own.contains(at)) {
@@ -173,7 +173,7 @@ impl<'d> Batch<'d> {
         }
         self.fail(refused);
         if let Some(first) = clashes.keys().next().copied() {
-            // Expired holders go, also those of the keys that an ordered batch has not come to.
+            // Remove expired documents that hold these keys, and those of an ordered batch's later documents.
             let untried = self.sent.iter().filter(|at| self.inserts.ordered && **at > first);
             let suspects: Vec<_> = clashes.keys().chain(untried).map(|at| self.inserts.docs[*at]).collect();
             let evicted = KeyProbe { attempt, docs: &suspects, own: None }.evict(target).await?;
@@ -191,7 +191,7 @@ impl<'d> Batch<'d> {
     }
 
     /// Of documents whose key is `held` in the given period, counts and gives those that an earlier try has inserted.
-    async fn settle_retried(
+    async fn count_retried(
         &mut self,
         attempt: &mut Attempt<'_, '_>,
         held: Vec<(usize, &Period)>,

@@ -6,31 +6,31 @@
 
 mod apply;
 mod attempt;
-mod batch;
 mod document;
 mod erasure;
 mod eviction;
 mod executor;
 mod find;
 mod insert;
+mod matches;
 mod moves;
 mod own_transaction;
 mod pages;
 mod repair;
 mod search;
-mod statement;
+mod statements;
 mod stop;
 mod unique;
 mod wait;
 
 use self::{
     apply::apply,
-    attempt::{Attempt, Step},
+    attempt::{Attempt, WriteStep},
     stop::{Attempted, Failure, MOST_TRIES, Retry, Stop, in_doubt},
 };
 pub use self::{
     apply::{Outcome, relay_statement},
-    batch::{run_statement, run_statements},
     executor::Executor,
     insert::Inserts,
+    statements::{run_statement, run_statements},
 };

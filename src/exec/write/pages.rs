@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{Attempt, Attempted, Step, Stop};
+use super::{Attempt, Attempted, Stop, WriteStep};
 use crate::{
     array, doc,
     exec::cursor::{Merge, Rows},
@@ -47,7 +47,7 @@ impl Page {
     }
 }
 
-impl Step for Rest {
+impl WriteStep for Rest {
     type Output = Page;
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<Page> {

@@ -3,7 +3,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Attempt, Attempted, Step, attempt::LateWrite, find, unique::KeyProbe, wait::through_election};
+use super::{Attempt, Attempted, WriteStep, attempt::LateWrite, find, unique::KeyProbe, wait::through_election};
 use crate::{
     array,
     catalog::Level,
@@ -35,7 +35,7 @@ impl Repair {
     }
 }
 
-impl Step for Repair {
+impl WriteStep for Repair {
     type Output = ();
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {

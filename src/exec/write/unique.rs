@@ -29,7 +29,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     /// For each document that has a conflict in `probes`, the one that a plain collection would report.
     pub async fn reported(&mut self, probes: &Probes<'w, 'd>, target: &'w Period) -> Attempted<Conflicts<'w, 'd>> {
         let (cx, mut conflicts) = (self.attempt.cx, self.run(probes).await?);
-        if !cx.in_transaction && conflicts.values().any(|conflict| conflict.rank > 0) {
+        if !cx.in_transaction && conflicts.values().any(|conflict| conflict.index_at > 0) {
             // The target may hold a key that the server would have tried first.
             for (at, nearer) in self.run_in(&[target]).await? {
                 if conflicts.get(&at).is_some_and(|other| nearer.precedes(other, cx.layout().template.unique())) {
@@ -47,16 +47,16 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     async fn run(&mut self, probes: &Probes<'w, 'd>) -> Attempted<Conflicts<'w, 'd>> {
         let (indexes, mut conflicts) = (self.attempt.cx.layout().template.unique(), Conflicts::new());
         // An update cannot change `_id`.
-        let first_rank = usize::from(self.own.is_some());
-        for probe in probes.iter().filter(|probe| probe.rank >= first_rank) {
-            let index = &indexes[probe.rank];
+        let first_index = usize::from(self.own.is_some());
+        for probe in probes.iter().filter(|probe| probe.index_at >= first_index) {
+            let index = &indexes[probe.index_at];
             for (period, claims) in self.with_holders(index, probe.asks()).await? {
                 for chunk in claims.chunks(MOST_KEYS) {
                     let holders = self.holders(period, index, &keys_of(chunk)).await?;
                     let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
                     taken.sort_by(compare_keys);
                     for (key, at) in if taken.is_empty() { &[] } else { chunk } {
-                        let conflict = Conflict { rank: probe.rank, key: key.clone(), period };
+                        let conflict = Conflict { index_at: probe.index_at, key: key.clone(), period };
                         // Only the server knows which strings a collation makes equal.
                         let is_held = taken.binary_search_by(|other| compare_keys(other, key)).is_ok()
                             || (index.collation().is_some() && self.holder(&conflict).await?.is_some());
@@ -88,8 +88,8 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     }
 
     /// The `_id` and keys of the document that holds the key of `conflict` in its period, if one does.
-    pub async fn holder(&mut self, Conflict { rank, key, period }: &Conflict<'_, '_>) -> Attempted<Option<DocBuf>> {
-        let index = &self.attempt.cx.layout().template.unique()[*rank];
+    pub async fn holder(&mut self, Conflict { index_at, key, period }: &Conflict<'_, '_>) -> Attempted<Option<DocBuf>> {
+        let index = &self.attempt.cx.layout().template.unique()[*index_at];
         let holds = |holder: &DocBuf| index.keys(holder.as_doc()).iter().any(|other| index.may_equal(key, other));
         Ok(self.holders(period, index, &[key]).await?.into_iter().find(holds))
     }
@@ -124,7 +124,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     pub async fn evict(&mut self, period: &Period) -> Attempted<bool> {
         let (routing, mut evicted) = (self.attempt.cx.routing, false);
         for probe in probes_in(routing, self.docs, &[period]) {
-            let index = &routing.layout.template.unique()[probe.rank];
+            let index = &routing.layout.template.unique()[probe.index_at];
             for chunk in probe.asks()[0].1.chunks(MOST_KEYS) {
                 let (holders, collation) = (index.holders_of(&keys_of(chunk)), index.collation());
                 evicted |= Eviction { period, holders, collation, within: false }.run(self.attempt).await?;
@@ -136,7 +136,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     /// The write error that the server gives for such a conflict.
     pub async fn error(&mut self, conflict: &Conflict<'_, '_>) -> Attempted<DocBuf> {
         let (layout, can) = (self.attempt.cx.layout(), self.attempt.cx.can);
-        let (index, mut holders) = (&layout.template.unique()[conflict.rank], Vec::new());
+        let (index, mut holders) = (&layout.template.unique()[conflict.index_at], Vec::new());
         if index.collation().is_some() && can.has_sort_keys() {
             // The server reports strings by their collation keys, which are also the holder's sort keys.
             let find = doc! {

@@ -30,7 +30,7 @@ const ELECTION_PATIENCE: Duration = Duration::from_secs(30);
 #[derive(Default)]
 pub struct Waits {
     pub rolls: Rolls,
-    /// The layout as the roll whose fence was met will leave it, under the version that it has now.
+    /// After a write met a roll's fence: the layout that the roll is about to store, still under the old version.
     pub switched: Option<Arc<Layout>>,
     /// The present statement's hold on moves.
     pub hold: Option<Hold>,

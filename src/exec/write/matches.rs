@@ -1,6 +1,6 @@
 //! The first step of an update, delete or `findAndModify`: finding its documents by the method that its plan gives.
 
-use super::{Attempt, Attempted, Outcome, Retry, Step, Stop, apply, document, find, in_doubt};
+use super::{Attempt, Attempted, Outcome, Retry, Stop, WriteStep, apply, document, find, in_doubt};
 use super::{erasure::Erasure, moves::await_unbounded_times, pages::Page, search::PeriodSearch};
 use crate::{
     model::{Layout, Period},
@@ -16,7 +16,7 @@ pub enum Begun {
     ById(Page),
 }
 
-impl Step for Statement<'_> {
+impl WriteStep for Statement<'_> {
     type Output = Begun;
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<Begun> {

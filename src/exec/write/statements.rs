@@ -1,7 +1,7 @@
 //! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or several in one command.
 
-use super::{Attempt, Attempted, Executor, Failure, Outcome, Step, Stop, in_doubt, relay_statement};
-use super::{apply::send, erasure::Erasure, pages::Page, statement::Begun};
+use super::{Attempt, Attempted, Executor, Failure, Outcome, Stop, WriteStep, in_doubt, relay_statement};
+use super::{apply::send, erasure::Erasure, matches::Begun, pages::Page};
 use crate::{
     array, doc,
     exec::{Call, Result},
@@ -21,7 +21,7 @@ pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], o
     let defers_concern = (statements.len() > 1 || multi) && call.exchange.can().has_one_write_history();
     let mut executor = Executor::new(call);
     executor.progress.defers_concern = defers_concern;
-    let mut batch = Batch { statements, ended: 0, result: BatchResult::default() };
+    let mut batch = Statements { statements, ended: 0, result: BatchResult::default() };
     while batch.ended < statements.len() && (batch.result.errors.is_empty() || !ordered) {
         let at = batch.ended;
         if at + 1 < statements.len()
@@ -109,14 +109,14 @@ async fn by_ids(executor: &mut Executor<'_, '_>, whole: &Statement<'_>, mut page
     }
 }
 
-struct Batch<'b> {
+struct Statements<'b> {
     statements: &'b [Statement<'b>],
     /// How many of them have ended.
     ended: usize,
     result: BatchResult,
 }
 
-impl Step for Batch<'_> {
+impl WriteStep for Statements<'_> {
     type Output = ();
 
     /// Sends in one command those of the next statements that need only the open period, if there are several.
