@@ -48,6 +48,7 @@ fn with_a_validator() {
 
 #[test]
 fn late_write_doubles_a_key_unless_a_fence_stays() {
-    let broken = (0..200).find_map(|seed| run(Settings { records_late_writes: false, ..USUAL }, seed).err());
-    assert!(broken.as_ref().is_some_and(|broken| broken.contains("stored twice")), "{broken:?}");
+    // Without the record, some runs break another invariant first.
+    let mut broken = (0..200).filter_map(|seed| run(Settings { records_late_writes: false, ..USUAL }, seed).err());
+    assert!(broken.any(|broken| broken.contains("stored twice")));
 }
