@@ -42,7 +42,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: mongoroll
-          image: mongoroll:0.1.0
+          image: mongoroll:0.2.0
           restartPolicy: Always
           args: [serve, --log-format, json]
           env:
