@@ -121,7 +121,8 @@ async fn documented_roles_are_enough_for_the_proxy_and_the_application() {
     let app = Client::with_uri_str(login).await.unwrap().database("app");
 
     app.insert(doc! { "_id": 0, "k": "survivor" }).await.succeeded();
-    app.insert(doc! { "_id": 1, "k": "moves", "ts": from_now(-1500) }).await.succeeded();
+    app.insert(doc! { "_id": 3, "k": "rolls", "ts": from_now(-1500) }).await.succeeded();
+    app.insert(doc! { "_id": 1, "k": "moves" }).await.succeeded();
     app.insert(doc! { "_id": 2, "k": "expires", "ts": from_now(0) }).await.succeeded();
     app.create_index("k", doc! { "key": { "k": 1 }, "unique": true }).await.succeeded();
     app.update_one(doc! { "_id": 1 }, doc! { "$set": { "ts": from_now(DAY) } }).await.succeeded();

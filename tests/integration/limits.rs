@@ -145,6 +145,7 @@ async fn clients_that_stall_hold_bounded_memory_and_are_dropped_for_others() {
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn cursors_are_limited_and_go_with_their_client() {
     let scene = capped(Server::Standalone).await;
     scene.app.ok(doc! { "insert": EVENTS, "documents": [{ "ts": hours_ago(2) }, { "ts": hours_ago(1) }] }).await;

@@ -114,6 +114,7 @@ async fn older_copy_of_the_store_is_refused_until_it_is_taken_over() {
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn archive_is_looked_for_again_just_before_the_drop() {
     let (site, bucket) = Site::in_bucket().await;
     let mut written = Vec::new();

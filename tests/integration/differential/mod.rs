@@ -72,6 +72,7 @@ async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn on_a_standalone() {
     agrees_with_the_oracle(Profile::on(Server::Standalone)).await;
 }
@@ -82,6 +83,7 @@ async fn on_a_standalone_with_unique_indexes() {
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn as_an_ordinary_user() {
     agrees_with_the_oracle(Profile::on(Server::Authenticated)).await;
 }

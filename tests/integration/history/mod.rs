@@ -29,7 +29,7 @@ async fn holds(server: Server, faults: &'static [Fault]) {
         violations.join("\n"),
         outcome.faults.join("\n"),
     );
-    assert!(outcome.periods_dropped >= 2, "only {} periods were dropped", outcome.periods_dropped);
+    assert!(outcome.periods_dropped >= run::DROPS, "only {} periods were dropped", outcome.periods_dropped);
 }
 
 #[tokio::test]

@@ -20,6 +20,10 @@ use crate::fixture::{Dice, EVENTS, SECOND, Scene, Server, expiring_after, now_mi
 const BUSY_CLIENTS: usize = 2;
 const IDLE_CLIENTS: usize = 8;
 
+/// How many periods a run must see dropped, and how much longer it may go on for that.
+pub const DROPS: usize = 2;
+const GRACE: Duration = Duration::from_secs(90);
+
 #[derive(Clone, Copy)]
 pub struct Plan {
     pub server: Server,
@@ -96,8 +100,13 @@ impl Plan {
         let mut log = Vec::new();
         for &fault in self.faults.iter().cycle() {
             sleep(Duration::from_millis(300 + dice.below(1_000) as u64)).await;
-            periods.extend(scene.periods().await);
-            if log.len() >= self.faults.len() && Instant::now() >= end {
+            let present = scene.periods().await;
+            periods.extend(present.iter().cloned());
+            // On a busy machine it takes longer until the run has covered drops too.
+            let awaits_drops = self.sabotage.is_none() && periods.len() < present.len() + DROPS;
+            if log.len() >= self.faults.len()
+                && Instant::now() >= end + if awaits_drops { GRACE } else { Duration::ZERO }
+            {
                 break;
             }
             let (victim, began) = (dice.below(PROXIES), now_millis());

@@ -20,8 +20,7 @@ async fn check_shows_what_apply_would_hide_and_who_connects_directly() {
 
     let said = scene.config_with(HOURLY).run_ok(&["check"]).await;
 
-    for expected in
-        ["2 documents expire at once", "on disk for up to 30d + 1h", "127.0.0.1 (old-pod, mongo-rust-driver)"]
+    for expected in ["2 documents expire at once", "leave the disk within 1h", "127.0.0.1 (old-pod, mongo-rust-driver)"]
     {
         assert!(said.contains(expected), "{said}");
     }
