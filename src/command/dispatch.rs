@@ -30,7 +30,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
             None => return Box::pin(stream::relayed::get_more(call)).await,
         },
         Kind::KillCursors => return Box::pin(cursors::kill(call)).await,
-        Kind::Sessions => return Box::pin(cursors::tend_sessions(call)).await,
+        Kind::Sessions => return Box::pin(cursors::end_or_refresh_sessions(call)).await,
         Kind::EndTransaction => {
             return Ok(Box::pin(transaction::end(call)).await?.map_or(Answer::Relay(None), Answer::Body));
         }
@@ -59,7 +59,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     if matches!(kind, Kind::Drop | Kind::CreateIndexes | Kind::CollMod) {
         call.proxy.roller.rules.reconsider(|declined| *declined == namespace);
     }
-    if !call.turn_to(namespace.clone(), level, kind.may_insert()).await? {
+    if !call.pin_collection(namespace.clone(), level, kind.may_insert()).await? {
         return not_rolling(call, kind, &namespace).await;
     }
     call.check_wellformed()?;

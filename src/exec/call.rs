@@ -60,12 +60,12 @@ impl<'a> Call<'a> {
         }
     }
 
-    /// The snapshot in which [`Call::turn_to`] looked.
+    /// The snapshot in which [`Call::pin_collection`] looked.
     pub fn snapshot(&self) -> Option<Arc<Snapshot>> {
         self.pin.as_ref().map(|(pin, _)| pin.snapshot.clone())
     }
 
-    /// What the collection that [`Call::turn_to`] looked at sets in each document that is written.
+    /// What the collection that [`Call::pin_collection`] looked at sets in each document that is written.
     pub fn stamp(&self) -> Option<Stamp> {
         let layout = self.pin.as_ref()?.0.snapshot.layout(self.exchange.namespace.as_ref()?)?;
         layout.rule.stamp.then(|| Stamp::of(&layout.rule, self.proxy.catalog.upstream.now()))?
@@ -77,7 +77,7 @@ impl<'a> Call<'a> {
 
     /// Makes `namespace` the request's collection, and says whether it rolls. If the request may
     /// insert, an empty collection that a rule matches starts rolling now.
-    pub async fn turn_to(&mut self, namespace: Namespace, level: Level, may_insert: bool) -> Result<bool> {
+    pub async fn pin_collection(&mut self, namespace: Namespace, level: Level, may_insert: bool) -> Result<bool> {
         (self.exchange.namespace, self.pin) = (Some(namespace.clone()), None);
         let mut pin = self.pin(level).await?;
         if level == Level::Write && pin.snapshot.layout(&namespace).is_none() {

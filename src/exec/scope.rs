@@ -26,7 +26,7 @@ impl Call<'_> {
     pub async fn scope(&mut self, level: Level) -> Result<Scope> {
         if self.request().in_transaction() {
             self.pin = None;
-            Box::pin(transaction::await_calm(self)).await;
+            Box::pin(transaction::wait_for_maintenance(self)).await;
         }
         let pin = match self.pin.take() {
             Some((pin, held)) if held == level => pin,

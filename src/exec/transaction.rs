@@ -19,7 +19,7 @@ use crate::{
 /// Twice the server's default limit on a transaction's life.
 const ABANDONED_AFTER: Duration = Duration::from_secs(120);
 /// How long a transaction waits for a roll or a retirement to end before it touches the collection.
-const CALM_WAIT: Duration = Duration::from_secs(1);
+const FENCE_WAIT: Duration = Duration::from_secs(1);
 
 /// More than the server accepts.
 const LONGEST_SESSION_ID: usize = 256;
@@ -30,7 +30,7 @@ struct Transaction {
     /// The layouts that were found to hold for this transaction's snapshot.
     touched: Vec<Arc<Layout>>,
     /// The periods that its writes would have rolled to.
-    wishes: Vec<(Namespace, Slot)>,
+    deferred_rolls: Vec<(Namespace, Slot)>,
     used: Instant,
     /// A statement has failed half way, and the server did not run the abort. It must never commit.
     is_doomed: bool,
@@ -70,9 +70,11 @@ fn remove(call: &Call) -> Option<Transaction> {
 }
 
 /// Notes a roll to make once the transaction has committed.
-pub fn wish(call: &Call, slot: Slot) {
-    let wish = (call.namespace(), slot);
-    with(call, |transaction| transaction.wishes.extend((!transaction.wishes.contains(&wish)).then_some(wish)));
+pub fn defer_roll(call: &Call, slot: Slot) {
+    let roll = (call.namespace(), slot);
+    with(call, |transaction| {
+        transaction.deferred_rolls.extend((!transaction.deferred_rolls.contains(&roll)).then_some(roll))
+    });
 }
 
 /// A statement that the user may not run leaves the transaction open, but must have no effect here.
@@ -81,7 +83,7 @@ pub fn refused(call: &Call) {
     if call.request().start_transaction.is_some() {
         remove(call);
     }
-    with(call, |transaction| transaction.wishes.clear());
+    with(call, |transaction| transaction.deferred_rolls.clear());
 }
 
 /// Keeps a transaction that the proxy could not abort from going on.
@@ -108,8 +110,14 @@ pub fn conflict(cause: &str) -> Refusal {
 pub async fn begin(call: &Call<'_>) -> Result<()> {
     let Some((key, number)) = call.transaction.clone() else { return Ok(()) };
     let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
-    let transaction =
-        Transaction { number, pin, touched: Vec::new(), wishes: Vec::new(), used: Instant::now(), is_doomed: false };
+    let transaction = Transaction {
+        number,
+        pin,
+        touched: Vec::new(),
+        deferred_rolls: Vec::new(),
+        used: Instant::now(),
+        is_doomed: false,
+    };
     let transactions = &call.proxy.transactions.0;
     // The server will refuse an old number, and the newer transaction goes on.
     if transactions.get(&key).is_none_or(|other| other.number <= number) {
@@ -120,7 +128,7 @@ pub async fn begin(call: &Call<'_>) -> Result<()> {
 
 /// A transaction that has touched a period keeps a fence on it from being raised or lifted. So before it first touches
 /// a collection, it waits for a fence to go by, and for the end of a drain.
-pub async fn await_calm(call: &Call<'_>) {
+pub async fn wait_for_maintenance(call: &Call<'_>) {
     let (namespace, catalog, started) = (call.namespace(), &call.proxy.catalog, Instant::now());
     let is_touched =
         |transaction: &mut Transaction| transaction.touched.iter().any(|layout| layout.namespace == namespace);
@@ -136,11 +144,11 @@ pub async fn await_calm(call: &Call<'_>) {
                 own.touched.iter().filter_map(|other| catalog.layout(&other.namespace)).any(|other| drains(&other))
             })
         };
-        ((drains(layout) && is_awaited() != Some(true)) || (is_fenced && started.elapsed() < CALM_WAIT))
+        ((drains(layout) && is_awaited() != Some(true)) || (is_fenced && started.elapsed() < FENCE_WAIT))
             && call.exchange.time_left().is_ok()
     };
     while let Some(layout) = catalog.layout(&namespace).filter(must_wait) {
-        catalog.changed(&namespace, layout.version, CALM_WAIT / 10).await;
+        catalog.changed(&namespace, layout.version, FENCE_WAIT / 10).await;
     }
 }
 
@@ -167,10 +175,10 @@ pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Res
             .transient()
     };
     let layout = pinned.ok_or_else(unknown)?.ok_or_else(|| conflict("it rolled since the transaction began"))?;
-    // The transaction itself may have changed times in a period that was loosened for it.
-    let loosened = current.periods.iter().any(|period| period.unbounded_since > Some(layout.version));
+    // The transaction itself may have changed times in a period whose zone bounded them when it began.
+    let is_unbounded = current.periods.iter().any(|period| period.unbounded_since > Some(layout.version));
     let routing = Routing::new(layout, now);
-    Ok(if loosened { routing.without_zones() } else { routing })
+    Ok(if is_unbounded { routing.without_zones() } else { routing })
 }
 
 /// Commits or aborts, and then makes the rolls that the transaction put off. Gives the reply, unless the request
@@ -182,12 +190,12 @@ pub async fn end(call: &mut Call<'_>) -> Result<Option<DocBuf>> {
     call.proxy.cursors.forget(|owner, cursor| {
         number.is_some() && cursor.transaction == number && cursor.session == session && *owner == user
     });
-    let wishes = remove(call).map(|transaction| transaction.wishes).unwrap_or_default();
-    if wishes.is_empty() || request.name != "commitTransaction" {
+    let deferred_rolls = remove(call).map(|transaction| transaction.deferred_rolls).unwrap_or_default();
+    if deferred_rolls.is_empty() || request.name != "commitTransaction" {
         return Ok(None);
     }
     let reply = call.exchange.forward().await?;
-    for (namespace, slot) in wishes.into_iter().filter(|_| reply.is_ok()) {
+    for (namespace, slot) in deferred_rolls.into_iter().filter(|_| reply.is_ok()) {
         call.proxy.roller.request_roll(&namespace, slot, true).await;
     }
     Ok(Some(reply.body().to_buf()))

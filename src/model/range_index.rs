@@ -46,8 +46,8 @@ impl Layout {
 
     /// The least and greatest sort key that `path` can have in `period`, if known.
     pub fn range<'p>(&self, period: &'p Period, path: &[u8]) -> Option<(Value<'p>, Value<'p>)> {
-        let loose = period.unbounded_since.is_some() && path == self.rule.time_field.as_bytes();
-        let range = period.zone.as_ref().filter(|_| !loose)?.range(path)?;
+        let is_unbounded = period.unbounded_since.is_some() && path == self.rule.time_field.as_bytes();
+        let range = period.zone.as_ref().filter(|_| !is_unbounded)?.range(path)?;
         Some((range.min.as_value(), range.max.as_value()))
     }
 

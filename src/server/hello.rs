@@ -38,9 +38,9 @@ impl Presentation {
     pub fn new(config: &Config, listener: SocketAddr, upstream: &Topology) -> Result<Self> {
         let is_reachable = listener.ip().is_loopback() || config.advertise.is_some();
         let topology = match (upstream, config.present_as) {
-            (Topology::Standalone, wish) => {
+            (Topology::Standalone, asked) => {
                 ensure!(
-                    wish.is_none(),
+                    asked.is_none(),
                     "the upstream is a standalone server, which has no transactions or retryable writes to offer; \
                      remove `present_as`"
                 );

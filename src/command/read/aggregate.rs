@@ -17,7 +17,7 @@ use crate::{
 pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
     let (request, command) = (call.request(), call.request().body());
     let namespace = Namespace::new(request.db, request.target.as_str().unwrap_or("$cmd.aggregate"));
-    call.turn_to(namespace.clone(), Level::Read, false).await?;
+    call.pin_collection(namespace.clone(), Level::Read, false).await?;
     let (snapshot, stages) = (call.proxy.catalog.snapshot(), command.array("pipeline"));
     let output_pin = match output_of(request.db, stages) {
         Some((target, merges)) => Some(admit_output(call, &target, merges).await?),

@@ -114,7 +114,7 @@ pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
 }
 
 /// Forgets the cursors of sessions that their user ends, and keeps those of sessions that are refreshed.
-pub async fn tend_sessions(call: &mut Call<'_>) -> Result<Answer> {
+pub async fn end_or_refresh_sessions(call: &mut Call<'_>) -> Result<Answer> {
     let (request, cursors) = (call.request(), &call.proxy.cursors);
     if let Some(sessions) = request.target.as_array().filter(|_| cursors.count() > 0) {
         let user = call.exchange.link.user().await?;

@@ -30,7 +30,7 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     };
     let name = str::from_utf8(name).unwrap_or_default();
     let (kind, namespace) = (Kind::of(name), Namespace::new(request.db, target.as_str().unwrap_or("$cmd")));
-    let is_rolling = call.turn_to(namespace.clone(), Level::Read, false).await?;
+    let is_rolling = call.pin_collection(namespace.clone(), Level::Read, false).await?;
     if !is_rolling && (kind != Kind::Aggregate || call.proxy.catalog.snapshot().view(&namespace).is_none()) {
         return Ok(Answer::Relay(None));
     }

@@ -128,7 +128,7 @@ fn worded(error: Doc, is_update: bool) -> DocBuf {
 /// Runs one update or delete, or inserts into one collection. Ordered, it stops after an error.
 async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
     let (request, Operation { namespace, form, entry }) = (call.request(), &group[0]);
-    let is_rolling = call.turn_to((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
+    let is_rolling = call.pin_collection((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
     let stamp = call.stamp().filter(|_| is_rolling);
     if let Some(form) = *form {
         let options = request.body().only(&["let", "bypassDocumentValidation"]);

@@ -26,7 +26,7 @@ pub async fn pin(call: &mut Call<'_>, aggregation: &Aggregation, level: Level) -
         } else if let Some(view) = snapshot.view(&source).and_then(|view| view.doc("options")) {
             pending.extend(named_in(view.array("pipeline")).into_iter().chain(view.str("viewOn")));
             sources.views.insert(name.to_owned(), view.to_buf());
-        } else if snapshot.rolling(&source).is_some() && call.turn_to(source, level, false).await? {
+        } else if snapshot.rolling(&source).is_some() && call.pin_collection(source, level, false).await? {
             let scope = call.scope(level).await?;
             sources.rolling.insert(name.to_owned(), scope.routing.clone());
             scopes.push(scope);

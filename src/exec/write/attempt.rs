@@ -68,7 +68,7 @@ impl Attempt<'_, '_> {
         for roll in rolls {
             match roll {
                 Roll::First(slot) => return Err(Stop::Retry(Retry::Roll(slot))),
-                Roll::AfterCommit(slot) => transaction::wish(self.call, slot),
+                Roll::AfterCommit(slot) => transaction::defer_roll(self.call, slot),
             }
         }
         Ok(())

@@ -154,7 +154,7 @@ pub enum Relocation {
 const LEAVES_PERIOD: &str =
     "an update that takes a document out of its period under `placement = \"time\"`; delete it and insert it again";
 pub(super) const NO_DRY_RUN: &str = "an update that computes a unique key, or the time under `placement = \"time\"`, \
-    where it cannot be rehearsed in a transaction; give the value with $set, or use a replica set";
+    where it cannot be tried out in a transaction; give the value with $set, or use a replica set";
 const CANNOT_MOVE: &str = "a change to a unique key of a document in a closed period, on a standalone server; use a \
                            replica set, or delete the document and insert it again";
 
