@@ -50,6 +50,13 @@ impl<'a> Change<'a> {
     fn assigns(self, path: &str, inserting: bool) -> bool {
         let hits = |written: &[u8]| path::overlap(written, path.as_bytes());
         let named = |value: Value| value.tag == Tag::String && hits(value.text());
+        // Setting `a.b` in a pipeline turns a scalar `a` into a document, so only roots tell.
+        let stage_assigns = |(stage, spec): (&[u8], Value)| match (stage, spec.nested()) {
+            (b"$set" | b"$addFields", Some(fields)) => fields.iter().any(|(field, _)| hits(path::split(field).0)),
+            (b"$unset", Some(fields)) => fields.values().any(named),
+            (b"$unset", None) => named(spec),
+            _ => true,
+        };
         match self {
             Change::Delete => false,
             Change::Replace(_) => true,
@@ -58,17 +65,7 @@ impl<'a> Change<'a> {
                 (inserting || operator != b"$setOnInsert")
                     && fields.any(|(field, value)| hits(field) || (operator == b"$rename" && named(value)))
             }),
-            // Setting `a.b` in a pipeline turns a scalar `a` into a document, so only roots tell.
-            Change::Pipeline(stages) => {
-                stages.docs().filter_map(Doc::first).any(|(stage, spec)| match (stage, spec.nested()) {
-                    (b"$set" | b"$addFields", Some(fields)) => {
-                        fields.iter().any(|(field, _)| hits(path::split(field).0))
-                    }
-                    (b"$unset", Some(fields)) => fields.values().any(named),
-                    (b"$unset", None) => named(spec),
-                    _ => true,
-                })
-            }
+            Change::Pipeline(stages) => stages.docs().filter_map(Doc::first).any(stage_assigns),
         }
     }
 
@@ -110,11 +107,8 @@ impl<'a> Change<'a> {
             };
             let is_path = |name: &str| !(name.is_empty() || name.starts_with('$') || name.contains('.'));
             let has_paths = after.iter().all(|(name, _)| str::from_utf8(name).is_ok_and(is_path));
-            let result = if has_paths {
-                after.iter().map(field).collect()
-            } else {
-                doc! { "$literal": after }
-            };
+            let result = has_paths.then(|| after.iter().map(field).collect());
+            let result: DocBuf = result.unwrap_or_else(|| doc! { "$literal": after });
             return ValueBuf::new(array![doc! { "$replaceWith": result }]);
         }
         // With `_id` in it, `$set` is never empty.

@@ -3,8 +3,6 @@
 pub mod audit;
 mod change;
 mod context;
-mod deadline;
-mod erasure;
 pub mod event;
 #[cfg(test)]
 mod fuzz;
@@ -30,15 +28,13 @@ mod update;
 
 pub use change::Change;
 pub use context::{Context, UnionFor};
-pub use deadline::{missed_deadline, with_deadline};
-pub use erasure::{ERASURE_BATCH, ErasurePlan, owner_of};
 pub use insert::{InsertPlan, independent_prefix};
 pub use prune::{Selector, equality};
-pub use removal::{Removal, one_of};
+pub use removal::{ERASURE_BATCH, ErasurePlan, Removal, one_of, owner_of};
 pub use routing::{Bound, Routing, TargetPeriod};
 pub use search::{MOST_KEYS, MOST_SEARCHED, SearchPlan};
 pub use stamp::Stamp;
-pub use statement::{Form, Sequence, Statement, named_id, numbering, seeding};
+pub use statement::{Form, Sequence, Statement, missed_deadline, named_id, numbering, seeding, with_deadline};
 pub use target::{Roll, Rolls, WriteContext};
 pub use unique::{Claim, Conflict, Conflicts, Probes, probes_after, probes_for, probes_in};
 pub use update::{DocumentPlan, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes};

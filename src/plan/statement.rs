@@ -7,10 +7,8 @@ use super::{
 };
 use crate::{
     array, doc,
-    value::{
-        ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf,
-        filter::{both, by_id},
-    },
+    value::filter::{both, by_id},
+    value::{ArrayBuf, Date, Doc, DocBuf, Millis, Tag, Value, ValueBuf},
     wire::Code,
 };
 
@@ -18,7 +16,8 @@ use crate::{
 pub type Sequence<'a> = Option<(&'a str, &'a [Doc<'a>])>;
 
 /// The command that a statement belongs to.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "camelCase", const_into_str)]
 pub enum Form {
     Update,
     Delete,
@@ -26,14 +25,6 @@ pub enum Form {
 }
 
 impl Form {
-    pub fn name(self) -> &'static str {
-        match self {
-            Form::Update => "update",
-            Form::Delete => "delete",
-            Form::FindAndModify => "findAndModify",
-        }
-    }
-
     /// The field that holds a command's statements.
     pub fn list(self) -> &'static str {
         if self == Form::Delete { "deletes" } else { "updates" }
@@ -46,7 +37,7 @@ impl Form {
 
     /// What the server puts before an error that came up while it ran this command.
     pub fn context(self) -> String {
-        format!("Plan executor error during {} :: caused by :: ", self.name())
+        format!("Plan executor error during {} :: caused by :: ", self.into_str())
     }
 
     /// An error that came from a probe or a search, as the server words it for this command.
@@ -83,12 +74,11 @@ impl<'a> Statement<'a> {
     /// None if the server will refuse the whole command for it.
     pub fn parse(form: Form, fields: Doc<'a>, options: Doc<'a>, id: i32) -> Option<Self> {
         let update = || Change::of_update(fields.get(form.update_field())?);
+        let limit = || fields.int("limit").filter(|limit| matches!(limit, 0 | 1));
         let upsert = form != Form::Delete && fields.flag("upsert");
         let (filter, change, multi) = match form {
             Form::Update => (fields.doc("q")?, update()?, fields.flag("multi")),
-            Form::Delete => {
-                (fields.doc("q")?, Change::Delete, fields.int("limit").filter(|limit| matches!(limit, 0 | 1))? == 0)
-            }
+            Form::Delete => (fields.doc("q")?, Change::Delete, limit()? == 0),
             Form::FindAndModify => {
                 let query = fields.get("query").filter(|query| query.tag != Tag::Null).unwrap_or(Doc::EMPTY.into());
                 let remove = (!fields.has("update") && !upsert).then_some(Change::Delete);
@@ -161,7 +151,7 @@ impl<'a> Statement<'a> {
 
     /// The command that runs `entries` on `collection`, and the sequence that goes with it. `ids` is their [`numbering`].
     pub fn command<'e>(&self, collection: &str, entries: &'e [Doc], ids: Option<ArrayBuf>) -> (DocBuf, Sequence<'e>) {
-        let command = doc! { (self.form.name()): collection };
+        let command = doc! { (self.form.into_str()): collection };
         match self.form {
             Form::FindAndModify => (command.and(entries[0]), None),
             form => (command.with("stmtIds", ids).and(self.options), Some((form.list(), entries))),
@@ -172,11 +162,9 @@ impl<'a> Statement<'a> {
 /// `filter` without its purely random conditions, which a document must not have to pass twice. Any condition on the
 /// document stays, since that may have changed.
 fn without_chance(filter: Doc) -> DocBuf {
-    let is_random = |value: Value| value.as_doc().is_some_and(|doc| doc.has("$rand"));
-    let is_path = |value: Value| {
-        value.as_str().is_some_and(|text| text.starts_with('$'))
-            || value.as_doc().is_some_and(|doc| doc.has("$getField"))
-    };
+    let has = |value: Value, operator| value.as_doc().is_some_and(|doc| doc.has(operator));
+    let is_random = |value: Value| has(value, "$rand");
+    let is_path = |value: Value| value.as_str().is_some_and(|text| text.starts_with('$')) || has(value, "$getField");
     let kept = |(name, value): (&[u8], Value)| match (name, value.as_array()) {
         (b"$sampleRate", _) => None,
         (b"$expr", _) if mentions(value, &is_random) && !mentions(value, &is_path) => None,
@@ -201,9 +189,37 @@ pub fn numbering(retryable: bool, ids: impl Iterator<Item = i32> + Clone) -> Opt
     (retryable && !ids.clone().zip(0..).all(|(id, assumed)| id == assumed)).then(|| ids.collect())
 }
 
+/// The server quotes this in its error, as the text that it could not convert.
+const TOO_LATE: &str = "this write arrived after the lease of its mongoroll proxy";
+const CONVERSION_FAILURE: i64 = 241;
+
+/// `command`, made to fail before it writes anything if it starts at or after `deadline`.
+///
+/// Once a proxy's lease has ended, the others may close the open period without it. An update that arrived after that
+/// could give a document there a unique key that the new open period holds too. The deadline is a `let` variable that
+/// fails to evaluate, since an upsert's filter takes no `$expr`.
+pub fn with_deadline(command: Doc, deadline: Millis) -> DocBuf {
+    let is_in_time = doc! { "$lt": array!["$$NOW", Date(deadline)] };
+    let check = doc! { "$toInt": doc! { "$cond": array![is_in_time, 0, TOO_LATE] } };
+    command.set("let", command.doc("let").unwrap_or(Doc::EMPTY).set("mongorollDeadline", check))
+}
+
+pub fn missed_deadline(error: Doc) -> bool {
+    error.int("code") == Some(CONVERSION_FAILURE) && error.str("errmsg").is_some_and(|text| text.contains(TOO_LATE))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn deadline_joins_the_clients_variables_and_is_told_from_the_clients_errors() {
+        let command = with_deadline(doc! { "update": "p0", "let": doc! { "own": 1 } }.as_doc(), 5);
+        let variables = command.as_doc().doc("let").unwrap();
+        assert!(variables.int("own") == Some(1) && variables.has("mongorollDeadline"));
+        let failed = |text| doc! { "code": 241, "errmsg": format!("Failed to parse number '{text}' in $convert") };
+        assert!(missed_deadline(failed(TOO_LATE).as_doc()) && !missed_deadline(failed("abc").as_doc()));
+    }
 
     #[test]
     fn document_that_chance_has_picked_is_not_drawn_again() {

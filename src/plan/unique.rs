@@ -58,16 +58,15 @@ impl<'a, 'd> IndexProbe<'a, 'd> {
         let hashes: Vec<_> = claims.iter().map(|(key, _)| hash_key(key)).collect();
         claims.extend(unzoned);
 
-        let may_hold = |period: &Period| -> Vec<usize> {
+        let range_in = |period: &'a Period| routing.range(period, index.fields.first()?.as_bytes());
+        let may_hold = |period: &'a Period| -> Vec<usize> {
             let filter = routing.key_filter(period, &index.fields).filter(|_| index.collation().is_none());
             let passes = |at: &usize| filter.is_none_or(|bits| bits.contains_hash(hashes[*at]));
             let mut within = 0..hashes.len();
             // For one key, its filter rules out the most for the least.
             if hashes.len() == 1 && !passes(&0) {
                 within = 0..0;
-            } else if let Some((min, max)) =
-                index.fields.first().and_then(|field| routing.range(period, field.as_bytes()))
-            {
+            } else if let Some((min, max)) = range_in(period) {
                 within.end = claims[..within.end].partition_point(|(key, _)| compare(key[0], max).is_le());
                 within.start = claims[..within.end].partition_point(|(key, _)| compare(key[0], min).is_lt());
             }

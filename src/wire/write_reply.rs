@@ -80,20 +80,18 @@ impl BatchResult {
 
     /// The reply to the client, with each error as `word` gives it.
     pub fn reply(&self, is_update: bool, word: impl Fn(Doc) -> DocBuf) -> DocBuf {
-        let errors = (!self.errors.is_empty()).then(|| {
-            self.errors.iter().fold(ArrayBuf::default(), |all, (at, error)| {
-                let error = error.as_doc();
-                let error =
-                    if all.size() < ERROR_BYTES { word(error) } else { error.only(&["code"]).with("errmsg", "") };
-                all.with(doc! { "index": at }.and(error.as_doc()))
-            })
-        });
+        let mut errors = ArrayBuf::default();
+        for (at, error) in &self.errors {
+            let (error, has_room) = (error.as_doc(), errors.size() < ERROR_BYTES);
+            let error = if has_room { word(error) } else { error.only(&["code"]).with("errmsg", "") };
+            errors.push(doc! { "index": at }.and(error.as_doc()));
+        }
         let upserted = self.upserted.iter().map(|(at, id)| doc! { "index": at, "_id": id });
         doc! {
             "n": self.count,
             "nModified": is_update.then_some(self.modified),
             "upserted": (!self.upserted.is_empty()).then(|| upserted.collect::<ArrayBuf>()),
-            "writeErrors": errors,
+            "writeErrors": (!errors.is_empty()).then_some(errors),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! `bulkWrite`, which MongoDB 8.0 added: writes to several collections in one command.
 
-use super::batch::{is_ordered, statement_ids, write_error};
+use super::{is_ordered, statement_ids, write_error};
 use crate::{
     catalog::Level,
     command::{Answer, read::cursors},
@@ -66,9 +66,8 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     call.check_wellformed()?;
     let ops = request.message.documents("ops").unwrap_or_default();
     let operations: Option<Vec<_>> = ops.iter().map(|op| Operation::parse(*op, &namespaces)).collect();
-    let (Some(operations), Some(ids)) = (operations, statement_ids(request.body(), ops.len())) else {
-        return Err(call.malformed().await);
-    };
+    let ids = statement_ids(request.body(), ops.len());
+    let (Some(operations), Some(ids)) = (operations, ids) else { return Err(call.malformed().await) };
 
     let mut outcomes: Vec<Outcome> = Vec::new();
     let same_insert = |a: &Operation, b: &Operation| a.form.is_none() && b.form.is_none() && a.namespace == b.namespace;
@@ -80,38 +79,32 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         }
     }
 
-    let (mut rows, mut errors, [mut inserted, mut matched, mut modified, mut upserted, mut deleted]) =
-        (Vec::new(), 0_usize, [0; 5]);
-    for (at, (operation, outcome)) in operations.iter().zip(&outcomes).enumerate() {
+    let (ended, mut rows) = (operations.iter().zip(&outcomes), Vec::new());
+    for (at, (operation, outcome)) in ended.clone().enumerate() {
         let is_update = operation.form == Some(Form::Update);
-        let (n, changed) = (outcome.count, outcome.modified);
-        *match operation.form {
-            None => &mut inserted,
-            Some(Form::Delete) => &mut deleted,
-            _ if outcome.upserted.is_some() => &mut upserted,
-            _ => &mut matched,
-        } += n;
-        (modified, errors) = (modified + changed, errors + usize::from(outcome.error.is_some()));
         call.exchange.namespace = Some(operation.namespace.clone());
         let error = outcome.error.as_ref().map(|error| write_error(call, worded(error.as_doc(), is_update).as_doc()));
         if error.is_some() || !request.body().flag("errorsOnly") {
-            let row = doc! { "ok": if error.is_some() { 0.0 } else { 1.0 }, "idx": at }
-                .and(error.unwrap_or_default().as_doc());
+            let row = doc! { "ok": if error.is_some() { 0.0 } else { 1.0 }, "idx": at };
             let id = outcome.upserted.as_ref().map(|id| doc! { "_id": id });
-            rows.push(row.with("n", n).with("nModified", is_update.then_some(changed)).with("upserted", id));
+            let row = row.and(error.unwrap_or_default().as_doc()).with("n", outcome.count);
+            rows.push(row.with("nModified", is_update.then_some(outcome.modified)).with("upserted", id));
         }
     }
-    let reply =
-        cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into())).await?;
-    let counts = doc! {
-        "nErrors": errors,
-        "nInserted": inserted,
-        "nMatched": matched,
-        "nModified": modified,
-        "nUpserted": upserted,
-        "nDeleted": deleted,
+    let count = |form, has_upserted| -> usize {
+        let alike = ended.clone().filter(|(op, outcome)| op.form == form && outcome.upserted.is_some() == has_upserted);
+        alike.map(|(_, outcome)| outcome.count).sum()
     };
-    Ok(Answer::Body(reply.and(counts.as_doc())))
+    let counts = doc! {
+        "nErrors": outcomes.iter().filter(|outcome| outcome.error.is_some()).count(),
+        "nInserted": count(None, false),
+        "nMatched": count(Some(Form::Update), false),
+        "nModified": outcomes.iter().map(|outcome| outcome.modified).sum::<usize>(),
+        "nUpserted": count(Some(Form::Update), true),
+        "nDeleted": count(Some(Form::Delete), false),
+    };
+    let reply = cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into()));
+    Ok(Answer::Body(reply.await?.and(counts.as_doc())))
 }
 
 /// Unlike `update`, this command says where an update that it could parse has failed.
@@ -140,23 +133,20 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
             true => run_statement(&mut Executor::new(call), &statement).await,
             false => relay_statement(call, &statement, entry.clone()).await,
         };
+        let is_unparsed = |error: Doc| error.int("code") == Some(FAILED_TO_PARSE);
         return match outcome {
             // What `update` refuses as a whole, such as a sort with `multi`, fails only that operation here.
-            Err(Fault::Refused(refusal)) if refusal.0.as_doc().int("code") == Some(FAILED_TO_PARSE) => {
-                Ok(vec![Outcome::failed(refusal.0)])
-            }
+            Err(Fault::Refused(refusal)) if is_unparsed(refusal.0.as_doc()) => Ok(vec![Outcome::failed(refusal.0)]),
             outcome => Ok(vec![outcome?]),
         };
     }
-    let docs = group.iter().map(|operation| operation.entry.as_doc());
-    let stamped: Option<Vec<_>> = stamp.map(|stamp| docs.clone().map(|doc| stamp.document(doc)).collect());
-    let docs: Vec<_> =
-        stamped.as_ref().map_or_else(|| docs.collect(), |docs| docs.iter().map(DocBuf::as_doc).collect());
+    let docs: Vec<_> = group.iter().map(|operation| operation.entry.as_doc()).collect();
+    let stamped: Option<Vec<_>> = stamp.map(|stamp| docs.iter().map(|doc| stamp.document(*doc)).collect());
+    let docs = stamped.as_ref().map_or(docs, |stamped| stamped.iter().map(DocBuf::as_doc).collect());
     let (options, ordered) = (request.body().only(&["bypassDocumentValidation"]), is_ordered(request));
     let inserts = Inserts { docs: &docs, ids, options: options.as_doc(), ordered };
-    let mut errors = if is_rolling { inserts.run(call).await? } else { inserts.relay(call).await? }.errors;
+    let mut errors = if is_rolling { inserts.run(call).await?.errors } else { inserts.relay(call).await? };
     let tried = errors.keys().next().filter(|_| ordered).map_or(docs.len(), |at| at + 1);
-    Ok((0..tried)
-        .map(|at| errors.remove(&at).map_or(Outcome { count: 1, ..Outcome::default() }, Outcome::failed))
-        .collect())
+    let outcome = |at| errors.remove(&at).map_or(Outcome { count: 1, ..Outcome::default() }, Outcome::failed);
+    Ok((0..tried).map(outcome).collect())
 }

@@ -1,6 +1,6 @@
 //! Sending one statement to one period.
 
-use super::{Attempt, Attempted, eviction::retry_false_duplicate, in_doubt};
+use super::{Attempt, Attempted, in_doubt, removal::retry_false_duplicate};
 use crate::{
     exec::{Call, Result},
     model::Period,

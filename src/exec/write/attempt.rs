@@ -44,6 +44,7 @@ pub struct LateWrite {
     /// By position in the backend command.
     pub inserted: Vec<(usize, DocBuf)>,
     pub upserted: Vec<(usize, ValueBuf)>,
+    pub taken_back: BTreeMap<usize, DocBuf>,
 }
 
 pub struct Attempt<'w, 'a> {
@@ -124,10 +125,8 @@ impl Attempt<'_, '_> {
 
     /// Notes for the repair what a write of `documents` has added to `period`, if that closed while the proxy had no lease.
     pub async fn note_gain(&mut self, period: &Period, reply: WriteReply<'_>, documents: &[Doc<'_>]) -> Attempted<()> {
-        if period.is_closed()
-            || self.has_lease()
-            || self.latest().await?.period(&period.name).is_some_and(|now| !now.is_closed())
-        {
+        let is_open = |layout: Arc<Layout>| layout.period(&period.name).is_some_and(|now| !now.is_closed());
+        if period.is_closed() || self.has_lease() || is_open(self.latest().await?) {
             return Ok(());
         }
         if self.cx.in_transaction {
@@ -139,6 +138,7 @@ impl Attempt<'_, '_> {
             period: period.clone(),
             inserted: inserted.map(|(at, doc)| (at, doc.to_buf())).collect(),
             upserted: reply.upserted().map(|(at, id)| (at, ValueBuf::new(id))).collect(),
+            taken_back: BTreeMap::new(),
         });
         Ok(())
     }

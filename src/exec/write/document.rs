@@ -1,7 +1,7 @@
 //! Updating a document that has been read, or upserting one: predict its keys, probe them, move it, and write.
 
 use super::{Attempt, Attempted, Outcome, Stop, apply, find};
-use super::{eviction::retry_false_duplicate, moves::Move, own_transaction::OwnTransaction, unique::KeyProbe};
+use super::{moves::Move, own_transaction::OwnTransaction, removal::retry_false_duplicate, unique::KeyProbe};
 use crate::{
     doc,
     model::Period,
@@ -62,9 +62,7 @@ impl DocumentWrite<'_, '_, '_> {
                 let has_ended = |error: &DocBuf| Code::NoSuchTransaction.is_in(error.as_doc());
                 return match apply(attempt, &statement, open, filter.as_doc(), false).await {
                     Err(Stop::Fault(Fault::Refused(refusal))) if has_ended(&refusal.0) => Err(Stop::Failed(error)),
-                    Ok(done) if !done.is_final() || done.error.as_ref().is_some_and(has_ended) => {
-                        Err(Stop::Failed(error))
-                    }
+                    Ok(done) if done.error.as_ref().map_or(done.count == 0, has_ended) => Err(Stop::Failed(error)),
                     done => done,
                 };
             }
@@ -84,9 +82,8 @@ impl DocumentWrite<'_, '_, '_> {
         }
         let outcome = apply(attempt, &statement, period, filter.as_doc(), is_upsert).await?;
         let own = before.and_then(|before| before.get("_id"));
-        if prediction == Prediction::Afterwards
-            && let Some(id) =
-                own.or(outcome.upserted.as_ref().map(|id| id.as_value())).filter(|_| outcome.error.is_none())
+        let written = own.or(outcome.upserted.as_ref().map(|id| id.as_value())).filter(|_| outcome.error.is_none());
+        if let Some(id) = written.filter(|_| prediction == Prediction::Afterwards)
             && let Some(after) = find::by_own_id(attempt, period, id).await?
         {
             let probes = probes_after(attempt.cx, after.as_doc());

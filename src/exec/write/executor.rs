@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Failure, Stop, WriteStep, attempt::Progress, in_doubt, repair::Repair, wait::through_election};
+use super::{Attempt, Failure, Stop, WriteStep, attempt::Progress, in_doubt, wait::through_election};
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
@@ -67,9 +67,8 @@ impl<'e, 'a> Executor<'e, 'a> {
             (scope.routing, scope.current) = (Routing::at(switched.clone(), scope.routing.moment()), switched.clone());
         }
         let (pinned, current) = (&scope.routing.layout, &scope.current);
-        if pinned.version != current.version
-            && (pinned.open().name != current.open().name || pinned.template != current.template)
-        {
+        let has_rolled = || pinned.open().name != current.open().name || pinned.template != current.template;
+        if pinned.version != current.version && has_rolled() {
             return Err(transaction::conflict("it rolled since the transaction began").into());
         }
         Ok(scope)
@@ -88,10 +87,10 @@ impl<'e, 'a> Executor<'e, 'a> {
     fn repair(&mut self) -> BoxFuture<'_, Result<BTreeMap<usize, DocBuf>>> {
         Box::pin(async {
             let mut taken_back = BTreeMap::new();
-            for late in std::mem::take(&mut self.progress.late) {
-                let mut repair = Repair::begin(self.call, late).await?;
-                Executor::new(self.call).run(&mut repair).await.map_err(|_| in_doubt())?;
-                taken_back.append(&mut repair.taken_back);
+            for mut late in std::mem::take(&mut self.progress.late) {
+                late.distrust_zone(self.call).await?;
+                Executor::new(self.call).run(&mut late).await.map_err(|_| in_doubt())?;
+                taken_back.append(&mut late.taken_back);
             }
             Ok(taken_back)
         })

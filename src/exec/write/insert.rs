@@ -35,9 +35,7 @@ impl Inserts<'_> {
         while !batch.pending.is_empty() {
             match executor.run(&mut batch).await {
                 Ok(()) => {}
-                Err(Stop::Failed(error)) => {
-                    batch.fail(batch.pending.first().map(|at| (*at, error)).into_iter().collect())
-                }
+                Err(Stop::Failed(error)) => batch.fail(Errors::from_iter(batch.pending.first().map(|at| (*at, error)))),
                 Err(Stop::Fault(fault)) => return Err(fault),
             }
         }
@@ -48,12 +46,11 @@ impl Inserts<'_> {
     }
 
     /// For a collection that does not roll.
-    pub async fn relay(self, call: &mut Call<'_>) -> Result<BatchResult> {
-        let command =
-            self.command(call.namespace().collection(), 0..self.ids.len(), call.request().is_retryable_write());
+    pub async fn relay(self, call: &mut Call<'_>) -> Result<Errors> {
+        let is_retryable = call.request().is_retryable_write();
+        let command = self.command(call.namespace().collection(), 0..self.ids.len(), is_retryable);
         let reply = accepted(call.exchange.send(Role::Write, command, Some(("documents", self.docs))).await?)?;
-        let reply = WriteReply(reply.body());
-        Ok(BatchResult { count: reply.count(), errors: reply.errors().collect(), ..BatchResult::default() })
+        Ok(WriteReply(reply.body()).errors().collect())
     }
 
     fn command(self, collection: &str, positions: impl Iterator<Item = usize> + Clone, retryable: bool) -> DocBuf {

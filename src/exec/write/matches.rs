@@ -1,18 +1,18 @@
 //! The first step of an update, delete or `findAndModify`: finding its documents by the method that its plan gives.
 
 use super::{Attempt, Attempted, Outcome, Retry, Stop, WriteStep, apply, document, find, in_doubt};
-use super::{erasure::Erasure, moves::await_unbounded_times, pages::Page, search::PeriodSearch};
+use super::{find::PeriodSearch, moves::await_unbounded_times, pages::Page, removal::Erasure};
 use crate::{
     model::{Layout, Period},
     plan::{Method, OnMiss, Statement, UpdatePlan, named_id, seeding},
-    value::{Doc, ValueBuf},
+    value::{Doc, DocBuf, filter::by_id},
 };
 
 /// How far the first step has come.
 pub enum Begun {
     Done(Outcome),
-    /// It has deleted the document with this `_id`, whose old versions must go too.
-    Deleted(Outcome, ValueBuf),
+    /// It has deleted the document whose `_id` this filter names, and its old versions must go too.
+    Deleted(Outcome, DocBuf),
     ById(Page),
 }
 
@@ -67,13 +67,11 @@ impl<'w> Finder<'_, 'w, '_> {
             }
         }
         self.attempt.check_layout().await?;
-        match miss {
-            _ if on_miss == OnMiss::UpsertInOpen => self.apply_in_open(statement.filter).await,
-            _ if on_miss == OnMiss::Upsert => {
-                Box::pin(document::upsert(self.attempt, statement, statement.filter)).await
-            }
-            Some(miss) => Ok(miss),
-            None => Box::pin(self.apply_in_open(statement.filter)).await,
+        match (on_miss, miss) {
+            (OnMiss::UpsertInOpen, _) => self.apply_in_open(statement.filter).await,
+            (OnMiss::Upsert, _) => Box::pin(document::upsert(self.attempt, statement, statement.filter)).await,
+            (OnMiss::Nothing, Some(miss)) => Ok(miss),
+            (OnMiss::Nothing, None) => Box::pin(self.apply_in_open(statement.filter)).await,
         }
     }
 
@@ -90,7 +88,7 @@ impl<'w> Finder<'_, 'w, '_> {
         // A retry finds no document, and may follow a try that ended before the old versions were erased.
         let id = found.as_ref().map_or(named_id(self.statement.filter), |(_, doc)| doc.as_doc().get("_id"));
         Ok(match id.filter(|_| erases_versions && outcome.count > 0) {
-            Some(id) => Begun::Deleted(outcome, ValueBuf::new(id)),
+            Some(id) => Begun::Deleted(outcome, by_id(Some(id))),
             None => Begun::Done(outcome),
         })
     }
@@ -99,10 +97,8 @@ impl<'w> Finder<'_, 'w, '_> {
     async fn each_period(&mut self, mut periods: Vec<&'w Period>, holds_moves: bool) -> Attempted<Outcome> {
         let (attempt, statement, writes_time) = (&mut *self.attempt, self.statement, self.writes_time);
         for at in (0..periods.len()).rev() {
-            if writes_time
-                && periods[at].is_closed()
-                && let Err(retry) = await_unbounded_times(attempt, periods[at])
-            {
+            let may_leave_zone = writes_time && periods[at].is_closed();
+            if may_leave_zone && let Err(retry) = await_unbounded_times(attempt, periods[at]) {
                 // A period without a match can keep its zone.
                 if find::first_in(attempt, statement, periods.remove(at)).await?.is_some() {
                     return Err(retry);
@@ -125,14 +121,12 @@ impl<'w> Finder<'_, 'w, '_> {
                 search.note_hits(outcome.count);
                 total.add(outcome);
             }
-            // Without a lease, the others may have ended the hold, and documents may have moved past the statement.
-            match total.error {
-                Some(_) => Ok(()),
-                None if hold.is_some() && !attempt.has_lease() && !is_held(&*attempt.latest().await?) => {
-                    Err(Stop::AGAIN)
-                }
-                None => attempt.check_layout().await,
+            if total.error.is_some() {
+                return Ok(());
             }
+            // Without a lease, the others may have ended the hold, and documents may have moved past the statement.
+            let has_lost_hold = hold.is_some() && !attempt.has_lease() && !is_held(&*attempt.latest().await?);
+            if has_lost_hold { Err(Stop::AGAIN) } else { attempt.check_layout().await }
         };
         match sent.await {
             Err(Stop::Retry(_)) if total.count > 0 => Err(in_doubt().into()),

@@ -7,8 +7,6 @@
 mod apply;
 mod attempt;
 mod document;
-mod erasure;
-mod eviction;
 mod executor;
 mod find;
 mod insert;
@@ -16,8 +14,8 @@ mod matches;
 mod moves;
 mod own_transaction;
 mod pages;
+mod removal;
 mod repair;
-mod search;
 mod statements;
 mod stop;
 mod unique;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Attempt, Attempted, Retry, Stop, eviction::evict_named, own_transaction::OwnTransaction};
+use super::{Attempt, Attempted, Retry, Stop, own_transaction::OwnTransaction, removal::evict_named};
 use crate::{
     catalog::Level,
     doc,
@@ -35,12 +35,10 @@ impl<'w> Move<'w, '_> {
                 // The transaction's snapshot would not show the move, so it is run again afterwards.
                 await_moves(attempt)?;
                 attempt.call.exchange.abort_transaction().await?;
-                return match self.run(attempt).await {
-                    Ok(_) | Err(Stop::Retry(_)) => {
-                        Err(transaction::conflict("a document had to move to the open period first").into())
-                    }
-                    failed => failed,
-                };
+                if let Err(failed @ (Stop::Fault(_) | Stop::Failed(_))) = self.run(attempt).await {
+                    return Err(failed);
+                }
+                return Err(transaction::conflict("a document had to move to the open period first").into());
             }
             Relocation::Move => return self.run(attempt).await,
             Relocation::MoveIfPossible if !has_waited || attempt.cx.current.move_holds.is_empty() => {

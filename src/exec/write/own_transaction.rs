@@ -3,9 +3,8 @@
 
 use super::{Attempt, Attempted, Retry, Stop};
 use crate::{
-    model::{Period, is_fence_error},
-    plan::{Removal, Sequence},
-    upstream::Role,
+    model::Period,
+    plan::Sequence,
     value::DocBuf,
     wire::{Code, Refusal, Reply, WriteReply},
 };
@@ -61,33 +60,4 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
             _ => Stop::of_read(refusal.into()),
         })
     }
-}
-
-/// Removes `rows` from `period`: `within` the client's transaction, or else in one of the proxy's own where there are
-/// such. Gives how many documents went: none if another writer has set one of them aside first.
-pub async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, within: bool) -> Attempted<usize> {
-    let mut commands = rows.commands(attempt.cx.can).into_iter();
-    if attempt.cx.can.has_transactions() && !within {
-        let mut transaction = OwnTransaction::begin(attempt, period, commands.next().unwrap_or_default()).await?;
-        for command in commands {
-            transaction = transaction.write(period, command, None).await?;
-        }
-        let removed = WriteReply(transaction.reply.body()).count();
-        return match rows.copies.is_none_or(|copies| copies == removed) {
-            true => transaction.commit().await.map(|()| removed),
-            false => transaction.abort().await.map(|()| 0),
-        };
-    }
-    attempt.admit(period, false)?;
-    let (role, mut removed) = (if within { Role::Write } else { Role::NoSession }, 0);
-    for command in commands {
-        attempt.check_lease()?;
-        let reply = attempt.call.exchange.run(role, command).await.map_err(Stop::of_read)?;
-        match WriteReply(reply.body()).first_error() {
-            Some(error) if is_fence_error(error.as_doc(), || true) => return Err(attempt.blocked(None)),
-            Some(error) => return Err(Stop::Failed(error)),
-            None => removed = WriteReply(reply.body()).count(),
-        }
-    }
-    Ok(removed)
 }

@@ -13,13 +13,10 @@ use crate::{
 /// The most `_id`s held at once. They are fewer if they do not fit in one reply.
 const PAGE: usize = 25_000;
 
+/// Each attempt turns to the next page by `_id`. No update changes those, so no document is met twice or missed.
 pub struct Page {
     pub ids: Vec<ValueBuf>,
-    pub rest: Option<Rest>,
-}
-
-/// The matches that are left, by their `_id`s. No update changes those, so no document is met twice or missed.
-pub struct Rest {
+    pub is_last: bool,
     /// It ends at the greatest `_id` at the start, so that later inserts cannot keep the statement running for ever.
     filter: DocBuf,
     arguments: DocBuf,
@@ -37,31 +34,29 @@ impl Page {
     /// All matches in the order in which they are stored, if they fit one page; else the first page by `_id`.
     pub async fn first(attempt: &mut Attempt<'_, '_>, statement: &Statement<'_>) -> Attempted<Self> {
         let Query { filter, arguments, .. } = statement.query();
-        if let (ids, true) = matching_ids(attempt, Query::new(filter, arguments.clone()), PAGE).await? {
-            return Ok(Page { ids, rest: None });
-        }
+        let (ids, is_last) = matching_ids(attempt, Query::new(filter, arguments.clone()), PAGE).await?;
         let by_id = |direction: i32| arguments.clone().with("sort", doc! { "_id": direction });
-        let (greatest, _) = matching_ids(attempt, Query::new(filter, by_id(-1)), 1).await?;
-        let filter = bounded(filter, "$lte", greatest.first());
-        Rest { filter, arguments: by_id(1), previous: Vec::new() }.attempt(attempt).await
+        let mut page = Page { ids, is_last, filter: DocBuf::new(), arguments: by_id(1), previous: Vec::new() };
+        if !is_last {
+            let (greatest, _) = matching_ids(attempt, Query::new(filter, by_id(-1)), 1).await?;
+            page.filter = bounded(filter, "$lte", greatest.first());
+            page.attempt(attempt).await?;
+        }
+        Ok(page)
     }
 }
 
-impl WriteStep for Rest {
-    type Output = Page;
+impl WriteStep for Page {
+    type Output = ();
 
-    async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<Page> {
+    async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
         let filter = bounded(self.filter.as_doc(), "$gte", self.previous.last());
         let (found, is_all) = matching_ids(attempt, Query::new(filter.as_doc(), self.arguments.clone()), PAGE).await?;
         let done: HashSet<_> = self.previous.iter().map(bytes_of).collect();
-        let ids: Vec<_> = found.iter().filter(|id| !done.contains(&bytes_of(id))).cloned().collect();
-        if ids.is_empty() && !is_all {
-            let cause =
-                "a write to more `_id`s than fit one reply and are equal under its collation; narrow the filter";
-            return Err(Stop::unsupported(cause));
-        }
-        let rest = Rest { filter: self.filter.clone(), arguments: self.arguments.clone(), previous: found };
-        Ok(Page { ids, rest: (!is_all).then_some(rest) })
+        self.ids = found.iter().filter(|id| !done.contains(&bytes_of(id))).cloned().collect();
+        (self.previous, self.is_last) = (found, is_all);
+        let cause = "a write to more `_id`s than fit one reply and are equal under its collation; narrow the filter";
+        if self.ids.is_empty() && !is_all { Err(Stop::unsupported(cause)) } else { Ok(()) }
     }
 }
 

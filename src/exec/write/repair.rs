@@ -1,7 +1,7 @@
 //! The repair after a late write. The period's zone no longer holds, and the keys that were written have not been
 //! checked against the periods that opened since.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::time::Duration;
 
 use super::{Attempt, Attempted, WriteStep, attempt::LateWrite, find, unique::KeyProbe, wait::through_election};
 use crate::{
@@ -15,35 +15,29 @@ use crate::{
     wire::WriteReply,
 };
 
-/// Takes back the documents of a late write whose keys were no longer free.
-pub struct Repair {
-    late: LateWrite,
-    pub taken_back: BTreeMap<usize, DocBuf>,
-}
-
-impl Repair {
+impl LateWrite {
     /// Has every proxy forget the period's zone.
-    pub async fn begin(call: &Call<'_>, late: LateWrite) -> Result<Self> {
-        let (namespace, proxy, period) = (call.namespace(), call.proxy, &late.period);
+    pub async fn distrust_zone(&self, call: &Call<'_>) -> Result<()> {
+        let (namespace, proxy, period) = (call.namespace(), call.proxy, &self.period);
         tracing::warn!(%namespace, period = period.name, "wrote to a period that closed while this proxy had no lease; repairing");
         let distrust = || async {
             let relisted = proxy.roller.distrust(&namespace, period).await?;
             proxy.catalog.settle(&namespace, relisted, Level::Seen, Duration::MAX).await
         };
-        through_election(distrust).await?;
-        Ok(Repair { late, taken_back: BTreeMap::new() })
+        Ok(through_election(distrust).await.map(drop)?)
     }
 }
 
-impl WriteStep for Repair {
+/// Takes back the documents whose keys were no longer free.
+impl WriteStep for LateWrite {
     type Output = ();
 
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
         let layout = attempt.cx.layout();
         // If the period was retired, its fence is still up, and so the write came before that.
-        let Some(period) = layout.period(&self.late.period.name) else { return Ok(()) };
-        let mut added = self.late.inserted.clone();
-        for (at, id) in &self.late.upserted {
+        let Some(period) = layout.period(&self.period.name) else { return Ok(()) };
+        let mut added = self.inserted.clone();
+        for (at, id) in &self.upserted {
             added.extend(find::by_own_id(attempt, period, id.as_value()).await?.map(|doc| (*at, doc)));
         }
         let docs: Vec<_> = added.iter().map(|(_, doc)| doc.as_doc()).collect();
@@ -52,8 +46,8 @@ impl WriteStep for Repair {
         for (at, conflict) in probe.run_in(&others).await? {
             let error = probe.error(&conflict).await?;
             // The server gave the document an `_id` if it had none. It is the only holder of the key in its period.
-            let stored =
-                if docs[at].has("_id") { None } else { probe.holder(&Conflict { period, ..conflict }).await? };
+            let own = Conflict { period, ..conflict };
+            let stored = if docs[at].has("_id") { None } else { probe.holder(&own).await? };
             let Some(id) = stored.as_ref().map_or(docs[at], DocBuf::as_doc).get("_id") else { continue };
             probe.attempt.admit(period, false)?;
             // If it is gone, or is an old version, the other holder is this very document, which has moved.

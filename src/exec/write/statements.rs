@@ -1,13 +1,13 @@
 //! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or several in one command.
 
 use super::{Attempt, Attempted, Executor, Failure, Outcome, Stop, WriteStep, in_doubt, relay_statement};
-use super::{apply::send, erasure::Erasure, matches::Begun, pages::Page};
+use super::{apply::send, matches::Begun, pages::Page, removal::Erasure};
 use crate::{
     array, doc,
     exec::{Call, Result},
     plan::{Change, ERASURE_BATCH, Form, Statement, UpdatePlan, missed_deadline, numbering},
     upstream::{Fault, Role, accepted},
-    value::filter::{among_ids, by_id, no_match},
+    value::filter::{among_ids, no_match},
     value::{Doc, DocBuf, ValueBuf},
     wire::{BatchResult, Code, MAX_DOCUMENT, Refusal, WriteReply},
 };
@@ -23,10 +23,8 @@ pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], o
     executor.progress.defers_concern = defers_concern;
     let mut batch = Statements { statements, ended: 0, result: BatchResult::default() };
     while batch.ended < statements.len() && (batch.result.errors.is_empty() || !ordered) {
-        let at = batch.ended;
-        if at + 1 < statements.len()
-            && let Err(Stop::Fault(fault)) = Box::pin(executor.run(&mut batch)).await
-        {
+        let (at, has_several) = (batch.ended, batch.ended + 1 < statements.len());
+        if has_several && let Err(Stop::Fault(fault)) = Box::pin(executor.run(&mut batch)).await {
             return Err(fault);
         }
         if batch.ended == at {
@@ -42,7 +40,7 @@ pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], o
         let entry = doc! { "q": no_match() };
         let entry = if form == Form::Delete { entry.with("limit", 1) } else { entry.with("u", doc! {}) };
         let ids = numbering(request.is_retryable_write(), [id].into_iter());
-        let command = doc! { (form.name()): call.namespace().collection(), (form.list()): array![entry] };
+        let command = doc! { (form.into_str()): call.namespace().collection(), (form.list()): array![entry] };
         call.exchange.run(Role::Write, command.with("stmtIds", ids)).await?;
     }
     Ok(batch.result)
@@ -56,9 +54,7 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
     }
     let ended = match executor.run(&mut { *statement }).await {
         Ok(Begun::Done(outcome)) => Ok(outcome),
-        Ok(Begun::Deleted(outcome, id)) => {
-            Box::pin(erase_versions(executor, by_id(Some(id.as_value())))).await.map(|()| outcome)
-        }
+        Ok(Begun::Deleted(outcome, id)) => Box::pin(erase_versions(executor, id)).await.map(|()| outcome),
         Ok(Begun::ById(page)) => Box::pin(by_ids(executor, statement, page)).await,
         Err(failure) => Err(failure),
     };
@@ -104,8 +100,10 @@ async fn by_ids(executor: &mut Executor<'_, '_>, whole: &Statement<'_>, mut page
                 erase_versions(executor, among).await?;
             }
         }
-        let Some(mut rest) = page.rest else { return Ok(total) };
-        page = executor.run(&mut rest).await?;
+        if page.is_last {
+            return Ok(total);
+        }
+        executor.run(&mut page).await?;
     }
 }
 

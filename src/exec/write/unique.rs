@@ -1,6 +1,6 @@
 //! Probes: asking periods who holds a unique key.
 
-use super::{Attempt, Attempted, Stop, eviction::Eviction, find, search::matching_periods};
+use super::{Attempt, Attempted, Stop, find, removal::Eviction};
 use crate::{
     array, doc,
     model::{Key, Period, UniqueIndex, collation_or_simple, compare_keys},
@@ -80,7 +80,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
             let mut matching = None;
             if let Some(plan) = SearchPlan::for_keys(self.attempt.cx, index, some) {
                 metrics::counter!("mongoroll_probes_total").increment(1);
-                matching = matching_periods(self.attempt, plan).await?;
+                matching = find::matching_periods(self.attempt, plan).await?;
             }
             kept.extend(matching.unwrap_or_else(|| (0..some.len()).collect()).into_iter().map(|at| some[at].clone()));
         }

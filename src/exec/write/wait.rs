@@ -87,12 +87,11 @@ impl Waits {
             let lease = tokio::time::timeout(patience.min(LEASE_PATIENCE), catalog.await_lease());
             lease.await.map_err(|elapsed| unavailable(elapsed.into()))?;
         }
+        let has_transaction_begun = call.request().in_transaction() && !call.exchange.is_before_transaction();
         let mut to_settle = None;
         match cause {
             Retry::Again => {}
-            Retry::Backoff | Retry::Blocked { .. }
-                if call.request().in_transaction() && !call.exchange.is_before_transaction() =>
-            {
+            Retry::Backoff | Retry::Blocked { .. } if has_transaction_begun => {
                 return Err(transaction::conflict("a period that it writes to is closing").into());
             }
             Retry::Backoff => tokio::time::sleep((waited / 4).min(Duration::from_millis(50))).await,
@@ -128,8 +127,8 @@ impl Waits {
             }
             Retry::AllowMoves => {
                 let allow = |layout: &mut Layout, version| layout.moves_since = Some(version);
-                to_settle =
-                    Some((switch_on(catalog, &namespace, |layout| layout.moves_since, allow).await?, Level::Write));
+                let since = switch_on(catalog, &namespace, |layout| layout.moves_since, allow).await?;
+                to_settle = Some((since, Level::Write));
             }
             Retry::HoldMoves => {
                 let entry = MoveHold { id: ObjectId::new(), proxy: catalog.id };

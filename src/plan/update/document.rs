@@ -174,18 +174,16 @@ impl DocumentPlan {
             let relocation = if stays { Relocation::None } else { Relocation::Impossible(LEAVES_PERIOD) };
             return DocumentPlan { probes_keys: false, relocation };
         }
-        let differs = |after: Doc, path: &str| {
-            path::index_keys(before, &[path.as_bytes()]) != path::index_keys(after, &[path.as_bytes()])
-        };
+        let differs = |after: Doc, path: &[u8]| path::index_keys(before, &[path]) != path::index_keys(after, &[path]);
         let changes = |after: Doc, index: &UniqueIndex| {
-            index.paths().any(|path| differs(after, path)) || index.keys(before) != index.keys(after)
+            index.paths().any(|path| differs(after, path.as_bytes())) || index.keys(before) != index.keys(after)
         };
-        let probes_keys =
-            after.is_some_and(|after| layout.template.unique()[1..].iter().any(|index| changes(after, index)));
+        let indexes = &layout.template.unique()[1..];
+        let probes_keys = after.is_some_and(|after| indexes.iter().any(|index| changes(after, index)));
         let gains_key = probes_keys || *prediction == Prediction::Afterwards;
         let gains_time = || {
             let zoned: Vec<_> = layout.rule.zoned_paths().collect();
-            let is_new = |after: DocBuf| zoned.iter().any(|path| differs(after.as_doc(), path));
+            let is_new = |after: DocBuf| zoned.iter().any(|path| differs(after.as_doc(), path.as_bytes()));
             Writes::of(cx, statement).time && statement.change.applied_to(before, &zoned).is_none_or(is_new)
         };
         let relocation = match (gains_key, cx.can.has_transactions()) {

@@ -5,7 +5,7 @@ mod document;
 mod tests;
 
 pub use self::document::{DocumentPlan, Prediction, Relocation, UpsertPlan, Writes};
-use super::{Roll, Statement, WriteContext, erasure::has_hidden_documents, retry_record};
+use super::{Roll, Statement, WriteContext, removal::has_hidden_documents, retry_record};
 use crate::model::Period;
 
 #[derive(Debug, PartialEq)]
@@ -88,14 +88,13 @@ impl<'a> UpdatePlan<'a> {
     /// The only period that `statement` needs, if it needs nothing else done before or after. Statements that have the
     /// same one can go in one command.
     pub fn sole_period(&self, cx: WriteContext<'a>, statement: &Statement) -> Option<&'a Period> {
+        let is_upsert_free = || UpsertPlan::new(cx, statement).is_free(cx);
         let period = match &self.method {
             Method::FirstMatch(periods, OnMiss::UpsertInOpen) if periods.is_empty() => cx.layout().open(),
             Method::FirstMatch(periods, OnMiss::Nothing) if periods.len() == 1 => periods[0],
             // A fence or a duplicate key would stop it half way.
             Method::EachPeriod { .. } if self.writes.keys || cx.current.is_fencing() => return None,
-            Method::EachPeriod { .. } if statement.upsert && !UpsertPlan::new(cx, statement).is_free(cx) => {
-                return None;
-            }
+            Method::EachPeriod { .. } if statement.upsert && !is_upsert_free() => return None,
             Method::EachPeriod { periods, .. } if periods.len() == 1 => periods[0],
             _ => return None,
         };
