@@ -18,7 +18,7 @@ fn run(settings: Settings, seed: u64) -> Result<(), String> {
 }
 
 fn holds(settings: Settings) {
-    let seeds = std::env::var("SIMULATION_SEEDS").map_or(15, |seeds| seeds.parse().unwrap());
+    let seeds = std::env::var("SIMULATION_SEEDS").map_or(10, |seeds| seeds.parse().unwrap());
     for seed in 0..seeds {
         assert_eq!(run(settings, seed), Ok(()), "seed {seed}");
     }

@@ -74,7 +74,7 @@ pub struct State {
     pub late_writes_until: Millis,
     pub drops: usize,
     writes: Vec<Write>,
-    /// What a plain collection would hold.
+    /// What clients have been told is stored.
     oracle: Documents,
 }
 
@@ -181,7 +181,11 @@ impl State {
             let is_fenced = collection.fence().is_some_and(|fence| write.is_insert || fence == Fence::Full);
             if !is_fenced && collection.documents.contains_key(&write.id) != write.is_insert {
                 collection.documents.insert(write.id, write.time);
-                self.oracle.insert(write.id, write.time);
+                // A proxy without a lease acknowledges nothing, so its document may then be there or not.
+                match self.proxies.iter().any(|proxy| proxy.id == write.proxy && proxy.lease_until > self.now) {
+                    true => self.oracle.insert(write.id, write.time),
+                    false => self.oracle.remove(&write.id),
+                };
             }
         }
     }
