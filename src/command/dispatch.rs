@@ -27,7 +27,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         Kind::Unrelated | Kind::Hello | Kind::Authenticate => return Ok(Answer::Relay(None)),
         Kind::GetMore => match cursors::held(call) {
             Some(id) => return Box::pin(cursors::get_more(call, id)).await,
-            None => return Box::pin(stream::relayed::get_more(call)).await,
+            None => return Box::pin(stream::relay_get_more(call)).await,
         },
         Kind::KillCursors => return Box::pin(cursors::kill(call)).await,
         Kind::Sessions => return Box::pin(cursors::end_or_refresh_sessions(call)).await,

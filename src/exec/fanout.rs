@@ -86,12 +86,10 @@ impl Queue<'_> {
         let mut done = Vec::new();
         while self.bytes.load(Relaxed) <= self.most {
             let first = self.next.fetch_add(self.share, Relaxed);
-            let commands: Vec<_> = self.commands.iter().skip(first).take(self.share).cloned().collect();
-            if commands.is_empty() {
-                break;
-            }
+            let rest = self.commands.get(first..).unwrap_or_default();
+            let Some(commands) = rest.chunks(self.share).next() else { break };
             let run = async {
-                for (at, reply) in (first..).zip(exchange.run_all(commands).await?) {
+                for (at, reply) in (first..).zip(exchange.run_all(commands.to_vec()).await?) {
                     done.push((at, self.rows(exchange, reply).await?));
                 }
                 Ok::<_, Fault>(())

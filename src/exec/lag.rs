@@ -35,11 +35,8 @@ async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
     let wait = |time: Option<Value>, limit: Option<i32>| {
         let find = doc! { "find": layout.namespace.collection(), "filter": no_match(), "maxTimeMS": limit.or(left) };
         let concern = doc! { "level": "local", "afterClusterTime": time };
-        let preference = doc! { "mode": "secondaryPreferred" };
-        find.with("readConcern", concern)
-            .with("$readPreference", preference)
-            .with("$db", layout.namespace.db())
-            .and(primary.as_doc().only(&["$clusterTime"]).as_doc())
+        let find = find.with("readConcern", concern).with("$readPreference", doc! { "mode": "secondaryPreferred" });
+        find.with("$db", layout.namespace.db()).with("$clusterTime", primary.as_doc().get("$clusterTime"))
     };
     // Documents that an unroll has moved must have arrived, however long that takes.
     let limit = (!layout.is_unrolling()).then_some(PATIENCE_MS);

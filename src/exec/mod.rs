@@ -9,7 +9,6 @@ mod lag;
 mod proxy;
 pub mod read;
 mod refusal;
-mod relayed_streams;
 mod scope;
 pub mod stream;
 pub mod transaction;
@@ -20,6 +19,5 @@ pub use self::{
     call::{Answer, Call},
     proxy::Proxy,
     refusal::{Result, UNSUPPORTED, unavailable, unsupported},
-    relayed_streams::Watched,
     scope::Scope,
 };

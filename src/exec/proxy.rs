@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{cursor::Cursors, relayed_streams::RelayedStreams, transaction::Transactions};
+use super::{
+    cursor::{Cursors, RelayedStreams},
+    transaction::Transactions,
+};
 use crate::{catalog::Catalog, roller::Roller};
 
 /// What all connections share.

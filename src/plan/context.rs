@@ -54,9 +54,6 @@ fn hint_omits_documents(layout: &Layout, options: Doc) -> bool {
     let Some(hint) = options.get("hint") else { return false };
     let is_hinted =
         |index: &Doc| index.get("name") == Some(hint) || index.get("key").is_some_and(|key| compare(key, hint).is_eq());
-    layout
-        .template
-        .indexes()
-        .filter(is_hinted)
-        .any(|index| index.flag("sparse") || index.has("partialFilterExpression"))
+    let omits = |index: Doc| index.flag("sparse") || index.has("partialFilterExpression");
+    layout.template.indexes().filter(is_hinted).any(omits)
 }

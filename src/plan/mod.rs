@@ -3,7 +3,6 @@
 pub mod audit;
 mod change;
 mod context;
-pub mod event;
 #[cfg(test)]
 mod fuzz;
 mod insert;

@@ -50,13 +50,8 @@ impl Order {
             None => Field { path: Self::KEY.into(), descending: true },
         };
         let metadata = sort.values().any(|direction| direction.as_f64().is_none()).then_some("textScore");
-        Order {
-            fields: sort.iter().map(field).collect(),
-            metadata,
-            is_keyed: false,
-            collated,
-            is_on_stored_fields: true,
-        }
+        let fields = sort.iter().map(field).collect();
+        Order { fields, metadata, is_keyed: false, collated, is_on_stored_fields: true }
     }
 
     /// Nearest first, as `$near` gives its matches.
@@ -80,10 +75,8 @@ impl Order {
 
     /// The first field and whether it descends, if it is a field of the documents.
     pub fn leading(&self) -> Option<(&[u8], bool)> {
-        self.fields
-            .first()
-            .filter(|field| field.path != Self::KEY.as_bytes())
-            .map(|field| (&field.path[..], field.descending))
+        let first = self.fields.first().filter(|field| field.path != Self::KEY.as_bytes())?;
+        Some((&first.path, first.descending))
     }
 
     /// One part of `key`, which is a row's [`Order::KEY`] if the order is keyed, and else the row.

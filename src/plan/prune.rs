@@ -71,14 +71,13 @@ impl Reader<'_> {
     fn read<'a>(&self, filter: Doc<'a>, demands: &mut Demands<'a>) {
         for (name, condition) in filter.iter() {
             let clauses = || condition.as_array().unwrap_or(Doc::EMPTY).docs();
+            let demand = |(operator, value): (&[u8], Value<'a>)| self.demand(name, operator, value);
             match (name, operators(condition)) {
                 (b"$and", _) => clauses().for_each(|clause| self.read(clause, demands)),
                 (b"$or", _) => demands.push(Demand::Any(clauses().map(|clause| self.demands(clause)).collect())),
                 _ if !self.is_zoned(name) => {}
-                (_, None) => demands.extend(self.demand(name, b"$eq", condition)),
-                (_, Some(tests)) => {
-                    demands.extend(tests.iter().filter_map(|(test, value)| self.demand(name, test, value)))
-                }
+                (_, None) => demands.extend(demand((b"$eq", condition))),
+                (_, Some(tests)) => demands.extend(tests.iter().filter_map(demand)),
             }
         }
     }
@@ -163,19 +162,9 @@ impl<'a> Selector<'a> {
         })
     }
 
-    /// Whether it demands nothing that a zone could tell.
-    pub fn is_open(&self) -> bool {
-        self.demands.is_empty() && self.keys.is_empty()
-    }
-
     /// Whether the filter names values of a key that has filters, and so probably matches few documents.
     pub fn is_lookup(&self) -> bool {
         !self.keys.is_empty()
-    }
-
-    /// Whether `period` may hold a live document that matches.
-    pub fn admits(&self, routing: &Routing, period: &Period) -> bool {
-        self.reaches(routing, period) && routing.may_hold_live(period)
     }
 
     /// Whether `period` may hold a document that matches, live or not.
@@ -199,11 +188,12 @@ impl Routing {
     /// The periods that may hold a match, oldest first. There is always one, so that the database
     /// judges every request.
     pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
-        let (all, admits) = (&self.layout.periods, |period: &&Period| selector.admits(self, period));
+        let (all, demands_nothing) = (&self.layout.periods, selector.demands.is_empty() && selector.keys.is_empty());
+        let admits = |period: &&Period| selector.reaches(self, period) && self.may_hold_live(period);
         let near = selector.spans().find_map(|(path, least, greatest)| self.between(path, least, greatest));
         let mut periods: Vec<_> = match near {
             Some(near) => near.into_iter().filter(admits).collect(),
-            None if selector.is_open() && self.trusts_zones => {
+            None if demands_nothing && self.trusts_zones => {
                 let ends = self.layout.index.ends.get_or_init(|| all.iter().map(|period| self.end(period)).collect());
                 let mut live = Vec::with_capacity(ends.len());
                 live.extend(all.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period));
@@ -296,9 +286,8 @@ impl Comparison<'_> {
     }
 
     fn fits_range(&self, routing: &Routing, period: &Period) -> bool {
-        let range = routing.range(period, self.path);
-        range
-            .is_none_or(|(min, max)| self.fits(|| compare(min, self.value), || compare(max, self.value), self.or_equal))
+        let Some((min, max)) = routing.range(period, self.path) else { return true };
+        self.fits(|| compare(min, self.value), || compare(max, self.value), self.or_equal)
     }
 
     /// Many values share one time, so a strict comparison can still pass at the bound.

@@ -182,15 +182,13 @@ impl Routing {
     /// The period in which `doc` belongs.
     pub fn target_of(&self, doc: Doc) -> TargetPeriod<'_> {
         let rule = &self.layout.rule;
-        // The server is about to give it an ObjectId, which states the present.
-        let assigned = (rule.time_field == "_id" && rule.time_format == TimeFormat::ObjectId && !doc.has("_id"))
-            .then_some(self.now);
-        match rule.placement {
-            Placement::Current => self.target_at(rule.time_of(doc).or(assigned)),
-            Placement::Time => rule
-                .place_of(doc)
-                .map_or(TargetPeriod::Existing(self.layout.open()), |(time, part)| self.target_by_time(time, part)),
+        if rule.placement == Placement::Time {
+            let Some((time, part)) = rule.place_of(doc) else { return TargetPeriod::Existing(self.layout.open()) };
+            return self.target_by_time(time, part);
         }
+        // The server is about to give it an ObjectId, which states the present.
+        let gets_id = rule.time_field == "_id" && rule.time_format == TimeFormat::ObjectId && !doc.has("_id");
+        self.target_at(rule.time_of(doc).or(gets_id.then_some(self.now)))
     }
 
     /// Where a document of this time belongs, unless it is placed by time.
@@ -202,9 +200,8 @@ impl Routing {
                 && layout.rule.placement == Placement::Current
                 && (layout.may_roll() || layout.next().is_some())
         };
-        time.filter(rolls)
-            .and_then(|time| layout.rule.period.slot(time))
-            .map_or(TargetPeriod::Existing(open), TargetPeriod::New)
+        let slot = time.filter(rolls).and_then(|time| layout.rule.period.slot(time));
+        slot.map_or(TargetPeriod::Existing(open), TargetPeriod::New)
     }
 
     /// Whether `slot` follows the open period's, and began so lately that its documents may as well go there.

@@ -3,22 +3,20 @@
 //! The server gives the raw events of the whole database, or cluster, which outlives every period. The proxy makes
 //! them logical, and the server then runs the client's own stages on each batch.
 
-use super::{
-    Planned,
-    event::{self, Mark},
-    pipeline,
-    read::Aggregation,
-};
+use super::{Planned, pipeline, read::Aggregation};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf},
+    model::{Layout, is_fence, names},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
     wire::{Code, Refusal},
 };
 
 const LATE_SPLIT: &str = "$changeStreamSplitLargeEvent after other stages; filter the events in the application";
+const RESUMED_AFTER_END: &str =
+    "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate notification";
 const START_OPTIONS: [&str; 3] = ["resumeAfter", "startAfter", "startAtOperationTime"];
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, Default, PartialEq)]
 pub struct StreamPlan {
     /// Set if the client watches one collection.
     pub collection: Option<String>,
@@ -60,8 +58,8 @@ impl StreamPlan {
 
     /// The command that opens the server's stream at `start`.
     pub fn command(&self, start: DocBuf, batch: usize) -> DocBuf {
-        let mut stages = array![doc! { "$changeStream": start.and(self.options.as_doc()) }];
-        stages.extend(self.server_stages.as_doc().values());
+        let first = doc! { "$changeStream": start.and(self.options.as_doc()) };
+        let stages = array![first].and(self.server_stages.as_doc().values());
         // The collation is for the client's stages, and must not widen the match on names.
         pipeline::command(1, &stages, batch).and(self.arguments.as_doc().without(&["collation"]).as_doc())
     }
@@ -69,12 +67,12 @@ impl StreamPlan {
     pub fn delivery(&self, event: DocBuf) -> Delivery {
         let Some(watched) = &self.collection else { return Delivery::Give(event) };
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
-        let invalidate = || event::invalidate(token, fields.get("wallTime"));
+        let last_events = || [fields.set("_id", Mark::Last.put_on(token)), invalidate(token, fields.get("wallTime"))];
         let names_it = |key: &&str| fields.doc(key).is_some_and(|ns| ns.str("coll") == Some(watched));
         match fields.str("operationType").unwrap_or_default() {
             // The server's filter goes by patterns, which another collection's name can fit.
             _ if fields.has("ns") && !["ns", "to"].iter().any(names_it) => Delivery::Skip,
-            "drop" | "rename" => Delivery::End([fields.set("_id", Mark::Last.put_on(token)), invalidate()]),
+            "drop" | "rename" => Delivery::End(last_events()),
             "invalidate" => Delivery::Restart(token.to_buf()),
             _ => Delivery::Give(event),
         }
@@ -91,14 +89,80 @@ impl StreamPlan {
 pub fn start_of(options: Doc) -> Result<(DocBuf, Option<DocBuf>), Refusal> {
     let start = options.only(&START_OPTIONS);
     let marked = START_OPTIONS.into_iter().find_map(|key| Some((key, Mark::take_off(options.doc(key)?)?)));
-    match marked {
-        None => Ok((start, None)),
-        Some(("resumeAfter", (Mark::Invalidate, _))) => Err(Code::InvalidResumeToken.refuse(
-            "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate notification",
-        )),
-        Some((key, (mark, token))) => {
-            Ok((start.as_doc().set(key, &token), (mark == Mark::Last).then(|| event::invalidate(token.as_doc(), None))))
-        }
+    let Some((key, (mark, token))) = marked else { return Ok((start, None)) };
+    if key == "resumeAfter" && mark == Mark::Invalidate {
+        return Err(Code::InvalidResumeToken.refuse(RESUMED_AFTER_END));
+    }
+    Ok((start.as_doc().set(key, &token), (mark == Mark::Last).then(|| invalidate(token.as_doc(), None))))
+}
+
+/// The stage that narrows a database's stream to one collection and all periods it will ever have.
+pub fn narrowing(layout: &Layout) -> DocBuf {
+    let collection = layout.namespace.collection();
+    let pattern = format!(r"^({}|{})\z", names::escaped(collection), layout.names_pattern());
+    let named = doc! { "ns.coll": doc! { "$regex": pattern } };
+    // A range keeps the server from rewriting the stage as an expression on the oplog, which is four times as slow.
+    let renamed = doc! { "to.coll": doc! { "$gte": collection, "$lte": collection } };
+    doc! { "$match": doc! { "$or": array![named, renamed, doc! { "operationType": "invalidate" }] } }
+}
+
+/// The event as the application sees it; none if maintenance made it. `owner` gives the rolling
+/// collection that a database and collection name a part of, and `own_transactions` is where the
+/// numbers of the proxies' own transactions start.
+pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>, own_transactions: i64) -> Option<DocBuf> {
+    if event.int("txnNumber").is_some_and(|number| number >= own_transactions) {
+        return None;
+    }
+    let (ns, operation) = (event.doc("ns").unwrap_or(Doc::EMPTY), event.str("operationType").unwrap_or_default());
+    let (db, name) = (ns.str("db").unwrap_or_default(), ns.str("coll").unwrap_or_default());
+    let Some(logical) = owner(db, name) else {
+        let before = event.doc("stateBeforeChange").and_then(|state| state.doc("collectionOptions"));
+        let is_fencing =
+            operation == "modify" && [event.doc("operationDescription"), before].into_iter().flatten().any(is_fence);
+        return (!is_fencing).then(|| event.to_buf());
+    };
+    let is_the_applications = match (names::split_period_name(name).unwrap_or_default().1, operation) {
+        ("keys" | "empty" | "aside", _) | ("kept", "insert") => false,
+        _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
+    };
+    is_the_applications.then(|| event.set("ns", ns.set("coll", logical)))
+}
+
+/// A database's stream outlives a collection, so the end of a collection's stream is made here.
+/// The tokens of the event that ends it, and of the `invalidate` after that, carry a mark.
+#[derive(Clone, Copy, PartialEq)]
+enum Mark {
+    Last,
+    Invalidate,
+}
+
+impl Mark {
+    /// Hexadecimal, like the token, and sorted like the events. No real token ends so.
+    fn suffix(self) -> &'static str {
+        if self == Mark::Last { "FFFFFFFFFFFFFFFE" } else { "FFFFFFFFFFFFFFFF" }
+    }
+
+    fn put_on(self, token: Doc) -> DocBuf {
+        token.set("_data", token.str("_data").map(|data| [data, self.suffix()].concat()))
+    }
+
+    /// A token's mark, if it has one, and the server's own token.
+    fn take_off(token: Doc) -> Option<(Self, DocBuf)> {
+        let data = token.str("_data")?;
+        let unmarked = |mark: Mark| Some((mark, token.set("_data", data.strip_suffix(mark.suffix())?)));
+        unmarked(Mark::Last).or_else(|| unmarked(Mark::Invalidate))
+    }
+}
+
+/// The `invalidate` that follows the event with the server's `token`.
+fn invalidate(token: Doc, wall_time: Option<Value>) -> DocBuf {
+    // A token starts with a type byte and the event's cluster time.
+    let time = token.str("_data").and_then(|data| u64::from_str_radix(data.get(2..18)?, 16).ok()).unwrap_or(0);
+    doc! {
+        "_id": Mark::Invalidate.put_on(token),
+        "operationType": "invalidate",
+        "clusterTime": Value { tag: Tag::Timestamp, bytes: &time.to_le_bytes() },
+        "wallTime": wall_time,
     }
 }
 
@@ -106,7 +170,7 @@ pub fn start_of(options: Doc) -> Result<(DocBuf, Option<DocBuf>), Refusal> {
 mod tests {
     use bson::{Document, doc};
 
-    use super::{Aggregation, Delivery, Mark, StreamPlan, start_of};
+    use super::{Aggregation, Delivery, Mark, StreamPlan, names::split_period_name, start_of};
     use crate::{
         plan::read::testing::{raw, stages},
         value::ValueBuf,
@@ -146,5 +210,14 @@ mod tests {
         assert_eq!((options, invalidate.is_some()), (raw(&doc! { "resumeAfter": token() }), true));
         assert_eq!(start("startAfter", Mark::Invalidate).unwrap(), (raw(&doc! { "startAfter": token() }), None));
         assert!(Code::InvalidResumeToken.is_in(start("resumeAfter", Mark::Invalidate).unwrap_err().0.as_doc()));
+    }
+
+    #[test]
+    fn only_names_that_the_proxy_makes_have_a_stem() {
+        assert_eq!(split_period_name("a_pb_p20270102_0300_2"), Some(("a_pb", "20270102")));
+        assert_eq!(split_period_name("events_pkept"), Some(("events", "kept")));
+        for name in ["events", "events_p2027", "events_pending", "events_p20270102_x", "events_p20270102_"] {
+            assert_eq!(split_period_name(name), None, "{name}");
+        }
     }
 }

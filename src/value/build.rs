@@ -173,6 +173,12 @@ impl ArrayBuf {
         self
     }
 
+    /// Appends all of `values`.
+    pub fn and(mut self, values: impl IntoIterator<Item = impl Put>) -> Self {
+        self.extend(values);
+        self
+    }
+
     /// A copy of an array that has `length` elements.
     pub fn copy_of(array: Doc, length: usize) -> Self {
         ArrayBuf { doc: array.to_buf(), length }

@@ -21,7 +21,7 @@ use crate::{
     catalog::{Level, Snapshot},
     doc,
     model::{Archive, CLOCK_MARGIN},
-    plan::event,
+    plan::stream,
     upstream::OWN_TRANSACTIONS,
     value::{Doc, DocBuf, Millis, Value, filter::among_ids},
 };
@@ -61,7 +61,7 @@ pub async fn store_changes(archiver: &Archiver) -> Result<Duration> {
     let work = async |lock: &mut TaskLock<Position>| {
         let stored = lock.state.clone().filter(|position| position.url == archive.url);
         let is_due = wait(stored.as_ref()).is_none();
-        let mut pass = Pass { archiver, archive: &archive, lock, narrowing: event::narrowing(&*archiver.layout()?) };
+        let mut pass = Pass { archiver, archive: &archive, lock, narrowing: stream::narrowing(&*archiver.layout()?) };
         let Some(position) = stored else { return pass.begin_now().await };
         match if is_due { pass.follow(position).await } else { Ok(()) } {
             Err(error) if code_of(&error).is_some_and(|code| POSITION_LOST.contains(&code)) => {
@@ -140,7 +140,7 @@ impl Pass<'_> {
     /// second value is the `$changeStream` option that goes on after that event.
     fn rows(&self, batch: &Batch, snapshot: &Snapshot, reached: Millis) -> (Vec<Row>, Option<DocBuf>) {
         let (mut rows, owner) = (Vec::new(), |db: &str, name: &str| snapshot.logical_name(db, name));
-        for event in batch.docs().filter_map(|event| event::logical(event, owner, OWN_TRANSACTIONS)) {
+        for event in batch.docs().filter_map(|event| stream::logical(event, owner, OWN_TRANSACTIONS)) {
             let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
             // Somebody else's collection may be named like a period.
             let is_ours =
@@ -170,7 +170,7 @@ impl Pass<'_> {
         while let Some(batch) = scan.next().await? {
             let snapshot = archiver.catalog.pin(None, Level::Read).await?.snapshot.clone();
             // The batch may lack the events of periods with new names.
-            if snapshot.layout(&archiver.namespace).is_none_or(|layout| event::narrowing(layout) != self.narrowing) {
+            if snapshot.layout(&archiver.namespace).is_none_or(|layout| stream::narrowing(layout) != self.narrowing) {
                 break;
             }
             let (rows, end) = self.rows(&batch, &snapshot, position.reached);

@@ -6,11 +6,8 @@ use crate::{
     command::Answer,
     doc,
     exec::{Call, Result, read, unavailable, unsupported},
-    model::{Namespace, Retention},
-    plan::{
-        pipeline::{self, sources},
-        read::Read,
-    },
+    model::{Layout, Namespace, Retention},
+    plan::{pipeline, read::Read},
     value::Doc,
 };
 
@@ -24,7 +21,7 @@ pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
         None => None,
     };
     let is_ours = |source: Namespace| snapshot.rolling(&source).is_some() || snapshot.view(&source).is_some();
-    if !is_ours(namespace.clone()) && !sources::named_in(stages).iter().any(|name| is_ours(namespace.sibling(name))) {
+    if !is_ours(namespace.clone()) && !pipeline::named_in(stages).iter().any(|name| is_ours(namespace.sibling(name))) {
         return Ok(Answer::Relay(output_pin));
     }
     let (aggregation, first) = parse::aggregate(call, command, request.arguments(&[])).await?;
@@ -52,11 +49,8 @@ fn output_of(db: &str, stages: Doc) -> Option<(Namespace, bool)> {
 /// Refuses output that the server would put in the base alone. The pin keeps the target from rolling.
 async fn admit_output(call: &Call<'_>, target: &Namespace, merges: bool) -> Result<Pin> {
     let pin = call.proxy.catalog.pin(Some(target), Level::Write).await.map_err(unavailable)?;
-    let is_plain = pin
-        .snapshot
-        .rolling(target)
-        .is_none_or(|layout| layout.is_base_only() && (!merges || layout.rule.retention == Retention::Forever));
-    if !is_plain || pin.snapshot.owner_of(target).is_some() {
+    let is_plain = |layout: &Layout| layout.is_base_only() && (!merges || layout.rule.retention == Retention::Forever);
+    if pin.snapshot.rolling(target).is_some_and(|layout| !is_plain(layout)) || pin.snapshot.owner_of(target).is_some() {
         let cause = "writing a pipeline's output into it; write to a plain collection, or insert the rows";
         return Err(unsupported(cause).into());
     }

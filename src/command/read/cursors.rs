@@ -28,9 +28,11 @@ pub(super) fn reply(call: &Call, field: &str, batch: &Batch) -> DocBuf {
 }
 
 /// The reply with the first batch of rows that depend on no period.
-pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, rows: Rows) -> Result<DocBuf> {
+pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, mut rows: Rows) -> Result<DocBuf> {
     let size = first_batch_size(call.request().body(), usize::MAX);
-    let batch = cursors::open_unpinned(call, namespace, rows, size).await?;
+    let first = rows.batch(&mut call.exchange, size).await?;
+    let batch = Batch { resume_token: rows.resume_token(&first), rows: first, cursor: 0, namespace };
+    let batch = if rows.is_done() { batch } else { cursors::keep(call, batch, rows, Vec::new()).await? };
     Ok(reply(call, "firstBatch", &batch))
 }
 
@@ -38,31 +40,28 @@ pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, rows: Rows
 fn mismatch(call: &Call, id: i64, cursor: &IdleCursor) -> Option<Refusal> {
     let request = call.request();
     let namespace = Namespace::new(request.db, request.body().str("collection").unwrap_or_default());
-    let other = |code, what| {
-        Some(Refusal::at_location(code, format!("Cannot run getMore on cursor {id}, which was created {what}")))
-    };
+    let created = |what| format!("Cannot run getMore on cursor {id}, which was created {what}");
+    let other = |code, what| Refusal::at_location(code, created(what));
     let sessions = (cursor.session.as_ref().map(ValueBuf::as_value), request.session);
-    match (sessions, (cursor.transaction, transaction_of(call))) {
-        _ if namespace.collection().is_empty() => {
-            Some(Code::InvalidNamespace.refuse("Collection names cannot be empty"))
-        }
-        _ if namespace != cursor.namespace => Some(Code::Unauthorized.refuse(format!(
+    Some(match (sessions, (cursor.transaction, transaction_of(call))) {
+        _ if namespace.collection().is_empty() => Code::InvalidNamespace.refuse("Collection names cannot be empty"),
+        _ if namespace != cursor.namespace => Code::Unauthorized.refuse(format!(
             "Requested getMore on namespace '{namespace}', but cursor belongs to a different namespace {}",
             cursor.namespace
-        ))),
+        )),
         ((None, Some(_)), _) => other(50736, "outside a session, in a session"),
         ((Some(_), None), _) => other(50737, "in a session, without an lsid"),
         ((Some(own), Some(given)), _) if own != given => {
-            Some(Code::Unauthorized.refuse("Cursor session id is not the same as the operation context's session id"))
+            Code::Unauthorized.refuse("Cursor session id is not the same as the operation context's session id")
         }
         (_, (None, Some(_))) => other(50739, "outside a transaction, in a transaction"),
         (_, (Some(_), None)) => other(50740, "in a transaction, without a txnNumber"),
         (_, (own, given)) if own != given => other(50741, "in another transaction"),
         _ if request.max_time.is_some() && !matches!(cursor.rows, Rows::Stream(_)) => {
-            Some(Code::BadValue.refuse("cannot set maxTimeMS on getMore command for a non-awaitData cursor"))
+            Code::BadValue.refuse("cannot set maxTimeMS on getMore command for a non-awaitData cursor")
         }
-        _ => None,
-    }
+        _ => return None,
+    })
 }
 
 /// The id of a cursor, which the server takes in no other type.
@@ -108,8 +107,7 @@ pub async fn kill(call: &mut Call<'_>) -> Result<Answer> {
     for mut cursor in own.iter().filter_map(|id| cursors.remove(*id)).collect::<Vec<_>>() {
         cursor.rows.close(&mut call.exchange).await?;
     }
-    let mut killed: ArrayBuf = own.iter().collect();
-    killed.extend(reply.body().array("cursorsKilled").values());
+    let killed = own.iter().collect::<ArrayBuf>().and(reply.body().array("cursorsKilled").values());
     Ok(Answer::Body(reply.body().set("cursorsKilled", killed)))
 }
 

@@ -59,8 +59,8 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     };
     let (scopes, plan) = read::plan(call, &read, Level::Read).await?;
     let (routing, (method, kept)) = (&scopes[0].routing, plan.outline());
-    let explained: Vec<_> =
-        (0..routing.layout.periods.len()).rev().filter(|at| kept.contains(at)).take(MOST_PLANS).collect();
+    let newest_first = (0..routing.layout.periods.len()).rev();
+    let explained: Vec<_> = newest_first.filter(|at| kept.contains(at)).take(MOST_PLANS).collect();
     let mut commands = Vec::new();
     for period in routing.periods(&explained) {
         let statement = statement.set(key, routing.live(period, filter));
@@ -82,7 +82,7 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
 
 /// The server explains a pipeline as a union, however the proxy would run it.
 pub async fn pipeline(call: &mut Call<'_>, aggregation: &Aggregation, options: DocBuf) -> Result<DocBuf> {
-    let (scopes, sources) = read::sources::pin(call, aggregation, Level::Read).await?;
+    let (scopes, sources) = read::pin_all(call, aggregation, Level::Read).await?;
     let (routing, expanded) = (&scopes[0].routing, aggregation.expand(&sources, call.context()).map_err(unsupported)?);
     let (method, mut kept) = expanded.plan().map_err(unsupported)?.outline();
     kept.sort_unstable();

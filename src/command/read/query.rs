@@ -32,8 +32,8 @@ pub async fn query(call: &mut Call<'_>, is_on_view: bool) -> Result<DocBuf> {
 async fn check_on_view(call: &mut Call<'_>) -> Result<()> {
     let (request, options) = (call.request(), call.request().arguments(&[]));
     let (kind, options) = (request.kind, options.as_doc());
-    if options.iter().all(|option| suits_views(options, kind, option)) && options.has("key") == (kind == Kind::Distinct)
-    {
+    let all_suit = options.iter().all(|option| suits_views(options, kind, option));
+    if all_suit && options.has("key") == (kind == Kind::Distinct) {
         return Ok(());
     }
     let options = if kind == Kind::Find { options.set("batchSize", 0) } else { options.set("query", no_match()) };

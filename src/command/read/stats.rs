@@ -20,13 +20,12 @@ pub async fn collection(call: &mut Call<'_>) -> Result<DocBuf> {
 /// `dbStats`, in which a rolling collection and each of its indexes count once.
 pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
     let snapshot = call.pin(Level::Read).await?.snapshot.clone();
-    let hidden = || {
-        snapshot
-            .in_db(call.request().db)
-            .map(|layout| (layout.hidden_names().count() as i64, layout.template.indexes().count() as i64))
-    };
-    let (collections, indexes) =
-        (hidden().map(|(names, _)| names).sum::<i64>(), hidden().map(|(names, each)| names * each).sum::<i64>());
+    let (mut collections, mut indexes) = (0, 0);
+    for layout in snapshot.in_db(call.request().db) {
+        let hidden = layout.hidden_names().count() as i64;
+        collections += hidden;
+        indexes += hidden * layout.template.indexes().count() as i64;
+    }
     if collections == 0 {
         return Ok(Answer::Relay(None));
     }

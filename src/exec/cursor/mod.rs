@@ -4,7 +4,6 @@
 mod merge;
 mod on_rows;
 mod source;
-mod stream;
 mod table;
 
 use std::collections::VecDeque;
@@ -13,11 +12,11 @@ pub(super) use self::source::{Source, cursor_id_in, is_repeatable};
 pub use self::{
     merge::Merge,
     on_rows::{on_rows, stages_for},
-    source::{drain, dry_run},
-    stream::Stream,
-    table::{Cursors, IdleCursor},
+    source::{BackendCursor, drain, dry_run},
+    table::{Cursors, IdleCursor, RelayedStreams, Watched},
 };
 use crate::{
+    plan::stream::StreamPlan,
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf},
 };
@@ -29,10 +28,20 @@ pub enum Rows {
     Stream(Box<Stream>),
 }
 
-impl From<Merge> for Rows {
-    fn from(merge: Merge) -> Self {
-        Rows::Merged(Box::new(merge))
-    }
+/// The state of a change stream between two batches.
+#[derive(Default)]
+pub struct Stream {
+    pub plan: StreamPlan,
+    pub cursor: BackendCursor,
+    /// An event passes through these three queues, and leaves one only when its command has succeeded. So a
+    /// `getMore` that is refused halfway can be repeated.
+    pub before_lookup: VecDeque<DocBuf>,
+    pub before_stages: VecDeque<DocBuf>,
+    pub ready: VecDeque<DocBuf>,
+    /// Set when the server's cursor has ended at this token although the client's goes on.
+    pub restart_after: Option<DocBuf>,
+    /// Where to resume once all that is ready has been given.
+    pub resume_token: Option<DocBuf>,
 }
 
 impl Rows {
@@ -54,7 +63,7 @@ impl Rows {
         match self {
             Rows::Merged(merge) => merge.is_done(),
             Rows::Ready(rows) => rows.is_empty(),
-            Rows::Stream(stream) => stream.id == 0 && stream.ready.is_empty(),
+            Rows::Stream(stream) => stream.cursor.id == 0 && stream.ready.is_empty(),
         }
     }
 
@@ -77,7 +86,7 @@ impl Rows {
         match self {
             Rows::Merged(merge) => merge.close(exchange).await,
             Rows::Ready(_) => Ok(()),
-            Rows::Stream(stream) => stream.close(exchange).await,
+            Rows::Stream(stream) => stream.cursor.kill(exchange).await,
         }
     }
 }

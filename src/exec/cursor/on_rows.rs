@@ -37,6 +37,5 @@ pub async fn on_rows(
             }
         }
     }
-    stages.extend(tail.values());
-    Ok((collection.clone(), stages))
+    Ok((collection.clone(), stages.and(tail.values())))
 }

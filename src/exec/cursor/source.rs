@@ -24,13 +24,36 @@ pub struct Row<'a> {
     pub key: Doc<'a>,
 }
 
+/// A cursor on the server.
+#[derive(Default)]
+pub struct BackendCursor {
+    /// Zero once the server has no more.
+    pub id: i64,
+    pub collection: String,
+}
+
+impl BackendCursor {
+    pub fn get_more(&self, batch: Option<usize>) -> DocBuf {
+        doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }
+    }
+
+    pub fn kill_command(&self) -> Option<DocBuf> {
+        (self.id != 0).then(|| doc! { "killCursors": &self.collection, "cursors": array![self.id] })
+    }
+
+    /// A refusal is no matter, since the server also ends idle cursors.
+    pub async fn kill(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        let Some(command) = self.kill_command() else { return Ok(()) };
+        self.id = 0;
+        exchange.send(Role::Cursor, command, None).await.map(drop)
+    }
+}
+
 #[derive(Default)]
 pub struct Source {
     /// The period's position in the layout.
     pub period: usize,
-    /// Zero once the server has no more.
-    id: i64,
-    collection: String,
+    pub cursor: BackendCursor,
     /// The array of the last batch.
     batch: Bytes,
     /// Where in it each row and its key start.
@@ -65,15 +88,17 @@ impl Source {
     }
 
     pub fn from_reply(period: usize, reply: &Reply, is_keyed: bool) -> Self {
-        let mut source = Source { period, id: cursor_id_in(reply), is_keyed, ..Source::default() };
+        let mut source = Source { period, is_keyed, ..Source::default() };
+        source.cursor.id = cursor_id_in(reply);
         source.take(reply, "firstBatch");
         source
     }
 
     fn take(&mut self, reply: &Reply, field: &str) {
         let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
-        if self.id != 0 && self.collection.is_empty() {
-            self.collection = cursor.str("ns").and_then(|ns| ns.split_once('.')).unwrap_or_default().1.to_owned();
+        if self.has_cursor() && self.cursor.collection.is_empty() {
+            let (_, collection) = cursor.str("ns").and_then(|ns| ns.split_once('.')).unwrap_or_default();
+            self.cursor.collection = collection.to_owned();
         }
         let batch = cursor.array(field);
         let offset = |doc: Doc| (doc.bytes().as_ptr().addr() - batch.bytes().as_ptr().addr()) as u32;
@@ -96,8 +121,8 @@ impl Source {
     pub fn drop_expired(&mut self, routing: &Routing) {
         if self.has_expired {
             let (period, all) = (&routing.layout.periods[self.period], self.rows.len());
-            self.rows
-                .retain(|(at, _)| Doc::at(&self.batch[*at as usize..]).is_some_and(|doc| routing.is_live(period, doc)));
+            let is_live = |doc| routing.is_live(period, doc);
+            self.rows.retain(|(at, _)| Doc::at(&self.batch[*at as usize..]).is_some_and(is_live));
             self.dropped = all - self.rows.len();
         }
     }
@@ -149,7 +174,7 @@ impl Source {
     }
 
     pub fn has_cursor(&self) -> bool {
-        self.id != 0
+        self.cursor.id != 0
     }
 
     /// Whether there may be another batch.
@@ -165,26 +190,17 @@ impl Source {
         !self.ahead.is_empty()
     }
 
-    fn get_more(&self, batch: Option<usize>) -> DocBuf {
-        doc! { "getMore": self.id, "collection": &self.collection, "batchSize": batch }
-    }
-
-    /// Asks for another batch without waiting. The reply must be read next, and given to [`Source::receive`].
-    pub async fn ask(&self, exchange: &mut Exchange<'_>, batch: usize) -> Result<(), Fault> {
-        exchange.ask_cursor(self.get_more(Some(batch))).await
-    }
-
     pub fn receive(&mut self, reply: Result<Reply, Fault>) -> Result<(), Fault> {
         // A `getMore` that ran and failed has ended the server's cursor.
         if !reply.as_ref().is_err_and(is_repeatable) {
-            self.id = reply.as_ref().map_or(0, cursor_id_in);
+            self.cursor.id = reply.as_ref().map_or(0, cursor_id_in);
         }
         reply.map(|reply| self.ahead.push_back(reply))
     }
 
     pub async fn refill(&mut self, exchange: &mut Exchange<'_>, batch: Option<usize>) -> Result<(), Fault> {
         if !self.has_ahead() {
-            self.receive(exchange.run(Role::Cursor, self.get_more(batch)).await)?;
+            self.receive(exchange.run(Role::Cursor, self.cursor.get_more(batch)).await)?;
         }
         if let Some(reply) = self.ahead.pop_front() {
             self.take(&reply, "nextBatch");
@@ -195,7 +211,7 @@ impl Source {
     /// Fetches all the rest, or at least `bytes` of it.
     pub async fn read_ahead(&mut self, exchange: &mut Exchange<'_>, bytes: usize) -> Result<(), Fault> {
         while self.has_cursor() && self.bytes_ahead() < bytes {
-            self.receive(exchange.run(Role::Cursor, self.get_more(None)).await)?;
+            self.receive(exchange.run(Role::Cursor, self.cursor.get_more(None)).await)?;
         }
         Ok(())
     }
@@ -210,26 +226,8 @@ impl Source {
         while outcome.is_ok() && wants_more(self.batch()) && self.is_open() {
             outcome = self.refill(exchange, None).await;
         }
-        self.kill(exchange).await.and(outcome)
+        self.cursor.kill(exchange).await.and(outcome)
     }
-
-    pub fn kill_command(&self) -> Option<DocBuf> {
-        kill_command(&self.collection, self.id)
-    }
-
-    pub async fn kill(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        kill(exchange, &self.collection, std::mem::take(&mut self.id)).await
-    }
-}
-
-fn kill_command(collection: &str, id: i64) -> Option<DocBuf> {
-    (id != 0).then(|| doc! { "killCursors": collection, "cursors": array![id] })
-}
-
-/// Kills a backend cursor, unless `id` is zero. A refusal is no matter, since the server also ends idle cursors.
-pub(super) async fn kill(exchange: &mut Exchange<'_>, collection: &str, id: i64) -> Result<(), Fault> {
-    let Some(command) = kill_command(collection, id) else { return Ok(()) };
-    exchange.send(Role::Cursor, command, None).await.map(drop)
 }
 
 /// Every row of the cursor that `command` opens, for results known to be small.
@@ -244,5 +242,5 @@ pub async fn drain(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<Vec<D
 
 /// Has the server check `command`, which must ask for no rows, and kills the cursor that it may open.
 pub async fn dry_run(exchange: &mut Exchange<'_>, command: DocBuf) -> Result<(), Fault> {
-    Source::open(exchange, 0, command, false).await?.kill(exchange).await
+    Source::open(exchange, 0, command, false).await?.cursor.kill(exchange).await
 }

@@ -112,3 +112,32 @@ impl Cursors {
         });
     }
 }
+
+/// What a stream watches.
+#[derive(Clone)]
+pub enum Watched {
+    Collection(Namespace),
+    Database(String),
+    Cluster,
+}
+
+/// The change streams that cover no rolling collection yet and so pass through, by cursor id, with their last use.
+#[derive(Default)]
+pub struct RelayedStreams(DashMap<i64, (Watched, Instant)>);
+
+impl RelayedStreams {
+    pub fn add(&self, id: i64, watched: Watched) {
+        self.0.insert(id, (watched, Instant::now()));
+    }
+
+    /// Notes that a cursor is in use, and gives what it watches if it is a stream.
+    pub fn touch(&self, id: i64) -> Option<Watched> {
+        let mut stream = self.0.get_mut(&id)?;
+        stream.1 = Instant::now();
+        Some(stream.0.clone())
+    }
+
+    pub fn expire(&self) {
+        self.0.retain(|_, (_, used)| used.elapsed() < IDLE_IN_SESSION);
+    }
+}

@@ -31,15 +31,8 @@ pub fn transaction_of(call: &Call) -> Option<i64> {
     call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
 }
 
-/// The first batch of `rows`, which depend on no period, with a cursor for the rest.
-pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, mut rows: Rows, size: usize) -> Result<Batch> {
-    let batch = rows.batch(&mut call.exchange, size).await?;
-    let batch = Batch { resume_token: rows.resume_token(&batch), rows: batch, cursor: 0, namespace };
-    if rows.is_done() { Ok(batch) } else { keep(call, batch, rows, Vec::new()).await }
-}
-
 /// Gives `batch` a cursor, which keeps `rows` and the pins of `scopes` for the client's `getMore`s.
-pub(super) async fn keep(call: &mut Call<'_>, batch: Batch, mut rows: Rows, scopes: Vec<Scope>) -> Result<Batch> {
+pub async fn keep(call: &mut Call<'_>, batch: Batch, mut rows: Rows, scopes: Vec<Scope>) -> Result<Batch> {
     if call.proxy.cursors.count() >= MAX_CURSORS {
         rows.close(&mut call.exchange).await?;
         let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
@@ -69,8 +62,8 @@ pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size
     call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
     let rows = next_rows(call, &mut cursor, size).await;
     cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    let (namespace, resume_token) =
-        (cursor.namespace.clone(), rows.as_ref().ok().and_then(|rows| cursor.rows.resume_token(rows)));
+    let namespace = cursor.namespace.clone();
+    let resume_token = rows.as_ref().ok().and_then(|rows| cursor.rows.resume_token(rows));
     let has_ended = rows.as_ref().map_or_else(|fault| !is_repeatable(fault), |_| cursor.rows.is_done());
     if let Some(mut ended) = if has_ended { Some(cursor) } else { call.proxy.cursors.put_back(id, cursor) } {
         call.proxy.cursors.remove(std::mem::take(&mut id));

@@ -1,15 +1,18 @@
-//! Runs a read up to its first batch, and again if the layout has changed under it.
+//! Pins what a read needs and runs it up to its first batch, and again if the layout has changed under it.
 
 pub mod cursors;
 mod rows;
-pub mod sources;
 
 use self::cursors::Batch;
-use super::{Call, Result, Scope, unsupported};
+use super::{Call, Result, Scope, cursor::dry_run, unsupported};
 use crate::{
     catalog::Level,
-    plan::read::{Read, ReadPlan},
+    plan::{
+        pipeline::{self, Sources, named_in},
+        read::{Aggregation, Read, ReadPlan},
+    },
     upstream::Fault,
+    value::{ArrayBuf, stages::end_in_output},
     wire::Code,
 };
 
@@ -25,7 +28,7 @@ pub async fn plan(call: &mut Call<'_>, read: &Read<'_>, level: Level) -> Result<
     let query = match read {
         Read::Find(query) | Read::Count(query) | Read::Distinct(query) => query,
         Read::Aggregate(aggregation) => {
-            let (scopes, sources) = Box::pin(sources::pin(call, aggregation, level)).await?;
+            let (scopes, sources) = Box::pin(pin_all(call, aggregation, level)).await?;
             let plan = aggregation.expand(&sources, call.context()).and_then(|expanded| expanded.plan());
             return Ok((scopes, plan.map_err(unsupported)?));
         }
@@ -60,11 +63,54 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
             let batch = Batch { rows: batch, cursor: 0, namespace: call.namespace(), resume_token: None };
             return if keeps_cursor { Box::pin(cursors::keep(call, batch, rows, scopes)).await } else { Ok(batch) };
         }
-        if matches!(read, Read::Aggregate(aggregation) if aggregation.writes()) {
+        if matches!(read, Read::Aggregate(aggregation) if end_in_output(aggregation.stages.as_doc())) {
             let cause = "part of the collection was dropped while the pipeline wrote its output; run it again";
             return Err(Code::QueryPlanKilled.refuse(cause).into());
         }
         // A pin at this level holds changes back, so the next attempt is not overtaken too.
         level = Level::Write;
     }
+}
+
+/// Finds the rolling collections and views that a pipeline reads, and pins their layouts. There is at least one scope.
+/// If the collection that the pipeline runs on rolls, the first is its own.
+pub async fn pin_all(call: &mut Call<'_>, aggregation: &Aggregation, level: Level) -> Result<(Vec<Scope>, Sources)> {
+    let (namespace, snapshot) = (call.namespace(), call.proxy.catalog.snapshot());
+    let (mut sources, mut scopes) = (Sources::default(), Vec::new());
+    let mut pending = named_in(aggregation.stages.as_doc());
+    pending.extend(aggregation.target.as_value().as_str());
+    while let Some(name) = pending.pop() {
+        let source = namespace.sibling(name);
+        if sources.has(name) {
+        } else if let Some(view) = snapshot.view(&source).and_then(|view| view.doc("options")) {
+            pending.extend(named_in(view.array("pipeline")).into_iter().chain(view.str("viewOn")));
+            sources.views.insert(name.to_owned(), view.to_buf());
+        } else if snapshot.rolling(&source).is_some() && call.pin_collection(source, level, false).await? {
+            let scope = call.scope(level).await?;
+            sources.rolling.insert(name.to_owned(), scope.routing.clone());
+            scopes.push(scope);
+        }
+        call.exchange.namespace = Some(namespace.clone());
+    }
+    if scopes.is_empty() {
+        let cause = "a collection or view that the pipeline reads has just been dropped";
+        return Err(Code::QueryPlanKilled.refuse(cause).into());
+    }
+    check_view_collations(call, aggregation, &sources).await?;
+    Ok((scopes, sources))
+}
+
+/// The server refuses a view under any collation but its own, and no longer sees the view once it is expanded.
+async fn check_view_collations(call: &mut Call<'_>, aggregation: &Aggregation, sources: &Sources) -> Result<()> {
+    let Aggregation { target, stages, arguments } = aggregation;
+    let joins_view = || named_in(stages.as_doc()).iter().any(|name| sources.views.contains_key(*name));
+    let any_is_collated = sources.views.values().any(|view| view.as_doc().has("collation"))
+        || sources.rolling.values().any(|routing| routing.layout.template.collation().is_some());
+    if sources.views.is_empty() || !(arguments.as_doc().has("collation") || (any_is_collated && joins_view())) {
+        return Ok(());
+    }
+    let readers = stages.len() - usize::from(end_in_output(stages.as_doc()));
+    let reading: ArrayBuf = stages.as_doc().docs().take(readers).collect();
+    let options = arguments.as_doc().only(&["collation", "let"]);
+    dry_run(&mut call.exchange, pipeline::command(target, &reading, 0).and(options.as_doc())).await
 }

@@ -28,7 +28,7 @@ const TOO_MANY_ROWS: &str = "a pipeline that brings more than 16 MB together whe
 /// Does what must come before the first row. All but a merge are boxed, so that the future of a `find` stays small.
 pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Result<Rows> {
     Ok(match plan {
-        ReadPlan::Merge(plan) => Merge::new(routing, plan).into(),
+        ReadPlan::Merge(plan) => Rows::Merged(Box::new(Merge::new(routing, plan))),
         ReadPlan::Server { scan, periods } => prepared(call, routing, scan, periods.len()),
         ReadPlan::Count(plan) => Box::pin(count(call, routing, plan)).await?,
         ReadPlan::Distinct { parts, collated } => Box::pin(distinct(call, routing, parts, collated)).await?,
@@ -39,7 +39,8 @@ pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Re
 /// The rows of a pipeline that reads so many `periods` in one command.
 fn prepared(call: &mut Call, routing: &Routing, scan: Scan, periods: usize) -> Rows {
     call.exchange.touch(periods.saturating_sub(1));
-    Merge::new(routing, MergePlan::new(routing, &[routing.layout.open()], scan, None, Window::default())).into()
+    let plan = MergePlan::new(routing, &[routing.layout.open()], scan, None, Window::default());
+    Rows::Merged(Box::new(Merge::new(routing, plan)))
 }
 
 async fn count(call: &mut Call<'_>, routing: &Routing, plan: CountPlan) -> Result<Rows> {

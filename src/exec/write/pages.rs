@@ -76,7 +76,7 @@ pub async fn matching_ids(
         true => query.find(routing, context, false).map_err(Stop::unsupported)?,
         false => query.find_in(routing, context, &routing.candidates(&query.selector(routing))),
     };
-    let mut rows = Rows::from(Merge::new(routing, plan));
+    let mut rows = Rows::Merged(Box::new(Merge::new(routing, plan)));
     let batch = rows.batch(&mut attempt.call.exchange, usize::MAX).await.map_err(Stop::of_read)?;
     let (is_all, mut seen) = (rows.is_done() && batch.len() < limit, HashSet::new());
     rows.close(&mut attempt.call.exchange).await?;

@@ -47,19 +47,19 @@ impl Erasure<'_> {
         let mut erased = 0;
         for plan in ErasurePlan::all(attempt.cx, self.filter, self.options).map_err(Stop::unsupported)? {
             let opened = Source::open(&mut attempt.call.exchange, 0, plan.search.clone(), false).await;
-            let mut cursor = opened.map_err(Stop::of_read)?;
-            let removed = erase_rows(attempt, &plan, &mut cursor).await;
-            cursor.kill(&mut attempt.call.exchange).await?;
+            let mut source = opened.map_err(Stop::of_read)?;
+            let removed = erase_rows(attempt, &plan, &mut source).await;
+            source.cursor.kill(&mut attempt.call.exchange).await?;
             erased += removed?;
         }
         Ok(erased)
     }
 }
 
-async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, cursor: &mut Source) -> Attempted<usize> {
+async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, source: &mut Source) -> Attempted<usize> {
     let (variables, mut erased) = (plan.search.as_doc().doc("let").unwrap_or(Doc::EMPTY), 0);
     loop {
-        for chunk in cursor.batch().docs().collect::<Vec<_>>().chunks(ERASURE_BATCH) {
+        for chunk in source.batch().docs().collect::<Vec<_>>().chunks(ERASURE_BATCH) {
             let mut rows = chunk.to_vec();
             if attempt.cx.layout().rule.lineage {
                 // Old versions stay for as long as their document does.
@@ -72,10 +72,10 @@ async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, curso
                 erased += remove(attempt, plan.period, removal, attempt.cx.in_transaction).await?;
             }
         }
-        if !cursor.is_open() {
+        if !source.is_open() {
             return Ok(erased);
         }
-        cursor.refill(&mut attempt.call.exchange, Some(ERASURE_BATCH)).await.map_err(Stop::of_read)?;
+        source.refill(&mut attempt.call.exchange, Some(ERASURE_BATCH)).await.map_err(Stop::of_read)?;
     }
 }
 

@@ -1,11 +1,13 @@
 //! Aggregation pipelines: reading their stages, and running them on periods.
 
 mod group;
-mod score;
-pub mod sources;
+mod sources;
 mod split;
 
-pub use self::split::{Divided, Split, divide, hoisted, leaves_alone, split};
+pub use self::{
+    sources::{Sources, named_in},
+    split::{Divided, Split, divide, hoisted, leaves_alone, split},
+};
 use super::Routing;
 use crate::{
     array, doc,
@@ -38,11 +40,9 @@ impl Window {
     fn then(self, stage: Doc) -> Option<Self> {
         let (name, value) = parts(stage);
         let amount = value.as_int().filter(|amount| Some(*amount as f64) == value.as_f64())?;
+        let after_skip = || self.limit.map(|limit| (limit - amount).max(0));
         match name {
-            b"$skip" if amount >= 0 => Some(Window {
-                skip: self.skip.checked_add(amount)?,
-                limit: self.limit.map(|limit| (limit - amount).max(0)),
-            }),
+            b"$skip" if amount >= 0 => Some(Window { skip: self.skip.checked_add(amount)?, limit: after_skip() }),
             b"$limit" if amount > 0 => Some(Window { limit: Some(amount.min(self.limit.unwrap_or(amount))), ..self }),
             _ => None,
         }
@@ -74,18 +74,14 @@ pub fn leading_filter(stages: &[Doc]) -> DocBuf {
 /// `stages` as they run on the live documents of one period.
 pub fn on_live(routing: &Routing, period: &Period, stages: Doc) -> ArrayBuf {
     let first = stages.docs().next();
+    let [near, filter] = ["$geoNear", "$match"].map(|name| argument(first.as_ref(), name));
+    let live = |filter: Option<Doc>| routing.live(period, filter.unwrap_or(Doc::EMPTY));
     // `$geoNear`, and a `$match` with `$text`, must stay the first stage.
-    let (head, replaced) = match (argument(first.as_ref(), "$geoNear"), argument(first.as_ref(), "$match")) {
-        (Some(near), _) => {
-            (doc! { "$geoNear": near.set("query", routing.live(period, near.doc("query").unwrap_or(Doc::EMPTY))) }, 1)
-        }
-        (_, filter) => {
-            (doc! { "$match": routing.live(period, filter.unwrap_or(Doc::EMPTY)) }, usize::from(filter.is_some()))
-        }
+    let head = match near {
+        Some(near) => doc! { "$geoNear": near.set("query", live(near.doc("query"))) },
+        None => doc! { "$match": live(filter) },
     };
-    let mut pipeline = array![head];
-    pipeline.extend(stages.values().skip(replaced));
-    pipeline
+    array![head].and(stages.values().skip(usize::from(near.or(filter).is_some())))
 }
 
 /// The `aggregate` that runs `stages` on `target`, with a first batch of so many rows.
@@ -129,6 +125,11 @@ pub fn removing(fields: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DocBuf {
 /// Whether `found` holds for `value` or anything in it.
 pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
     found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
+}
+
+/// Whether an expression in `doc` reads the whole document.
+fn reads_root(doc: Doc) -> bool {
+    mentions(doc.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT")))
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{Divided, argument, from_rows, mentions, parts};
+use super::{Divided, argument, from_rows, parts, reads_root};
 use crate::{
     array, doc,
     model::Period,
@@ -161,9 +161,9 @@ impl Sources {
             let only = routing.filter(|routing| stages.is_empty() && routing.layout.periods.len() == 1);
             let routing =
                 only.ok_or("$graphLookup from it; copy what the search needs to a plain collection with $out")?;
-            let (period, restriction) =
-                (routing.layout.open(), spec.as_doc().doc("restrictSearchWithMatch").unwrap_or(Doc::EMPTY));
-            let spec = spec.as_doc().set("restrictSearchWithMatch", routing.live(period, restriction));
+            let (period, restriction) = (routing.layout.open(), spec.as_doc().doc("restrictSearchWithMatch"));
+            let live = routing.live(period, restriction.unwrap_or(Doc::EMPTY));
+            let spec = spec.as_doc().set("restrictSearchWithMatch", live);
             return Ok(vec![doc! { kind: spec.with("from", &period.name) }]);
         }
         let Some(routing) = routing else { return Ok(vec![reading(root, stages)]) };
@@ -179,11 +179,11 @@ impl Sources {
             return Ok(vec![reading(&only.name, pipeline::on_live(routing, only, stages.as_doc()))]);
         }
         let divided = pipeline::divide(&list)?;
-        if periods.len() > most_branches(divided.branch.size()) {
+        let branch_size = divided.branch.size();
+        if periods.len() > most_branches(branch_size) {
             return Err(TOO_LARGE.into());
         }
-        let width =
-            nesting.context.union_width(UnionFor::LaterStages, &routing.layout, Doc::EMPTY, divided.branch.size());
+        let width = nesting.context.union_width(UnionFor::LaterStages, &routing.layout, Doc::EMPTY, branch_size);
         // `localField` would filter only the first period of a union.
         if kind == b"$unionWith" || (width >= periods.len() && !spec.as_doc().has("localField")) {
             return Ok(vec![reading(&periods[0].name, divided.on_union(routing, &periods))]);
@@ -201,7 +201,7 @@ fn lookup_in_each(
     nesting: Nesting,
 ) -> Planned<Vec<DocBuf>> {
     let (Divided { branch, tail }, variables) = (divided, spec.doc("let").unwrap_or(Doc::EMPTY));
-    if mentions(variables.into(), &|value| matches!(value.as_str(), Some("$$ROOT" | "$$CURRENT"))) {
+    if reads_root(variables) {
         return Err("a $lookup with both `localField` and $$ROOT in `let`; name the fields that it needs".into());
     }
     let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
@@ -215,15 +215,14 @@ fn lookup_in_each(
         lookups.push(doc! { "$addFields": doc! { target: rows } });
     } else {
         let (variable, one) = (format!("$${ROWS}"), doc! { "$limit": 1 });
-        let mut stages = match nesting.in_facet {
+        let stages = match nesting.in_facet {
             false => from_rows(variable),
             true if nesting.context.in_transaction => return Err(LOOKUP_IN_FACET.into()),
             // No $facet may stand in another. If there are rows, some period has a document to put them on.
             true => pipeline::with_rows(pipeline::union(routing, periods, &array![&one]).with(&one), variable),
         };
-        stages.extend(tail.as_doc().values());
         let lookup = doc! { "from": &periods[0].name, "as": spec.get("as"), "let": variables.set(ROWS, rows) };
-        lookups.push(doc! { "$lookup": lookup.with("pipeline", stages) });
+        lookups.push(doc! { "$lookup": lookup.with("pipeline", stages.and(tail.as_doc().values())) });
     }
     lookups.push(pipeline::removing(&fields));
     Ok(lookups)

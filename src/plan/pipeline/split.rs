@@ -3,19 +3,24 @@
 use super::{
     Window, argument,
     group::{counter, partial_group},
-    parts, removing,
-    score::{SCORE, carry_score, is_score},
-    union,
+    mentions, parts, reads_root, removing, union,
 };
 use crate::{
     array, doc,
     model::Period,
     plan::{Routing, order::Order},
-    value::{ArrayBuf, Doc, DocBuf, Value, path},
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf, path},
 };
 
 /// The most stages that one is moved past.
 const HOIST: usize = 32;
+/// The field that carries a document's text score or distance past a union, which drops the metadata.
+const SCORE: &str = "__mongoroll_score";
+/// The stages that leave [`SCORE`] in each document.
+const KEEP_SCORE: [&[u8]; 8] =
+    [b"$sort", b"$skip", b"$limit", b"$match", b"$addFields", b"$set", b"$unwind", b"$lookup"];
+const TOO_LATE: &str =
+    "a text score this late in the pipeline; copy it to a field with $addFields right after the $match";
 
 /// How the rows of several periods become the result.
 #[derive(Debug, PartialEq)]
@@ -38,14 +43,7 @@ pub struct Divided {
 impl Divided {
     /// The whole pipeline, to be run on the first of `periods`.
     pub fn on_union(&self, routing: &Routing, periods: &[&Period]) -> ArrayBuf {
-        let mut stages = union(routing, periods, &self.branch);
-        stages.extend(self.tail.as_doc().values());
-        stages
-    }
-
-    /// Whether each period groups its documents, and so probably gives few rows for much work.
-    pub fn groups(&self) -> bool {
-        self.branch.as_doc().docs().last().is_some_and(|stage| parts(stage).0 == b"$group")
+        union(routing, periods, &self.branch).and(self.tail.as_doc().values())
     }
 }
 
@@ -118,9 +116,8 @@ fn keeps(pick: Doc, field: &[u8]) -> bool {
     let (name, fields) = parts(pick);
     let touches = |path: &[u8]| path::overlap(path, field);
     let Some(fields) = fields.as_doc().filter(|_| name == b"$project") else {
-        return !fields
-            .as_array()
-            .map_or(touches(fields.text()), |paths| paths.values().any(|path| touches(path.text())));
+        let unsets = |paths: Doc| paths.values().any(|path| touches(path.text()));
+        return !fields.as_array().map_or(touches(fields.text()), unsets);
     };
     match fields.iter().find(|(path, _)| touches(path)) {
         Some((path, how)) => path == field && how.as_doc().is_none() && how.is_truthy(),
@@ -171,8 +168,7 @@ pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Spli
     match outline.remainder {
         _ if outline.is_by_distance() => {}
         [] if order.as_ref().is_none_or(can_merge) => {
-            let mut branch = outline.branch(true);
-            branch.extend(picks);
+            let mut branch = outline.branch(true).and(picks);
             let is_sort_last = picks.is_empty() && window.end().is_none();
             branch.push(sort.filter(|_| !has_sort_keys && !is_sort_last).map(|sort| doc! { "$sort": sort }));
             let metadata = order.as_ref().and_then(|order| order.metadata);
@@ -196,8 +192,7 @@ pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
     let (branch, rest) = (outline.branch(false), outline.rest);
     if outline.is_by_distance() {
         let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
-        let mut tail = array![doc! { "$sort": doc! { SCORE: 1 } }, removing([SCORE])];
-        tail.extend(rest);
+        let tail = array![doc! { "$sort": doc! { SCORE: 1 } }, removing([SCORE])].and(rest);
         return Ok(Divided { branch, tail });
     }
     if let Some((partial, total)) = argument(rest.first(), "$group").and_then(partial_group) {
@@ -205,4 +200,48 @@ pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
         return Ok(Divided { branch: branch.with(partial), tail });
     }
     carry_score(branch, rest)
+}
+
+fn is_score(value: Value) -> bool {
+    value.as_doc().is_some_and(|doc| doc.str("$meta") == Some("textScore"))
+}
+
+fn with_score_field(value: Value, into: &mut DocBuf, key: &[u8]) {
+    let Some(doc) = value.nested().filter(|_| value.tag != Tag::JavaScriptCodeWithScope) else {
+        return into.push(key, value);
+    };
+    if is_score(value) {
+        return into.push(key, format!("${SCORE}"));
+    }
+    let mut copy = DocBuf::new();
+    doc.iter().for_each(|(key, value)| with_score_field(value, &mut copy, key));
+    into.push(key, Value { tag: value.tag, bytes: copy.as_doc().bytes() });
+}
+
+/// Carries a text score past a union: the tail reads it from a field, for as long as that field cannot be seen.
+fn carry_score(branch: ArrayBuf, rest: &[Doc]) -> Result<Divided, &'static str> {
+    // A pipeline inside a stage has its own score.
+    let reads_score =
+        |stage: &Doc| !matches!(parts(*stage).0, b"$lookup" | b"$unionWith") && mentions((*stage).into(), &is_score);
+    let Some(last) = rest.iter().rposition(reads_score) else {
+        return Ok(Divided { branch, tail: rest.iter().collect() });
+    };
+    let keeps_score = rest[..last].iter().all(|stage| KEEP_SCORE.contains(&parts(*stage).0));
+    if !keeps_score || rest[..=last].iter().copied().any(reads_root) || parts(rest[last]).0 == b"$facet" {
+        return Err(TOO_LATE);
+    }
+    let descending = ValueBuf::new(-1);
+    let sort_key = |(key, how)| if is_score(how) { (SCORE.as_bytes(), descending.as_value()) } else { (key, how) };
+    let mut tail = ArrayBuf::default();
+    for stage in &rest[..=last] {
+        let mut rewritten = DocBuf::new();
+        match argument(Some(stage), "$sort") {
+            Some(keys) => rewritten.push("$sort", keys.iter().map(sort_key).collect::<DocBuf>()),
+            None if !reads_score(stage) => rewritten = stage.to_buf(),
+            None => stage.iter().for_each(|(name, value)| with_score_field(value, &mut rewritten, name)),
+        }
+        tail.push(rewritten);
+    }
+    let tail = tail.with(removing([SCORE])).and(&rest[last + 1..]);
+    Ok(Divided { branch: branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "textScore" } } }), tail })
 }

@@ -2,7 +2,7 @@ use std::slice::from_ref;
 
 use bson::{Document, doc};
 
-use super::{sources::Sources, *};
+use super::*;
 use crate::plan::{Context, Planned, read::testing::*};
 
 /// A split in short: what each period runs, and after the bar what becomes of their rows.

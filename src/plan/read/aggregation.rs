@@ -1,14 +1,15 @@
 //! The plan for a pipeline: on a rolling collection, on a view of one, or reading one from elsewhere.
 
-use super::{CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Query, ReadPlan, Scan, Selection};
+use super::{CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Query, Read, ReadPlan, Scan, Selection};
 use crate::{
+    array, doc,
     model::{Period, collation_or_simple},
     plan::{
         Context, Planned, Routing, Selector, UnionFor,
         context::is_backwards,
-        pipeline::{self, Divided, Split, Window, sources::Sources},
+        pipeline::{self, Divided, Sources, Split, Window},
     },
-    value::{ArrayBuf, Doc, DocBuf, ValueBuf, stages::end_in_output},
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
 };
 
 /// A pipeline to run, whichever command asked for it.
@@ -32,11 +33,6 @@ pub struct Expanded<'s> {
 }
 
 impl Aggregation {
-    /// Whether it ends in `$out` or `$merge`.
-    pub fn writes(&self) -> bool {
-        end_in_output(self.stages.as_doc())
-    }
-
     pub fn expand<'s>(&self, sources: &'s Sources, context: Context<'s>) -> Planned<Expanded<'s>> {
         let name = self.target.as_value().as_str().unwrap_or_default();
         let (view, (root, mut stages)) = (sources.views.get(name), sources.expand(name));
@@ -102,7 +98,8 @@ impl Expanded<'_> {
             return self.gathered(Gather::Rows(parts), divided.tail);
         }
         let union = self.union(routing, periods, &divided);
-        match divided.groups() {
+        // Where each period groups its documents, it probably gives few rows for much work.
+        match divided.branch.as_doc().docs().last().is_some_and(|stage| pipeline::parts(stage).0 == b"$group") {
             true => self.gathered(Gather::Groups { parts, union }, divided.tail),
             false => ReadPlan::Server { scan: union, periods: parts.periods },
         }
@@ -133,4 +130,43 @@ impl Expanded<'_> {
         let arguments = self.pipeline.arguments.as_doc().without(&["hint"]);
         ReadPlan::Gathered(rows, Aggregation { target: self.pipeline.target.clone(), stages, arguments })
     }
+}
+
+impl Read<'_> {
+    /// This read on the view named `target`, as the pipeline that the server makes of it.
+    pub fn on_view(self, target: Value) -> Aggregation {
+        let query = match self {
+            Read::Aggregate(aggregation) => return aggregation,
+            Read::Find(ref query) | Read::Count(ref query) | Read::Distinct(ref query) => query,
+        };
+        let stage = |name: &str, argument: Doc| (!argument.is_empty()).then(|| doc! { name: argument });
+        let (options, window) = (query.arguments.as_doc(), query.window);
+        let mut stages = array![
+            stage("$match", query.filter),
+            query.sort().and_then(|sort| stage("$sort", sort)),
+            (window.skip > 0).then(|| doc! { "$skip": window.skip }),
+            window.limit.map(|limit| doc! { "$limit": limit }),
+        ];
+        match self {
+            Read::Count(_) => stages.push(doc! { "$count": "n" }),
+            Read::Distinct(_) => push_distinct(&mut stages, options.str("key").unwrap_or_default()),
+            _ => stages.push(stage("$project", query.projection)),
+        }
+        let natural = options.doc("sort").filter(|sort| sort.has("$natural"));
+        let hint = options.get("hint").or(natural.map(Value::from));
+        let arguments = options.only(&["collation", "let", "allowDiskUse"]).with("hint", hint);
+        Aggregation { target: ValueBuf::new(target), stages, arguments }
+    }
+}
+
+fn push_distinct(stages: &mut ArrayBuf, key: &str) {
+    let unwind =
+        |path: &str| doc! { "$unwind": doc! { "path": format!("${path}"), "preserveNullAndEmptyArrays": true } };
+    for parent in key.match_indices('.').map(|(dot, _)| &key[..dot]) {
+        // `distinct` does not look into an array that lies directly in another.
+        let is_object = doc! { "$eq": array![doc! { "$type": format!("${parent}") }, "object"] };
+        stages.extend([unwind(parent), doc! { "$match": doc! { "$expr": is_object } }]);
+    }
+    let values = doc! { "$addToSet": format!("${key}") };
+    stages.extend([unwind(key), doc! { "$group": doc! { "_id": Value::NULL, "values": values } }]);
 }

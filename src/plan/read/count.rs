@@ -52,10 +52,9 @@ impl Query<'_> {
 impl CountPlan {
     /// The `count`s of all documents and of the expired ones in each period, each with its sign in the total.
     pub fn terms(&self, routing: &Routing) -> Vec<(i64, DocBuf)> {
-        let mut terms = Vec::new();
+        let (mut terms, arguments) = (Vec::new(), self.parts.scan.arguments.as_doc());
         for period in routing.periods(&self.parts.periods) {
-            let count =
-                |filter| doc! { "count": &period.name, "query": filter }.and(self.parts.scan.arguments.as_doc());
+            let count = |filter| doc! { "count": &period.name, "query": filter }.and(arguments);
             terms.push((1, count(DocBuf::new())));
             terms.extend(routing.expired(period).map(|expired| (-1, count(expired))));
         }

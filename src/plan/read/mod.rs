@@ -5,13 +5,11 @@
 mod aggregation;
 mod count;
 mod merge;
-mod projection;
 mod query;
 mod scan;
 pub mod statistics;
 #[cfg(test)]
 pub mod testing;
-mod view;
 
 pub use self::{
     aggregation::Aggregation,

@@ -1,14 +1,11 @@
 //! A filter with its options, and the plans that find its matches or their distinct values.
 
-use super::{
-    FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection,
-    projection::{keeps_id, widened},
-};
+use super::{FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection};
 use crate::{
     doc,
     model::Period,
     plan::{Context, Planned, Routing, Selector, context::is_backwards, order::is_plain_sort, pipeline::Window},
-    value::{Doc, DocBuf, Value},
+    value::{Doc, DocBuf, Value, path},
 };
 
 /// A `find`, `count` or `distinct`, or the search for the document that a write is to change.
@@ -65,10 +62,8 @@ impl<'a> Query<'a> {
                 is_latest && self.window.end().is_some_and(|end| end <= FIRST_BATCH as i64)
             }
         };
-        is_few
-            && self.projection.is_empty()
-            && !self.arguments.as_doc().flag("returnKey")
-            && self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
+        let are_whole = self.projection.is_empty() && !self.arguments.as_doc().flag("returnKey");
+        is_few && are_whole && self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
     }
 
     fn scan(&self, projection: DocBuf) -> Scan {
@@ -92,6 +87,7 @@ impl<'a> Query<'a> {
             if is_single { routing.search_order(&selector, recent) } else { routing.candidates(&selector) };
         let (is_spread, gives_keys) = (periods.len() > 1 && !is_single, arguments.flag("returnKey"));
         let (mut projection, mut order, mut hidden) = (self.projection.to_buf(), None, Vec::new());
+        let rows_are_whole = self.projection.is_empty() && !gives_keys;
         match self.sort() {
             _ if !is_spread => {}
             Some(sort) if !context.can.has_sort_keys() => {
@@ -100,9 +96,7 @@ impl<'a> Query<'a> {
                 (projection, hidden) = widened(self.projection, sort).ok_or(cause)?;
                 order = Some(Order::by_own_fields(sort, self.is_collated(routing)));
             }
-            Some(sort) => {
-                order = Some(Order::new(sort, self.is_collated(routing), self.projection.is_empty() && !gives_keys))
-            }
+            Some(sort) => order = Some(Order::new(sort, self.is_collated(routing), rows_are_whole)),
             None if is_near(self.filter) => order = Some(Order::by_distance()),
             None if is_backwards(arguments) => periods.reverse(),
             None => {}
@@ -139,4 +133,42 @@ impl<'a> Query<'a> {
         let parts = FanOut::new(routing, context, &routing.candidates(&self.selector(routing)), scan);
         ReadPlan::Distinct { parts, collated: self.is_collated(routing) }
     }
+}
+
+/// A projection that also keeps what `sort` needs, and the top-level fields to take out again; none
+/// if the client's leaves a part of one.
+pub(super) fn widened(projection: Doc, sort: Doc) -> Option<(DocBuf, Vec<String>)> {
+    let (mut wide, mut hidden) = (projection.to_buf(), Vec::<String>::new());
+    let is_kept = |value: Value| value.is_switch() && value.is_truthy();
+    let picks = |(name, how): (&[u8], Value)| {
+        is_kept(how) && (name != b"_id" || projection.iter().count() == 1)
+            || how.as_doc().is_some_and(|how| how.has("$elemMatch"))
+    };
+    let includes = projection.iter().any(picks);
+    for (field, _) in sort.iter().filter(|(_, direction)| direction.as_f64().is_some()) {
+        let root = path::split(field).0;
+        let named: Vec<_> = projection.iter().filter(|(name, _)| path::split(name).0 == root).collect();
+        let covers = |(name, how): &(&[u8], Value)| {
+            is_kept(*how) && field.strip_prefix(*name).is_some_and(|rest| rest.first().is_none_or(|dot| *dot == b'.'))
+        };
+        let root = String::from_utf8_lossy(root).into_owned();
+        match named[..] {
+            _ if named.iter().any(covers) || hidden.contains(&root) => continue,
+            [] if !includes || root == "_id" => continue,
+            [] => wide.push(&root, 1),
+            [(name, how)] if name == root.as_bytes() && how.is_switch() => wide = wide.as_doc().without(&[&root]),
+            _ if !includes && named.iter().all(|(name, _)| !path::overlap(name, field)) => continue,
+            _ => return None,
+        }
+        hidden.push(root);
+    }
+    Some((wide, hidden))
+}
+
+/// Whether a projection keeps `_id`, by which a moved document is recognised. None if it gives another value for it.
+pub(super) fn keeps_id(projection: Doc) -> Option<bool> {
+    let Some((path, how)) = projection.iter().find(|(path, _)| path::split(path).0 == b"_id") else {
+        return Some(true);
+    };
+    (path == b"_id" && how.is_switch()).then(|| how.is_truthy())
 }

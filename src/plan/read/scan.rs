@@ -102,9 +102,6 @@ impl Scan {
 }
 
 /// One scan of several periods, whose results are read whole and then combined.
-///
-/// What a closed period gives depends only on the scan and on that period's live documents. So a cache of such
-/// results would take the periods that it knows out of `periods`, and nothing else in a plan would change.
 #[derive(Debug, PartialEq)]
 pub struct FanOut {
     pub scan: Scan,

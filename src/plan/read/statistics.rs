@@ -6,27 +6,14 @@ use crate::{
 };
 
 /// The figures that add up, and the documents that hold only such.
-const ADDITIVE: [&str; 20] = [
-    "count",
-    "size",
-    "storageSize",
-    "freeStorageSize",
-    "totalIndexSize",
-    "totalSize",
-    "indexSizes",
-    "numOrphanDocs",
-    "nrecords",
-    "nInvalidDocuments",
-    "nNonCompliantDocuments",
-    "keysPerIndex",
-    "warnings",
-    "errors",
-    "corruptRecords",
-    "extraIndexEntries",
-    "missingIndexEntries",
-    "latencyStats",
-    "queryExecStats",
-    "accesses",
+const ADDITIVE: [&[&str]; 4] = [
+    // Of `collStats`.
+    &["count", "size", "storageSize", "freeStorageSize", "totalIndexSize", "totalSize", "indexSizes", "numOrphanDocs"],
+    // Of `validate`: its counts, and its lists.
+    &["nrecords", "nInvalidDocuments", "nNonCompliantDocuments", "keysPerIndex"],
+    &["warnings", "errors", "corruptRecords", "extraIndexEntries", "missingIndexEntries"],
+    // Of `$collStats` and `$indexStats`.
+    &["latencyStats", "queryExecStats", "accesses"],
 ];
 
 /// `a` with `b` added to those numbers and lists that `adds` picks, and to all within them.
@@ -34,8 +21,8 @@ pub fn sum(a: Doc, b: Doc, adds: &dyn Fn(&[u8]) -> bool) -> DocBuf {
     let mut total = DocBuf::new();
     for (name, ours) in a.iter() {
         let theirs = b.get(name).filter(|_| adds(name) || matches!(name, b"storageStats" | b"valid"));
-        let [our_parts, their_parts] =
-            [Some(ours), theirs].map(|value| value.and_then(Value::nested).unwrap_or(Doc::EMPTY));
+        let our_parts = ours.nested().unwrap_or(Doc::EMPTY);
+        let their_parts = theirs.and_then(Value::nested).unwrap_or(Doc::EMPTY);
         let number = ours.as_int().zip(theirs.and_then(Value::as_int)).map(|(a, b)| a.saturating_add(b));
         match ours.tag {
             _ if theirs.is_none() => total.push(name, ours),
@@ -53,7 +40,7 @@ pub fn sum(a: Doc, b: Doc, adds: &dyn Fn(&[u8]) -> bool) -> DocBuf {
 }
 
 fn add(a: Doc, b: Doc) -> DocBuf {
-    sum(a, b, &|name| ADDITIVE.iter().any(|key| key.as_bytes() == name))
+    sum(a, b, &|name| ADDITIVE.into_iter().flatten().any(|key| key.as_bytes() == name))
 }
 
 /// Sets the mean size of a document from the sums.

@@ -10,7 +10,7 @@ use crate::{
     },
     plan::{
         Context, Routing, UnionFor,
-        pipeline::{Window, sources::Sources},
+        pipeline::{Sources, Window},
     },
     value::{Doc, ValueBuf},
 };
@@ -235,7 +235,7 @@ fn projection_is_widened_to_the_sort_or_refused() {
         (doc! { "a.c": 1 }, None),
         (doc! { "a.b": 0 }, None),
     ] {
-        let wide = projection::widened(raw(&projection).as_doc(), raw(&doc! { "a.b": 1 }).as_doc());
+        let wide = query::widened(raw(&projection).as_doc(), raw(&doc! { "a.b": 1 }).as_doc());
         let wide = wide.map(|(wide, hidden)| (wide, hidden.concat()));
         assert_eq!(wide, expected.map(|(wide, hidden)| (raw(&wide), hidden.to_owned())), "{projection}");
     }
@@ -250,7 +250,7 @@ fn projection_keeps_hides_or_alters_the_id() {
         (doc! { "_id.a": 1 }, None),
         (doc! { "_id": "$n" }, None),
     ] {
-        assert_eq!(projection::keeps_id(raw(&projection).as_doc()), expected, "{projection}");
+        assert_eq!(query::keeps_id(raw(&projection).as_doc()), expected, "{projection}");
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     catalog::{Catalog, Level},
     model::Namespace,
-    plan::pipeline::sources,
+    plan::pipeline::named_in,
     roller::{Collections, steps::ACKNOWLEDGEMENT_WAIT},
     value::{Doc, DocBuf},
 };
@@ -23,7 +23,7 @@ fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
     let (mut read, mut found) = (BTreeSet::from([namespace.collection().to_owned()]), Vec::new());
     let reads = |view: &DocBuf, read: &BTreeSet<String>| {
         let options = view.as_doc().doc("options").unwrap_or(Doc::EMPTY);
-        let mut names = sources::named_in(options.array("pipeline")).into_iter().chain(options.str("viewOn"));
+        let mut names = named_in(options.array("pipeline")).into_iter().chain(options.str("viewOn"));
         names.any(|name| read.contains(name))
     };
     while let Some(view) = views.iter().find(|view| !read.contains(&name(view)) && reads(view, &read)) {

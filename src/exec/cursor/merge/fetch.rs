@@ -1,13 +1,15 @@
 //! Opening and refilling the sources of a merge: which next, and for how many rows.
 
-use super::{BUFFER, Merge, prefetch::LONG_BUFFER};
+use super::{BUFFER, Merge};
 use crate::{
     exec::cursor::Source,
     plan::{pipeline::Window, read::Matches},
-    upstream::{Exchange, Fault},
+    upstream::{Exchange, Fault, LARGE},
     wire::Code,
 };
 
+/// What takes the place of [`BUFFER`] in a long sorted read, which holds as much again ahead of time.
+const LONG_BUFFER: usize = 8 << 20;
 /// The bytes of rows that a sorted read holds at most to be exact while documents move.
 const READ_AHEAD: usize = 32 << 20;
 /// Rows asked of a period before the size of any is known.
@@ -19,7 +21,7 @@ const FEW_CURSORS: usize = 2;
 
 impl Merge {
     /// How many rows to ask a period for, when `wanted` more are to be given.
-    pub(super) fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> usize {
+    fn fetch_size(&self, exchange: &Exchange, wanted: usize) -> usize {
         let buffer = if self.is_long(exchange) { LONG_BUFFER } else { BUFFER };
         let needed = wanted.saturating_add(self.plan.window.skip as usize);
         let sharing = if self.plan.order.is_some() { self.active.len() + self.plan.periods.len() } else { 1 };
@@ -103,7 +105,7 @@ impl Merge {
     /// Reads a source to its end, if others have cursors open and there is room for its rows.
     async fn spare_cursors(&mut self, exchange: &mut Exchange<'_>, source: &mut Source) -> Result<(), Fault> {
         if self.plan.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.cannot_compare(row))) {
-            source.kill(exchange).await?;
+            source.cursor.kill(exchange).await?;
             let cause =
                 "mongoroll cannot merge periods by strings under a collation on Amazon DocumentDB; sort in a pipeline";
             return Err(Code::CommandNotSupported.refuse(cause).into());
@@ -146,9 +148,43 @@ impl Merge {
         let is_short = |limit| plan.matches != Matches::One && (source.left() + source.dropped) as i64 >= limit;
         if expired && limit.is_some_and(|limit| source.has_cursor() || (source.dropped > 0 && is_short(limit))) {
             // Expired rows have used the limit up, or may yet.
-            source.kill(exchange).await?;
+            source.cursor.kill(exchange).await?;
             source = Source::open(exchange, period, command(false), keyed).await?;
         }
         Ok(source)
+    }
+
+    /// Whether a sorted read has gone on for long enough to spend memory on its speed.
+    pub(super) fn is_long(&self, exchange: &Exchange) -> bool {
+        // Only large batches are counted against the budget.
+        let is_counted = (self.active.len() + self.plan.periods.len()) * 2 * LARGE <= LONG_BUFFER;
+        let has_room = is_counted && exchange.link.has_ample_memory();
+        self.plan.order.is_some() && self.given > BUFFER && exchange.can().has_cheap_cursors() && has_room
+    }
+
+    /// Keeps the server busy while a long sorted read merges. Takes in the batch that was last asked for, and asks the
+    /// period that will run out first for another. Gives how many bytes to merge meanwhile.
+    pub(super) async fn prefetch(&mut self, exchange: &mut Exchange<'_>, count: usize) -> Result<usize, Fault> {
+        self.receive_prefetch(exchange).await?;
+        let Some(order) = self.plan.order.as_ref().filter(|_| self.active.len() > 1 && self.is_long(exchange)) else {
+            return Ok(BUFFER);
+        };
+        // No more than the client takes at once, or a slow one would leave its session idle until that expires.
+        let size = self.fetch_size(exchange, count);
+        let short = self.active.iter().rev().filter(|source| source.has_cursor() && !source.has_ahead());
+        let ends = short.filter_map(|source| Some((source, source.last_row()?.key)));
+        if let Some((source, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b, 0)) {
+            exchange.ask_cursor(source.cursor.get_more(Some(size))).await?;
+            self.prefetching = Some(source.period);
+        }
+        Ok(size.saturating_mul(self.row_size.unwrap_or(1)).min(BUFFER))
+    }
+
+    /// Frees the socket of the reply that is due on it, if one is.
+    pub(super) async fn receive_prefetch(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        match self.prefetching.take().and_then(|period| self.active.iter_mut().find(|source| source.period == period)) {
+            Some(source) => source.receive(exchange.cursor_reply().await),
+            None => Ok(()),
+        }
     }
 }

@@ -2,7 +2,6 @@
 //! meets costs one command.
 
 mod fetch;
-mod prefetch;
 
 use std::{cmp::Ordering, collections::HashSet};
 
@@ -202,12 +201,12 @@ impl Merge {
     }
 
     pub(super) fn kill_commands(&self) -> Vec<DocBuf> {
-        self.active.iter().filter_map(|source| source.kill_command()).collect()
+        self.active.iter().filter_map(|source| source.cursor.kill_command()).collect()
     }
 
     pub(super) async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
         for source in &mut self.active {
-            source.kill(exchange).await?;
+            source.cursor.kill(exchange).await?;
         }
         Ok(())
     }

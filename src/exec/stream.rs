@@ -1,0 +1,191 @@
+//! Runs a change stream: reads the server's events, and makes them ready for the client.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Call, Result,
+    cursor::{BackendCursor, Merge, Stream, cursor_id_in, drain, is_repeatable, stages_for},
+    unavailable, unsupported,
+};
+use crate::{
+    array,
+    catalog::Level,
+    doc,
+    model::{Namespace, collation_or_simple},
+    plan::{
+        Routing,
+        pipeline::{self, Window},
+        read::Query,
+        stream::{self, Delivery, StreamPlan, start_of},
+    },
+    upstream::{Fault, OWN_TRANSACTIONS, Role},
+    value::{ArrayBuf, Doc, DocBuf, Value, filter::by_id},
+    wire::{Code, MAX_DOCUMENT, Reply},
+};
+
+/// The stage that picks the events of `namespace`, by its layout or else by the rule that it will get.
+pub async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf> {
+    let (catalog, rule) = (&call.proxy.catalog, || call.proxy.roller.rules.rule_for(namespace));
+    Some(match catalog.snapshot().entry(namespace.as_str()) {
+        Some(layout) => stream::narrowing(layout),
+        None => stream::narrowing(&catalog.new_layout(namespace, &rule()?, Default::default()).await),
+    })
+}
+
+/// Opens a stream where the client's `$changeStream` options say.
+pub async fn open(call: &mut Call<'_>, plan: StreamPlan, options: Doc<'_>, size: usize) -> Result<Stream> {
+    let (start, invalidate) = start_of(options)?;
+    // A stream that has only its `invalidate` left is opened too, so that the server authorises it.
+    let reply = call.exchange.run(Role::Read, plan.command(start, size)).await?;
+    let cursor = BackendCursor { id: cursor_id_in(&reply), collection: "$cmd.aggregate".into() };
+    let mut stream = Stream { plan, cursor, ..Stream::default() };
+    let opened = async {
+        match invalidate {
+            Some(last) => end(call, &mut stream, &[last]).await?,
+            None => drop(queue_events(call, &mut stream, &reply).await?),
+        }
+        catch_up(call, &mut stream).await
+    };
+    match opened.await {
+        Err(Fault::Refused(refusal)) => stream.cursor.kill(&mut call.exchange).await.and(Err(refusal.into())),
+        opened => opened.map(|()| stream),
+    }
+}
+
+/// Waits for the next events, unless some are ready.
+pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, size: usize) -> Result<()> {
+    let (started, max_time) = (Instant::now(), call.request().max_time);
+    let patience = Duration::from_millis(max_time.and_then(Value::as_int).unwrap_or(1000).unsigned_abs());
+    catch_up(call, stream).await.map_err(resumable)?;
+    while stream.ready.is_empty() && stream.cursor.id != 0 {
+        let command = stream.cursor.get_more((size != usize::MAX).then_some(size));
+        let time_left = max_time.map(|_| patience.saturating_sub(started.elapsed()).as_millis() as i64 + 1);
+        let reply = call.exchange.run(Role::Cursor, command.with("maxTimeMS", time_left)).await?;
+        let had_events = queue_events(call, stream, &reply).await.map_err(resumable)?;
+        catch_up(call, stream).await.map_err(resumable)?;
+        // Events that were all left out are no reason to answer early.
+        if !had_events || started.elapsed() > patience {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Lets the driver resume after a failure of the proxy's own commands that a failover can cause.
+fn resumable(fault: Fault) -> Fault {
+    match fault {
+        fault if is_repeatable(&fault) => fault,
+        Fault::Refused(refusal) if refusal.is_retryable() => refusal.labelled("ResumableChangeStreamError").into(),
+        fault => fault,
+    }
+}
+
+/// Queues the logical events of one of the server's batches. Says whether that had any events.
+async fn queue_events(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -> Result<bool> {
+    let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
+    let batch = cursor.get("firstBatch").or(cursor.get("nextBatch")).and_then(Value::as_array).unwrap_or(Doc::EMPTY);
+    stream.cursor.id = cursor_id_in(reply);
+    stream.resume_token = cursor.doc("postBatchResumeToken").map(Doc::to_buf);
+    let snapshot = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.clone();
+    if let Some(collection) = &stream.plan.collection {
+        let wanted = narrowing(call, &Namespace::new(call.request().db, collection)).await;
+        if wanted.as_ref().map(DocBuf::as_doc) != stream.plan.server_stages.as_doc().docs().next() {
+            let cause = "the watched collection has periods of new names; resume the change stream";
+            return Err(Code::CursorNotFound.refuse(cause).into());
+        }
+    }
+    let logical = |event| stream::logical(event, |db, name| snapshot.logical_name(db, name), OWN_TRANSACTIONS);
+    for event in batch.docs().filter_map(logical) {
+        match stream.plan.delivery(event) {
+            Delivery::Skip => {}
+            Delivery::Give(event) => stream.before_lookup.push_back(event),
+            Delivery::End(last) => return end(call, stream, &last).await.map(|()| true),
+            Delivery::Restart(token) => stream.restart_after = Some(token),
+        }
+    }
+    Ok(!batch.is_empty())
+}
+
+async fn end(call: &mut Call<'_>, stream: &mut Stream, last_events: &[DocBuf]) -> Result<()> {
+    stream.resume_token = last_events.last().and_then(|event| event.as_doc().doc("_id")).map(Doc::to_buf);
+    stream.before_lookup.extend(last_events.iter().cloned());
+    stream.cursor.kill(&mut call.exchange).await
+}
+
+/// Makes all queued events ready for the client.
+async fn catch_up(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
+    // Lookups and stages run on other collections than the stream's own.
+    let own = call.exchange.namespace.take();
+    let done = work_through_queues(call, stream).await;
+    call.exchange.namespace = own;
+    done?;
+    if let Some(token) = &stream.restart_after {
+        let reply = call.exchange.run(Role::Read, stream.plan.command(doc! { "startAfter": token }, 0)).await?;
+        (stream.cursor.id, stream.restart_after) = (cursor_id_in(&reply), None);
+    }
+    Ok(())
+}
+
+async fn work_through_queues(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
+    while let Some(event) = stream.before_lookup.front_mut() {
+        if stream.plan.looks_up(event.as_doc()) {
+            look_up(call, event).await?;
+        }
+        stream.before_stages.extend(stream.before_lookup.pop_front());
+    }
+    if stream.plan.client_stages.is_empty() {
+        stream.ready.append(&mut stream.before_stages);
+    }
+    while let Some(first) = stream.before_stages.front() {
+        let (mut events, mut later) = (array![first], stream.before_stages.iter().skip(1).peekable());
+        while let Some(next) = later.next_if(|next| events.size() + next.size() < MAX_DOCUMENT / 2) {
+            events.push(next);
+        }
+        stream.ready.extend(run_client_stages(call, &stream.plan, &events).await?);
+        stream.before_stages.drain(..events.len());
+    }
+    Ok(())
+}
+
+/// Gives an update event the document as it is now, for `fullDocument: "updateLookup"`. The server looks only in the
+/// event's own period, from which the document may have moved, and does not know that it may have expired.
+async fn look_up(call: &mut Call<'_>, event: &mut DocBuf) -> Result<()> {
+    let ns = event.as_doc().doc("ns").unwrap_or(Doc::EMPTY);
+    let namespace = Namespace::new(ns.str("db").unwrap_or_default(), ns.str("coll").unwrap_or_default());
+    let layout = call.proxy.catalog.snapshot().rolling(&namespace).cloned();
+    let Some((layout, found)) = layout.zip(event.as_doc().get("fullDocument")) else { return Ok(()) };
+    let routing = Routing::at(layout, call.proxy.catalog.upstream.moment());
+    if found.as_doc().is_some_and(|doc| routing.is_live(routing.layout.open(), doc)) {
+        return Ok(());
+    }
+    let filter = by_id(event.as_doc().doc("documentKey").and_then(|key| key.get("_id")));
+    let query = Query { window: Window { skip: 0, limit: Some(1) }, ..Query::new(filter.as_doc(), DocBuf::new()) };
+    call.exchange.namespace = Some(namespace);
+    let scope = call.scope(Level::Write).await?;
+    let plan = query.find(&scope.routing, call.context(), false).map_err(unsupported)?;
+    let found = Merge::new(&scope.routing, plan).first(&mut call.exchange).await?;
+    *event = event.as_doc().set("fullDocument", found.as_ref().map_or(Value::NULL, |(_, doc)| doc.as_doc().into()));
+    Ok(())
+}
+
+/// The server runs them on logical events, so that they see logical names and looked-up documents.
+async fn run_client_stages(call: &mut Call<'_>, plan: &StreamPlan, events: &ArrayBuf) -> Result<Vec<DocBuf>> {
+    // A collection that does not exist reads as empty, and needs the same rights as the stream.
+    let ns = events.as_doc().docs().next().and_then(|first| first.doc("ns")).unwrap_or(Doc::EMPTY);
+    let db = ns.str("db").filter(|_| call.request().db == "admin").unwrap_or(call.request().db);
+    let collection = ns.str("coll").filter(|_| !call.exchange.can().has_facets()).unwrap_or("mongoroll_events");
+    call.exchange.namespace = Some(Namespace::new(db, collection));
+    let stages = stages_for(&call.exchange, events).and(plan.client_stages.as_doc().values());
+    let arguments = plan.arguments.as_doc();
+    let options = doc! { "collation": collation_or_simple(arguments.doc("collation")), "let": arguments.get("let") };
+    let command = pipeline::command(collection, &stages, i32::MAX as usize).and(options.as_doc());
+    let results = drain(&mut call.exchange, command).await?;
+
+    let mut tokens = events.as_doc().docs().filter_map(|event| event.doc("_id"));
+    if !results.iter().all(|row| tokens.any(|token| Some(token) == row.as_doc().doc("_id"))) {
+        let cause =
+            "Encountered an event whose _id field, which contains the resume token, was modified by the pipeline";
+        return Err(Code::ChangeStreamFatalError.refuse(cause).labelled("NonResumableChangeStreamError").into());
+    }
+    Ok(results)
+}
