@@ -126,7 +126,7 @@ impl Routing {
         self.range(period, path).map(|(min, max)| Bound::Key(if descending { max } else { min }))
     }
 
-    /// The retention edge from which nothing in `period` is live; none if nothing is under any edge.
+    /// The retention edge from which nothing in `period` is live; none if it is empty or all of it is hidden.
     pub(super) fn end(&self, period: &Period) -> Option<Millis> {
         let Some(KnownTimes { times, undated: false }) = self.times(period) else { return Some(Millis::MAX) };
         times.map(|times| times.latest).filter(|latest| Some(*latest) > period.hidden_until)

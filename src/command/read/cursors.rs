@@ -11,7 +11,7 @@ use crate::{
     exec::{
         Call, Result,
         cursor::{IdleCursor, Rows},
-        read::cursors::{self, Batch, transaction_of},
+        read::cursors::{self, CursorBatch, transaction_of},
     },
     model::Namespace,
     upstream::Role,
@@ -19,7 +19,7 @@ use crate::{
     wire::{Code, Refusal},
 };
 
-pub(super) fn reply(call: &Call, field: &str, batch: &Batch) -> DocBuf {
+pub(super) fn reply(call: &Call, field: &str, batch: &CursorBatch) -> DocBuf {
     DocBuf::with_capacity(batch.rows.size() + 512).with_inner("cursor", |cursor| {
         let cursor = cursor.with(field, &batch.rows).with("postBatchResumeToken", &batch.resume_token);
         let cursor = cursor.with("id", batch.cursor).with("ns", batch.namespace.as_str());
@@ -31,7 +31,7 @@ pub(super) fn reply(call: &Call, field: &str, batch: &Batch) -> DocBuf {
 pub async fn open_unpinned(call: &mut Call<'_>, namespace: Namespace, mut rows: Rows) -> Result<DocBuf> {
     let size = first_batch_size(call.request().body(), usize::MAX);
     let first = rows.batch(&mut call.exchange, size).await?;
-    let batch = Batch { resume_token: rows.resume_token(&first), rows: first, cursor: 0, namespace };
+    let batch = CursorBatch { resume_token: rows.resume_token(&first), rows: first, cursor: 0, namespace };
     let batch = if rows.is_done() { batch } else { cursors::keep(call, batch, rows, Vec::new()).await? };
     Ok(reply(call, "firstBatch", &batch))
 }

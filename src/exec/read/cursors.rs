@@ -18,7 +18,7 @@ use crate::{
 const MAX_CURSORS: usize = 20_000;
 
 /// What a cursor's reply says.
-pub struct Batch {
+pub struct CursorBatch {
     pub rows: ArrayBuf,
     /// Zero if no rows are left.
     pub cursor: i64,
@@ -32,7 +32,7 @@ pub fn transaction_of(call: &Call) -> Option<i64> {
 }
 
 /// Gives `batch` a cursor, which keeps `rows` and the pins of `scopes` for the client's `getMore`s.
-pub async fn keep(call: &mut Call<'_>, batch: Batch, mut rows: Rows, scopes: Vec<Scope>) -> Result<Batch> {
+pub async fn keep(call: &mut Call<'_>, batch: CursorBatch, mut rows: Rows, scopes: Vec<Scope>) -> Result<CursorBatch> {
     if call.proxy.cursors.count() >= MAX_CURSORS {
         rows.close(&mut call.exchange).await?;
         let cause = format!("mongoroll has {MAX_CURSORS} cursors open; close those that are no longer read");
@@ -51,11 +51,11 @@ pub async fn keep(call: &mut Call<'_>, batch: Batch, mut rows: Rows, scopes: Vec
         budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
         never_times_out: call.request().body().flag("noCursorTimeout"),
     };
-    Ok(Batch { cursor: call.proxy.cursors.add(call.exchange.link.user().await?, cursor), ..batch })
+    Ok(CursorBatch { cursor: call.proxy.cursors.add(call.exchange.link.user().await?, cursor), ..batch })
 }
 
 /// The next batch of a cursor that was taken from the table, to which it returns unless it has ended.
-pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size: usize) -> Result<Batch> {
+pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size: usize) -> Result<CursorBatch> {
     cursor.client = call.exchange.link.client;
     call.exchange.read_concern = cursor.read_concern.clone();
     call.exchange.read_preference = cursor.read_preference.clone();
@@ -71,7 +71,7 @@ pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size
             ended.rows.close(&mut call.exchange).await?;
         }
     }
-    Ok(Batch { rows: rows?, cursor: id, namespace, resume_token })
+    Ok(CursorBatch { rows: rows?, cursor: id, namespace, resume_token })
 }
 
 async fn next_rows(call: &mut Call<'_>, cursor: &mut IdleCursor, size: usize) -> Result<ArrayBuf> {

@@ -3,7 +3,7 @@
 pub mod cursors;
 mod rows;
 
-use self::cursors::Batch;
+use self::cursors::CursorBatch;
 use super::{Call, Result, Scope, cursor::dry_run, unsupported};
 use crate::{
     catalog::Level,
@@ -43,7 +43,7 @@ pub async fn plan(call: &mut Call<'_>, read: &Read<'_>, level: Level) -> Result<
 }
 
 /// The first batch of `read`, with a cursor for the rest. This is the one place where a read is repeated.
-pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Result<Batch> {
+pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Result<CursorBatch> {
     let mut level = Level::Read;
     loop {
         let (scopes, plan) = plan(call, read, level).await?;
@@ -60,14 +60,14 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
             rows.close(&mut call.exchange).await?;
         }
         if let Some(batch) = outcome? {
-            let batch = Batch { rows: batch, cursor: 0, namespace: call.namespace(), resume_token: None };
+            let batch = CursorBatch { rows: batch, cursor: 0, namespace: call.namespace(), resume_token: None };
             return if keeps_cursor { Box::pin(cursors::keep(call, batch, rows, scopes)).await } else { Ok(batch) };
         }
         if matches!(read, Read::Aggregate(aggregation) if end_in_output(aggregation.stages.as_doc())) {
             let cause = "part of the collection was dropped while the pipeline wrote its output; run it again";
             return Err(Code::QueryPlanKilled.refuse(cause).into());
         }
-        // A pin at this level holds changes back, so the next attempt is not overtaken too.
+        // A pin at this level holds changes back, so the layout cannot change under the next attempt as well.
         level = Level::Write;
     }
 }
