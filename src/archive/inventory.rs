@@ -49,10 +49,6 @@ impl<'a> Inventory<'a> {
         self.entries.find(filter).await.map_err(driver_error)?.try_collect().await.map_err(driver_error)
     }
 
-    async fn delete(&self, filter: Document) -> Result<()> {
-        self.entries.delete_many(filter).await.map(drop).map_err(driver_error)
-    }
-
     /// Lists an archive as being in the store with that identity, and as made from `source` if that is known.
     pub(super) async fn add(&self, manifest: &Manifest, store: &str, source: Option<&Retired>) -> Result<()> {
         let mut fields = doc! {
@@ -69,11 +65,12 @@ impl<'a> Inventory<'a> {
     }
 
     pub(super) async fn remove(&self, id: &str) -> Result<()> {
-        self.delete(doc! { "_id": id }).await
+        self.entries.delete_many(doc! { "_id": id }).await.map(drop).map_err(driver_error)
     }
 
     pub(super) async fn remove_until(&self, namespace: &Namespace, written: Millis) -> Result<()> {
-        self.delete(doc! { "namespace": namespace.as_str(), "written": { "$lte": written } }).await
+        let old = doc! { "namespace": namespace.as_str(), "written": { "$lte": written } };
+        self.entries.delete_many(old).await.map(drop).map_err(driver_error)
     }
 
     pub(super) async fn made_from(&self, namespace: &Namespace, retired: &Retired) -> Result<Vec<Entry>> {

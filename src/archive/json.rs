@@ -55,9 +55,8 @@ impl Serialize for Json<'_> {
             Tag::ObjectId => wrapped("$oid", crate::value::hex(value.bytes), out),
             Tag::Int32 | Tag::Int64 => match value.as_int().unwrap_or(0) {
                 int if !is_canonical => out.serialize_i64(int),
-                int => {
-                    wrapped(if value.tag == Tag::Int32 { "$numberInt" } else { "$numberLong" }, int.to_string(), out)
-                }
+                int if value.tag == Tag::Int32 => wrapped("$numberInt", int.to_string(), out),
+                int => wrapped("$numberLong", int.to_string(), out),
             },
             Tag::Double => match value.as_f64().unwrap_or(0.0) {
                 float if float.is_finite() && !is_canonical => out.serialize_f64(float),

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bson::Uuid;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -31,6 +31,8 @@ struct Attempt {
     name: String,
     since: i64,
 }
+
+type Lock = TaskLock<Attempt>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the layout has changed")]
@@ -58,7 +60,7 @@ pub async fn archive_pending(archiver: &Archiver) -> Result<Duration> {
     // The store is checked before the permit is taken, so that one which is down keeps no other collection waiting.
     archiver.store(&archive.url).await?;
     let _permit = archiver.shared.dumps.acquire().await?;
-    let work = async |lock: &mut TaskLock<Attempt>| {
+    let work = async |lock: &mut Lock| {
         let (layout, mut outcome) = (archiver.latest_layout().await?, Ok(()));
         for retired in pending(&layout) {
             match (PeriodDump { archiver, archive: &archive, layout: &layout, retired }).run(lock).await {
@@ -81,7 +83,7 @@ struct PeriodDump<'a> {
 }
 
 impl PeriodDump<'_> {
-    async fn run(&self, lock: &mut TaskLock<Attempt>) -> Result<()> {
+    async fn run(&self, lock: &mut Lock) -> Result<()> {
         let PeriodDump { archiver, retired, .. } = *self;
         let (catalog, namespace) = (&archiver.catalog, &archiver.namespace);
         self.discard_earlier_attempt(lock).await?;
@@ -110,11 +112,10 @@ impl PeriodDump<'_> {
             self.discard(&store, &damaged.id).await?;
         }
         let id = keys::new_id(archiver.now());
-        let manifest = Manifest::new(&id, self.layout, &retired.name);
         let attempt =
             Attempt { url: self.archive.url.clone(), id: id.clone(), name: retired.name.clone(), since: retired.since };
         lock.save(Some(attempt)).await?;
-        let outcome = match self.write_and_check(&store, manifest, uuid, lock).await {
+        let outcome = match self.write_and_check(&store, &id, uuid, lock).await {
             Ok(Some(documents)) => match self.allow_drop(lock).await {
                 Ok(true) => {
                     tracing::info!(%namespace, period = retired.name, documents, "archived");
@@ -148,11 +149,9 @@ impl PeriodDump<'_> {
         uuid_of(&self.archiver.catalog.upstream, &self.archiver.namespace.sibling(name)).await
     }
 
-    async fn discard_earlier_attempt(&self, lock: &mut TaskLock<Attempt>) -> Result<()> {
-        let archiver = self.archiver;
-        let Some(attempt) = lock.state.as_ref().filter(|attempt| attempt.url == self.archive.url) else {
-            return Ok(());
-        };
+    async fn discard_earlier_attempt(&self, lock: &mut Lock) -> Result<()> {
+        let PeriodDump { archiver, archive, .. } = *self;
+        let Some(attempt) = lock.state.as_ref().filter(|attempt| attempt.url == archive.url) else { return Ok(()) };
         // The attempt's proxy may only be paused. Raising the version means that its `allow_drop` has either
         // happened and shows in this layout, or will fail.
         let layout = archiver.catalog.change(&archiver.namespace, |_| {}).await?;
@@ -170,14 +169,10 @@ impl PeriodDump<'_> {
     }
 
     /// Gives the number of documents archived; none if a client erased some meanwhile.
-    async fn write_and_check(
-        &self,
-        store: &Store,
-        manifest: Manifest,
-        uuid: Uuid,
-        lock: &TaskLock<Attempt>,
-    ) -> Result<Option<u64>> {
-        let mut writer = Writer::new(store, manifest, dump::encode_metadata(self.layout)?);
+    async fn write_and_check(&self, store: &Store, id: &str, uuid: Uuid, lock: &Lock) -> Result<Option<u64>> {
+        let PeriodDump { archiver, layout, retired, .. } = *self;
+        let (catalog, namespace) = (&archiver.catalog, &archiver.namespace);
+        let mut writer = Writer::new(store, Manifest::new(id, layout, &retired.name), dump::encode_metadata(layout)?);
         if let Err(error) = self.copy(&mut writer).await {
             writer.abort().await;
             return Err(error);
@@ -185,30 +180,28 @@ impl PeriodDump<'_> {
         let mut manifest = writer.finish().await?;
         dump::verify(store, &manifest).await?;
         // Behind the fence documents can only be deleted, so the same number means the same documents.
-        let count = count_expired(&self.archiver.catalog.upstream, &self.archiver.namespace, self.retired).await?;
-        if count != manifest.documents() || self.uuid(&self.retired.name).await? != Some(uuid) {
-            let namespace = &self.archiver.namespace;
-            tracing::info!(%namespace, period = self.retired.name, "changed while it was archived");
+        let count = count_expired(&catalog.upstream, namespace, retired).await?;
+        if count != manifest.documents() || self.uuid(&retired.name).await? != Some(uuid) {
+            tracing::info!(%namespace, period = retired.name, "changed while it was archived");
             return Ok(None);
         }
         if manifest.documents() > 0 {
             lock.confirm().await?;
-            self.archiver.store(&store.url).await?;
-            manifest.written = Timestamp::from_millisecond(self.archiver.now())?;
+            archiver.store(&store.url).await?;
+            manifest.written = Timestamp::from_millisecond(archiver.now())?;
             dump::publish(store, &manifest).await?;
-            let identity = owner::confirm_write(store, &self.archiver.catalog, &manifest.key(keys::MANIFEST)).await?;
-            Inventory::of(&self.archiver.catalog).add(&manifest, &identity, Some(self.retired)).await?;
+            let identity = owner::confirm_write(store, catalog, &manifest.key(keys::MANIFEST)).await?;
+            Inventory::of(catalog).add(&manifest, &identity, Some(retired)).await?;
         }
         Ok(Some(manifest.documents()))
     }
 
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
-        let db = self.archiver.db();
-        let mut scan =
-            Scan::whole(&db, &self.retired.name, expired_in(self.retired).filter(), self.archive.max_mb_per_s).await?;
+        let (db, expired) = (self.archiver.db(), expired_in(self.retired));
+        let mut scan = Scan::whole(&db, &self.retired.name, expired.filter(), self.archive.max_mb_per_s).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
-            let docs = batch.docs().map(|row| expired_in(self.retired).document(row));
+            let docs = batch.docs().map(|row| expired.document(row));
             // The next batch is fetched meanwhile, unless two would take much memory.
             if batch.is_large() {
                 writer.write(docs).await?;
@@ -227,7 +220,7 @@ impl PeriodDump<'_> {
     ///
     /// The change is made only to a version that was read before the lock was confirmed. A proxy that
     /// takes the lock later raises the version before it deletes anything.
-    async fn allow_drop(&self, lock: &TaskLock<Attempt>) -> Result<bool> {
+    async fn allow_drop(&self, lock: &Lock) -> Result<bool> {
         let archiver = self.archiver;
         loop {
             let seen = archiver.latest_layout().await?;
@@ -236,14 +229,9 @@ impl PeriodDump<'_> {
             }
             lock.confirm().await?;
             let allowed = archiver.catalog.try_change(&archiver.namespace, |layout| {
-                if layout.version != seen.version + 1 {
-                    bail!(LayoutChanged);
-                }
-                layout
-                    .retired
-                    .iter_mut()
-                    .filter(|retired| self.is_same(retired))
-                    .for_each(|retired| retired.unarchived = false);
+                ensure!(layout.version == seen.version + 1, LayoutChanged);
+                let same = layout.retired.iter_mut().filter(|retired| self.is_same(retired));
+                same.for_each(|retired| retired.unarchived = false);
                 Ok(())
             });
             match allowed.await {

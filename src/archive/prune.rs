@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 
 use super::{
     archiver::{Archiver, IDLE},
@@ -61,9 +61,8 @@ impl Pruning<'_> {
     /// The store, for one more deletion. Fails if pruning is no longer allowed.
     async fn store(&self) -> Result<Store> {
         let store = self.archiver.store(&self.archive.url).await?;
-        if self.archiver.catalog.term().is_none() || prunable(self.archiver).as_ref() != Some(self.archive) {
-            bail!(Stopped);
-        }
+        let has_lease = self.archiver.catalog.term().is_some();
+        ensure!(has_lease && prunable(self.archiver).as_ref() == Some(self.archive), Stopped);
         Ok(store)
     }
 

@@ -86,25 +86,20 @@ impl Supervisor {
         supervisor
     }
 
-    /// Gives how long to wait before the next run.
-    async fn run_once(&self, task: Task) -> Result<Duration> {
-        let archiver = &self.archiver;
-        match task {
-            Task::Inventory => inventory::add_existing(archiver).await,
-            Task::Backlog => backlog::watch(archiver).await,
-            Task::Periods => period::archive_pending(archiver).await,
-            Task::Changes => stream::store_changes(archiver).await,
-            Task::Snapshot => stream::store_snapshot(archiver).await,
-            Task::Prune => prune::prune(archiver).await,
-        }
-    }
-
     async fn repeat(self: Rc<Self>, task: Task) {
-        let (catalog, mut backoff) = (&self.archiver.catalog, TICK);
+        let (archiver, catalog, mut backoff) = (&self.archiver, &self.archiver.catalog, TICK);
         loop {
             catalog.await_lease().await;
             let started = Instant::now();
-            let outcome = self.run_once(task).await;
+            // A task gives how long to wait before its next run.
+            let outcome = match task {
+                Task::Inventory => inventory::add_existing(archiver).await,
+                Task::Backlog => backlog::watch(archiver).await,
+                Task::Periods => period::archive_pending(archiver).await,
+                Task::Changes => stream::store_changes(archiver).await,
+                Task::Snapshot => stream::store_snapshot(archiver).await,
+                Task::Prune => prune::prune(archiver).await,
+            };
             self.record(task, outcome.as_ref().err());
             backoff = if outcome.is_ok() { TICK } else { catalog.lease_length().min(backoff * 2) };
             // Long work that fails at its end must not keep the database busy all the time.

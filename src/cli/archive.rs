@@ -2,14 +2,14 @@
 
 use std::{io::IsTerminal, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
 
 use super::{
     connect,
     exit::BadConfig,
     output::{table, tame},
-    values::{namespace, time},
+    values::time,
 };
 use crate::{
     archive::{
@@ -37,7 +37,6 @@ enum Command {
     /// Show the archives
     List {
         /// db.collection [default: all in the store that --url names]
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
         times: Times,
@@ -48,7 +47,6 @@ enum Command {
     /// Read the archives whole, check them against their manifests, and report those that are missing
     Verify {
         /// db.collection [default: all in the store that --url names]
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
         times: Times,
@@ -58,7 +56,6 @@ enum Command {
     /// Go on with the store as it is now: one that replaces another, or that was another deployment's
     TakeOver {
         /// A db.collection whose rule names the store
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
     },
 }
@@ -66,10 +63,9 @@ enum Command {
 #[derive(clap::Args)]
 struct RestoreArguments {
     /// The db.collection that was archived
-    #[arg(value_parser = namespace)]
     namespace: Namespace,
     /// The db.collection to make
-    #[arg(long, value_parser = namespace)]
+    #[arg(long)]
     into: Namespace,
     #[command(flatten)]
     times: Times,
@@ -100,9 +96,8 @@ impl Times {
 
 pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result<()> {
     let namespace = match &command {
-        Command::List { namespace, .. } | Command::Verify { namespace, .. } | Command::TakeOver { namespace } => {
-            namespace.clone()
-        }
+        Command::List { namespace, .. } | Command::Verify { namespace, .. } => namespace.clone(),
+        Command::TakeOver { namespace } => namespace.clone(),
         Command::Restore(request) => Some(request.namespace.clone()),
     };
     let has_url = url.is_some();
@@ -156,17 +151,12 @@ fn configured_url(config: &Path, namespace: Option<&Namespace>) -> Result<String
 
 /// The archives that reach into `range`, oldest first, and how many manifests could not be read.
 async fn find(store: &Store, namespace: Option<&Namespace>, range: Range) -> Result<(Vec<Manifest>, usize)> {
-    let (mut found, mut unreadable) = (Vec::new(), 0);
-    for manifest in dump::list(store, namespace).await? {
-        match manifest {
-            Ok(manifest) => found.extend(Some(manifest).filter(|manifest| manifest.reaches(range))),
-            Err(error) => {
-                eprintln!("{error:#}");
-                unreadable += 1;
-            }
-        }
-    }
-    Ok((found, unreadable))
+    let listed = dump::list(store, namespace).await?;
+    let errors: Vec<_> = listed.iter().filter_map(|manifest| manifest.as_ref().err()).collect();
+    errors.iter().for_each(|error| eprintln!("{error:#}"));
+    let unreadable = errors.len();
+    let found = listed.into_iter().flatten().filter(|manifest| range.meets(manifest.earliest_ms, manifest.latest_ms));
+    Ok((found.collect(), unreadable))
 }
 
 async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: bool) -> Result<()> {
@@ -175,18 +165,11 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
         println!("{}", serde_json::to_string_pretty(&manifests)?);
     } else {
         let row = |manifest: &Manifest| {
-            let [earliest, latest] =
-                [manifest.earliest_ms, manifest.latest_ms].map(|time| time.map(instant).unwrap_or_default());
-            let (documents, size) = (manifest.documents().to_string(), HumanBytes(manifest.stored_bytes()).to_string());
-            [
-                manifest.namespace.to_string(),
-                manifest.id.clone(),
-                manifest.period.clone(),
-                documents,
-                size,
-                earliest,
-                latest,
-            ]
+            let Manifest { namespace, id, period, earliest_ms, latest_ms, .. } = manifest;
+            let [earliest, latest] = [earliest_ms, latest_ms].map(|time| time.map(instant).unwrap_or_default());
+            let size = HumanBytes(manifest.files().map(|file| file.bytes).sum()).to_string();
+            let documents = manifest.documents().to_string();
+            [namespace.to_string(), id.clone(), period.clone(), documents, size, earliest, latest]
         };
         let columns = ["collection", "archive", "period", "documents", "size", "earliest", "latest"];
         let table = table(columns.map(|name| (name, matches!(name, "documents" | "size"))), manifests.iter().map(row));
@@ -200,15 +183,12 @@ async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Nam
     let (mut intact, (manifests, mut failed)) = (0, find(store, namespace, range).await?);
     for manifest in manifests {
         let (namespace, id) = (tame(manifest.namespace.as_str()), tame(&manifest.id));
-        match dump::verify(store, &manifest).await {
-            Ok(()) => {
-                println!("ok      {namespace} {id}: {} documents", manifest.documents());
-                intact += 1;
-            }
-            Err(error) => {
-                println!("FAILED  {namespace} {id}: {error:#}");
-                failed += 1;
-            }
+        if let Err(error) = dump::verify(store, &manifest).await {
+            println!("FAILED  {namespace} {id}: {error:#}");
+            failed += 1;
+        } else {
+            println!("ok      {namespace} {id}: {} documents", manifest.documents());
+            intact += 1;
         }
     }
     if let Some(catalog) = catalog {
@@ -224,23 +204,21 @@ async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Res
     let RestoreArguments { namespace, into, times, upstream, no_indexes } = request;
     let (range, config) = (times.range()?, (upstream.is_none() || config.exists()).then(|| Config::load(config)));
     let config = config.transpose().context("name the database with --upstream, or give a config")?;
-    if config.as_ref().is_some_and(|config| config.rules.find(&into).is_some()) {
-        bail!("a rule covers {into}, and would expire the documents again; restore into another collection");
-    }
+    let mut config = config.unwrap_or_default();
+    let has_rule = config.rules.find(&into).is_some();
+    ensure!(!has_rule, "a rule covers {into}, and would expire the documents again; restore into another collection");
     let (manifests, unreadable) = find(store, Some(&namespace), range).await?;
     ensure!(unreadable == 0, "the restore could miss documents, since not every manifest can be read");
     let newest =
         manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
-    let mut config = config.unwrap_or_default();
     config.upstream = upstream.unwrap_or(config.upstream);
     let upstream = connect::upstream(&config).await?;
     // A restore works without the catalog, which may be gone or closed to this user.
     let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await;
-    ensure!(
-        !catalog.is_ok_and(|catalog| catalog.layout(&into).is_some()),
-        "{into} rolls, and would expire the documents again; restore into another collection"
-    );
-    let restore = Restore::begin(store, &namespace, range, upstream.client(), &into).await?;
+    let rolls = catalog.is_ok_and(|catalog| catalog.layout(&into).is_some());
+    ensure!(!rolls, "{into} rolls, and would expire the documents again; restore into another collection");
+    let restore = Restore::new(store, range, upstream.client(), &into);
+    restore.begin(&namespace).await?;
 
     let total = manifests.iter().map(Manifest::documents).sum();
     let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} documents, {eta} left")?;
@@ -256,10 +234,10 @@ async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Res
     if !no_indexes {
         restore.index_like(newest).await?;
     }
-    let restored = restore.finish().await?;
-    println!("Restored {} documents into {into}.", restored.documents);
-    if let (name, count @ 1..) = restored.versions {
-        println!("{count} more share an _id with one of those, and are in {name}.");
+    let (documents, versions) = restore.finish().await?;
+    println!("Restored {documents} documents into {into}.");
+    if versions > 0 {
+        println!("{versions} more share an _id with one of those, and are in {}.", restore.versions.namespace());
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
+use futures_util::FutureExt;
 
 use super::exit::BadConfig;
 use crate::{catalog::Catalog, config::Config, roller::Roller, upstream::Upstream};
@@ -22,4 +23,9 @@ pub async fn with_lease(catalog: &Arc<Catalog>, work: impl Future<Output = Resul
     // If the database is away, the lease runs out by itself.
     tokio::time::timeout(Duration::from_secs(2), catalog.resign()).await.ok();
     outcome
+}
+
+/// Like [`with_lease`], but `work` starts only once the lease is held.
+pub async fn once_leased(catalog: &Arc<Catalog>, work: impl Future<Output = Result<()>>) -> Result<()> {
+    with_lease(catalog, catalog.await_lease().then(|_| work)).await
 }

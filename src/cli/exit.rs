@@ -3,6 +3,7 @@
 use std::process::ExitCode;
 
 use mongodb::error::ErrorKind;
+use strum::{Display, EnumIter, IntoEnumIterator};
 
 use crate::{
     catalog::NewerFormat,
@@ -15,28 +16,25 @@ use crate::{
 #[error(transparent)]
 pub struct BadConfig(pub anyhow::Error);
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Display, EnumIter)]
 enum Exit {
+    #[strum(to_string = "Any other failure")]
     Failed = 1,
     /// `clap` exits with this itself.
+    #[strum(to_string = "The command line is wrong")]
     Usage = 2,
+    #[strum(to_string = "The database cannot be reached")]
     Unreachable = 69,
+    #[strum(to_string = "The database or its catalog is not one that this version supports")]
     Unsupported = 76,
+    #[strum(to_string = "The database refuses the login, or the user lacks a right")]
     Denied = 77,
+    #[strum(to_string = "The config cannot be used")]
     BadConfig = 78,
 }
 
-const MEANINGS: [(Exit, &str); 6] = [
-    (Exit::Failed, "Any other failure"),
-    (Exit::Usage, "The command line is wrong"),
-    (Exit::Unreachable, "The database cannot be reached"),
-    (Exit::Unsupported, "The database or its catalog is not one that this version supports"),
-    (Exit::Denied, "The database refuses the login, or the user lacks a right"),
-    (Exit::BadConfig, "The config cannot be used"),
-];
-
 pub fn help() -> String {
-    format!("Exit codes:{}", MEANINGS.map(|(exit, meaning)| format!("\n  {:<3} {meaning}", exit as u8)).concat())
+    format!("Exit codes:{}", String::from_iter(Exit::iter().map(|exit| format!("\n  {:<3} {exit}", exit as u8))))
 }
 
 pub fn code_of(error: &anyhow::Error) -> ExitCode {

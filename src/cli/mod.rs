@@ -4,7 +4,6 @@ mod advise;
 mod apply;
 mod archive;
 mod arguments;
-mod clock;
 mod connect;
 mod exit;
 mod logging;
@@ -14,7 +13,7 @@ mod serve;
 mod status;
 mod values;
 
-use std::{path::Path, process::ExitCode, sync::Arc};
+use std::{path::Path, process::ExitCode};
 
 use anyhow::Result;
 use clap::Parser;
@@ -23,6 +22,7 @@ use tokio::runtime::Builder;
 use self::{
     arguments::{Cli, Command, DEFAULT_CONFIG},
     exit::BadConfig,
+    operate::accept_clock,
 };
 use crate::{config::Config, roller::Roller};
 
@@ -41,25 +41,18 @@ fn run(path: &Path, command: Command) -> Result<()> {
             let config = load()?;
             block_on(config.threads, serve::serve(path, &config))
         }
-        Command::Check => with_roller(&load()?, async |roller| apply::check(roller).await),
-        Command::Apply { upgrade: true, .. } => {
-            with_roller(&load()?, async |roller| apply::upgrade(&roller.catalog).await)
-        }
+        Command::Check => with_roller(&load()?, apply::check),
+        Command::Apply { upgrade: true, .. } => with_roller(&load()?, apply::upgrade),
         Command::Apply { yes, .. } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
         Command::Status(arguments) => {
             // `status` needs no rules, so without a file the environment variables are enough.
             let has_no_file = path == Path::new(DEFAULT_CONFIG) && !path.exists();
-            let config = if has_no_file {
-                Config::parse("", |name| std::env::var(name).ok()).map_err(BadConfig)
-            } else {
-                load()
-            };
-            with_roller(&config?, async |roller| status::run(roller, arguments).await)
+            let from_environment = || Config::parse("", |name| std::env::var(name).ok()).map_err(BadConfig);
+            let config = if has_no_file { from_environment()? } else { load()? };
+            with_roller(&config, async |roller| status::run(roller, arguments).await)
         }
         Command::Operate(command) => with_roller(&load()?, async |roller| operate::run(roller, command).await),
-        Command::AcceptClock(consent) => {
-            with_roller(&load()?, async |roller| clock::accept(&roller.catalog, consent).await)
-        }
+        Command::AcceptClock(consent) => with_roller(&load()?, async |roller| accept_clock(roller, consent).await),
         Command::Advise(arguments) => block_on(1, advise::run(arguments)),
         Command::Archive(arguments) => tokio::runtime::Runtime::new()?.block_on(archive::run(path, arguments)),
         Command::Completions { shell } => output::print(&arguments::completions(shell)).map(drop),
@@ -71,6 +64,6 @@ fn block_on(threads: usize, work: impl Future<Output = Result<()>>) -> Result<()
     runtime.worker_threads(threads).enable_all().build()?.block_on(work)
 }
 
-fn with_roller(config: &Config, work: impl AsyncFnOnce(&Arc<Roller>) -> Result<()>) -> Result<()> {
-    block_on(config.threads, async { work(&connect::roller(config, connect::upstream(config).await?).await?).await })
+fn with_roller(config: &Config, work: impl AsyncFnOnce(&Roller) -> Result<()>) -> Result<()> {
+    block_on(config.threads, async { work(&*connect::roller(config, connect::upstream(config).await?).await?).await })
 }

@@ -44,10 +44,8 @@ fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
 /// Reloads the rules and the certificate from the file. If either cannot be used, both stay as they are.
 fn reload(path: &Path, running: &Config, roller: &Arc<Roller>, server: &Server) -> Result<()> {
     let config = Config::load(path)?;
-    ensure!(
-        config.can_replace(running),
-        "only rules and certificates can be reloaded; restart the proxy to change another key"
-    );
+    let can_reload = config.can_replace(running);
+    ensure!(can_reload, "only rules and certificates can be reloaded; restart the proxy to change another key");
     server.tls.store(acceptor(&config)?.map(Arc::new));
     roller.rules.replace(config.rules);
     tokio::spawn(reconcile(roller.clone()));
@@ -75,10 +73,8 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
         admin.set_ready(roller.clone());
-        println!(
-            "Connect with {}\nStatus at http://{metrics_address}/\nMetrics at http://{metrics_address}/metrics",
-            presentation.connection_string()
-        );
+        let (uri, site) = (presentation.connection_string(), format!("http://{metrics_address}"));
+        println!("Connect with {uri}\nStatus at {site}/\nMetrics at {site}/metrics");
         let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config);
         let reloads = async {
             while hangup.recv().await.is_some() {

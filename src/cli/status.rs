@@ -3,6 +3,7 @@
 use std::{io::IsTerminal, time::Duration};
 
 use anyhow::{Result, ensure};
+use futures_util::TryFutureExt;
 use serde::Serialize;
 
 use super::output::{print, table, tame};
@@ -48,10 +49,7 @@ pub async fn run(roller: &Roller, arguments: Arguments) -> Result<()> {
     while print(&format!("{clear}{text}\n"))? && arguments.watch {
         text = loop {
             tokio::time::sleep(WATCH_PAUSE).await;
-            let again = async {
-                roller.catalog.refresh().await?;
-                report(roller, &sizes, &arguments).await
-            };
+            let again = roller.catalog.refresh().and_then(|_| report(roller, &sizes, &arguments));
             // A failure does not end the watch, since an election may be just what the operator is watching.
             match again.await {
                 Ok(text) => break text,
@@ -67,10 +65,8 @@ async fn report(roller: &Roller, sizes: &Sizes, arguments: &Arguments) -> Result
     let mut layouts: Vec<_> = catalog.snapshot().layouts().cloned().collect();
     if let Some(wanted) = arguments.namespace.as_deref() {
         layouts.retain(|layout| [layout.namespace.as_str(), layout.namespace.db()].contains(&wanted));
-        ensure!(
-            arguments.watch || !layouts.is_empty(),
-            "nothing named {wanted} rolls; `mongoroll status` lists what does"
-        );
+        let is_found = !layouts.is_empty();
+        ensure!(is_found || arguments.watch, "nothing named {wanted} rolls; `mongoroll status` lists what does");
     }
     layouts.sort_by_key(|layout| layout.namespace.clone());
     sizes.refresh(&catalog.upstream, &layouts, usize::MAX).await?;

@@ -5,8 +5,12 @@ use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
 use crate::{model::Namespace, value::Millis};
 
-pub fn namespace(text: &str) -> Result<Namespace> {
-    Namespace::parse(text).context("write db.collection")
+impl std::str::FromStr for Namespace {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        Namespace::parse(text).ok_or("write db.collection")
+    }
 }
 
 pub fn time(text: &str) -> Result<Millis> {

@@ -129,31 +129,21 @@ impl Config {
         for (name, set) in OVERRIDES {
             environment(name).map(|text| set(&mut config, &text).context(name)).transpose()?;
         }
-        ensure!(
-            !config.upstream.is_empty(),
-            "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string"
-        );
+        let has_upstream = !config.upstream.is_empty();
+        ensure!(has_upstream, "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string");
         ensure!((1000..=300_000).contains(&config.lease.longest()), "`lease` must be from 1s to 5min");
         ensure!(config.max_clock_skew.longest() > 0, "`max_clock_skew` must be at least 1s");
         ensure!((1..=256).contains(&config.threads), "`threads` must be from 1 to 256");
-        ensure!(
-            !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']),
-            "`catalog` must be the name of a database"
-        );
-        ensure!(
-            (128..1 << 30).contains(&config.max_buffered_mb),
-            "`max_buffered_mb` must be at least 128, to hold the largest message"
-        );
+        let is_database = !config.catalog.is_empty() && !config.catalog.contains(['.', '$', '/', '\\', ' ', '"']);
+        ensure!(is_database, "`catalog` must be the name of a database");
+        let holds_any_message = (128..1 << 30).contains(&config.max_buffered_mb);
+        ensure!(holds_any_message, "`max_buffered_mb` must be at least 128, to hold the largest message");
         ensure!(config.max_connections > 0, "`max_connections` must be at least 1");
         ensure!(config.tls_cert.is_some() || config.tls_key.is_none(), "`tls_key` needs `tls_cert`");
-        let port = |address: &String| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        for (key, address) in [
-            ("listen", Some(&config.listen)),
-            ("metrics", Some(&config.metrics)),
-            ("advertise", config.advertise.as_ref()),
-        ] {
-            ensure!(address.is_none_or(port), "`{key}` must be host:port");
-        }
+        let has_port = |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
+        ensure!(has_port(&config.listen), "`listen` must be host:port");
+        ensure!(has_port(&config.metrics), "`metrics` must be host:port");
+        ensure!(config.advertise.as_deref().is_none_or(has_port), "`advertise` must be host:port");
         Ok(config)
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use anyhow::{Context, Error, Result, anyhow, ensure};
 use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
@@ -79,22 +80,22 @@ impl Rules {
 }
 
 impl TryFrom<Table> for Entry {
-    type Error = String;
+    type Error = Error;
 
-    fn try_from(table: Table) -> Result<Self, String> {
+    fn try_from(table: Table) -> Result<Self> {
         let text = table.namespace.clone();
         let entry = || {
             let namespace = Namespace::parse(&text).filter(|namespace| !namespace.is_internal());
-            let namespace = namespace.ok_or("`namespace` must be db.collection, and none of the server's own")?;
-            refuse_if(text.trim() != text, "`namespace` starts or ends with a space; remove it")?;
+            let namespace = namespace.context("`namespace` must be db.collection, and none of the server's own")?;
+            ensure!(text.trim() == text, "`namespace` starts or ends with a space; remove it");
             let rule = table.into_rule();
             check_fields(&rule)?;
             check_pairs(&rule)?;
             check_periods(&rule, namespace.collection().contains('*'))?;
-            rule.archive.iter().try_for_each(Archive::check)?;
+            rule.archive.iter().try_for_each(Archive::check).map_err(Error::msg)?;
             Ok(Entry { db: Pattern::new(namespace.db()), collection: Pattern::new(namespace.collection()), rule })
         };
-        entry().map_err(|cause: String| format!("in the rule for \"{text}\": {cause}"))
+        entry().map_err(|cause| anyhow!("in the rule for \"{text}\": {cause}"))
     }
 }
 
@@ -125,11 +126,7 @@ impl Table {
     }
 }
 
-fn refuse_if(is_wrong: bool, cause: impl Into<String>) -> Result<(), String> {
-    if is_wrong { Err(cause.into()) } else { Ok(()) }
-}
-
-fn check_fields(rule: &Rule) -> Result<(), String> {
+fn check_fields(rule: &Rule) -> Result<()> {
     let single = [
         ("time_field", Some(&rule.time_field).filter(|_| !rule.follows.field)),
         ("ttl_field", rule.ttl_field.as_ref()),
@@ -139,60 +136,51 @@ fn check_fields(rule: &Rule) -> Result<(), String> {
     let mut taken = HashSet::from([if rule.lineage { OLD_VERSION } else { "" }]);
     for (key, field) in single.chain(rule.lookup_keys.iter().map(|field| ("lookup_keys", field))) {
         let is_odd = |name: &str| name.is_empty() || name.starts_with('$') || name.contains('\0');
-        refuse_if(
-            field.split('.').any(is_odd) || path::has_position(field),
-            format!("`{key}` must be a dotted path of field names"),
-        )?;
-        refuse_if(field.trim() != field, format!("`{key}` starts or ends with a space; remove it"))?;
-        refuse_if(!taken.insert(field), format!("`{key}` names \"{field}\", which the rule uses already"))?;
+        let is_path = !field.split('.').any(is_odd) && !path::has_position(field);
+        ensure!(is_path, "`{key}` must be a dotted path of field names");
+        ensure!(field.trim() == field, "`{key}` starts or ends with a space; remove it");
+        ensure!(taken.insert(field), "`{key}` names \"{field}\", which the rule uses already");
     }
-    refuse_if(
-        rule.ttl_field.as_ref().is_some_and(|field| field.contains('.')),
-        "`ttl_field` must be a top-level field",
-    )?;
+    ensure!(rule.ttl_field.as_ref().is_none_or(|field| !field.contains('.')), "`ttl_field` must be a top-level field");
     let Some(SplitBy { values, .. }) = &rule.split_by else { return Ok(()) };
-    let distinct: HashSet<_> =
-        values.iter().filter(|value| names::is_nameable(value) && *value != names::OTHER_VALUES).collect();
-    refuse_if(
-        distinct.len() != values.len() || !(1..=1000).contains(&values.len()),
-        format!("`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{}\"", names::OTHER_VALUES),
-    )
+    let other = names::OTHER_VALUES;
+    let distinct: HashSet<_> = values.iter().filter(|value| names::is_nameable(value) && *value != other).collect();
+    let are_usable = distinct.len() == values.len() && (1..=1000).contains(&values.len());
+    ensure!(are_usable, "`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{other}\"");
+    Ok(())
 }
 
 /// Refuses keys that cannot go together.
-fn check_pairs(rule: &Rule) -> Result<(), String> {
+fn check_pairs(rule: &Rule) -> Result<()> {
     let by_time = rule.placement == Placement::Time;
     let needs_current =
         [("stamp", rule.stamp), ("lineage", rule.lineage), ("lookup_keys", !rule.lookup_keys.is_empty())];
     for (key, is_set) in needs_current {
-        refuse_if(
-            is_set && by_time,
-            format!("`{key}` cannot go with `placement = \"time\"`, whose periods never close"),
-        )?;
+        ensure!(!(is_set && by_time), "`{key}` cannot go with `placement = \"time\"`, whose periods never close");
     }
-    refuse_if(rule.split_by.is_some() && !by_time, "`split_by` needs `placement = \"time\"`")?;
-    refuse_if(
-        rule.stamp
-            && (rule.time_field == "_id" || rule.time_field.contains('.') || rule.time_format == TimeFormat::ObjectId),
-        "`stamp` needs a top-level `time_field` other than _id, and cannot go with `time_format = \"object_id\"`",
-    )?;
-    refuse_if(rule.stamp && rule.follows.field, "`stamp` needs `time_field`")?;
-    refuse_if(
-        rule.stamp && rule.ttl_field.is_none() && rule.retention == Retention::For(Span::Seconds(0)),
-        "`stamp` cannot go with `retention = \"0s\"`: every document would expire as it is written",
-    )?;
-    refuse_if(
-        (rule.follows.field || rule.follows.retention) && rule.time_format != TimeFormat::Date,
-        "a TTL index works only on dates, so this `time_format` needs both `time_field` and `retention`",
-    )?;
-    refuse_if(rule.name.is_some() && rule.follows.period, "`name` needs `period` or `retention`")
+    ensure!(rule.split_by.is_none() || by_time, "`split_by` needs `placement = \"time\"`");
+    if rule.stamp {
+        ensure!(
+            rule.time_field != "_id" && !rule.time_field.contains('.') && rule.time_format != TimeFormat::ObjectId,
+            "`stamp` needs a top-level `time_field` other than _id, and cannot go with `time_format = \"object_id\"`"
+        );
+        ensure!(!rule.follows.field, "`stamp` needs `time_field`");
+        let lasts = rule.ttl_field.is_some() || rule.retention != Retention::For(Span::Seconds(0));
+        ensure!(lasts, "`stamp` cannot go with `retention = \"0s\"`: every document would expire as it is written");
+    }
+    ensure!(
+        rule.time_format == TimeFormat::Date || !(rule.follows.field || rule.follows.retention),
+        "a TTL index works only on dates, so this `time_format` needs both `time_field` and `retention`"
+    );
+    ensure!(rule.name.is_none() || !rule.follows.period, "`name` needs `period` or `retention`");
+    Ok(())
 }
 
-fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
+fn check_periods(rule: &Rule, is_pattern: bool) -> Result<()> {
     let Rule { retention, period, max_periods, .. } = *rule;
-    refuse_if(period.shortest() == 0, "`period` must be at least 1s")?;
+    ensure!(period.shortest() != 0, "`period` must be at least 1s");
     if let Some(name) = &rule.name {
-        names::check(name, period, rule.split_by.is_some(), is_pattern)?;
+        names::check(name, period, rule.split_by.is_some(), is_pattern).map_err(Error::msg)?;
     }
     let whole = match retention {
         Retention::For(span) => (span.longest() / period.shortest()) as usize,
@@ -200,11 +188,10 @@ fn check_periods(rule: &Rule, is_pattern: bool) -> Result<(), String> {
     };
     // The retention also overlaps part of a period at each end, and the base and a spare for survivors count too.
     let needed = (whole + 2) * rule.split_by.as_ref().map_or(1, |split| split.values.len() + 1) + 2;
-    refuse_if(
-        needed > max_periods,
-        format!(
-            "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; \
-             lengthen `period` or raise `max_periods`"
-        ),
-    )
+    ensure!(
+        needed <= max_periods,
+        "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; \
+         lengthen `period` or raise `max_periods`"
+    );
+    Ok(())
 }

@@ -111,10 +111,6 @@ impl Manifest {
         self.volumes.iter().flat_map(|volume| [&volume.data, &volume.metadata])
     }
 
-    pub fn stored_bytes(&self) -> u64 {
-        self.files().map(|file| file.bytes).sum()
-    }
-
     /// The earliest time that a document states. The manifest has its own time field, since it outlives the rule.
     fn time_of(&self, doc: Doc) -> Option<Millis> {
         let mut earliest = None;
@@ -133,10 +129,6 @@ impl Manifest {
     /// Whether the time of `doc`, if it has one, is in the range of this archive's times.
     pub fn spans(&self, doc: Doc) -> bool {
         self.time_of(doc).is_none_or(|time| (self.earliest_ms..=self.latest_ms).contains(&Some(time)))
-    }
-
-    pub fn reaches(&self, range: Range) -> bool {
-        range.meets(self.earliest_ms, self.latest_ms)
     }
 
     pub fn is_within(&self, doc: Doc, range: Range) -> bool {

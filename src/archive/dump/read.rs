@@ -4,15 +4,12 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use anyhow::{Result, ensure};
 use bytes::{Buf, Bytes};
-use flate2::bufread::MultiGzDecoder;
+use flate2::{bufread::MultiGzDecoder, read::GzDecoder};
 use futures_util::{StreamExt, stream};
 use object_store::{ObjectStoreExt, path::Path};
 use tokio::sync::mpsc;
 
-use super::{
-    manifest::{Checksum, Manifest, Volume},
-    metadata::decode_indexes,
-};
+use super::manifest::{Checksum, Manifest, Volume};
 use crate::{
     archive::store::{Store, StoreError, store_error},
     value::{Doc, DocBuf},
@@ -24,6 +21,9 @@ const RANGE_BYTES: u64 = 2 << 20;
 const RANGES_AHEAD: usize = 3;
 const BATCH_BYTES: usize = 2 << 20;
 const BATCH_DOCUMENTS: usize = 5000;
+
+/// Takes the documents that are read, in batches.
+type Batches = mpsc::Sender<Vec<DocBuf>>;
 
 fn damaged(key: &Path, how: impl std::fmt::Display) -> StoreError {
     StoreError(format!("{key} is damaged: {how}"))
@@ -58,8 +58,13 @@ pub async fn read(
 }
 
 pub async fn read_indexes(store: &Store, manifest: &Manifest) -> Result<Vec<bson::Document>> {
+    #[derive(serde::Deserialize)]
+    struct Metadata {
+        indexes: Vec<bson::Document>,
+    }
     let Some(volume) = manifest.volumes.first() else { return Ok(Vec::new()) };
-    decode_indexes(&metadata_file(store, manifest, volume).await?)
+    let file = metadata_file(store, manifest, volume).await?;
+    Ok(serde_json::from_reader::<_, Metadata>(GzDecoder::new(&*file))?.indexes)
 }
 
 async fn metadata_file(store: &Store, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
@@ -70,12 +75,7 @@ async fn metadata_file(store: &Store, manifest: &Manifest, Volume { metadata, ..
     Ok(bytes)
 }
 
-async fn unpack(
-    store: &Store,
-    manifest: &Manifest,
-    volume: &Volume,
-    out: Option<mpsc::Sender<Vec<DocBuf>>>,
-) -> Result<()> {
+async fn unpack(store: &Store, manifest: &Manifest, volume: &Volume, out: Option<Batches>) -> Result<()> {
     let (key, (sender, ranges)) = (manifest.key(&volume.data.key), mpsc::channel(1));
     let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
     let stored = download(store, &key, sender).await?;
@@ -119,7 +119,7 @@ impl Read for Download {
 }
 
 /// Counts the documents of a compressed file and their bytes, and sends them on if asked to.
-fn split(file: Download, out: Option<mpsc::Sender<Vec<DocBuf>>>) -> io::Result<(u64, u64)> {
+fn split(file: Download, out: Option<Batches>) -> io::Result<(u64, u64)> {
     const BUFFER: usize = 256 << 10;
     let mut file = BufReader::with_capacity(BUFFER, MultiGzDecoder::new(BufReader::with_capacity(BUFFER, file)));
     let malformed = || io::Error::other("it holds something that is not a document");

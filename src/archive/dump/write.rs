@@ -14,8 +14,13 @@ use tokio::io::AsyncWriteExt;
 
 use super::manifest::{Checksum, Manifest, Volume};
 use crate::{
-    archive::store::{COMPRESSION, Store, keys, store_error},
-    value::Doc,
+    archive::{
+        json::Json,
+        store::{COMPRESSION, Store, keys, store_error},
+    },
+    doc,
+    model::Layout,
+    value::{ArrayBuf, Doc},
 };
 
 const MEMBER_BYTES: usize = 512 << 10;
@@ -60,6 +65,21 @@ fn compress(bytes: &[u8]) -> std::io::Result<Bytes> {
     member.write_all(bytes)?;
     // An upload holds on to the member until its part is full, spare capacity included.
     Ok(member.finish()?.into_boxed_slice().into())
+}
+
+/// `mongodump`'s metadata file. It leaves out TTLs, which would delete what was restored; validators, which may be
+/// younger than the documents; and `unique`, since a key may have had several holders over time.
+pub fn encode_metadata(layout: &Layout) -> Result<Bytes> {
+    let template = &layout.template;
+    let options = ["expireAfterSeconds", "validator", "validationLevel", "validationAction"];
+    let lenient = |index: Doc| index.without(&["ns", "expireAfterSeconds", "unique", "prepareUnique"]);
+    let metadata = doc! {
+        "options": template.options.as_doc().without(&options),
+        "indexes": template.indexes().filter(|index| !index.flag("clustered")).map(lenient).collect::<ArrayBuf>(),
+        "collectionName": layout.namespace.collection(),
+        "type": "collection",
+    };
+    Ok(compress(&serde_json::to_vec(&Json::canonical(metadata.as_doc()))?)?)
 }
 
 impl<'a> Writer<'a> {
@@ -134,8 +154,7 @@ mod tests {
     use crate::{
         archive::dump,
         config::Config,
-        doc,
-        model::{Layout, Namespace, Template},
+        model::{Namespace, Template},
         value::Date,
     };
 

@@ -29,8 +29,7 @@ pub struct StoreError(pub String);
 pub fn store_error(error: impl std::error::Error) -> anyhow::Error {
     let text = error.to_string();
     let Some(body) = text.find("<?xml").or(text.find("<Error")) else {
-        let root =
-            std::iter::successors(error.source(), |driver_error| driver_error.source()).last().map(ToString::to_string);
+        let root = std::iter::successors(error.source(), |cause| cause.source()).last().map(ToString::to_string);
         let root = root.filter(|root| !text.contains(root)).map(|root| format!(": {root}"));
         return StoreError(text + &root.unwrap_or_default()).into();
     };
@@ -38,16 +37,8 @@ pub fn store_error(error: impl std::error::Error) -> anyhow::Error {
     StoreError([&text[..body], code].concat()).into()
 }
 
-/// Reads one of the store's JSON files.
-pub fn decode<T: serde::de::DeserializeOwned>(key: &Path, bytes: &[u8]) -> Result<T> {
-    #[derive(serde::Deserialize)]
-    struct Versioned {
-        format: u32,
-    }
-    let damaged = || StoreError(format!("{key} is damaged"));
-    let Versioned { format } = serde_json::from_slice(bytes).with_context(damaged)?;
-    ensure!(format <= FORMAT, "{key} has format {format}, and this version reads up to {FORMAT}; upgrade mongoroll");
-    serde_json::from_slice(bytes).with_context(damaged)
+fn if_found<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
+    if let Err(Error::NotFound { .. }) = outcome { Ok(None) } else { outcome.map(Some).map_err(store_error) }
 }
 
 #[derive(Clone)]
@@ -63,37 +54,41 @@ impl Store {
     /// A directory must exist: were it made here, a volume that is not mounted would go unnoticed.
     pub fn open(url: &str) -> Result<Self> {
         let location = Archive::locate(url).map_err(anyhow::Error::msg)?;
-        let (objects, directory): (Arc<dyn ObjectStore>, _) = match location.bucket {
-            Some(bucket) => {
-                (Arc::new(PrefixStore::new(s3::connect(&bucket).map_err(store_error)?, location.prefix)), None)
-            }
-            None => {
-                let path = std::path::Path::new("/").join(location.prefix.as_ref());
-                ensure!(
-                    path.is_dir(),
-                    StoreError(format!("{} is not a directory; create or mount it", path.display()))
-                );
-                let directory = LocalFileSystem::new_with_prefix(path).map_err(store_error)?.with_fsync(true);
-                (Arc::new(directory.clone()), Some(directory))
-            }
-        };
-        Ok(Store { url: url.to_owned(), objects, directory, written: Counter::noop() })
+        let (url, written) = (url.to_owned(), Counter::noop());
+        if let Some(bucket) = location.bucket {
+            let objects = Arc::new(PrefixStore::new(s3::connect(&bucket).map_err(store_error)?, location.prefix));
+            return Ok(Store { url, objects, directory: None, written });
+        }
+        let path = std::path::Path::new("/").join(location.prefix.as_ref());
+        ensure!(path.is_dir(), StoreError(format!("{} is not a directory; create or mount it", path.display())));
+        let directory = LocalFileSystem::new_with_prefix(path).map_err(store_error)?.with_fsync(true);
+        Ok(Store { url, objects: Arc::new(directory.clone()), directory: Some(directory), written })
     }
 
     /// None if there is no such object.
     pub async fn get(&self, key: &Path) -> Result<Option<Bytes>> {
-        match self.objects.get(key).await {
-            Err(Error::NotFound { .. }) => Ok(None),
-            found => found.map_err(store_error)?.bytes().await.map(Some).map_err(store_error),
+        let Some(found) = if_found(self.objects.get(key).await)? else { return Ok(None) };
+        found.bytes().await.map(Some).map_err(store_error)
+    }
+
+    /// Reads one of the store's JSON files. None if there is no such object.
+    pub async fn get_json<T: serde::de::DeserializeOwned>(&self, key: &Path) -> Result<Option<T>> {
+        #[derive(serde::Deserialize)]
+        struct Versioned {
+            format: u32,
         }
+        let Some(bytes) = self.get(key).await? else { return Ok(None) };
+        let damaged = || StoreError(format!("{key} is damaged"));
+        let Versioned { format } = serde_json::from_slice(&bytes).with_context(damaged)?;
+        if format > FORMAT {
+            bail!("{key} has format {format}, and this version reads up to {FORMAT}; upgrade mongoroll");
+        }
+        serde_json::from_slice(&bytes).map(Some).with_context(damaged)
     }
 
     /// None if there is no such object.
     pub async fn size(&self, key: &Path) -> Result<Option<u64>> {
-        match self.objects.head(key).await {
-            Err(Error::NotFound { .. }) => Ok(None),
-            found => Ok(Some(found.map_err(store_error)?.size)),
-        }
+        Ok(if_found(self.objects.head(key).await)?.map(|found| found.size))
     }
 
     /// Must precede each write. A write to a directory makes the folders that it lacks, and with the volume
@@ -140,10 +135,7 @@ impl Store {
 
     /// Deletes an object, if it exists, and in a directory the folder that this leaves empty.
     pub async fn delete(&self, key: &Path) -> Result<()> {
-        match self.objects.delete(key).await {
-            Ok(()) | Err(Error::NotFound { .. }) => {}
-            Err(error) => return Err(store_error(error)),
-        }
+        if_found(self.objects.delete(key).await)?;
         if let Some(file) = self.directory.as_ref().and_then(|directory| directory.path_to_filesystem(key).ok()) {
             for folder in file.ancestors().skip(1).take(key.parts_count().saturating_sub(keys::SHARED_DEPTH + 1)) {
                 tokio::fs::remove_dir(folder).await.ok();

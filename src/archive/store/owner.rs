@@ -5,14 +5,14 @@
 //! - A catalog restored from a dump has new UUIDs. One from a disk snapshot has a count below the marker's.
 //! - An older copy of the store has a marker from before the latest write, and lacks what was written.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use bson::doc;
 use futures_util::TryStreamExt;
 use mongodb::{Collection, options::ReturnDocument};
 use object_store::{Error, PutMode, path::Path};
 use serde::{Deserialize, Serialize};
 
-use super::{FORMAT, Store, StoreError, decode, keys, store_error};
+use super::{FORMAT, Store, StoreError, keys, store_error};
 use crate::{
     archive::db::{catalog_collection, driver_error, uuid_of},
     catalog::Catalog,
@@ -95,11 +95,8 @@ fn record_of<'r>(
     let is_ours = |record: &&Record| marker.catalog.as_deref() == catalog && record.count >= marker.count;
     let record = records.iter().find(|record| record.id == marker.record).filter(is_ours).ok_or(Mismatch::Foreign)?;
     // A store may move to a URL that no other has had.
-    if record.was_at(url) || !records.iter().any(|other| other.was_at(url)) {
-        Ok(record)
-    } else {
-        Err(Mismatch::Swapped)
-    }
+    let belongs = record.was_at(url) || !records.iter().any(|other| other.was_at(url));
+    belongs.then_some(record).ok_or(Mismatch::Swapped)
 }
 
 fn owners(catalog: &Catalog) -> Collection<Record> {
@@ -116,8 +113,7 @@ async fn catalog_uuid(catalog: &Catalog) -> Result<Option<String>> {
 }
 
 async fn read_marker(store: &Store) -> Result<Option<Marker>> {
-    let key = Path::from(keys::OWNER);
-    store.get(&key).await?.map(|bytes| decode(&key, &bytes)).transpose()
+    store.get_json(&keys::OWNER.into()).await
 }
 
 /// The identity that the store claims, whoever owns it.
@@ -171,9 +167,8 @@ pub async fn own(store: &Store, catalog: &Catalog) -> Result<String> {
 /// Gives the store's identity.
 pub async fn confirm_write(store: &Store, catalog: &Catalog, key: &Path) -> Result<String> {
     let marker = checked_marker(store, catalog).await?;
-    if store.size(key).await?.is_none() {
-        bail!(StoreError(format!("{key} has gone from {} since it was written", store.url)));
-    }
+    let is_there = store.size(key).await?.is_some();
+    ensure!(is_there, StoreError(format!("{key} has gone from {} since it was written", store.url)));
     let Marker { record, count, .. } = raise_count(store, catalog, marker).await?;
     let note = doc! { "$set": { "latest_write": { "key": key.as_ref(), "count": count } } };
     owners(catalog).update_one(doc! { "_id": &record }, note).await.map_err(driver_error)?;

@@ -6,9 +6,8 @@ use std::{collections::HashMap, time::Duration};
 use anyhow::{Context, Result, ensure};
 
 use super::{
-    files::Files,
+    files::{Files, Row, time_of_event},
     generation::{Position, last_complete_generation, stored_position},
-    row::{self, Row},
     walk::Walk,
 };
 use crate::{
@@ -152,7 +151,7 @@ impl Pass<'_> {
                 _ => continue,
             };
             // The server dates an event by its own clock, which may have been wrong just then.
-            let at = row::time_of_event(fields).max(reached - EVENT_SLACK).min(self.archiver.now() + CLOCK_MARGIN);
+            let at = time_of_event(fields).max(reached - EVENT_SLACK).min(self.archiver.now() + CLOCK_MARGIN);
             rows.push(Row { event, at });
             if end.is_some() {
                 return (rows, end);
@@ -174,7 +173,7 @@ impl Pass<'_> {
                 break;
             }
             let (rows, end) = self.rows(&batch, &snapshot, position.reached);
-            let (last, token) = (batch.docs().last().map(row::time_of_event), token_after(&batch).map(Doc::to_buf));
+            let (last, token) = (batch.docs().last().map(time_of_event), token_after(&batch).map(Doc::to_buf));
             drop(batch);
             let stored = files.stored;
             add_with_documents(archiver, rows, &mut files).await?;

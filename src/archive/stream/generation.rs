@@ -7,8 +7,7 @@ use bson::{Document, doc};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    files::Files,
-    row::Row,
+    files::{Files, Row},
     walk::{Visit, Walk},
 };
 use crate::{

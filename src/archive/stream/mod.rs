@@ -7,7 +7,6 @@
 mod changes;
 mod files;
 mod generation;
-mod row;
 mod walk;
 
 pub use self::{

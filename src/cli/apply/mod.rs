@@ -1,15 +1,14 @@
 //! `mongoroll check` and `mongoroll apply`.
 
-mod clients;
-mod rights;
-mod upgrade;
+mod preflight;
+
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-pub use self::upgrade::upgrade;
-use super::operate::Consent;
+use super::{connect::once_leased, operate::Consent};
 use crate::{
-    model::{Retention, Rule},
+    model::{Format, Retention, Rule},
     plan::{
         maintenance::PATIENCE_IN_PERIODS,
         rules::{Action, Proposal},
@@ -29,7 +28,7 @@ fn on_disk(rule: &Rule) -> Option<String> {
 
 /// Prints what `apply` would do, and fails if it could not.
 async fn show(roller: &Roller) -> Result<Vec<Proposal>> {
-    rights::check(roller).await?;
+    preflight::check_rights(roller).await?;
     let proposals = rules::proposals(roller, true).await?;
     for proposal in &proposals {
         println!("{proposal}{}", if proposal.needs_apply() { " (needs `mongoroll apply`)" } else { "" });
@@ -40,7 +39,7 @@ async fn show(roller: &Roller) -> Result<Vec<Proposal>> {
     if proposals.is_empty() {
         println!("The catalog matches the config.");
     }
-    clients::show(&roller.catalog.upstream).await;
+    preflight::show_clients(&roller.catalog.upstream).await;
     Ok(proposals)
 }
 
@@ -59,16 +58,26 @@ pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
     if proposals.iter().any(Proposal::risks_data) {
         Consent { yes }.ask("Expired documents will be destroyed").await?;
     }
-    super::connect::with_lease(&roller.catalog, async {
-        roller.catalog.await_lease().await;
-        for proposal in
-            proposals.iter().filter(|proposal| !matches!(proposal.action, Action::Start | Action::Refuse(_)))
-        {
+    let is_to_do = |proposal: &&Proposal| !matches!(proposal.action, Action::Start | Action::Refuse(_));
+    let work = async {
+        for proposal in proposals.iter().filter(is_to_do) {
             rules::apply(roller, proposal).await?;
             println!("{}: done", proposal.namespace);
         }
         Ok(())
-    })
-    .await?;
+    };
+    once_leased(&roller.catalog, work).await?;
     ensure_usable(&proposals)
+}
+
+pub async fn upgrade(Roller { catalog, .. }: &Roller) -> Result<()> {
+    catalog.begin_upgrade().await?;
+    if !catalog.complete_upgrade().await? {
+        println!("Waiting for the lease of an older proxy to end.");
+        while !catalog.complete_upgrade().await? {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
+    }
+    println!("The catalog has {}. Older proxies can no longer use it.", Format::NEWEST);
+    Ok(())
 }

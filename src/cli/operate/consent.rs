@@ -17,10 +17,8 @@ impl Consent {
         if self.yes {
             return Ok(());
         }
-        ensure!(
-            std::io::stdin().is_terminal(),
-            "{consequence}. Nothing was changed: there is no terminal to ask on, so pass --yes"
-        );
+        let can_ask = std::io::stdin().is_terminal();
+        ensure!(can_ask, "{consequence}. Nothing was changed: there is no terminal to ask on, so pass --yes");
         print!("{consequence}. Type yes to go on: ");
         std::io::stdout().flush()?;
         // On a thread of its own, so that the lease is kept meanwhile.

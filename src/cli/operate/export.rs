@@ -9,7 +9,6 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
-use super::namespace;
 use crate::{
     doc,
     model::{Contents, Namespace},
@@ -18,7 +17,6 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_parser = namespace)]
     namespace: Namespace,
     /// A new file, such as expired.bson
     file: PathBuf,

@@ -1,14 +1,14 @@
-//! The subcommands that change a rolling collection by hand.
+//! The subcommands that change a rolling collection, or let its expiry go on, by hand.
 
 mod consent;
 mod export;
 mod period;
 mod unroll;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 pub use self::consent::Consent;
-use super::{output::tame, values::namespace};
+use super::{connect::once_leased, output::tame};
 use crate::{
     model::Namespace,
     plan::rules::Action,
@@ -17,6 +17,8 @@ use crate::{
         operator::{self, repair},
         rules,
     },
+    upstream::ClockDoubt,
+    value::instant,
 };
 
 #[derive(clap::Subcommand)]
@@ -27,13 +29,11 @@ pub enum Command {
     /// Stop all destruction by expiry, on every proxy
     Pause {
         /// db.collection; by default all, and those that start to roll later
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
     },
     /// Let expiry destroy again
     Resume {
         /// db.collection; by default all
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
         consent: Consent,
@@ -43,7 +43,6 @@ pub enum Command {
     /// Make the catalog match the database, as after a restore, and report duplicates
     Repair {
         /// db.collection; by default all
-        #[arg(value_parser = namespace)]
         namespace: Option<Namespace>,
         #[command(flatten)]
         consent: Consent,
@@ -94,7 +93,7 @@ async fn repair(roller: &Roller, namespace: Option<Namespace>, consent: Consent)
     Ok(())
 }
 
-pub async fn run(roller: &std::sync::Arc<Roller>, command: Command) -> Result<()> {
+pub async fn run(roller: &Roller, command: Command) -> Result<()> {
     // These only read, and so work while the database takes no writes.
     let only_reads = matches!(command, Command::Export(_) | Command::Period(period::Command::List { .. }));
     let work = async {
@@ -110,12 +109,18 @@ pub async fn run(roller: &std::sync::Arc<Roller>, command: Command) -> Result<()
             Command::Unroll(arguments) => unroll::run(roller, arguments).await,
         }
     };
-    if only_reads {
-        return work.await;
-    }
-    super::connect::with_lease(&roller.catalog, async {
-        roller.catalog.await_lease().await;
-        work.await
-    })
-    .await
+    if only_reads { work.await } else { once_leased(&roller.catalog, work).await }
+}
+
+pub async fn accept_clock(Roller { catalog, .. }: &Roller, consent: Consent) -> Result<()> {
+    let jump = match catalog.upstream.clock_doubt() {
+        Some(ClockDoubt::Jumped(jump)) => jump,
+        Some(doubt) => bail!("no jump is on record, but {doubt}"),
+        None => bail!("no proxy has recorded a jump of the database's clock, so there is nothing to accept"),
+    };
+    let shown = instant(catalog.upstream.moment().shown);
+    consent.ask(&format!("The database's clock shows {shown}. What has expired by then will be destroyed")).await?;
+    catalog.accept_jump(jump).await?;
+    println!("The proxies now go by the database's clock, which shows {shown}.");
+    Ok(())
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Consent, namespace};
+use super::Consent;
 use crate::{
     cli::{output, values::time},
     model::{Layout, Namespace},
@@ -20,13 +20,9 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show a collection's periods, oldest first
-    List {
-        #[arg(value_parser = namespace)]
-        namespace: Namespace,
-    },
+    List { namespace: Namespace },
     /// Close the open period and start another; under placement = "time", make a period ahead
     Add {
-        #[arg(value_parser = namespace)]
         namespace: Namespace,
         /// A time in the period, such as 2027-03-01; only under placement = "time"
         #[arg(long, value_parser = time)]
@@ -37,7 +33,6 @@ pub enum Command {
     },
     /// Make existing collections of the same database periods, by the times that they hold
     Attach {
-        #[arg(value_parser = namespace)]
         namespace: Namespace,
         #[arg(required = true)]
         collections: Vec<String>,
@@ -46,7 +41,6 @@ pub enum Command {
     },
     /// Drop a period with all its documents
     Drop {
-        #[arg(value_parser = namespace)]
         namespace: Namespace,
         period: String,
         #[command(flatten)]
@@ -83,10 +77,8 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
         Command::List { namespace } => list(roller, &namespace).await?,
         Command::Add { namespace, at, value } => {
             let rule = &started(roller, &namespace).await?.rule;
-            ensure!(
-                at.is_none() || !rule.closes_periods(),
-                "--at needs `placement = \"time\"`; otherwise a period starts now"
-            );
+            let is_by_time = !rule.closes_periods();
+            ensure!(at.is_none() || is_by_time, "--at needs `placement = \"time\"`; otherwise a period starts now");
             let part = |value: String| {
                 Some(rule.split_by.as_ref()?.part_of(ValueBuf::new(value).as_value())).filter(|part| *part > 0)
             };
@@ -103,9 +95,8 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
                 println!("{name}: from {from} until {until}; {} documents expire at once", found.expiring);
                 attachments.push(found);
             }
-            consent
-                .ask(&format!("They will get the indexes of {namespace}, and be dropped when they have expired"))
-                .await?;
+            let effect = format!("They will get the indexes of {namespace}, and be dropped when they have expired");
+            consent.ask(&effect).await?;
             for attachment in &attachments {
                 attachment.attach(roller, &namespace).await?;
                 println!("{namespace}: attached {}", attachment.name);

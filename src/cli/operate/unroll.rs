@@ -3,7 +3,7 @@
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{Consent, namespace};
+use super::Consent;
 use crate::{
     model::{Namespace, Retention},
     roller::{Progress, Roller, Unroller},
@@ -11,7 +11,6 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    #[arg(value_parser = namespace)]
     namespace: Namespace,
     /// The most documents to move in a second; more than the application inserts
     #[arg(long, default_value_t = 5000, value_parser = clap::value_parser!(u32).range(1..))]
@@ -30,9 +29,8 @@ pub async fn run(roller: &Roller, Arguments { namespace, rate, cancel, consent }
         println!("{namespace}: rolls on");
         return Ok(());
     }
-    consent
-        .ask(&format!("{namespace} will become a plain collection, and what has expired in it will be destroyed"))
-        .await?;
+    let effect = format!("{namespace} will become a plain collection, and what has expired in it will be destroyed");
+    consent.ask(&effect).await?;
     let mut documents = 0;
     for period in layout.periods.iter().filter(|period| !layout.is_base(period)) {
         documents += roller.collections(&namespace).estimate(&period.name).await?.unsigned_abs();
