@@ -86,7 +86,11 @@ pub(super) async fn follow(
         }
         failure = client.map(|_| refusal).or(failure);
     }
-    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, false).await.map(|()| failure)
+    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, false).await?;
+    for (name, _) in lacking.iter().filter(|(_, indexes)| !indexes.is_empty()) {
+        job.db()?.register(name, &layout.template).await?;
+    }
+    Ok(failure)
 }
 
 /// Awaits all of `work`, a few at a time, so that none runs on while a failure is undone.
@@ -94,7 +98,7 @@ async fn for_each<'a, T>(work: Vec<BoxFuture<'a, T>>) -> Vec<T> {
     stream::iter(work).buffered(CONCURRENT_BUILDS).collect().await
 }
 
-/// Does all to one period but to build the template's new indexes. Gives those, and what else the period refused.
+/// Does all to one period that need not wait for the template's new indexes. Gives those, and what the period refused.
 pub async fn update(job: &Job<'_>, layout: &Layout, name: &str) -> Result<(Vec<DocBuf>, Option<Refusal>)> {
     let Some(found) = job.db()?.describe(name).await? else { return Ok((Vec::new(), None)) };
     let changes = plan::changes(layout, &Template::new(found.options, job.db()?.indexes(name).await?));
@@ -109,7 +113,10 @@ pub async fn update(job: &Job<'_>, layout: &Layout, name: &str) -> Result<(Vec<D
     for index in old {
         errors.extend(build(job, name, vec![index], None).await.err());
     }
-    job.db()?.register(name, &layout.template).await?;
+    // Sharding needs an index on the shard key, which may be among the new ones.
+    if new.is_empty() {
+        job.db()?.register(name, &layout.template).await?;
+    }
     Ok((new, errors.into_iter().map(lasting).collect::<Result<Vec<_>>>()?.into_iter().next()))
 }
 
