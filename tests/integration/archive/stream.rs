@@ -180,7 +180,7 @@ async fn archive_and_stream_need_nothing_that_documentdb_lacks() {
     let url = url_of(directory.path());
     let archive = format!("{{ url = '{url}'{STREAMING} }}");
     let config = scene.config_with(&[&expiring_after("1s")[..], &[("archive", &archive)]].concat());
-    scene.replace_proxy(config.set("upstream", gateway.uri())).await;
+    scene.restart_proxy(config.set("upstream", gateway.uri())).await;
     let site = Site { scene, url };
 
     site.app.insert(doc! { "_id": 0, "n": 0 }).await.succeeded();
