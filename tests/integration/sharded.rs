@@ -54,12 +54,12 @@ async fn retry_after_a_roll_applies_once_although_the_key_is_now_on_another_shar
         sent.push((session, write));
     }
 
-    scene.app.insert(doc! { "_id": 3, "k": 0, "ts": hours_ago(0) }).await.succeeded();
+    scene.app.insert(doc! { "_id": 3, "k": 0, "ts": from_now(0) }).await.succeeded();
     let (client, open) = (scene.direct.client(), format!("{}.{}", scene.name(), scene.home(3).await));
     let primary = client.database("config").rows(doc! { "find": "databases", "filter": { "_id": scene.name() } }).await;
     let other = if primary[0].text("primary") == Some("shard1") { "shard2" } else { "shard1" };
     client.database("admin").ok(doc! { "moveChunk": open, "find": { "k": 0 }, "to": other }).await;
-    scene.app.update_one(doc! { "_id": 0, "k": 0 }, doc! { "$set": { "ts": hours_ago(0) } }).await.succeeded();
+    scene.app.update_one(doc! { "_id": 0, "k": 0 }, doc! { "$set": { "ts": from_now(0) } }).await.succeeded();
     assert_eq!(scene.home(0).await, scene.home(3).await);
 
     for (mut session, write) in sent {
@@ -78,8 +78,8 @@ async fn batch_that_spans_periods_is_retried_once_after_its_document_has_moved()
     assert_eq!(session.run(write.clone()).await.succeeded().number("n"), Some(6));
     assert_ne!(scene.home(0).await, scene.home(5).await);
 
-    scene.app.insert(doc! { "_id": 6, "ts": hours_ago(0) }).await.succeeded();
-    scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "ts": hours_ago(0) } }).await.succeeded();
+    scene.app.insert(doc! { "_id": 6, "ts": from_now(0) }).await.succeeded();
+    scene.app.update_one(doc! { "_id": 0 }, doc! { "$set": { "ts": from_now(0) } }).await.succeeded();
     assert_eq!(scene.home(0).await, scene.home(6).await);
     assert_eq!(session.run(write).await.succeeded().number("n"), Some(6));
     assert_eq!(scene.app.ids(doc! {}).await, [0, 1, 2, 3, 4, 5, 6]);
