@@ -15,7 +15,7 @@ use crate::{
     array, doc,
     model::Namespace,
     value::{Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
-    wire::{Attached, Refusal, Reply, WriteReply, encode_request, was_not_run},
+    wire::{Attached, Refusal, Reply, WriteReply, encode_request, was_not_run, wrote_nothing},
 };
 
 /// The most bytes of commands that are sent before any reply is read.
@@ -154,7 +154,7 @@ impl<'a> Exchange<'a> {
     pub async fn forward(&mut self) -> io::Result<Reply> {
         self.has_started = true;
         let reply = self.link.run_frame(&self.request.message.awaiting_reply()).await?;
-        self.replies.has_effect |= !was_not_run(reply.body());
+        self.replies.has_effect |= !wrote_nothing(reply.body());
         Ok(reply)
     }
 
@@ -223,7 +223,9 @@ impl<'a> Exchange<'a> {
             self.replies.has_effect = match role {
                 Role::NoSession => false,
                 _ if self.request.start_transaction.is_some() => true,
-                Role::Write | Role::EarlyWrite => !WriteReply(reply.body()).matched_nothing(),
+                Role::Write | Role::EarlyWrite => {
+                    !(WriteReply(reply.body()).matched_nothing() || wrote_nothing(reply.body()))
+                }
                 Role::Read => self.request.kind == Kind::Aggregate && end_in_output(command.array("pipeline")),
                 Role::RetryLookup | Role::Cursor => false,
             };

@@ -62,14 +62,22 @@ const RETRYABLE: [i64; 12] = [6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602,
 
 /// Whether `reply` refuses a command for the server's load, before any of it ran.
 pub fn is_overload(reply: Doc) -> bool {
-    let is_labelled = || reply.array("errorLabels").values().any(|label| label.as_str() == Some("RetryableError"));
-    !reply.flag("ok") && (Code::IngressRequestRateLimitExceeded.is_in(reply) || is_labelled())
+    !reply.flag("ok") && (Code::IngressRequestRateLimitExceeded.is_in(reply) || has_label(reply, "RetryableError"))
+}
+
+fn has_label(reply: Doc, label: &str) -> bool {
+    reply.array("errorLabels").values().any(|other| other.as_str() == Some(label))
 }
 
 /// Whether `reply` promises that nothing was done, so that a driver repeats the command whatever it is: after a
 /// pause if the server is overloaded, or after a new OIDC login.
 pub fn was_not_run(reply: Doc) -> bool {
     !reply.flag("ok") && (Code::ReauthenticationRequired.is_in(reply) || is_overload(reply))
+}
+
+/// Whether `reply` promises that its command has changed nothing, even if it ran.
+pub fn wrote_nothing(reply: Doc) -> bool {
+    was_not_run(reply) || has_label(reply, "NoWritesPerformed")
 }
 
 impl Refusal {

@@ -3,12 +3,13 @@
 
 use bson::{Document, doc};
 
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Twins, Wire, code, new_session_id};
+use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, Twins, Wire, code, new_session_id};
 use crate::support::Spec;
 
 const OVERLOADED: i64 = 462;
 const REAUTHENTICATE: i64 = 391;
 const INTERRUPTED: i64 = 11601;
+const WRITE_CONCERN_FAILED: i64 = 64;
 
 /// Makes the server refuse the commands that `scope` selects.
 async fn refuse(scene: &Scene, code: i64, mode: impl Into<bson::Bson>, mut scope: Document) {
@@ -22,6 +23,20 @@ async fn refuse(scene: &Scene, code: i64, mode: impl Into<bson::Bson>, mut scope
 
 fn count_up() -> Document {
     doc! { "update": EVENTS, "updates": [{ "q": {}, "u": { "$inc": { "n": 1 } }, "multi": true }] }
+}
+
+/// With that label on a retry's error, a driver reports the first attempt's error instead.
+#[tokio::test]
+async fn write_that_has_changed_nothing_keeps_the_label_that_says_so() {
+    let scene = Scene::with_rule(Server::Private(Spec::replica_set(1)), HOURLY).await;
+    scene.app.insert(doc! { "_id": 0, "n": 0 }).await.succeeded();
+    let (label, period) = ("NoWritesPerformed", format!("{}.{}", scene.name(), scene.home(0).await));
+    let scope = doc! { "failCommands": ["insert", "update"], "namespace": period, "errorLabels": [label] };
+    refuse(&scene, WRITE_CONCERN_FAILED, "alwaysOn", scope).await;
+    for write in [doc! { "insert": EVENTS, "documents": [{ "_id": 1 }] }, count_up()] {
+        let reply = scene.app.session().await.run(write).await;
+        assert_eq!((reply.code(), reply.has_label(label)), (Some(WRITE_CONCERN_FAILED), true), "{reply}");
+    }
 }
 
 /// The Rust driver repeats a command twice for overload, and the server refuses three times.
