@@ -42,11 +42,12 @@ use tokio::sync::{Mutex, Notify, watch};
 
 pub use self::{
     format::NewerFormat,
-    pin::{Level, Pin},
+    pin::Pin,
     records::{BasesChecked, Mark},
     snapshot::Snapshot,
 };
 use self::{lease::Lease, pin::Pins};
+pub use crate::model::Level;
 use crate::{
     model::{Format, Layout, Namespace, ProxyId, Rule, Template},
     upstream::{Upstream, refusal_of},

@@ -8,19 +8,7 @@ use serde::{Deserialize, Serialize};
 use slab::Slab;
 
 use super::{Catalog, Snapshot};
-use crate::model::Namespace;
-
-/// How much of a proxy's earlier work a change waits for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Level {
-    /// No earlier work: it is enough that new requests use the change.
-    Seen,
-    /// Writes in flight.
-    Write,
-    /// Reads, cursors and transactions as well.
-    Read,
-}
+use crate::model::{Level, Namespace};
 
 pub(super) struct Pinned {
     snapshot: Arc<Snapshot>,

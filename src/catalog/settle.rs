@@ -2,15 +2,42 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::{Catalog, Level, pin::VersionInUse};
-use crate::{model::Namespace, sabotage};
+use crate::{
+    model::{Announcement, Layout, Namespace},
+    sabotage,
+};
 
 impl Catalog {
     /// Whether `version` is known to have settled at `level`.
     pub fn is_settled(&self, namespace: &Namespace, version: i64, level: Level) -> bool {
-        self.settled.get(&(namespace.clone(), level)).is_some_and(|settled| *settled >= version)
+        version == 0 || self.settled.get(&(namespace.clone(), level)).is_some_and(|settled| *settled >= version)
+    }
+
+    /// Whether `layout` has the announcement, and that is known to have settled.
+    pub fn is_known(&self, layout: &Layout, announcement: &Announcement) -> bool {
+        announcement.since(layout).is_some_and(|since| self.is_settled(&layout.namespace, since, announcement.level()))
+    }
+
+    /// Stores the announcement unless the layout has it, and then does as [`Catalog::settle`].
+    pub async fn make_known(
+        &self,
+        namespace: &Namespace,
+        announcement: &Announcement,
+        limit: Duration,
+    ) -> Result<bool> {
+        let mut layout = self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
+        if announcement.since(&layout).is_none() {
+            let make = |layout: &mut Layout| {
+                if announcement.since(layout).is_none() {
+                    announcement.make(layout);
+                }
+            };
+            layout = self.change(namespace, make).await?;
+        }
+        self.settle(namespace, announcement.since(&layout).unwrap_or(0), announcement.level(), limit).await
     }
 
     /// Announces `version`, and waits up to `limit` until no proxy with a lease has work of `level`

@@ -27,7 +27,10 @@ pub use expiry::{Cutoff, OLD_VERSION};
 pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
 pub use format::Format;
 pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
-pub use layout::{Alteration, Aside, CLOCK_MARGIN, Delay, DelayCause, Layout, MoveHold, ProxyId, Unroll, UnrollBatch};
+pub use layout::{
+    Alteration, Announcement, Aside, CLOCK_MARGIN, Delay, DelayCause, Layout, Level, MoveHold, ProxyId, Unroll,
+    UnrollBatch,
+};
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};

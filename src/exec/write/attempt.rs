@@ -6,7 +6,7 @@ use super::wait::{Waits, through_election};
 use super::{Attempted, Retry, Stop};
 use crate::{
     exec::{Call, Scope, transaction},
-    model::{Layout, Period, is_fence_error},
+    model::{Announcement, Layout, Period, is_fence_error},
     plan::{Roll, Sequence, WriteContext, missed_deadline},
     upstream::Role,
     value::{Doc, DocBuf, ValueBuf},
@@ -73,6 +73,12 @@ impl Attempt<'_, '_> {
             }
         }
         Ok(())
+    }
+
+    /// Ends the attempt unless every proxy knows of `announcement`. The next attempt follows once they do.
+    pub fn require(&self, announcement: Announcement) -> Attempted<()> {
+        let is_known = self.call.proxy.catalog.is_known(self.cx.current, &announcement);
+        if is_known { Ok(()) } else { Err(Stop::Retry(Retry::Announce(announcement))) }
     }
 
     /// Ends the attempt until the layout changes, or the fence on a `fenced` period is lifted.

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use super::{Attempt, Attempted, Retry, Stop, own_transaction::OwnTransaction, removal::evict_named};
 use crate::{
-    catalog::Level,
     doc,
     exec::{UNSUPPORTED, transaction},
-    model::{OLD_VERSION, Period},
+    model::{Announcement, OLD_VERSION, Period},
     plan::Relocation,
     upstream::Fault,
     value::{Doc, filter::by_id},
@@ -89,18 +88,10 @@ impl<'w> Move<'w, '_> {
     }
 }
 
-/// Whether every proxy knows of a change that the layout has had `since` a version.
-fn has_settled(attempt: &Attempt, since: Option<i64>, level: Level) -> bool {
-    since.is_some_and(|since| attempt.call.proxy.catalog.is_settled(&attempt.cx.current.namespace, since, level))
-}
-
 /// Ends the attempt unless every reader allows for moves and no `updateMany` holds them.
 fn await_moves(attempt: &Attempt) -> Attempted<()> {
-    match has_settled(attempt, attempt.cx.current.moves_since, Level::Write) {
-        false => Err(Stop::Retry(Retry::AllowMoves)),
-        true if attempt.cx.current.move_holds.is_empty() => Ok(()),
-        true => Err(attempt.blocked(None)),
-    }
+    attempt.require(Announcement::Moves)?;
+    if attempt.cx.current.move_holds.is_empty() { Ok(()) } else { Err(attempt.blocked(None)) }
 }
 
 /// Ends the attempt unless no reader relies on the times in `period`.
@@ -109,7 +100,6 @@ pub fn await_unbounded_times(attempt: &Attempt, period: &Period) -> Attempted<()
     match attempt.cx.current.hides_kept_times(period, attempt.cx.routing.now) {
         true if now.hidden_until.is_some() => Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
         true => Err(attempt.blocked(None)),
-        false if has_settled(attempt, now.unbounded_since, Level::Seen) => Ok(()),
-        false => Err(Stop::Retry(Retry::UnboundTimes(period.name.clone()))),
+        false => attempt.require(Announcement::UnboundTimes(period.name.clone())),
     }
 }

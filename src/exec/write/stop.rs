@@ -4,7 +4,7 @@ use std::convert::Infallible;
 
 use crate::{
     exec::unsupported,
-    model::Slot,
+    model::{Announcement, Slot},
     upstream::Fault,
     value::DocBuf,
     wire::{Code, Refusal},
@@ -36,14 +36,12 @@ pub enum Retry {
     Blocked { version: i64, fenced: Option<String> },
     /// The period of this slot must be opened.
     Roll(Slot),
-    /// Times must be allowed to change in this period.
-    UnboundTimes(String),
+    /// Every proxy must know this before the write is made.
+    Announce(Announcement),
     /// This period hides times that the rule would keep, and so might hide the one to be written.
     UnhideTimes(String),
     /// An expired holder of a key must go, and may not be destroyed yet.
     OpenAside,
-    /// Readers must be told that documents can move.
-    AllowMoves,
     /// No document may move while an `updateMany` runs.
     HoldMoves,
 }

@@ -119,16 +119,8 @@ impl Waits {
             }
             Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
             Retry::OpenAside => roller.open_aside(&namespace).await.map_err(unavailable)?,
-            Retry::UnboundTimes(name) => {
-                let since = |layout: &Layout| layout.period(&name).map_or(Some(0), |period| period.unbounded_since);
-                let unbound =
-                    |layout: &mut Layout, version| layout.edit(&name, |period| period.unbounded_since = Some(version));
-                to_settle = Some((switch_on(catalog, &namespace, since, unbound).await?, Level::Seen));
-            }
-            Retry::AllowMoves => {
-                let allow = |layout: &mut Layout, version| layout.moves_since = Some(version);
-                let since = switch_on(catalog, &namespace, |layout| layout.moves_since, allow).await?;
-                to_settle = Some((since, Level::Write));
+            Retry::Announce(announcement) => {
+                catalog.make_known(&namespace, &announcement, patience).await.map_err(unavailable)?;
             }
             Retry::HoldMoves => {
                 let entry = MoveHold { id: ObjectId::new(), proxy: catalog.id };
@@ -157,25 +149,6 @@ fn switched(layout: &Layout, period: &str, catalog: &Catalog) -> Option<Arc<Layo
         switched.switch(catalog.upstream.now());
         switched.into()
     })
-}
-
-/// Turns on a setting of the layout that readers must know of, unless it is on. Gives the version since which it is.
-async fn switch_on(
-    catalog: &Catalog,
-    namespace: &Namespace,
-    since: impl Fn(&Layout) -> Option<i64>,
-    set: impl Fn(&mut Layout, i64),
-) -> Result<i64> {
-    if let Some(version) = catalog.layout(namespace).and_then(|layout| since(&layout)) {
-        return Ok(version);
-    }
-    let changed = catalog.change(namespace, |layout| {
-        if since(layout).is_none() {
-            set(layout, layout.version);
-            layout.invalidate_reads();
-        }
-    });
-    Ok(since(&*changed.await.map_err(unavailable)?).unwrap_or(0))
 }
 
 /// Uses the catalog on behalf of a write that has been made already, and so waits through an election if it must.

@@ -1,5 +1,6 @@
 //! A layout: one version of a rolling collection's entry in the catalog.
 
+mod announcement;
 mod changes;
 mod delay;
 mod unroll;
@@ -8,6 +9,7 @@ use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
 pub use self::{
+    announcement::{Announcement, Level},
     delay::{Delay, DelayCause},
     unroll::{Unroll, UnrollBatch},
 };

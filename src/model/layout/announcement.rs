@@ -1,0 +1,55 @@
+//! What every proxy must know of a collection before a kind of write is first made, and what that waits for.
+
+use serde::{Deserialize, Serialize};
+
+use super::Layout;
+
+/// How much of a proxy's earlier work a change waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    /// No earlier work: it is enough that new requests use the change.
+    Seen,
+    /// Writes in flight.
+    Write,
+    /// Reads, cursors and transactions as well.
+    Read,
+}
+
+/// Requests take shortcuts for as long as a kind of write has never been made. The first such write therefore stores
+/// an announcement in the layout, and waits until that has settled. Later ones find it there, and wait for nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Announcement {
+    /// Documents may move from closed periods to the open one.
+    Moves,
+    /// Times may change in the period of this name, so that its zone no longer bounds them.
+    UnboundTimes(String),
+}
+
+impl Announcement {
+    /// The version since which `layout` has it. Zero where there is nothing to announce.
+    pub fn since(&self, layout: &Layout) -> Option<i64> {
+        match self {
+            Announcement::Moves => layout.moves_since,
+            Announcement::UnboundTimes(name) => layout.period(name).map_or(Some(0), |period| period.unbounded_since),
+        }
+    }
+
+    /// Puts it into `layout`, which has its new version already.
+    pub fn make(&self, layout: &mut Layout) {
+        let version = layout.version;
+        match self {
+            Announcement::Moves => layout.moves_since = Some(version),
+            Announcement::UnboundTimes(name) => layout.edit(name, |period| period.unbounded_since = Some(version)),
+        }
+        layout.invalidate_reads();
+    }
+
+    /// The work from before it that must have ended before the write is made.
+    pub fn level(&self) -> Level {
+        match self {
+            Announcement::Moves => Level::Write,
+            Announcement::UnboundTimes(_) => Level::Seen,
+        }
+    }
+}
