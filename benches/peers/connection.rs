@@ -5,9 +5,12 @@ use std::io::{BufReader, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
-use bson::{Document, RawArray, RawBsonRef, RawDocument, RawDocumentBuf, Uuid, cstr, doc};
+use bson::spec::BinarySubtype;
+use bson::{Binary, Document, RawArray, RawBsonRef, RawDocument, RawDocumentBuf, Uuid, cstr, doc};
+use rsasl::prelude::{Mechname, SASLClient, SASLConfig};
 
 use crate::command::{Command, DATABASE, Expect, Role, raw};
+use crate::support::PASSWORD;
 
 const OP_MSG: i32 = 2013;
 /// The header, the flags and the kind of the first section.
@@ -42,6 +45,24 @@ impl Connection {
         let client = doc! { "driver": { "name": "peers", "version": "1" }, "os": { "type": "Linux" } };
         connection.run(Command::admin(doc! { "hello": 1, "client": client }));
         connection
+    }
+
+    /// Logs in as a user that the test support has created in [`DATABASE`].
+    pub fn log_in(&mut self, user: &str) {
+        const MECHANISM: &str = "SCRAM-SHA-256";
+        let config = SASLConfig::with_credentials(None, user.into(), PASSWORD.into()).expect("credentials");
+        let mechanism = Mechname::parse(MECHANISM.as_bytes()).expect("a mechanism's name");
+        let mut session = SASLClient::new(config).start_suggested(&[mechanism]).expect("a known mechanism");
+        let mut step = |mut command: Document, challenge: Option<&[u8]>| {
+            let mut bytes = Vec::new();
+            session.step(challenge, &mut bytes).expect("a valid challenge");
+            command.insert("payload", Binary { subtype: BinarySubtype::Generic, bytes });
+            self.run(Command::new(command))
+        };
+        let reply =
+            step(doc! { "saslStart": 1, "mechanism": MECHANISM, "options": { "skipEmptyExchange": true } }, None);
+        let challenge = reply.get_binary_generic("payload").expect("a challenge");
+        step(doc! { "saslContinue": 1, "conversationId": reply.get("conversationId") }, Some(challenge));
     }
 
     /// Runs a command at once and returns its last reply.
@@ -110,6 +131,18 @@ impl Connection {
         }
     }
 
+    /// Sends a request, and shows `visit` the bytes of each row of its cursor, of each distinct value, or of its `n`.
+    pub fn send_and_list(&mut self, request: &Request, visit: &mut dyn FnMut(&[u8])) {
+        self.send(request);
+        if has(self.reply(), "cursor") {
+            self.drain_cursor(&mut |row| visit(row.as_bytes()));
+        } else if let Ok(values) = self.reply().get_array("values") {
+            values.into_iter().flatten().for_each(|value| visit(format!("{value:?}").as_bytes()));
+        } else {
+            visit(&self.reply().get_i32("n").expect("a count").to_le_bytes());
+        }
+    }
+
     fn drain_cursor(&mut self, visit: &mut dyn FnMut(&RawDocument)) -> u64 {
         let (mut count, mut batch) = (0, "firstBatch");
         loop {
@@ -136,7 +169,7 @@ impl Connection {
         self.stream.read_exact(&mut self.reply[4..]).expect("a whole reply");
         let reply = self.reply();
         let succeeded = reply.iter().flatten().fold(None, |so_far, field| match (field.0.as_str(), field.1) {
-            ("ok", ok) => so_far.or(Some(ok == RawBsonRef::Double(1.0))),
+            ("ok", ok) => so_far.or(Some(matches!(ok, RawBsonRef::Double(1.0) | RawBsonRef::Int32(1)))),
             ("writeErrors" | "writeConcernError", _) => Some(false),
             _ => so_far,
         });

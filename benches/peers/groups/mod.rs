@@ -1,5 +1,6 @@
 //! A module per group of measurements.
 
+mod dashboards;
 mod driver;
 mod expiry;
 mod hop;
@@ -24,6 +25,7 @@ pub enum Group {
     Reads,
     Hop,
     Writes,
+    Dashboards,
     Ingest,
     Roll,
     Driver,
@@ -60,6 +62,7 @@ impl Group {
             Self::Reads => reads::run(selection, stock, summary).await,
             Self::Hop => hop::run(selection, stock, summary).await,
             Self::Writes => writes::run(selection, stock, summary).await,
+            Self::Dashboards => dashboards::run(selection, summary).await,
             Self::Ingest => ingest::run(selection, summary).await,
             Self::Roll => roll::run(selection, summary).await,
             Self::Driver => driver::run(selection, summary).await,
