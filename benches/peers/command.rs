@@ -1,6 +1,6 @@
 //! Commands as a driver would send them, each with the reply that it must get.
 
-use bson::{Document, RawDocumentBuf, doc};
+use bson::{DateTime, Document, RawDocumentBuf, doc};
 
 pub const DATABASE: &str = "bench";
 
@@ -19,6 +19,8 @@ pub enum Expect {
     Written(u64),
     /// `findAndModify` returns a document.
     Value,
+    /// `distinct` returns this many values.
+    Values(u64),
     /// The cursor yields `count` documents, and the first has the fields of `first`.
     Found {
         count: u64,
@@ -89,6 +91,11 @@ impl Command {
         Self::write("delete", collection, "deletes", vec![statement])
     }
 
+    pub fn delete_many(collection: &str, filter: Document, count: u64) -> Self {
+        let delete = Self::write("delete", collection, "deletes", vec![raw(&doc! { "q": filter, "limit": 0 })]);
+        Self { role: Role::Plain, expect: Expect::Written(count), ..delete }
+    }
+
     pub fn find_and_upsert(collection: &str, filter: Document, update: Document) -> Self {
         Self {
             role: Role::RetryableWrite,
@@ -118,7 +125,7 @@ impl Command {
         Self::write("update", collection, "updates", vec![raw(&statement)])
     }
 
-    fn write(name: &str, collection: &str, field: &'static str, statements: Vec<RawDocumentBuf>) -> Self {
+    pub fn write(name: &str, collection: &str, field: &'static str, statements: Vec<RawDocumentBuf>) -> Self {
         Self {
             role: Role::RetryableWrite,
             expect: Expect::Written(statements.len() as u64),
@@ -131,6 +138,11 @@ impl Command {
 /// An update that counts itself.
 pub fn count() -> Document {
     doc! { "$inc": { "hits": 1 } }
+}
+
+/// Sets the time to now. It counts as well, so that it modifies the document even twice in a millisecond.
+pub fn touch() -> Document {
+    doc! { "$inc": { "hits": 1 }, "$set": { "ts": DateTime::now() } }
 }
 
 /// The default, a majority, waits for the journal, which would hide the cost of any hop.

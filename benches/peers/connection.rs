@@ -115,6 +115,9 @@ impl Connection {
         match &request.expect {
             Expect::Success => {}
             Expect::Value => assert!(reply.get_document("value").is_ok(), "{}", show(reply)),
+            Expect::Values(count) => {
+                assert_eq!(reply.get_array("values").expect("values").into_iter().count() as u64, *count, "values");
+            }
             Expect::Written(count) => {
                 let counts = |field| reply.get_i32(field).ok().map(|n| n as u64 == *count);
                 let right = counts("n") == Some(true) && (counts("nModified") != Some(false) || has(reply, "upserted"));

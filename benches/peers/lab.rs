@@ -1,6 +1,8 @@
 //! One mongod with HAProxy and the proxy before it. A dataset can be stored twice: as a plain
 //! collection, and under a longer name as a rolling one.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
 
 use crate::command::Command;
@@ -9,7 +11,7 @@ use crate::hops::Server;
 use crate::measure::Peer;
 use crate::mongod::{Mongod, SPEC};
 use crate::proxy::Proxy;
-use crate::support::Config;
+use crate::support::{Config, Signal, eventually, relay};
 
 pub struct Lab {
     pub proxy: Proxy,
@@ -28,6 +30,17 @@ impl Lab {
         let config = configure(Config::new(&mongod.upstream.uri(), "mongoroll"));
         let (proxy, haproxy) = tokio::join!(Proxy::start(&config), Server::haproxy(mongod.address()));
         Self { proxy, haproxy, mongod, config }
+    }
+
+    /// Starts both hops again, at the far end of a slow network.
+    pub async fn across_network(self, each_way: Duration) -> Self {
+        self.proxy.process().signal(Signal::TERM);
+        eventually("the proxy ends", async || self.proxy.process().has_exited()).await;
+        let (mongod, relay) = (&self.mongod, relay::delayed(self.mongod.address(), each_way));
+        let upstream = format!("{}&directConnection=true", mongod.upstream.uri().replace(mongod.address(), &relay));
+        let config = self.config.set("upstream", &upstream);
+        let (proxy, haproxy) = tokio::join!(Proxy::start(&config), Server::haproxy(&relay));
+        Self { proxy, haproxy, mongod: self.mongod, config }
     }
 
     /// The plain collection, behind HAProxy.

@@ -72,6 +72,7 @@ pub enum Parity {
 pub struct Contest<'a> {
     runners: Vec<Runner<'a>>,
     parity: Parity,
+    rounds: u64,
 }
 
 impl<'a> Contest<'a> {
@@ -83,7 +84,11 @@ impl<'a> Contest<'a> {
             connections: (0..connections).map(|_| peer.connect()).collect(),
             operations: 0,
         };
-        Self { runners: peers.iter().map(runner).collect(), parity }
+        Self { runners: peers.iter().map(runner).collect(), parity, rounds: *ROUNDS }
+    }
+
+    pub fn in_rounds(self, rounds: u64) -> Self {
+        Self { rounds, ..self }
     }
 
     /// The figures of each peer, in order.
@@ -93,7 +98,7 @@ impl<'a> Contest<'a> {
         }
         let plan = Plan {
             peers: self.runners.len(),
-            rounds: *ROUNDS,
+            rounds: self.rounds,
             in_step: self.parity == Parity::Operations,
             // The rest is for counting backend commands.
             supply: self.runners[0].steps_left() / 4 * 3,

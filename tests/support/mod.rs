@@ -8,6 +8,7 @@ pub mod gateway;
 mod metrics;
 mod process;
 mod proxy;
+pub mod relay;
 pub mod store;
 mod upstream;
 mod wait;

@@ -7,6 +7,7 @@ mod hop;
 mod idle;
 mod ingest;
 mod memory;
+mod network;
 mod periods;
 mod reads;
 mod roll;
@@ -29,6 +30,7 @@ pub enum Group {
     Ingest,
     Roll,
     Driver,
+    Network,
     Periods,
     Idle,
     Expiry,
@@ -66,6 +68,7 @@ impl Group {
             Self::Ingest => ingest::run(selection, summary).await,
             Self::Roll => roll::run(selection, summary).await,
             Self::Driver => driver::run(selection, summary).await,
+            Self::Network => network::run(selection, summary).await,
             Self::Periods => periods::run(selection, summary).await,
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use bson::{DateTime, Document, doc};
 
-use crate::command::{Command, count};
+use crate::command::{Command, count, touch};
 use crate::dataset::{Dataset, PERIODS};
 use crate::lab::assert_same_writes;
 use crate::measure::{Contest, Parity, Peer, Workload};
@@ -153,9 +153,4 @@ fn moves(dataset: &Dataset) -> Workload<'_> {
 
 fn count_from_now() -> Document {
     doc! { "$inc": { "hits": 1 }, "$setOnInsert": { "ts": DateTime::now() } }
-}
-
-/// Counts as well, so that it modifies the document even twice in a millisecond.
-fn touch() -> Document {
-    doc! { "$inc": { "hits": 1 }, "$set": { "ts": DateTime::now() } }
 }
