@@ -100,7 +100,16 @@ impl Attempt<'_, '_> {
 
     /// Ends the attempt unless `period` may be written to now. A write that would pass a fence, or be cut in two by
     /// one, says so in `must_not_meet_fence`.
-    pub fn admit(&self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {
+    pub async fn admit(&mut self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {
+        self.admit_all(&[period], must_not_meet_fence).await
+    }
+
+    /// [`Attempt::admit`] for several periods. Every command that may change a period comes after this.
+    pub async fn admit_all(&mut self, periods: &[&Period], must_not_meet_fence: bool) -> Attempted<()> {
+        periods.iter().try_for_each(|period| self.check_writable(period, must_not_meet_fence))
+    }
+
+    fn check_writable(&self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {
         let layout = self.cx.current;
         let now = if layout.version == self.cx.layout().version { Some(period) } else { layout.period(&period.name) };
         let meets_fence = |now: &Period| now.fenced || (layout.is_fencing() && !now.is_closed());
@@ -112,7 +121,7 @@ impl Attempt<'_, '_> {
 
     /// Sends a write of the client's `to` a period. One that `gains` can give the period a new key or time.
     pub async fn write(&mut self, to: &Period, gains: bool, command: DocBuf, docs: Sequence<'_>) -> Attempted<Reply> {
-        self.admit(to, gains && command.as_doc().flag("bypassDocumentValidation") && !to.is_closed())?;
+        self.admit(to, gains && command.as_doc().flag("bypassDocumentValidation") && !to.is_closed()).await?;
         self.check_lease()?;
         let Progress { defers_concern, writes, .. } = self.progress;
         let role = if *defers_concern && *writes > 0 { Role::EarlyWrite } else { Role::Write };

@@ -110,7 +110,7 @@ impl<'w> Finder<'_, 'w, '_> {
         if holds_moves && periods.len() > 1 && !is_held(attempt.cx.current) {
             return Err(Stop::Retry(Retry::HoldMoves));
         }
-        periods.iter().try_for_each(|period| attempt.admit(period, !statement.is_delete()))?;
+        attempt.admit_all(&periods, !statement.is_delete()).await?;
 
         let (mut search, mut total) = (PeriodSearch::new(periods, statement), Outcome::default());
         let sent = async {

@@ -57,7 +57,7 @@ impl<'w> Move<'w, '_> {
         let (layout, bypass) = (attempt.cx.layout(), self.bypasses_validation.then_some(true));
         let open = layout.open();
         await_moves(attempt)?;
-        attempt.admit(open, self.bypasses_validation)?;
+        attempt.admit(open, self.bypasses_validation).await?;
         let (shard, id) = (layout.template.shard_of(self.doc).as_doc().without(&["_id"]), by_id(self.doc.get("_id")));
         let live = attempt.cx.routing.live(self.from, shard.and(id.as_doc()).as_doc());
         let (take, mark) = (doc! { "findAndModify": &self.from.name, "query": live }, doc! { OLD_VERSION: true });

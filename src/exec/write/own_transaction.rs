@@ -21,7 +21,7 @@ pub struct OwnTransaction<'t, 'w, 'a> {
 impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
     /// Starts one with `command`, which writes to `period`.
     pub async fn begin(attempt: &'t mut Attempt<'w, 'a>, period: &'t Period, command: DocBuf) -> Attempted<Self> {
-        attempt.admit(period, false)?;
+        attempt.admit(period, false).await?;
         let (session, reply) = attempt.call.exchange.begin_own(command).await?;
         OwnTransaction { attempt, session, period, reply }.checked().await
     }

@@ -175,7 +175,7 @@ async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, w
             false => transaction.abort().await.map(|()| 0),
         };
     }
-    attempt.admit(period, false)?;
+    attempt.admit(period, false).await?;
     let (role, mut removed) = (if within { Role::Write } else { Role::NoSession }, 0);
     for command in commands {
         attempt.check_lease()?;

@@ -49,7 +49,7 @@ impl WriteStep for LateWrite {
             let own = Conflict { period, ..conflict };
             let stored = if docs[at].has("_id") { None } else { probe.holder(&own).await? };
             let Some(id) = stored.as_ref().map_or(docs[at], DocBuf::as_doc).get("_id") else { continue };
-            probe.attempt.admit(period, false)?;
+            probe.attempt.admit(period, false).await?;
             // If it is gone, or is an old version, the other holder is this very document, which has moved.
             let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));
             let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": own, "limit": 1 }] };
