@@ -18,7 +18,7 @@ use crate::{
         read::Query,
         stream::{self, Delivery, StreamPlan, start_of},
     },
-    upstream::{Fault, OWN_TRANSACTIONS, Role},
+    upstream::{Fault, Role},
     value::{ArrayBuf, Doc, DocBuf, Value, filter::by_id},
     wire::{Code, MAX_DOCUMENT, Reply},
 };
@@ -94,7 +94,7 @@ async fn queue_events(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -
             return Err(Code::CursorNotFound.refuse(cause).into());
         }
     }
-    let logical = |event| stream::logical(event, |db, name| snapshot.logical_name(db, name), OWN_TRANSACTIONS);
+    let logical = |event| stream::logical(event, |db, name| snapshot.logical_name(db, name));
     for event in batch.docs().filter_map(logical) {
         match stream.plan.delivery(event) {
             Delivery::Skip => {}

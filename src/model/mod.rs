@@ -17,6 +17,7 @@ mod span;
 mod template;
 #[cfg(test)]
 pub mod testing;
+mod transactions;
 mod ttl;
 mod unique;
 mod zone;
@@ -37,6 +38,7 @@ pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use span::Span;
 pub use template::{Template, collation_or_simple};
+pub use transactions::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
 pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};
 pub use zone::{Range, Times, Zone};

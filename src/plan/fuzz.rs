@@ -72,7 +72,7 @@ fn exercise(routing: &Routing, doc: Doc) {
             super::Context { can: &crate::upstream::Capabilities::replica_set(), in_transaction: false },
         )
         .ok();
-    stream::logical(doc, |_, _| Some("c"), 0);
+    stream::logical(doc, |_, _| Some("c"));
     Stamp::of(&layout.rule, 0).map(|stamp| stamp.statement(doc, "u"));
     for value in doc.values() {
         assert_eq!(compare(value, doc.into()), compare(doc.into(), value).reverse(), "{doc}");

@@ -6,7 +6,7 @@
 use super::{Planned, pipeline, read::Aggregation};
 use crate::{
     array, doc,
-    model::{Layout, is_fence, names},
+    model::{Layout, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS, is_fence, names},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
     wire::{Code, Refusal},
 };
@@ -107,11 +107,14 @@ pub fn narrowing(layout: &Layout) -> DocBuf {
 }
 
 /// The event as the application sees it; none if maintenance made it. `owner` gives the rolling
-/// collection that a database and collection name a part of, and `own_transactions` is where the
-/// numbers of the proxies' own transactions start.
-pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>, own_transactions: i64) -> Option<DocBuf> {
-    if event.int("txnNumber").is_some_and(|number| number >= own_transactions) {
-        return None;
+/// collection that a database and collection name a part of.
+pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>) -> Option<DocBuf> {
+    match event.int("txnNumber") {
+        Some(OWN_TRANSACTIONS..) => return None,
+        Some(SHOWN_TRANSACTIONS..) => {
+            return logical(event.without(&["lsid", "txnNumber", "commitTimestamp"]).as_doc(), owner);
+        }
+        _ => {}
     }
     let (ns, operation) = (event.doc("ns").unwrap_or(Doc::EMPTY), event.str("operationType").unwrap_or_default());
     let (db, name) = (ns.str("db").unwrap_or_default(), ns.str("coll").unwrap_or_default());

@@ -5,9 +5,10 @@ use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 use mongodb::{ClientSession, action::Action};
 
-use super::{Backoff, OWN_TRANSACTIONS, Upstream, request::without_defaults};
+use super::{Backoff, Upstream, request::without_defaults};
 use crate::{
     doc,
+    model::OWN_TRANSACTIONS,
     value::{Doc, DocBuf},
     wire::{Refusal, WriteReply},
 };

@@ -130,10 +130,27 @@ impl<'a> Exchange<'a> {
             }
             return Ok(replies);
         }
-        let commands: Vec<_> =
-            commands.into_iter().map(|one| self.enclose(Role::Read, one)).collect::<Result<_, _>>()?;
-        for (command, reply) in commands.iter().zip(self.link.run_all(&commands).await?) {
-            replies.push(accepted(self.conclude(Role::Read, command.as_doc(), None, reply).await?)?);
+        let replies = self.send_all(commands.into_iter().map(|command| (Role::Read, command, None)).collect()).await?;
+        Ok(replies.into_iter().map(accepted).collect::<Result<_, _>>()?)
+    }
+
+    /// Sends commands without waiting for each other's replies, and gives whatever comes back. One that the server
+    /// refuses for overload is repeated after the others have run. If it refuses the one that starts the client's
+    /// transaction, that is the only reply.
+    pub async fn send_all(&mut self, commands: Vec<(Role, DocBuf, Attached<'_>)>) -> Result<Vec<Reply>, Fault> {
+        let (starts_transaction, mut roles, mut sent) = (self.is_before_transaction(), Vec::new(), Vec::new());
+        for (role, command, docs) in commands {
+            roles.push(role);
+            sent.push((self.enclose(role, command)?, docs));
+        }
+        let mut replies = self.link.run_all(&sent).await?;
+        if starts_transaction && replies.first().is_some_and(|first| was_not_run(first.body())) {
+            replies.truncate(1);
+        }
+        let mut order: Vec<_> = (0..replies.len()).collect();
+        order.sort_by_cached_key(|at| was_not_run(replies[*at].body()));
+        for at in order {
+            replies[at] = self.conclude(roles[at], sent[at].0.as_doc(), sent[at].1, replies[at].clone()).await?;
         }
         Ok(replies)
     }

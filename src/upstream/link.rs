@@ -7,12 +7,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use bson::Uuid;
 use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
-use super::{Backoff, Member, Received, Socket, Upstream};
+use super::{Backoff, Member, Received, Socket, Upstream, transactions::OwnSessions};
 use crate::{
     doc,
     model::Namespace,
@@ -21,10 +20,6 @@ use crate::{
 };
 
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
-
-/// Transactions in which a proxy moves or removes documents for its own ends are numbered from
-/// here, far beyond any driver's count. Change events carry the number, so streams can leave them out.
-pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 
 /// What one request has asked of the database.
 #[derive(Clone, Copy, Default)]
@@ -60,8 +55,7 @@ pub struct Link {
     pub usage: Usage,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
-    own_session: Uuid,
-    own_transactions: i64,
+    pub(super) own_sessions: OwnSessions,
 }
 
 impl Link {
@@ -78,8 +72,7 @@ impl Link {
             caught_up: HashMap::new(),
             usage: Usage::default(),
             user: None,
-            own_session: Uuid::new(),
-            own_transactions: OWN_TRANSACTIONS,
+            own_sessions: OwnSessions::default(),
         })
     }
 
@@ -146,14 +139,21 @@ impl Link {
         Ok(Reply::parse(&self.receive().await?)?)
     }
 
-    /// Sends complete commands in one write, and reads their replies.
-    pub(super) async fn run_all(&mut self, commands: &[DocBuf]) -> io::Result<Vec<Reply>> {
-        BACKEND_COMMANDS.increment(commands.len() as u64);
-        let frames: Vec<_> = commands.iter().flat_map(|command| encode_request(command.as_doc(), None)).collect();
-        self.socket.write(&frames[..]).await?;
+    /// Runs complete commands in their order, each whatever became of the one before. They are sent in one write where
+    /// the upstream takes that.
+    pub(super) async fn run_all(&mut self, commands: &[(DocBuf, Attached<'_>)]) -> io::Result<Vec<Reply>> {
         let mut replies = Vec::with_capacity(commands.len());
-        for _ in commands {
-            replies.push(self.reply().await?);
+        let at_once = if self.member.can.takes_pipelined_commands() { commands.len().max(1) } else { 1 };
+        for commands in commands.chunks(at_once) {
+            BACKEND_COMMANDS.increment(commands.len() as u64);
+            let mut frames = Vec::new();
+            for (body, docs) in commands {
+                frames.append(&mut encode_request(body.as_doc(), *docs));
+            }
+            self.socket.write_pipelined(&frames).await?;
+            for _ in commands {
+                replies.push(self.reply().await?);
+            }
         }
         Ok(replies)
     }
@@ -174,11 +174,5 @@ impl Link {
     /// To be called for every command that can log in or out.
     pub fn forget_user(&mut self) {
         self.user = None;
-    }
-
-    /// The fields that put a command in a new transaction of the proxy's own.
-    pub(super) fn next_own_transaction(&mut self) -> DocBuf {
-        self.own_transactions += 1;
-        doc! { "lsid": doc! { "id": self.own_session }, "txnNumber": self.own_transactions, "autocommit": false }
     }
 }

@@ -41,9 +41,10 @@ pub use self::{
     control::refusal_of,
     envelope::Role,
     exchange::{Exchange, Fault, accepted},
-    link::{CaughtUp, Link, OWN_TRANSACTIONS, Usage},
+    link::{CaughtUp, Link, Usage},
     request::{Kind, Request},
     socket::{Received, Socket},
+    transactions::Events,
 };
 use crate::{doc, value::Millis, wire::Code};
 

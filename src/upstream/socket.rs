@@ -157,6 +157,25 @@ impl Socket {
         self.write_all(bytes).await
     }
 
+    /// Writes several commands, and meanwhile buffers the replies to the first ones. Otherwise each side could fill the
+    /// socket and wait for the other to read.
+    pub(super) async fn write_pipelined(&mut self, frames: &[u8]) -> io::Result<()> {
+        let ((mut reader, mut writer), buffer) = (tokio::io::split(&mut self.stream), &mut self.buffer);
+        let write = async {
+            writer.write_all(frames).await?;
+            writer.flush().await
+        };
+        let read = async {
+            loop {
+                buffer.reserve(BUFFER);
+                if reader.read_buf(buffer).await? == 0 {
+                    return Err(io::ErrorKind::UnexpectedEof.into());
+                }
+            }
+        };
+        tokio::select! { biased; written = write => written, failed = read => failed }
+    }
+
     async fn write_all(&mut self, mut bytes: impl Buf) -> io::Result<()> {
         // `Either` would not pass a vectored write on, and a reply would leave in two packets.
         match &mut self.stream {

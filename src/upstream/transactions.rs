@@ -2,12 +2,32 @@
 
 use std::io;
 
-use super::{Exchange, request::API_FIELDS};
+use bson::Uuid;
+
+use super::{Exchange, Role, request::API_FIELDS};
 use crate::{
     doc,
+    model::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS},
     value::{Doc, DocBuf},
-    wire::{Attached, Reply, was_not_run},
+    wire::{Attached, Refusal, Reply, was_not_run},
 };
+
+/// What change streams make of the events of one of the proxy's own transactions.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Events {
+    /// They are left out, since no client can see a change.
+    Hidden,
+    /// They show as those of a write outside any transaction, which is what the client has sent.
+    Shown,
+}
+
+/// The sessions of one socket's own transactions. Numbers must rise within a session, so each range has one.
+#[derive(Default)]
+pub(super) struct OwnSessions {
+    hidden: Uuid,
+    shown: Uuid,
+    transactions: i64,
+}
 
 impl Exchange<'_> {
     /// Ends the client's transaction, as the server does when a statement fails.
@@ -22,19 +42,67 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// Starts a transaction of the proxy's own with `command`. Gives the fields that continue it.
-    pub async fn begin_own(&mut self, command: DocBuf) -> io::Result<(DocBuf, Reply)> {
-        let session = self.link.next_own_transaction();
-        let reply = self.continue_own(session.as_doc(), command.with("startTransaction", true), None).await?;
-        Ok((session, reply))
+    /// The fields that put a command in a new transaction of the proxy's own.
+    pub fn new_own_transaction(&mut self, events: Events) -> DocBuf {
+        let sessions = &mut self.link.own_sessions;
+        sessions.transactions += 1;
+        let (id, first, inherited) = match events {
+            Events::Hidden => (sessions.hidden, OWN_TRANSACTIONS, DocBuf::new()),
+            Events::Shown => (
+                sessions.shown,
+                SHOWN_TRANSACTIONS,
+                self.request.body().only(&[&API_FIELDS[..], &["comment"]].concat()),
+            ),
+        };
+        let session = doc! { "lsid": doc! { "id": id }, "txnNumber": first + sessions.transactions };
+        session.with("autocommit", false).and(inherited.as_doc())
     }
 
-    pub async fn continue_own(&mut self, session: Doc<'_>, command: DocBuf, docs: Attached<'_>) -> io::Result<Reply> {
-        self.run_apart(self.can().adapt(command).and(session).with("$db", self.db()), docs).await
+    /// `command` as a part of the transaction `session`, or as the one that `starts` it.
+    pub fn within_own(&self, session: Doc, starts: bool, command: DocBuf) -> Result<DocBuf, Refusal> {
+        let mut command = self.can().adapt(command).and(session).with("maxTimeMS", self.millis_left()?);
+        if starts {
+            // Behind a router, only `snapshot` shows all shards at one instant, at which a document is in one period.
+            // The time of the last reply keeps that instant from lying before what the request has read.
+            let seen = self.replies.last.as_ref().and_then(|last| last.body().get("operationTime"));
+            let concern = match self.can().is_router() && session.int("txnNumber") < Some(OWN_TRANSACTIONS) {
+                true => doc! { "level": "snapshot", "afterClusterTime": seen },
+                false => doc! { "level": "local" },
+            };
+            command = command.with("startTransaction", true).with("readConcern", concern);
+        }
+        Ok(command.with("$db", self.db()))
+    }
+
+    /// Runs complete commands that are no part of the client's session, pipelined, and repeats none.
+    pub async fn send_all_apart(&mut self, commands: &[(DocBuf, Attached<'_>)]) -> io::Result<Vec<Reply>> {
+        self.link.run_all(commands).await
     }
 
     /// Runs `how`, a commit or an abort. The client's own write follows it in the oplog, and waits for both.
     pub async fn end_own(&mut self, session: Doc<'_>, how: &str) -> io::Result<Reply> {
         self.run_apart(doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session), None).await
+    }
+
+    /// The commit of a transaction that makes the client's write, with the write concern of a write in that `role`.
+    pub fn commit_for_client(&self, session: Doc, role: Role) -> Result<DocBuf, Refusal> {
+        let commit = doc! { "commitTransaction": 1, "maxTimeMS": self.millis_left()?, "$db": "admin" }.and(session);
+        Ok(match role == Role::EarlyWrite || self.request.is_unacknowledged(self.can()) {
+            true => commit.with("writeConcern", doc! { "w": 1 }),
+            false => commit.with("writeConcern", self.request.write_concern),
+        })
+    }
+
+    /// Takes in the reply to such a commit. The client knows of no transaction, so it gets none of a transaction's labels
+    /// and fields.
+    pub fn conclude_for_client(&mut self, role: Role, commit: &Reply) -> Reply {
+        let commit = Reply::from(commit.body().without(&["errorLabels", "recoveryToken"]).as_doc());
+        self.replies.has_effect = true;
+        self.replies.add(role, &commit);
+        commit
+    }
+
+    fn millis_left(&self) -> Result<Option<i64>, Refusal> {
+        Ok(self.time_left()?.map(|left| left.as_millis() as i64 + 1))
     }
 }

@@ -253,6 +253,12 @@ pub fn reply_to(start: &[u8], is_reply: bool, body: Doc) -> Option<Vec<u8>> {
 #[derive(Clone)]
 pub struct Reply(Bytes);
 
+impl From<Doc<'_>> for Reply {
+    fn from(body: Doc) -> Self {
+        Reply(Bytes::copy_from_slice(body.bytes()))
+    }
+}
+
 impl Reply {
     pub fn parse(frame: &Bytes) -> Result<Self, Malformed> {
         Ok(Reply(frame.slice_ref(Message::parse(frame)?.body.bytes())))

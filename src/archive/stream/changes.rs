@@ -21,7 +21,6 @@ use crate::{
     doc,
     model::{Archive, CLOCK_MARGIN},
     plan::stream,
-    upstream::OWN_TRANSACTIONS,
     value::{Doc, DocBuf, Millis, Value, filter::among_ids},
 };
 
@@ -139,7 +138,7 @@ impl Pass<'_> {
     /// second value is the `$changeStream` option that goes on after that event.
     fn rows(&self, batch: &Batch, snapshot: &Snapshot, reached: Millis) -> (Vec<Row>, Option<DocBuf>) {
         let (mut rows, owner) = (Vec::new(), |db: &str, name: &str| snapshot.logical_name(db, name));
-        for event in batch.docs().filter_map(|event| stream::logical(event, owner, OWN_TRANSACTIONS)) {
+        for event in batch.docs().filter_map(|event| stream::logical(event, owner)) {
             let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
             // Somebody else's collection may be named like a period.
             let is_ours =

@@ -38,6 +38,13 @@ pub struct Progress {
     pub late: Vec<LateWrite>,
 }
 
+impl Progress {
+    /// Whether the next write waits for the write concern.
+    pub fn next_role(&self) -> Role {
+        if self.defers_concern && self.writes > 0 { Role::EarlyWrite } else { Role::Write }
+    }
+}
+
 /// A write that reached a period which had closed while this proxy had no lease.
 pub struct LateWrite {
     pub period: Period,
@@ -123,9 +130,8 @@ impl Attempt<'_, '_> {
     pub async fn write(&mut self, to: &Period, gains: bool, command: DocBuf, docs: Sequence<'_>) -> Attempted<Reply> {
         self.admit(to, gains && command.as_doc().flag("bypassDocumentValidation") && !to.is_closed()).await?;
         self.check_lease()?;
-        let Progress { defers_concern, writes, .. } = self.progress;
-        let role = if *defers_concern && *writes > 0 { Role::EarlyWrite } else { Role::Write };
-        *writes += 1;
+        let role = self.progress.next_role();
+        self.progress.writes += 1;
         let reply = self.call.exchange.send(role, command, docs).await?;
         let written = WriteReply(reply.body());
         if written.count() == 0 && written.first_error().is_some_and(|error| missed_deadline(error.as_doc())) {

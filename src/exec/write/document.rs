@@ -146,7 +146,7 @@ impl DocumentWrite<'_, '_, '_> {
         };
         let command = command.and(statement.fields.only(&["arrayFilters", "collation"]).as_doc());
         let error = match OwnTransaction::begin(self.attempt, self.period, command).await {
-            Ok(mut run) => return run.abort().await.map(|()| run.reply.body().doc("value").map(Doc::to_buf)),
+            Ok(mut run) => return run.abort().await.map(|()| run.reply().body().doc("value").map(Doc::to_buf)),
             Err(Stop::Failed(error)) => error,
             Err(stop) => return Err(stop),
         };

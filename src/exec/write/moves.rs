@@ -66,7 +66,7 @@ impl<'w> Move<'w, '_> {
             false => take.with("remove", true),
         };
         let mut transaction = OwnTransaction::begin(attempt, self.from, take).await?;
-        let taken = transaction.reply.clone();
+        let taken = transaction.reply().clone();
         let Some(doc) = taken.body().doc("value") else { return transaction.abort().await.and(Err(Stop::AGAIN)) };
         let put = doc! { "insert": &open.name, "bypassDocumentValidation": bypass };
         let error = match transaction.write(open, put, Some(("documents", &[doc]))).await {

@@ -169,7 +169,7 @@ async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, w
         for command in commands {
             transaction = transaction.write(period, command, None).await?;
         }
-        let removed = WriteReply(transaction.reply.body()).count();
+        let removed = WriteReply(transaction.reply().body()).count();
         return match rows.copies.is_none_or(|copies| copies == removed) {
             true => transaction.commit().await.map(|()| removed),
             false => transaction.abort().await.map(|()| 0),

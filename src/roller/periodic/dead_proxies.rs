@@ -8,9 +8,8 @@ use crate::{
     array,
     catalog::Catalog,
     doc,
-    model::{Fence, Format, Period},
+    model::{Fence, Format, Period, SHOWN_TRANSACTIONS},
     roller::{Collections, Roller},
-    upstream::OWN_TRANSACTIONS,
     value::ArrayBuf,
 };
 
@@ -80,7 +79,7 @@ async fn abort_stuck_moves(catalog: &Catalog) -> Result<()> {
         return Ok(());
     }
     let stuck = doc! {
-        "transaction.parameters.txnNumber": doc! { "$gte": OWN_TRANSACTIONS },
+        "transaction.parameters.txnNumber": doc! { "$gte": SHOWN_TRANSACTIONS },
         "transaction.timeInactiveMicros": doc! { "$gt": catalog.lease_length().as_micros() as i64 / 2 },
     };
     let pipeline = array![

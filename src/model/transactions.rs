@@ -1,0 +1,8 @@
+//! The numbers by which change streams know the proxies' own transactions. They lie far beyond any driver's count.
+
+/// Transactions in which a proxy moves or removes documents for its own ends are numbered from here. Streams leave their
+/// events out.
+pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
+/// Those in which it makes a client's write are numbered from here, up to [`OWN_TRANSACTIONS`]. Streams show their events
+/// as those of a write outside any transaction.
+pub const SHOWN_TRANSACTIONS: i64 = 0x6d00_0000 << 32;
