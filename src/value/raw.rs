@@ -1,5 +1,7 @@
 //! Borrowed views of BSON documents and values.
 
+use std::sync::LazyLock;
+
 pub use bson::spec::ElementType as Tag;
 
 /// The deepest nesting that MongoDB accepts in a command.
@@ -23,9 +25,23 @@ fn length_at(bytes: &[u8]) -> Option<usize> {
     usize::try_from(i32::from_le_bytes(*bytes.first_chunk()?)).ok()
 }
 
+/// Looks at eight bytes at a time, since finding the ends of names is much of what a request costs the proxy.
+#[inline(always)]
 fn cstring_length(bytes: &[u8]) -> Option<usize> {
-    bytes.iter().position(|&byte| byte == 0)
+    const ONES: u64 = u64::from_le_bytes([1; 8]);
+    let mut at = 0;
+    while let Some(word) = bytes[at..].first_chunk().copied().map(u64::from_le_bytes) {
+        // The lowest bit that is set lies in the first byte that is zero.
+        match word.wrapping_sub(ONES) & !word & (ONES << 7) {
+            0 => at += 8,
+            zeros => return Some(at + zeros.trailing_zeros() as usize / 8),
+        }
+    }
+    bytes[at..].iter().position(|&byte| byte == 0).map(|length| at + length)
 }
+
+/// [`Tag::from`] for every byte, which would otherwise be a call for each element.
+static TAGS: LazyLock<[Option<Tag>; 256]> = LazyLock::new(|| std::array::from_fn(|byte| Tag::from(byte as u8)));
 
 impl<'a> Doc<'a> {
     pub const EMPTY: Doc<'static> = Doc(&[5, 0, 0, 0, 0]);
@@ -124,7 +140,7 @@ impl<'a> Iterator for Elements<'a> {
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
         let (&tag, rest) = self.0.split_first()?;
-        let tag = Tag::from(tag)?;
+        let tag = TAGS[usize::from(tag)]?;
         let (name, rest) = rest.split_at(cstring_length(rest)?);
         let rest = &rest[1..];
         let length = match tag {
@@ -252,6 +268,11 @@ mod tests {
     }
 
     proptest! {
+        #[test]
+        fn name_ends_at_its_first_zero(bytes in prop::collection::vec(prop::sample::select(&[0, 1, 1, 97, 128, 255]), 0..30)) {
+            prop_assert_eq!(cstring_length(&bytes), bytes.iter().position(|&byte| byte == 0));
+        }
+
         #[test]
         fn damaged_document_is_refused_or_read_whole(at in 0..200usize, byte: u8) {
             let mut bytes = bson::rawdoc! {
