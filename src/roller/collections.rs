@@ -182,7 +182,13 @@ impl<'a> Collections<'a> {
 
     /// A collection's options and indexes as the server has them.
     pub async fn template(self, name: &str) -> Result<Option<Template>> {
-        let Some(Described { options, .. }) = self.describe(name).await? else { return Ok(None) };
+        self.template_of(name, None).await
+    }
+
+    /// [`Self::template`] that saves a command if the collection has been `listed` already.
+    pub async fn template_of(self, name: &str, listed: Option<Described>) -> Result<Option<Template>> {
+        let listed = if listed.is_some() { listed } else { self.describe(name).await? };
+        let Some(Described { options, .. }) = listed else { return Ok(None) };
         let can_roll = Template::new(options.clone(), Vec::new()).can_roll();
         let indexes = if can_roll { self.indexes(name).await? } else { Vec::new() };
         let mut template = Template::new(options, indexes);

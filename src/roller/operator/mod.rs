@@ -24,7 +24,7 @@ pub async fn set_paused(roller: &Roller, namespaces: &[Namespace], paused: bool)
     // All are stopped before any is waited for.
     for namespace in namespaces {
         // Once the proxy has disabled the TTL, it cannot see that somebody had done so before.
-        periodic::check_definition(roller, namespace, &SchemaConflicts::default()).await.ok();
+        periodic::check_definition(roller, namespace, None, &SchemaConflicts::default()).await.ok();
         if let Some(layout) = catalog.layout(namespace).filter(|_| !paused) {
             schema::mark_disabled_ttl(catalog, &layout).await?;
         }

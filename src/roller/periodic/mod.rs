@@ -17,12 +17,14 @@ use anyhow::Result;
 use super::{Roller, audit, schema};
 use crate::{
     catalog::BasesChecked,
+    doc,
     model::{Layout, Namespace, Period, SchemaConflicts},
     plan::{
+        audit::Described,
         maintenance::may_be_emptied,
         schema::base::{has_longer_ttl, is_in_step},
     },
-    value::Doc,
+    value::{ArrayBuf, Doc},
 };
 
 /// The most bases that are checked in one round.
@@ -90,30 +92,43 @@ impl Pass {
         if self.remaining.is_empty() {
             self.checked = BasesChecked { at: catalog.upstream.now(), except: Vec::new() };
             self.remaining.extend(catalog.snapshot().layouts().map(|layout| layout.namespace.clone()));
+            self.remaining.make_contiguous().sort();
         }
         if self.remaining.is_empty() {
             return Ok(());
         }
         let mut conflicts = catalog.schema_conflicts().await?;
-        for _ in 0..BASES_IN_A_ROUND {
-            let Some(namespace) = self.remaining.front().cloned() else { break };
-            if let Some(layout) = catalog.layout(&namespace) {
-                self.check(roller, &layout, &conflicts.remove(&namespace).unwrap_or_default()).await?;
+        let bases: Vec<_> = self.remaining.iter().take(BASES_IN_A_ROUND).cloned().collect();
+        for bases in bases.chunk_by(|a, b| a.db() == b.db()) {
+            let names: ArrayBuf = bases.iter().map(Namespace::collection).collect();
+            let listing = roller.collections(&bases[0]).list(doc! { "name": doc! { "$in": names } }).await;
+            let mut listing = log_failure("list the bases", listing).unwrap_or_default();
+            for namespace in bases {
+                if let Some(layout) = catalog.layout(namespace) {
+                    let listed = listing.remove(namespace.collection());
+                    self.check(roller, &layout, listed, &conflicts.remove(namespace).unwrap_or_default()).await?;
+                }
+                self.remaining.pop_front();
             }
-            self.remaining.pop_front();
         }
         if self.remaining.is_empty() { catalog.record_bases_checked(&self.checked).await } else { Ok(()) }
     }
 
     /// Fails only if the catalog does, so that one base cannot keep the others from their checks.
-    async fn check(&mut self, roller: &Roller, layout: &Layout, conflicts: &SchemaConflicts) -> Result<()> {
+    async fn check(
+        &mut self,
+        roller: &Roller,
+        layout: &Layout,
+        listed: Option<Described>,
+        conflicts: &SchemaConflicts,
+    ) -> Result<()> {
         let (catalog, namespace) = (&roller.catalog, &layout.namespace);
         if !layout.has_disabled_ttl() {
             self.marked.remove(namespace);
         } else if self.marked.insert(namespace.clone()) {
             schema::mark_disabled_ttl(catalog, layout).await?;
         }
-        let checked = check_definition(roller, namespace, conflicts).await;
+        let checked = check_definition(roller, namespace, listed, conflicts).await;
         if !matches!(checked, Ok(true)) {
             self.checked.except.push((namespace.clone(), catalog.base_checked_at(layout).await?));
         }
@@ -128,11 +143,12 @@ impl Pass {
 pub(super) async fn check_definition(
     roller: &Roller,
     namespace: &Namespace,
+    listed: Option<Described>,
     conflicts: &SchemaConflicts,
 ) -> Result<bool> {
     let catalog = &roller.catalog;
     let Some(layout) = catalog.layout(namespace) else { return Ok(true) };
-    let found = roller.collections(namespace).template(namespace.collection()).await?;
+    let found = roller.collections(namespace).template_of(namespace.collection(), listed).await?;
     let search_has_changed = !conflicts.search_indexes.is_empty()
         && schema::search_indexes_of(&catalog.upstream, namespace).await? != conflicts.search_indexes;
     if is_in_step(&layout, found.as_ref(), conflicts) && !search_has_changed {
