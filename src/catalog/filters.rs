@@ -7,21 +7,35 @@ use bson::{Binary, Document, doc, oid::ObjectId, spec::BinarySubtype};
 use mongodb::Collection;
 
 use super::{Catalog, with_timeout};
-use crate::model::{Bits, KeyFilter, Layout};
+use crate::model::{AutomaticFilter, Bits, FilterState, KeyFilter, Layout, bytes_for};
 
 /// The memory that one proxy gives to key filters. A period whose filter does not fit is queried for every key.
 const BUDGET: usize = 256 << 20;
 
+/// No automatic filter is built beyond this. The rest is kept for the filters of zones, and for the keys of a build.
+const AUTOMATIC_BUDGET: usize = BUDGET / 4 * 3;
+
+fn automatic_filters_of(layout: &Layout) -> impl Iterator<Item = &AutomaticFilter> {
+    layout.periods.iter().flat_map(|period| &period.automatic_filters)
+}
+
 fn filters_of(layout: &Layout) -> impl Iterator<Item = &KeyFilter> {
-    layout.periods.iter().flat_map(|period| &period.zone).flat_map(|zone| &zone.filters)
+    let of_zones = layout.periods.iter().flat_map(|period| &period.zone).flat_map(|zone| &zone.filters);
+    of_zones.chain(automatic_filters_of(layout).filter_map(AutomaticFilter::built))
 }
 
 /// Gives a layout that was just read the filters that were loaded for its earlier version, so none is loaded twice.
 pub(super) fn share(new: &mut Layout, old: &Layout) {
     let loaded: std::collections::HashMap<_, _> = filters_of(old).map(|filter| (filter.id, &filter.bits)).collect();
-    for filter in new.periods.iter_mut().flat_map(|period| &mut period.zone).flat_map(|zone| &mut zone.filters) {
-        if let Some(bits) = loaded.get(&filter.id) {
-            filter.bits = Arc::clone(bits);
+    for period in new.periods.iter_mut() {
+        let automatic = period.automatic_filters.iter_mut().filter_map(|filter| match &mut filter.state {
+            FilterState::Built(filter) => Some(filter),
+            _ => None,
+        });
+        for filter in period.zone.iter_mut().flat_map(|zone| &mut zone.filters).chain(automatic) {
+            if let Some(bits) = loaded.get(&filter.id) {
+                filter.bits = Arc::clone(bits);
+            }
         }
     }
 }
@@ -31,9 +45,22 @@ impl Catalog {
         self.db.collection("filters")
     }
 
-    /// Only the layout's `owner` may call this or [`Catalog::discard_filters`], which would delete a filter not yet listed.
-    pub async fn store_filter(&self, layout: &Layout, fields: &[String], bits: &Bits) -> Result<KeyFilter> {
-        let (id, bytes) = (ObjectId::new(), bits.as_bytes().to_vec());
+    /// Whether the filters of so many more keys fit beside those that the layouts refer to.
+    pub fn has_room_for_automatic_filters(&self, keys: i64) -> bool {
+        let used: usize =
+            self.snapshot().layouts().flat_map(|layout| filters_of(layout)).map(|filter| filter.bytes).sum();
+        used + bytes_for(keys as usize) <= AUTOMATIC_BUDGET
+    }
+
+    /// Only the layout's `owner` may store a filter whose `id` it does not list yet, since the owner discards such filters.
+    pub async fn store_filter(
+        &self,
+        layout: &Layout,
+        id: ObjectId,
+        fields: &[String],
+        bits: &Bits,
+    ) -> Result<KeyFilter> {
+        let bytes = bits.as_bytes().to_vec();
         let filter = KeyFilter { fields: fields.to_vec(), id, bytes: bytes.len(), bits: Arc::default() };
         let bits = Binary { subtype: BinarySubtype::Generic, bytes };
         let stored = doc! { "_id": id, "namespace": layout.namespace.as_str(), "bits": bits };
@@ -43,7 +70,9 @@ impl Catalog {
 
     /// Deletes the collection's filters that `layout` no longer refers to.
     pub async fn discard_filters(&self, layout: &Layout) -> Result<()> {
-        let used: Vec<_> = filters_of(layout).map(|filter| filter.id).collect();
+        let begun =
+            automatic_filters_of(layout).filter(|filter| filter.built().is_none()).filter_map(AutomaticFilter::id);
+        let used: Vec<_> = filters_of(layout).map(|filter| filter.id).chain(begun).collect();
         let unused = doc! { "namespace": layout.namespace.as_str(), "_id": { "$nin": used } };
         with_timeout(self.filters().delete_many(unused)).await.map(drop)
     }
@@ -76,6 +105,10 @@ impl Catalog {
                 used += filter.bytes;
             }
         }
+        let automatic = snapshot.layouts().flat_map(|layout| automatic_filters_of(layout));
+        let withdrawn =
+            automatic.filter(|filter| matches!(filter.state, FilterState::Withdrawn { since: 1.. })).count();
+        metrics::gauge!("mongoroll_key_filters_withdrawn").set(withdrawn as f64);
         metrics::gauge!("mongoroll_key_filter_bytes").set(used as f64);
         Ok(())
     }

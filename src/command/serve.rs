@@ -60,6 +60,7 @@ async fn conclude(call: &mut Call<'_>, outcome: Result<Answer>) -> io::Result<An
         Err(Fault::Unusual) => return Err(io::Error::other("a request was to be judged twice")),
     };
     let body = call.exchange.replies.finish(body);
+    call.note_lookups(body.as_doc());
     if call.exchange.abort_was_refused {
         transaction::doom(call);
     } else if request.in_transaction()

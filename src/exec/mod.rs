@@ -6,6 +6,7 @@ pub mod cursor;
 mod failure;
 pub mod fanout;
 mod lag;
+mod lookups;
 mod proxy;
 pub mod read;
 mod refusal;

@@ -38,7 +38,9 @@ impl Call<'_> {
         let is_fixed = self.request().in_transaction() && !self.exchange.is_before_transaction();
         let mut routing = match self.request() {
             request if request.in_transaction() => {
-                Box::pin(transaction::routing(self, &current, moment.shown)).await?.doubting(moment)
+                // A transaction keeps its layout, and with it filters that have been withdrawn since.
+                let routing = Box::pin(transaction::routing(self, &current, moment.shown)).await?;
+                routing.doubting(moment).without_automatic_filters()
             }
             request if request.reads_snapshot() => {
                 let carried = current.carried_at.as_ref().map(ValueBuf::as_value);

@@ -1,6 +1,7 @@
 //! What a rolling collection consists of, as the catalog stores it. Pure.
 
 mod archive;
+mod automatic_filter;
 mod conflicts;
 mod expiry;
 mod fence;
@@ -23,11 +24,12 @@ mod unique;
 mod zone;
 
 pub use archive::Archive;
+pub use automatic_filter::{AutomaticFilter, FilterState, Withdrawal, searchable_fields};
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use expiry::{Cutoff, OLD_VERSION};
 pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
 pub use format::Format;
-pub use key_filter::{Bits, KeyFilter, bits_for, hash_key};
+pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
     Alteration, Announcement, Aside, CLOCK_MARGIN, Delay, DelayCause, Layout, Level, MoveHold, ProxyId, Unroll,
     UnrollBatch,

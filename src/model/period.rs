@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
-use super::{Namespace, Placement, Zone};
+use super::{AutomaticFilter, Namespace, Placement, Zone};
 use crate::value::Millis;
 
 /// The stretch of time that a period is named for, `start` included.
@@ -58,6 +58,8 @@ pub struct Period {
     /// The version since which times may be changed in place, so that the zone no longer bounds them.
     #[serde(rename = "loose_since")]
     pub unbounded_since: Option<i64>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub automatic_filters: Vec<AutomaticFilter>,
     /// When to look again at a period that was due but could not be retired.
     pub review_at: Option<Millis>,
     /// The last version at which an unroll took documents out of it.

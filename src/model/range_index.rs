@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use super::{Layout, Period};
+use super::{Layout, Period, automatic_filter::FilterFields};
 use crate::value::{Millis, Value, compare};
 
 /// The ranges of one path over a layout's periods, which are known by their places.
@@ -23,6 +23,7 @@ pub struct RangeIndex {
     ranges: OnceLock<Vec<Ranges>>,
     /// For each period, the edge at which all of it has expired.
     pub ends: OnceLock<Vec<Option<Millis>>>,
+    pub(super) filter_fields: OnceLock<FilterFields>,
 }
 
 impl Clone for RangeIndex {
@@ -36,12 +37,6 @@ impl Layout {
     pub fn ranged_paths(&self) -> impl Iterator<Item = &str> {
         let keys = self.template.unique().iter().filter_map(|index| index.fields.first());
         [&self.rule.time_field].into_iter().chain(keys).map(String::as_str)
-    }
-
-    /// The fields of each key that can have a filter: the unique ones, and then the rule's `lookup_keys`.
-    pub fn filtered_keys(&self) -> impl Iterator<Item = &[String]> {
-        let unique = self.template.unique().iter().map(|index| &index.fields[..]);
-        unique.chain(self.rule.lookup_keys.iter().map(std::slice::from_ref))
     }
 
     /// The least and greatest sort key that `path` can have in `period`, if known.

@@ -1,6 +1,7 @@
 //! What to do: the decisions behind each request and each step of maintenance, as values. Pure.
 
 pub mod audit;
+pub mod automatic_filters;
 mod change;
 mod context;
 #[cfg(test)]

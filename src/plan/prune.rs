@@ -13,12 +13,22 @@ use crate::{
 /// What a filter demands, as far as zones can tell. Whatever is not understood demands nothing.
 pub struct Selector<'a> {
     demands: Demands<'a>,
-    /// For each of [`Layout::filtered_keys`] that the filter confines: its place, and the hashes of the keys allowed.
-    keys: SmallVec<[(usize, SmallVec<[u64; 1]>); 1]>,
+    /// The keys with filters that the filter confines, each with the hashes of the values allowed.
+    keys: SmallVec<[(FilteredKey, Hashes); 1]>,
     /// The filter names a whole unique key, so at most one document matches.
     pub is_point: bool,
 }
 
+/// A key that periods can have filters of, by its place in the layout's list of its kind.
+#[derive(Clone, Copy)]
+enum FilteredKey {
+    Unique(usize),
+    /// One of the rule's `lookup_keys`.
+    Declared(usize),
+    Automatic(usize),
+}
+
+type Hashes = SmallVec<[u64; 1]>;
 type Demands<'a> = SmallVec<[Demand<'a>; 2]>;
 
 enum Demand<'a> {
@@ -54,13 +64,15 @@ fn operators(condition: Value<'_>) -> Option<Doc<'_>> {
 }
 
 /// Whether matching this value means having it as a sort key.
-fn is_plain(value: Value) -> bool {
+pub(super) fn is_plain(value: Value) -> bool {
     !matches!(value.tag, Tag::Array | Tag::Null | Tag::Undefined | Tag::RegularExpression | Tag::MinKey | Tag::MaxKey)
 }
 
 struct Reader<'l> {
     layout: &'l Layout,
     collated: bool,
+    /// The fields to read besides those that zones describe.
+    fields: &'l [String],
 }
 
 impl Reader<'_> {
@@ -89,7 +101,8 @@ impl Reader<'_> {
     }
 
     fn is_zoned(&self, path: &[u8]) -> bool {
-        self.layout.ranged_paths().chain(self.layout.rule.zoned_paths()).any(|zoned| zoned.as_bytes() == path)
+        let zoned = self.layout.ranged_paths().chain(self.layout.rule.zoned_paths());
+        zoned.chain(self.fields.iter().map(String::as_str)).any(|zoned| zoned.as_bytes() == path)
     }
 
     fn demand<'a>(&self, path: &'a [u8], operator: &[u8], value: Value<'a>) -> Option<Demand<'a>> {
@@ -115,8 +128,13 @@ impl Reader<'_> {
 impl<'a> Selector<'a> {
     /// `collation` is the command's own, if it has one.
     pub fn new(layout: &Layout, filter: Doc<'a>, collation: Option<Doc>) -> Self {
+        Self::with_fields(layout, filter, collation, &layout.filter_fields().built)
+    }
+
+    /// A selector whose [`Selector::values_of`] also knows these `fields`.
+    pub(super) fn with_fields(layout: &Layout, filter: Doc<'a>, collation: Option<Doc>, fields: &[String]) -> Self {
         // Zones are measured under the collection's collation, and compared as bytes.
-        let reader = Reader { layout, collated: collation.is_some() || layout.template.collation().is_some() };
+        let reader = Reader { layout, fields, collated: collation.is_some() || layout.template.collation().is_some() };
         let mut selector = Selector { demands: reader.demands(filter), keys: SmallVec::new(), is_point: false };
         for (place, index) in layout.template.unique().iter().enumerate() {
             // A multikey compound index allows two documents with the same values in other pairs.
@@ -132,23 +150,30 @@ impl<'a> Selector<'a> {
                     && layout.rule.placement == Placement::Current;
                 selector.is_point |= is_unique && (same_collation || !key.iter().any(|value| value.is_collatable()));
                 if key.iter().all(|value| reader.usable(*value)) {
-                    selector.keys.push((place, [hash_key(&key)].into()));
+                    selector.keys.push((FilteredKey::Unique(place), [hash_key(&key)].into()));
                 }
             } else if let [field] = &index.fields[..] {
-                selector.confine(place, field);
+                selector.confine(FilteredKey::Unique(place), field);
             }
         }
-        for (place, field) in (layout.template.unique().len()..).zip(&layout.rule.lookup_keys) {
-            selector.confine(place, field);
+        for (place, field) in layout.rule.lookup_keys.iter().enumerate() {
+            selector.confine(FilteredKey::Declared(place), field);
+        }
+        for (place, field) in layout.filter_fields().built.iter().enumerate() {
+            selector.confine(FilteredKey::Automatic(place), field);
         }
         selector
     }
 
-    /// Notes the values, if any, to which the filter confines a key of one field.
-    fn confine(&mut self, place: usize, field: &str) {
-        let values = self.demands.iter().find_map(|demand| demand.allowed(field));
-        let hashes = values.map(|values| values.iter().map(|value| hash_key(&[*value])).collect());
-        self.keys.extend(hashes.map(|hashes| (place, hashes)));
+    /// The values, if any, to which the filter confines `field`.
+    pub(super) fn values_of(&self, field: &str) -> Option<&[Value<'a>]> {
+        self.demands.iter().find_map(|demand| demand.allowed(field))
+    }
+
+    /// Notes the values allowed for a key of one field.
+    fn confine(&mut self, key: FilteredKey, field: &str) {
+        let hashes = self.values_of(field).map(|values| values.iter().map(|value| hash_key(&[*value])).collect());
+        self.keys.extend(hashes.map(|hashes| (key, hashes)));
     }
 
     /// Paths that must have a value between two, either of which may be open.
@@ -169,13 +194,7 @@ impl<'a> Selector<'a> {
 
     /// Whether `period` may hold a document that matches, live or not.
     pub fn reaches(&self, routing: &Routing, period: &Period) -> bool {
-        let may_hold = |(place, hashes): &(usize, SmallVec<[u64; 1]>)| {
-            // A lookup key is changed in place where times are.
-            let is_unbounded = period.unbounded_since.is_some() && *place >= routing.layout.template.unique().len();
-            let fields = routing.layout.filtered_keys().nth(*place).unwrap_or_default();
-            let filter = routing.key_filter(period, fields).filter(|_| !is_unbounded);
-            filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))
-        };
+        let may_hold = |(key, hashes): &(FilteredKey, Hashes)| key.may_be_in(routing, period, hashes);
         // For one key, its filter rules out the most for the least.
         match self.keys.iter().all(|(_, hashes)| hashes.len() == 1) {
             true => self.keys.iter().all(may_hold) && meets(&self.demands, routing, period),
@@ -184,23 +203,44 @@ impl<'a> Selector<'a> {
     }
 }
 
+impl FilteredKey {
+    /// Whether `period` may hold a value of this key that has one of `hashes`.
+    fn may_be_in(self, routing: &Routing, period: &Period, hashes: &[u64]) -> bool {
+        let layout = &routing.layout;
+        let filter = match self {
+            FilteredKey::Unique(at) => routing.key_filter(period, &layout.template.unique()[at].fields),
+            // It is changed in place where times are.
+            FilteredKey::Declared(_) if period.unbounded_since.is_some() => None,
+            FilteredKey::Declared(at) => routing.key_filter(period, &layout.rule.lookup_keys[at..=at]),
+            FilteredKey::Automatic(at) => routing.automatic_filter(period, &layout.filter_fields().built[at]),
+        };
+        filter.is_none_or(|bits| hashes.iter().any(|hash| bits.contains_hash(*hash)))
+    }
+}
+
 impl Routing {
+    /// The periods that may hold a match, live or not, oldest first.
+    pub(super) fn reached_by(&self, selector: &Selector) -> Vec<&Period> {
+        let reaches = |period: &&Period| selector.reaches(self, period);
+        match selector.spans().find_map(|(path, least, greatest)| self.between(path, least, greatest)) {
+            Some(near) => near.into_iter().filter(reaches).collect(),
+            None => self.layout.periods.iter().filter(reaches).collect(),
+        }
+    }
+
     /// The periods that may hold a match, oldest first. There is always one, so that the database
     /// judges every request.
     pub fn candidates(&self, selector: &Selector) -> Vec<&Period> {
         let (all, demands_nothing) = (&self.layout.periods, selector.demands.is_empty() && selector.keys.is_empty());
-        let admits = |period: &&Period| selector.reaches(self, period) && self.may_hold_live(period);
-        let near = selector.spans().find_map(|(path, least, greatest)| self.between(path, least, greatest));
-        let mut periods: Vec<_> = match near {
-            Some(near) => near.into_iter().filter(admits).collect(),
-            None if demands_nothing && self.trusts_zones => {
-                let ends = self.layout.index.ends.get_or_init(|| all.iter().map(|period| self.end(period)).collect());
-                let mut live = Vec::with_capacity(ends.len());
-                live.extend(all.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period));
-                live
-            }
-            None => all.iter().filter(admits).collect(),
-        };
+        let mut periods;
+        if demands_nothing && self.trusts_zones {
+            let ends = self.layout.index.ends.get_or_init(|| all.iter().map(|period| self.end(period)).collect());
+            periods = Vec::with_capacity(ends.len());
+            periods.extend(all.iter().zip(ends).filter(|(_, end)| **end > self.edge).map(|(period, _)| period));
+        } else {
+            periods = self.reached_by(selector);
+            periods.retain(|period| self.may_hold_live(period));
+        }
         if periods.is_empty() {
             periods.push(self.layout.open());
         }
@@ -235,13 +275,17 @@ impl Routing {
     }
 
     /// Why a plan has kept or pruned `period`, in the words of `explain`.
-    pub fn pruning_reason(&self, period: &Period, is_kept: bool) -> &'static str {
+    pub fn pruning_reason(&self, selector: &Selector, period: &Period, is_kept: bool) -> &'static str {
+        let lacks_key = |(key, hashes): &(FilteredKey, Hashes)| {
+            matches!(key, FilteredKey::Automatic(_)) && !key.may_be_in(self, period, hashes)
+        };
         match period.zone.as_ref() {
             _ if is_kept && !period.is_closed() => "it is open",
             None if is_kept => "it has not been measured yet",
             _ if is_kept => "its zone allows a match",
             Some(zone) if zone.is_empty() => "it is empty",
             _ if !self.may_hold_live(period) => "all of it has expired",
+            _ if selector.keys.iter().any(lacks_key) => "its automatic key filter lacks the value",
             _ => "the filter lies outside its zone",
         }
     }

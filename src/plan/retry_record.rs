@@ -57,7 +57,9 @@ pub(super) fn holders_for<'a>(cx: WriteContext<'a>, selector: &Selector) -> Vec<
     // A period that was measured since the first try may have lost the document by then.
     let is_recent = |period: &Period| has_just_closed(cx, period);
     let may_differ = !selector.is_point || layout.moves_since.is_some() || layout.periods.iter().any(is_recent);
-    let may_know = |period: &&Period| may_differ && (is_recent(period) || selector.reaches(cx.routing, period));
+    // So may one that has got an automatic filter, which can happen at any time.
+    let routing = cx.routing.clone().without_automatic_filters();
+    let may_know = |period: &&Period| may_differ && (is_recent(period) || selector.reaches(&routing, period));
     let periods: Vec<_> = layout.periods.iter().filter(may_know).collect();
     if periods.len() > 1 { periods } else { Vec::new() }
 }

@@ -18,6 +18,8 @@ pub struct Routing {
     pub(super) edge: Option<Millis>,
     /// A zone says nothing of the time before it was measured, which a snapshot may read.
     pub(super) trusts_zones: bool,
+    /// An automatic filter can be withdrawn, and lacks the keys that were gone when it was built.
+    trusts_automatic_filters: bool,
 }
 
 /// What is known of a period's times.
@@ -49,7 +51,14 @@ pub enum TargetPeriod<'a> {
 
 impl Routing {
     pub fn new(layout: Arc<Layout>, now: Millis) -> Self {
-        Routing { edge: layout.rule.retention.edge(now), layout, now, instead: None, trusts_zones: true }
+        Routing {
+            edge: layout.rule.retention.edge(now),
+            layout,
+            now,
+            instead: None,
+            trusts_zones: true,
+            trusts_automatic_filters: true,
+        }
     }
 
     /// For a client's request.
@@ -90,6 +99,10 @@ impl Routing {
         Routing { trusts_zones: false, ..self }
     }
 
+    pub fn without_automatic_filters(self) -> Self {
+        Routing { trusts_automatic_filters: false, ..self }
+    }
+
     pub fn cutoff(&self, period: &Period) -> Cutoff {
         Cutoff { now: self.now, edge: self.edge.max(period.hidden_until) }
     }
@@ -114,6 +127,16 @@ impl Routing {
     pub fn key_filter<'p>(&self, period: &'p Period, fields: &[String]) -> Option<&'p Bits> {
         let zone = period.zone.as_ref().filter(|_| self.trusts_zones)?;
         zone.filters.iter().find(|filter| filter.fields == fields)?.bits.get()
+    }
+
+    /// As [`Routing::key_filter`], for the automatic filter of `field`.
+    pub fn automatic_filter<'p>(&self, period: &'p Period, field: &str) -> Option<&'p Bits> {
+        period
+            .automatic_filter(field)
+            .filter(|_| self.trusts_zones && self.trusts_automatic_filters)?
+            .built()?
+            .bits
+            .get()
     }
 
     /// The first sort key that `path` can have in `period`, going up or down, if known.

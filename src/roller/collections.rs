@@ -163,8 +163,13 @@ impl<'a> Collections<'a> {
     }
 
     /// Calls `each` with every document of a collection, cut down to `fields`.
-    pub async fn scan(self, name: &str, fields: DocBuf, mut each: impl FnMut(Doc)) -> Result<()> {
-        let scan = doc! { "find": name, "projection": fields, "batchSize": 20_000 };
+    pub async fn scan(self, name: &str, fields: DocBuf, each: impl FnMut(Doc)) -> Result<()> {
+        self.scan_with(name, doc! { "projection": fields }, each).await
+    }
+
+    /// Calls `each` with every row of a `find` that has these `arguments`.
+    pub async fn scan_with(self, name: &str, arguments: DocBuf, mut each: impl FnMut(Doc)) -> Result<()> {
+        let scan = doc! { "find": name, "batchSize": 20_000 }.and(arguments.as_doc());
         let mut rows = std::pin::pin!(self.upstream.stream(self.db, scan).await?);
         while let Some(row) = rows.try_next().await? {
             each(row.as_doc());

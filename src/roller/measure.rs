@@ -1,6 +1,7 @@
 //! Measuring a closed period's zone.
 
 use anyhow::Result;
+use bson::oid::ObjectId;
 
 use super::{Job, collections::code_of};
 use crate::{
@@ -48,7 +49,7 @@ pub(super) async fn zone_of(job: &Job<'_>, layout: &Layout, name: &str) -> Resul
     };
     job.db()?.scan(name, fields, add_keys).await?;
     for (fields, bits) in keys.iter().zip(&filters) {
-        zone.filters.push(job.catalog.store_filter(layout, fields, bits).await?);
+        zone.filters.push(job.catalog.store_filter(layout, ObjectId::new(), fields, bits).await?);
     }
     Ok(zone)
 }

@@ -5,6 +5,7 @@
 
 mod aside;
 mod audit;
+mod automatic_filters;
 mod collections;
 mod job;
 mod job_io;
@@ -23,13 +24,13 @@ use anyhow::{Context, Result};
 use dashmap::DashMap;
 use tokio::sync::Semaphore;
 
-use self::scheduler::Scheduler;
 pub use self::{
     aside::purge,
     collections::Collections,
     job::Job,
     unroll::{Progress, Unroller},
 };
+use self::{automatic_filters::AutomaticFilters, scheduler::Scheduler};
 use crate::{
     catalog::Catalog,
     config::Rules,
@@ -44,6 +45,7 @@ const CONCURRENT_JOBS: usize = 8;
 pub struct Roller {
     pub catalog: Arc<Catalog>,
     pub rules: rules::Configured,
+    pub automatic_filters: AutomaticFilters,
     schedulers: DashMap<Namespace, Arc<Scheduler>>,
     jobs: Semaphore,
 }
@@ -53,6 +55,7 @@ impl Roller {
         Arc::new(Roller {
             rules: rules::Configured::new(catalog.clone(), rules),
             catalog,
+            automatic_filters: AutomaticFilters::default(),
             schedulers: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
         })

@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use super::{CONCURRENT_JOBS, Job, Roller, TICK, periodic, steps};
+use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, periodic, steps};
 use crate::{
     catalog::Level,
     model::{DelayCause, Layout, Namespace, Slot},
@@ -48,7 +48,7 @@ impl Roller {
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(maintain, periodic::run(&self), self.catalog.load_filters());
+        tokio::join!(maintain, periodic::run(&self), self.catalog.load_filters(), automatic_filters::run(&self));
     }
 
     fn log_obstacles(&self, layout: &Layout) {

@@ -19,6 +19,7 @@ mod failover;
 mod gateway;
 mod handshake;
 mod history;
+mod key_filters;
 mod lifecycle;
 mod limits;
 mod manual;

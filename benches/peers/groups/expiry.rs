@@ -5,6 +5,9 @@
 //! so that all of this follows at once on the first fresh one. Each peer has its own mongod, and
 //! its bill runs from one checkpoint to another. mongod unlinks a dropped collection's files some
 //! minutes later, which is left out.
+//!
+//! An automatic key filter is built only where live documents are looked up, so it is billed on
+//! another mongod, and added to the cost of the same documents with ObjectIds.
 
 use std::time::Duration;
 
@@ -28,6 +31,10 @@ use crate::support::eventually_within;
 
 const DOCUMENTS: u64 = 1_000_000;
 const PATIENCE: Duration = Duration::from_secs(900);
+const WITH_OBJECT_IDS: &str = "Expiry with ObjectIds";
+const WITH_LOOKUPS: &str = "Expiry with an automatic key filter";
+/// A period gets its filter after one lookup for so many documents.
+const DOCUMENTS_PER_LOOKUP: u64 = 500;
 const MEASURES: [&str; 3] = ["server CPU", "oplog", "disk writes"];
 
 /// Each of [`MEASURES`], in ms or kB.
@@ -41,8 +48,11 @@ struct Pair {
 }
 
 pub async fn run(selection: &Selection, summary: &Summary) {
-    let rows = [("Expiry with ObjectIds", Shape::Event, 0.001), ("Expiry with random ids", Shape::Message, 0.02)];
-    let rows: Vec<_> = rows.into_iter().filter(|row| selection.wants(row.0)).collect();
+    let rows = [(WITH_OBJECT_IDS, Shape::Event, 0.001), ("Expiry with random ids", Shape::Message, 0.02)];
+    let with_lookups = selection.wants(WITH_LOOKUPS);
+    let is_wanted = |work| selection.wants(work) || (with_lookups && work == WITH_OBJECT_IDS);
+    let rows: Vec<_> = rows.into_iter().filter(|row| is_wanted(row.0)).collect();
+    let filter = if with_lookups { Some(build_automatic_filters().await) } else { None };
     let pairs = join_all(rows.iter().map(|row| Pair::start(row.1))).await;
     let loads = pairs.iter().flat_map(|pair| pair.peers().map(|peer| (&pair.dataset, peer)));
     in_parallel(loads, |(dataset, peer)| dataset.load(&peer));
@@ -71,11 +81,46 @@ pub async fn run(selection: &Selection, summary: &Summary) {
         table.row(&format!("{work}: TTL index"), &ttl);
         table.row(&format!("{work}: mongoroll"), &proxy);
         table.row(&format!("{work}: rolling by hand"), &by_hand);
-        for (at, measure) in MEASURES.iter().enumerate() {
-            summary.judge(work, &format!("{measure} ÷ a TTL index's"), proxy[at] / ttl[at], Target::AtMost(share));
-        }
+        judge(summary, work, proxy, ttl, share);
         summary.headline(&format!("{work}, server CPU"), "a TTL index", ttl[0] / proxy[0]);
+        if let Some((built, bytes_per_key)) = filter.filter(|_| work == WITH_OBJECT_IDS) {
+            let total = std::array::from_fn(|at| proxy[at] + built[at]);
+            table.row(&format!("{WITH_LOOKUPS}: mongoroll"), &total);
+            judge(summary, WITH_LOOKUPS, total, ttl, 0.02);
+            summary.judge(WITH_LOOKUPS, "bytes of the proxy's memory for a key", bytes_per_key, Target::AtMost(2.5));
+        }
     }
+}
+
+fn judge(summary: &Summary, work: &str, proxy: Bill, ttl: Bill, share: f64) {
+    for (at, measure) in MEASURES.iter().enumerate() {
+        summary.judge(work, &format!("{measure} ÷ a TTL index's"), proxy[at] / ttl[at], Target::AtMost(share));
+    }
+}
+
+/// The bill for the filters of one field, from the lookup that calls for them, and their bytes for each key.
+/// The documents lie in two closed periods, since a lookup that touches fewer than three is not counted.
+async fn build_automatic_filters() -> (Bill, f64) {
+    let dataset = Dataset::new("events", Shape::Event, DOCUMENTS / 2).over(2, DAY).ended(DAY).kept_for(30 * DAY);
+    let lab = Lab::start(&[&dataset]).await;
+    lab.load_rolling(&dataset).await;
+    let peer = lab.rolling(&dataset);
+    let mut connection = peer.connect();
+    connection.run(Command::insert(&peer.collection, dataset.new_documents(1)));
+    lab.mongod.settle(&[lab.proxy.process()]).await;
+    let mut look_up = || assert_eq!(connection.count(&peer.collection, doc! { "token": "absent" }), 0);
+    (1..dataset.per_period / DOCUMENTS_PER_LOOKUP).for_each(|_| look_up());
+    let built = async || lab.proxy.metric("key_filters_built_total").await;
+    assert_eq!(built().await, 0.0, "filters before they pay");
+    let build = async {
+        let are_built = async || {
+            look_up();
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            built().await == 2.0
+        };
+        eventually_within(PATIENCE, "the filters are built", are_built).await;
+    };
+    (bill(&lab.mongod, build).await, lab.proxy.metric("key_filter_bytes").await / dataset.len() as f64)
 }
 
 impl Pair {

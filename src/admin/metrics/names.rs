@@ -13,6 +13,8 @@ const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_connections_refused_total", "Connections closed because max_connections was reached."),
     ("mongoroll_cursors", "Open cursors on rolling collections."),
     ("mongoroll_key_filter_bytes", "Memory held by key filters."),
+    ("mongoroll_key_filters_built_total", "Automatic key filters that this proxy built."),
+    ("mongoroll_key_filters_withdrawn", "Automatic key filters that are out of use, mostly because of updates."),
     ("mongoroll_lease_held", "1 while this proxy has its lease on the catalog."),
     ("mongoroll_maintenance_failures_total", "Maintenance steps that failed and will be tried again."),
     ("mongoroll_moves_total", "Documents moved to the open period."),

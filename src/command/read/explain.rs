@@ -9,8 +9,8 @@ use crate::{
     exec::{Call, Result, fanout, read, unsupported},
     model::Namespace,
     plan::{
-        Routing,
-        pipeline::Window,
+        Routing, Selector,
+        pipeline::{Window, leading_filter},
         read::{Aggregation, FIRST_BATCH, Query, Read, statistics::sum},
     },
     upstream::Role,
@@ -77,7 +77,8 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     }
     let newest = replies.as_doc().docs().next().unwrap_or(Doc::EMPTY);
     let stats = newest.doc("executionStats").map(|stats| totals.and(stats.without(&TOTALS).as_doc()));
-    Ok(Answer::Body(newest.set("executionStats", stats).with("mongoroll", summary(routing, method, &kept, &plans))))
+    let summary = summary(routing, filter, statement, method, &kept, &plans);
+    Ok(Answer::Body(newest.set("executionStats", stats).with("mongoroll", summary)))
 }
 
 /// The server explains a pipeline as a union, however the proxy would run it.
@@ -90,14 +91,24 @@ pub async fn pipeline(call: &mut Call<'_>, aggregation: &Aggregation, options: D
     let scan = expanded.as_one_pipeline(&kept).map_err(unsupported)?;
     let command = scan.command(routing, routing.layout.open(), Window::default(), FIRST_BATCH, false);
     let reply = call.exchange.run(Role::Read, doc! { "explain": command }.and(options.as_doc())).await?;
-    Ok(reply.body().to_buf().with("mongoroll", (!kept.is_empty()).then(|| summary(routing, method, &kept, &[]))))
+    let filter = leading_filter(&aggregation.stages.as_doc().docs().collect::<Vec<_>>());
+    let summary = || summary(routing, filter.as_doc(), aggregation.arguments.as_doc(), method, &kept, &[]);
+    Ok(reply.body().to_buf().with("mongoroll", (!kept.is_empty()).then(summary)))
 }
 
-fn summary(routing: &Routing, method: &str, kept: &[usize], plans: &[(usize, DocBuf)]) -> DocBuf {
+fn summary(
+    routing: &Routing,
+    filter: Doc,
+    options: Doc,
+    method: &str,
+    kept: &[usize],
+    plans: &[(usize, DocBuf)],
+) -> DocBuf {
+    let selector = Selector::new(&routing.layout, filter, options.doc("collation"));
     let verdict = |(at, period)| {
         let is_kept = kept.contains(&at);
         let plan = plans.iter().find(|(own, _)| *own == at).map_or(Doc::EMPTY, |(_, plan)| plan.as_doc());
-        let reason = routing.pruning_reason(period, is_kept);
+        let reason = routing.pruning_reason(&selector, period, is_kept);
         doc! { "name": &period.name, "kept": is_kept, "reason": reason }.and(plan)
     };
     let periods: ArrayBuf = routing.layout.periods.iter().enumerate().map(verdict).collect();

@@ -130,7 +130,7 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
             return Err(call.malformed().await);
         };
         let outcome = match is_rolling {
-            true => run_statement(&mut Executor::new(call), &statement).await,
+            true => run_statement(&mut Executor::new(call, &[statement]), &statement).await,
             false => relay_statement(call, &statement, entry.clone()).await,
         };
         let is_unparsed = |error: Doc| error.int("code") == Some(FAILED_TO_PARSE);

@@ -48,7 +48,7 @@ pub async fn find_and_modify(call: &mut Call<'_>) -> Result<DocBuf> {
     let Some(statement) = Statement::parse(form, fields.as_doc(), Doc::EMPTY, 0) else {
         return Err(Box::pin(call.malformed()).await);
     };
-    let outcome = run_statement(&mut Executor::new(call), &statement).await?;
+    let outcome = run_statement(&mut Executor::new(call, &[statement]), &statement).await?;
     match (outcome.error, outcome.reply) {
         (None, Some(reply)) => Ok(reply.body().to_buf()),
         (error, _) => Err(Refusal::of_write_error(error.unwrap_or_default().as_doc()).into()),

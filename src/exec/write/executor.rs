@@ -4,11 +4,13 @@ use std::collections::BTreeMap;
 
 use futures_util::future::BoxFuture;
 
-use super::{Attempt, Failure, Stop, WriteStep, attempt::Progress, in_doubt, wait::through_election};
+use super::{
+    Attempt, Failure, Stop, WriteStep, attempt::Progress, filters::FilterGuard, in_doubt, wait::through_election,
+};
 use crate::{
     catalog::Level,
     exec::{Call, Result, Scope, transaction},
-    plan::{Rolls, Routing, TargetPeriod, WriteContext},
+    plan::{Rolls, Routing, Statement, TargetPeriod, WriteContext},
     sabotage,
     upstream::{Capabilities, Fault},
     value::DocBuf,
@@ -18,11 +20,13 @@ use crate::{
 pub struct Executor<'e, 'a> {
     pub(super) call: &'e mut Call<'a>,
     pub(super) progress: Progress,
+    filters: FilterGuard<'e>,
 }
 
 impl<'e, 'a> Executor<'e, 'a> {
-    pub fn new(call: &'e mut Call<'a>) -> Self {
-        Executor { call, progress: Progress::default() }
+    /// `statements` must include every update that its steps will make, whole or in parts.
+    pub fn new(call: &'e mut Call<'a>, statements: &'e [Statement<'e>]) -> Self {
+        Executor { call, progress: Progress::default(), filters: FilterGuard::new(statements) }
     }
 
     /// Attempts `step` until it has a result.
@@ -30,12 +34,19 @@ impl<'e, 'a> Executor<'e, 'a> {
         let ended = loop {
             let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
             let (cx, call, progress) = (self.context(&scope, &can), &mut *self.call, &mut self.progress);
-            let mut result = step.attempt(&mut Attempt { call, progress, scope: &scope, cx }).await;
+            let mut attempt = Attempt { call, progress, scope: &scope, cx };
+            let (mut result, was_attempted) = match self.filters.before(&attempt) {
+                Ok(()) => (step.attempt(&mut attempt).await, true),
+                Err(stop) => (Err(stop), false),
+            };
             if matches!(result, Err(Stop::Fault(Fault::Io(_)))) {
                 // The write may yet reach the server. The pin holds rolls back until the catalog says so.
                 let catalog = self.call.proxy.catalog.clone();
                 tokio::spawn(async move { (through_election(|| catalog.record_late_writes()).await, scope) });
             } else {
+                if was_attempted && self.filters.may_be_overtaken(self.call, &scope) {
+                    Box::pin(self.filters.repair(self.call, &scope)).await?;
+                }
                 // What is waited for may itself wait for this pin.
                 drop(scope);
             }
@@ -89,7 +100,7 @@ impl<'e, 'a> Executor<'e, 'a> {
             let mut taken_back = BTreeMap::new();
             for mut late in std::mem::take(&mut self.progress.late) {
                 late.distrust_zone(self.call).await?;
-                Executor::new(self.call).run(&mut late).await.map_err(|_| in_doubt())?;
+                Executor::new(self.call, &[]).run(&mut late).await.map_err(|_| in_doubt())?;
                 taken_back.append(&mut late.taken_back);
             }
             Ok(taken_back)

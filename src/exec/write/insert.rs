@@ -31,7 +31,7 @@ impl Inserts<'_> {
     pub async fn run(self, call: &mut Call<'_>) -> Result<BatchResult> {
         let (pending, (sent, duplicates, tries, result)) = ((0..self.docs.len()).collect(), Default::default());
         let mut batch = InsertProgress { inserts: self, pending, sent, duplicates, tries, result };
-        let mut executor = Executor::new(call);
+        let mut executor = Executor::new(call, &[]);
         while !batch.pending.is_empty() {
             match executor.run(&mut batch).await {
                 Ok(()) => {}

@@ -8,6 +8,7 @@ mod apply;
 mod attempt;
 mod document;
 mod executor;
+mod filters;
 mod find;
 mod insert;
 mod matches;

@@ -19,7 +19,7 @@ const GROUP: usize = 1000;
 pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], ordered: bool) -> Result<BatchResult> {
     let (Statement { form, id, multi, .. }, request) = (statements[0], call.request());
     let defers_concern = (statements.len() > 1 || multi) && call.exchange.can().has_one_write_history();
-    let mut executor = Executor::new(call);
+    let mut executor = Executor::new(call, statements);
     executor.progress.defers_concern = defers_concern;
     let mut batch = Statements { statements, ended: 0, result: BatchResult::default() };
     while batch.ended < statements.len() && (batch.result.errors.is_empty() || !ordered) {

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Layout;
+use crate::model::Withdrawal;
 
 /// How much of a proxy's earlier work a change waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -24,6 +25,8 @@ pub enum Announcement {
     Moves,
     /// Times may change in the period of this name, so that its zone no longer bounds them.
     UnboundTimes(String),
+    /// Fields may change in closed periods, so that these automatic key filters no longer hold.
+    WithdrawFilters(Withdrawal),
 }
 
 impl Announcement {
@@ -32,6 +35,7 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since,
             Announcement::UnboundTimes(name) => layout.period(name).map_or(Some(0), |period| period.unbounded_since),
+            Announcement::WithdrawFilters(withdrawal) => withdrawal.since(layout),
         }
     }
 
@@ -41,6 +45,7 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since = Some(version),
             Announcement::UnboundTimes(name) => layout.edit(name, |period| period.unbounded_since = Some(version)),
+            Announcement::WithdrawFilters(withdrawal) => return withdrawal.make(layout),
         }
         layout.invalidate_reads();
     }
@@ -49,7 +54,7 @@ impl Announcement {
     pub fn level(&self) -> Level {
         match self {
             Announcement::Moves => Level::Write,
-            Announcement::UnboundTimes(_) => Level::Seen,
+            Announcement::UnboundTimes(_) | Announcement::WithdrawFilters(_) => Level::Seen,
         }
     }
 }

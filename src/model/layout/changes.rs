@@ -112,6 +112,7 @@ impl Layout {
     pub fn forget_zones(&mut self, which: impl Fn(&Period) -> bool) {
         for period in self.periods.iter_mut().filter(|period| which(period)) {
             (period.zone, period.zone_reset) = (None, self.version);
+            period.automatic_filters.iter_mut().for_each(|filter| filter.withdraw(self.version));
         }
         self.invalidate_reads();
     }

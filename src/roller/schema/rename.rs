@@ -35,6 +35,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         // Versions and key filters belong to one collection, so what depends on them is made anew.
         let mut period = period.clone();
         (period.name, period.zone, period.zone_reset) = (name, None, 0);
+        period.automatic_filters.clear();
         period.unbounded_since = period.unbounded_since.map(|_| target.version);
         periods.push(period);
     }

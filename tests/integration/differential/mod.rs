@@ -9,6 +9,7 @@ mod compare;
 mod documents;
 mod filters;
 mod generator;
+mod key_filters;
 mod last_release;
 mod odd_values;
 mod operation;

@@ -41,7 +41,11 @@ async fn start_collection(scene: &Scene, name: &str) {
 /// Whether `status` and the page ask for the upgrade.
 async fn asks_for_upgrade(scene: &Scene) -> [bool; 2] {
     let shown = [scene.operate("status").await, scene.proxy.page("/").await.1];
-    shown.map(|text| text.contains("has format 1") && text.contains("mongoroll apply --upgrade"))
+    shown.map(|text| {
+        ["has format 1", "automatic key filters are off", "mongoroll apply --upgrade"]
+            .iter()
+            .all(|part| text.contains(part))
+    })
 }
 
 /// The layouts, without the fields that an upgrade changes.

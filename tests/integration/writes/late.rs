@@ -164,3 +164,35 @@ async fn paused_proxy_takes_back_an_insert_without_id_and_tries_an_update_again(
         assert_eq!(scene.holders(doc! { "key": key(number) }).await.len(), 1, "key {number}");
     }
 }
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn key_filter_is_not_built_while_a_late_write_is_expected_and_a_paused_proxy_withdraws_one_that_was() {
+    let scene = Scene::hourly(Server::Standalone).await;
+    scene.app.create_index("key", doc! { "key": { "key": 1 } }).await.succeeded();
+    scene.fill(4).await;
+    scene.settled().await;
+    let (slow, absent) = (SlowProxy::start(&scene).await, doc! { "key": "absent" });
+    let update = doc! { "update": EVENTS, "updates": [{ "q": { "_id": 1 }, "u": { "$set": { "key": key(1) } } }] };
+
+    let (reply, ()) = tokio::join!(slow.run(&scene, update), async {
+        slow.until(|traffic| traffic.held == 1).await;
+        slow.proxy.process().signal(Signal::STOP);
+        eventually("the proxy is taken for dead", async || {
+            scene.app.find(absent.clone()).await;
+            scene.catalog().ok(doc! { "count": "leases" }).await.number("n") == Some(1)
+        })
+        .await;
+        assert_eq!(scene.read_by(absent.clone()).await.len(), 4);
+        // As if the pause had outlasted the time for which late writes are expected.
+        let forget = doc! { "q": { "_id": "late_writes" }, "limit": 1 };
+        scene.catalog().ok(doc! { "delete": "state", "deletes": [forget] }).await;
+        scene.look_up_until_pruned(&scene.app, absent.clone(), 1).await;
+        slow.traffic.send_modify(|traffic| traffic.is_released = true);
+        slow.until(|traffic| traffic.answered == 1).await;
+        slow.proxy.process().signal(Signal::CONT);
+    });
+
+    assert_eq!(reply.unwrap().number("nModified"), Some(1));
+    assert_eq!(scene.app.ids(doc! { "key": key(1) }).await, [1]);
+}
