@@ -64,7 +64,7 @@ fn exercise(routing: &Routing, doc: Doc) {
     routing.target_of(doc);
     routing.is_live(layout.open(), doc);
     path::index_keys(doc, &[b"a.b", b"a.0"]);
-    split(&hoisted(&stages), false, true).ok();
+    split(&hoisted(&stages), false, &crate::upstream::Capabilities::replica_set()).ok();
     Sources { rolling: [("c".to_owned(), routing.clone())].into(), ..Sources::default() }
         .rewrite(
             "c",

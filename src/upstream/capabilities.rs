@@ -46,6 +46,8 @@ impl Capabilities {
         has_sort_keys,
         /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
         has_facets,
+        /// Whether its accumulators beyond sums and extremes are known to work as MongoDB's, also after a `$sort`.
+        has_known_accumulators,
         /// Whether a collection can have Atlas Search indexes, which `listIndexes` does not show.
         may_have_search_indexes,
         /// Whether it has capped collections, and so tailable cursors.
@@ -118,6 +120,16 @@ impl Capabilities {
     /// Whether `drop` can be told which collection it is meant for (6.0).
     pub fn drops_by_uuid(&self) -> bool {
         self.has_collection_uuids() && self.wire_version >= 17
+    }
+
+    /// Whether `$group` has `$top` and `$bottom` (6.0).
+    pub fn has_top_accumulators(&self) -> bool {
+        self.has_known_accumulators() && self.wire_version >= 17
+    }
+
+    /// Whether a `find` can start at a record id, by `$_resumeAfter`.
+    pub fn seeks_record_ids(&self) -> bool {
+        self.documentdb.is_none() && !self.is_router()
     }
 
     /// Whether an `update` statement can have a `sort` (8.0).

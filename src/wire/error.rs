@@ -27,6 +27,7 @@ pub enum Code {
     ExceededMemoryLimit = 146,
     OptionNotSupportedOnView = 167,
     QueryPlanKilled = 175,
+    KeyNotFound = 211,
     SnapshotTooOld = 239,
     NoSuchTransaction = 251,
     InvalidResumeToken = 260,

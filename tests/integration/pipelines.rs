@@ -1,5 +1,8 @@
 //! Pipelines that the differential harness does not draw: searches, joins, output and `explain`.
 
+mod groups;
+mod sample;
+
 use bson::{Document, doc};
 
 use crate::fixture::{Commands, EVENTS, Reply, Server, Twins, hours_ago};

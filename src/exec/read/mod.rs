@@ -1,7 +1,9 @@
 //! Pins what a read needs and runs it up to its first batch, and again if the layout has changed under it.
 
 pub mod cursors;
+mod gather;
 mod rows;
+mod sample;
 
 use self::cursors::CursorBatch;
 use super::{Call, Result, Scope, cursor::dry_run, unsupported};

@@ -1,29 +1,26 @@
 //! Turns each kind of read plan into rows.
 
+use super::{gather, sample};
 use crate::{
     array, doc,
     exec::{
         Call, Result,
         cursor::{Merge, Rows, drain, on_rows},
-        fanout, unsupported,
+        fanout,
     },
     model::Layout,
     plan::{
         Routing,
         pipeline::Window,
-        read::{Aggregation, CountPlan, Counting, FanOut, Gather, MergePlan, ReadPlan, Scan, statistics},
+        read::{CountPlan, Counting, FanOut, MergePlan, ReadPlan, Scan},
     },
     upstream::Role,
     value::{ArrayBuf, Doc, ValueBuf, compare},
     wire::{MAX_DOCUMENT, Refusal},
 };
 
-/// The most bytes of groups that are brought to the proxy and back, where a union could do instead.
-const FEW_GROUPS: usize = 1 << 20;
 /// Periods asked for their distinct values at a time. Each reply can be as large as the whole.
 const DISTINCT_AT_ONCE: usize = 8;
-const TOO_MANY_ROWS: &str = "a pipeline that brings more than 16 MB together where $unionWith cannot: in a transaction, \
-    under a hint, with a very large filter, or before Amazon DocumentDB 8.0.3; narrow its $match";
 
 /// Does what must come before the first row. All but a merge are boxed, so that the future of a `find` stays small.
 pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Result<Rows> {
@@ -32,12 +29,13 @@ pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Re
         ReadPlan::Server { scan, periods } => prepared(call, routing, scan, periods.len()),
         ReadPlan::Count(plan) => Box::pin(count(call, routing, plan)).await?,
         ReadPlan::Distinct { parts, collated } => Box::pin(distinct(call, routing, parts, collated)).await?,
-        ReadPlan::Gathered(rows, later) => Box::pin(gathered(call, routing, rows, later)).await?,
+        ReadPlan::Gathered(rows, later) => Box::pin(gather::run(call, routing, rows, later)).await?,
+        ReadPlan::Sample(plan) => Box::pin(sample::run(call, routing, plan)).await?,
     })
 }
 
 /// The rows of a pipeline that reads so many `periods` in one command.
-fn prepared(call: &mut Call, routing: &Routing, scan: Scan, periods: usize) -> Rows {
+pub(super) fn prepared(call: &mut Call, routing: &Routing, scan: Scan, periods: usize) -> Rows {
     call.exchange.touch(periods.saturating_sub(1));
     let plan = MergePlan::new(routing, &[routing.layout.open()], scan, None, Window::default());
     Rows::Merged(Box::new(Merge::new(routing, plan)))
@@ -99,28 +97,4 @@ async fn collate(call: &mut Call<'_>, layout: &Layout, values: &[ValueBuf], opti
     let group = doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! {} };
     let rows = drain(&mut call.exchange, group.with("collation", options.get("collation"))).await?;
     Ok(rows.iter().filter_map(|row| row.as_doc().doc("_id")?.get("v")).map(ValueBuf::new).collect())
-}
-
-async fn gathered(call: &mut Call<'_>, routing: &Routing, rows: Gather, later: Aggregation) -> Result<Rows> {
-    let layout = &routing.layout;
-    let rows = match rows {
-        Gather::Document(plan) => array![Merge::new(routing, plan).first(&mut call.exchange).await?.unzip().1],
-        Gather::Rows(parts) => {
-            let room = MAX_DOCUMENT.saturating_sub(call.request().body().bytes().len());
-            fanout::scan(call, routing, &parts, room).await?.ok_or_else(|| unsupported(TOO_MANY_ROWS))?
-        }
-        Gather::Groups { parts, union } => {
-            let is_parallel = fanout::sockets(call, parts.periods.len()).await? > 1;
-            let few = if is_parallel { fanout::scan(call, routing, &parts, FEW_GROUPS).await? } else { None };
-            let Some(groups) = few else { return Ok(prepared(call, routing, union, parts.periods.len())) };
-            groups
-        }
-        Gather::Statistics(stage) => {
-            let command = |name| doc! { "aggregate": name, "pipeline": array![&stage], "cursor": doc! {} };
-            let commands: Vec<_> = statistics::collections(layout).map(command).collect();
-            statistics::total_rows(layout, fanout::all(call, &commands).await?.as_doc())
-        }
-    };
-    let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, later.stages.as_doc()).await?;
-    Ok(prepared(call, routing, Scan::prepared(collection, stages, later.arguments), 1))
 }

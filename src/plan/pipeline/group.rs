@@ -1,15 +1,15 @@
-//! `$group` and `$count` in two steps: in each period, and then over the periods' rows.
+//! `$group`, `$bucket` and `$count` in two steps: in each period, and then over the periods' rows.
 
-use super::{parts, removing};
+use super::{
+    InputOrder,
+    accumulator::{Accumulator, Kind, Take},
+    is_field_name, parts, removing,
+};
 use crate::{
     array, doc,
-    value::{Doc, DocBuf, Tag, Value, filter::is_number_from},
+    upstream::Capabilities,
+    value::{ArrayBuf, Doc, DocBuf, Tag, Value},
 };
-
-/// Whether the server takes `name` for the result of an accumulator. A stage with another name is left to it whole.
-fn is_field_name(name: &[u8]) -> bool {
-    !name.is_empty() && name != b"_id" && !name.starts_with(b"$") && !name.contains(&b'.') && !name.contains(&0)
-}
 
 /// If `stage` counts its input: the other fields of its one row, and the name of the count.
 pub fn counter(stage: Doc) -> Option<(DocBuf, Vec<u8>)> {
@@ -27,34 +27,81 @@ pub fn counter(stage: Doc) -> Option<(DocBuf, Vec<u8>)> {
     }
 }
 
-/// A `$group` for each period, and the stages that combine their rows, if every accumulator allows it.
-pub fn partial_group(group: Doc) -> Option<(DocBuf, Vec<DocBuf>)> {
-    let (mut partial, mut total) = (doc! { "_id": group.get("_id")? }, doc! { "_id": "$_id" });
-    let (mut averages, mut counts) = (DocBuf::new(), Vec::new());
-    for (at, (field, accumulator)) in group.iter().filter(|(field, _)| *field != b"_id").enumerate() {
-        let field = str::from_utf8(field).ok().filter(|field| is_field_name(field.as_bytes()))?;
-        let (own, accumulator) = (format!("${field}"), accumulator.as_doc()?);
-        match parts(accumulator) {
-            (operator @ (b"$sum" | b"$min" | b"$max" | b"$first" | b"$last" | b"$count"), _) => {
-                partial.push(field, accumulator);
-                total.push(field, doc! { (if operator == b"$count" { b"$sum" } else { operator }): &own });
+/// How the rows that the periods give for one `_id` become that group's row.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Grouping {
+    pub accumulators: Vec<Accumulator>,
+}
+
+impl Grouping {
+    /// For a stage that groups: the stage for each period, the grouping of their rows, and the stage that must follow
+    /// that, if any. None if `stage` is another, or has an accumulator that cannot be combined.
+    pub fn split(stage: Doc, order: InputOrder, can: &Capabilities) -> Option<(DocBuf, Self, Option<DocBuf>)> {
+        let (name, spec) = parts(stage);
+        let one = doc! { "$sum": 1 };
+        let count = doc! { "count": &one };
+        let group = |id: Value, outputs: Doc| {
+            let (partial, grouping) = Self::of(outputs, order, can)?;
+            Some((doc! { "$group": doc! { "_id": id }.and(partial.as_doc()) }, grouping))
+        };
+        let ((partial, grouping), after) = match name {
+            b"$group" => {
+                let spec = spec.as_doc().filter(|spec| spec.iter().filter(|(name, _)| *name == b"_id").count() == 1)?;
+                (group(spec.get("_id")?, spec.without(&["_id"]).as_doc())?, None)
             }
-            (b"$avg", input) if input.tag != Tag::Array => {
-                let name = format!("__mongoroll_count{at}");
-                let count = format!("${name}");
-                partial.push(field, doc! { "$sum": input });
-                partial.push(&name, doc! { "$sum": doc! { "$cond": array![is_number_from(input, f64::NAN), 1, 0] } });
-                total.extend([(field, doc! { "$sum": &own }), (&name, doc! { "$sum": &count })]);
-                let mean = doc! { "$divide": array![&own, &count] };
-                averages.push(field, doc! { "$cond": array![&count, mean, Value::NULL] });
-                counts.push(name);
+            b"$count" => {
+                let (_, name) = counter(stage)?;
+                (group(Value::NULL, doc! { name: one }.as_doc())?, Some(removing(["_id"])))
+            }
+            b"$sortByCount" if can.has_known_accumulators() => {
+                // The server takes a path or an operator here, and no literal.
+                let start = spec.as_str().map(str::as_bytes).or_else(|| Some(spec.as_doc()?.first()?.0));
+                start.filter(|start| start.starts_with(b"$"))?;
+                (group(spec, count.as_doc())?, Some(doc! { "$sort": doc! { "count": -1 } }))
+            }
+            b"$bucket" if can.has_known_accumulators() => {
+                let spec = spec.as_doc()?;
+                let outputs = spec.get("output").map_or(Some(count.as_doc()), Value::as_doc)?;
+                let (partial, grouping) = Self::of(outputs, order, can)?;
+                let bucket = doc! { "$bucket": spec.set("output", partial) };
+                ((bucket, grouping), Some(doc! { "$sort": doc! { "_id": 1 } }))
             }
             _ => return None,
-        }
+        };
+        Some((partial, grouping, after))
     }
-    let mut stages = vec![doc! { "$group": total }];
-    if !counts.is_empty() {
-        stages.extend([doc! { "$addFields": averages }, removing(counts)]);
+
+    /// The accumulators that each period runs for `outputs`, and their grouping.
+    fn of(outputs: Doc, order: InputOrder, can: &Capabilities) -> Option<(DocBuf, Self)> {
+        let mut partial = DocBuf::new();
+        let split = |(name, spec): (_, Value)| Accumulator::split(name, spec.as_doc()?, order, can, &mut partial);
+        let accumulators = outputs.iter().map(split).collect::<Option<_>>()?;
+        Some((partial, Grouping { accumulators }))
     }
-    Some((doc! { "$group": partial }, stages))
+
+    pub fn holds_lists(&self) -> bool {
+        self.accumulators.iter().any(Accumulator::holds_lists)
+    }
+
+    /// Whether a period's rows have a value for each of its documents.
+    pub fn keeps_every_value(&self) -> bool {
+        self.accumulators.iter().any(|accumulator| matches!(accumulator.kind, Kind::Pick { take: Take::All, .. }))
+    }
+
+    /// The stages by which the server combines the periods' rows.
+    pub fn stages(&self) -> ArrayBuf {
+        let all = &self.accumulators;
+        let totals = all.iter().fold(doc! { "_id": "$_id" }, |totals, one| totals.and(one.totals().as_doc()));
+        let results: DocBuf = all.iter().map(|accumulator| (&accumulator.name, accumulator.result())).collect();
+        let counts = all.iter().filter_map(|accumulator| match &accumulator.kind {
+            Kind::Average { count } => Some(count),
+            _ => None,
+        });
+        let stages = array![
+            doc! { "$group": totals },
+            (!results.as_doc().is_empty()).then(|| doc! { "$addFields": &results }),
+            counts.clone().next().map(|_| removing(counts)),
+        ];
+        stages.and(all.iter().filter_map(|accumulator| accumulator.ranking(all)).flatten())
+    }
 }

@@ -1,12 +1,17 @@
 //! Aggregation pipelines: reading their stages, and running them on periods.
 
+mod accumulator;
+mod distinct_scan;
+mod fold;
 mod group;
+mod partial;
 mod sources;
 mod split;
 
 pub use self::{
+    partial::{Combine, Partial},
     sources::{Sources, named_in},
-    split::{Divided, Split, divide, hoisted, leaves_alone, split},
+    split::{Divided, Split, divide, first_rows, hoisted, leaves_alone, split},
 };
 use super::Routing;
 use crate::{
@@ -36,10 +41,19 @@ impl Window {
         (total - self.skip).clamp(0, self.limit.unwrap_or(i64::MAX))
     }
 
+    /// The window of the skips and limits that `stages` start with, and the stages after those.
+    fn leading<'s, 'a>(mut stages: &'s [Doc<'a>]) -> (Self, &'s [Doc<'a>]) {
+        let mut window = Window::default();
+        while let Some(narrower) = stages.first().and_then(|stage| window.then(*stage)) {
+            (window, stages) = (narrower, &stages[1..]);
+        }
+        (window, stages)
+    }
+
     /// This window narrowed by `stage`, if that is a valid `$skip` or `$limit`.
     fn then(self, stage: Doc) -> Option<Self> {
         let (name, value) = parts(stage);
-        let amount = value.as_int().filter(|amount| Some(*amount as f64) == value.as_f64())?;
+        let amount = whole_number(value)?;
         let after_skip = || self.limit.map(|limit| (limit - amount).max(0));
         match name {
             b"$skip" if amount >= 0 => Some(Window { skip: self.skip.checked_add(amount)?, limit: after_skip() }),
@@ -47,6 +61,45 @@ impl Window {
             _ => None,
         }
     }
+}
+
+/// The order in which documents reach a stage.
+#[derive(Clone, Copy, PartialEq)]
+enum InputOrder<'a> {
+    /// Period by period.
+    Stored,
+    /// By this sort, on fields that the documents still have.
+    Sorted(Doc<'a>),
+    Unknown,
+}
+
+/// A number of any type that has no fraction.
+pub fn whole_number(value: Value) -> Option<i64> {
+    value.as_int().filter(|int| Some(*int as f64) == value.as_f64())
+}
+
+/// Whether the server takes `name` for the result of an accumulator. A stage with another name is left to it whole.
+fn is_field_name(name: &[u8]) -> bool {
+    is_path_segment(name) && name != b"_id" && !name.contains(&b'.') && !name.starts_with(b"__mongoroll")
+}
+
+fn is_path_segment(name: &[u8]) -> bool {
+    !name.is_empty() && !name.starts_with(b"$") && !name.contains(&0)
+}
+
+/// Whether `sort` is on fields alone, and the server takes it even with one more key.
+fn is_field_sort(sort: Doc) -> bool {
+    let is_valid = |(at, (path, direction)): (usize, (&[u8], Value))| {
+        let is_path = str::from_utf8(path).is_ok() && path.split(|byte| *byte == b'.').all(is_path_segment);
+        let is_new = sort.iter().take(at).all(|(earlier, _)| earlier != path);
+        at < 31 && is_path && is_new && matches!(whole_number(direction), Some(1 | -1))
+    };
+    !sort.is_empty() && sort.iter().enumerate().all(is_valid)
+}
+
+/// Whether `stages` read metadata, such as a text score, which a document loses when it leaves the server.
+fn read_metadata(stages: &[Doc]) -> bool {
+    stages.iter().any(|stage| mentions((*stage).into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$meta"))))
 }
 
 /// A stage's name and argument. A malformed stage has no name, and goes to the server as it is.
@@ -76,12 +129,17 @@ pub fn on_live(routing: &Routing, period: &Period, stages: Doc) -> ArrayBuf {
     let first = stages.docs().next();
     let [near, filter] = ["$geoNear", "$match"].map(|name| argument(first.as_ref(), name));
     let live = |filter: Option<Doc>| routing.live(period, filter.unwrap_or(Doc::EMPTY));
+    let later = stages.values().skip(usize::from(near.or(filter).is_some()));
     // `$geoNear`, and a `$match` with `$text`, must stay the first stage.
     let head = match near {
         Some(near) => doc! { "$geoNear": near.set("query", live(near.doc("query"))) },
-        None => doc! { "$match": live(filter) },
+        None => {
+            let later = later.clone().filter_map(Value::as_doc);
+            let bounded = distinct_scan::live_within_bounds(routing, period, filter.unwrap_or(Doc::EMPTY), later);
+            doc! { "$match": bounded.unwrap_or_else(|| live(filter)) }
+        }
     };
-    array![head].and(stages.values().skip(usize::from(near.or(filter).is_some())))
+    array![head].and(later)
 }
 
 /// The `aggregate` that runs `stages` on `target`, with a first batch of so many rows.

@@ -178,7 +178,7 @@ impl Sources {
         if let [only] = periods[..] {
             return Ok(vec![reading(&only.name, pipeline::on_live(routing, only, stages.as_doc()))]);
         }
-        let divided = pipeline::divide(&list)?;
+        let divided = pipeline::divide(&list, nesting.context.can)?;
         let branch_size = divided.branch.size();
         if periods.len() > most_branches(branch_size) {
             return Err(TOO_LARGE.into());
@@ -206,10 +206,15 @@ fn lookup_in_each(
     }
     let fields: Vec<_> = (0..periods.len()).map(|at| format!("__{ROWS}{at}")).collect();
     let one = |(period, field): (&&Period, &String)| {
-        let stages = pipeline::on_live(routing, period, branch.as_doc());
-        doc! { "$lookup": spec.set("as", field).with("from", &period.name).with("pipeline", stages) }
+        let is_plain_join = spec.has("localField") && !spec.has("let") && branch.is_empty();
+        let needs_stages = !is_plain_join || routing.expired(period).is_some();
+        let stages = needs_stages.then(|| pipeline::on_live(routing, period, branch.as_doc()));
+        (needs_stages, doc! { "$lookup": spec.set("as", field).with("from", &period.name).with("pipeline", stages) })
     };
     let mut lookups: Vec<_> = periods.iter().zip(&fields).map(one).collect();
+    // The server joins several times as fast without a pipeline, up to the first `$lookup` that has one.
+    lookups.sort_by_key(|(needs_stages, _)| *needs_stages);
+    let mut lookups: Vec<_> = lookups.into_iter().map(|(_, lookup)| lookup).collect();
     let rows = doc! { "$concatArrays": fields.iter().map(|field| format!("${field}")).collect::<ArrayBuf>() };
     if let Some(target) = spec.str("as").filter(|target| tail.is_empty() && !target.contains('.')) {
         lookups.push(doc! { "$addFields": doc! { target: rows } });

@@ -1,14 +1,11 @@
 //! Splits an aggregation into what each period runs and what runs on their union.
 
-use super::{
-    Window, argument,
-    group::{counter, partial_group},
-    mentions, parts, reads_root, removing, union,
-};
+use super::{Partial, Window, argument, group::counter, mentions, parts, read_metadata, reads_root, removing, union};
 use crate::{
     array, doc,
     model::Period,
     plan::{Routing, order::Order},
+    upstream::Capabilities,
     value::{ArrayBuf, Doc, DocBuf, Tag, Value, ValueBuf, path},
 };
 
@@ -29,6 +26,8 @@ pub enum Split {
     Merge { branch: ArrayBuf, order: Option<Order>, window: Window },
     /// Each period gives `{n}`, and the window cuts the sum. `row` has the other fields of the result, and the name of its count.
     Count { branch: ArrayBuf, window: Window, row: (DocBuf, Vec<u8>) },
+    /// Each period gives partial results, such as its own groups.
+    Partial(Partial),
     /// Only the server can run the later stages.
     Server(Divided),
 }
@@ -52,7 +51,7 @@ fn is_one_to_one(name: &[u8]) -> bool {
     matches!(name, b"$set" | b"$addFields" | b"$project" | b"$unset" | b"$lookup")
 }
 
-fn is_per_document(stage: Doc) -> bool {
+pub(super) fn is_per_document(stage: Doc) -> bool {
     let name = parts(stage).0;
     is_one_to_one(name)
         || matches!(name, b"$match" | b"$unwind" | b"$replaceRoot" | b"$replaceWith" | b"$redact" | b"$graphLookup")
@@ -154,8 +153,8 @@ pub fn hoisted<'a>(stages: &[Doc<'a>]) -> Vec<Doc<'a>> {
 
 /// `collated` says whether strings sort by a collation. A server that lacks sort keys also keeps an order only if
 /// `$sort` is the last stage. The error names what cannot be split.
-pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Split, &'static str> {
-    let outline = Outline::of(stages);
+pub fn split(stages: &[Doc], collated: bool, can: &Capabilities) -> Result<Split, &'static str> {
+    let (outline, has_sort_keys) = (Outline::of(stages), can.has_sort_keys());
     let Outline { window, picks, sort, .. } = &outline;
     let order = sort.map(|keys| {
         let rows_keep_keys = keys.iter().all(|(field, _)| picks.iter().all(|pick| keeps(*pick, field)));
@@ -183,21 +182,35 @@ pub fn split(stages: &[Doc], collated: bool, has_sort_keys: bool) -> Result<Spli
         }
         _ => {}
     }
-    divide(stages).map(Split::Server)
+    match Partial::of(stages, collated, can) {
+        Some(partial) => Ok(Split::Partial(partial)),
+        None => divide(stages, can).map(Split::Server),
+    }
+}
+
+/// How many of `stages` pick at most `most` documents, as they are stored or in the order of `field`. None if the
+/// pipeline starts otherwise, or if its later stages need more of a document than its fields.
+pub fn first_rows(stages: &[Doc], field: &str, most: i64) -> Option<usize> {
+    let Outline { head, sort, window, remainder, .. } = Outline::of(stages);
+    let is_by_field = sort.is_none_or(|sort| sort.first().is_some_and(|(first, _)| first == field.as_bytes()));
+    let only_filters = head.iter().all(|stage| parts(*stage).0 == b"$match");
+    let is_few = window.end().is_some_and(|end| end <= most);
+    (is_few && is_by_field && only_filters && !read_metadata(remainder)).then_some(stages.len() - remainder.len())
 }
 
 /// Leaves to each period as much as can be done there. The error names what cannot be divided.
-pub fn divide(stages: &[Doc]) -> Result<Divided, &'static str> {
+pub fn divide(stages: &[Doc], can: &Capabilities) -> Result<Divided, &'static str> {
+    if let Some(Partial { branch, combine }) = Partial::of(stages, true, can)
+        && combine.suits_a_union()
+    {
+        return Ok(Divided { branch, tail: combine.stages() });
+    }
     let outline = Outline::of(stages);
     let (branch, rest) = (outline.branch(false), outline.rest);
     if outline.is_by_distance() {
         let branch = branch.with(doc! { "$addFields": doc! { SCORE: doc! { "$meta": "geoNearDistance" } } });
         let tail = array![doc! { "$sort": doc! { SCORE: 1 } }, removing([SCORE])].and(rest);
         return Ok(Divided { branch, tail });
-    }
-    if let Some((partial, total)) = argument(rest.first(), "$group").and_then(partial_group) {
-        let tail = total.into_iter().chain(rest[1..].iter().map(|stage| stage.to_buf())).collect();
-        return Ok(Divided { branch: branch.with(partial), tail });
     }
     carry_score(branch, rest)
 }

@@ -7,12 +7,15 @@ use crate::plan::{Context, Planned, read::testing::*};
 
 /// A split in short: what each period runs, and after the bar what becomes of their rows.
 fn outline(pipeline: &[Document], collated: bool, has_sort_keys: bool) -> String {
-    let pipeline = stages(pipeline);
-    match split(&hoisted(&pipeline.as_doc().docs().collect::<Vec<_>>()), collated, has_sort_keys) {
+    let (pipeline, context) = (stages(pipeline), if has_sort_keys { mongodb() } else { documentdb_5() });
+    match split(&hoisted(&pipeline.as_doc().docs().collect::<Vec<_>>()), collated, context.can) {
         Ok(Split::Merge { branch, window, .. }) => {
             format!("{} | merge {} {:?}", names(branch.as_doc()), window.skip, window.limit)
         }
         Ok(Split::Count { branch, .. }) => format!("{} | sum", names(branch.as_doc())),
+        Ok(Split::Partial(Partial { branch, combine })) => {
+            format!("{} | combine {}", names(branch.as_doc()), names(combine.stages().as_doc()))
+        }
         Ok(Split::Server(Divided { branch, tail })) => format!("{} | {}", names(branch.as_doc()), names(tail.as_doc())),
         Err(_) => "refused".into(),
     }
@@ -31,18 +34,34 @@ fn periods_do_all_of_a_pipeline_that_they_can() {
         (vec![set.clone(), doc! { "$sort": { "a.b": 1 } }], "$set | $sort"),
         (vec![filter.clone(), doc! { "$count": "n" }], "$match $count | sum"),
         (vec![limit.clone(), doc! { "$group": { "_id": 1, "n": { "$sum": 1 } } }], "$limit $count | sum"),
-        (vec![group(doc! { "$max": "$n" }), sort.clone()], "$group | $group $sort"),
-        (vec![group(doc! { "$avg": "$n" })], "$group | $group $addFields $project"),
-        (vec![filter, group(doc! { "$push": "$n" })], "$match | $group"),
+        (vec![group(doc! { "$max": "$n" }), sort.clone()], "$group | combine $group $sort"),
+        (vec![group(doc! { "$avg": "$n" })], "$group | combine $group $addFields $project"),
+        (vec![filter, group(doc! { "$median": { "input": "$n" } })], "$match | $group"),
+        (vec![group(doc! { "$addToSet": "$n" })], "$group | combine $group $addFields"),
+        (vec![group(doc! { "$firstN": { "input": "$n", "n": "$k" } })], " | $group"),
+        (vec![sort.clone(), group(doc! { "$last": "$a" })], "$sort $group | combine $group"),
+        (
+            vec![sort.clone(), set.clone(), group(doc! { "$push": "$a" })],
+            "$sort $set $group | combine $group $addFields $unwind $sort $group",
+        ),
+        // The periods' rows could not be put in order without the field.
+        (vec![sort.clone(), doc! { "$unset": "n" }, group(doc! { "$last": "$a" })], " | $sort $unset $group"),
+        (vec![sort.clone(), limit.clone(), group(doc! { "$sum": 1 })], "$sort $limit | $sort $limit $group"),
+        (vec![doc! { "$sortByCount": "$k" }], "$group | combine $group $sort"),
+        (vec![doc! { "$sortByCount": "k" }], " | $sortByCount"),
+        (vec![doc! { "$bucket": { "groupBy": "$n", "boundaries": [0, 1] } }], "$bucket | combine $group $sort"),
+        (vec![doc! { "$facet": { "a": [&sort, &limit], "b": [{ "$count": "n" }] } }], "$facet | combine $facet"),
+        (vec![doc! { "$facet": { "a": [&sort], "b": [{ "$count": "n" }] } }], " | $facet"),
         (vec![doc! { "$geoNear": { "near": [0, 0] } }, limit], "$geoNear $limit $addFields | $sort $project $limit"),
-        (vec![sort.clone(), group(doc! { "$max": &score })], "$addFields | $sort $group $project"),
-        (vec![group(doc! { "$push": "$n" }), doc! { "$set": { "a": score } }], "refused"),
+        (vec![doc! { "$sample": {} }, group(doc! { "$max": &score })], "refused"),
+        (vec![doc! { "$skip": 1 }, group(doc! { "$max": score })], "$addFields | $skip $group $project"),
     ] {
         assert_eq!(outline(&pipeline, false, true), expected, "{pipeline:?}");
     }
     // Only the server can compare collated strings, and only some servers say how.
     assert_eq!(outline(from_ref(&sort), true, true), "$sort $addFields | merge 0 None");
     assert_eq!(outline(from_ref(&sort), true, false), " | $sort");
+    assert_eq!(outline(&[sort.clone(), group(doc! { "$first": "$a" })], false, false), " | $sort $group");
     assert_eq!(outline(&[set, sort], true, true), "$set | $sort");
 }
 

@@ -1,16 +1,21 @@
 //! The plan for a pipeline: on a rolling collection, on a view of one, or reading one from elsewhere.
 
-use super::{CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Query, Read, ReadPlan, Scan, Selection};
+use super::{
+    CountPlan, Counting, FanOut, Gather, Matches, MergePlan, Query, Read, ReadPlan, SamplePlan, Scan, Selection,
+};
 use crate::{
     array, doc,
     model::{Period, collation_or_simple},
     plan::{
         Context, Planned, Routing, Selector, UnionFor,
         context::is_backwards,
-        pipeline::{self, Divided, Sources, Split, Window},
+        pipeline::{self, Divided, Partial, Sources, Split, Window},
     },
     value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
 };
+
+/// The most documents that the proxy merges from the periods and sends back for a pipeline's later stages.
+const FIRST_ROWS: i64 = 1000;
 
 /// A pipeline to run, whichever command asked for it.
 #[derive(Debug, PartialEq)]
@@ -69,10 +74,10 @@ impl Expanded<'_> {
         }
         let merge = |branch, order, window| {
             let plan = MergePlan::new(routing, &periods, self.scan(branch), order, window);
-            ReadPlan::Merge(plan.expecting(Matches::Many, routing, self.context))
+            plan.expecting(Matches::Many, routing, self.context)
         };
         if periods.len() == 1 {
-            return Ok(merge(stages.clone(), None, Window::default()));
+            return Ok(ReadPlan::Merge(merge(stages.clone(), None, Window::default())));
         }
         let filters = list.iter().take_while(|stage| pipeline::parts(**stage).0 == b"$match").count();
         if selector.is_point && routing.moves_among(&periods) && filters > 0 {
@@ -80,29 +85,48 @@ impl Expanded<'_> {
             let document = Gather::Document(query.find(routing, self.context, false)?);
             return Ok(self.gathered(document, list[filters..].iter().collect()));
         }
-        let collated = options.has("collation") || routing.layout.template.collation().is_some();
-        Ok(match pipeline::split(&list, collated, self.context.can.has_sort_keys())? {
-            Split::Merge { branch, order, window } => merge(branch, order, window),
+        let (can, collated) = (self.context.can, self.is_collated(routing));
+        let fan_out = |branch| FanOut::new(routing, self.context, &periods, self.scan(branch));
+        let divided = match pipeline::split(&list, collated, can)? {
+            Split::Merge { branch, order, window } => return Ok(ReadPlan::Merge(merge(branch, order, window))),
             Split::Count { branch, window, row } => {
-                let parts = FanOut::new(routing, self.context, &periods, self.scan(branch));
-                ReadPlan::Count(CountPlan { parts, method: Counting::Sum, window, row, is_exact: false })
+                let parts = fan_out(branch);
+                return Ok(ReadPlan::Count(CountPlan { parts, method: Counting::Sum, window, row, is_exact: false }));
             }
-            Split::Server(divided) => self.divided(routing, &periods, divided),
+            Split::Partial(Partial { branch, combine }) => {
+                let divided = pipeline::divide(&list, can).ok();
+                let union = divided.and_then(|divided| self.allowed_union(routing, &periods, &divided));
+                let groups = Gather::Groups { parts: fan_out(branch), combine, union };
+                return Ok(self.gathered(groups, ArrayBuf::default()));
+            }
+            Split::Server(divided) => divided,
+        };
+        let union = self.allowed_union(routing, &periods, &divided);
+        // The merge reads only the periods that it needs, where a union takes the first rows of each.
+        if let Some(stages) = pipeline::first_rows(&list, &routing.layout.rule.time_field, FIRST_ROWS)
+            && let Split::Merge { branch, order, window } = pipeline::split(&list[..stages], collated, can)?
+        {
+            let rows = Gather::FirstRows { merge: merge(branch, order, window), union };
+            return Ok(self.gathered(rows, list[stages..].iter().collect()));
+        }
+        let Some(union) = union else { return Ok(self.gathered(Gather::Rows(fan_out(divided.branch)), divided.tail)) };
+        let periods = routing.positions(&periods);
+        Ok(match SamplePlan::size(&list, options, &routing.layout, can) {
+            Some(size) => ReadPlan::Sample(SamplePlan { size, periods, stages: divided.tail, union }),
+            None => ReadPlan::Server { scan: union, periods },
         })
     }
 
-    /// The plan for a pipeline whose later stages only the server can run.
-    fn divided(&self, routing: &Routing, periods: &[&Period], divided: Divided) -> ReadPlan {
-        let parts = FanOut::new(routing, self.context, periods, self.scan(divided.branch.clone()));
-        if parts.scan.union_width(routing, self.context, UnionFor::LaterStages) < periods.len() {
-            return self.gathered(Gather::Rows(parts), divided.tail);
-        }
-        let union = self.union(routing, periods, &divided);
-        // Where each period groups its documents, it probably gives few rows for much work.
-        match divided.branch.as_doc().docs().last().is_some_and(|stage| pipeline::parts(stage).0 == b"$group") {
-            true => self.gathered(Gather::Groups { parts, union }, divided.tail),
-            false => ReadPlan::Server { scan: union, periods: parts.periods },
-        }
+    /// Whether strings compare otherwise than by their bytes.
+    fn is_collated(&self, routing: &Routing) -> bool {
+        let own = self.pipeline.arguments.as_doc().doc("collation").filter(|collation| !collation.is_empty());
+        own.or(routing.layout.template.collation()).is_some_and(|collation| collation.str("locale") != Some("simple"))
+    }
+
+    /// The whole pipeline as one union, if the request may use one.
+    fn allowed_union(&self, routing: &Routing, periods: &[&Period], divided: &Divided) -> Option<Scan> {
+        let width = self.scan(divided.branch.clone()).union_width(routing, self.context, UnionFor::LaterStages);
+        (width >= periods.len()).then(|| self.union(routing, periods, divided))
     }
 
     /// The pipeline over `periods` as one that the server runs whole, which is the only kind that it can explain.
@@ -113,7 +137,7 @@ impl Expanded<'_> {
         };
         let divided = match periods {
             [_] => Divided { branch: stages.clone(), tail: ArrayBuf::default() },
-            _ => pipeline::divide(&stages.as_doc().docs().collect::<Vec<Doc>>())?,
+            _ => pipeline::divide(&stages.as_doc().docs().collect::<Vec<Doc>>(), self.context.can)?,
         };
         Ok(self.union(routing, &routing.periods(periods), &divided))
     }

@@ -6,6 +6,7 @@ mod aggregation;
 mod count;
 mod merge;
 mod query;
+mod sample;
 mod scan;
 pub mod statistics;
 #[cfg(test)]
@@ -16,9 +17,11 @@ pub use self::{
     count::{CountPlan, Counting},
     merge::{Matches, MergePlan},
     query::Query,
+    sample::SamplePlan,
     scan::{FanOut, Scan, Selection},
 };
 pub use super::order::Order;
+use super::pipeline::Combine;
 use crate::value::DocBuf;
 
 /// The server's size of a first batch.
@@ -43,6 +46,8 @@ pub enum ReadPlan {
     Distinct { parts: FanOut, collated: bool },
     /// The server runs one pipeline, which reads `periods` in a union.
     Server { scan: Scan, periods: Vec<usize> },
+    /// The proxy draws documents at random, and the server runs the pipeline on those.
+    Sample(SamplePlan),
     /// The proxy gathers rows, and the server runs the pipeline's later stages on them.
     Gathered(Gather, Aggregation),
 }
@@ -54,8 +59,11 @@ pub enum Gather {
     Document(MergePlan),
     /// All that the periods give, where no union may be used.
     Rows(FanOut),
-    /// Each period's groups, made side by side. With one socket, or with many groups, the server runs `union` instead.
-    Groups { parts: FanOut, union: Scan },
+    /// The few documents that a sort and a limit leave. If they are too large, the server runs `union` instead.
+    FirstRows { merge: MergePlan, union: Option<Scan> },
+    /// Each period's partial results, such as its groups. `combine` has all later stages. The server runs `union`
+    /// instead where that is quicker, or where the partial results are too large.
+    Groups { parts: FanOut, combine: Combine, union: Option<Scan> },
     /// The sums of what this `$collStats` or `$indexStats` stage gives for the base and each period.
     Statistics(DocBuf),
 }
@@ -67,19 +75,21 @@ impl ReadPlan {
             ReadPlan::Merge(merge) => matches!(merge.scan.selection, Selection::Find(_)),
             ReadPlan::Count(count) => count.is_exact,
             ReadPlan::Gathered(rows, _) => matches!(rows, Gather::Document(_)),
-            ReadPlan::Distinct { .. } | ReadPlan::Server { .. } => false,
+            ReadPlan::Distinct { .. } | ReadPlan::Server { .. } | ReadPlan::Sample(_) => false,
         }
     }
 
     /// What `explain` says of the plan: its method, and the periods whose documents it may read, in order.
     pub fn outline(&self) -> (&'static str, Vec<usize>) {
         match self {
-            ReadPlan::Merge(merge) | ReadPlan::Gathered(Gather::Document(merge), _) => {
+            ReadPlan::Merge(merge)
+            | ReadPlan::Gathered(Gather::Document(merge) | Gather::FirstRows { merge, .. }, _) => {
                 ("merge", merge.periods.iter().copied().collect())
             }
             ReadPlan::Count(count) => ("count", count.parts.periods.clone()),
             ReadPlan::Distinct { parts, .. } => ("distinct", parts.periods.clone()),
             ReadPlan::Server { periods, .. } => ("union", periods.clone()),
+            ReadPlan::Sample(sample) => ("sample", sample.periods.clone()),
             ReadPlan::Gathered(Gather::Rows(parts), _) => ("gather", parts.periods.clone()),
             ReadPlan::Gathered(Gather::Groups { parts, .. }, _) => ("group", parts.periods.clone()),
             ReadPlan::Gathered(Gather::Statistics(_), _) => ("statistics", Vec::new()),

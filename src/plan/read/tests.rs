@@ -179,15 +179,18 @@ fn pipeline_runs_where_it_costs_least() {
     let (group, sample) =
         (doc! { "$group": { "_id": "$k", "n": { "$max": "$n" } } }, doc! { "$sample": { "size": 1 } });
     let point = [doc! { "$match": { "_id": 150 } }, sample.clone()];
+    let latest = [doc! { "$sort": { "ts": -1 } }, doc! { "$limit": 9 }, group.clone()];
     let all = vec![0, 1, 2, 3];
     for (routing, context, pipeline, options, expected) in [
         (still(), mongodb(), &[doc! { "$sort": { "ts": -1 } }][..], doc! {}, ("merge", vec![3, 2, 1, 0])),
         (still(), mongodb(), &[doc! { "$match": { "ts": date(3) } }, group.clone()], doc! {}, ("merge", vec![3])),
         (still(), mongodb(), &[doc! { "$count": "n" }], doc! {}, ("count", all.clone())),
         (still(), mongodb(), from_ref(&group), doc! {}, ("group", all.clone())),
-        (still(), mongodb(), from_ref(&sample), doc! {}, ("union", all.clone())),
+        (still(), mongodb(), from_ref(&sample), doc! {}, ("sample", all.clone())),
+        (still(), mongodb(), from_ref(&sample), doc! { "collation": { "locale": "en" } }, ("union", all.clone())),
+        (still(), mongodb(), &latest, doc! {}, ("merge", vec![3, 2, 1, 0])),
         (still(), mongodb(), from_ref(&sample), doc! { "hint": { "$natural": -1 } }, ("gather", vec![3, 2, 1, 0])),
-        (still(), transaction(), from_ref(&group), doc! {}, ("gather", all.clone())),
+        (still(), transaction(), from_ref(&group), doc! {}, ("group", all.clone())),
         (still(), documentdb_5(), from_ref(&sample), doc! {}, ("gather", all)),
         (still(), mongodb(), &point, doc! {}, ("union", vec![1, 3])),
         (moving(), mongodb(), &point, doc! {}, ("merge", vec![3, 1, 3])),
