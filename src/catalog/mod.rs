@@ -8,8 +8,10 @@
 mod clock;
 mod filters;
 mod format;
+mod generations;
 mod late_writes;
 mod lease;
+mod marks;
 mod pin;
 mod records;
 mod settle;
@@ -42,6 +44,8 @@ use tokio::sync::{Mutex, Notify, watch};
 
 pub use self::{
     format::NewerFormat,
+    generations::{Generation, Generations, PeriodId},
+    marks::Marked,
     pin::Pin,
     records::{BasesChecked, Mark},
     snapshot::Snapshot,
@@ -79,6 +83,7 @@ pub struct Catalog {
     /// This process is `mongoroll serve`, which does maintenance unasked, and not another subcommand.
     pub serves: AtomicBool,
     pins: Pins,
+    marks: marks::Marks,
     /// For each collection and level, the latest version known to have settled.
     settled: DashMap<(Namespace, Level), i64>,
 }
@@ -113,6 +118,7 @@ impl Catalog {
             listening: AtomicBool::new(false),
             serves: AtomicBool::new(false),
             pins: Pins::default(),
+            marks: Default::default(),
             settled: DashMap::new(),
         });
         catalog.upstream.examine().await?;

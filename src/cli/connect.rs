@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, Result};
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future::join};
 
 use super::exit::BadConfig;
 use crate::{catalog::Catalog, config::Config, roller::Roller, upstream::Upstream};
@@ -19,9 +19,13 @@ pub async fn roller(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<Roll
 
 /// Runs `work` under a lease, and gives the lease up afterwards.
 pub async fn with_lease(catalog: &Arc<Catalog>, work: impl Future<Output = Result<()>>) -> Result<()> {
-    let outcome = tokio::select! { outcome = work => outcome, fatal = catalog.clone().keep_lease() => Err(fatal) };
-    // If the database is away, the lease runs out by itself.
-    tokio::time::timeout(Duration::from_secs(2), catalog.resign()).await.ok();
+    let outcome = tokio::select! {
+        outcome = work => outcome,
+        fatal = catalog.clone().keep_lease() => Err(fatal),
+        never = catalog.keep_marks() => Err(never),
+    };
+    // If the database is away, the marks and the lease run out by themselves.
+    tokio::time::timeout(Duration::from_secs(2), join(catalog.tend_marks(Duration::ZERO), catalog.resign())).await.ok();
     outcome
 }
 

@@ -75,7 +75,7 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         admin.set_ready(roller.clone());
         let (uri, site) = (presentation.connection_string(), format!("http://{metrics_address}"));
         println!("Connect with {uri}\nStatus at {site}/\nMetrics at {site}/metrics");
-        let server = Server::new(Proxy::new(roller.clone()), presentation, tls, config);
+        let server = Server::new(Proxy::new(roller.clone(), config.cache_mb << 20), presentation, tls, config);
         let reloads = async {
             while hangup.recv().await.is_some() {
                 match reload(path, config, &roller, &server) {

@@ -19,7 +19,7 @@ use crate::model::Span;
 /// Sets a top-level key from the text of its environment variable.
 type Setter = fn(&mut Config, &str) -> Result<()>;
 
-const OVERRIDES: [(&str, Setter); 14] = [
+const OVERRIDES: [(&str, Setter); 15] = [
     ("MONGOROLL_LISTEN", |config, text| set(&mut config.listen, text)),
     ("MONGOROLL_UPSTREAM", |config, text| set(&mut config.upstream, text)),
     ("MONGOROLL_METRICS", |config, text| set(&mut config.metrics, text)),
@@ -34,6 +34,7 @@ const OVERRIDES: [(&str, Setter); 14] = [
     ("MONGOROLL_THREADS", |config, text| set(&mut config.threads, text)),
     ("MONGOROLL_MAX_CONNECTIONS", |config, text| set(&mut config.max_connections, text)),
     ("MONGOROLL_MAX_BUFFERED_MB", |config, text| set(&mut config.max_buffered_mb, text)),
+    ("MONGOROLL_CACHE_MB", |config, text| set(&mut config.cache_mb, text)),
     ("MONGOROLL_TLS_CERT", |config, text| set(config.tls_cert.get_or_insert_default(), text)),
     ("MONGOROLL_TLS_KEY", |config, text| set(config.tls_key.get_or_insert_default(), text)),
 ];
@@ -64,6 +65,8 @@ pub struct Config {
     pub max_connections: usize,
     /// The most that large requests, replies and the batches in cursors may hold together.
     pub max_buffered_mb: usize,
+    /// The memory for cached results of closed periods. Zero turns the cache off.
+    pub cache_mb: usize,
     /// The listener's certificate chain, and its key if that is in another file.
     pub tls_cert: Option<PathBuf>,
     pub tls_key: Option<PathBuf>,
@@ -93,6 +96,7 @@ impl Default for Config {
             threads: 1,
             max_connections: 10_000,
             max_buffered_mb: 512,
+            cache_mb: 64,
             tls_cert: None,
             tls_key: None,
             rules: Rules::default(),
@@ -138,6 +142,7 @@ impl Config {
         ensure!(is_database, "`catalog` must be the name of a database");
         let holds_any_message = (128..1 << 30).contains(&config.max_buffered_mb);
         ensure!(holds_any_message, "`max_buffered_mb` must be at least 128, to hold the largest message");
+        ensure!(config.cache_mb < 1 << 30, "`cache_mb` is in megabytes, and must be less than 2^30");
         ensure!(config.max_connections > 0, "`max_connections` must be at least 1");
         ensure!(config.tls_cert.is_some() || config.tls_key.is_none(), "`tls_key` needs `tls_cert`");
         let has_port = |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());

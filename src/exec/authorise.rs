@@ -37,9 +37,14 @@ impl Call<'_> {
     /// Has the database confirm that the user may make the request's kind of write.
     pub async fn authorise_write(&mut self) -> Result<()> {
         let (namespace, request) = (self.namespace(), self.request());
-        let bulk_inserts = || request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has("insert")));
-        let harmless = match (request.name == "insert" || bulk_inserts()) && self.exchange.can().has_exact_errors() {
+        let bulk_has = |kind| request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has(kind)));
+        let harmless = match (request.name == "insert" || bulk_has("insert")) && self.exchange.can().has_exact_errors()
+        {
             true => doc! { "insert": namespace.collection(), "documents": array![refused_document()] },
+            // A user who may delete need not be allowed to update.
+            false if request.name == "delete" || request.body().flag("remove") || bulk_has("delete") => {
+                doc! { "delete": namespace.collection(), "deletes": array![doc! { "q": no_match(), "limit": 0 }] }
+            }
             false => {
                 doc! { "update": namespace.collection(), "updates": array![doc! { "q": no_match(), "u": doc! {} }] }
             }

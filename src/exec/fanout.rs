@@ -5,30 +5,44 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use futures_util::future::{join, join_all};
 
-use super::{Call, Result, cursor::Source};
+use super::{Call, Result, cache, cursor::Source};
 use crate::{
     array,
     plan::{Routing, read::FanOut},
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf},
-    wire::Reply,
+    wire::{MAX_DOCUMENT, Reply},
 };
 
 /// The most sockets that one request uses.
 const SOCKETS: usize = 4;
 /// The most commands that wait on one socket.
-const PIPELINED: usize = 16;
+const PIPELINED: usize = 64;
+/// The same for commands whose replies can each be as large as a document, until some have shown their size.
+const PIPELINED_LARGE: usize = 8;
 
 /// The rows of all `commands`, in their order. A reply that has no cursor is one row.
 pub async fn all(call: &mut Call<'_>, commands: &[DocBuf]) -> Result<ArrayBuf> {
-    Ok(at_most(call, commands, usize::MAX).await?.unwrap_or_default())
+    Ok(apart(call, commands, usize::MAX).await?.map(joined).unwrap_or_default())
 }
 
-/// The rows of `plan`; none if they come to more than `most` bytes.
+/// The rows of `plan`, from the cache where it has them; none if they come to more than `most` bytes.
 pub async fn scan(call: &mut Call<'_>, routing: &Routing, plan: &FanOut, most: usize) -> Result<Option<ArrayBuf>> {
+    match cache::rows(call, routing, plan, &|_| None, most).await? {
+        None => uncached(call, routing, plan, most).await,
+        rows => Ok(rows),
+    }
+}
+
+/// As [`scan`], for a caller that has asked the cache itself.
+pub async fn uncached(call: &mut Call<'_>, routing: &Routing, plan: &FanOut, most: usize) -> Result<Option<ArrayBuf>> {
     let commands = plan.commands(routing, sockets(call, plan.periods.len()).await?);
     call.exchange.touch(plan.periods.len() - commands.len());
-    at_most(call, &commands, most).await
+    Ok(apart(call, &commands, most).await?.map(joined))
+}
+
+fn joined(parts: Vec<ArrayBuf>) -> ArrayBuf {
+    parts.iter().flat_map(|rows| rows.as_doc().values()).collect()
 }
 
 /// How many sockets the request may use for so many `commands`. A transaction and a snapshot are bound to one.
@@ -38,13 +52,18 @@ pub async fn sockets(call: &mut Call<'_>, commands: usize) -> Result<usize> {
     Ok(if spreads { commands.min(SOCKETS) } else { 1 })
 }
 
-async fn at_most(call: &mut Call<'_>, commands: &[DocBuf], most: usize) -> Result<Option<ArrayBuf>> {
+/// The rows of each of `commands`; none if they come to more than `most` bytes.
+pub(super) async fn apart(call: &mut Call<'_>, commands: &[DocBuf], most: usize) -> Result<Option<Vec<ArrayBuf>>> {
     let sockets = sockets(call, commands.len()).await?;
     let (upstream, exchange) = (&call.proxy.catalog.upstream, &mut call.exchange);
-    // Commands that open cursors go one by one, since the cursors of those behind a failure would stay open.
-    let has_cursors = commands.iter().any(|command| command.as_doc().has("cursor"));
-    let share = if has_cursors { 1 } else { commands.len().div_ceil(sockets).clamp(1, PIPELINED) };
-    let queue = Queue { commands, share, next: AtomicUsize::new(0), bytes: AtomicUsize::new(0), most };
+    let has = |field| commands.iter().any(|command| command.as_doc().has(field));
+    let share = match has("cursor") && (sockets > 1 || !exchange.can().has_cheap_cursors()) {
+        // Pipelines differ in their cost, so each socket takes the next when it is free.
+        true => 1,
+        false => commands.len().div_ceil(sockets).clamp(1, PIPELINED),
+    };
+    let first_share = if has("cursor") || has("distinct") { share.min(PIPELINED_LARGE) } else { share };
+    let queue = Queue { commands, first_share, share, next: AtomicUsize::new(0), bytes: AtomicUsize::new(0), most };
     let (request, member, namespace, deadline) =
         (exchange.request, exchange.link.member.clone(), exchange.namespace.clone(), exchange.deadline);
     let on_pooled_socket = |_| async {
@@ -66,13 +85,14 @@ async fn at_most(call: &mut Call<'_>, commands: &[DocBuf], most: usize) -> Resul
         done.extend(other);
     }
     done.sort_by_key(|(at, _)| *at);
-    Ok((queue.bytes.into_inner() <= most).then(|| done.iter().flat_map(|(_, rows)| rows.as_doc().values()).collect()))
+    Ok((queue.bytes.into_inner() <= most).then(|| done.into_iter().map(|(_, rows)| rows).collect()))
 }
 
 /// The commands that the sockets share.
 struct Queue<'c> {
     commands: &'c [DocBuf],
-    /// How many a socket takes at once.
+    /// How many a socket takes at first, and at most.
+    first_share: usize,
     share: usize,
     next: AtomicUsize,
     /// The size of the rows so far, and the size at which to give up.
@@ -83,11 +103,13 @@ struct Queue<'c> {
 impl Queue<'_> {
     /// Takes commands until none is left. Gives each one's position and rows.
     async fn work(&self, exchange: &mut Exchange<'_>) -> Result<Vec<(usize, ArrayBuf)>> {
-        let mut done = Vec::new();
+        let mut done: Vec<(usize, ArrayBuf)> = Vec::new();
         while self.bytes.load(Relaxed) <= self.most {
-            let first = self.next.fetch_add(self.share, Relaxed);
+            let largest = done.iter().map(|(_, rows)| rows.size()).max();
+            let share = largest.map_or(self.first_share, |size| (MAX_DOCUMENT / size).clamp(1, self.share));
+            let first = self.next.fetch_add(share, Relaxed);
             let rest = self.commands.get(first..).unwrap_or_default();
-            let Some(commands) = rest.chunks(self.share).next() else { break };
+            let Some(commands) = rest.chunks(share).next() else { break };
             let run = async {
                 for (at, reply) in (first..).zip(exchange.run_all(commands.to_vec()).await?) {
                     done.push((at, self.rows(exchange, reply).await?));

@@ -1,6 +1,7 @@
 //! Runs plans: all the I/O that a request causes.
 
 mod authorise;
+pub mod cache;
 mod call;
 pub mod cursor;
 mod failure;

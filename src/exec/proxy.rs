@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::{
+    cache::Cache,
     cursor::{Cursors, RelayedStreams},
     transaction::Transactions,
 };
@@ -12,16 +13,18 @@ use crate::{catalog::Catalog, roller::Roller};
 pub struct Proxy {
     pub catalog: Arc<Catalog>,
     pub roller: Arc<Roller>,
+    pub cache: Cache,
     pub cursors: Cursors,
     pub transactions: Transactions,
     pub relayed_streams: RelayedStreams,
 }
 
 impl Proxy {
-    pub fn new(roller: Arc<Roller>) -> Self {
+    pub fn new(roller: Arc<Roller>, cache_bytes: usize) -> Self {
         Proxy {
             catalog: roller.catalog.clone(),
             roller,
+            cache: Cache::new(cache_bytes),
             cursors: Cursors::default(),
             transactions: Transactions::default(),
             relayed_streams: RelayedStreams::default(),

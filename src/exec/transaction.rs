@@ -7,9 +7,9 @@ use std::{
 
 use dashmap::DashMap;
 
-use super::{Call, Result, unavailable};
+use super::{Call, Result, unavailable, write::through_election};
 use crate::{
-    catalog::{Level, Pin},
+    catalog::{Level, Marked, Pin},
     model::{Layout, Namespace, Period, Slot},
     plan::Routing,
     value::{DocBuf, Millis, ValueBuf},
@@ -31,9 +31,18 @@ struct Transaction {
     touched: Vec<Arc<Layout>>,
     /// The periods that its writes would have rolled to.
     deferred_rolls: Vec<(Namespace, Slot)>,
+    /// None until it writes to a rolling collection. Its marks must stay until it has ended.
+    marks: Option<Vec<Marked>>,
     used: Instant,
     /// A statement has failed half way, and the server did not run the abort. It must never commit.
     is_doomed: bool,
+}
+
+impl Transaction {
+    /// To be called when it can no longer commit, or has.
+    fn end_marks(self) {
+        self.marks.into_iter().flatten().for_each(Marked::end);
+    }
 }
 
 /// By user and session, as the server has them.
@@ -77,11 +86,21 @@ pub fn defer_roll(call: &Call, slot: Slot) {
     });
 }
 
+/// Notes that the transaction has written under `marks`, which may be none.
+pub fn note_write(call: &Call, marks: Vec<Marked>) {
+    with(call, |transaction| {
+        let kept = transaction.marks.get_or_insert_default();
+        for marked in marks {
+            if kept.iter().any(|other| other.is(&marked)) { marked.end() } else { kept.push(marked) }
+        }
+    });
+}
+
 /// A statement that the user may not run leaves the transaction open, but must have no effect here.
 /// One that fails to start a transaction leaves none.
 pub fn refused(call: &Call) {
     if call.request().start_transaction.is_some() {
-        remove(call);
+        remove(call).into_iter().for_each(Transaction::end_marks);
     }
     with(call, |transaction| transaction.deferred_rolls.clear());
 }
@@ -115,13 +134,14 @@ pub async fn begin(call: &Call<'_>) -> Result<()> {
         pin,
         touched: Vec::new(),
         deferred_rolls: Vec::new(),
+        marks: None,
         used: Instant::now(),
         is_doomed: false,
     };
     let transactions = &call.proxy.transactions.0;
     // The server will refuse an old number, and the newer transaction goes on.
     if transactions.get(&key).is_none_or(|other| other.number <= number) {
-        transactions.insert(key, transaction);
+        transactions.insert(key, transaction).into_iter().for_each(Transaction::end_marks);
     }
     Ok(())
 }
@@ -190,12 +210,24 @@ pub async fn end(call: &mut Call<'_>) -> Result<Option<DocBuf>> {
     call.proxy.cursors.forget(|owner, cursor| {
         number.is_some() && cursor.transaction == number && cursor.session == session && *owner == user
     });
-    let deferred_rolls = remove(call).map(|transaction| transaction.deferred_rolls).unwrap_or_default();
-    if deferred_rolls.is_empty() || request.name != "commitTransaction" {
-        return Ok(None);
+    let has_written = |transaction: &Transaction| transaction.marks.is_some() || !transaction.deferred_rolls.is_empty();
+    let Some(mut transaction) = remove(call).filter(has_written) else { return Ok(None) };
+    let (reply, catalog) = (call.exchange.forward().await?, &call.proxy.catalog);
+    let has_committed = reply.is_ok() && request.name == "commitTransaction";
+    if has_committed && !catalog.covers(&transaction.pin) {
+        let marks = transaction.marks.as_deref().unwrap_or_default();
+        for layout in transaction.touched.iter().filter(|layout| layout.may_be_cached()) {
+            through_election(|| catalog.mark_afterwards(layout, &transaction.pin, marks)).await?;
+        }
     }
-    let reply = call.exchange.forward().await?;
-    for (namespace, slot) in deferred_rolls.into_iter().filter(|_| reply.is_ok()) {
+    let deferred_rolls = std::mem::take(&mut transaction.deferred_rolls);
+    // After any other error it may yet commit. Either way its pin goes before the rolls, which may wait for it.
+    if reply.is_ok() || Code::NoSuchTransaction.is_in(reply.body()) {
+        transaction.end_marks()
+    } else {
+        drop(transaction)
+    }
+    for (namespace, slot) in deferred_rolls.into_iter().filter(|_| has_committed) {
         call.proxy.roller.request_roll(&namespace, slot, true).await;
     }
     Ok(Some(reply.body().to_buf()))

@@ -65,6 +65,9 @@ pub struct Period {
     /// The last version at which an unroll took documents out of it.
     #[serde(rename = "drained")]
     pub last_unrolled: i64,
+    /// Until when a write may arrive that a dead proxy sent while the period was open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub late_writes_until: Option<Millis>,
 }
 
 impl Period {

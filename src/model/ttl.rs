@@ -114,6 +114,13 @@ impl Layout {
         self.template.indexes().any(|index| self.must_disable(index)) || self.base_expiry() != self.own_expiry()
     }
 
+    /// Whether the server deletes from the periods by a TTL whose work the rule has not taken over.
+    pub fn has_other_ttl(&self) -> bool {
+        let runs = |definition: Doc| stored_ttl(definition).is_some_and(|seconds| seconds != i64::from(DISABLED_TTL));
+        self.template.indexes().any(|index| runs(index) && self.rule.ttl_of(index).is_none())
+            || (runs(self.template.options.as_doc()) && self.own_expiry().is_none())
+    }
+
     /// The declared TTL of a clustered collection, if the rule takes over its work.
     pub fn own_expiry(&self) -> Option<i64> {
         stored_ttl(self.template.options.as_doc()).filter(|_| self.rule.time_field == "_id")

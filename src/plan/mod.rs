@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod automatic_filters;
+pub mod cache;
 mod change;
 mod context;
 #[cfg(test)]

@@ -5,7 +5,7 @@ use futures_util::TryStreamExt;
 
 use super::{Job, Roller, steps};
 use crate::{
-    catalog::Level,
+    catalog::{Level, Marked},
     doc,
     model::{Aside, Namespace},
     plan::Removal,
@@ -88,7 +88,9 @@ async fn remove_batch(job: &Job<'_>, name: &str, expired: Doc<'_>, rows: &[DocBu
         false => Removal::new(name, docs, expired, Doc::EMPTY),
     };
     let set_aside = removal.copies.unwrap_or(0);
+    let marks = job.catalog.mark_for_maintenance(&*job.layout()?, name).await?;
     let is_done = job.db()?.remove(removal).await?;
+    marks.into_iter().for_each(Marked::end);
     if is_done {
         metrics::counter!("mongoroll_set_aside_documents_total").increment(set_aside as u64);
         metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);

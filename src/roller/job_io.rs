@@ -79,7 +79,14 @@ impl Io for Job<'_> {
             return empty_base(self).await;
         }
         let by_uuid = self.catalog.upstream.can().await.drops_by_uuid();
-        self.db()?.run_briefly(doc! { "drop": &retired.name, "collectionUUID": uuid.filter(|_| by_uuid) }).await
+        let drop = doc! { "drop": &retired.name, "collectionUUID": uuid.filter(|_| by_uuid) };
+        let is_dropped = self.db()?.run_briefly(drop).await?;
+        if let Some(uuid) =
+            uuid.filter(|_| is_dropped && self.layout().is_ok_and(|layout| layout.marks_since.is_some()))
+        {
+            self.catalog.forget_generation(&self.namespace, uuid).await?;
+        }
+        Ok(is_dropped)
     }
 
     async fn is_empty(&self, name: &str) -> Result<bool> {

@@ -94,6 +94,11 @@ impl Capabilities {
         !self.is_router()
     }
 
+    /// Whether a read that sees a write also sees every earlier one, in whichever database.
+    pub fn shows_writes_in_order(&self) -> bool {
+        self.has_one_write_history() && self.documentdb.is_none()
+    }
+
     /// Whether `maxTimeMS` stops a command that waits for a collection's lock. A sharded cluster goes on with it.
     pub fn limits_lock_waits(&self) -> bool {
         !self.is_router()

@@ -48,6 +48,8 @@ pub(super) fn user_in(status: Doc) -> Option<Bytes> {
 pub struct Link {
     socket: Socket,
     pub member: Member,
+    /// The uptime at which the socket was open.
+    pub opened: Duration,
     /// The same for all connections of one client application.
     pub client: u64,
     /// On a secondary: how far it is known to have followed each collection.
@@ -68,6 +70,7 @@ impl Link {
         Ok(Link {
             socket,
             member,
+            opened: super::uptime(),
             client: 0,
             caught_up: HashMap::new(),
             usage: Usage::default(),

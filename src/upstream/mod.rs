@@ -71,6 +71,15 @@ impl Member {
         self.address == other.address
     }
 
+    pub fn name(&self) -> String {
+        self.address.to_string()
+    }
+
+    #[cfg(test)]
+    pub fn any() -> Member {
+        Member { address: ServerAddress::default(), is_secondary: false, can: Capabilities::replica_set() }
+    }
+
     pub fn as_secondary(&self) -> Member {
         Member { is_secondary: true, ..self.clone() }
     }

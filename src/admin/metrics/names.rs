@@ -6,6 +6,9 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gau
 const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_backend_commands_total", "Commands sent to the database for clients."),
     ("mongoroll_buffered_bytes", "Memory held by the batches of open cursors."),
+    ("mongoroll_cache_bytes", "Memory held by the cache of closed periods' results."),
+    ("mongoroll_cache_hits_total", "Results of closed periods that came from the cache."),
+    ("mongoroll_cache_misses_total", "Results of closed periods that could have been cached, and were read."),
     ("mongoroll_carried_documents_total", "Survivors copied out of a period that was being retired."),
     ("mongoroll_changes_waiting", "Changes that waited for `mongoroll apply` when this proxy last looked."),
     ("mongoroll_clock_in_doubt", "1 while this proxy destroys nothing because it doubts the database's clock."),

@@ -6,12 +6,13 @@ use crate::{
     catalog::Level,
     command::{Answer, Kind},
     doc,
-    exec::{Call, Result, fanout, read, unsupported},
+    exec::{Call, Result, cache, fanout, read, unsupported},
     model::Namespace,
     plan::{
         Routing, Selector,
+        cache::{Uncached, cached_part},
         pipeline::{Window, leading_filter},
-        read::{Aggregation, FIRST_BATCH, Query, Read, statistics::sum},
+        read::{Aggregation, FIRST_BATCH, Query, Read, ReadPlan, statistics::sum},
     },
     upstream::Role,
     value::{ArrayBuf, Doc, DocBuf},
@@ -77,7 +78,8 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     }
     let newest = replies.as_doc().docs().next().unwrap_or(Doc::EMPTY);
     let stats = newest.doc("executionStats").map(|stats| totals.and(stats.without(&TOTALS).as_doc()));
-    let summary = summary(routing, filter, statement, method, &kept, &plans);
+    let cached = cache_verdicts(call, routing, &plan).await?;
+    let summary = summary(routing, filter, statement, method, &kept, &plans, &cached);
     Ok(Answer::Body(newest.set("executionStats", stats).with("mongoroll", summary)))
 }
 
@@ -85,15 +87,25 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
 pub async fn pipeline(call: &mut Call<'_>, aggregation: &Aggregation, options: DocBuf) -> Result<DocBuf> {
     let (scopes, sources) = read::pin_all(call, aggregation, Level::Read).await?;
     let (routing, expanded) = (&scopes[0].routing, aggregation.expand(&sources, call.context()).map_err(unsupported)?);
-    let (method, mut kept) = expanded.plan().map_err(unsupported)?.outline();
+    let plan = expanded.plan().map_err(unsupported)?;
+    let (method, mut kept) = plan.outline();
     kept.sort_unstable();
     kept.dedup();
     let scan = expanded.as_one_pipeline(&kept).map_err(unsupported)?;
     let command = scan.command(routing, routing.layout.open(), Window::default(), FIRST_BATCH, false);
     let reply = call.exchange.run(Role::Read, doc! { "explain": command }.and(options.as_doc())).await?;
     let filter = leading_filter(&aggregation.stages.as_doc().docs().collect::<Vec<_>>());
-    let summary = || summary(routing, filter.as_doc(), aggregation.arguments.as_doc(), method, &kept, &[]);
+    let cached = cache_verdicts(call, routing, &plan).await?;
+    let summary = || summary(routing, filter.as_doc(), aggregation.arguments.as_doc(), method, &kept, &[], &cached);
     Ok(reply.body().to_buf().with("mongoroll", (!kept.is_empty()).then(summary)))
+}
+
+/// A period's position, and whether the cache has its result or why it does not take it.
+type CacheVerdict = (usize, Result<bool, Uncached>);
+
+async fn cache_verdicts(call: &mut Call<'_>, routing: &Routing, plan: &ReadPlan) -> Result<Vec<CacheVerdict>> {
+    let Some(parts) = cached_part(plan) else { return Ok(Vec::new()) };
+    Ok(parts.periods.iter().copied().zip(cache::verdicts(call, routing, parts).await?).collect())
 }
 
 fn summary(
@@ -103,14 +115,21 @@ fn summary(
     method: &str,
     kept: &[usize],
     plans: &[(usize, DocBuf)],
+    cached: &[CacheVerdict],
 ) -> DocBuf {
     let selector = Selector::new(&routing.layout, filter, options.doc("collation"));
     let verdict = |(at, period)| {
         let is_kept = kept.contains(&at);
         let plan = plans.iter().find(|(own, _)| *own == at).map_or(Doc::EMPTY, |(_, plan)| plan.as_doc());
         let reason = routing.pruning_reason(&selector, period, is_kept);
-        doc! { "name": &period.name, "kept": is_kept, "reason": reason }.and(plan)
+        let cache = cached.iter().find(|(own, _)| *own == at).map(|(_, verdict)| match verdict {
+            Ok(is_hit) => (if *is_hit { "hit" } else { "miss" }).to_owned(),
+            Err(cause) => format!("not cached: {cause}"),
+        });
+        doc! { "name": &period.name, "kept": is_kept, "reason": reason, "cache": cache }.and(plan)
     };
     let periods: ArrayBuf = routing.layout.periods.iter().enumerate().map(verdict).collect();
-    doc! { "namespace": routing.layout.namespace.as_str(), "method": method, "periods": periods }
+    let count = |is_hit| cached.iter().filter(|(_, verdict)| *verdict == Ok(is_hit)).count();
+    let cache = (!cached.is_empty()).then(|| doc! { "hits": count(true), "misses": count(false) });
+    doc! { "namespace": routing.layout.namespace.as_str(), "method": method, "cache": cache, "periods": periods }
 }

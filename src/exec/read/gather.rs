@@ -4,12 +4,13 @@ use super::rows::prepared;
 use crate::{
     array, doc,
     exec::{
-        Call, Result,
+        Call, Result, cache,
         cursor::{Merge, Rows, on_rows},
         fanout, unsupported,
     },
     plan::{
         Routing,
+        pipeline::Combine,
         read::{Aggregation, FanOut, Gather, MergePlan, Scan, statistics},
     },
     upstream::Fault,
@@ -37,11 +38,7 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut lat
             rows
         }
         Gather::Groups { parts, combine, union } => {
-            let is_quicker = union.is_none()
-                || (combine.reduces() && !combine.suits_a_union())
-                || fanout::sockets(call, parts.periods.len()).await? > 1;
-            let rows =
-                if is_quicker { partial_rows(call, routing, &parts, union.is_some(), room).await? } else { None };
+            let rows = partial_rows(call, routing, &parts, &combine, union.is_some(), room).await?;
             let Some(rows) = rows else { return instead(call, routing, union, parts.periods.len()) };
             let (rows, stages) = combine.conclude(rows);
             if stages.is_empty() {
@@ -78,18 +75,31 @@ async fn merged(call: &mut Call<'_>, routing: &Routing, plan: MergePlan, room: u
     Ok(Some(rows?).filter(|rows| is_whole && rows.size() <= room))
 }
 
-/// The rows of `parts`; none if they come to more than `room` bytes. A period's partial result can be too large for the
-/// server although the pipeline's result is not, so that error also gives none where there `is_another_way`.
+/// The rows of `parts`; none if they come to more than `room` bytes, or if there is a union and that is quicker. A
+/// period's partial result can be too large for the server although the pipeline's result is not, so that error also
+/// leaves it to the union.
 async fn partial_rows(
     call: &mut Call<'_>,
     routing: &Routing,
     parts: &FanOut,
-    is_another_way: bool,
+    combine: &Combine,
+    has_union: bool,
     room: usize,
 ) -> Result<Option<ArrayBuf>> {
     let is_too_large = |error: Doc| error.int("code").is_some_and(|code| ROW_TOO_LARGE.contains(&code));
-    match fanout::scan(call, routing, parts, room).await {
-        Err(Fault::Refused(refusal)) if is_another_way && is_too_large(refusal.0.as_doc()) => Ok(None),
+    let rows = async {
+        if combine.reduces()
+            && let Some(rows) = cache::rows(call, routing, parts, &|rows| combine.merge(rows), room).await?
+        {
+            return Ok(Some(rows));
+        }
+        let is_quicker = !has_union
+            || (combine.reduces() && !combine.suits_a_union())
+            || fanout::sockets(call, parts.periods.len()).await? > 1;
+        if is_quicker { fanout::uncached(call, routing, parts, room).await } else { Ok(None) }
+    };
+    match rows.await {
+        Err(Fault::Refused(refusal)) if has_union && is_too_large(refusal.0.as_doc()) => Ok(None),
         rows => rows,
     }
 }

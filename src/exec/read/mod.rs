@@ -1,6 +1,7 @@
 //! Pins what a read needs and runs it up to its first batch, and again if the layout has changed under it.
 
 pub mod cursors;
+mod distinct;
 mod gather;
 mod rows;
 mod sample;

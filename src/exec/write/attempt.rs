@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use super::wait::{Waits, through_election};
-use super::{Attempted, Retry, Stop};
+use super::{Attempted, Retry, Stop, marks::Marks};
 use crate::{
     exec::{Call, Scope, transaction},
     model::{Announcement, Layout, Period, is_fence_error},
@@ -36,6 +36,7 @@ pub struct Progress {
     /// How often the present statement has been run again after a duplicate key.
     pub duplicates: usize,
     pub late: Vec<LateWrite>,
+    pub marks: Marks,
 }
 
 impl Progress {
@@ -113,7 +114,14 @@ impl Attempt<'_, '_> {
 
     /// [`Attempt::admit`] for several periods. Every command that may change a period comes after this.
     pub async fn admit_all(&mut self, periods: &[&Period], must_not_meet_fence: bool) -> Attempted<()> {
-        periods.iter().try_for_each(|period| self.check_writable(period, must_not_meet_fence))
+        periods.iter().try_for_each(|period| self.check_writable(period, must_not_meet_fence))?;
+        let layout = self.cx.current;
+        self.progress.marks.has_written = true;
+        // In a transaction, `periods` are of an earlier layout, and may have closed since.
+        if layout.marks_since.is_some() && (self.cx.in_transaction || periods.iter().any(|period| period.is_closed())) {
+            Box::pin(self.progress.marks.set(self.call, layout, periods)).await?;
+        }
+        Ok(())
     }
 
     fn check_writable(&self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {

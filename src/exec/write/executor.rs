@@ -40,10 +40,15 @@ impl<'e, 'a> Executor<'e, 'a> {
                 Err(stop) => (Err(stop), false),
             };
             if matches!(result, Err(Stop::Fault(Fault::Io(_)))) {
-                // The write may yet reach the server. The pin holds rolls back until the catalog says so.
+                // The write may yet reach the server. Its marks stay, and the pin holds rolls back until the catalog
+                // says so.
+                self.progress.marks = Default::default();
                 let catalog = self.call.proxy.catalog.clone();
                 tokio::spawn(async move { (through_election(|| catalog.record_late_writes()).await, scope) });
             } else {
+                if self.progress.marks.need_ending(self.call, &scope) {
+                    Box::pin(self.progress.marks.end(self.call, &scope)).await?;
+                }
                 if was_attempted && self.filters.may_be_overtaken(self.call, &scope) {
                     Box::pin(self.filters.repair(self.call, &scope)).await?;
                 }

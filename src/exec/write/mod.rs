@@ -11,6 +11,7 @@ mod executor;
 mod filters;
 mod find;
 mod insert;
+mod marks;
 mod matches;
 mod moves;
 mod own_transaction;
@@ -22,6 +23,7 @@ mod stop;
 mod unique;
 mod wait;
 
+pub(super) use self::wait::through_election;
 use self::{
     apply::apply,
     attempt::{Attempt, WriteStep},

@@ -27,6 +27,8 @@ pub enum Announcement {
     UnboundTimes(String),
     /// Fields may change in closed periods, so that these automatic key filters no longer hold.
     WithdrawFilters(Withdrawal),
+    /// Writers must mark closed periods. A reader that wants to cache makes this one, and it is the cache that waits.
+    Marks,
 }
 
 impl Announcement {
@@ -34,6 +36,7 @@ impl Announcement {
     pub fn since(&self, layout: &Layout) -> Option<i64> {
         match self {
             Announcement::Moves => layout.moves_since,
+            Announcement::Marks => layout.marks_since,
             Announcement::UnboundTimes(name) => layout.period(name).map_or(Some(0), |period| period.unbounded_since),
             Announcement::WithdrawFilters(withdrawal) => withdrawal.since(layout),
         }
@@ -44,6 +47,7 @@ impl Announcement {
         let version = layout.version;
         match self {
             Announcement::Moves => layout.moves_since = Some(version),
+            Announcement::Marks => return layout.marks_since = Some(version),
             Announcement::UnboundTimes(name) => layout.edit(name, |period| period.unbounded_since = Some(version)),
             Announcement::WithdrawFilters(withdrawal) => return withdrawal.make(layout),
         }
@@ -54,6 +58,8 @@ impl Announcement {
     pub fn level(&self) -> Level {
         match self {
             Announcement::Moves => Level::Write,
+            // A transaction's writes take effect when it commits.
+            Announcement::Marks => Level::Read,
             Announcement::UnboundTimes(_) | Announcement::WithdrawFilters(_) => Level::Seen,
         }
     }

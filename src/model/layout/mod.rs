@@ -65,6 +65,12 @@ pub struct Layout {
     /// The version since which documents may move. Until then, reads need not allow for moves.
     pub moves_since: Option<i64>,
     pub move_holds: Vec<MoveHold>,
+    /// The version since which a writer marks a closed period before it changes it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub marks_since: Option<i64>,
+    /// Every write that began before `marks_since` has ended, so readers may cache what closed periods give.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_cached: bool,
     /// The cluster time at which survivors were last copied. An earlier snapshot would not find them.
     pub carried_at: Option<ValueBuf>,
     /// The version at which a client last dropped the collection.
@@ -132,6 +138,8 @@ impl Layout {
             altering: None,
             moves_since: None,
             move_holds: Vec::new(),
+            marks_since: None,
+            is_cached: false,
             carried_at: None,
             last_dropped: 0,
             paused: false,
@@ -229,6 +237,16 @@ impl Layout {
     /// Whether requests must wait for a later version.
     pub fn is_frozen(&self) -> bool {
         matches!(self.unroll, Unroll::Frozen(_)) || self.renamed_to().is_some()
+    }
+
+    /// Whether it has periods that close, and every proxy knows how to mark them.
+    pub fn may_be_cached(&self) -> bool {
+        self.format >= Format::V2 && self.rule.closes_periods()
+    }
+
+    /// Whether readers may have cached results of `period`, so that a writer must mark it first.
+    pub fn needs_mark(&self, period: &Period) -> bool {
+        self.marks_since.is_some() && period.is_closed()
     }
 
     /// Whether a write may call for a new period.

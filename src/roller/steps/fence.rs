@@ -55,6 +55,10 @@ pub(super) async fn lift(io: &impl Io, name: &str) -> Result<()> {
     ensure!(found == wanted || io.set_validation(name, options).await?, DelayCause::Transactions);
     io.change(|layout| {
         layout.edit(name, |period| (period.fenced, period.retiring) = (false, false));
+        // A late update or delete has no mark, so the period must not be cached while one may come.
+        let until = longest.zip(period.closed_at).map(|(longest, closed)| closed + longest);
+        let until = until.filter(|until| layout.may_be_cached() && *until > io.clock().now);
+        layout.edit(name, |period| period.late_writes_until = until.or(period.late_writes_until));
         // A late update passed that fence, and may have changed a time.
         if found == Some(Fence::Inserts) && !keeps_fence {
             layout.forget_zones(|period| period.name == name);

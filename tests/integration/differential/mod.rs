@@ -5,6 +5,7 @@
 //!
 //! With `MONGOD=$(deploy/find-tool mongod 8.0.23)` the writes include those that 8.0 added.
 
+mod cached;
 mod compare;
 mod documents;
 mod filters;

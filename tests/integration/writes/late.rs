@@ -1,13 +1,16 @@
 //! Writes that reach the database after their proxy's lease has ended and the others have rolled.
 
+use std::time::Duration;
+
 use bson::{Document, doc};
 use futures_util::future::join_all;
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 
+use crate::cache::{sum, until_sum_is_cached};
 use crate::fixture::{Commands, EVENTS, Reply, SHORT_LEASE, Scene, Server, Wire, code};
-use crate::support::{Proxy, Signal, eventually, in_time};
+use crate::support::{Proxy, Signal, eventually, eventually_within, in_time};
 
 /// The network holds back every write that mentions this.
 const LATE: &str = "late-key";
@@ -195,4 +198,46 @@ async fn key_filter_is_not_built_while_a_late_write_is_expected_and_a_paused_pro
 
     assert_eq!(reply.unwrap().number("nModified"), Some(1));
     assert_eq!(scene.app.ids(doc! { "key": key(1) }).await, [1]);
+}
+
+/// Kills a proxy that has an update of the document `id` under way, rolls, and lets the update land once readers have
+/// cached all that they will. Document 0 lies in a closed period, and 11 in the one that was open.
+async fn late_update_shows_despite_the_cache(id: i32, cached_periods: i64) -> Scene {
+    let scene = keyed_scene().await;
+    scene.spread([10, 11].map(|id| doc! { "_id": id })).await;
+    until_sum_is_cached(&scene.app, 2).await;
+    let slow = SlowProxy::start(&scene).await;
+    let update =
+        doc! { "update": EVENTS, "updates": [{ "q": { "_id": id }, "u": { "$set": { "n": 7, "by": LATE } } }] };
+    let overtake = async {
+        slow.until(|traffic| traffic.held == 1).await;
+        slow.proxy.process().signal(Signal::KILL);
+        scene.roll().await;
+        scene.settled().await;
+        for _ in 0..3 {
+            until_sum_is_cached(&scene.app, cached_periods).await;
+        }
+        slow.traffic.send_modify(|traffic| traffic.is_released = true);
+        slow.until(|traffic| traffic.answered == 1).await;
+    };
+    assert!(tokio::join!(slow.run(&scene, update), overtake).0.is_err());
+    assert_eq!(sum(&scene.app).await, 7);
+    scene
+}
+
+#[tokio::test]
+async fn period_that_closes_after_a_death_is_not_cached() {
+    late_update_shows_despite_the_cache(11, 2).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn dead_proxys_mark_stays_until_no_write_can_arrive() {
+    let scene = late_update_shows_despite_the_cache(0, 1).await;
+    let count = doc! { "count": "generations", "query": { "marks": {} } };
+    let has_gone = async || scene.catalog().ok(count.clone()).await.number("n") == Some(1);
+    assert!(!has_gone().await);
+    eventually_within(Duration::from_secs(90), "32 leases have passed", has_gone).await;
+    until_sum_is_cached(&scene.app, 2).await;
+    assert_eq!(sum(&scene.app).await, 7);
 }
