@@ -151,7 +151,7 @@ async fn repair_takes_in_a_direct_write_and_a_drop_leaves_nothing_cached() {
     until_sum_is_cached(&scene.app, 3).await;
     let direct = doc! { "update": scene.home(0).await, "updates": [{ "q": {}, "u": { "$set": { "n": 5 } } }] };
     scene.direct.ok(direct).await;
-    scene.operate("repair NS").await;
+    scene.operate("repair NS --yes").await;
     eventually("the repair has settled", async || sum(&scene.app).await == 5).await;
 
     until_sum_is_cached(&scene.app, 3).await;
