@@ -9,6 +9,7 @@ mod context;
 mod fuzz;
 mod insert;
 pub mod maintenance;
+mod narrow;
 pub mod operator;
 mod order;
 pub mod pipeline;
@@ -35,10 +36,12 @@ pub use removal::{ERASURE_BATCH, ErasurePlan, Removal, one_of, owner_of};
 pub use routing::{Bound, Routing, TargetPeriod};
 pub use search::{MOST_KEYS, MOST_SEARCHED, SearchPlan};
 pub use stamp::Stamp;
-pub use statement::{Form, Sequence, Statement, missed_deadline, named_id, numbering, seeding, with_deadline};
+pub use statement::{
+    Form, Sequence, Statement, missed_deadline, named_id, numbering, seeding, uses_operator, with_deadline,
+};
 pub use target::{Roll, Rolls, WriteContext};
 pub use unique::{Claim, Conflict, Conflicts, Probes, probes_after, probes_for, probes_in};
-pub use update::{DocumentPlan, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes};
+pub use update::{DocumentPlan, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes, many};
 
 /// A plan, or else what cannot be answered rightly and the way out.
 pub type Planned<T> = Result<T, String>;

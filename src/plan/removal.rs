@@ -1,7 +1,7 @@
 //! The commands that remove documents which have been read, and the searches by which a delete finds what no client
 //! can see: expired documents that are still on disk, and old versions.
 
-use super::{Planned, Selector, WriteContext, pipeline::mentions};
+use super::{Planned, Selector, WriteContext, statement::can_go_by_id, uses_operator};
 use crate::{
     array, doc,
     model::{Contents, Period},
@@ -92,13 +92,10 @@ pub(super) fn has_hidden_documents(cx: WriteContext) -> bool {
 impl<'a> ErasurePlan<'a> {
     /// The searches for the hidden matches of `filter`, under the collation and `let` in `options`.
     pub fn all(cx: WriteContext<'a>, filter: Doc, options: Doc) -> Planned<Vec<Self>> {
-        let uses = |names: &[&str]| {
-            mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| names.iter().any(|name| doc.has(name))))
-        };
         // Amazon DocumentDB has no `getMore` in a transaction.
         let batch = if cx.in_transaction { i32::MAX as usize } else { ERASURE_BATCH };
         // The delete goes by the `_id` index, which these would rule out. No client can change a hidden document.
-        let can_repeat = !options.has("collation") && !uses(&["$text", "$near", "$nearSphere", "$geoNear"]);
+        let can_repeat = can_go_by_id(filter, options);
         let find = |collection: &'a str, period, expired: Option<Doc>| {
             let find = doc! { "find": collection, "filter": both(filter, expired), "projection": doc! { "_id": 1 } };
             let guard = both(if can_repeat { filter } else { Doc::EMPTY }, expired);
@@ -119,7 +116,7 @@ impl<'a> ErasurePlan<'a> {
             }
         }
         for collection in asides {
-            if uses(&["$text", "$where"]) {
+            if uses_operator(filter, &["$text", "$where"]) {
                 return Err("deleteMany by $text or $where while expired documents are set aside; find the _ids, and delete by those".into());
             }
             let unwrapped = doc! { "$mergeObjects": array![format!("${}", Contents::SET_ASIDE), doc! { ROW: "$_id" }] };
@@ -133,6 +130,15 @@ impl<'a> ErasurePlan<'a> {
             plans.push(ErasurePlan { collection, period: open, search: search.and(options.as_doc()), guard: doc! {} });
         }
         Ok(plans)
+    }
+
+    /// The search, cut short at its first row.
+    pub fn first_look(&self) -> DocBuf {
+        let search = self.search.as_doc();
+        match search.has("find") {
+            true => search.to_buf().with("limit", 1),
+            false => search.set("pipeline", array![].and(search.array("pipeline").values()).with(doc! { "$limit": 1 })),
+        }
     }
 }
 

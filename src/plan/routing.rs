@@ -168,11 +168,20 @@ impl Routing {
         self.layout.rule.expired(Cutoff { now, edge: edge.filter(reaches) })
     }
 
-    /// `filter`, narrowed to the live documents of `period`.
-    ///
+    /// `filter`, narrowed to the live documents of `period`, for a command under any collation.
+    pub fn live(&self, period: &Period, filter: Doc) -> DocBuf {
+        self.without_expired(period, self.narrowed(period, filter, true).as_ref().map_or(filter, DocBuf::as_doc))
+    }
+
+    /// The same for a command whose own `collation` is known. Without one, a long list of strings is cut down too.
+    pub fn live_under(&self, period: &Period, filter: Doc, collation: Option<Doc>) -> DocBuf {
+        let narrowed = self.narrowed(period, filter, collation.is_some());
+        self.without_expired(period, narrowed.as_ref().map_or(filter, DocBuf::as_doc))
+    }
+
     /// The second clause never holds. It keeps the planner from rewriting the first as a scan of
     /// the time index, which would reorder unsorted results.
-    pub fn live(&self, period: &Period, filter: Doc) -> DocBuf {
+    fn without_expired(&self, period: &Period, filter: Doc) -> DocBuf {
         let never = || doc! { "_id": doc! { "$exists": false } };
         let live = self.expired(period).map(|expired| doc! { "$nor": array![expired, never()] });
         both(filter, live.as_ref().map(DocBuf::as_doc))

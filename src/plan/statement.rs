@@ -145,7 +145,7 @@ impl<'a> Statement<'a> {
     /// The statement's own fields, with another filter and perhaps no upsert.
     pub fn entry(&self, filter: Doc, upsert: bool) -> DocBuf {
         let entry = self.fields.set(if self.form == Form::FindAndModify { "query" } else { "q" }, filter);
-        let entry = if self.upsert && !upsert { entry.as_doc().without(&["upsert"]) } else { entry };
+        let entry = if (self.upsert || self.is_part) && !upsert { entry.as_doc().without(&["upsert"]) } else { entry };
         if self.is_part && !self.multi { entry.as_doc().without(&["multi"]) } else { entry }
     }
 
@@ -172,6 +172,16 @@ fn without_chance(filter: Doc) -> DocBuf {
         _ => Some(ValueBuf::new(value)),
     };
     filter.iter().map(|condition| (condition.0, kept(condition))).collect()
+}
+
+/// Whether `filter` has any of these operators, at any depth.
+pub fn uses_operator(filter: Doc, names: &[&str]) -> bool {
+    mentions(filter.into(), &|value| value.as_doc().is_some_and(|doc| names.iter().any(|name| doc.has(name))))
+}
+
+/// Whether a statement with `filter` and these `options` can be told to use the `_id` index.
+pub(super) fn can_go_by_id(filter: Doc, options: Doc) -> bool {
+    !options.has("collation") && !uses_operator(filter, &["$text", "$near", "$nearSphere", "$geoNear"])
 }
 
 /// The one `_id` that `filter` demands, if it does. Without a collation it then has one match at most.

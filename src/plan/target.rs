@@ -15,6 +15,8 @@ pub struct WriteContext<'a> {
     pub can: &'a Capabilities,
     pub in_transaction: bool,
     pub is_retryable: bool,
+    /// The request has a `maxTimeMS`.
+    pub has_time_limit: bool,
     /// False only in tests that take this safeguard out.
     pub probes_keys: bool,
     pub rolls: Rolls,
@@ -107,11 +109,12 @@ pub(super) mod testing {
         pub can: Capabilities,
         in_transaction: bool,
         is_retryable: bool,
+        has_time_limit: bool,
     }
 
     impl Scene {
         /// `words` may hold `key` for a unique index on `k`, `time`, `lineage`, `sharded`, `moves`, `standalone`,
-        /// `documentdb`, `retryable`, `transaction`, and `tomorrow` or `expired` for a later time.
+        /// `documentdb`, `retryable`, `transaction`, `limited` in time, and `tomorrow` or `expired` for a later time.
         pub fn new(words: &str) -> Self {
             let has = |word| words.split(' ').any(|given| given == word);
             let keys = if has("time") { "placement = 'time'".into() } else { format!("lineage = {}", has("lineage")) };
@@ -127,13 +130,28 @@ pub(super) mod testing {
                 _ => Capabilities::replica_set(),
             };
             let (in_transaction, is_retryable) = (has("transaction"), has("retryable"));
-            Scene { routing: Routing::new(layout.into(), noon(day)), can, in_transaction, is_retryable }
+            Scene {
+                routing: Routing::new(layout.into(), noon(day)),
+                can,
+                in_transaction,
+                is_retryable,
+                has_time_limit: has("limited"),
+            }
         }
 
         pub fn context(&self) -> WriteContext<'_> {
-            let Scene { ref routing, ref can, in_transaction, is_retryable } = *self;
+            let Scene { ref routing, ref can, in_transaction, is_retryable, has_time_limit } = *self;
             let (current, rolls) = (&*routing.layout, Rolls::default());
-            WriteContext { routing, current, can, in_transaction, is_retryable, probes_keys: true, rolls }
+            WriteContext {
+                routing,
+                current,
+                can,
+                in_transaction,
+                is_retryable,
+                has_time_limit,
+                probes_keys: true,
+                rolls,
+            }
         }
 
         /// The periods whose names `names` lists.

@@ -150,6 +150,12 @@ impl<'a> Exchange<'a> {
         let mut order: Vec<_> = (0..replies.len()).collect();
         order.sort_by_cached_key(|at| was_not_run(replies[*at].body()));
         for at in order {
+            let waits = !self.request.in_transaction() && !self.request.is_unacknowledged(self.can());
+            if roles[at] == Role::EarlyWrite && waits && was_not_run(replies[at].body()) {
+                // The command that was to wait for this one's write concern may have run already.
+                (roles[at], sent[at].0) =
+                    (Role::Write, sent[at].0.as_doc().set("writeConcern", self.request.write_concern));
+            }
             replies[at] = self.conclude(roles[at], sent[at].0.as_doc(), sent[at].1, replies[at].clone()).await?;
         }
         Ok(replies)

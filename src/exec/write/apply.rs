@@ -31,7 +31,7 @@ impl Outcome {
     }
 
     /// `Err` if the whole command failed. A `findAndModify` has only its one statement.
-    fn read(form: Form, reply: Reply) -> Result<Self, Refusal> {
+    pub(super) fn read(form: Form, reply: Reply) -> Result<Self, Refusal> {
         let reply = if form == Form::FindAndModify { reply } else { accepted(reply)? };
         let written = WriteReply(reply.body());
         let upserted = written.upserted().next().map(|(_, id)| ValueBuf::new(id));
@@ -67,7 +67,7 @@ pub async fn apply(
     filter: Doc<'_>,
     upsert: bool,
 ) -> Attempted<Outcome> {
-    let live = attempt.cx.routing.live(period, filter);
+    let live = attempt.cx.routing.live_under(period, filter, statement.fields.doc("collation"));
     // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
     let is_split = statement.upsert && attempt.cx.layout().rule.computes_expiry();
     let (alone, entry) = (std::slice::from_ref(statement), statement.entry(live.as_doc(), upsert && !is_split));

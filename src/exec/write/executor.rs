@@ -95,8 +95,8 @@ impl<'e, 'a> Executor<'e, 'a> {
             if routing.has_just_begun(slot) && self.call.proxy.roller.is_roll_requested(current, slot));
         let (request, rolls) = (self.call.request(), Rolls { is_under_way, ..self.progress.waits.rolls });
         let (in_transaction, is_retryable) = (request.in_transaction(), request.is_retryable_write());
-        let probes_keys = !sabotage::removes("probe");
-        WriteContext { routing, current, can, in_transaction, is_retryable, probes_keys, rolls }
+        let (probes_keys, has_time_limit) = (!sabotage::removes("probe"), self.call.exchange.deadline.is_some());
+        WriteContext { routing, current, can, in_transaction, is_retryable, has_time_limit, probes_keys, rolls }
     }
 
     /// Repairs after late writes, and gives the errors of the documents that it has taken back.

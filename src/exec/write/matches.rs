@@ -1,10 +1,10 @@
 //! The first step of an update, delete or `findAndModify`: finding its documents by the method that its plan gives.
 
-use super::{Attempt, Attempted, Outcome, Retry, Stop, WriteStep, apply, document, find, in_doubt};
-use super::{find::PeriodSearch, moves::await_unbounded_times, pages::Page, removal::Erasure};
+use super::{Attempt, Attempted, Outcome, WriteStep, apply, document, find};
+use super::{find::PeriodSearch, many::ManyWrite, pages::Page, removal::Erasure};
 use crate::{
-    model::{Layout, Period},
-    plan::{Method, OnMiss, Statement, UpdatePlan, named_id, seeding},
+    model::Period,
+    plan::{Method, OnMiss, Statement, UpdatePlan, many::Sending, named_id, seeding},
     value::{Doc, DocBuf, filter::by_id},
 };
 
@@ -29,14 +29,16 @@ impl WriteStep for Statement<'_> {
                 return Ok(Begun::Done(recorded));
             }
         }
-        if plan.erases_expired {
-            let options = self.query().arguments.as_doc().only(&["collation", "let"]);
-            Box::pin(Erasure { filter: self.filter, options: options.as_doc() }.run(attempt)).await?;
+        let mut erasure = plan.erases_expired.then(|| Erasure::of(self));
+        if let Some(erasure) = erasure.take_if(|_| plan.method == Method::ById) {
+            Box::pin(erasure.run(attempt)).await?;
         }
         let mut finder = Finder { attempt, statement: self, writes_time: plan.writes.time };
         Ok(Begun::Done(match plan.method {
             Method::FirstMatch(periods, on_miss) => finder.first_match(periods, on_miss).await?,
-            Method::EachPeriod { periods, holds_moves } => Box::pin(finder.each_period(periods, holds_moves)).await?,
+            Method::EachPeriod { periods, holds_moves, sending } => {
+                return Box::pin(finder.each_period(periods, holds_moves, sending, erasure)).await;
+            }
             Method::Locate => return Box::pin(finder.locate(plan.erases_versions)).await,
             Method::ById => match Box::pin(Page::first(finder.attempt, finder.statement)).await? {
                 page if page.ids.is_empty() => Box::pin(finder.match_nothing()).await?,
@@ -93,45 +95,18 @@ impl<'w> Finder<'_, 'w, '_> {
         })
     }
 
-    /// Whatever can end the attempt for a retry comes before the first write, since an update cannot be run twice.
-    async fn each_period(&mut self, mut periods: Vec<&'w Period>, holds_moves: bool) -> Attempted<Outcome> {
-        let (attempt, statement, writes_time) = (&mut *self.attempt, self.statement, self.writes_time);
-        for at in (0..periods.len()).rev() {
-            let may_leave_zone = writes_time && periods[at].is_closed();
-            if may_leave_zone && let Err(retry) = await_unbounded_times(attempt, periods[at]) {
-                // A period without a match can keep its zone.
-                if find::first_in(attempt, statement, periods.remove(at)).await?.is_some() {
-                    return Err(retry);
-                }
-            }
-        }
-        let hold = attempt.progress.waits.hold.as_ref().map(|hold| hold.entry);
-        let is_held = |layout: &Layout| hold.is_some_and(|hold| layout.move_holds.contains(&hold));
-        if holds_moves && periods.len() > 1 && !is_held(attempt.cx.current) {
-            return Err(Stop::Retry(Retry::HoldMoves));
-        }
-        attempt.admit_all(&periods, !statement.is_delete()).await?;
-
-        let (mut search, mut total) = (PeriodSearch::new(periods, statement), Outcome::default());
-        let sent = async {
-            while total.error.is_none()
-                && let Some(period) = search.next(attempt).await?
-            {
-                let outcome = apply(attempt, statement, period, statement.filter, false).await?;
-                search.note_hits(outcome.count);
-                total.add(outcome);
-            }
-            if total.error.is_some() {
-                return Ok(());
-            }
-            // Without a lease, the others may have ended the hold, and documents may have moved past the statement.
-            let has_lost_hold = hold.is_some() && !attempt.has_lease() && !is_held(&*attempt.latest().await?);
-            if has_lost_hold { Err(Stop::AGAIN) } else { attempt.check_layout().await }
-        };
-        match sent.await {
-            Err(Stop::Retry(_)) if total.count > 0 => Err(in_doubt().into()),
-            Ok(()) if statement.upsert && !total.is_final() => self.match_nothing().await,
-            sent => sent.map(|()| total),
+    async fn each_period(
+        &mut self,
+        periods: Vec<&'w Period>,
+        holds_moves: bool,
+        sending: Sending,
+        erasure: Option<Erasure<'_>>,
+    ) -> Attempted<Begun> {
+        let (statement, writes_time) = (self.statement, self.writes_time);
+        let write = ManyWrite { attempt: self.attempt, statement, writes_time, holds_moves };
+        match write.run(periods, sending, erasure).await? {
+            Begun::Done(total) if statement.upsert && !total.is_final() => self.match_nothing().await.map(Begun::Done),
+            begun => Ok(begun),
         }
     }
 
@@ -140,7 +115,10 @@ impl<'w> Finder<'_, 'w, '_> {
     async fn match_nothing(&mut self) -> Attempted<Outcome> {
         let nothing = seeding(self.statement.filter);
         match self.statement.upsert {
-            true => document::upsert(self.attempt, self.statement, nothing.as_doc()).await,
+            // It writes one document at most, so it can be attempted again if it meets a fence.
+            true => {
+                document::upsert(self.attempt, &Statement { multi: false, ..*self.statement }, nothing.as_doc()).await
+            }
             false => self.apply_in_open(nothing.as_doc()).await,
         }
     }

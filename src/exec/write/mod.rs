@@ -6,11 +6,13 @@
 
 mod apply;
 mod attempt;
+mod by_ids;
 mod document;
 mod executor;
 mod filters;
 mod find;
 mod insert;
+mod many;
 mod marks;
 mod matches;
 mod moves;
@@ -18,6 +20,7 @@ mod own_transaction;
 mod pages;
 mod removal;
 mod repair;
+mod search;
 mod statements;
 mod stop;
 mod unique;

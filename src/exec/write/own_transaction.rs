@@ -48,8 +48,8 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
         self.send(steps, false).await
     }
 
-    /// Makes a write of the client's in one round trip: its `steps` and their commit. A proxy that dies meanwhile then
-    /// leaves no transaction open, which would lock its documents for a minute.
+    /// Makes a write of the client's in one round trip: its `steps` and their commit. The server then ends the
+    /// transaction even if the proxy is paused or cut off, where it would otherwise lock its documents for a minute.
     ///
     /// Gives the steps' replies, or none if the transaction was aborted. A step that the server refuses without running
     /// it, as under overload, aborts nothing: the others are committed, and its reply says that it failed.

@@ -31,6 +31,11 @@ fn bounded(filter: Doc, operator: &str, id: Option<&ValueBuf>) -> DocBuf {
 }
 
 impl Page {
+    /// The only page of matches that are known already.
+    pub fn of(ids: Vec<ValueBuf>) -> Self {
+        Page { ids, is_last: true, filter: DocBuf::new(), arguments: DocBuf::new(), previous: Vec::new() }
+    }
+
     /// All matches in the order in which they are stored, if they fit one page; else the first page by `_id`.
     pub async fn first(attempt: &mut Attempt<'_, '_>, statement: &Statement<'_>) -> Attempted<Self> {
         let Query { filter, arguments, .. } = statement.query();

@@ -2,23 +2,23 @@
 //! an eviction the expired holders of a unique key that a write wants.
 
 use super::{Attempt, Attempted, MOST_TRIES, Retry, Stop, WriteStep};
-use super::{find, own_transaction::OwnTransaction, pages::matching_ids};
+use super::{find, own_transaction::OwnTransaction, pages::matching_ids, search::read_all, search::whole_result};
 use crate::{
     array, doc,
     exec::{cursor::Source, transaction},
     model::{Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
-    plan::{ERASURE_BATCH, ErasurePlan, Removal, owner_of, read::Query},
-    upstream::Role,
+    plan::{ERASURE_BATCH, ErasurePlan, Removal, Statement, owner_of, read::Query},
+    upstream::{Role, accepted},
     value::filter::{among_ids, both, no_match},
     value::{Doc, DocBuf},
-    wire::{Code, WriteReply},
+    wire::{Code, Reply, WriteReply},
 };
 
 /// The erasure of the expired documents and old versions that match `filter`.
 pub struct Erasure<'e> {
     pub filter: Doc<'e>,
     /// The collation and `let`.
-    pub options: Doc<'e>,
+    pub options: DocBuf,
 }
 
 /// As a step of its own it follows the client's delete.
@@ -41,18 +41,38 @@ impl WriteStep for Erasure<'_> {
     }
 }
 
-impl Erasure<'_> {
+impl<'e> Erasure<'e> {
+    pub fn of(delete: &Statement<'e>) -> Self {
+        Erasure { filter: delete.filter, options: delete.query().arguments.as_doc().only(&["collation", "let"]) }
+    }
+
     /// Gives how many documents went.
     pub async fn run(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<usize> {
-        let mut erased = 0;
-        for plan in ErasurePlan::all(attempt.cx, self.filter, self.options).map_err(Stop::unsupported)? {
+        Ok(self.run_beside(attempt, &[]).await?.0)
+    }
+
+    /// Also gives the replies to `reads`. They go in one round trip with a first look at each collection, most of which
+    /// have nothing to erase.
+    pub async fn run_beside(&self, attempt: &mut Attempt<'_, '_>, reads: &[DocBuf]) -> Attempted<(usize, Vec<Reply>)> {
+        let plans = ErasurePlan::all(attempt.cx, self.filter, self.options.as_doc()).map_err(Stop::unsupported)?;
+        let looks =
+            if plans.len() + reads.len() > 1 { plans.iter().map(ErasurePlan::first_look).collect() } else { vec![] };
+        let mut replies = read_all(attempt, &[&looks[..], reads].concat()).await?;
+        let (others, mut erased) = (replies.split_off(looks.len().min(replies.len())), 0);
+        for (at, plan) in plans.iter().enumerate() {
+            if let Some(look) = replies.get(at) {
+                let look = accepted(look.clone()).map_err(|refusal| Stop::of_read(refusal.into()))?;
+                if whole_result(&look).is_some_and(Doc::is_empty) {
+                    continue;
+                }
+            }
             let opened = Source::open(&mut attempt.call.exchange, 0, plan.search.clone(), false).await;
             let mut source = opened.map_err(Stop::of_read)?;
-            let removed = erase_rows(attempt, &plan, &mut source).await;
+            let removed = erase_rows(attempt, plan, &mut source).await;
             source.cursor.kill(&mut attempt.call.exchange).await?;
             erased += removed?;
         }
-        Ok(erased)
+        Ok((erased, others))
     }
 }
 

@@ -1,15 +1,15 @@
 //! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or several in one command.
 
-use super::{Attempt, Attempted, Executor, Failure, Outcome, Stop, WriteStep, in_doubt, relay_statement};
-use super::{apply::send, matches::Begun, pages::Page, removal::Erasure};
+use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, relay_statement};
+use super::{apply::send, by_ids::by_ids, by_ids::erase_versions, matches::Begun};
 use crate::{
     array, doc,
     exec::{Call, Result},
-    plan::{Change, ERASURE_BATCH, Form, Statement, UpdatePlan, missed_deadline, numbering},
-    upstream::{Fault, Role, accepted},
-    value::filter::{among_ids, no_match},
-    value::{Doc, DocBuf, ValueBuf},
-    wire::{BatchResult, Code, MAX_DOCUMENT, Refusal, WriteReply},
+    plan::{Change, Form, Statement, UpdatePlan, missed_deadline, numbering},
+    upstream::{Role, accepted},
+    value::DocBuf,
+    value::filter::no_match,
+    wire::{BatchResult, Code, MAX_DOCUMENT, WriteReply},
 };
 
 /// Statements in one backend command. Those after an error are sent again.
@@ -67,44 +67,6 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
         executor.call.exchange.abort_transaction().await?;
     }
     Ok(outcome)
-}
-
-/// Erases the old versions of the deleted documents that the filter `ids` names. The delete stands even if this fails,
-/// so the client gets its result, unless the failure has ended its transaction or is one that it retries.
-async fn erase_versions(executor: &mut Executor<'_, '_>, ids: DocBuf) -> Result<(), Failure> {
-    let request = executor.call.request();
-    let cause = match executor.run(&mut Erasure { filter: ids.as_doc(), options: Doc::EMPTY }).await {
-        ended if request.in_transaction() => return ended,
-        Err(Stop::Failed(error)) => Refusal(error),
-        Err(Stop::Fault(Fault::Refused(cause))) if !(cause.is_retryable() && request.is_retryable_write()) => cause,
-        ended => return ended,
-    };
-    tracing::warn!(namespace = %executor.call.namespace(), "old versions of deleted documents stay until they expire: {cause}");
-    Ok(())
-}
-
-/// Updates the matches one by one. Deletes them in batches, each followed by its old versions.
-async fn by_ids(executor: &mut Executor<'_, '_>, whole: &Statement<'_>, mut page: Page) -> Result<Outcome, Failure> {
-    let (mut total, multi) = (Outcome::default(), whole.is_delete());
-    loop {
-        for ids in page.ids.chunks(if multi { ERASURE_BATCH } else { 1 }) {
-            let (first, among) = (Some(ids[0].as_value()), among_ids(ids.iter().map(ValueBuf::as_value)));
-            let filter = if multi { whole.narrowed(among.as_doc()) } else { whole.pinned_to(first) };
-            let mut part = Statement { filter: filter.as_doc(), multi, upsert: false, is_part: true, ..*whole };
-            if let Begun::Done(outcome) = executor.run(&mut part).await? {
-                total.add(outcome);
-            }
-            if total.error.is_some() {
-                return Ok(total);
-            } else if multi {
-                erase_versions(executor, among).await?;
-            }
-        }
-        if page.is_last {
-            return Ok(total);
-        }
-        executor.run(&mut page).await?;
-    }
 }
 
 struct Statements<'b> {

@@ -36,12 +36,19 @@ impl Scan {
     /// A pipeline has its window built in; a `find` or `count` is given one. A `find` can be made to give `expired`
     /// documents too, for a caller that drops them itself.
     pub fn command(&self, routing: &Routing, period: &Period, window: Window, batch: usize, expired: bool) -> DocBuf {
-        let live = |filter: &DocBuf| routing.live(period, filter.as_doc());
+        let collation = || self.arguments.as_doc().doc("collation");
+        let live = |filter: &DocBuf| routing.live_under(period, filter.as_doc(), collation());
         let command = DocBuf::with_capacity(512);
         let command = match &self.selection {
             Selection::Find(filter) => {
                 let find = command.with("find", &period.name);
-                let find = if expired { find.with("filter", filter) } else { find.with("filter", live(filter)) };
+                let narrowed =
+                    expired.then(|| routing.narrowed(period, filter.as_doc(), collation().is_some())).flatten();
+                let find = if expired {
+                    find.with("filter", narrowed.as_ref().unwrap_or(filter))
+                } else {
+                    find.with("filter", live(filter))
+                };
                 let find = find.with("skip", (window.skip > 0).then_some(window.skip)).with("limit", window.limit);
                 // A server may keep its cursor open if the batch ends just at the limit.
                 find.with("batchSize", batch + usize::from(Some(batch as i64) == window.limit))

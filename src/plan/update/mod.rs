@@ -1,10 +1,12 @@
 //! How an update, delete or `findAndModify` finds its documents: which periods it tries, and in what order.
 
 mod document;
+pub mod many;
 #[cfg(test)]
 mod tests;
 
 pub use self::document::{DocumentPlan, Prediction, Relocation, UpsertPlan, Writes};
+use self::many::Sending;
 use super::{Roll, Statement, WriteContext, removal::has_hidden_documents, retry_record};
 use crate::model::Period;
 
@@ -27,9 +29,9 @@ pub enum Method<'a> {
     FirstMatch(Vec<&'a Period>, OnMiss),
     /// Read the document first, and go on by a [`DocumentPlan`].
     Locate,
-    /// Send it to each of these periods. With `holds_moves`, no document may move meanwhile.
-    EachPeriod { periods: Vec<&'a Period>, holds_moves: bool },
-    /// Read the `_id`s of the matches, and run a statement for each document, or for each batch of a delete.
+    /// Send it to each of these periods. With `holds_moves`, no document may move while it goes to them in turn.
+    EachPeriod { periods: Vec<&'a Period>, holds_moves: bool, sending: Sending },
+    /// Read the `_id`s of the matches, and go through them in batches.
     ById,
 }
 
@@ -60,7 +62,15 @@ impl<'a> UpdatePlan<'a> {
             let may_meet_expired_key = writes.keys && periods.iter().any(|period| routing.expired(period).is_some());
             // An update must not meet a document twice. A transaction's snapshot holds every document still.
             let holds_moves = !statement.is_delete() && routing.moves_among(&periods) && !cx.in_transaction;
-            if must_read || may_meet_expired_key { Method::ById } else { Method::EachPeriod { periods, holds_moves } }
+            if must_read || may_meet_expired_key {
+                Method::ById
+            } else {
+                Method::EachPeriod {
+                    sending: Sending::before_search(cx, statement, writes, &periods),
+                    periods,
+                    holds_moves,
+                }
+            }
         } else {
             let mut periods = routing.search_order(&selector, writes.time);
             let is_open = |period: &&Period| period.name == cx.layout().open().name;

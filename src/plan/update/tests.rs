@@ -63,10 +63,67 @@ fn statement_takes_the_cheapest_method_that_is_right() {
         let scene = Scene::new(words);
         let method = match UpdatePlan::new(scene.context(), &parse(&entry)).method {
             Method::FirstMatch(periods, on_miss) => format!("{}, {on_miss:?}", names(&periods)),
-            Method::EachPeriod { periods, holds_moves } => format!("each of {}, {holds_moves}", names(&periods)),
+            Method::EachPeriod { periods, holds_moves, .. } => format!("each of {}, {holds_moves}", names(&periods)),
             other => format!("{other:?}"),
         };
         assert_eq!(method, expected, "{words} {entry:?}");
+    }
+}
+
+#[test]
+fn write_of_many_goes_to_all_periods_at_once_wherever_it_ends_as_on_one_collection() {
+    let many = |change: DocBuf| update(doc! { "n": 1 }, change).with("multi", true);
+    let delete = |filter: DocBuf| doc! { "q": filter, "limit": 0 };
+    let (count, flag) = (many(inc("n")), many(set("seen", true)));
+    let weighted = doc! { "$expr": doc! { "$lt": array![doc! { "$rand": doc! {} }, "$n"] } };
+    let (optional, required) =
+        (Sending::InTransaction { is_required: false }, Sending::InTransaction { is_required: true });
+    for (words, entry, expected) in [
+        ("", &count, optional),
+        ("", &flag, Sending::Pipelined),
+        ("", &many(set("a.b", 1)), optional),
+        ("limited", &flag, optional),
+        ("moves", &flag, required),
+        ("moves", &update(id(150), inc("n")).with("multi", true), required),
+        ("", &update(id(150), inc("n")).with("multi", true), Sending::InTurn),
+        ("moves", &update(weighted.clone(), inc("n")).with("multi", true), Sending::InTurn),
+        ("", &delete(doc! { "n": 1 }), Sending::Pipelined),
+        ("", &delete(doc! { "$expr": "$n" }), optional),
+        ("moves", &delete(doc! { "n": 1 }), optional),
+        ("moves transaction", &count, Sending::Pipelined),
+        ("transaction limited", &count, Sending::InTurn),
+        ("standalone", &count, Sending::InTurn),
+        ("standalone", &flag, Sending::Pipelined),
+        ("sharded", &count, Sending::InTurn),
+        ("sharded", &flag, Sending::Pipelined),
+        ("sharded moves", &count, required),
+        ("documentdb", &flag, Sending::InTurn),
+        ("documentdb moves", &flag, required),
+    ] {
+        let scene = Scene::new(words);
+        let Method::EachPeriod { sending, .. } = UpdatePlan::new(scene.context(), &parse(entry)).method else {
+            panic!()
+        };
+        assert_eq!(sending, expected, "{words} {entry:?}");
+    }
+}
+
+#[test]
+fn document_that_may_move_is_written_once_wherever_it_is_by_then() {
+    let entry = update(doc! { "n": 1 }, inc("n")).with("multi", true).with("hint", "n");
+    let batches = [array![id(1), id(2)], array![], array![id(2), id(300)]];
+    for (words, expected) in [("moves", "p0 1 2, p2 1 2 300"), ("", "p0 1 2, p2 2 300")] {
+        let scene = Scene::new(words);
+        let (cx, periods) = (scene.context(), scene.periods("p0 p1 p2"));
+        let search = many::IdSearch::new(cx, &parse(&entry), &periods, id(1).as_doc());
+        assert_eq!(search.then.len(), usize::from(words == "moves"));
+        let rows = search.rows(cx, &batches.each_ref().map(|batch| batch.as_doc())).unwrap();
+        let word = |(period, ids): &many::Part| {
+            let ids = ids.as_doc().doc("_id").unwrap().array("$in").values();
+            ids.fold(period.name.clone(), |text, id| format!("{text} {}", id.as_int().unwrap()))
+        };
+        let parts = many::parts_of(cx, &periods, &rows, words == "moves");
+        assert_eq!(parts.iter().map(word).collect::<Vec<_>>().join(", "), expected);
     }
 }
 

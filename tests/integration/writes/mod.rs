@@ -3,4 +3,5 @@
 mod computed_keys;
 mod late;
 mod lineage;
+mod many;
 mod scale;
