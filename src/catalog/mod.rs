@@ -12,6 +12,7 @@ mod generations;
 mod late_writes;
 mod lease;
 mod marks;
+mod member;
 mod pin;
 mod records;
 mod settle;
@@ -177,14 +178,8 @@ impl Catalog {
             return Ok(());
         }
         let number = self.refreshes.fetch_add(1, SeqCst) + 1;
-        let (epoch, known) = (self.stored_epoch().await?, self.snapshot());
-        let mut changed = self.stored_versions().await?;
-        changed.retain(|namespace, version| *version > known.version(namespace));
-        let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
-        if !changed.is_empty() {
-            let stored = find_all(self.layouts().find(doc! { "_id": { "$in": changed } })).await?;
-            self.install(&stored.iter().map(|stored| decode(stored, &self.snapshot())).collect::<Result<Vec<_>>>()?);
-        }
+        let epoch = self.stored_epoch().await?;
+        self.install_later(&self.layouts()).await?;
         if self.epoch.swap(epoch, SeqCst) != epoch {
             self.wake.notify_one();
         }
@@ -192,15 +187,27 @@ impl Catalog {
         Ok(())
     }
 
+    /// Takes those of `layouts` into the snapshot that it has only in an earlier version.
+    async fn install_later(&self, layouts: &Collection<RawDocumentBuf>) -> Result<()> {
+        let (known, mut changed) = (self.snapshot(), self.stored_versions(layouts).await?);
+        changed.retain(|namespace, version| *version > known.version(namespace));
+        let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
+        if !changed.is_empty() {
+            let stored = find_all(layouts.find(doc! { "_id": { "$in": changed } })).await?;
+            self.install(&stored.iter().map(|stored| decode(stored, &self.snapshot())).collect::<Result<Vec<_>>>()?);
+        }
+        Ok(())
+    }
+
     /// The version of each stored layout. Takes note of the catalog's format, which is the highest of any entry.
-    async fn stored_versions(&self) -> Result<HashMap<Namespace, i64>> {
+    async fn stored_versions(&self, layouts: &Collection<RawDocumentBuf>) -> Result<HashMap<Namespace, i64>> {
         #[derive(serde::Deserialize)]
         struct Entry {
             _id: Namespace,
             version: i64,
             format: Format,
         }
-        let entries = self.layouts().clone_with_type::<Entry>();
+        let entries = layouts.clone_with_type::<Entry>();
         let entries = find_all(entries.find(doc! {}).projection(doc! { "version": 1, "format": 1 })).await?;
         let format = entries.iter().map(|entry| entry.format).max().unwrap_or_default();
         ensure!(format <= Format::NEWEST, NewerFormat(format));
@@ -218,7 +225,7 @@ impl Catalog {
 
     /// Stores again the layouts that the catalog lacks, or has only in an earlier version.
     async fn restore_layouts(&self) -> Result<()> {
-        let (known, stored) = (self.snapshot(), self.stored_versions().await?);
+        let (known, stored) = (self.snapshot(), self.stored_versions(&self.layouts()).await?);
         for layout in known.entries().filter(|layout| stored.get(&layout.namespace) < Some(&layout.version)) {
             let cause = Some("the catalog lost its entry, or went back in time".to_owned());
             let mut kept =

@@ -56,11 +56,15 @@ impl Catalog {
         if term.is_none() {
             Box::pin(self.refresh()).await?;
         }
+        Ok(self.pin_snapshot(term, namespace, level))
+    }
+
+    pub(super) fn pin_snapshot(&self, term: Option<u64>, namespace: Option<&Namespace>, level: Level) -> Pin {
         // The snapshot is loaded under the lock, so that no acknowledgement of a later one can miss this pin.
         let mut pins = self.pins.lock();
         let snapshot = self.snapshot();
         let key = pins.insert(Pinned { snapshot: snapshot.clone(), namespace: namespace.cloned(), level });
-        Ok(Pin { snapshot, term, pins: self.pins.clone(), key })
+        Pin { snapshot, term, pins: self.pins.clone(), key }
     }
 
     /// Whether this proxy has had its lease ever since `pin` was taken, so that the others have waited for the pin.

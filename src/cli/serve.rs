@@ -1,6 +1,6 @@
 //! `mongoroll serve`.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use tokio::{
@@ -16,7 +16,7 @@ use crate::{
     config::Config,
     exec::Proxy,
     roller::{Roller, rules::reconcile},
-    server::{Presentation, Server},
+    server::{Listeners, Presentation, Server},
     upstream::{Unsupported, Upstream, tls},
 };
 
@@ -56,6 +56,10 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
     let upstream = connect::upstream(config).await?;
     let (tls, mut hangup) = (acceptor(config).map_err(BadConfig)?, signal(SignalKind::hangup())?);
     let (listener, metrics) = (bind("listen", &config.listen).await?, bind("metrics", &config.metrics).await?);
+    let (address, mut members) = (listener.local_addr()?, Vec::new());
+    for port in &config.member_ports {
+        members.push(bind("member_ports", &SocketAddr::new(address.ip(), *port).to_string()).await?);
+    }
     let (admin, metrics_address) = (Admin::install()?, metrics.local_addr()?);
     tokio::spawn(admin.clone().serve(metrics));
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
@@ -67,15 +71,22 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         roller = await_database(config, upstream.clone()) => roller?,
         () = &mut stop => return Ok(()),
     };
-    let presentation =
-        Presentation::new(config, listener.local_addr()?, &upstream.can().await.topology).map_err(BadConfig)?;
+    let presentation = Presentation::new(config, address, &upstream.can().await.topology).map_err(BadConfig)?;
     connect::with_lease(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
         admin.set_ready(roller.clone());
         let (uri, site) = (presentation.connection_string(), format!("http://{metrics_address}"));
         println!("Connect with {uri}\nStatus at {site}/\nMetrics at {site}/metrics");
-        let server = Server::new(Proxy::new(roller.clone(), config.cache_mb << 20), presentation, tls, config);
+        let listeners = Listeners { primary: listener, members };
+        let (server, serving) = Server::start(
+            Proxy::new(roller.clone(), config.cache_mb << 20),
+            presentation,
+            listeners,
+            tls,
+            config,
+            stop,
+        )?;
         let reloads = async {
             while hangup.recv().await.is_some() {
                 match reload(path, config, &roller, &server) {
@@ -85,7 +96,7 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
             }
         };
         tokio::select! {
-            () = server.clone().serve(listener, stop) => {},
+            () = serving => {},
             () = roller.clone().run() => {},
             () = crate::archive::run(roller.catalog.clone()) => {},
             () = reloads => {},

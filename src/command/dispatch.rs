@@ -9,7 +9,7 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    exec::{Answer, Call, Result, transaction, unavailable, unsupported},
+    exec::{Answer, Call, Result, transaction, unsupported},
     model::{Layout, Namespace, Retention},
     upstream::Kind,
 };
@@ -107,7 +107,7 @@ async fn not_rolling(call: &mut Call<'_>, kind: Kind, namespace: &Namespace) -> 
 async fn unknown(call: &mut Call<'_>) -> Result<Answer> {
     let request = call.request();
     let Some(target) = request.target.as_str() else { return Ok(Answer::Relay(None)) };
-    let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
+    let pin = call.pin_catalog(None, Level::Read).await?;
     // `mapReduce` names its output too.
     let output =
         request.body().get("out").and_then(|out| out.as_doc().map_or(Some(out), |out| out.values().next())?.as_str());

@@ -19,11 +19,15 @@ use crate::model::Span;
 /// Sets a top-level key from the text of its environment variable.
 type Setter = fn(&mut Config, &str) -> Result<()>;
 
-const OVERRIDES: [(&str, Setter); 15] = [
+const OVERRIDES: &[(&str, Setter)] = &[
     ("MONGOROLL_LISTEN", |config, text| set(&mut config.listen, text)),
     ("MONGOROLL_UPSTREAM", |config, text| set(&mut config.upstream, text)),
     ("MONGOROLL_METRICS", |config, text| set(&mut config.metrics, text)),
     ("MONGOROLL_ADVERTISE", |config, text| set(config.advertise.get_or_insert_default(), text)),
+    ("MONGOROLL_MEMBER_PORTS", |config, text| {
+        config.member_ports = text.split(',').map(|port| port.trim().parse()).collect::<Result<_, _>>()?;
+        Ok(())
+    }),
     ("MONGOROLL_PRESENT_AS", |config, text| {
         Ok(toml::Value::from(text).try_into().map(|how| config.present_as = how)?)
     }),
@@ -53,6 +57,8 @@ pub struct Config {
     pub metrics: String,
     /// The `host:port` under which clients reach the listener.
     pub advertise: Option<String>,
+    /// A port for each member of the replica set, by which clients reach it while it is a secondary.
+    pub member_ports: Vec<u16>,
     pub present_as: Option<PresentAs>,
     /// The database that holds the catalog.
     pub catalog: String,
@@ -88,6 +94,7 @@ impl Default for Config {
             upstream: String::new(),
             metrics: "127.0.0.1:9218".into(),
             advertise: None,
+            member_ports: Vec::new(),
             present_as: None,
             catalog: "mongoroll".into(),
             lease: Span::Seconds(10),
@@ -131,7 +138,7 @@ impl Config {
             anyhow!("line {}: {}{hint}", line + 1, error.message())
         })?;
         for (name, set) in OVERRIDES {
-            environment(name).map(|text| set(&mut config, &text).context(name)).transpose()?;
+            environment(name).map(|text| set(&mut config, &text).context(*name)).transpose()?;
         }
         let has_upstream = !config.upstream.is_empty();
         ensure!(has_upstream, "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string");
@@ -149,6 +156,7 @@ impl Config {
         ensure!(has_port(&config.listen), "`listen` must be host:port");
         ensure!(has_port(&config.metrics), "`metrics` must be host:port");
         ensure!(config.advertise.as_deref().is_none_or(has_port), "`advertise` must be host:port");
+        ensure!(!config.member_ports.contains(&0), "each of `member_ports` must be from 1 to 65535");
         Ok(config)
     }
 

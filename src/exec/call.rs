@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Proxy, Result, transaction, unavailable, unsupported};
+use super::{Proxy, Result, lag, transaction, unavailable, unsupported};
 use crate::{
     catalog::{Level, Pin, Snapshot},
     model::Namespace,
-    plan::{Context, Stamp},
+    plan::{Context, Routing, Stamp},
     roller::rules,
     upstream::{Exchange, Fault, Request},
     value::DocBuf,
@@ -46,11 +46,16 @@ impl<'a> Call<'a> {
         self.exchange.namespace.clone().unwrap_or_else(|| Namespace::new(self.request().db, "$cmd"))
     }
 
+    /// Pins the catalog for work on `namespace`, or on any collection.
+    pub async fn pin_catalog(&self, namespace: Option<&Namespace>, level: Level) -> Result<Pin, Refusal> {
+        self.proxy.catalog.pin_on(&self.exchange.link.member, namespace, level).await.map_err(unavailable)
+    }
+
     /// Pins the catalog, once an unroll lets requests run on the collection.
     pub async fn pin(&self, level: Level) -> Result<Pin, Refusal> {
         let (catalog, namespace) = (&self.proxy.catalog, self.exchange.namespace.as_ref());
         loop {
-            let pin = catalog.pin(namespace, level).await.map_err(unavailable)?;
+            let pin = self.pin_catalog(namespace, level).await?;
             let Some(frozen) = namespace.and_then(|namespace| pin.snapshot.freezing(namespace)).cloned() else {
                 return Ok(pin);
             };
@@ -91,6 +96,12 @@ impl<'a> Call<'a> {
                 Box::pin(rules::start(&self.proxy.roller, &namespace)).await.map_err(unavailable)?;
                 pin = self.pin(level).await?;
             }
+        }
+        // A secondary that has not yet followed an unroll to its end lacks documents in the base.
+        if self.exchange.link.member.is_secondary
+            && let Some(unrolled) = pin.snapshot.entry(namespace.as_str()).filter(|entry| entry.is_unrolled())
+        {
+            Box::pin(lag::on_secondary(self, &pin, Routing::new(unrolled.clone(), 0))).await?;
         }
         let is_rolling = pin.snapshot.rolling(&namespace).is_some();
         self.pin = Some((pin, level));

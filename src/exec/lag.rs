@@ -1,53 +1,47 @@
-//! Reading from a secondary, which may not yet have what the layout says of the periods.
+//! Reading from a secondary, which may not yet have what the latest layout says of the periods. Such a read works from
+//! the secondary's own copy of the layout, and looks at that copy again afterwards.
 
-use std::time::{Duration, Instant};
+use std::{sync::Arc, time::Duration};
+
+use mongodb::options::ReadConcern;
 
 use super::{Call, Result, unavailable};
-use crate::{
-    doc,
-    model::Layout,
-    plan::Routing,
-    upstream::{CaughtUp, accepted},
-    value::{Value, filter::no_match},
-    wire::Code,
-};
+use crate::{catalog::Pin, model::Layout, plan::Routing, value::Value, wire::Refusal};
 
-/// How long a read waits for a secondary. If that is not enough, reads do without zones for [`LAG_PAUSE`].
-const PATIENCE_MS: i32 = 500;
-const LAG_PAUSE: Duration = Duration::from_secs(10);
+const POLL: Duration = Duration::from_millis(20);
 
-/// `routing`, as far as it is true on the secondary that the call reads from.
-pub async fn on_secondary(call: &mut Call<'_>, routing: Routing) -> Result<Routing> {
-    let layout = routing.layout.clone();
-    let known = call.exchange.link.caught_up.get(&layout.namespace).filter(|known| known.version == layout.version);
-    let has_caught_up = match known.map(|known| known.lagged) {
-        Some(None) => true,
-        Some(Some(when)) if when.elapsed() < LAG_PAUSE => false,
-        _ => catch_up(call, &layout).await?,
-    };
-    Ok(if has_caught_up { routing } else { routing.without_zones() })
+/// `routing`, which was pinned by `pin`, as far as it is true on the secondary that the call reads from.
+pub async fn on_secondary(call: &mut Call<'_>, pin: &Pin, routing: Routing) -> Result<Routing> {
+    let (catalog, current) = (&call.proxy.catalog, &routing.layout);
+    let mut known = call.exchange.link.replicated.get(&current.namespace).unwrap_or(current).clone();
+    let is_known = call.exchange.link.replicated.contains_key(&current.namespace);
+    if is_known && known.version == current.version && catalog.covers(pin) {
+        return Ok(routing);
+    }
+    loop {
+        let member = &call.exchange.link.member;
+        let committed = catalog.layout_on(member, &known, ReadConcern::majority()).await.map_err(unavailable)?;
+        let applied = latest(call, &committed).await?;
+        known = committed.clone();
+        // An unroll and a rename rely on no request running meanwhile, which the layout cannot arrange in the past.
+        let is_unrolling = current.is_unrolling() || current.is_unrolled();
+        if applied.is_frozen() || (is_unrolling && committed.version < current.version) {
+            call.exchange.time_left()?;
+            tokio::time::sleep(POLL).await;
+            continue;
+        }
+        call.exchange.link.replicated.insert(current.namespace.clone(), known);
+        let level = call.request().read_concern.and_then(Value::as_doc).and_then(|concern| concern.str("level"));
+        return Ok(match level {
+            Some("majority") => routing.of_layout(committed),
+            _ if applied.version == committed.version => routing.of_layout(applied),
+            // The deployment's default may be `majority`, and a zone says nothing of the time before it was measured.
+            _ => routing.of_layout(applied).without_zones(),
+        });
+    }
 }
 
-/// Says whether the secondary has all that the primary has now. It has every live document either way.
-async fn catch_up(call: &mut Call<'_>, layout: &Layout) -> Result<bool> {
-    let primary = call.proxy.catalog.upstream.run("admin", doc! { "hello": 1 }).await.map_err(unavailable)?;
-    let left = call.exchange.time_left()?.map(|left| left.as_millis() as i32 + 1);
-    let wait = |time: Option<Value>, limit: Option<i32>| {
-        let find = doc! { "find": layout.namespace.collection(), "filter": no_match(), "maxTimeMS": limit.or(left) };
-        let concern = doc! { "level": "local", "afterClusterTime": time };
-        let find = find.with("readConcern", concern).with("$readPreference", doc! { "mode": "secondaryPreferred" });
-        find.with("$db", layout.namespace.db()).with("$clusterTime", primary.as_doc().get("$clusterTime"))
-    };
-    // Documents that an unroll has moved must have arrived, however long that takes.
-    let limit = (!layout.is_unrolling()).then_some(PATIENCE_MS);
-    let reply = call.exchange.link.run(wait(primary.as_doc().get("operationTime"), limit).as_doc(), None).await?;
-    let has_caught_up = limit.is_none() || !Code::MaxTimeMSExpired.is_in(reply.body());
-    if has_caught_up {
-        accepted(reply)?;
-    } else if let Some(carried) = &layout.carried_at {
-        accepted(call.exchange.link.run(wait(Some(carried.as_value()), None).as_doc(), None).await?)?;
-    }
-    let state = CaughtUp { version: layout.version, lagged: (!has_caught_up).then(Instant::now) };
-    call.exchange.link.caught_up.insert(layout.namespace.clone(), state);
-    Ok(has_caught_up)
+/// The latest version of `known` on the secondary that the call reads from.
+pub async fn latest(call: &Call<'_>, known: &Arc<Layout>) -> Result<Arc<Layout>, Refusal> {
+    call.proxy.catalog.layout_on(&call.exchange.link.member, known, ReadConcern::local()).await.map_err(unavailable)
 }

@@ -14,7 +14,8 @@ use crate::{
 /// A pinned layout.
 pub struct Scope {
     pub routing: Routing,
-    /// The pinned layout. That of `routing` is older in a transaction, which keeps the one that it began with.
+    /// The pinned layout. That of `routing` is older in a transaction, which keeps the one that it began with,
+    /// and on a secondary that lags.
     pub current: Arc<Layout>,
     pub pin: Pin,
     /// Whether the data that the request sees were fixed before this scope, by a transaction.
@@ -55,7 +56,7 @@ impl Call<'_> {
             _ => Routing::at(current.clone(), moment),
         };
         if self.exchange.link.member.is_secondary {
-            routing = Box::pin(lag::on_secondary(self, routing)).await?;
+            routing = Box::pin(lag::on_secondary(self, &pin, routing)).await?;
         }
         let usage = &mut self.exchange.link.usage;
         usage.pruned = usage.pruned.max(routing.layout.periods.len().saturating_sub(usage.touched));
@@ -65,7 +66,13 @@ impl Call<'_> {
     /// The latest layout. The cached one is that only while the lease under which the scope was pinned lasts.
     pub async fn latest(&self, scope: &Scope) -> Result<Arc<Layout>, Refusal> {
         let catalog = &self.proxy.catalog;
-        if !catalog.covers(&scope.pin) {
+        let is_cached = catalog.covers(&scope.pin);
+        if self.exchange.link.member.is_secondary
+            && !(is_cached && scope.routing.layout.version == scope.current.version)
+        {
+            return Box::pin(lag::latest(self, &scope.routing.layout)).await;
+        }
+        if !is_cached {
             Box::pin(catalog.refresh()).await.map_err(unavailable)?;
         }
         Ok(catalog.snapshot().entry(scope.current.namespace.as_str()).unwrap_or(&scope.current).clone())

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::{
     Call, Result,
     cursor::{BackendCursor, Merge, Stream, cursor_id_in, drain, is_repeatable, stages_for},
-    unavailable, unsupported,
+    unsupported,
 };
 use crate::{
     array,
@@ -86,7 +86,7 @@ async fn queue_events(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -
     let batch = cursor.get("firstBatch").or(cursor.get("nextBatch")).and_then(Value::as_array).unwrap_or(Doc::EMPTY);
     stream.cursor.id = cursor_id_in(reply);
     stream.resume_token = cursor.doc("postBatchResumeToken").map(Doc::to_buf);
-    let snapshot = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.clone();
+    let snapshot = call.pin_catalog(None, Level::Read).await?.snapshot.clone();
     if let Some(collection) = &stream.plan.collection {
         let wanted = narrowing(call, &Namespace::new(call.request().db, collection)).await;
         if wanted.as_ref().map(DocBuf::as_doc) != stream.plan.server_stages.as_doc().docs().next() {

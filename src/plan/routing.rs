@@ -95,6 +95,11 @@ impl Routing {
         self.instead.map_or(self.edge, |now| self.layout.rule.retention.edge(now))
     }
 
+    /// The same instant, under another version of the layout.
+    pub fn of_layout(&self, layout: Arc<Layout>) -> Self {
+        Routing { trusts_zones: self.trusts_zones, ..Self::at(layout, self.moment()) }
+    }
+
     pub fn without_zones(self) -> Self {
         Routing { trusts_zones: false, ..self }
     }

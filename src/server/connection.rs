@@ -13,7 +13,14 @@ use std::{
 use bytes::Buf;
 use tokio::net::TcpStream;
 
-use super::{Server, clients::Connected, hello, metering::Route, secondary::Secondary};
+use super::{
+    Server,
+    clients::Connected,
+    hello,
+    metering::Route,
+    ports::Destination,
+    secondary::{self, Secondary},
+};
 use crate::{
     command,
     exec::Answer,
@@ -27,6 +34,8 @@ struct Connection<'a> {
     client: Socket,
     link: Link,
     secondary: Option<Box<Secondary>>,
+    /// The member on whose own port the client has connected.
+    member: Option<&'a str>,
     peer: SocketAddr,
     connected: Option<Connected<'a>>,
     /// The number of the last reply that the proxy made itself.
@@ -55,27 +64,29 @@ pub async fn refuse(server: Arc<Server>, stream: TcpStream) -> io::Result<()> {
     client.write(&reply_to(&start, false, refusal.0.as_doc()).unwrap_or_default()[..]).await
 }
 
-pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr) {
+pub async fn serve(server: Arc<Server>, stream: TcpStream, peer: SocketAddr, destination: Option<Destination>) {
     let (catalog, activity) = (&server.proxy.catalog, Activity::default());
     let primary = catalog.upstream.primary().await;
     let talk = async {
         let client = Box::pin(accept(&server, stream)).await?;
-        let link = Box::pin(Link::connect(&catalog.upstream, primary.clone())).await?;
+        let member = destination.as_ref().map(|destination| &*destination.member);
+        let target = member.map_or_else(|| Ok(primary.clone()), |member| primary.peer(member))?;
+        let link = Box::pin(Link::connect(&catalog.upstream, target)).await?;
         let (server, secondary, connected) = (&*server, None, None);
-        Connection { server, client, link, secondary, peer, connected, replies: 0, compressor: None }
+        Connection { server, client, link, secondary, member, peer, connected, replies: 0, compressor: None }
             .run(&activity)
             .await
     };
     let interrupt = async {
         let stopped = async {
-            server.stopping.cancelled().await;
+            destination.as_ref().map_or(&server.stopping, |destination| &destination.closed).cancelled().await;
             activity.must_end.store(true, Relaxed);
             if activity.is_busy.load(Relaxed) {
                 std::future::pending::<()>().await;
             }
         };
         // A login cannot be carried over to a new primary, so the driver is made to connect again.
-        tokio::select! { _ = catalog.upstream.successor(&primary) => {}, () = stopped => {} }
+        tokio::select! { _ = catalog.upstream.successor(&primary), if destination.is_none() => {}, () = stopped => {} }
     };
     // In a set of its own, the interruption is polled only when it is woken.
     let mut interrupt = futures_util::stream::FuturesUnordered::from_iter([interrupt]);
@@ -123,9 +134,13 @@ impl Connection<'_> {
                     let cause = "an X.509 login cannot pass through mongoroll; use SCRAM";
                     self.refuse(&message, Code::MechanismUnavailable.refuse(cause)).await?;
                 }
+                // The member may have become the primary, but work for the primary does not expect this socket.
+                kind if self.member.is_some() && kind.is_write() && !message.more_to_come() => {
+                    self.refuse(&message, secondary::not_primary(&request)).await?
+                }
                 _ => {
                     activity.is_busy.store(true, Relaxed);
-                    match Secondary::concerns(&request, &self.link, &self.server.cursor_hosts) {
+                    match Secondary::concerns(&request, &self.link, self.server) {
                         true => Box::pin(self.command_on_any_member(&request)).await?,
                         false => self.command(&request).await?,
                     }
@@ -147,8 +162,7 @@ impl Connection<'_> {
 
     /// Serves a request that may go to a secondary.
     async fn command_on_any_member(&mut self, request: &Request<'_>) -> io::Result<()> {
-        let (upstream, secondary) = (&self.server.proxy.catalog.upstream, self.secondary.get_or_insert_default());
-        match secondary.take(upstream, &self.server.cursor_hosts, &mut self.link, request).await? {
+        match self.secondary.get_or_insert_default().take(self.server, &mut self.link, request).await? {
             Err(refusal) => self.refuse(request.message, refusal).await,
             Ok(None) => self.command(request).await,
             Ok(Some(link)) => {
@@ -164,6 +178,9 @@ impl Connection<'_> {
         let (message, kind, mut answers) = (request.message, request.kind, request.message.id);
         if kind == Kind::Authenticate {
             self.link.forget_user();
+        }
+        if self.link.member.is_secondary && (kind.dies_with_client() || kind == Kind::GetMore) {
+            metrics::counter!("mongoroll_secondary_reads_total").increment(1);
         }
         let stoppable = kind.dies_with_client() && !message.more_to_come();
         loop {
@@ -230,7 +247,7 @@ impl Connection<'_> {
             let frame = self.link.receive().await?;
             let reply = Message::parse(&frame)?;
             let body = presentation
-                .reply(message.body, reply.body)
+                .reply(message.body, reply.body, self.member)
                 .ok_or_else(|| io::Error::other("the upstream is no longer the primary"))?;
             more = reply.more_to_come();
             answers = self.reply(message, answers, more, body.as_doc()).await?;

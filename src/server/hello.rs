@@ -1,12 +1,14 @@
 //! The handshake: what the proxy says it is, so that no driver dials the database behind its back.
 
-use std::net::SocketAddr;
+use std::{net::SocketAddr, sync::Arc};
 
 use anyhow::{Result, ensure};
+use tokio::{net::TcpListener, sync::mpsc};
 
+use super::ports::{Accepted, MemberPorts, Supply};
 use crate::{
-    array,
     config::{Config, PresentAs},
+    doc,
     upstream::{Topology, VIA},
     value::{ArrayBuf, Doc, DocBuf, Value},
     wire::Compressor,
@@ -31,7 +33,9 @@ pub(super) fn uses_certificate(login: Doc) -> bool {
 pub struct Presentation {
     address: String,
     tls: bool,
-    topology: Topology,
+    pub(super) topology: Topology,
+    /// None if drivers are told of the primary alone.
+    pub(super) ports: Option<MemberPorts>,
 }
 
 impl Presentation {
@@ -56,7 +60,34 @@ impl Presentation {
             (Topology::ReplicaSet(name), None) if is_reachable => Topology::ReplicaSet(name.clone()),
             _ => Topology::Router,
         };
-        Ok(Presentation { address: config.own_address(listener), tls: config.tls_cert.is_some(), topology })
+        ensure!(
+            config.member_ports.is_empty() || matches!(topology, Topology::ReplicaSet(_)),
+            "`member_ports` is for a proxy that presents itself as a replica set; set `advertise`, or remove it"
+        );
+        Ok(Presentation {
+            address: config.own_address(listener),
+            tls: config.tls_cert.is_some(),
+            topology,
+            ports: None,
+        })
+    }
+
+    /// Lets drivers reach every member: by the `published` ports, or else by any that are free if only this host can
+    /// reach the `listener` anyway.
+    pub(super) fn open_ports(
+        &mut self,
+        listener: SocketAddr,
+        published: Vec<TcpListener>,
+        accepted: mpsc::Sender<Accepted>,
+    ) {
+        let supply = match published.is_empty() {
+            false => Some(Supply::Published(published.into_iter().map(Arc::new).collect())),
+            true => (listener.ip().is_loopback() && self.address == listener.to_string())
+                .then(|| Supply::Free(listener.ip())),
+        };
+        let host = self.address.rsplit_once(':').unwrap_or_default().0;
+        let supply = supply.filter(|_| matches!(self.topology, Topology::ReplicaSet(_)));
+        self.ports = supply.map(|supply| MemberPorts::new(host, supply, accepted));
     }
 
     pub fn connection_string(&self) -> String {
@@ -75,20 +106,47 @@ impl Presentation {
         hello.as_doc().without(&["compression", "speculativeAuthenticate"]).with("speculativeAuthenticate", login)
     }
 
-    /// The database's answer as the client gets it. None if that server no longer takes writes.
-    pub(super) fn reply(&self, request: Doc, hello: Doc) -> Option<DocBuf> {
+    /// The database's answer as the client gets it, on the port of a `member` or else on the primary's. None if that
+    /// should be the primary's, but the server no longer takes writes.
+    pub(super) fn reply(&self, request: Doc, hello: Doc, member: Option<&str>) -> Option<DocBuf> {
         if !hello.flag("ok") {
             return Some(hello.to_buf());
         }
         let offered = request.array("compression").values().filter_map(Value::as_str);
         let agreed: ArrayBuf = offered.filter(|name| Compressor::NAMES.contains(name)).collect();
         let own = || hello.without(&MEMBERS).with("compression", (!agreed.is_empty()).then_some(&agreed));
-        (hello.flag("isWritablePrimary") || hello.flag("ismaster")).then(|| match self.topology {
+        let is_primary = hello.flag("isWritablePrimary") || hello.flag("ismaster");
+        (is_primary || member.is_some()).then(|| match self.topology {
             Topology::Standalone => own(),
-            Topology::ReplicaSet(_) => {
-                own().with("hosts", array![&self.address]).with("primary", &self.address).with("me", &self.address)
-            }
             Topology::Router => own().as_doc().without(&SET).as_doc().set("msg", "isdbgrid"),
+            Topology::ReplicaSet(_) => {
+                let named = own().and(self.members(hello, is_primary, member).as_doc());
+                if is_primary && member.is_some() { demoted(named.as_doc()) } else { named }
+            }
         })
     }
+
+    /// The fields of [`MEMBERS`], with the proxy's addresses.
+    fn members(&self, hello: Doc, is_primary: bool, member: Option<&str>) -> DocBuf {
+        let listed = |field| hello.array(field).values().filter_map(Value::as_str);
+        if let Some(ports) = self.ports.as_ref().filter(|_| is_primary) {
+            let all: Vec<_> = listed("hosts").chain(listed("passives")).collect();
+            ports.assign(if all.len() > 1 { &all } else { &[] });
+        }
+        let address = |member| self.ports.as_ref()?.address_of(member);
+        let passives: ArrayBuf = listed("passives").filter_map(address).collect();
+        doc! {
+            "hosts": [self.address.clone()].into_iter().chain(listed("hosts").filter_map(address)).collect::<ArrayBuf>(),
+            "passives": (!passives.is_empty()).then_some(passives),
+            "primary": (is_primary || hello.has("primary")).then_some(&self.address),
+            "me": member.map_or_else(|| Some(self.address.clone()), address),
+        }
+    }
+}
+
+/// What the primary answers on its own port. Drivers must know one primary only, so here it is neither that nor a
+/// secondary. The port stays listed, for the cursors that were opened on it before the election.
+fn demoted(hello: Doc) -> DocBuf {
+    let role = if hello.has("ismaster") { "ismaster" } else { "isWritablePrimary" };
+    hello.without(&["electionId"]).as_doc().set(role, false)
 }

@@ -4,17 +4,18 @@ mod clients;
 mod connection;
 mod hello;
 mod metering;
+mod ports;
 mod secondary;
 
-use std::{sync::Arc, time::Duration};
+use std::{io, sync::Arc, time::Duration};
 
 use arc_swap::ArcSwapOption;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, sync::mpsc};
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::hello::Presentation;
-use self::{clients::Clients, metering::RequestMetrics, secondary::CursorHosts};
+use self::{clients::Clients, metering::RequestMetrics, ports::Accepted, secondary::CursorHosts};
 use crate::{config::Config, exec::Proxy};
 
 /// How long requests in flight may take once the proxy is told to stop.
@@ -22,6 +23,13 @@ const DRAIN_LIMIT: Duration = Duration::from_secs(20);
 
 /// How many connections beyond the limit are being told why; more are closed at once.
 const MOST_REFUSALS: usize = 64;
+
+/// The sockets on which the proxy listens for clients.
+pub struct Listeners {
+    pub primary: TcpListener,
+    /// Those of `member_ports`.
+    pub members: Vec<TcpListener>,
+}
 
 pub struct Server {
     proxy: Proxy,
@@ -36,10 +44,22 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(proxy: Proxy, presentation: Presentation, tls: Option<TlsAcceptor>, config: &Config) -> Arc<Self> {
+    /// The server, and the work of serving until `stop` completes and the requests in flight have ended.
+    pub fn start<Stop: Future<Output = ()>>(
+        proxy: Proxy,
+        mut presentation: Presentation,
+        listeners: Listeners,
+        tls: Option<TlsAcceptor>,
+        config: &Config,
+        stop: Stop,
+    ) -> io::Result<(Arc<Self>, impl Future<Output = ()> + use<Stop>)> {
+        let (sender, accepted) = mpsc::channel(1);
+        if !proxy.catalog.upstream.is_direct {
+            presentation.open_ports(listeners.primary.local_addr()?, listeners.members, sender.clone());
+        }
         let tls = ArcSwapOption::from_pointee(tls);
         proxy.catalog.upstream.budget.set_limit(config.max_buffered_mb << 20);
-        Arc::new(Server {
+        let server = Arc::new(Server {
             proxy,
             presentation,
             tls,
@@ -48,15 +68,18 @@ impl Server {
             clients: Clients::default(),
             cursor_hosts: CursorHosts::default(),
             stopping: CancellationToken::new(),
-        })
+        });
+        let listen = async move {
+            tokio::select! { () = ports::accept(&listeners.primary, None, sender) => {}, () = stop => {} }
+        };
+        Ok((server.clone(), server.serve(accepted, listen)))
     }
 
-    /// Serves until `stop` completes, and then lets requests in flight finish.
-    pub async fn serve(self: Arc<Self>, listener: TcpListener, stop: impl Future<Output = ()>) {
+    async fn serve(self: Arc<Self>, mut accepted: mpsc::Receiver<Accepted>, listen: impl Future<Output = ()>) {
         let (connections, refusals) = (TaskTracker::new(), TaskTracker::new());
         let accept = async {
-            loop {
-                match listener.accept().await {
+            while let Some((connection, destination)) = accepted.recv().await {
+                match connection {
                     Ok((stream, peer)) if connections.len() >= self.max_connections => {
                         metrics::counter!("mongoroll_connections_refused_total").increment(1);
                         tracing::warn!(%peer, "closed a new connection: `max_connections` is reached");
@@ -65,7 +88,9 @@ impl Server {
                             refusals.spawn(tokio::time::timeout(Duration::from_secs(1), refusal));
                         }
                     }
-                    Ok((stream, peer)) => drop(connections.spawn(connection::serve(self.clone(), stream, peer))),
+                    Ok((stream, peer)) => {
+                        drop(connections.spawn(connection::serve(self.clone(), stream, peer, destination)))
+                    }
                     Err(error) => {
                         tracing::warn!("cannot accept a connection: {error}");
                         tokio::time::sleep(Duration::from_millis(100)).await;
@@ -84,8 +109,9 @@ impl Server {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }
         };
-        tokio::select! { () = accept => {}, () = housekeep => {}, () = stop => {} }
-        drop(listener);
+        tokio::select! { () = accept => {}, () = housekeep => {}, () = listen => {} }
+        drop(accepted);
+        self.presentation.ports.iter().for_each(|ports| ports.assign(&[]));
         self.stopping.cancel();
         connections.close();
         tokio::time::timeout(DRAIN_LIMIT, connections.wait()).await.ok();

@@ -1,4 +1,5 @@
-//! Which requests go to a secondary, and the socket that a connection has to it.
+//! Reads that prefer a secondary, but arrive on the primary's port: from a driver that takes the proxy for a router, or
+//! that knows of no other port. The proxy can send them on only for a client that is its own user.
 
 use std::{
     io,
@@ -7,9 +8,11 @@ use std::{
 
 use dashmap::DashMap;
 
+use super::Server;
 use crate::{
-    upstream::{Link, Member, Request, Topology, Upstream},
-    value::{Doc, DocBuf, stages},
+    doc,
+    upstream::{Link, Member, Request, Topology, Upstream, tag_sets},
+    value::{Doc, DocBuf, Value, stages},
     wire::{Code, Refusal},
 };
 
@@ -53,9 +56,28 @@ fn cursor_of(request: &Request) -> Option<i64> {
 fn preference<'a>(request: &Request<'a>) -> Option<Doc<'a>> {
     let preference =
         request.read_preference.filter(|_| request.kind.dies_with_client() && !request.in_transaction())?;
-    let needs_primary = |stage: Doc| stages::is_output(stage) || stage.has("$changeStream");
     let is_wanted = matches!(preference.str("mode")?, "secondary" | "secondaryPreferred" | "nearest");
-    (is_wanted && !request.body().array("pipeline").docs().any(needs_primary)).then_some(preference)
+    (is_wanted && !request.body().array("pipeline").docs().any(stages::is_output)).then_some(preference)
+}
+
+/// A secondary's answer to a write.
+pub fn not_primary(request: &Request) -> Refusal {
+    let refusal = Code::NotWritablePrimary.refuse("not primary");
+    match request.txn_number {
+        Some(_) if request.in_transaction() => refusal.labelled("TransientTransactionError"),
+        Some(_) => refusal.labelled("RetryableWriteError"),
+        None => refusal,
+    }
+}
+
+/// Whether `preference` rules out the primary, which has these tags.
+fn excludes_primary(preference: Doc, tags: Doc) -> bool {
+    let sets = tag_sets(preference).and_then(Value::as_array).unwrap_or(Doc::EMPTY);
+    let fits = |set: Doc| set.iter().all(|(name, value)| tags.get(name) == Some(value));
+    match preference.str("mode") {
+        Some("nearest") => !sets.is_empty() && !sets.docs().any(fits),
+        mode => mode == Some("secondary"),
+    }
 }
 
 /// One connection's socket to a secondary, and its choice of that member.
@@ -68,23 +90,31 @@ pub struct Secondary {
 
 impl Secondary {
     /// Whether the request may concern a secondary at all. Most do not, and pay only for this.
-    pub fn concerns(request: &Request, primary: &Link, hosts: &CursorHosts) -> bool {
-        // Without cluster times, it cannot be told whether a secondary has caught up with a layout.
-        matches!(primary.member.can.topology, Topology::ReplicaSet(_))
-            && primary.member.can.has_cluster_times()
-            && (preference(request).is_some() || hosts.of(request).is_some_and(|host| !host.is(&primary.member)))
+    pub fn concerns(request: &Request, link: &Link, server: &Server) -> bool {
+        // A driver that sees every member has itself found the primary to be the nearest.
+        let is_open =
+            |preference: Doc| server.presentation.ports.is_none() || preference.str("mode") != Some("nearest");
+        matches!(link.member.can.topology, Topology::ReplicaSet(_))
+            && !link.member.is_secondary
+            && (preference(request).is_some_and(is_open)
+                || server.cursor_hosts.of(request).is_some_and(|host| !host.is(&link.member)))
     }
 
     /// The socket on which to serve the request, unless that is `primary`. It is to be put back in `link`.
     pub async fn take(
         &mut self,
-        upstream: &Upstream,
-        hosts: &CursorHosts,
+        server: &Server,
         primary: &mut Link,
         request: &Request<'_>,
     ) -> io::Result<Result<Option<Link>, Refusal>> {
+        let (upstream, hosts) = (&server.proxy.catalog.upstream, &server.cursor_hosts);
         if !upstream.is_own_user(primary).await? {
-            return Ok(Ok(None));
+            let preference = preference(request).filter(|_| server.presentation.topology == Topology::Router);
+            return Ok(if let Some(preference) = preference {
+                self.on_primary(primary, preference).await?
+            } else {
+                Ok(None)
+            });
         }
         let member = match preference(request) {
             None => hosts.of(request),
@@ -94,7 +124,6 @@ impl Secondary {
             },
         };
         let Some(member) = member else { return Ok(Ok(None)) };
-        metrics::counter!("mongoroll_secondary_reads_total").increment(1);
         let mut link = match self.link.take().filter(|link| link.member.is(&member) && link.is_quiet()) {
             Some(link) => link,
             // As if the client's own connection to it had failed, so that the driver tries again.
@@ -104,17 +133,37 @@ impl Secondary {
         Ok(Ok(Some(link)))
     }
 
+    /// Lets a read that can only go to the primary run there, unless its `preference` forbids that.
+    async fn on_primary(
+        &mut self,
+        primary: &mut Link,
+        preference: Doc<'_>,
+    ) -> io::Result<Result<Option<Link>, Refusal>> {
+        if self.chosen_for(preference).is_none() {
+            let hello = primary.run(doc! { "hello": 1, "$db": "admin" }.as_doc(), None).await?;
+            if excludes_primary(preference, hello.body().doc("tags").unwrap_or(Doc::EMPTY)) {
+                let cause = "mongoroll presents itself as a router, and so cannot log this user in to a secondary; \
+                             set `advertise` and `member_ports` in place of `present_as`, or use secondaryPreferred";
+                return Ok(Err(Code::FailedToSatisfyReadPreference.refuse(cause)));
+            }
+            self.choice = Some((preference.to_buf(), None, Instant::now()));
+        }
+        Ok(Ok(None))
+    }
+
+    fn chosen_for(&self, preference: Doc) -> Option<Option<Member>> {
+        let (last, member, when) = self.choice.as_ref()?;
+        (last.as_doc() == preference && when.elapsed() < CHOICE_LIFE).then(|| member.clone())
+    }
+
     async fn choose(
         &mut self,
         upstream: &Upstream,
         primary: &Member,
         preference: Doc<'_>,
     ) -> Result<Option<Member>, Refusal> {
-        if let Some((last, member, when)) = &self.choice
-            && last.as_doc() == preference
-            && when.elapsed() < CHOICE_LIFE
-        {
-            return Ok(member.clone());
+        if let Some(member) = self.chosen_for(preference) {
+            return Ok(member);
         }
         let member = upstream.secondary_for(preference, primary).await.map_err(|error| {
             tracing::debug!("no member for a read preference: {error:#}");

@@ -52,8 +52,6 @@ impl Capabilities {
         may_have_search_indexes,
         /// Whether it has capped collections, and so tailable cursors.
         has_capped_collections,
-        /// Whether replies carry cluster times, by which a read can wait for a secondary.
-        has_cluster_times,
         /// Whether a collection has a UUID, which tells it from an earlier one of its name.
         has_collection_uuids,
         /// Whether one retryable write can be spread over several commands by `stmtIds`.

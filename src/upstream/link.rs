@@ -3,7 +3,7 @@
 use std::{
     collections::HashMap,
     io,
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
@@ -14,7 +14,7 @@ use mongodb::options::ServerAddress;
 use super::{Backoff, Member, Received, Socket, Upstream, transactions::OwnSessions};
 use crate::{
     doc,
-    model::Namespace,
+    model::{Layout, Namespace},
     value::{Doc, DocBuf},
     wire::{Attached, Refusal, Reply, encode_request, reply_to},
 };
@@ -32,13 +32,6 @@ pub struct Usage {
     pub pruned: usize,
 }
 
-/// The latest version of a layout that a secondary is known to have replicated.
-pub struct CaughtUp {
-    pub version: i64,
-    /// When the secondary was last found to be behind a later one.
-    pub lagged: Option<Instant>,
-}
-
 /// Who the answer to `connectionStatus` says is logged in.
 pub(super) fn user_in(status: Doc) -> Option<Bytes> {
     Some(Bytes::copy_from_slice(status.doc("authInfo")?.array("authenticatedUsers").bytes()))
@@ -52,8 +45,8 @@ pub struct Link {
     pub opened: Duration,
     /// The same for all connections of one client application.
     pub client: u64,
-    /// On a secondary: how far it is known to have followed each collection.
-    pub caught_up: HashMap<Namespace, CaughtUp>,
+    /// On a secondary: the latest layout of each collection that it is known to have at a majority.
+    pub replicated: HashMap<Namespace, Arc<Layout>>,
     pub usage: Usage,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
@@ -72,7 +65,7 @@ impl Link {
             member,
             opened: super::uptime(),
             client: 0,
-            caught_up: HashMap::new(),
+            replicated: HashMap::new(),
             usage: Usage::default(),
             user: None,
             own_sessions: OwnSessions::default(),

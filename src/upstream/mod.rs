@@ -29,7 +29,7 @@ use arc_swap::ArcSwap;
 use mongodb::{
     Client, ServerType,
     event::{EventHandler, sdam::SdamEvent},
-    options::{ClientOptions, ConnectionString, ReadPreference, ServerAddress, Tls},
+    options::{ClientOptions, ConnectionString, ReadPreference, SelectionCriteria, ServerAddress, Tls},
 };
 use tokio::sync::watch;
 
@@ -41,7 +41,8 @@ pub use self::{
     control::refusal_of,
     envelope::Role,
     exchange::{Exchange, Fault, accepted},
-    link::{CaughtUp, Link, Usage},
+    link::{Link, Usage},
+    pool::tag_sets,
     request::{Kind, Request},
     socket::{Received, Socket},
     transactions::Events,
@@ -83,6 +84,17 @@ impl Member {
     pub fn as_secondary(&self) -> Member {
         Member { is_secondary: true, ..self.clone() }
     }
+
+    /// The member of the same set at `address`, taken for a secondary.
+    pub fn peer(&self, address: &str) -> std::io::Result<Member> {
+        Ok(Member { address: ServerAddress::parse(address).map_err(std::io::Error::other)?, ..self.as_secondary() })
+    }
+
+    /// What makes the driver send a command here.
+    pub fn selected(&self) -> SelectionCriteria {
+        let address = self.address.clone();
+        SelectionCriteria::Predicate(Arc::new(move |server| *server.address() == address))
+    }
 }
 
 pub struct Upstream {
@@ -98,6 +110,8 @@ pub struct Upstream {
     eventless_session: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
     /// The proxy has no credentials, so it has no right that a client lacks.
     pub is_anonymous: bool,
+    /// The connection string allows only the one server that it names.
+    pub is_direct: bool,
 }
 
 /// Reads a connection string. Options of other drivers that mean nothing to the proxy are passed over.
@@ -137,6 +151,7 @@ impl Upstream {
             pool: Pool::new(options.credential.clone()),
             documentdb: OnceLock::new(),
             budget: Arc::default(),
+            is_direct: options.direct_connection == Some(true),
             client: Client::with_options(options)?,
             primary,
             tls,

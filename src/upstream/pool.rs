@@ -8,12 +8,12 @@ use std::{
 
 use anyhow::Result;
 use bytes::Bytes;
-use mongodb::options::{AuthMechanism, Credential, ReadPreference, ServerAddress};
+use mongodb::options::{AuthMechanism, Credential, ReadPreference};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::{Link, Member, Upstream, login::log_in};
-use crate::value::Doc;
+use crate::value::{Doc, Value};
 
 /// The size of the pool.
 const MOST_SOCKETS: usize = 16;
@@ -49,6 +49,11 @@ impl Pool {
         let can_log_in = credential.as_ref().is_none_or(is_scram);
         Pool { credential, user: Default::default(), idle: Default::default(), permits, can_log_in }
     }
+}
+
+/// The tag sets of a `$readPreference`. The `mongodb` crate has its own name for them, and sends that too.
+pub fn tag_sets(preference: Doc<'_>) -> Option<Value<'_>> {
+    preference.get("tags").or(preference.get("tagSets"))
 }
 
 impl Upstream {
@@ -99,10 +104,7 @@ impl Upstream {
 
     /// The secondary that the driver's own rules pick for a `$readPreference`; none if they pick the primary.
     pub async fn secondary_for(&self, preference: Doc<'_>, primary: &Member) -> Result<Option<Member>> {
-        // The crate has its own name for `tags`, and sends that too.
-        let renamed = preference
-            .only(&["mode", "maxStalenessSeconds"])
-            .with("tagSets", preference.get("tags").or(preference.get("tagSets")));
+        let renamed = preference.only(&["mode", "maxStalenessSeconds"]).with("tagSets", tag_sets(preference));
         let preference: ReadPreference = bson::deserialize_from_slice(renamed.as_doc().bytes())?;
         let admin = self.client.database("admin");
         let hello = admin
@@ -113,6 +115,6 @@ impl Upstream {
         if !hello.get_bool("secondary").unwrap_or(false) {
             return Ok(None);
         }
-        Ok(Some(Member { address: ServerAddress::parse(hello.get_str("me")?)?, ..primary.as_secondary() }))
+        Ok(Some(primary.peer(hello.get_str("me")?)?))
     }
 }

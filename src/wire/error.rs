@@ -39,6 +39,7 @@ pub enum Code {
     UnsupportedOpQueryCommand = 352,
     ReauthenticationRequired = 391,
     IngressRequestRateLimitExceeded = 462,
+    NotWritablePrimary = 10107,
     DuplicateKey = 11000,
     Interrupted = 11601,
 }

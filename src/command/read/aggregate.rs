@@ -5,7 +5,7 @@ use crate::{
     catalog::{Level, Pin},
     command::Answer,
     doc,
-    exec::{Call, Result, read, unavailable, unsupported},
+    exec::{Call, Result, read, unsupported},
     model::{Layout, Namespace, Retention},
     plan::{pipeline, read::Read},
     value::Doc,
@@ -48,7 +48,7 @@ fn output_of(db: &str, stages: Doc) -> Option<(Namespace, bool)> {
 
 /// Refuses output that the server would put in the base alone. The pin keeps the target from rolling.
 async fn admit_output(call: &Call<'_>, target: &Namespace, merges: bool) -> Result<Pin> {
-    let pin = call.proxy.catalog.pin(Some(target), Level::Write).await.map_err(unavailable)?;
+    let pin = call.pin_catalog(Some(target), Level::Write).await?;
     let is_plain = |layout: &Layout| layout.is_base_only() && (!merges || layout.rule.retention == Retention::Forever);
     if pin.snapshot.rolling(target).is_some_and(|layout| !is_plain(layout)) || pin.snapshot.owner_of(target).is_some() {
         let cause = "writing a pipeline's output into it; write to a plain collection, or insert the rows";

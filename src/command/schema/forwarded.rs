@@ -26,9 +26,7 @@ pub async fn administer(call: &mut Call<'_>) -> Result<Answer> {
     };
     let reply = call.exchange.forward().await?;
     // If this proxy dies now, the periodic check notices the change.
-    if reply.is_ok()
-        && call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?.snapshot.rolling(&namespace).is_some()
-    {
+    if reply.is_ok() && call.pin_catalog(None, Level::Read).await?.snapshot.rolling(&namespace).is_some() {
         super::take(call, &namespace).await?.release().await.map_err(unavailable)?;
     }
     Ok(Answer::Body(reply.body().to_buf()))

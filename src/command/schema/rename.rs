@@ -3,7 +3,7 @@
 use crate::{
     catalog::Level,
     doc,
-    exec::{Answer, Call, Result, unavailable, unsupported},
+    exec::{Answer, Call, Result, unsupported},
     model::Namespace,
     wire::Code,
 };
@@ -17,7 +17,7 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Relay(None));
     };
     roller.rules.reconsider(|declined| *declined == from || *declined == to);
-    let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(unavailable)?;
+    let pin = call.pin_catalog(None, Level::Write).await?;
     let snapshot = pin.snapshot.clone();
     if let Some(owner) = snapshot.owner_of(&from).or(snapshot.owner_of(&to)) {
         return Err(unsupported(format_args!("renaming one of its periods; rename {}", owner.namespace)).into());

@@ -54,7 +54,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         return Ok(Answer::Relay(None));
     }
     // Held until the reply, so that none of the collections starts to roll under the request.
-    let pin = call.proxy.catalog.pin(None, Level::Write).await.map_err(crate::exec::unavailable)?;
+    let pin = call.pin_catalog(None, Level::Write).await?;
     let concerns = |namespace: &Namespace| {
         pin.snapshot.rolling(namespace).or(pin.snapshot.owner_of(namespace)).is_some()
             || call.proxy.roller.rules.may_start(namespace)

@@ -7,7 +7,7 @@ use crate::{
     exec::{
         Call, Result, Scope,
         cursor::{IdleCursor, Rows, is_repeatable},
-        stream, unavailable,
+        lag, stream,
     },
     model::Namespace,
     upstream::Fault,
@@ -86,9 +86,12 @@ async fn next_rows(call: &mut Call<'_>, cursor: &mut IdleCursor, size: usize) ->
     let batch = cursor.rows.batch(&mut call.exchange, size).await?;
     let (catalog, is_needed) = (&call.proxy.catalog, |at: &usize| unread.as_ref().is_none_or(|some| some.contains(at)));
     for (layout, _) in &cursor.pinned {
-        let pin = catalog.pin(Some(&layout.namespace), Level::Read).await.map_err(unavailable)?;
+        let pin = call.pin_catalog(Some(&layout.namespace), Level::Read).await?;
         let latest = pin.snapshot.entry(layout.namespace.as_str());
-        let Some(latest) = latest.filter(|latest| latest.version != layout.version) else { continue };
+        let Some(mut latest) = latest.filter(|latest| latest.version != layout.version).cloned() else { continue };
+        if call.exchange.link.member.is_secondary {
+            latest = lag::latest(call, layout).await?;
+        }
         // A period that was dropped before it was opened has read as empty.
         let is_gone = |at: usize| !latest.still_has(&layout.periods[at], catalog.upstream.now());
         if (0..layout.periods.len()).filter(is_needed).any(is_gone) {

@@ -1,4 +1,4 @@
-//! Read preferences on a set of three.
+//! What a client gains by being the proxy's own user: secondaries where the proxy presents itself as a router, and further sockets.
 
 use bson::doc;
 use futures_util::TryStreamExt;
@@ -8,7 +8,8 @@ use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server};
 use crate::support::{PASSWORD, Spec, eventually};
 
 #[tokio::test]
-async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_others() {
+#[ignore = "runs from tests/full"]
+async fn router_sends_its_own_user_to_a_secondary_and_refuses_others_what_it_cannot_honour() {
     let spec = Spec { auth: true, ..Spec::replica_set(3) };
     let configure = |config: crate::support::Config, name: &str| {
         config.set("present_as", "router").rule(&format!("{name}.{EVENTS}"), HOURLY)
@@ -36,7 +37,12 @@ async fn reads_go_to_a_secondary_for_the_proxys_own_user_and_to_the_primary_for_
     let own = connect("root", "readPreference=secondary&readPreferenceTags=dc:east").await;
     let plain = own.collection::<bson::Document>("plain");
     eventually("the proxy has seen the tags", async || plain.find_one(doc! {}).await.is_ok()).await;
-    let other = connect("app", &format!("readPreference=secondary&authSource={}", scene.name())).await;
+    let as_app = async |options| connect("app", &format!("{options}&authSource={}", scene.name())).await;
+    for options in ["readPreference=secondary", "readPreference=nearest&readPreferenceTags=dc:west"] {
+        let error = as_app(options).await.collection::<bson::Document>("plain").find_one(doc! {}).await.unwrap_err();
+        assert!(error.to_string().contains("set `advertise` and `member_ports`"), "{error}");
+    }
+    let other = as_app("readPreference=secondaryPreferred").await;
     for (database, comment) in [(&own, "own"), (&other, "other")] {
         for (name, count) in [(EVENTS, 4), ("plain", 3)] {
             let collection = database.collection::<bson::Document>(name);
