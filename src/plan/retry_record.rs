@@ -64,6 +64,11 @@ pub(super) fn holders_for<'a>(cx: WriteContext<'a>, selector: &Selector) -> Vec<
     if periods.len() > 1 { periods } else { Vec::new() }
 }
 
+/// Whether a statement must reach every period that may have had its match, because [`holders_for`] counts on that.
+pub fn needs_every_period(cx: WriteContext, selector: &Selector) -> bool {
+    cx.is_retryable && cx.layout().template.sharding.is_some() && holders_for(cx, selector).is_empty()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

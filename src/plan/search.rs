@@ -44,6 +44,15 @@ impl<'a> SearchPlan<'a> {
         SearchPlan::new(branches.collect(), options.as_doc(), !statement.multi)
     }
 
+    /// For the first of `periods` in which `statement` has a match. None if one command cannot read them all.
+    pub fn for_first_match(cx: WriteContext, statement: &Statement, periods: &[&'a Period]) -> Option<Self> {
+        let options = statement.query().arguments.as_doc().without(&["sort"]);
+        let context = Context { can: cx.can, in_transaction: cx.in_transaction };
+        let most = context.union_width(UnionFor::Rows, cx.layout(), options.as_doc(), statement.filter.bytes().len());
+        let branches = || periods.iter().map(|period| (*period, cx.routing.live(period, statement.filter))).collect();
+        (periods.len() <= most).then(|| SearchPlan::new(branches(), options.as_doc(), true))?
+    }
+
     /// For periods that are to be probed, each for some keys of `index`.
     pub fn for_keys(cx: WriteContext, index: &UniqueIndex, asks: &[(&'a Period, Vec<&Claim>)]) -> Option<Self> {
         let keys: usize = asks.iter().map(|(_, claims)| claims.len()).sum();
@@ -62,7 +71,7 @@ impl<'a> SearchPlan<'a> {
     fn new(branches: Vec<(&'a Period, DocBuf)>, options: Doc, only_first: bool) -> Option<Self> {
         let (periods, one): (Vec<_>, _) = (branches.iter().map(|(period, _)| *period).collect(), doc! { "$limit": 1 });
         let branch = |period: &Period| {
-            let filter = branches.iter().find(|(own, _)| own.name == period.name).map(|(_, filter)| filter);
+            let filter = branches.iter().find(|(own, _)| std::ptr::eq(*own, period)).map(|(_, filter)| filter);
             let name = doc! { "_id": doc! { "$literal": &period.name } };
             array![doc! { "$match": filter }, &one, doc! { "$project": name }]
         };

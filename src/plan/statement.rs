@@ -96,6 +96,18 @@ impl<'a> Statement<'a> {
         [self.fields, self.options].iter().any(|fields| fields.flag("bypassDocumentValidation"))
     }
 
+    /// Whether chance decides what it matches, so that a read says nothing of what it will.
+    pub fn matches_by_chance(&self) -> bool {
+        [Some(self.filter), self.fields.doc("let"), self.options.doc("let")]
+            .into_iter()
+            .any(|doc| uses_operator(doc.unwrap_or(Doc::EMPTY), &["$rand", "$sampleRate"]))
+    }
+
+    /// Whether a document can make its filter fail.
+    pub fn filter_may_fail(&self) -> bool {
+        uses_operator(self.filter, &["$expr", "$where"])
+    }
+
     /// The search for its first match.
     pub fn query(&self) -> Query<'a> {
         let arguments = self.fields.only(&["sort", "collation", "hint", "let"]).with("let", self.options.get("let"));

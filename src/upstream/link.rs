@@ -11,12 +11,12 @@ use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
-use super::{Backoff, Member, Received, Socket, Upstream, transactions::OwnSessions};
+use super::{Backoff, Member, Received, Socket, Upstream, hits::OpenPeriodHits, transactions::OwnSessions};
 use crate::{
     doc,
     model::{Layout, Namespace},
     value::{Doc, DocBuf},
-    wire::{Attached, Refusal, Reply, encode_request, reply_to},
+    wire::{Attached, Refusal, Reply, encode_request, encode_unanswered, reply_to},
 };
 
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
@@ -48,6 +48,7 @@ pub struct Link {
     /// On a secondary: the latest layout of each collection that it is known to have at a majority.
     pub replicated: HashMap<Namespace, Arc<Layout>>,
     pub usage: Usage,
+    pub open_period_hits: OpenPeriodHits,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
     pub(super) own_sessions: OwnSessions,
@@ -67,6 +68,7 @@ impl Link {
             client: 0,
             replicated: HashMap::new(),
             usage: Usage::default(),
+            open_period_hits: OpenPeriodHits::default(),
             user: None,
             own_sessions: OwnSessions::default(),
         })
@@ -152,6 +154,13 @@ impl Link {
             }
         }
         Ok(replies)
+    }
+
+    /// Sends complete commands in one write, and asks for no replies.
+    pub(super) async fn post(&mut self, commands: &[(DocBuf, Attached<'_>)]) -> io::Result<()> {
+        BACKEND_COMMANDS.increment(commands.len() as u64);
+        let frames: Vec<_> = commands.iter().map(|(body, docs)| encode_unanswered(body.as_doc(), *docs)).collect();
+        self.socket.write(&frames.concat()[..]).await
     }
 
     /// Opaque bytes that are equal for connections logged in as the same user.

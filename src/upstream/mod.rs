@@ -10,6 +10,7 @@ mod clock;
 mod control;
 mod envelope;
 mod exchange;
+mod hits;
 mod link;
 mod login;
 mod pool;

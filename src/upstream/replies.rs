@@ -15,6 +15,8 @@ pub struct Replies {
     /// Whether a backend command may have changed data, or has started the client's transaction. From then on the
     /// client must not be told that nothing was done.
     pub has_effect: bool,
+    /// Whether the last write that was run has left the wait for the write concern to a later one.
+    pub owes_concern: bool,
 }
 
 impl Replies {
@@ -31,6 +33,9 @@ impl Replies {
     pub(super) fn add(&mut self, role: Role, reply: &Reply) {
         if role != Role::EarlyWrite && self.concern_error.is_none() && reply.body().has("writeConcernError") {
             self.concern_error = Some(reply.body().only(&["writeConcernError", "errorLabels"]));
+        }
+        if role.is_write() {
+            self.owes_concern = role == Role::EarlyWrite;
         }
         self.last = Some(reply.clone());
     }

@@ -29,6 +29,10 @@ pub(super) struct OwnSessions {
     transactions: i64,
 }
 
+fn ending(session: Doc, how: &str) -> DocBuf {
+    doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session)
+}
+
 impl Exchange<'_> {
     /// Ends the client's transaction, as the server does when a statement fails.
     pub async fn abort_transaction(&mut self) -> io::Result<()> {
@@ -81,7 +85,20 @@ impl Exchange<'_> {
 
     /// Runs `how`, a commit or an abort. The client's own write follows it in the oplog, and waits for both.
     pub async fn end_own(&mut self, session: Doc<'_>, how: &str) -> io::Result<Reply> {
-        self.run_apart(doc! { how: 1, "writeConcern": doc! { "w": 1 }, "$db": "admin" }.and(session), None).await
+        self.run_apart(ending(session, how), None).await
+    }
+
+    /// Sends the last `commands` of a transaction and then `how`, and waits for nothing. They have no time limit, for
+    /// which the server could refuse some and still run the commit.
+    pub async fn post_own(
+        &mut self,
+        session: Doc<'_>,
+        commands: Vec<(DocBuf, Attached<'_>)>,
+        how: &str,
+    ) -> io::Result<()> {
+        let within = |(command, docs): (DocBuf, _)| (command.and(session).with("$db", self.db()), docs);
+        let commands: Vec<_> = commands.into_iter().map(within).chain([(ending(session, how), None)]).collect();
+        self.link.post(&commands).await
     }
 
     /// The commit of a transaction that makes the client's write, with the write concern of a write in that `role`.

@@ -219,6 +219,13 @@ pub fn encode_request(body: Doc, sequence: Attached) -> Vec<u8> {
     frame
 }
 
+/// An OP_MSG request that gets no reply.
+pub fn encode_unanswered(body: Doc, sequence: Attached) -> Vec<u8> {
+    let mut frame = encode_request(body, sequence);
+    frame[HEADER..][..4].copy_from_slice(&MORE_TO_COME.to_le_bytes());
+    frame
+}
+
 /// The bytes that go before `body` in a reply numbered `id` to the message numbered `answers`.
 pub fn encode_prefix(opcode: Opcode, id: i32, answers: i32, more_to_come: bool, body: Doc) -> Vec<u8> {
     let mut prefix = Vec::with_capacity(HEADER + 20);

@@ -9,5 +9,5 @@ mod write_reply;
 pub use compression::Compressor;
 pub use error::{Code, Refusal, is_overload, was_not_run, wrote_nothing};
 pub use frame::{HEADER, MAX_DOCUMENT, MAX_FRAME, frame_length};
-pub use message::{Attached, Message, Opcode, Reply, encode_prefix, encode_request, reply_to};
+pub use message::{Attached, Message, Opcode, Reply, encode_prefix, encode_request, encode_unanswered, reply_to};
 pub use write_reply::{BatchResult, WriteReply};

@@ -71,13 +71,6 @@ pub struct BatchResult {
 }
 
 impl BatchResult {
-    /// Adds the reply to a command that ran the statements from `first` on. Its errors are left to the caller.
-    pub fn add(&mut self, first: usize, reply: WriteReply) {
-        self.count += reply.count();
-        self.modified += reply.modified();
-        self.upserted.extend(reply.upserted().map(|(at, id)| (first + at, ValueBuf::new(id))));
-    }
-
     /// The reply to the client, with each error as `word` gives it.
     pub fn reply(&self, is_update: bool, word: impl Fn(Doc) -> DocBuf) -> DocBuf {
         let mut errors = ArrayBuf::default();
@@ -102,17 +95,22 @@ mod tests {
     use crate::array;
 
     #[test]
-    fn positions_of_a_later_command_become_the_clients() {
+    fn result_is_worded_as_the_servers_reply() {
         let error = doc! { "code": 2, "errmsg": "bad" };
         let at = |index: i32, rest: &DocBuf| array![doc! { "index": index }.and(rest.as_doc())];
         let id = doc! { "_id": "a" };
-        let reply = doc! { "ok": 1.0, "n": 2, "nModified": 1, "upserted": at(1, &id), "writeErrors": at(2, &error) };
-        let (reply, mut result) = (WriteReply(reply.as_doc()), BatchResult::default());
+        let expected = doc! { "n": 2, "nModified": 1, "upserted": at(1, &id), "writeErrors": at(2, &error) };
+        let with_status = expected.clone().with("ok", 1.0);
+        let reply = WriteReply(with_status.as_doc());
 
-        result.add(10, reply);
-        result.errors.extend(reply.errors().map(|(at, error)| (10 + at, error)));
+        let upserted = reply.upserted().map(|(at, id)| (at, ValueBuf::new(id))).collect();
+        let result = BatchResult {
+            count: reply.count(),
+            modified: reply.modified(),
+            upserted,
+            errors: reply.errors().collect(),
+        };
 
-        let expected = doc! { "n": 2, "nModified": 1, "upserted": at(11, &id), "writeErrors": at(12, &error) };
         assert_eq!(result.reply(true, |error| error.to_buf()), expected);
         assert_eq!(reply.first_error(), Some(error));
     }

@@ -106,7 +106,7 @@ async fn write_skips_the_periods_without_a_match_and_no_other() {
         wire.run(doc! { "update": EVENTS, "updates": [{ "q": { "tag": 9 }, "u": &count }] }).await.succeeded();
         costs.push(sent().await - before);
     }
-    assert!(costs.contains(&4.0), "two misses, a read and a hit should do: {costs:?}");
+    assert!(costs.contains(&2.0), "a read and a hit should do: {costs:?}");
 }
 
 /// Only the server can compare collated keys, so no zone rules a period out.

@@ -8,7 +8,7 @@ use crate::{
     exec::{
         Call, Result,
         cursor::Rows,
-        write::{Executor, Inserts, Outcome, relay_statement, run_statement},
+        write::{Inserts, Outcome, relay_statement, run_statements},
     },
     model::Namespace,
     plan::{Form, Statement},
@@ -44,6 +44,13 @@ impl<'a> Operation<'a> {
         form.is_none_or(|form| Statement::parse(form, entry.as_doc(), Doc::EMPTY, 0).is_some()).then_some(())?;
         Some(Operation { namespace: namespaces.get(usize::try_from(target.as_int()?).ok()?)?, form, entry })
     }
+
+    /// Whether the two can be statements of one older command, which some would fail as a whole.
+    fn goes_with(&self, next: &Operation) -> bool {
+        let is_usual =
+            |op: &Operation| op.form.is_none() || !(op.entry.as_doc().flag("multi") || op.entry.as_doc().has("sort"));
+        (self.form, self.namespace) == (next.form, next.namespace) && is_usual(self) && is_usual(next)
+    }
 }
 
 pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
@@ -70,8 +77,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     let (Some(operations), Some(ids)) = (operations, ids) else { return Err(call.malformed().await) };
 
     let mut outcomes: Vec<Outcome> = Vec::new();
-    let same_insert = |a: &Operation, b: &Operation| a.form.is_none() && b.form.is_none() && a.namespace == b.namespace;
-    for group in operations.chunk_by(same_insert) {
+    for group in operations.chunk_by(|a, b| a.goes_with(b)) {
         let ids = &ids[outcomes.len()..][..group.len()];
         outcomes.extend(perform(call, group, ids).await?);
         if is_ordered(request) && outcomes.last().is_some_and(|outcome| outcome.error.is_some()) {
@@ -118,26 +124,28 @@ fn worded(error: Doc, is_update: bool) -> DocBuf {
     }
 }
 
-/// Runs one update or delete, or inserts into one collection. Ordered, it stops after an error.
+/// Runs operations of one kind on one collection. Ordered, it stops after an error.
 async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
-    let (request, Operation { namespace, form, entry }) = (call.request(), &group[0]);
+    let (request, Operation { namespace, form, .. }) = (call.request(), &group[0]);
     let is_rolling = call.pin_collection((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
     let stamp = call.stamp().filter(|_| is_rolling);
     if let Some(form) = *form {
         let options = request.body().only(&["let", "bypassDocumentValidation"]);
-        let entry = stamp.map_or_else(|| entry.clone(), |stamp| stamp.statement(entry.as_doc(), form.update_field()));
-        let Some(statement) = Statement::parse(form, entry.as_doc(), options.as_doc(), ids[0]) else {
-            return Err(call.malformed().await);
+        let stamped =
+            |op: &Operation| stamp.as_ref().map(|stamp| stamp.statement(op.entry.as_doc(), form.update_field()));
+        let entries: Vec<_> = group.iter().map(|op| stamped(op).unwrap_or_else(|| op.entry.clone())).collect();
+        let statements =
+            entries.iter().zip(ids).map(|(entry, id)| Statement::parse(form, entry.as_doc(), options.as_doc(), *id));
+        let Some(statements) = statements.collect::<Option<Vec<_>>>() else { return Err(call.malformed().await) };
+        let outcomes = match is_rolling {
+            true => run_statements(call, &statements, is_ordered(request), !request.body().flag("errorsOnly")).await,
+            false => relay_statements(call, &statements).await,
         };
-        let outcome = match is_rolling {
-            true => run_statement(&mut Executor::new(call, &[statement]), &statement).await,
-            false => relay_statement(call, &statement, entry.clone()).await,
-        };
-        let is_unparsed = |error: Doc| error.int("code") == Some(FAILED_TO_PARSE);
-        return match outcome {
+        let is_unparsed = |error: Doc| group.len() == 1 && error.int("code") == Some(FAILED_TO_PARSE);
+        return match outcomes {
             // What `update` refuses as a whole, such as a sort with `multi`, fails only that operation here.
             Err(Fault::Refused(refusal)) if is_unparsed(refusal.0.as_doc()) => Ok(vec![Outcome::failed(refusal.0)]),
-            outcome => Ok(vec![outcome?]),
+            outcomes => outcomes,
         };
     }
     let docs: Vec<_> = group.iter().map(|operation| operation.entry.as_doc()).collect();
@@ -149,4 +157,16 @@ async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> R
     let tried = errors.keys().next().filter(|_| ordered).map_or(docs.len(), |at| at + 1);
     let outcome = |at| errors.remove(&at).map_or(Outcome { count: 1, ..Outcome::default() }, Outcome::failed);
     Ok((0..tried).map(outcome).collect())
+}
+
+/// Runs statements on a collection that does not roll.
+async fn relay_statements(call: &mut Call<'_>, statements: &[Statement<'_>]) -> Result<Vec<Outcome>> {
+    let mut outcomes: Vec<Outcome> = Vec::new();
+    for statement in statements {
+        outcomes.push(relay_statement(call, statement, statement.fields.to_buf()).await?);
+        if is_ordered(call.request()) && outcomes.last().is_some_and(|outcome| outcome.error.is_some()) {
+            break;
+        }
+    }
+    Ok(outcomes)
 }

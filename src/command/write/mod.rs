@@ -11,7 +11,7 @@ use crate::{
     plan::{Form, Stamp, Statement},
     upstream::{Request, request::Kind},
     value::{Doc, DocBuf},
-    wire::Refusal,
+    wire::{BatchResult, Refusal},
 };
 
 /// The server's `maxWriteBatchSize`.
@@ -36,7 +36,12 @@ pub async fn modify(call: &mut Call<'_>, kind: Kind) -> Result<DocBuf> {
     };
     let statements = statement_ids(request.body(), entries.len()).and_then(parse);
     let Some(statements) = statements else { return Err(Box::pin(call.malformed()).await) };
-    let result = run_statements(call, &statements, is_ordered(request)).await?;
+    let mut result = BatchResult::default();
+    for (at, outcome) in run_statements(call, &statements, is_ordered(request), false).await?.into_iter().enumerate() {
+        (result.count, result.modified) = (result.count + outcome.count, result.modified + outcome.modified);
+        result.upserted.extend(outcome.upserted.map(|id| (at, id)));
+        result.errors.extend(outcome.error.map(|error| (at, error)));
+    }
     Ok(result.reply(form == Form::Update, |error| write_error(call, error)))
 }
 

@@ -4,7 +4,7 @@ use super::{Attempt, Attempted, in_doubt, removal::retry_false_duplicate};
 use crate::{
     exec::{Call, Result},
     model::Period,
-    plan::{Form, Statement, Writes, numbering, seeding, with_deadline},
+    plan::{Form, Sequence, Statement, Writes, numbering, seeding, with_deadline},
     upstream::{Role, accepted},
     value::{Doc, DocBuf, ValueBuf},
     wire::{Refusal, Reply, WriteReply},
@@ -87,12 +87,19 @@ pub async fn apply(
             Box::pin(retry_false_duplicate(attempt, period, error)).await?;
         }
     }
-    // A delete passes the fence, so a period's survivors may have been copied before it came.
-    let may_be_late = statement.is_delete() && outcome.count > 0 && !attempt.has_lease();
-    if may_be_late && Box::pin(attempt.latest()).await?.period(&period.name).is_none_or(|now| now.retiring) {
-        return Err(in_doubt().into());
+    if statement.is_delete() && !attempt.has_lease() {
+        Box::pin(check_late_delete(attempt, period, outcome.count)).await?;
     }
     Ok(outcome)
+}
+
+/// A delete passes the fence. So if the lease has ended, the survivors of `period` may have been copied before it came.
+pub async fn check_late_delete(attempt: &mut Attempt<'_, '_>, period: &Period, deleted: usize) -> Attempted<()> {
+    let may_be_late = deleted > 0 && !attempt.has_lease();
+    if may_be_late && attempt.latest().await?.period(&period.name).is_none_or(|now| now.retiring) {
+        return Err(in_doubt().into());
+    }
+    Ok(())
 }
 
 /// Sends one command with an entry for each of `statements`.
@@ -102,10 +109,21 @@ pub async fn send(
     period: &Period,
     entries: &[Doc<'_>],
 ) -> Attempted<Reply> {
+    let (command, sequence) = command(attempt, statements, period, entries);
+    attempt.write(period, !statements[0].is_delete(), command, sequence).await
+}
+
+/// The command that runs `entries` on `period`, one for each of `statements`.
+pub fn command<'e>(
+    attempt: &Attempt<'_, '_>,
+    statements: &[Statement<'_>],
+    period: &Period,
+    entries: &'e [Doc<'_>],
+) -> (DocBuf, Sequence<'e>) {
     let (cx, ids) = (attempt.cx, statements.iter().map(|statement| statement.id));
     let (mut command, sequence) = statements[0].command(&period.name, entries, numbering(cx.is_retryable, ids));
     if statements.iter().any(|statement| Writes::of(cx, statement).need_deadline(cx)) {
         command = with_deadline(command.as_doc(), attempt.call.proxy.catalog.lease_end(&attempt.scope.pin));
     }
-    attempt.write(period, !statements[0].is_delete(), command, sequence).await
+    (command, sequence)
 }

@@ -1,6 +1,6 @@
 //! Updating a document that has been read, or upserting one: predict its keys, probe them, move it, and write.
 
-use super::{Attempt, Attempted, Outcome, Stop, apply, find};
+use super::{Attempt, Attempted, Outcome, Stop, apply, find, snapshot::Snapshot};
 use super::{moves::Move, own_transaction::OwnTransaction, removal::retry_false_duplicate, unique::KeyProbe};
 use crate::{
     doc,
@@ -12,12 +12,13 @@ use crate::{
     wire::Code,
 };
 
-/// Changes `before`, which was found in `period`. Ends the attempt if it is no longer as it was found.
+/// Changes `before`, which `snapshot` has found in `period`. Ends the attempt if it is no longer as it was found.
 pub async fn change<'w>(
     attempt: &mut Attempt<'w, '_>,
     statement: &Statement<'_>,
     period: &'w Period,
     before: Doc<'_>,
+    snapshot: &mut Snapshot,
 ) -> Attempted<Outcome> {
     if period.is_next() {
         // The roll is further on than this proxy knows, and the open period's keys would not be probed.
@@ -26,7 +27,7 @@ pub async fn change<'w>(
     let filter = statement.pinned_to(before.get("_id"));
     let prediction = Prediction::of_update(attempt.cx, statement, period, before);
     let write = DocumentWrite { attempt, statement, period, before: Some(before), filter, prediction };
-    Some(write.run().await?).filter(Outcome::is_final).ok_or(Stop::AGAIN)
+    Some(write.run(snapshot).await?).filter(Outcome::is_final).ok_or(Stop::AGAIN)
 }
 
 /// Ends an upsert that has found no match in the other periods. `filter` may still match in its target.
@@ -34,7 +35,7 @@ pub async fn upsert(attempt: &mut Attempt<'_, '_>, statement: &Statement<'_>, fi
     let UpsertPlan { target, prediction } = UpsertPlan::new(attempt.cx, statement);
     attempt.request_rolls(target.roll)?;
     let (period, filter) = (target.period, filter.to_buf());
-    DocumentWrite { attempt, statement, period, before: None, filter, prediction }.run().await
+    DocumentWrite { attempt, statement, period, before: None, filter, prediction }.run(&mut Snapshot::None).await
 }
 
 struct DocumentWrite<'d, 'w, 'a> {
@@ -48,13 +49,14 @@ struct DocumentWrite<'d, 'w, 'a> {
 }
 
 impl DocumentWrite<'_, '_, '_> {
-    async fn run(mut self) -> Attempted<Outcome> {
-        let (prepared, is_upsert) = (self.prepare().await, self.before.is_none());
+    async fn run(mut self, snapshot: &mut Snapshot) -> Attempted<Outcome> {
+        let (prepared, is_upsert) = (self.prepare(snapshot).await, self.before.is_none());
         let DocumentWrite { attempt, statement, period, before, mut filter, prediction } = self;
         let mut statement = *statement;
         let fields;
         match prepared {
             Err(Stop::Failed(error)) => {
+                snapshot.release(attempt).await?;
                 // It may be a retry of a statement that succeeded, or match in the open period by now. Either way the
                 // database must authorise it.
                 let (filter, open) = (if is_upsert { filter } else { no_match() }, attempt.cx.layout().open());
@@ -93,7 +95,11 @@ impl DocumentWrite<'_, '_, '_> {
     }
 
     /// Does all that must come before the write. Gives the document that it will leave, if that has been predicted.
-    async fn prepare(&mut self) -> Attempted<Option<DocBuf>> {
+    async fn prepare(&mut self, snapshot: &mut Snapshot) -> Attempted<Option<DocBuf>> {
+        if matches!(self.prediction, Prediction::DryRun { .. }) {
+            // A session has one transaction at a time.
+            snapshot.release(self.attempt).await?;
+        }
         let (cx, after) = (self.attempt.cx, self.predict().await?);
         let (predicted, statement) = (after.as_ref().map(DocBuf::as_doc), self.statement);
         let plan =
@@ -106,7 +112,7 @@ impl DocumentWrite<'_, '_, '_> {
         }
         if let Some((doc, plan)) = plan {
             let moving = Move { from: self.period, doc, bypasses_validation: statement.bypasses_validation() };
-            self.period = moving.relocate(self.attempt, plan.relocation).await?;
+            self.period = moving.relocate(self.attempt, plan.relocation, snapshot).await?;
         }
         Ok(after)
     }

@@ -2,16 +2,23 @@
 
 use std::collections::VecDeque;
 
+use super::snapshot::{Snapshot, rows_of};
 use super::{Attempt, Attempted, Stop};
 use crate::{
     array, doc,
     exec::cursor::{Merge, drain, on_rows},
     model::{Period, collation_or_simple},
-    plan::{SearchPlan, Statement},
+    plan::{
+        SearchPlan, Statement,
+        pipeline::Window,
+        read::{MergePlan, Order},
+    },
     upstream::Role,
     value::{Doc, DocBuf, Value, filter::by_id},
 };
 
+/// The most periods that are asked for a first match in one round trip.
+const READ_AT_ONCE: usize = 64;
 /// After this many misses in a row, more are likely.
 const MISSES: usize = 2;
 
@@ -27,11 +34,48 @@ pub async fn by_own_id(attempt: &mut Attempt<'_, '_>, period: &Period, id: Value
 
 type Found<'w> = Option<(&'w Period, DocBuf)>;
 
-/// The statement's first match in any period, and that period. `recent` says that matches gather in the open period.
-pub async fn first<'w>(attempt: &mut Attempt<'w, '_>, statement: &Statement<'_>, recent: bool) -> Attempted<Found<'w>> {
-    let plan = statement.query().find(attempt.cx.routing, attempt.call.context(), recent).map_err(Stop::unsupported)?;
-    let found = Merge::new(attempt.cx.routing, plan).first(&mut attempt.call.exchange).await.map_err(Stop::of_read)?;
-    Ok(found.map(|(at, doc)| (&attempt.cx.layout().periods[at], doc)))
+/// The first row of `plan`, which searches for the statement's match, and its period. The periods are read together.
+pub async fn first<'w>(
+    attempt: &mut Attempt<'w, '_>,
+    statement: &Statement<'_>,
+    mut plan: MergePlan,
+    snapshot: &mut Snapshot,
+) -> Attempted<Found<'w>> {
+    let (routing, periods) = (attempt.cx.routing, &attempt.cx.layout().periods);
+    // An error in a period that the statement need not have reached would abort its transaction.
+    if !attempt.cx.can.takes_pipelined_commands() || (attempt.cx.in_transaction && statement.filter_may_fail()) {
+        let found = Merge::new(routing, plan).first(&mut attempt.call.exchange).await.map_err(Stop::of_read)?;
+        return Ok(found.map(|(at, doc)| (&periods[at], doc)));
+    }
+    let mut best: Option<(usize, DocBuf)> = None;
+    let is_settled = |plan: &MergePlan, best: &Option<(usize, DocBuf)>| {
+        best.as_ref().is_some_and(|(_, row)| plan.precedes_unopened(routing, key_of(plan, row.as_doc())))
+    };
+    while !plan.periods.is_empty() && !is_settled(&plan, &best) {
+        let next: Vec<_> = plan.periods.drain(..plan.periods.len().min(READ_AT_ONCE)).collect();
+        let find = |at: &usize| plan.scan.command(routing, &periods[*at], Window { skip: 0, limit: Some(1) }, 1, false);
+        let replies = snapshot.read(attempt, next.iter().map(find).collect()).await?;
+        for (at, reply) in next.into_iter().zip(&replies) {
+            let Some(row) = rows_of(reply)?.0.docs().next() else { continue };
+            let Some(order) = &plan.order else { return Ok(Some((&periods[at], row.to_buf()))) };
+            // Of equal rows the older comes first, or last going down.
+            let precedes = |(other, best): &(usize, DocBuf)| {
+                let age = if matches!(order.leading(), Some((_, true))) { other.cmp(&at) } else { at.cmp(other) };
+                order.compare(key_of(&plan, row), key_of(&plan, best.as_doc()), 0).then(age).is_lt()
+            };
+            if best.as_ref().is_none_or(precedes) {
+                best = Some((at, row.to_buf()));
+            }
+        }
+    }
+    let hidden: Vec<_> = plan.hidden.iter().map(String::as_str).collect();
+    Ok(best.map(|(at, row)| (&periods[at], row.as_doc().without(&hidden))))
+}
+
+/// What the order of `plan` compares of `row`.
+fn key_of<'r>(plan: &MergePlan, row: Doc<'r>) -> Doc<'r> {
+    let is_keyed = plan.order.as_ref().is_some_and(|order| order.is_keyed);
+    if is_keyed { row.get(Order::KEY).and_then(Value::nested).unwrap_or(Doc::EMPTY) } else { row }
 }
 
 pub async fn first_in(attempt: &mut Attempt<'_, '_>, of: &Statement<'_>, period: &Period) -> Attempted<Option<DocBuf>> {

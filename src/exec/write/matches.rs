@@ -1,11 +1,11 @@
 //! The first step of an update, delete or `findAndModify`: finding its documents by the method that its plan gives.
 
-use super::{Attempt, Attempted, Outcome, WriteStep, apply, document, find};
-use super::{find::PeriodSearch, many::ManyWrite, pages::Page, removal::Erasure};
+use super::{Attempt, Attempted, Outcome, Stop, WriteStep, apply, document, first_match};
+use super::{many::ManyWrite, pages::Page, removal::Erasure};
 use crate::{
     model::Period,
-    plan::{Method, OnMiss, Statement, UpdatePlan, many::Sending, named_id, seeding},
-    value::{Doc, DocBuf, filter::by_id},
+    plan::{Method, Statement, UpdatePlan, many::Sending, named_id, seeding},
+    value::{Doc, DocBuf, ValueBuf, filter::by_id},
 };
 
 /// How far the first step has come.
@@ -22,12 +22,10 @@ impl WriteStep for Statement<'_> {
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<Begun> {
         let plan = UpdatePlan::new(attempt.cx, self);
         attempt.request_rolls(plan.roll)?;
-        for period in plan.record_holders {
-            // This changes nothing, and gives the first result if the period's shard has one on record.
-            let recorded = Box::pin(apply(attempt, self, period, seeding(self.filter).as_doc(), false)).await?;
-            if recorded.is_final() {
-                return Ok(Begun::Done(recorded));
-            }
+        if !plan.record_holders.is_empty()
+            && let Some(outcome) = Box::pin(first_match::recorded(attempt, self, &plan.record_holders)).await?
+        {
+            return Ok(Begun::Done(outcome));
         }
         let mut erasure = plan.erases_expired.then(|| Erasure::of(self));
         if let Some(erasure) = erasure.take_if(|_| plan.method == Method::ById) {
@@ -35,7 +33,9 @@ impl WriteStep for Statement<'_> {
         }
         let mut finder = Finder { attempt, statement: self, writes_time: plan.writes.time };
         Ok(Begun::Done(match plan.method {
-            Method::FirstMatch(periods, on_miss) => finder.first_match(periods, on_miss).await?,
+            Method::FirstMatch(periods, on_miss) => {
+                first_match::try_in_turn(finder.attempt, finder.statement, periods, plan.writes.time, on_miss).await?
+            }
             Method::EachPeriod { periods, holds_moves, sending } => {
                 return Box::pin(finder.each_period(periods, holds_moves, sending, erasure)).await;
             }
@@ -55,40 +55,19 @@ struct Finder<'f, 'w, 'a> {
 }
 
 impl<'w> Finder<'_, 'w, '_> {
-    /// Tries `periods` in turn under one statement id. The server keeps no record of a miss.
-    async fn first_match(&mut self, periods: Vec<&'w Period>, on_miss: OnMiss) -> Attempted<Outcome> {
-        let (statement, mut search, mut miss) = (self.statement, PeriodSearch::new(periods, self.statement), None);
-        while let Some(period) = search.next(self.attempt).await? {
-            if self.writes_time && period.is_closed() {
-                // The document may have to move first.
-                if let Some(doc) = Box::pin(find::first_in(self.attempt, statement, period)).await? {
-                    return Box::pin(document::change(self.attempt, statement, period, doc.as_doc())).await;
-                }
-            } else if miss.insert(apply(self.attempt, statement, period, statement.filter, false).await?).is_final() {
-                return Ok(miss.unwrap_or_default());
-            }
-        }
-        self.attempt.check_layout().await?;
-        match (on_miss, miss) {
-            (OnMiss::UpsertInOpen, _) => self.apply_in_open(statement.filter).await,
-            (OnMiss::Upsert, _) => Box::pin(document::upsert(self.attempt, statement, statement.filter)).await,
-            (OnMiss::Nothing, Some(miss)) => Ok(miss),
-            (OnMiss::Nothing, None) => Box::pin(self.apply_in_open(statement.filter)).await,
-        }
-    }
-
     async fn locate(&mut self, erases_versions: bool) -> Attempted<Begun> {
-        let found = find::first(self.attempt, self.statement, self.writes_time).await?;
-        let outcome = match &found {
-            Some((period, doc)) => document::change(self.attempt, self.statement, period, doc.as_doc()).await?,
+        let (routing, context) = (self.attempt.cx.routing, self.attempt.call.context());
+        let plan = self.statement.query().find(routing, context, self.writes_time).map_err(Stop::unsupported)?;
+        let (outcome, id) = match first_match::read_and_change(self.attempt, self.statement, plan).await? {
+            Some(changed) => (changed.outcome, changed.id),
             None => {
                 self.attempt.check_layout().await?;
                 // For a document that has come since, nothing was predicted.
-                self.match_nothing().await?
+                (self.match_nothing().await?, None)
             }
         };
         // A retry finds no document, and may follow a try that ended before the old versions were erased.
-        let id = found.as_ref().map_or(named_id(self.statement.filter), |(_, doc)| doc.as_doc().get("_id"));
+        let id = id.as_ref().map(ValueBuf::as_value).or(named_id(self.statement.filter));
         Ok(match id.filter(|_| erases_versions && outcome.count > 0) {
             Some(id) => Begun::Deleted(outcome, by_id(Some(id))),
             None => Begun::Done(outcome),

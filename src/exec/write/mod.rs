@@ -6,11 +6,13 @@
 
 mod apply;
 mod attempt;
+mod bulk;
 mod by_ids;
 mod document;
 mod executor;
 mod filters;
 mod find;
+mod first_match;
 mod insert;
 mod many;
 mod marks;
@@ -21,6 +23,7 @@ mod pages;
 mod removal;
 mod repair;
 mod search;
+mod snapshot;
 mod statements;
 mod stop;
 mod unique;

@@ -1,13 +1,15 @@
 //! Making it safe for a document of a closed period to get a new time or key.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
-use super::{Attempt, Attempted, Retry, Stop, own_transaction::OwnTransaction, removal::evict_named};
+use super::{
+    Attempt, Attempted, Retry, Stop, own_transaction::OwnTransaction, removal::evict_named, snapshot::Snapshot,
+};
 use crate::{
     doc,
     exec::{UNSUPPORTED, transaction},
     model::{Announcement, OLD_VERSION, Period},
-    plan::Relocation,
+    plan::{Relocation, moves},
     upstream::Fault,
     value::{Doc, filter::by_id},
     wire::{Code, WriteReply},
@@ -15,6 +17,9 @@ use crate::{
 
 /// How long a change of time waits for `updateMany`s to let it move, before it is made in place.
 const HOLD_PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long an announcement that no request waits for is given to settle.
+const SETTLE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// The move of `doc`, unchanged, from a closed period to the open one.
 pub struct Move<'w, 'd> {
@@ -25,7 +30,20 @@ pub struct Move<'w, 'd> {
 
 impl<'w> Move<'w, '_> {
     /// Does what `relocation` calls for, and gives the period in which the document may then be updated.
-    pub async fn relocate(&self, attempt: &mut Attempt<'w, '_>, relocation: Relocation) -> Attempted<&'w Period> {
+    pub async fn relocate(
+        &self,
+        attempt: &mut Attempt<'w, '_>,
+        relocation: Relocation,
+        snapshot: &mut Snapshot,
+    ) -> Attempted<&'w Period> {
+        let is_spared = relocation == Relocation::MoveIfPossible && stays(attempt, self.from);
+        let relocation = if is_spared { Relocation::None } else { relocation };
+        if matches!(relocation, Relocation::Move | Relocation::MoveIfPossible)
+            && snapshot.move_to_open(attempt, &[(self.from, self.doc)], self.bypasses_validation).await?
+        {
+            return Ok(attempt.cx.layout().open());
+        }
+        snapshot.release(attempt).await?;
         let has_waited = attempt.progress.waits.since.is_some_and(|since| since.elapsed() > HOLD_PATIENCE);
         match relocation {
             Relocation::None => return Ok(self.from),
@@ -74,6 +92,7 @@ impl<'w> Move<'w, '_> {
             written => {
                 written?.commit().await?;
                 metrics::counter!("mongoroll_moves_total").increment(1);
+                weigh(attempt, &[(self.from, doc)]);
                 return attempt.note_gain(open, WriteReply(Doc::EMPTY), &[]).await.map(|()| open);
             }
         };
@@ -89,7 +108,7 @@ impl<'w> Move<'w, '_> {
 }
 
 /// Ends the attempt unless every reader allows for moves and no `updateMany` holds them.
-fn await_moves(attempt: &Attempt) -> Attempted<()> {
+pub fn await_moves(attempt: &Attempt) -> Attempted<()> {
     attempt.require(Announcement::Moves)?;
     if attempt.cx.current.move_holds.is_empty() { Ok(()) } else { Err(attempt.blocked(None)) }
 }
@@ -101,5 +120,23 @@ pub fn await_unbounded_times(attempt: &Attempt, period: &Period) -> Attempted<()
         true if now.hidden_until.is_some() => Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
         true => Err(attempt.blocked(None)),
         false => attempt.require(Announcement::UnboundTimes(period.name.clone())),
+    }
+}
+
+/// Whether a document of `period` gets a new time in place, which spares the oplog a copy of it.
+pub fn stays(attempt: &Attempt, period: &Period) -> bool {
+    period.unbounded_since.is_some()
+        && moves::prefers_in_place(attempt.cx, period)
+        && await_unbounded_times(attempt, period).is_ok()
+}
+
+/// Takes in that documents have `moved` out of their periods. If that has come to cost too much, the periods' times are
+/// unbounded in the background, and documents go on moving until every proxy knows.
+pub fn weigh(attempt: &Attempt, moved: &[(&Period, Doc)]) {
+    let costly = moved.iter().filter(|(period, doc)| moves::ends_moves(attempt.cx, period, *doc));
+    for name in costly.map(|(period, _)| period.name.clone()).collect::<BTreeSet<_>>() {
+        let (catalog, namespace) = (attempt.call.proxy.catalog.clone(), attempt.cx.current.namespace.clone());
+        let announcement = Announcement::UnboundTimes(name);
+        tokio::spawn(async move { catalog.make_known(&namespace, &announcement, SETTLE_PATIENCE).await });
     }
 }

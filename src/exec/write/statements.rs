@@ -1,40 +1,30 @@
-//! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or several in one command.
+//! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or as a bulk.
 
-use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, relay_statement};
-use super::{apply::send, by_ids::by_ids, by_ids::erase_versions, matches::Begun};
+use super::{Executor, Outcome, Stop, relay_statement};
+use super::{bulk::run_bulk, by_ids::by_ids, by_ids::erase_versions, matches::Begun};
 use crate::{
     array, doc,
     exec::{Call, Result},
-    plan::{Change, Form, Statement, UpdatePlan, missed_deadline, numbering},
-    upstream::{Role, accepted},
-    value::DocBuf,
+    plan::{Change, Form, Statement, numbering},
+    upstream::Role,
     value::filter::no_match,
-    wire::{BatchResult, Code, MAX_DOCUMENT, WriteReply},
 };
 
-/// Statements in one backend command. Those after an error are sent again.
-const GROUP: usize = 1000;
-
-/// Runs the statements of one command, of which there is at least one.
-pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], ordered: bool) -> Result<BatchResult> {
+/// Runs the statements of one command, of which there is at least one. Gives their outcomes as [`run_bulk`] does.
+pub async fn run_statements(
+    call: &mut Call<'_>,
+    statements: &[Statement<'_>],
+    ordered: bool,
+    itemised: bool,
+) -> Result<Vec<Outcome>> {
     let (Statement { form, id, multi, .. }, request) = (statements[0], call.request());
     let defers_concern = (statements.len() > 1 || multi) && call.exchange.can().has_one_write_history();
     let mut executor = Executor::new(call, statements);
     executor.progress.defers_concern = defers_concern;
-    let mut batch = Statements { statements, ended: 0, result: BatchResult::default() };
-    while batch.ended < statements.len() && (batch.result.errors.is_empty() || !ordered) {
-        let (at, has_several) = (batch.ended, batch.ended + 1 < statements.len());
-        if has_several && let Err(Stop::Fault(fault)) = Box::pin(executor.run(&mut batch)).await {
-            return Err(fault);
-        }
-        if batch.ended == at {
-            let (outcome, result) = (run_statement(&mut executor, &statements[at]).await?, &mut batch.result);
-            (result.count, result.modified) = (result.count + outcome.count, result.modified + outcome.modified);
-            result.upserted.extend(outcome.upserted.map(|id| (at, id)));
-            result.errors.extend(outcome.error.map(|error| (at, error)));
-            batch.ended += 1;
-        }
-    }
+    let outcomes = match statements {
+        [only] => vec![run_statement(&mut executor, only).await?],
+        _ => Box::pin(run_bulk(&mut executor, statements, ordered, itemised)).await?,
+    };
     if defers_concern && executor.progress.writes > 1 && !request.in_transaction() {
         // A write that changes nothing waits for the write concern of all that the server has done.
         let entry = doc! { "q": no_match() };
@@ -43,7 +33,7 @@ pub async fn run_statements(call: &mut Call<'_>, statements: &[Statement<'_>], o
         let command = doc! { (form.into_str()): call.namespace().collection(), (form.list()): array![entry] };
         call.exchange.run(Role::Write, command.with("stmtIds", ids)).await?;
     }
-    Ok(batch.result)
+    Ok(outcomes)
 }
 
 pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statement<'_>) -> Result<Outcome> {
@@ -67,57 +57,4 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
         executor.call.exchange.abort_transaction().await?;
     }
     Ok(outcome)
-}
-
-struct Statements<'b> {
-    statements: &'b [Statement<'b>],
-    /// How many of them have ended.
-    ended: usize,
-    result: BatchResult,
-}
-
-impl WriteStep for Statements<'_> {
-    type Output = ();
-
-    /// Sends in one command those of the next statements that need only the open period, if there are several.
-    async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        let (cx, first, open) = (attempt.cx, self.ended, attempt.cx.layout().open());
-        let (mut entries, mut bytes) = (Vec::new(), 0);
-        for statement in self.statements[first..].iter().take(GROUP) {
-            let plan = UpdatePlan::new(cx, statement);
-            let entry = statement.entry(cx.routing.live(open, statement.filter).as_doc(), statement.upsert);
-            bytes += entry.size();
-            if bytes > MAX_DOCUMENT || plan.sole_period(cx, statement).is_none_or(|period| period.name != open.name) {
-                break;
-            }
-            attempt.request_rolls(plan.roll)?;
-            entries.push(entry);
-        }
-        if entries.len() < 2 || !attempt.has_lease() {
-            return Ok(());
-        }
-        let entries: Vec<_> = entries.iter().map(DocBuf::as_doc).collect();
-        let reply = accepted(send(attempt, &self.statements[first..][..entries.len()], open, &entries).await?)?;
-        let reply = WriteReply(reply.body());
-        self.result.add(first, reply);
-        self.ended += match reply.errors().next() {
-            None => entries.len(),
-            Some((at, error)) => {
-                let (is_fence, is_duplicate) =
-                    (attempt.met_fence(open, error.as_doc()), Code::DuplicateKey.is_in(error.as_doc()));
-                if is_fence && cx.in_transaction {
-                    return Err(attempt.blocked(Some(open)));
-                }
-                // These may not stand when the statement is run again alone.
-                let runs_again = !cx.in_transaction && (is_fence || is_duplicate || missed_deadline(error.as_doc()));
-                self.result.errors.extend((!runs_again).then_some((first + at, error)));
-                at + usize::from(!runs_again)
-            }
-        };
-        // Without a lease, a statement may have missed a document in a period that opened meanwhile.
-        match if self.ended > first { attempt.check_layout().await } else { Ok(()) } {
-            checked if attempt.progress.late.is_empty() && !matches!(checked, Err(Stop::Retry(_))) => checked,
-            _ => Err(in_doubt().into()),
-        }
-    }
 }

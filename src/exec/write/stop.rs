@@ -55,6 +55,11 @@ impl<R, E: Into<Fault>> From<E> for Stop<R> {
 impl Stop {
     pub const AGAIN: Self = Stop::Retry(Retry::Again);
 
+    /// Whether the socket has failed, so that nothing more can be sent.
+    pub fn is_io(&self) -> bool {
+        matches!(self, Stop::Fault(Fault::Io(_)))
+    }
+
     pub fn unsupported(cause: impl std::fmt::Display) -> Self {
         Stop::Failed(unsupported(cause).0)
     }

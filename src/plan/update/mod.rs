@@ -1,12 +1,18 @@
 //! How an update, delete or `findAndModify` finds its documents: which periods it tries, and in what order.
 
 mod document;
+mod group;
 pub mod many;
+mod parts;
 #[cfg(test)]
 mod tests;
 
 pub use self::document::{DocumentPlan, Prediction, Relocation, UpsertPlan, Writes};
 use self::many::Sending;
+pub use self::{
+    group::{Expects, Group, Route, Rows},
+    parts::{Part, PartResult, Sequencing},
+};
 use super::{Roll, Statement, WriteContext, removal::has_hidden_documents, retry_record};
 use crate::model::Period;
 

@@ -6,7 +6,7 @@ use super::{Io, acknowledged, fence::raise_fence, roll};
 use crate::{
     doc,
     model::{CLOCK_MARGIN, Contents, Cutoff, DelayCause, Layout, Period, READER_GRACE},
-    plan::maintenance::Review,
+    plan::{maintenance::Review, moves::outlasts_survivors},
     value::Millis,
     wire::Refusal,
 };
@@ -68,6 +68,9 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
     if let Some(most) = most
         && let Some(survivors) = io.survivors(name, cutoff, most).await?
     {
+        if outlasts_survivors(&layout, period, cutoff.edge, &survivors) {
+            return Ok(Some(pause));
+        }
         let fate = if survivors.is_empty() { Survivors::None } else { Survivors::Copied };
         return retire(io, period, fate).await.map(|()| None);
     }

@@ -37,7 +37,7 @@ pub struct Write {
     pub picks: bool,
     /// Its one statement changes a unique key, which a standalone may refuse.
     pub changes_key: bool,
-    /// It has a statement for many documents, so it cannot be retryable.
+    /// It is not sent as retryable, which a statement for many documents cannot be.
     pub many: bool,
 }
 

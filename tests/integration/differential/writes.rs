@@ -24,7 +24,8 @@ impl Update {
 
 impl Generator {
     pub fn write(&mut self) -> Write {
-        match self.dice.below(20) {
+        match self.dice.below(23) {
+            20.. => self.keyed_bulk(),
             0 | 5 if self.has_8_0_writes => self.bulk_write(),
             0..5 => self.inserts(),
             5..8 => self.update_one(),
@@ -48,6 +49,30 @@ impl Generator {
 
     fn updates(&mut self) -> Write {
         self.batch("update", "updates", |generator| generator.update_for_a_batch().statement())
+    }
+
+    /// A longer bulk whose statements all name the same field, so that the proxy runs them in groups.
+    fn keyed_bulk(&mut self) -> Write {
+        let (by_key, deletes) = (self.profile.constrained && self.dice.percent(30), self.dice.percent(15));
+        let filter = move |generator: &mut Self| match generator.dice.below(8) {
+            _ if by_key => doc! { "plain": generator.known_key("plain") },
+            0 => doc! { "_id": generator.known_id(), "$and": [generator.filter()] },
+            _ => doc! { "_id": generator.known_id() },
+        };
+        let write = match deletes {
+            true => self.batch_of(8, "delete", "deletes", |generator| doc! { "q": filter(generator), "limit": 1 }),
+            false => self.batch_of(20, "update", "updates", |generator| {
+                let update = generator.update_for_a_batch();
+                if update.upsert && !by_key {
+                    update
+                } else {
+                    Update { filter: filter(generator), upsert: false, ..update }
+                }
+                .statement()
+            }),
+        };
+        // A bulk without a transaction number leaves no record, and takes other ways.
+        Write { many: self.dice.percent(25), ..write }
     }
 
     /// One that may not be refused, since the oracle could not follow half a batch.
@@ -169,11 +194,21 @@ impl Generator {
         Update { filter, change: Bson::from(update).into(), upsert: true }
     }
 
+    fn batch(&mut self, name: &str, field: &str, statement: impl FnMut(&mut Self) -> Document) -> Write {
+        self.batch_of(6, name, field, statement)
+    }
+
     /// Ends the batch at a statement that may leave an expired document, since the oracle is only
     /// rid of those between commands.
-    fn batch(&mut self, name: &str, field: &str, mut statement: impl FnMut(&mut Self) -> Document) -> Write {
+    fn batch_of(
+        &mut self,
+        most: i32,
+        name: &str,
+        field: &str,
+        mut statement: impl FnMut(&mut Self) -> Document,
+    ) -> Write {
         let mut statements: Vec<Bson> = Vec::new();
-        for _ in 0..self.dice.within(1..7) {
+        for _ in 0..self.dice.within(1..most + 1) {
             if statements.last().is_some_and(|last| self.timeline.mentions_expired(last)) {
                 break;
             }
