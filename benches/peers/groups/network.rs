@@ -93,6 +93,15 @@ fn reads(events: &Dataset) -> Vec<Row<'_>> {
     let distinct = Workload::new(|name, _| {
         Command::new(doc! { "distinct": name, "key": "service" }).expecting(Expect::Values(SERVICES))
     });
+    let unite = |name: &str| vec![doc! { "$unionWith": { "coll": name, "pipeline": [{ "$limit": 1 }] } }];
+    let by_service =
+        |name: &str| Command::aggregate(name, vec![sum("$service", 1)]).expecting(Expect::found(SERVICES, doc! {}));
+    let group_in_transaction = Workload::of_several(move |name, _| Command::transaction(vec![by_service(name)]));
+    let hinted_group = Workload::new(move |name, _| {
+        let mut command = by_service(name);
+        command.body.insert("hint", "ts");
+        command
+    });
     let in_transaction = Workload::of_several(move |name, n| {
         Command::transaction(vec![Read::all(events.by_user(n), None).on(name).expecting(any(periods))])
     });
@@ -111,6 +120,10 @@ fn reads(events: &Dataset) -> Vec<Row<'_>> {
         ("`distinct`", distinct, FEW),
         ("`$group` of all", read(|_, _| Read::CountBy("$service".into()), SERVICES), FEW),
         ("`$lookup` from a user's events", aggregate(join, periods), FEW),
+        ("`$unionWith` after a user's events", aggregate(unite, periods + 1), FEW),
+        ("`$sort` of a user's events", aggregate(|_| vec![doc! { "$sort": { "token": 1 } }], periods), FEW),
+        ("`$group` in a transaction", group_in_transaction, FEW),
+        ("`$group` with a hint", hinted_group, FEW),
     ]
 }
 
@@ -208,6 +221,7 @@ fn schema<'a>() -> Vec<Row<'a>> {
     vec![
         ("`explain`", explain, FEW),
         ("`collStats`", simple("collStats"), FEW),
+        ("`$indexStats`", Workload::new(|name, _| Command::aggregate(name, vec![doc! { "$indexStats": {} }])), FEW),
         ("`validate`", simple("validate"), FEW),
         ("`listIndexes`", simple("listIndexes"), 2.0),
         ("`createIndexes` that exist", existing, FEW),

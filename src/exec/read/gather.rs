@@ -22,6 +22,10 @@ const TOO_MANY_ROWS: &str = "a pipeline that brings more than 16 MB together whe
     under a hint, with a very large filter, or before Amazon DocumentDB 8.0.3; narrow its $match";
 /// The codes for a row that is too large: for an accumulator, for a reply, for a buffer, and for `$facet`.
 const ROW_TOO_LARGE: [i64; 4] = [146, 10334, 13548, 4031700];
+/// The largest result that a cursor holds in the proxy. The server holds a larger one.
+const HELD_BYTES: usize = 4 << 20;
+/// Combining more bytes of rows takes milliseconds, for which other requests must not wait.
+const COMBINED_IN_PLACE: usize = 256 << 10;
 
 pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut later: Aggregation) -> Result<Rows> {
     let (layout, room) = (&routing.layout, MAX_DOCUMENT.saturating_sub(call.request().body().bytes().len()));
@@ -40,8 +44,8 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut lat
         Gather::Groups { parts, combine, union } => {
             let rows = partial_rows(call, routing, &parts, &combine, union.is_some(), room).await?;
             let Some(rows) = rows else { return instead(call, routing, union, parts.periods.len()) };
-            let (rows, stages) = combine.conclude(rows);
-            if stages.is_empty() {
+            let (rows, stages) = conclude(combine, rows).await?;
+            if stages.is_empty() && rows.size() <= HELD_BYTES {
                 return Ok(Rows::Ready(rows.as_doc().docs().map(Doc::to_buf).collect()));
             }
             later.stages = stages;
@@ -55,6 +59,14 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut lat
     };
     let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, later.stages.as_doc()).await?;
     Ok(prepared(call, routing, Scan::prepared(collection, stages, later.arguments), 1))
+}
+
+/// [`Combine::conclude`], on a thread of its own if the rows are many.
+async fn conclude(combine: Combine, rows: ArrayBuf) -> Result<(ArrayBuf, ArrayBuf)> {
+    if rows.size() <= COMBINED_IN_PLACE {
+        return Ok(combine.conclude(rows));
+    }
+    Ok(tokio::task::spawn_blocking(move || combine.conclude(rows)).await.map_err(std::io::Error::from)?)
 }
 
 /// The rows of the `union` over so many `periods`, which takes the place of rows that the proxy has not gathered.

@@ -5,7 +5,7 @@ use crate::{
     array, doc,
     plan::order::is_plain_sort,
     upstream::Capabilities,
-    value::{Doc, DocBuf, Put, Tag, Value, filter::is_number_from, path},
+    value::{ArrayBuf, Doc, DocBuf, Put, Tag, Value, filter::is_number_from, path},
 };
 
 /// The fields of a ranked value, which carries the fields that it is sorted by from a period to the merge.
@@ -64,6 +64,8 @@ pub enum Take {
     One,
     UpTo(usize),
     All,
+    /// All, which are objects and become one.
+    AllMerged,
 }
 
 impl Accumulator {
@@ -107,7 +109,7 @@ impl Accumulator {
     /// Whether the server, to combine the periods' results, must hold them all at once.
     pub fn holds_lists(&self) -> bool {
         match &self.kind {
-            Kind::Set | Kind::Pick { take: Take::UpTo(_) | Take::All, .. } => true,
+            Kind::Set | Kind::Pick { take: Take::UpTo(_) | Take::All | Take::AllMerged, .. } => true,
             Kind::Pick { by: Rank::Keys { by_top, .. }, .. } => !by_top,
             _ => false,
         }
@@ -151,7 +153,9 @@ impl Accumulator {
             }
             Kind::Deviation { is_sample, .. } => pooled_deviation(&own, *is_sample),
             Kind::Set => joined("$setUnion"),
-            Kind::Pick { by: Rank::Keys { .. }, .. } | Kind::Pick { take: Take::All, .. } => joined("$concatArrays"),
+            Kind::Pick { by: Rank::Keys { .. }, .. } | Kind::Pick { take: Take::All | Take::AllMerged, .. } => {
+                joined("$concatArrays")
+            }
             Kind::Pick { by, from_end, take: Take::UpTo(n) } => match (by, joined("$concatArrays")) {
                 (Rank::Least, all) => doc! { "$minN": doc! { "n": n, "input": all } },
                 (Rank::Greatest, all) => doc! { "$maxN": doc! { "n": n, "input": all } },
@@ -162,22 +166,29 @@ impl Accumulator {
 
     /// If [`Accumulator::result`] leaves a list of ranked values: the stages that sort it and pick from it, in a row
     /// that has `all` accumulators. Ties keep their places, so that two lists of one group stay in step.
-    pub fn ranking(&self, all: &[Accumulator]) -> Option<[Option<DocBuf>; 3]> {
+    pub fn ranking(&self, all: &[Accumulator]) -> Option<ArrayBuf> {
         const PLACE: &str = "__mongoroll_place";
+        const OTHERS: &str = "__mongoroll_others";
         let Kind::Pick { by: Rank::Keys { sort, by_top }, from_end, take } = &self.kind else { return None };
-        let own = field(&self.name);
-        let accumulated = |other: &Accumulator| match other.name == self.name {
-            true if *by_top => by_keys(&self.name, sort.as_doc(), *from_end, *take),
-            true => by_position(*from_end, *take, format!("{own}.{VALUE}")),
-            false => doc! { "$first": field(&other.name) },
+        let (name, own) = (&self.name, field(&self.name));
+        let picked = match by_top {
+            true => by_keys(name, sort.as_doc(), *from_end, *take),
+            false => by_position(*from_end, *take, format!("{own}.{VALUE}")),
         };
-        let mut group = doc! { "_id": "$_id" };
-        group.extend(all.iter().map(|other| (&other.name, accumulated(other))));
+        // Only a list's first row carries the other fields, or a sort would hold them once for each value.
+        let others = all.iter().map(|other| &other.name).filter(|other| *other != name);
+        let others: DocBuf = others.map(|other| (other, field(other))).collect();
+        let carried = doc! { "$cond": array![field(PLACE), Value::NULL, others] };
+        let restored = |other: &String| if other == name { own.clone() } else { format!("${OTHERS}.{other}") };
+        let mut row = doc! { "_id": "$_id" };
+        row.extend(all.iter().map(|other| (&other.name, restored(&other.name))));
         self.holds_lists().then(|| {
-            [
-                Some(doc! { "$unwind": doc! { "path": &own, "includeArrayIndex": PLACE } }),
-                (!by_top).then(|| doc! { "$sort": under(&self.name, sort.as_doc()).with(PLACE, 1) }),
-                Some(doc! { "$group": group }),
+            array![
+                doc! { "$unwind": doc! { "path": &own, "includeArrayIndex": PLACE } },
+                doc! { "$project": doc! { name: 1, PLACE: 1, OTHERS: carried } },
+                (!by_top).then(|| doc! { "$sort": under(name, sort.as_doc()).with(PLACE, 1) }),
+                doc! { "$group": doc! { "_id": "$_id", name: picked, OTHERS: doc! { "$max": field(OTHERS) } } },
+                doc! { "$replaceRoot": doc! { "newRoot": row } },
             ]
         })
     }
@@ -190,6 +201,7 @@ fn split_pick(spec: Doc, order: InputOrder, can: &Capabilities) -> Option<(Kind,
     let n = options.get("n").and_then(whole_number);
     let take = match operator {
         b"$push" => Take::All,
+        b"$mergeObjects" => Take::AllMerged,
         _ if operator.ends_with(b"N") => Take::UpTo(n.filter(|n| (1..=i32::MAX.into()).contains(n))? as usize),
         _ => Take::One,
     };
@@ -202,7 +214,7 @@ fn split_pick(spec: Doc, order: InputOrder, can: &Capabilities) -> Option<(Kind,
         (b"$first" | b"$last" | b"$push" | b"$firstN" | b"$lastN", InputOrder::Stored) => {
             return unchanged(Rank::Position);
         }
-        (b"$first" | b"$last" | b"$push", InputOrder::Sorted(sort)) => (sort, None),
+        (b"$first" | b"$last" | b"$push" | b"$mergeObjects", InputOrder::Sorted(sort)) => (sort, None),
         (b"$firstN" | b"$lastN", InputOrder::Sorted(sort)) => (sort, Some("input")),
         (b"$top" | b"$bottom" | b"$topN" | b"$bottomN", _) => {
             (options.doc("sortBy").filter(|sort| is_field_sort(*sort))?, Some("output"))
@@ -219,6 +231,7 @@ fn split_pick(spec: Doc, order: InputOrder, can: &Capabilities) -> Option<(Kind,
     };
     let by_top = option == Some("output") || (take == Take::One && is_plain_sort(sort) && can.has_top_accumulators());
     let by = Rank::Keys { sort: under(KEYS, sort), by_top };
+    let operator = if take == Take::AllMerged { b"$push" } else { operator };
     Some((Kind::Pick { by, from_end, take }, doc! { operator: input }))
 }
 
@@ -237,6 +250,7 @@ fn by_position(from_end: bool, take: Take, input: impl Put) -> DocBuf {
         Take::One => doc! { (if from_end { "$last" } else { "$first" }): input },
         Take::UpTo(n) => doc! { (if from_end { "$lastN" } else { "$firstN" }): doc! { "n": n, "input": input } },
         Take::All => doc! { "$push": input },
+        Take::AllMerged => doc! { "$mergeObjects": input },
     }
 }
 

@@ -141,7 +141,7 @@ fn merge_into(row: &mut DocBuf, accumulator: &Accumulator, group: &[Doc], collat
             let count = match take {
                 Take::One => 1,
                 Take::UpTo(count) => *count,
-                Take::All => usize::MAX,
+                Take::All | Take::AllMerged => usize::MAX,
             };
             let mut picked = ranked.iter().skip(if *from_end { ranked.len().saturating_sub(count) } else { 0 });
             match take {
@@ -226,6 +226,7 @@ fn finish_into(group: &mut DocBuf, accumulator: &Accumulator, row: Doc) -> Optio
     let (name, partial) = (&accumulator.name, row.get(&accumulator.name)?);
     match &accumulator.kind {
         Kind::Average { .. } if partial.tag == Tag::Decimal128 => return None,
+        Kind::Pick { take: Take::AllMerged, .. } => return None,
         Kind::Average { count } => match row.int(count)? {
             0 => group.push(name, Value::NULL),
             count => group.push(name, partial.as_f64()? / count as f64),

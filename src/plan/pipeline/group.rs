@@ -85,7 +85,9 @@ impl Grouping {
 
     /// Whether a period's rows have a value for each of its documents.
     pub fn keeps_every_value(&self) -> bool {
-        self.accumulators.iter().any(|accumulator| matches!(accumulator.kind, Kind::Pick { take: Take::All, .. }))
+        self.accumulators
+            .iter()
+            .any(|accumulator| matches!(accumulator.kind, Kind::Pick { take: Take::All | Take::AllMerged, .. }))
     }
 
     /// The stages by which the server combines the periods' rows.
@@ -102,6 +104,7 @@ impl Grouping {
             (!results.as_doc().is_empty()).then(|| doc! { "$addFields": &results }),
             counts.clone().next().map(|_| removing(counts)),
         ];
-        stages.and(all.iter().filter_map(|accumulator| accumulator.ranking(all)).flatten())
+        let rankings = all.iter().filter_map(|accumulator| accumulator.ranking(all));
+        rankings.fold(stages, |stages, ranking| stages.and(ranking.as_doc().values()))
     }
 }

@@ -1,6 +1,6 @@
 use std::slice::from_ref;
 
-use bson::{Document, doc};
+use bson::{Bson, Document, bson, doc};
 
 use super::*;
 use crate::plan::{Context, Planned, read::testing::*};
@@ -42,7 +42,7 @@ fn periods_do_all_of_a_pipeline_that_they_can() {
         (vec![sort.clone(), group(doc! { "$last": "$a" })], "$sort $group | combine $group"),
         (
             vec![sort.clone(), set.clone(), group(doc! { "$push": "$a" })],
-            "$sort $set $group | combine $group $addFields $unwind $sort $group",
+            "$sort $set $group | combine $group $addFields $unwind $project $sort $group $replaceRoot",
         ),
         // The periods' rows could not be put in order without the field.
         (vec![sort.clone(), doc! { "$unset": "n" }, group(doc! { "$last": "$a" })], " | $sort $unset $group"),
@@ -63,6 +63,64 @@ fn periods_do_all_of_a_pipeline_that_they_can() {
     assert_eq!(outline(from_ref(&sort), true, false), " | $sort");
     assert_eq!(outline(&[sort.clone(), group(doc! { "$first": "$a" })], false, false), " | $sort $group");
     assert_eq!(outline(&[set, sort], true, true), "$set | $sort");
+}
+
+fn combine(pipeline: &[Document], collated: bool) -> Combine {
+    Partial::of(&stages(pipeline).as_doc().docs().collect::<Vec<_>>(), collated, mongodb().can).unwrap().combine
+}
+
+#[test]
+fn merged_partial_rows_can_be_merged_again() {
+    let ranked = |ts: i32, value: &str| doc! { "k": { "ts": ts }, "v": value };
+    let deviation = |deviation: f64, count: i32, mean: f64| {
+        doc! { "a": deviation, "__mongoroll_count_a": count, "__mongoroll_mean_a": mean, "__mongoroll_greatest_a": mean }
+    };
+    let each = |values: [Bson; 3]| values.map(|value| doc! { "a": value });
+    for (accumulator, periods, expected) in [
+        (doc! { "$sum": "$n" }, each([i32::MAX.into(), 1.into(), 1.into()]), bson!(i64::from(i32::MAX) + 2)),
+        (doc! { "$sum": "$n" }, each([1.into(), 1_i64.into(), 0.5.into()]), bson!(2.5)),
+        (doc! { "$min": "$n" }, each([Bson::Null, "a".into(), 7.into()]), bson!(7)),
+        (doc! { "$addToSet": "$n" }, each([bson!([1]), bson!([1.0, null]), bson!([null, "a"])]), bson!([1, null, "a"])),
+        (doc! { "$maxN": { "input": "$n", "n": 2 } }, each([bson!([3, 1]), bson!([]), bson!([4, 2])]), bson!([4, 3])),
+        (doc! { "$last": "$n" }, each([ranked(2, "b"), ranked(3, "c"), ranked(1, "a")].map(Bson::from)), bson!("c")),
+        (
+            doc! { "$push": "$n" },
+            each([bson!([ranked(2, "b")]), bson!([{ "k": {} }, ranked(2, "c")]), bson!([ranked(1, "a")])]),
+            bson!(["a", "b", "c"]),
+        ),
+        // Of 1; 1; and 5, 5.
+        (
+            doc! { "$stdDevPop": "$n" },
+            [deviation(0.0, 1, 1.0), deviation(0.0, 1, 1.0), deviation(0.0, 2, 5.0)],
+            bson!(2.0),
+        ),
+    ] {
+        let combine =
+            combine(&[doc! { "$sort": { "ts": 1 } }, doc! { "$group": { "_id": 0, "a": &accumulator } }], false);
+        let periods = periods.map(|fields| doc! { "_id": 0 }.into_iter().chain(fields).collect::<Document>());
+        let (whole, run) = (stages(&periods), combine.merge(stages(&periods[..2]).as_doc()).unwrap());
+        for rows in [whole, run.with(raw(&periods[2]))] {
+            let result = stages(&[doc! { "_id": 0, "a": &expected }]);
+            assert_eq!(combine.conclude(rows), (result, ArrayBuf::default()), "{accumulator}");
+        }
+    }
+}
+
+#[test]
+fn proxy_leaves_to_the_server_what_it_cannot_do_exactly() {
+    let (group, decimal) =
+        (doc! { "$group": { "_id": "$k", "a": { "$sum": "$n" } } }, bson::Decimal128::from_bytes([0; 16]));
+    let pipeline = [group, doc! { "$sort": { "_id": 1 } }, doc! { "$limit": 1 }];
+    for (row, collated, left) in [
+        (doc! { "_id": "a", "a": 1 }, false, ""),
+        (doc! { "_id": 1, "a": 1 }, true, ""),
+        (doc! { "_id": { "k": "a" }, "a": 1 }, true, "$group $sort $limit"),
+        (doc! { "_id": 1, "a": decimal }, false, "$group $sort $limit"),
+        (doc! { "_id": [1], "a": 1 }, false, "$sort $limit"),
+    ] {
+        let (_, later) = combine(&pipeline, collated).conclude(stages(&[row.clone(), row.clone()]));
+        assert_eq!(names(later.as_doc()), left, "{row}");
+    }
 }
 
 /// `pipeline` on the plain collection `users`, where `events` rolls and `view` computes a field `k` for it.

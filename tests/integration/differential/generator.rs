@@ -7,7 +7,7 @@ use bson::{Bson, doc};
 use super::operation::{Operation, Statement, Write};
 use super::profile::Profile;
 use super::timeline::Timeline;
-use crate::fixture::{Dice, EVENTS, Server};
+use crate::fixture::{Commands, Dice, EVENTS, Reply, Scene, Server};
 
 pub struct Generator {
     pub dice: Dice,
@@ -17,7 +17,9 @@ pub struct Generator {
     pub ids: Vec<Bson>,
     /// Likewise the serial numbers from which each unique field has had a value.
     pub keys: HashMap<&'static str, Vec<i32>>,
-    /// The server is 8.0 or later, with `bulkWrite` and a sort in `update`.
+    /// The server is 8.0 or later.
+    pub is_8_0: bool,
+    /// It also has `bulkWrite` and a sort in `update`, with the oracle's errors.
     pub has_8_0_writes: bool,
     serial: i32,
 }
@@ -30,9 +32,16 @@ impl Generator {
             timeline: Timeline::new(profile.time),
             ids: Vec::new(),
             keys: HashMap::new(),
+            is_8_0: false,
             has_8_0_writes: false,
             serial: 0,
         }
+    }
+
+    /// Takes note of the version of the scene's server.
+    pub async fn adapt_to(&mut self, scene: &Scene) {
+        self.is_8_0 = scene.direct.ok(doc! { "hello": 1 }).await.number("maxWireVersion") >= Some(25);
+        self.has_8_0_writes = self.is_8_0 && self.profile.has_exact_errors();
     }
 
     /// A number not given before.

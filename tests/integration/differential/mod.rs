@@ -26,7 +26,7 @@ mod writes;
 
 use bson::doc;
 
-use crate::fixture::{Commands, Reply, Scene, Server, setting};
+use crate::fixture::{Scene, Server, setting};
 use crate::support::gateway::{Gateway, Version};
 use generator::Generator;
 use pair::Pair;
@@ -48,8 +48,7 @@ fn seed() -> u64 {
 /// The pairs take turns, at the rolls and at the other operations.
 async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
     let (seed, steps, profile) = (seed(), setting("DIFFERENTIAL_STEPS", 400), generator.profile);
-    let hello = scene.direct.ok(doc! { "hello": 1 }).await;
-    generator.has_8_0_writes = hello.number("maxWireVersion") >= Some(25) && profile.has_exact_errors();
+    generator.adapt_to(scene).await;
     let roll_every = (steps / 2 / ROLLS).max(1);
 
     for step in 0..steps {

@@ -16,6 +16,7 @@ async fn split_by_period() {
     let mut generator = Generator::new(seed(), profile);
     let scene = profile.scene(&mut generator).await;
     let mut pair = Pair::new(&scene, profile).await;
+    generator.adapt_to(&scene).await;
     for step in 0..setting("DIFFERENTIAL_STEPS", 400) {
         let operation = match step {
             0..10 if step % 2 == 0 => generator.roll().await,
@@ -38,6 +39,10 @@ impl Generator {
         let mut pipeline = Vec::new();
         if self.dice.percent(70) {
             pipeline.push(doc! { "$match": self.filter() });
+        }
+        // A `$group` of MongoDB 8.0 can turn MinKey into `{"": MinKey}`, depending on the stage after it.
+        if self.is_8_0 {
+            pipeline.push(doc! { "$match": { "v": { "$not": { "$type": "minKey" } } } });
         }
         for _ in 0..self.dice.pick(&[0, 0, 0, 1, 1, 2]) {
             pipeline.extend(self.middle_stages());
@@ -194,9 +199,10 @@ impl Generator {
             doc! { "first": { "$first": value } },
             doc! { "last": { "$last": value } },
             doc! { "all": { "$push": value } },
+            doc! { "state": { "$mergeObjects": { "v": "$v", "s": "$s" } } },
             doc! { "some": { self.dice.pick(&["$firstN", "$lastN"]): { "input": value, "n": n } } },
         ];
-        choices.extend(in_order.iter().cycle().take(if is_sorted { 16 } else { 0 }).cloned());
+        choices.extend(in_order.iter().cycle().take(if is_sorted { 15 } else { 0 }).cloned());
         let mut outputs = doc! { "count": { "$sum": 1 } };
         for _ in 0..self.dice.below(5) {
             outputs.extend(self.dice.pick(&choices));
