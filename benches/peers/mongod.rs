@@ -2,11 +2,13 @@
 
 use std::time::{Duration, Instant};
 
-use bson::{Document, doc};
-use mongodb::{Client, Database};
+use bson::{Document, Timestamp, doc};
+use futures_util::TryStreamExt;
+use mongodb::{Client, Collection, Database};
 
 use crate::command::DATABASE;
 use crate::procfs::CpuClock;
+use crate::read::sum;
 use crate::support::{Process, Spec, Upstream};
 
 /// Enough for every dataset but that of the `memory` group to stay in the cache.
@@ -53,6 +55,22 @@ impl Mongod {
     pub async fn stored(&self) -> u64 {
         let statistics = self.database().run_command(doc! { "dbStats": 1 }).await.expect("dbStats");
         statistics.get_i64("objects").expect("a number of objects") as u64
+    }
+
+    pub fn oplog(&self) -> Collection<Document> {
+        self.client.database("local").collection("oplog.rs")
+    }
+
+    pub async fn oplog_end(&self) -> Timestamp {
+        let last = self.oplog().find_one(doc! {}).sort(doc! { "$natural": -1 }).await.expect("read the oplog");
+        last.and_then(|entry| entry.get_timestamp("ts").ok()).expect("an entry")
+    }
+
+    pub async fn oplog_bytes(&self, since: Timestamp) -> f64 {
+        let size = doc! { "$toDouble": { "$bsonSize": "$$ROOT" } };
+        let pipeline = [doc! { "$match": { "ts": { "$gt": since } } }, sum(0, size)];
+        let total = self.oplog().aggregate(pipeline).await.expect("read the oplog").try_next().await;
+        total.expect("read the oplog").map_or(0.0, |total| total.get_f64("n").expect("a total"))
     }
 
     /// Waits out the checkpoint, and whatever this server and `others` still have to do.

@@ -2,6 +2,7 @@
 
 pub mod audit;
 pub mod automatic_filters;
+mod bulk_write;
 pub mod cache;
 mod change;
 mod context;
@@ -29,6 +30,7 @@ mod target;
 mod unique;
 mod update;
 
+pub use bulk_write::batched_order;
 pub use change::Change;
 pub use context::{Context, UnionFor};
 pub use insert::{InsertPlan, independent_prefix};

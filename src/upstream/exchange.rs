@@ -14,7 +14,7 @@ use super::{
 use crate::{
     array, doc,
     model::Namespace,
-    value::{Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
     wire::{Attached, Refusal, Reply, WriteReply, encode_request, was_not_run, wrote_nothing},
 };
 
@@ -52,6 +52,8 @@ pub struct Exchange<'a> {
     pub write_failed: bool,
     /// The client's transaction had to end, but the server did not run the abort.
     pub abort_was_refused: bool,
+    /// The session and number under which writes are sent as retryable ones, although the client's is none.
+    pub(super) own_record: Option<DocBuf>,
     /// Whether a command has gone out in the request's session.
     has_started: bool,
     /// Hashes of the names of the periods that have been counted as touched.
@@ -71,6 +73,7 @@ impl<'a> Exchange<'a> {
             replies: Replies::default(),
             write_failed: false,
             abort_was_refused: false,
+            own_record: None,
             has_started: false,
             touched: Default::default(),
         }
@@ -223,7 +226,10 @@ impl<'a> Exchange<'a> {
             time_left: if role == Role::Cursor { None } else { self.time_left()? },
             has_started: self.has_started,
         };
-        let command = envelope.around(role, command);
+        let mut command = envelope.around(role, command);
+        if let Some(session) = &self.own_record {
+            command = command.as_doc().without(&["lsid"]).and(session.as_doc());
+        }
         self.has_started |= role != Role::NoSession;
         Ok(command)
     }
@@ -261,6 +267,12 @@ impl<'a> Exchange<'a> {
                 self.read_concern =
                     Some(ValueBuf::new(concern.without(&["afterClusterTime"]).as_doc().set("atClusterTime", at)));
             }
+        }
+        if self.own_record.is_some() && reply.body().has("errorLabels") {
+            // The client could not retry under this session.
+            let labels = reply.body().array("errorLabels").values();
+            let labels: ArrayBuf = labels.filter(|label| label.as_str() != Some("RetryableWriteError")).collect();
+            reply = Reply::from(reply.body().set("errorLabels", (!labels.is_empty()).then_some(labels)).as_doc());
         }
         self.write_failed = role.is_write() && !is_ok;
         self.replies.add(role, &reply);

@@ -4,7 +4,7 @@ use std::io;
 
 use bson::Uuid;
 
-use super::{Exchange, Role, request::API_FIELDS};
+use super::{Exchange, Fault, Role, request::API_FIELDS};
 use crate::{
     doc,
     model::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS},
@@ -81,6 +81,15 @@ impl Exchange<'_> {
     /// Runs complete commands that are no part of the client's session, pipelined, and repeats none.
     pub async fn send_all_apart(&mut self, commands: &[(DocBuf, Attached<'_>)]) -> io::Result<Vec<Reply>> {
         self.link.run_all(commands).await
+    }
+
+    /// [`Exchange::send_all`] for the writes of a request that is not retryable. They run as one retryable write of the
+    /// proxy's own session, so that the server keeps a record of which have been done.
+    pub async fn send_all_recorded(&mut self, writes: Vec<(Role, DocBuf, Attached<'_>)>) -> Result<Vec<Reply>, Fault> {
+        self.own_record = Some(self.new_own_transaction(Events::Shown).as_doc().only(&["lsid", "txnNumber"]));
+        let replies = self.send_all(writes).await;
+        self.own_record = None;
+        replies
     }
 
     /// Runs `how`, a commit or an abort. The client's own write follows it in the oplog, and waits for both.

@@ -11,8 +11,7 @@
 
 use std::time::Duration;
 
-use bson::{Document, Timestamp, doc};
-use futures_util::TryStreamExt;
+use bson::doc;
 use futures_util::future::join_all;
 
 use crate::command::Command;
@@ -22,7 +21,6 @@ use crate::lab::Lab;
 use crate::measure::{Peer, in_parallel};
 use crate::mongod::{Mongod, SPEC};
 use crate::procfs::{CpuClock, written_bytes};
-use crate::read::sum;
 use crate::report::Table;
 use crate::selection::Selection;
 use crate::settings::scaled;
@@ -149,7 +147,7 @@ impl Pair {
         };
         let bill = self.checked_bill(mongod, expire).await;
         let filters = doc! { "op": "i", "ns": "mongoroll.filters" };
-        let built = oplog(mongod).count_documents(filters).await.expect("read the oplog") > 0;
+        let built = mongod.oplog().count_documents(filters).await.expect("read the oplog") > 0;
         assert_eq!(built, self.dataset.shape == Shape::Message, "whether a key filter was built");
         bill
     }
@@ -196,27 +194,11 @@ impl Pair {
 
 async fn bill(mongod: &Mongod, work: impl Future<Output = ()>) -> Bill {
     mongod.checkpoint().await;
-    let since = oplog_end(mongod).await;
+    let since = mongod.oplog_end().await;
     let (clock, written) = (CpuClock::start(mongod.process()), written_bytes(mongod.process()));
     work.await;
     mongod.checkpoint().await;
     let (cpu, written) = (clock.elapsed(), written_bytes(mongod.process()) - written);
-    let logged = oplog_bytes(mongod, since).await;
+    let logged = mongod.oplog_bytes(since).await;
     [cpu.as_secs_f64() * 1e3, logged / 1e3, written as f64 / 1e3]
-}
-
-fn oplog(mongod: &Mongod) -> mongodb::Collection<Document> {
-    mongod.client.database("local").collection("oplog.rs")
-}
-
-async fn oplog_end(mongod: &Mongod) -> Timestamp {
-    let last = oplog(mongod).find_one(doc! {}).sort(doc! { "$natural": -1 }).await.expect("read the oplog");
-    last.and_then(|entry| entry.get_timestamp("ts").ok()).expect("an entry")
-}
-
-async fn oplog_bytes(mongod: &Mongod, since: Timestamp) -> f64 {
-    let size = doc! { "$toDouble": { "$bsonSize": "$$ROOT" } };
-    let pipeline = [doc! { "$match": { "ts": { "$gt": since } } }, sum(0, size)];
-    let total = oplog(mongod).aggregate(pipeline).await.expect("read the oplog").try_next().await;
-    total.expect("read the oplog").map_or(0.0, |total| total.get_f64("n").expect("a total"))
 }

@@ -11,6 +11,7 @@ mod network;
 mod periods;
 mod reads;
 mod roll;
+mod sessions;
 mod writes;
 
 use strum::{Display, EnumIter, IntoEnumIterator};
@@ -34,6 +35,7 @@ pub enum Group {
     Periods,
     Idle,
     Expiry,
+    Sessions,
     Growth,
     Memory,
 }
@@ -72,6 +74,7 @@ impl Group {
             Self::Periods => periods::run(selection, summary).await,
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,
+            Self::Sessions => sessions::run(selection, summary).await,
             Self::Growth => driver::run_growth(selection, summary).await,
             Self::Memory => memory::run(selection).await,
         }

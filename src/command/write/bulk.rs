@@ -1,5 +1,7 @@
 //! `bulkWrite`, which MongoDB 8.0 added: writes to several collections in one command.
 
+use std::collections::BTreeMap;
+
 use super::{is_ordered, statement_ids, write_error};
 use crate::{
     catalog::Level,
@@ -11,7 +13,7 @@ use crate::{
         write::{Inserts, Outcome, relay_statement, run_statements},
     },
     model::Namespace,
-    plan::{Form, Statement},
+    plan::{Form, Statement, batched_order},
     upstream::Fault,
     value::{Doc, DocBuf},
     wire::Code,
@@ -69,6 +71,7 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     if !namespaces.iter().any(concerns) {
         return Ok(Answer::Relay(Some(pin)));
     }
+    let snapshot = pin.snapshot.clone();
     drop(pin);
     call.check_wellformed()?;
     let ops = request.message.documents("ops").unwrap_or_default();
@@ -76,15 +79,23 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
     let ids = statement_ids(request.body(), ops.len());
     let (Some(operations), Some(ids)) = (operations, ids) else { return Err(call.malformed().await) };
 
-    let mut outcomes: Vec<Outcome> = Vec::new();
-    for group in operations.chunk_by(|a, b| a.goes_with(b)) {
-        let ids = &ids[outcomes.len()..][..group.len()];
-        outcomes.extend(perform(call, group, ids).await?);
-        if is_ordered(request) && outcomes.last().is_some_and(|outcome| outcome.error.is_some()) {
+    let mut order: Vec<_> = (0..operations.len()).collect();
+    if !is_ordered(request) {
+        let writes = operations.iter().map(|op| (op.namespace, op.form, op.entry.as_doc())).collect::<Vec<_>>();
+        order = batched_order(&writes, |namespace| snapshot.rolling(namespace).map(|layout| &layout.template));
+    }
+    let mut outcomes = BTreeMap::new();
+    for positions in order.chunk_by(|a, b| operations[*a].goes_with(&operations[*b])) {
+        let (group, ids): (Vec<_>, Vec<_>) = positions.iter().map(|at| (&operations[*at], ids[*at])).unzip();
+        let ended = perform(call, &group, &ids).await?;
+        let stops = is_ordered(request) && ended.last().is_some_and(|outcome| outcome.error.is_some());
+        outcomes.extend(positions.iter().copied().zip(ended));
+        if stops {
             break;
         }
     }
 
+    let outcomes: Vec<_> = outcomes.into_values().collect();
     let (ended, mut rows) = (operations.iter().zip(&outcomes), Vec::new());
     for (at, (operation, outcome)) in ended.clone().enumerate() {
         let is_update = operation.form == Some(Form::Update);
@@ -125,8 +136,8 @@ fn worded(error: Doc, is_update: bool) -> DocBuf {
 }
 
 /// Runs operations of one kind on one collection. Ordered, it stops after an error.
-async fn perform(call: &mut Call<'_>, group: &[Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
-    let (request, Operation { namespace, form, .. }) = (call.request(), &group[0]);
+async fn perform(call: &mut Call<'_>, group: &[&Operation<'_>], ids: &[i32]) -> Result<Vec<Outcome>> {
+    let (request, Operation { namespace, form, .. }) = (call.request(), group[0]);
     let is_rolling = call.pin_collection((*namespace).clone(), Level::Write, *form != Some(Form::Delete)).await?;
     let stamp = call.stamp().filter(|_| is_rolling);
     if let Some(form) = *form {

@@ -9,7 +9,7 @@ use crate::{
     exec::Result,
     plan::{Expects, Group, Part, PartResult, Route, Rows, Sequencing, Statement, missed_deadline, probes_for},
     upstream::{Role, accepted},
-    value::{Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
 };
 
@@ -213,6 +213,7 @@ impl Bulk<'_> {
         attempt.check_lease()?;
 
         let gate = Part::gate_entry(first.form);
+        let is_own_record = !attempt.cx.is_retryable && parts.iter().any(|part| part.gate.is_some());
         let entries_of = |part: &Part| -> Vec<Doc> {
             let own = part.members.iter().map(|at| routes[*at].entry.as_doc());
             part.gate.map(|_| gate.as_doc()).into_iter().chain(own).collect()
@@ -220,14 +221,21 @@ impl Bulk<'_> {
         let (entries, mut commands): (Vec<_>, _) = (parts.iter().map(entries_of).collect(), Vec::new());
         let (can, progress) = (attempt.cx.can, &*attempt.progress);
         for (at, (part, entries)) in parts.iter().zip(&entries).enumerate() {
-            let statements: Vec<_> = part.gate.iter().chain(&part.members).map(statement).collect();
-            let (command, sequence) = command(attempt, &statements, part.period, entries);
+            let positions = part.gate.iter().chain(&part.members);
+            let statements: Vec<_> = positions.clone().map(statement).collect();
+            let (mut command, sequence) = command(attempt, &statements, part.period, entries);
+            command.push("stmtIds", is_own_record.then(|| positions.collect::<ArrayBuf>()));
             // The last command waits for them all. A standalone server refuses some write concerns before it writes.
             let is_last = at + 1 == parts.len() && (progress.writes == 0 || routes.len() == self.pending.len());
             let waits = is_last || !can.has_one_write_history() || !can.has_transactions();
             commands.push((if waits { Role::Write } else { Role::EarlyWrite }, command, sequence));
         }
-        let replies = attempt.call.exchange.send_all(commands).await?;
+        let exchange = &mut attempt.call.exchange;
+        let replies = if is_own_record {
+            exchange.send_all_recorded(commands).await?
+        } else {
+            exchange.send_all(commands).await?
+        };
         // More than one write calls for a last one that waits for the write concern.
         attempt.progress.writes = 1 + usize::from(attempt.call.exchange.replies.owes_concern);
         for (part, reply) in parts.iter().zip(&replies) {
@@ -253,8 +261,8 @@ impl Bulk<'_> {
         let (mut errors, in_transaction) = (Vec::new(), attempt.cx.in_transaction);
         for (part, reply) in parts.iter().zip(replies) {
             let reply = accepted(reply.clone())?;
-            let Some(result) = part.result(routes, WriteReply(reply.body()), |at| self.statements[sent[at].at].id)
-            else {
+            let id = |at: usize| if attempt.cx.is_retryable { self.statements[sent[at].at].id } else { at as i32 };
+            let Some(result) = part.result(routes, WriteReply(reply.body()), id) else {
                 break;
             };
             let (ran, rest) = part.members.split_at(result.ran.min(part.members.len()));

@@ -27,6 +27,21 @@ pub async fn rows(attempt: &mut Attempt<'_, '_>, command: DocBuf) -> Attempted<V
     drain(&mut attempt.call.exchange, command).await.map_err(Stop::of_read)
 }
 
+/// [`rows`] for each of `finds`, in one round trip unless one has more than a batch.
+pub async fn rows_of_each(attempt: &mut Attempt<'_, '_>, finds: Vec<DocBuf>) -> Attempted<Vec<Vec<DocBuf>>> {
+    let mut all = Vec::new();
+    if finds.len() > 1 && attempt.cx.can.takes_pipelined_commands() {
+        for reply in Snapshot::None.read(attempt, finds.clone()).await? {
+            let (rows, false) = rows_of(&reply)? else { break };
+            all.push(rows.docs().map(Doc::to_buf).collect());
+        }
+    }
+    for find in finds.into_iter().skip(all.len()) {
+        all.push(rows(attempt, find).await?);
+    }
+    Ok(all)
+}
+
 /// The document of `period` that has this `_id`, live or not.
 pub async fn by_own_id(attempt: &mut Attempt<'_, '_>, period: &Period, id: Value<'_>) -> Attempted<Option<DocBuf>> {
     Ok(rows(attempt, doc! { "find": &period.name, "filter": by_id(Some(id)), "limit": 1 }).await?.pop())

@@ -50,9 +50,12 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
         let first_index = usize::from(self.own.is_some());
         for probe in probes.iter().filter(|probe| probe.index_at >= first_index) {
             let index = &indexes[probe.index_at];
-            for (period, claims) in self.with_holders(index, probe.asks()).await? {
-                for chunk in claims.chunks(MOST_KEYS) {
-                    let holders = self.holders(period, index, &keys_of(chunk)).await?;
+            let asks = self.with_holders(index, probe.asks()).await?;
+            let chunks =
+                asks.iter().flat_map(|(period, claims)| claims.chunks(MOST_KEYS).map(|chunk| (*period, chunk)));
+            for chunks in chunks.collect::<Vec<_>>().chunks(MOST_SEARCHED) {
+                let keys: Vec<_> = chunks.iter().map(|(period, chunk)| (*period, keys_of(chunk))).collect();
+                for (&(period, chunk), holders) in chunks.iter().zip(self.holders(index, &keys).await?) {
                     let mut taken: Vec<_> = holders.iter().flat_map(|holder| index.keys(holder.as_doc())).collect();
                     taken.sort_by(compare_keys);
                     for (key, at) in if taken.is_empty() { &[] } else { chunk } {
@@ -91,33 +94,41 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
     pub async fn holder(&mut self, Conflict { index_at, key, period }: &Conflict<'_, '_>) -> Attempted<Option<DocBuf>> {
         let index = &self.attempt.cx.layout().template.unique()[*index_at];
         let holds = |holder: &DocBuf| index.keys(holder.as_doc()).iter().any(|other| index.may_equal(key, other));
-        Ok(self.holders(period, index, &[key]).await?.into_iter().find(holds))
+        Ok(self.holders(index, &[(period, vec![key])]).await?.into_iter().flatten().find(holds))
     }
 
-    /// Every live holder of one of `keys`, and for odd keys a few other documents.
-    async fn holders(&mut self, period: &Period, index: &UniqueIndex, keys: &[&Key<'_>]) -> Attempted<Vec<DocBuf>> {
-        metrics::counter!("mongoroll_probes_total").increment(1);
+    /// For each period, every live holder of one of its keys, and for odd keys a few other documents. The periods are asked
+    /// together.
+    async fn holders(&mut self, index: &UniqueIndex, asks: &[(&Period, Vec<&Key<'_>>)]) -> Attempted<Vec<Vec<DocBuf>>> {
+        metrics::counter!("mongoroll_probes_total").increment(asks.len() as u64);
         let (cx, rule, collation) = (self.attempt.cx, &self.attempt.cx.layout().rule, index.collation());
-        // An old version in a closed period is in no key's way, and stays.
-        let is_current = rule.old_versions().filter(|_| period.is_closed()).map(|old| doc! { "$nor": array![old] });
-        let filter = both(index.holders_of(keys).as_doc(), is_current.as_ref().map(DocBuf::as_doc));
-        let find = doc! {
-            "find": &period.name,
-            "filter": &filter,
-            "projection": path::projection(index.fields.iter().map(String::as_str).chain(rule.expiry_paths())),
-            "collation": collation_or_simple(collation),
-            "batchSize": MOST_KEYS + 1,
+        let filter = |(period, keys): &(&Period, Vec<&Key>)| {
+            // An old version in a closed period is in no key's way, and stays.
+            let is_current = rule.old_versions().filter(|_| period.is_closed()).map(|old| doc! { "$nor": array![old] });
+            both(index.holders_of(keys).as_doc(), is_current.as_ref().map(DocBuf::as_doc))
         };
-        let mut holders = find::rows(self.attempt, find.clone()).await?;
-        if holders.iter().any(|holder| !cx.routing.is_live(period, holder.as_doc())) {
-            let eviction = Eviction { period, holders: filter, collation, within: cx.in_transaction };
-            Box::pin(eviction.run(self.attempt)).await?;
-            // One may have had its time extended in between.
-            holders = find::rows(self.attempt, find).await?;
+        let find = |ask: &(&Period, Vec<&Key>)| {
+            doc! {
+                "find": &ask.0.name,
+                "filter": filter(ask),
+                "projection": path::projection(index.fields.iter().map(String::as_str).chain(rule.expiry_paths())),
+                "collation": collation_or_simple(collation),
+                "batchSize": MOST_KEYS + 1,
+            }
+        };
+        let mut all = find::rows_of_each(self.attempt, asks.iter().map(find).collect()).await?;
+        for (ask @ (period, _), holders) in asks.iter().zip(&mut all) {
+            if holders.iter().any(|holder| !cx.routing.is_live(period, holder.as_doc())) {
+                let eviction = Eviction { period, holders: filter(ask), collation, within: cx.in_transaction };
+                Box::pin(eviction.run(self.attempt)).await?;
+                // One may have had its time extended in between.
+                *holders = find::rows(self.attempt, find(ask)).await?;
+            }
+            let is_own =
+                |holder: Doc| holder.get("_id").zip(self.own).is_some_and(|(id, own)| compare(id, own).is_eq());
+            holders.retain(|holder| cx.routing.is_live(period, holder.as_doc()) && !is_own(holder.as_doc()));
         }
-        let is_own = |holder: Doc| holder.get("_id").zip(self.own).is_some_and(|(id, own)| compare(id, own).is_eq());
-        holders.retain(|holder| cx.routing.is_live(period, holder.as_doc()) && !is_own(holder.as_doc()));
-        Ok(holders)
+        Ok(all)
     }
 
     /// Removes the expired holders in `period`, and says whether there were any.

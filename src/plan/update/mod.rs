@@ -2,6 +2,8 @@
 
 mod document;
 mod group;
+#[cfg(test)]
+mod group_tests;
 pub mod many;
 mod parts;
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The backend commands that carry a group of statements, all sent at once, and what their replies mean.
 //!
 //! The server runs a pipelined command whatever became of the one before, while an ordered bulk must stop at its first
-//! error. So each command of an ordered retryable write begins with a gate: an invalid statement under the id of the
+//! error. So each command of an ordered bulk begins with a gate: an invalid statement under the id of the
 //! statement before it. If the session has that id on record, the server answers from the record and goes on.
 //! Otherwise the gate fails, and with it the rest of the bulk.
 
@@ -22,7 +22,8 @@ pub enum Sequencing {
     ByPeriod,
     /// In the client's order. An error stops no later command, or else aborts the client's transaction.
     InOrder,
-    /// In the client's order, each behind a gate.
+    /// In the client's order, each behind a gate. Unless the client's write is retryable, the proxy's own session keeps
+    /// the record.
     Gated,
     /// Nothing could stop a second command.
     OneCommand,
@@ -30,11 +31,11 @@ pub enum Sequencing {
 
 impl Sequencing {
     pub fn new(cx: WriteContext, ordered: bool) -> Self {
-        let has_record = cx.is_retryable && cx.can.has_one_write_history() && cx.can.has_statement_ids();
-        match (ordered, has_record) {
+        let keeps_records = cx.can.has_transactions() && cx.can.has_one_write_history() && cx.can.has_statement_ids();
+        match (ordered, keeps_records) {
             _ if cx.in_transaction => Sequencing::InOrder,
-            (false, true) => Sequencing::ByPeriod,
-            (false, false) => Sequencing::InOrder,
+            (false, true) if cx.is_retryable => Sequencing::ByPeriod,
+            (false, _) => Sequencing::InOrder,
             (true, true) => Sequencing::Gated,
             (true, false) => Sequencing::OneCommand,
         }

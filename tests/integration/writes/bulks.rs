@@ -155,6 +155,24 @@ async fn writes_take_a_few_round_trips_whatever_their_periods_and_statements() {
         let again = scene.wire().await.run(sent).await;
         assert_eq!((again.at("n"), again.at("upserted")), (reply.at("n"), reply.at("upserted")), "retry of {command}");
     }
+    // Neither of these has a record of the client's to go by.
+    let transaction = doc! { "lsid": new_session_id(), "txnNumber": 1_i64, "autocommit": false };
+    let first = transaction.clone().into_iter().chain(doc! { "startTransaction": true }).collect();
+    let by_token = doc! { "q": { "token": 143 }, "u": { "$inc": { "n": 1 } } };
+    for (command, session) in [
+        (updates(true, (140..160).map(count)), doc! {}),
+        (updates(true, (140..160).map(count)), first),
+        (updates(true, [by_token]), transaction.clone()),
+    ] {
+        let before = round_trips.load(SeqCst);
+        let reply = wire.run(command.clone().into_iter().chain(session).collect()).await;
+        // A connection's first transaction also asks who is logged in.
+        assert!(round_trips.load(SeqCst) - before <= 3, "{command}");
+        assert_same_reply(&twins, &reply, &command).await;
+    }
+    wire.run(doc! { "commitTransaction": 1, "$db": "admin" }.into_iter().chain(transaction).collect())
+        .await
+        .succeeded();
     twins.same_rows(everything()).await;
 }
 
