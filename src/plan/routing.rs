@@ -97,7 +97,9 @@ impl Routing {
 
     /// The same instant, under another version of the layout.
     pub fn of_layout(&self, layout: Arc<Layout>) -> Self {
-        Routing { trusts_zones: self.trusts_zones, ..Self::at(layout, self.moment()) }
+        // An older version may list an automatic filter that has been withdrawn for a write which the read waits for.
+        let trusts_automatic_filters = self.trusts_automatic_filters && layout.version == self.layout.version;
+        Routing { trusts_zones: self.trusts_zones, trusts_automatic_filters, ..Self::at(layout, self.moment()) }
     }
 
     pub fn without_zones(self) -> Self {

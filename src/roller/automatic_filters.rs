@@ -134,7 +134,7 @@ impl Build<'_> {
 
     /// Gives each of these periods a filter with that id.
     async fn build(&self, batch: Vec<(&str, ObjectId)>) -> Result<()> {
-        let (catalog, field) = (self.catalog, &self.wanted.field);
+        let (catalog, field, term) = (self.catalog, &self.wanted.field, self.catalog.term());
         let layout = self.begin(&batch).await?;
         ensure!(catalog.settle(self.namespace, layout.version, Level::Write, PATIENCE).await?, "a write is slow");
         // Settling does not wait for a proxy that has died, but its writes may still arrive.
@@ -146,6 +146,8 @@ impl Build<'_> {
                 built.push((name, self.read_keys(&layout, name, id).await?));
             }
         }
+        // An election may have rolled back a delete, and so brought back a key that was not read.
+        ensure!(term.is_some() && catalog.term() == term, "this proxy's lease has lapsed");
         let finish = |layout: &mut Layout| {
             built.iter().for_each(|(name, filter)| layout.edit(name, |period| period.finish_filter(filter)));
         };

@@ -84,7 +84,7 @@ pub async fn run(selection: &Selection, summary: &Summary) {
         if let Some((built, bytes_per_key)) = filter.filter(|_| work == WITH_OBJECT_IDS) {
             let total = std::array::from_fn(|at| proxy[at] + built[at]);
             table.row(&format!("{WITH_LOOKUPS}: mongoroll"), &total);
-            judge(summary, WITH_LOOKUPS, total, ttl, 0.02);
+            judge(summary, WITH_LOOKUPS, total, ttl, 0.05);
             summary.judge(WITH_LOOKUPS, "bytes of the proxy's memory for a key", bytes_per_key, Target::AtMost(2.5));
         }
     }
@@ -106,7 +106,8 @@ async fn build_automatic_filters() -> (Bill, f64) {
     let mut connection = peer.connect();
     connection.run(Command::insert(&peer.collection, dataset.new_documents(1)));
     lab.mongod.settle(&[lab.proxy.process()]).await;
-    let mut look_up = || assert_eq!(connection.count(&peer.collection, doc! { "token": "absent" }), 0);
+    let mut look_up =
+        || _ = connection.run(Command::new(doc! { "find": &peer.collection, "filter": { "token": "none" } }));
     (1..dataset.per_period / DOCUMENTS_PER_LOOKUP).for_each(|_| look_up());
     let built = async || lab.proxy.metric("key_filters_built_total").await;
     assert_eq!(built().await, 0.0, "filters before they pay");

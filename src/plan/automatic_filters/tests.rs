@@ -94,6 +94,8 @@ fn filter_prunes_only_for_values_that_it_can_judge() {
     let lookup = doc! { "k": "p1" };
     assert_eq!(kept(&routing, &lookup, Some(collation.as_doc())), all);
     assert_eq!(kept(&routing.clone().without_zones(), &lookup, None), all);
+    let on_lagging_secondary = at_noon(Layout { version: 2, ..indexed() }).of_layout(routing.layout.clone());
+    assert_eq!(kept(&on_lagging_secondary, &lookup, None), all);
     assert_eq!(kept(&routing.without_automatic_filters(), &lookup, None), all);
     let mut forgotten = filtered();
     forgotten.forget_zones(|period| period.name == "p0");

@@ -153,6 +153,11 @@ async fn agrees_with_the_oracle(server: Server) {
         scene.look_up_until_pruned(app, lookup(field, "absent"), 1).await;
     }
 
+    // A filter outlasts its index.
+    for database in [&app, &oracle(&scene)] {
+        database.ok(doc! { "dropIndexes": EVENTS, "index": "single" }).await;
+    }
+
     // Each of these writes names one document, so that the other periods keep their filters.
     for (step, (old, document)) in documents.iter().enumerate() {
         for field in [(); 2].map(|()| generator.dice.pick(&fields)) {

@@ -7,6 +7,7 @@ mod refresh;
 mod writer;
 
 use std::thread;
+use std::time::Duration;
 
 use bson::doc;
 
@@ -21,7 +22,7 @@ use crate::mongod::{Mongod, SPEC};
 use crate::report::Table;
 use crate::selection::Selection;
 use crate::summary::{Summary, Target};
-use crate::support::Spec;
+use crate::support::{Spec, eventually_within};
 
 const USER: &str = "viewer";
 const TIME_SERIES: &str = "series";
@@ -83,7 +84,11 @@ async fn measure_panels(lab: &Lab, dataset: &Dataset, panels: &[Panel<'_>], summ
     let mut viewers = [lab.rolling(dataset), lab.plain(dataset), Peer::behind(&lab.haproxy, TIME_SERIES)].map(viewer);
     for panel in panels {
         let (mut refreshes, peers) = (Refreshes::of(panel), if panel.time_series_target.is_some() { 3 } else { 2 });
-        let runs = refreshes.measure(&mut viewers[..peers]);
+        let first_runs = refreshes.first_runs(&mut viewers[..peers]);
+        if panel.awaits_key_filters {
+            await_key_filters(lab, &mut refreshes, &mut viewers[0]).await;
+        }
+        let runs = refreshes.measure(&mut viewers[..peers], first_runs);
         // Every peer has run the first refresh, so this compares a cached answer with theirs.
         let before = lab.proxy.backend_commands().await;
         refreshes.run(&mut viewers[0], 0);
@@ -97,6 +102,18 @@ async fn measure_panels(lab: &Lab, dataset: &Dataset, panels: &[Panel<'_>], summ
             summary.judge(&panel.name, "repeated, speed ÷ time-series", series / proxy, Target::AtLeast(least));
         }
     }
+}
+
+/// Refreshes, with keys that no timed refresh has, until a lookup asks only its own period and the open one.
+async fn await_key_filters(lab: &Lab, refreshes: &mut Refreshes<'_>, viewer: &mut Viewer) {
+    const LOOKUPS: usize = 50;
+    let mut untimed = 100_000..;
+    let are_pruned = async || {
+        let before = lab.proxy.metric("periods_touched_total").await;
+        untimed.by_ref().take(LOOKUPS).for_each(|n| _ = refreshes.run(viewer, n));
+        lab.proxy.metric("periods_touched_total").await - before <= 2.1 * LOOKUPS as f64
+    };
+    eventually_within(Duration::from_secs(300), "key filters are built", are_pruned).await;
 }
 
 /// Nothing of the open period is cached, so a writer to it shows what the same writes cost without a cache.

@@ -32,13 +32,26 @@ pub struct Panel<'a> {
     pub target: f64,
     /// The same beside a time-series collection, where that is measured.
     pub time_series_target: Option<f64>,
+    /// Its refreshes are timed once they have brought about automatic key filters.
+    pub awaits_key_filters: bool,
 }
 
 type Refresh<'a> = dyn Fn(&str, u64) -> Command + 'a;
 
 impl<'a> Panel<'a> {
     fn new(name: impl Into<String>, same: Same, command: impl Fn(&str, u64) -> Command + 'a) -> Self {
-        Self { name: name.into(), command: Box::new(command), same, target: FLOOR, time_series_target: None }
+        Self {
+            name: name.into(),
+            command: Box::new(command),
+            same,
+            target: FLOOR,
+            time_series_target: None,
+            awaits_key_filters: false,
+        }
+    }
+
+    fn with_key_filters(self) -> Self {
+        Self { awaits_key_filters: true, ..self }
     }
 
     /// `options` are those of the `find` command. A sort must leave no ties.
@@ -100,7 +113,7 @@ pub fn all(events: &Events) -> Vec<Panel<'_>> {
     let update = Panel::new("Update by a trace id", Same::Rows, |collection, n| {
         Command::update_one(collection, events.by_trace(events.dataset.any(n)), doc! { "$inc": { "seen": 1 } })
     });
-    [totals(events), charts(events), devices(events), logs(events), vec![update.at_least(0.6)]]
+    [totals(events), charts(events), devices(events), logs(events), vec![update.with_key_filters().at_least(0.6)]]
         .into_iter()
         .flatten()
         .collect()
@@ -215,7 +228,9 @@ fn logs(events: &Events) -> Vec<Panel<'_>> {
     };
     let slowest = |filter| doc! { "filter": filter, "sort": { "micros": -1 }, "limit": 10 };
     vec![
-        Panel::find("Find by a trace id", |n| doc! { "filter": events.by_trace(events.dataset.any(n)) }).at_least(0.6),
+        Panel::find("Find by a trace id", |n| doc! { "filter": events.by_trace(events.dataset.any(n)) })
+            .with_key_filters()
+            .at_least(0.6),
         page("Newest first, skipping a third", doc! {}, third).at_least(0.9),
         page("Errors, newest first, skipping 1,000", doc! { "level": "error" }, third / 100),
         Panel::find("One user's latest 20", |n| latest(doc! { "user": events.frequent_user(n) }, 20)).at_least(0.6),

@@ -58,11 +58,14 @@ impl<'a> Refreshes<'a> {
         Self { panel, answers: HashMap::new() }
     }
 
-    /// The runs of each of `viewers`, of which the first is the proxy's. It never repeats a refresh, and the others
+    pub fn first_runs(&mut self, viewers: &mut [Viewer]) -> Vec<Runs> {
+        viewers.iter_mut().map(|viewer| Runs { first: self.run(viewer, 0), refreshes: Vec::new() }).collect()
+    }
+
+    /// Adds refreshes to `all` the first runs of `viewers`, of which the first is the proxy's. It never repeats a refresh, and the others
     /// start their turns with the one that it ran last.
-    pub fn measure(&mut self, viewers: &mut [Viewer]) -> Vec<Runs> {
-        let first = |viewer: &mut Viewer| Runs { first: self.run(viewer, 0), refreshes: Vec::new() };
-        let (mut all, mut latest): (Vec<_>, _) = (viewers.iter_mut().map(first).collect(), 0);
+    pub fn measure(&mut self, viewers: &mut [Viewer], mut all: Vec<Runs>) -> Vec<Runs> {
+        let mut latest = 0;
         while all.iter().enumerate().any(|(at, runs)| runs.wants_more(at == 0)) {
             for (at, (viewer, runs)) in viewers.iter_mut().zip(&mut all).enumerate() {
                 let (start, mut n) = (Instant::now(), latest + u64::from(at == 0));
