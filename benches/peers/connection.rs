@@ -13,6 +13,8 @@ use crate::command::{Command, DATABASE, Expect, Role, raw};
 use crate::support::PASSWORD;
 
 const OP_MSG: i32 = 2013;
+const FLAGS_OFFSET: usize = 16;
+const MORE_TO_COME: u8 = 2;
 /// The header, the flags and the kind of the first section.
 const BODY_OFFSET: usize = 21;
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -105,6 +107,12 @@ impl Connection {
     /// Sends a request, reads its cursor to the end, and panics unless the answer is right.
     pub fn send(&mut self, request: &Request) {
         self.send_and_visit(request, &mut |_| {});
+    }
+
+    /// Sends a write with `w: 0` as drivers do, asking for no reply.
+    pub fn send_unacknowledged(&mut self, mut request: Request) {
+        request.bytes[FLAGS_OFFSET] = MORE_TO_COME;
+        self.stream.get_mut().write_all(&request.bytes).expect("send");
     }
 
     /// Also shows `visit` each document that a read finds.

@@ -6,6 +6,7 @@ use super::{
     cache::Cache,
     cursor::{Cursors, RelayedStreams},
     transaction::Transactions,
+    write::InsertGroups,
 };
 use crate::{catalog::Catalog, roller::Roller};
 
@@ -16,6 +17,7 @@ pub struct Proxy {
     pub cache: Cache,
     pub cursors: Cursors,
     pub transactions: Transactions,
+    pub insert_groups: InsertGroups,
     pub relayed_streams: RelayedStreams,
 }
 
@@ -27,6 +29,7 @@ impl Proxy {
             cache: Cache::new(cache_bytes),
             cursors: Cursors::default(),
             transactions: Transactions::default(),
+            insert_groups: InsertGroups::default(),
             relayed_streams: RelayedStreams::default(),
         }
     }
@@ -44,6 +47,7 @@ impl Proxy {
         }
         self.cursors.expire();
         self.transactions.expire();
+        self.insert_groups.expire();
         self.relayed_streams.expire();
     }
 }

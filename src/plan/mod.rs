@@ -8,6 +8,7 @@ mod change;
 mod context;
 #[cfg(test)]
 mod fuzz;
+pub mod group;
 mod insert;
 pub mod maintenance;
 pub mod moves;
@@ -17,6 +18,7 @@ mod order;
 pub mod pipeline;
 mod prune;
 pub mod read;
+pub mod receipt;
 mod removal;
 pub mod retry_record;
 mod routing;

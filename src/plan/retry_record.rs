@@ -8,12 +8,9 @@ use std::collections::BTreeMap;
 use super::{Selector, WriteContext, seeding};
 use crate::{
     doc,
-    model::Period,
-    value::{ArrayBuf, Doc, DocBuf, Millis, filter::no_match},
+    model::{Period, RECORD_LIFE},
+    value::{ArrayBuf, Doc, DocBuf, filter::no_match},
 };
-
-/// How long the server keeps a session's record, and so how late a retry can come.
-const RECORD_LIFE: Millis = 30 * 60_000;
 
 fn has_just_closed(cx: WriteContext, period: &Period) -> bool {
     period.closed_at.is_some_and(|closed| closed + RECORD_LIFE > cx.routing.trusted_now())

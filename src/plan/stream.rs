@@ -125,7 +125,7 @@ pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>) ->
         return (!is_fencing).then(|| event.to_buf());
     };
     let is_the_applications = match (names::split_period_name(name).unwrap_or_default().1, operation) {
-        ("keys" | "empty" | "aside", _) | ("kept", "insert") => false,
+        ("keys" | "empty" | "aside" | "receipts", _) | ("kept", "insert") => false,
         _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
     };
     is_the_applications.then(|| event.set("ns", ns.set("coll", logical)))

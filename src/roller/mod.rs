@@ -12,6 +12,7 @@ mod job_io;
 mod measure;
 pub mod operator;
 mod periodic;
+mod receipts;
 pub mod rules;
 mod scheduler;
 pub mod schema;

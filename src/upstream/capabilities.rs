@@ -102,6 +102,12 @@ impl Capabilities {
         !self.is_router()
     }
 
+    /// Whether a transaction can be sent with its commit, and then fails as a whole if its first command does. A router
+    /// commits the rest if it has refused that command itself.
+    pub fn takes_grouped_inserts(&self) -> bool {
+        self.takes_pipelined_commands() && !self.is_router()
+    }
+
     pub fn has_change_streams(&self) -> bool {
         self.topology != Topology::Standalone
     }
@@ -180,7 +186,7 @@ impl Capabilities {
     /// a router changes a collection's definition only with a majority.
     pub fn without_replication_wait(&self, command: DocBuf) -> DocBuf {
         let name = command.as_doc().first().map_or(&b""[..], |(name, _)| name);
-        let takes_one = name != b"find" && (!self.is_router() || matches!(name, b"insert" | b"update"));
+        let takes_one = name != b"find" && (!self.is_router() || matches!(name, b"insert" | b"update" | b"delete"));
         command.with("writeConcern", takes_one.then(|| crate::doc! { "w": 1 }))
     }
 

@@ -21,6 +21,9 @@ use crate::{
 
 static BACKEND_COMMANDS: LazyLock<Counter> = LazyLock::new(|| counter!("mongoroll_backend_commands_total"));
 
+/// A third of the time for which a router, by default, goes on trusting a user who has been dropped.
+const USER_CHECK_INTERVAL: Duration = Duration::from_secs(10);
+
 /// What one request has asked of the database.
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -51,6 +54,7 @@ pub struct Link {
     pub open_period_hits: OpenPeriodHits,
     /// Who the database says is logged in; asked when first needed.
     user: Option<Bytes>,
+    user_checked: Option<Instant>,
     pub(super) own_sessions: OwnSessions,
 }
 
@@ -70,6 +74,7 @@ impl Link {
             usage: Usage::default(),
             open_period_hits: OpenPeriodHits::default(),
             user: None,
+            user_checked: None,
             own_sessions: OwnSessions::default(),
         })
     }
@@ -161,6 +166,27 @@ impl Link {
         BACKEND_COMMANDS.increment(commands.len() as u64);
         let frames: Vec<_> = commands.iter().map(|(body, docs)| encode_unanswered(body.as_doc(), *docs)).collect();
         self.socket.write(&frames.concat()[..]).await
+    }
+
+    /// Runs a command that gets no reply, and then `rest`, all sent in one write.
+    pub async fn run_all_after(&mut self, first: (Doc<'_>, Attached<'_>), rest: &[DocBuf]) -> io::Result<Vec<Reply>> {
+        BACKEND_COMMANDS.increment(1 + rest.len() as u64);
+        let (mut frames, mut replies) = (encode_unanswered(first.0, first.1), Vec::new());
+        rest.iter().for_each(|body| frames.append(&mut encode_request(body.as_doc(), None)));
+        self.socket.write(&frames[..]).await?;
+        for _ in rest {
+            replies.push(self.reply().await?);
+        }
+        Ok(replies)
+    }
+
+    /// [`Link::user`], for a request that another connection's login will serve. The database ends this one's login if
+    /// its user is dropped, even if another of that name is made, so it is asked again now and then.
+    pub async fn recent_user(&mut self) -> io::Result<Bytes> {
+        if self.user_checked.is_none_or(|checked| checked.elapsed() > USER_CHECK_INTERVAL) {
+            (self.user, self.user_checked) = (None, Some(Instant::now()));
+        }
+        self.user().await
     }
 
     /// Opaque bytes that are equal for connections logged in as the same user.

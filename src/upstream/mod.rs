@@ -21,7 +21,7 @@ pub mod tls;
 mod transactions;
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicU64},
     time::Duration,
 };
 
@@ -104,6 +104,8 @@ pub struct Upstream {
     primary: watch::Receiver<Option<Member>>,
     tls: Option<tokio_rustls::TlsConnector>,
     clock: ArcSwap<Judge>,
+    /// In microseconds.
+    round_trip: AtomicU64,
     documentdb: OnceLock<Option<DocumentDb>>,
     pool: Pool,
     pub budget: Arc<Budget>,
@@ -157,6 +159,7 @@ impl Upstream {
             primary,
             tls,
             clock: ArcSwap::from_pointee(Judge::new(max_clock_skew.as_millis() as Millis)),
+            round_trip: AtomicU64::new(u64::MAX),
             eventless_session: Default::default(),
             is_anonymous,
         })

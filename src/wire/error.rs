@@ -28,6 +28,7 @@ pub enum Code {
     OptionNotSupportedOnView = 167,
     QueryPlanKilled = 175,
     KeyNotFound = 211,
+    TransactionTooOld = 225,
     SnapshotTooOld = 239,
     NoSuchTransaction = 251,
     InvalidResumeToken = 260,

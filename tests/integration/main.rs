@@ -18,6 +18,7 @@ mod edges;
 mod expiry;
 mod failover;
 mod gateway;
+mod grouping;
 mod handshake;
 mod history;
 mod key_filters;

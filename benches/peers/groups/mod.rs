@@ -6,6 +6,7 @@ mod expiry;
 mod hop;
 mod idle;
 mod ingest;
+mod inserts;
 mod memory;
 mod network;
 mod periods;
@@ -29,6 +30,7 @@ pub enum Group {
     Writes,
     Dashboards,
     Ingest,
+    Inserts,
     Roll,
     Driver,
     Network,
@@ -68,6 +70,7 @@ impl Group {
             Self::Writes => writes::run(selection, stock, summary).await,
             Self::Dashboards => dashboards::run(selection, summary).await,
             Self::Ingest => ingest::run(selection, summary).await,
+            Self::Inserts => inserts::run(selection, summary).await,
             Self::Roll => roll::run(selection, summary).await,
             Self::Driver => driver::run(selection, summary).await,
             Self::Network => network::run(selection, summary).await,

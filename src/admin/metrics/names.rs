@@ -15,6 +15,7 @@ const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_connections", "Open client connections."),
     ("mongoroll_connections_refused_total", "Connections closed because max_connections was reached."),
     ("mongoroll_cursors", "Open cursors on rolling collections."),
+    ("mongoroll_insert_groups_failed_total", "Groups of inserts that failed, so that each insert went alone."),
     ("mongoroll_key_filter_bytes", "Memory held by key filters."),
     ("mongoroll_key_filters_built_total", "Automatic key filters that this proxy built."),
     ("mongoroll_key_filters_withdrawn", "Automatic key filters that are out of use, mostly because of updates."),
@@ -55,6 +56,7 @@ pub fn describe() {
     for &(name, _) in PLAIN {
         if is_counter(name) { counter!(name).absolute(0) } else { gauge!(name).set(0) }
     }
+    describe_histogram!("mongoroll_insert_group_size", "Client inserts that went to the database as one.");
     describe_histogram!("mongoroll_request_duration_seconds", "Time from a request to its reply.");
     describe_histogram!("mongoroll_request_overhead_seconds", "The part of a request not spent awaiting the database.");
 }

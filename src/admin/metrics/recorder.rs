@@ -1,4 +1,4 @@
-//! The exporter's recorder, with histograms of durations that are plain atomic buckets. The exporter's
+//! The exporter's recorder, with histograms that are plain atomic buckets. The exporter's
 //! own keep every sample until they are folded in, which is too much work for each request.
 
 use std::{
@@ -15,34 +15,44 @@ use parking_lot::Mutex;
 
 use super::text;
 
-/// Upper bounds, in seconds.
-const BOUNDS: [f64; 16] =
+const BUCKETS: usize = 16;
+/// The upper bounds of a histogram whose name ends in `_size`, which counts things.
+const SIZES: [f64; BUCKETS] = [2., 3., 4., 6., 8., 12., 16., 24., 32., 48., 64., 96., 128., 192., 256., 384.];
+/// Those of any other.
+const SECONDS: [f64; BUCKETS] =
     [1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0];
 
-#[derive(Default)]
 struct Buckets {
+    bounds: &'static [f64; BUCKETS],
     /// Not cumulative. The last has no bound.
-    counts: [AtomicU64; BOUNDS.len() + 1],
-    nanoseconds: AtomicU64,
+    counts: [AtomicU64; BUCKETS + 1],
+    /// What the values are multiplied by in `sum`.
+    scale: f64,
+    sum: AtomicU64,
 }
 
 impl HistogramFn for Buckets {
-    fn record(&self, seconds: f64) {
-        self.counts[BOUNDS.partition_point(|bound| *bound < seconds)].fetch_add(1, Relaxed);
-        self.nanoseconds.fetch_add((seconds * 1e9) as u64, Relaxed);
+    fn record(&self, value: f64) {
+        self.counts[self.bounds.partition_point(|bound| *bound < value)].fetch_add(1, Relaxed);
+        self.sum.fetch_add((value * self.scale) as u64, Relaxed);
     }
 }
 
 impl Buckets {
+    fn new(name: &str) -> Self {
+        let (bounds, scale) = if name.ends_with("_size") { (&SIZES, 1.0) } else { (&SECONDS, 1e9) };
+        Buckets { bounds, counts: Default::default(), scale, sum: AtomicU64::new(0) }
+    }
+
     fn write(&self, out: &mut String, key: &Key) {
-        let bounds: Vec<_> = BOUNDS.iter().map(f64::to_string).chain(["+Inf".into()]).collect();
+        let bounds: Vec<_> = self.bounds.iter().map(f64::to_string).chain(["+Inf".into()]).collect();
         let (name, labels) = (key.name(), || key.labels().map(|label| (label.key(), label.value())));
         let mut total = 0;
         for (count, bound) in self.counts.iter().zip(&bounds) {
             total += count.load(Relaxed);
             text::sample(out, format_args!("{name}_bucket"), labels().chain([("le", bound.as_str())]), total);
         }
-        text::sample(out, format_args!("{name}_sum"), labels(), self.nanoseconds.load(Relaxed) as f64 / 1e9);
+        text::sample(out, format_args!("{name}_sum"), labels(), self.sum.load(Relaxed) as f64 / self.scale);
         text::sample(out, format_args!("{name}_count"), labels(), total);
     }
 }
@@ -104,7 +114,7 @@ impl metrics::Recorder for Recorder {
     fn register_histogram(&self, key: &Key, _: &Metadata) -> Histogram {
         let mut histograms = self.histograms.lock();
         let family = histograms.entry(key.name().to_owned()).or_default();
-        Histogram::from_arc(family.series.entry(key.clone()).or_default().clone())
+        Histogram::from_arc(family.series.entry(key.clone()).or_insert_with(|| Buckets::new(key.name()).into()).clone())
     }
 }
 

@@ -24,7 +24,9 @@ pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
     for layout in snapshot.in_db(call.request().db) {
         let hidden = layout.hidden_names().count() as i64;
         collections += hidden;
-        indexes += hidden * layout.template.indexes().count() as i64;
+        // Receipts have only the index on `_id`.
+        let receipts = i64::from(layout.grouping.receipts.is_some());
+        indexes += (hidden - receipts) * layout.template.indexes().count() as i64 + receipts;
     }
     if collections == 0 {
         return Ok(Answer::Relay(None));

@@ -42,6 +42,10 @@ async fn forward(
     let mut jobs = Vec::new();
     for namespace in namespaces {
         jobs.push((renamed.is_some_and(|[_, to]| to == namespace), take(call, namespace).await?));
+        let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
+        if !call.proxy.roller.end_grouping(namespace, limit).await.map_err(unavailable)? {
+            return Err(Refusal::out_of_time().into());
+        }
     }
     // The rename's own alteration changes its target too, and so is finished first.
     jobs.sort_by_key(|(is_target, _)| *is_target);

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use futures_util::future::BoxFuture;
 
 use super::{
-    Attempt, Failure, Stop, WriteStep, attempt::Progress, filters::FilterGuard, in_doubt, wait::through_election,
+    Attempt, Failure, Stop, WriteStep, attempt::Progress, filters::FilterGuard, in_doubt, receipts::RemovalGuard,
+    wait::through_election,
 };
 use crate::{
     catalog::Level,
@@ -21,12 +22,18 @@ pub struct Executor<'e, 'a> {
     pub(super) call: &'e mut Call<'a>,
     pub(super) progress: Progress,
     filters: FilterGuard<'e>,
+    removals: RemovalGuard<'e>,
 }
 
 impl<'e, 'a> Executor<'e, 'a> {
-    /// `statements` must include every update that its steps will make, whole or in parts.
+    /// `statements` must include every update and delete that its steps will make, whole or in parts.
     pub fn new(call: &'e mut Call<'a>, statements: &'e [Statement<'e>]) -> Self {
-        Executor { call, progress: Progress::default(), filters: FilterGuard::new(statements) }
+        Executor {
+            call,
+            progress: Progress::default(),
+            filters: FilterGuard::new(statements),
+            removals: RemovalGuard::new(statements),
+        }
     }
 
     /// Attempts `step` until it has a result.
@@ -35,10 +42,11 @@ impl<'e, 'a> Executor<'e, 'a> {
             let (scope, can) = (self.scope().await?, self.call.exchange.can().clone());
             let (cx, call, progress) = (self.context(&scope, &can), &mut *self.call, &mut self.progress);
             let mut attempt = Attempt { call, progress, scope: &scope, cx };
-            let (mut result, was_attempted) = match self.filters.before(&attempt) {
-                Ok(()) => (step.attempt(&mut attempt).await, true),
-                Err(stop) => (Err(stop), false),
-            };
+            let (mut result, was_attempted) =
+                match self.filters.before(&attempt).and_then(|()| self.removals.before(&attempt)) {
+                    Ok(()) => (step.attempt(&mut attempt).await, true),
+                    Err(stop) => (Err(stop), false),
+                };
             if matches!(result, Err(Stop::Fault(Fault::Io(_)))) {
                 // The write may yet reach the server. Its marks stay, and the pin holds rolls back until the catalog
                 // says so.

@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use bson::oid::ObjectId;
 
-use super::{Attempt, Attempted, Executor, MOST_TRIES, Stop, WriteStep, find, unique::KeyProbe};
+use super::{
+    Attempt, Attempted, Executor, MOST_TRIES, Stop, WriteStep, find, group, receipts::was_grouped, unique::KeyProbe,
+};
 use crate::{
     doc,
     exec::{Call, Result, refused_document},
     model::Period,
-    plan::{InsertPlan, independent_prefix, numbering, retry_record},
+    plan::{InsertPlan, group::ReceiptLookup, independent_prefix, numbering, retry_record},
     upstream::{Role, accepted},
     value::{Doc, DocBuf},
     wire::{BatchResult, Code, Refusal, WriteReply},
@@ -80,6 +82,11 @@ impl WriteStep for InsertProgress<'_> {
     /// Sends one backend command.
     async fn attempt(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
         let Inserts { docs, ordered, .. } = self.inserts;
+        if let Some(ReceiptLookup::First(receipts)) = ReceiptLookup::new(attempt.cx, docs)
+            && Box::pin(self.count_grouped(attempt, receipts)).await?
+        {
+            return Ok(());
+        }
         let mut plan = InsertPlan::new(attempt.cx, docs, &self.pending, ordered);
         attempt.request_rolls(plan.rolls.iter().copied())?;
         (self.sent, self.duplicates) = (std::mem::take(&mut plan.positions), Errors::new());
@@ -95,12 +102,19 @@ impl WriteStep for InsertProgress<'_> {
         let replaced = |at: &usize| stand_in.as_ref().filter(|_| self.duplicates.contains_key(at));
         let sent: Vec<_> = self.sent.iter().map(|at| replaced(at).map_or(docs[*at], DocBuf::as_doc)).collect();
         let command = self.inserts.command(&plan.target.name, self.sent.iter().copied(), attempt.cx.is_retryable);
-        let reply = accepted(attempt.write(plan.target, true, command, Some(("documents", &sent))).await?)?;
+        let reply = accepted(match sent.len() == docs.len() && stand_in.is_none() {
+            true => group::write(attempt, plan.target, command, self.inserts).await?,
+            false => attempt.write(plan.target, true, command, Some(("documents", &sent))).await?,
+        })?;
 
         let reply = WriteReply(reply.body());
         let errors: Errors = reply.errors().filter_map(|(at, error)| Some((*self.sent.get(at)?, error))).collect();
         let end = errors.keys().next().filter(|_| ordered).map_or(usize::MAX, |first| *first);
         self.result.count += reply.count();
+        if errors.is_empty() && self.sent.len() == self.pending.len() {
+            self.pending.clear();
+            return Ok(());
+        }
         self.sent.iter().filter(|at| **at < end && !errors.contains_key(at)).for_each(|at| _ = self.pending.remove(at));
         if errors.is_empty() { Ok(()) } else { Box::pin(self.judge(attempt, plan.target, errors)).await }
     }
@@ -156,6 +170,13 @@ impl<'d> InsertProgress<'d> {
     /// Fails the documents whose `errors` stand, and leaves the others pending.
     async fn judge<'w>(&mut self, attempt: &mut Attempt<'w, '_>, target: &'w Period, errors: Errors) -> Attempted<()> {
         let (cx, is_duplicate) = (attempt.cx, |error: &DocBuf| Code::DuplicateKey.is_in(error.as_doc()));
+        if let Some(ReceiptLookup::OnError(receipts) | ReceiptLookup::First(receipts)) =
+            ReceiptLookup::new(cx, self.inserts.docs)
+            && !errors.values().all(|error| attempt.met_fence(target, error.as_doc()))
+            && self.count_grouped(attempt, receipts).await?
+        {
+            return Ok(());
+        }
         // A retry meets its own document, which has moved here.
         let clashing = errors.iter().filter(|(_, error)| is_duplicate(error) && retry_record::is_per_period(cx));
         let own = self.count_retried(attempt, clashing.map(|(at, _)| (*at, target)).collect()).await?;
@@ -185,6 +206,16 @@ impl<'d> InsertProgress<'d> {
             self.fail(clashes);
         }
         if is_fenced { Err(attempt.blocked(Some(target))) } else { Ok(()) }
+    }
+
+    /// Counts the whole batch as inserted if an earlier try of it was part of a group, and says so.
+    async fn count_grouped(&mut self, attempt: &mut Attempt<'_, '_>, receipts: &str) -> Attempted<bool> {
+        let is_retry = was_grouped(attempt, receipts).await?;
+        if is_retry {
+            self.result = BatchResult { count: self.inserts.docs.len(), ..BatchResult::default() };
+            self.pending.clear();
+        }
+        Ok(is_retry)
     }
 
     /// Of documents whose key is `held` in the given period, counts and gives those that an earlier try has inserted.

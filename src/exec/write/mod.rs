@@ -13,6 +13,7 @@ mod executor;
 mod filters;
 mod find;
 mod first_match;
+mod group;
 mod insert;
 mod many;
 mod marks;
@@ -20,6 +21,7 @@ mod matches;
 mod moves;
 mod own_transaction;
 mod pages;
+mod receipts;
 mod removal;
 mod repair;
 mod search;
@@ -38,6 +40,7 @@ use self::{
 pub use self::{
     apply::{Outcome, relay_statement},
     executor::Executor,
+    group::InsertGroups,
     insert::Inserts,
     statements::{run_statement, run_statements},
 };

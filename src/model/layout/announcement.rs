@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Layout;
-use crate::model::Withdrawal;
+use super::{GroupingPhase, Layout};
+use crate::{model::Withdrawal, value::Millis};
 
 /// How much of a proxy's earlier work a change waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -29,6 +29,12 @@ pub enum Announcement {
     WithdrawFilters(Withdrawal),
     /// Writers must mark closed periods. A reader that wants to cache makes this one, and it is the cache that waits.
     Marks,
+    /// Retryable inserts may be grouped, so a duplicate may have a receipt. The roller makes it, with their collection.
+    Groups,
+    /// No further retryable inserts are grouped.
+    EndOfGroups,
+    /// Documents may be deleted from the time `at` on. It is made only if the phase is still the one that it is `from`.
+    Deletes { from: GroupingPhase, at: Millis },
 }
 
 impl Announcement {
@@ -39,6 +45,19 @@ impl Announcement {
             Announcement::Marks => layout.marks_since,
             Announcement::UnboundTimes(name) => layout.period(name).map_or(Some(0), |period| period.unbounded_since),
             Announcement::WithdrawFilters(withdrawal) => withdrawal.since(layout),
+            Announcement::Groups => match layout.grouping.phase {
+                GroupingPhase::On { since, .. } => Some(since),
+                _ => Some(0),
+            },
+            Announcement::EndOfGroups => match layout.grouping.phase {
+                GroupingPhase::On { .. } => None,
+                GroupingPhase::Ending { since } => Some(since),
+                _ => Some(0),
+            },
+            Announcement::Deletes { .. } => match layout.grouping.phase {
+                GroupingPhase::Off { since, .. } => Some(since),
+                _ => None,
+            },
         }
     }
 
@@ -50,6 +69,11 @@ impl Announcement {
             Announcement::Marks => return layout.marks_since = Some(version),
             Announcement::UnboundTimes(name) => layout.edit(name, |period| period.unbounded_since = Some(version)),
             Announcement::WithdrawFilters(withdrawal) => return withdrawal.make(layout),
+            Announcement::EndOfGroups => return layout.grouping.phase = GroupingPhase::Ending { since: version },
+            Announcement::Deletes { from, at } if *from == layout.grouping.phase => {
+                return layout.grouping.allow_deletes(version, *at);
+            }
+            Announcement::Groups | Announcement::Deletes { .. } => return,
         }
         layout.invalidate_reads();
     }
@@ -61,6 +85,7 @@ impl Announcement {
             // A transaction's writes take effect when it commits.
             Announcement::Marks => Level::Read,
             Announcement::UnboundTimes(_) | Announcement::WithdrawFilters(_) => Level::Seen,
+            Announcement::Groups | Announcement::EndOfGroups | Announcement::Deletes { .. } => Level::Write,
         }
     }
 }

@@ -129,6 +129,7 @@ impl Layout {
         self.retired.retain(|retired| retired.name != self.namespace.collection());
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
         (self.template, self.moves_since, self.last_dropped) = (Template::default(), None, self.version);
+        self.grouping.start_afresh();
         self.invalidate_reads();
     }
 

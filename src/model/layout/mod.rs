@@ -3,14 +3,17 @@
 mod announcement;
 mod changes;
 mod delay;
+mod grouping;
 mod unroll;
 
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
+use self::grouping::Grouping;
 pub use self::{
     announcement::{Announcement, Level},
     delay::{Delay, DelayCause},
+    grouping::{GroupingPhase, RECORD_LIFE},
     unroll::{Unroll, UnrollBatch},
 };
 use super::{
@@ -84,6 +87,8 @@ pub struct Layout {
     pub stray_at: Option<Millis>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Delay>,
+    #[serde(default, skip_serializing_if = "Grouping::is_default")]
+    pub grouping: Grouping,
     #[serde(flatten)]
     pub unroll: Unroll,
     #[serde(skip)]
@@ -146,6 +151,7 @@ impl Layout {
             mismatch: None,
             stray_at: None,
             delay: None,
+            grouping: Grouping::default(),
             unroll: Unroll::NotBegun,
             index: RangeIndex::default(),
         }
@@ -206,7 +212,8 @@ impl Layout {
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
         let retired = self.retired.iter().map(|retired| &retired.name);
         let aside = self.aside.iter().map(|aside| &aside.name);
-        let names = self.periods.iter().map(|period| &period.name).chain(retired).chain(aside);
+        let names =
+            self.periods.iter().map(|period| &period.name).chain(retired).chain(aside).chain(&self.grouping.receipts);
         names.map(String::as_str).filter(|name| *name != self.namespace.collection())
     }
 

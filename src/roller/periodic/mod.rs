@@ -35,7 +35,7 @@ const LISTING_SHARE: u32 = 200;
 
 /// Checks every half lease, for as long as it is polled.
 pub(super) async fn run(roller: &Arc<Roller>) {
-    let mut to_check_for_emptiness = VecDeque::new();
+    let (mut to_check_for_emptiness, mut next_sweep) = (VecDeque::new(), Instant::now());
     let (catalog, mut next_audit, mut pass) = (&roller.catalog, Instant::now(), Pass::default());
     loop {
         tokio::time::sleep(catalog.lease_length() / 2).await;
@@ -49,6 +49,10 @@ pub(super) async fn run(roller: &Arc<Roller>) {
             log_failure("compare the catalog with the database", audit::everything(roller).await);
             log_failure("look for emptied periods", review_emptied(roller, &mut to_check_for_emptiness).await);
             next_audit = started + (catalog.lease_length() * 2).max(started.elapsed() * LISTING_SHARE);
+        }
+        if started >= next_sweep {
+            log_failure("remove old receipts", roller.sweep_receipts().await);
+            next_sweep = started + catalog.lease_length() * 2;
         }
         log_failure("check the bases", pass.round(roller).await);
     }

@@ -174,6 +174,9 @@ impl Unroller<'_> {
             if passes < 2 || !job.layout()?.sets_aside() {
                 aside::purge(&job, namespace.collection()).await?;
             }
+            if job.layout()?.grouping.receipts.is_some() {
+                job.change(Layout::discard_receipts).await?;
+            }
             if steps::close_aside(&job).await? && job.layout()?.retired.is_empty() {
                 break job;
             }

@@ -53,6 +53,11 @@ impl Client {
                 doc! { "lsid": &self.session, "txnNumber": self.txn_number, "writeConcern": { "w": "majority" } },
             );
         }
+        self.write_as_given(command).await
+    }
+
+    /// For a write that has its session and number already.
+    pub async fn write_as_given(&mut self, command: Document) -> Document {
         self.persist(command, |reply| reply.has_label("RetryableWriteError")).await
     }
 

@@ -9,6 +9,7 @@ mod checker;
 mod client;
 mod event;
 mod faults;
+mod grouped;
 mod run;
 mod workload;
 
@@ -97,5 +98,12 @@ mod catches {
     #[cfg_attr(not(feature = "sabotage"), ignore = "needs --features sabotage; .ci/run runs it")]
     async fn a_proxy_without_the_lease_wait() {
         sabotage("lease-wait").await;
+    }
+
+    #[tokio::test]
+    #[cfg_attr(not(feature = "sabotage"), ignore = "needs --features sabotage; .ci/run runs it")]
+    async fn a_proxy_without_the_receipts() {
+        let violations = super::grouped::run(Server::ReplicaSet, &[Fault::Kill, Fault::Kill], "receipts").await;
+        assert!(violations.iter().any(|violation| violation.starts_with("a retry")), "{violations:?}");
     }
 }

@@ -1,0 +1,134 @@
+//! A crowd of clients inserts single documents, so that the proxies group them. Now and then a client acts as if it
+//! had missed the reply, and retries through another proxy, by when a consumer may have changed or deleted the document.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+
+use bson::{DateTime, Document, doc, oid::ObjectId};
+use futures_util::future::join_all;
+
+use super::client::{Client, Target};
+use super::faults::{Fault, Fleet};
+use crate::fixture::{Commands, Dice, EVENTS, Reply, Scene, Server, code, expiring_after, new_session_id, setting};
+use crate::support::{Spec, eventually};
+
+/// They share the first proxy, which suffers the faults. The others take retries, and all inserts while it is away.
+const WRITERS: usize = 48;
+/// How many deletes a run must see.
+const DELETES: usize = 40;
+
+#[derive(Default)]
+struct History {
+    /// What each document's `n` must be in the end; none if it was deleted.
+    expected: RefCell<BTreeMap<ObjectId, Option<i64>>>,
+    violations: RefCell<Vec<String>>,
+    has_deletes: Cell<bool>,
+    is_over: Cell<bool>,
+}
+
+impl History {
+    fn expect(&self, what: &str, reply: &Document, code: Option<i64>, count: i64) {
+        if (reply.code(), reply.number("n")) != (code, Some(count)) {
+            self.violations.borrow_mut().push(format!("{what}: {reply}"));
+        }
+    }
+
+    async fn write(&self, target: &Target, mut dice: Dice) {
+        let [mut first, mut second, mut consumer] = [0, 2, 1].map(|at| Client::new(target, at, true));
+        let session = new_session_id();
+        for number in (1_i64..).take_while(|_| !self.is_over.get()) {
+            let id = ObjectId::new();
+            let documents = doc! { "insert": EVENTS, "documents": [{ "_id": id, "ts": DateTime::now(), "n": 0 }] };
+            let mut insert = documents.clone();
+            insert.extend(doc! { "lsid": &session, "txnNumber": number, "writeConcern": { "w": "majority" } });
+            self.expect("an insert", &first.write_as_given(insert.clone()).await, None, 1);
+            let (choice, mut n) = (dice.below(40), Some(0));
+            if choice == 0 {
+                self.expect("a duplicate", &consumer.write(documents).await, Some(code::DUPLICATE_KEY), 0);
+            } else if choice == 1 {
+                let update =
+                    doc! { "update": EVENTS, "updates": [{ "q": { "_id": id }, "u": { "$inc": { "n": 1 } } }] };
+                self.expect("an update", &consumer.write(update).await, None, 1);
+                n = Some(1);
+            } else if self.has_deletes.get() {
+                let delete = doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": id }, "limit": 1 }] };
+                self.expect("a delete", &consumer.write(delete).await, None, 1);
+                n = None;
+            }
+            if choice < 3 || n.is_none() {
+                self.expect("a retry", &second.write_as_given(insert).await, None, 1);
+            }
+            self.expected.borrow_mut().insert(id, n);
+        }
+    }
+
+    fn compare_with(&self, stored: &[Document]) {
+        let (expected, mut violations, mut seen) =
+            (self.expected.borrow(), self.violations.borrow_mut(), BTreeSet::new());
+        for row in stored {
+            let id = row.get_object_id("_id").expect("an ObjectId");
+            if !seen.insert(id) || expected.get(&id) != Some(&row.number("n")) {
+                violations.push(format!("{row} is there twice, or should be {:?}", expected.get(&id)));
+            }
+        }
+        let lost = expected.iter().filter(|(id, n)| n.is_some() && !seen.contains(*id));
+        violations.extend(lost.map(|(id, _)| format!("{id} is lost")));
+    }
+}
+
+/// Waits until a group of several inserts has been committed from now on.
+async fn await_group(scene: &Scene) {
+    let is_several = doc! { "$gt": [{ "$size": { "$objectToArray": "$writes" } }, 3] };
+    let count =
+        doc! { "count": "events_preceipts", "query": { "at": { "$gt": DateTime::now() }, "$expr": is_several } };
+    eventually("inserts are grouped", async || scene.direct.reply(count.clone()).await.number("n") > Some(0)).await;
+}
+
+/// Each of the `faults` strikes while groups are in flight. Deletes begin during the last. Gives the violations.
+pub async fn run(server: Server, faults: &[Fault], sabotage: &str) -> Vec<String> {
+    let scene = Scene::configured(server, |config, database| {
+        let config = config.set("lease", "3s").env("MONGOROLL_SABOTAGE", sabotage);
+        config.rule(&format!("{database}.{EVENTS}"), &expiring_after("10min"))
+    })
+    .await;
+    let (mut fleet, history, seed) =
+        (Fleet::start(&scene.config).await, History::default(), setting("HISTORY_SEED", 1));
+    let target = Target { addresses: fleet.addresses(), database: scene.name().into(), retryable_writes: true };
+    let writers = (0..WRITERS).map(|at| history.write(&target, Dice::new(seed * 100 + at as u64)));
+    let suffer = async {
+        for (at, fault) in faults.iter().enumerate() {
+            await_group(&scene).await;
+            history.has_deletes.set(at + 1 == faults.len());
+            fleet.suffer(*fault, 0, &scene).await;
+        }
+        let deleted = || history.expected.borrow().values().filter(|n| n.is_none()).count();
+        eventually("documents are deleted", async || deleted() >= DELETES).await;
+        history.is_over.set(true);
+    };
+    tokio::join!(join_all(writers), suffer);
+    fleet.assert_alive();
+    history.compare_with(&scene.app.find(doc! {}).await);
+    history.violations.take()
+}
+
+async fn holds(server: Server, faults: &[Fault]) {
+    let violations = run(server, faults, "").await;
+    assert!(
+        violations.is_empty(),
+        "{} violations, first {:#?}",
+        violations.len(),
+        &violations[..violations.len().min(5)]
+    );
+}
+
+#[tokio::test]
+async fn survives_kills() {
+    holds(Server::ReplicaSet, &[Fault::Kill, Fault::Kill]).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn survives_elections_and_pauses() {
+    let faults = [Fault::StepDown, Fault::Kill, Fault::PauseBeyondLease, Fault::Pause, Fault::StepDown];
+    holds(Server::Private(Spec::replica_set(3)), &[&faults[..], &[Fault::PauseBeyondLease]].concat()).await;
+}
