@@ -1,5 +1,7 @@
 //! Concurrent inserts go to the database in groups, and no client can tell.
 
+use std::time::Duration;
+
 use bson::{Bson, DateTime, Document, doc, oid::ObjectId};
 use futures_util::future::join_all;
 use mongodb::Database;
@@ -285,19 +287,24 @@ async fn each_user_has_groups_of_its_own_and_only_its_own_rights() {
     let clients = join_all(users.map(|user| scene.as_user(Some(user)))).await;
     let insert = async |user: &str, client: &Database| {
         let events = client.collection(EVENTS);
-        for _ in 0..5 {
-            assert_eq!(events.insert_one(doc! { "user": user }).await.is_ok(), user != "reader", "{user}");
-        }
+        assert_eq!(events.insert_one(doc! { "user": user }).await.is_ok(), user != "reader", "{user}");
     };
     eventually("there have been groups", async || {
-        join_all(users.iter().zip(&clients).cycle().take(40).map(|(user, client)| insert(user, client))).await;
-        scene.proxy.metrics().await.total(GROUPED) > 20.0
+        insert("app", &clients[0]).await;
+        scene.proxy.process().signal(Signal::STOP);
+        let inserts = join_all(users.iter().zip(&clients).cycle().take(40).map(|(user, client)| insert(user, client)));
+        tokio::join!(inserts, async {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            scene.proxy.process().signal(Signal::CONT);
+        });
+        scene.proxy.metrics().await.total(GROUPED) > 10.0
     })
     .await;
     assert_eq!(scene.app.find(doc! { "user": "reader" }).await, []);
-    // A user who may not store receipts goes alone, and so under its own session.
-    let receipts = scene.direct.rows(doc! { "find": RECEIPTS }).await;
-    assert!(!receipts.is_empty() && !scene.app.find(doc! { "user": "appender" }).await.is_empty());
+    // The inserts of one transaction share an entry of the oplog. A user who may not store receipts is in none.
+    let is_group = doc! { "o.applyOps.ns": format!("{}.{RECEIPTS}", scene.name()) };
+    let oplog = scene.direct.client().database("local").collection::<Document>("oplog.rs");
+    assert_eq!(oplog.distinct("o.applyOps.o.user", is_group).await.expect("the oplog"), ["app".into()]);
     let delete = doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": 0 }, "limit": 1 }] };
     assert_eq!(scene.as_user(Some("remover")).await.ok(delete).await.number("n"), Some(1));
 }

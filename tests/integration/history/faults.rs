@@ -58,6 +58,11 @@ impl Fleet {
         }
     }
 
+    /// Stops a proxy for a moment, so that it wakes to many requests at once.
+    pub async fn stutter(&self, victim: usize) {
+        pause(&self.0[victim].0, Duration::from_millis(60)).await;
+    }
+
     pub fn assert_alive(&self) {
         for (proxy, _) in &self.0 {
             assert!(!proxy.process().has_exited(), "a proxy exited by itself");

@@ -3,9 +3,12 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use bson::{DateTime, Document, doc, oid::ObjectId};
 use futures_util::future::join_all;
+use tokio::sync::RwLock;
+use tokio::time::sleep;
 
 use super::client::{Client, Target};
 use super::faults::{Fault, Fleet};
@@ -22,6 +25,8 @@ struct History {
     /// What each document's `n` must be in the end; none if it was deleted.
     expected: RefCell<BTreeMap<ObjectId, Option<i64>>>,
     violations: RefCell<Vec<String>>,
+    /// Each writer holds this for reading while it works.
+    turn: RwLock<()>,
     has_deletes: Cell<bool>,
     is_over: Cell<bool>,
 }
@@ -34,9 +39,12 @@ impl History {
     }
 
     async fn write(&self, target: &Target, mut dice: Dice) {
-        let [mut first, mut second, mut consumer] = [0, 2, 1].map(|at| Client::new(target, at, true));
+        // If all gave up on a slow proxy, their retries would swamp the others.
+        let is_impatient = dice.below(8) == 0;
+        let [mut first, mut second, mut consumer] = [0, 2, 1].map(|at| Client::new(target, at, is_impatient));
         let session = new_session_id();
         for number in (1_i64..).take_while(|_| !self.is_over.get()) {
+            let _turn = self.turn.read().await;
             let id = ObjectId::new();
             let documents = doc! { "insert": EVENTS, "documents": [{ "_id": id, "ts": DateTime::now(), "n": 0 }] };
             let mut insert = documents.clone();
@@ -55,10 +63,20 @@ impl History {
                 self.expect("a delete", &consumer.write(delete).await, None, 1);
                 n = None;
             }
-            if choice < 3 || n.is_none() {
+            if choice < 20 || n.is_none() {
                 self.expect("a retry", &second.write_as_given(insert).await, None, 1);
             }
             self.expected.borrow_mut().insert(id, n);
+        }
+    }
+
+    /// On a busy machine, only inserts by themselves show a proxy that has just started how quick the database can be.
+    async fn warm_up(&self, target: &Target) {
+        let (_turn, mut client) = (self.turn.write().await, Client::new(target, 0, false));
+        for id in [(); 10].map(|()| ObjectId::new()) {
+            let insert = doc! { "insert": EVENTS, "documents": [{ "_id": id, "n": 0 }], "lsid": new_session_id(), "txnNumber": 1_i64 };
+            self.expect("an insert", &client.write_as_given(insert).await, None, 1);
+            self.expected.borrow_mut().insert(id, Some(0));
         }
     }
 
@@ -76,12 +94,17 @@ impl History {
     }
 }
 
-/// Waits until a group of several inserts has been committed from now on.
-async fn await_group(scene: &Scene) {
+/// Waits until a group of several inserts has been committed from now on. The writers share one thread, and by
+/// themselves are too slow to keep the database busy.
+async fn await_group(scene: &Scene, fleet: &Fleet) {
     let is_several = doc! { "$gt": [{ "$size": { "$objectToArray": "$writes" } }, 3] };
     let count =
         doc! { "count": "events_preceipts", "query": { "at": { "$gt": DateTime::now() }, "$expr": is_several } };
-    eventually("inserts are grouped", async || scene.direct.reply(count.clone()).await.number("n") > Some(0)).await;
+    eventually("inserts are grouped", async || {
+        fleet.stutter(0).await;
+        scene.direct.reply(count.clone()).await.number("n") > Some(0)
+    })
+    .await;
 }
 
 /// Each of the `faults` strikes while groups are in flight. Deletes begin during the last. Gives the violations.
@@ -94,12 +117,19 @@ pub async fn run(server: Server, faults: &[Fault], sabotage: &str) -> Vec<String
     let (mut fleet, history, seed) =
         (Fleet::start(&scene.config).await, History::default(), setting("HISTORY_SEED", 1));
     let target = Target { addresses: fleet.addresses(), database: scene.name().into(), retryable_writes: true };
+    history.warm_up(&target).await;
     let writers = (0..WRITERS).map(|at| history.write(&target, Dice::new(seed * 100 + at as u64)));
     let suffer = async {
+        let mut dice = Dice::new(seed);
         for (at, fault) in faults.iter().enumerate() {
-            await_group(&scene).await;
+            await_group(&scene, &fleet).await;
+            fleet.stutter(0).await;
             history.has_deletes.set(at + 1 == faults.len());
+            sleep(Duration::from_millis(dice.below(20) as u64)).await;
             fleet.suffer(*fault, 0, &scene).await;
+            if !history.has_deletes.get() {
+                history.warm_up(&target).await;
+            }
         }
         let deleted = || history.expected.borrow().values().filter(|n| n.is_none()).count();
         eventually("documents are deleted", async || deleted() >= DELETES).await;
