@@ -88,6 +88,7 @@ impl PeriodDump<'_> {
         let (catalog, namespace) = (&archiver.catalog, &archiver.namespace);
         self.discard_earlier_attempt(lock).await?;
         if !catalog.settle(namespace, retired.since, Level::Write, catalog.lease_length()).await?
+            || !catalog.await_majority().await?
             || !self.is_due(&*archiver.latest_layout().await?)
         {
             return Ok(());

@@ -20,6 +20,13 @@ pub struct NewerFormat(pub(super) Format);
 impl Catalog {
     /// Takes the newest format if no proxy has ever used the catalog. [`Catalog::store_format`] then records that.
     pub(super) async fn choose_format(&self) -> Result<()> {
+        // The marker says how the rest is to be read, and a majority may not have it yet.
+        let marker =
+            with_timeout(self.unreplicated::<Document>("collections").find_one(doc! { "_id": MARKER })).await?;
+        if marker.is_some() {
+            self.learn_format(Format::V2);
+            return Ok(());
+        }
         for name in ["collections", "state", "leases", "signals"] {
             let collection = self.unreplicated::<Document>(name);
             if with_timeout(collection.find_one(doc! {}).projection(doc! { "_id": 1 })).await?.is_some() {

@@ -1,12 +1,13 @@
 //! Leases: how this proxy keeps its own and acknowledges changes under it, and how it judges the others'.
 //!
-//! Both go by the host's uptime and by no wall clock, so a clock that jumps cannot end a lease or lengthen one.
+//! Both go by the host's uptime, so a clock that jumps cannot lengthen a lease. Only the age that a renewal has when it
+//! is first seen is taken from wall clocks, and two of them must agree on it.
 
 use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::SeqCst},
+        atomic::{AtomicI64, AtomicU64, Ordering::SeqCst},
     },
     time::{Duration, Instant},
 };
@@ -35,6 +36,8 @@ pub struct LeaseRecord {
     pub renewed: DateTime,
     /// The holder's trusted time at the renewal. The first release does not write it.
     pub(super) time: Option<Millis>,
+    /// The holder's own wall clock at the renewal. The first release does not write it.
+    host_time: Option<Millis>,
     #[serde(default)]
     pub(super) trusts_clock: bool,
     millis: Millis,
@@ -45,7 +48,7 @@ pub struct LeaseRecord {
     pub format: Format,
     pub(super) epoch: i64,
     pub(super) behind: Vec<VersionInUse>,
-    /// False only once this process has itself watched the lease go unrenewed for its whole length.
+    /// False only once the lease is known to have gone unrenewed for its whole length.
     #[serde(skip)]
     pub is_live: bool,
 }
@@ -55,28 +58,47 @@ impl LeaseRecord {
         Duration::from_millis(self.millis.unsigned_abs())
     }
 
+    /// How long ago it was renewed at least, by the upstream's clock and by the hosts' clocks alike.
+    fn age(&self, now: WallClocks) -> Duration {
+        let by_hosts = self.host_time.map_or(0, |then| now.host - then);
+        Duration::from_millis(by_hosts.min(now.upstream - self.renewed.timestamp_millis()).max(0).unsigned_abs())
+    }
+
     /// Whether the lease runs at `shown` by its own dates. That is for a report, which cannot wait and watch.
     pub fn looks_live(&self, shown: Millis) -> bool {
         self.is_live && self.renewed.timestamp_millis() + self.millis > shown
     }
 }
 
+#[derive(Clone, Copy)]
+struct WallClocks {
+    upstream: Millis,
+    host: Millis,
+}
+
+fn host_time() -> Millis {
+    DateTime::now().timestamp_millis()
+}
+
 /// The times in a lease, of which one changes with each renewal.
 type Renewal = (DateTime, Option<Millis>);
 
-/// The latest renewal of each proxy that this process has seen, and the uptime at which it first saw that.
+/// The latest renewal of each proxy that this process has seen, and the uptime by which that has run out.
 #[derive(Default)]
 struct SeenRenewals(HashMap<ProxyId, (Renewal, Duration)>);
 
 impl SeenRenewals {
-    /// Marks the live ones of `leases`, which were read between the uptimes `asked` and `answered`.
-    fn judge(&mut self, leases: &mut [LeaseRecord], asked: Duration, answered: Duration) {
+    /// Marks the live ones of `leases`, which were read between the uptimes `asked` and `answered`. `clocks` are those
+    /// at `asked`, unless they are in doubt.
+    fn judge(&mut self, leases: &mut [LeaseRecord], asked: Duration, answered: Duration, clocks: Option<WallClocks>) {
         let earlier = std::mem::take(&mut self.0);
         for lease in leases {
             let renewal = (lease.renewed, lease.time);
-            let since = earlier.get(&lease.id).filter(|(seen, _)| *seen == renewal).map_or(answered, |(_, at)| *at);
-            lease.is_live = asked < since + lease.length();
-            self.0.insert(lease.id, (renewal, since));
+            let known = earlier.get(&lease.id).filter(|(seen, _)| *seen == renewal).map(|(_, end)| *end);
+            let age = clocks.map_or(Duration::ZERO, |clocks| lease.age(clocks));
+            let end = known.unwrap_or((answered + lease.length()).saturating_sub(age));
+            lease.is_live = asked < end;
+            self.0.insert(lease.id, (renewal, end));
         }
     }
 }
@@ -85,6 +107,10 @@ pub(super) struct Lease {
     length: Duration,
     /// An uptime, in microseconds.
     valid_until: AtomicU64,
+    /// The same by this host's wall clock. If all clocks jump ahead together, others take the lease for dead.
+    valid_until_on_host: AtomicI64,
+    /// The [`Catalog::elections`] under which it was renewed. A later primary may lack the renewal.
+    elections: AtomicU64,
     /// Counts the times that the lease was taken anew.
     term: AtomicU64,
     others: Mutex<SeenRenewals>,
@@ -92,11 +118,14 @@ pub(super) struct Lease {
 
 impl Lease {
     pub fn new(length: Duration) -> Self {
-        Lease { length, valid_until: AtomicU64::new(0), term: AtomicU64::new(0), others: Mutex::default() }
+        let (valid_until, valid_until_on_host, elections, term, others) = Default::default();
+        Lease { length, valid_until, valid_until_on_host, elections, term, others }
     }
 
-    pub fn term(&self) -> Option<u64> {
-        let is_valid = (uptime().as_micros() as u64) < self.valid_until.load(SeqCst);
+    fn term(&self, elections: u64) -> Option<u64> {
+        let is_valid = (uptime().as_micros() as u64) < self.valid_until.load(SeqCst)
+            && host_time() < self.valid_until_on_host.load(SeqCst)
+            && elections == self.elections.load(SeqCst);
         is_valid.then(|| self.term.load(SeqCst))
     }
 
@@ -105,20 +134,24 @@ impl Lease {
         self.length / 5
     }
 
-    /// `asked` is the uptime at which the renewal was sent.
-    fn extend(&self, asked: Duration) {
-        if self.term().is_none() {
+    /// `asked` and `asked_on_host` are the uptime and the wall clock at which the renewal was sent.
+    fn extend(&self, asked: Duration, asked_on_host: Millis, elections: u64) {
+        if self.term(elections).is_none() {
             self.term.fetch_add(1, SeqCst);
         }
-        self.valid_until.store((asked + self.length - self.margin()).as_micros() as u64, SeqCst);
+        let usable = self.length - self.margin();
+        self.valid_until.store((asked + usable).as_micros() as u64, SeqCst);
+        self.valid_until_on_host.store(asked_on_host + usable.as_millis() as Millis, SeqCst);
+        self.elections.store(elections, SeqCst);
     }
 }
 
 impl Catalog {
     pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
-        let asked = uptime();
+        let (asked, clocks) = (uptime(), WallClocks { upstream: self.upstream.now(), host: host_time() });
         let mut leases = find_all(self.unreplicated("leases").find(doc! {})).await?;
-        self.lease.others.lock().judge(&mut leases, asked, uptime());
+        let clocks = self.upstream.clock_doubt().is_none().then_some(clocks);
+        self.lease.others.lock().judge(&mut leases, asked, uptime(), clocks);
         Ok(leases)
     }
 
@@ -132,7 +165,7 @@ impl Catalog {
 
     /// A number that stays the same for as long as this proxy has its lease without a break; none without a lease.
     pub fn term(&self) -> Option<u64> {
-        self.lease.term()
+        self.lease.term(self.elections())
     }
 
     /// A time, by the clock that `$$NOW` reads, until which the other proxies are sure to wait for `pin`. Without
@@ -180,7 +213,12 @@ impl Catalog {
     /// are read. So either this proxy sees the change, or the change waits for this proxy.
     pub async fn renew(&self) -> Result<()> {
         self.check_clock().await?;
-        let asked = uptime();
+        let elections = self.elections();
+        if self.is_doubtful() {
+            // The epoch may have gone back, and a higher one would acknowledge changes that are yet to come.
+            self.refresh().await?;
+        }
+        let (asked, asked_on_host) = (uptime(), host_time());
         let (epoch, behind) = self.acknowledgement();
         let millis = self.lease.length.as_millis() as Millis;
         let renewal = doc! {
@@ -191,6 +229,7 @@ impl Catalog {
                 "epoch": epoch,
                 "behind": bson::serialize_to_bson(&behind)?,
                 "time": self.upstream.now(),
+                "host_time": asked_on_host,
                 "trusts_clock": self.upstream.clock_doubt().is_none(),
             },
             "$currentDate": { "renewed": true },
@@ -198,7 +237,7 @@ impl Catalog {
         let leases = self.db.collection::<Document>("leases");
         with_timeout(leases.update_one(doc! { "_id": self.id }, renewal).upsert(true)).await?;
         self.refresh_if_announced().await?;
-        self.lease.extend(asked);
+        self.lease.extend(asked, asked_on_host, elections);
         Ok(())
     }
 
@@ -230,13 +269,13 @@ impl Catalog {
                 }
             }
         };
-        tokio::select! { error = keep => error, never = self.listen() => never }
+        tokio::select! { error = keep => error, never = self.listen() => never, never = self.watch_majority() => never }
     }
 
     /// Keeps the acknowledgement in the lease up to date until the next renewal.
     async fn acknowledge_until(&self, end: Instant) -> Result<()> {
         let (mut reported, mut since) = (None, Instant::now());
-        while let Some(left) = end.checked_duration_since(Instant::now()) {
+        while let Some(left) = end.checked_duration_since(Instant::now()).filter(|_| self.term().is_some()) {
             let state = self.acknowledgement();
             if reported.as_ref() != Some(&state) {
                 let update = doc! { "$set": { "epoch": state.0, "behind": bson::serialize_to_bson(&state.1)? } };
@@ -250,7 +289,10 @@ impl Catalog {
                 Some(_) => Duration::from_millis(2),
                 None => left,
             };
-            timeout(pause.min(left), self.wake.notified()).await.ok();
+            tokio::select! {
+                _ = timeout(pause.min(left), self.wake.notified()) => {}
+                () = self.upstream.elections.next() => {}
+            }
         }
         Ok(())
     }
@@ -277,7 +319,27 @@ mod tests {
                 "millis": 10_000, "serves": true, "epoch": 0, "behind": [],
             };
             let mut leases: [LeaseRecord; 1] = [bson::deserialize_from_document(stored).unwrap()];
-            seen.judge(&mut leases, Duration::from_secs(asked), Duration::from_secs(answered));
+            seen.judge(&mut leases, Duration::from_secs(asked), Duration::from_secs(answered), None);
+            assert_eq!(leases[0].is_live, is_live, "{case}");
+        }
+    }
+
+    #[test]
+    fn lease_is_dead_at_first_sight_only_if_two_clocks_say_so() {
+        for (case, host_time, upstream, host, is_live) in [
+            ("old by both", Some(0_i64), 11_000, 11_000, false),
+            ("not yet run out", Some(0), 9000, 9000, true),
+            ("the upstream's clock has jumped", Some(0), 99_000, 1000, true),
+            ("this host's clock is ahead", Some(0), 1000, 99_000, true),
+            ("held by the first release", None, 99_000, 99_000, true),
+        ] {
+            let stored = doc! {
+                "_id": ProxyId::new(), "renewed": DateTime::from_millis(0), "host_time": host_time,
+                "millis": 10_000, "serves": true, "epoch": 0, "behind": [],
+            };
+            let mut leases: [LeaseRecord; 1] = [bson::deserialize_from_document(stored).unwrap()];
+            let now = Duration::from_secs(500);
+            SeenRenewals::default().judge(&mut leases, now, now, Some(WallClocks { upstream, host }));
             assert_eq!(leases[0].is_live, is_live, "{case}");
         }
     }

@@ -15,7 +15,7 @@ use bson::oid::ObjectId;
 use parking_lot::Mutex;
 
 use super::{
-    Catalog, Level, Pin,
+    Catalog, Pin,
     generations::{MarkId, PeriodId},
 };
 use crate::{
@@ -180,10 +180,8 @@ impl Catalog {
         if !self.make_known(namespace, &announcement, self.lease_length()).await? || self.expects_late_writes().await? {
             return Ok(false);
         }
-        let has_settled =
-            |layout: &Layout| layout.marks_since.is_some_and(|since| self.is_settled(namespace, since, Level::Read));
         if self.layout(namespace).is_some_and(|layout| !layout.is_cached) {
-            self.change(namespace, |layout| layout.is_cached |= has_settled(layout)).await?;
+            self.change(namespace, |layout| layout.is_cached |= self.is_known(layout, &announcement)).await?;
             self.announce().await?;
         }
         Ok(true)

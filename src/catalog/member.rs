@@ -27,7 +27,7 @@ impl Catalog {
         if !member.is_secondary {
             return self.pin(namespace, level).await;
         }
-        let term = self.lease.term();
+        let term = self.term();
         if term.is_none() {
             Box::pin(self.install_later(&self.layouts_on(member, ReadConcern::majority()))).await?;
         }

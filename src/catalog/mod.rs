@@ -18,6 +18,7 @@ mod records;
 mod settle;
 mod signals;
 mod snapshot;
+mod store;
 #[cfg(test)]
 mod tests;
 
@@ -32,13 +33,13 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use arc_swap::ArcSwap;
-use bson::{Bson, Document, RawDocumentBuf, doc};
+use bson::{Bson, Document, RawDocumentBuf, doc, oid::ObjectId};
 use dashmap::DashMap;
 use futures_util::TryStreamExt;
 use mongodb::{
-    Collection, Database,
+    Collection,
     action::Find,
-    options::{Acknowledgment, CollectionOptions, DatabaseOptions, ReadConcern, ReturnDocument, WriteConcern},
+    options::{CollectionOptions, ReadConcern, ReturnDocument, WriteConcern},
 };
 use serde::de::DeserializeOwned;
 use tokio::sync::{Mutex, Notify, watch};
@@ -51,7 +52,7 @@ pub use self::{
     records::{BasesChecked, Mark},
     snapshot::Snapshot,
 };
-use self::{lease::Lease, pin::Pins};
+use self::{lease::Lease, pin::Pins, store::Store};
 pub use crate::model::Level;
 use crate::{
     model::{Format, Layout, Namespace, ProxyId, Rule, Template},
@@ -67,12 +68,14 @@ pub struct Catalog {
     pub upstream: Arc<Upstream>,
     /// This process, as the leases and the owners of layouts name it.
     pub id: ProxyId,
-    db: Database,
+    db: Store,
     snapshot: ArcSwap<Snapshot>,
     /// Notified whenever the snapshot gains a layout or a later version of one.
     installed: watch::Sender<()>,
     /// Every change announced up to this epoch is in the snapshot.
     epoch: AtomicI64,
+    /// The [`Catalog::elections`] under which the snapshot was read.
+    read_under: AtomicU64,
     /// How many refreshes have begun, and the number of the last that succeeded. Callers that wait together share one.
     refreshes: AtomicU64,
     refreshed: Mutex<u64>,
@@ -81,8 +84,8 @@ pub struct Catalog {
     wake: Notify,
     /// This proxy is tailing the collection of signals.
     listening: AtomicBool,
-    /// This process is `mongoroll serve`, which does maintenance unasked, and not another subcommand.
-    pub serves: AtomicBool,
+    /// See [`Catalog::begin_serving`].
+    serves: AtomicBool,
     pins: Pins,
     marks: marks::Marks,
     /// For each collection and level, the latest version known to have settled.
@@ -102,16 +105,14 @@ async fn find_all<T: DeserializeOwned + Send + Sync>(find: Find<'_, T>) -> Resul
 impl Catalog {
     /// Reads the catalog in database `name`. Until [`Catalog::keep_lease`] runs, nothing is written.
     pub async fn open(upstream: Arc<Upstream>, name: &str, lease: Duration) -> Result<Arc<Self>> {
-        // Without `wtimeout`, the server would go on waiting for a majority after the proxy has given up.
-        let durably = WriteConcern::builder().w(Acknowledgment::Majority).w_timeout(TIMEOUT * 9 / 10).build();
-        let options = DatabaseOptions::builder().read_concern(ReadConcern::majority()).write_concern(durably);
         let catalog = Arc::new(Catalog {
-            db: upstream.client().database_with_options(name, options.build()),
+            db: Store::new(upstream.client(), name),
             upstream,
             id: ProxyId::new(),
             snapshot: ArcSwap::default(),
             installed: watch::Sender::new(()),
             epoch: AtomicI64::new(0),
+            read_under: AtomicU64::new(0),
             refreshes: AtomicU64::new(0),
             refreshed: Mutex::new(0),
             lease: Lease::new(lease),
@@ -125,6 +126,7 @@ impl Catalog {
         catalog.upstream.examine().await?;
         catalog.upstream.read_clock().await?;
         catalog.choose_format().await?;
+        catalog.choose_concerns().await;
         catalog.refresh().await?;
         catalog.recall_clock().await?;
         Ok(catalog)
@@ -178,8 +180,18 @@ impl Catalog {
             return Ok(());
         }
         let number = self.refreshes.fetch_add(1, SeqCst) + 1;
-        let epoch = self.stored_epoch().await?;
-        self.install_later(&self.layouts()).await?;
+        let (elections, epoch) = (self.elections(), self.stored_epoch().await?);
+        if elections == self.read_under.load(SeqCst) {
+            self.install_later(&self.layouts()).await?;
+        } else {
+            // The new primary may have rolled changes back, and their versions will be used again.
+            let layouts = self.read_later(&self.layouts(), &Snapshot::default()).await?;
+            self.snapshot.rcu(|old| Snapshot::default().with_target_format(old.target_format).with(&layouts));
+            self.settled.clear();
+            self.read_under.store(elections, SeqCst);
+            self.installed.send_replace(());
+        }
+        self.choose_concerns().await;
         if self.epoch.swap(epoch, SeqCst) != epoch {
             self.wake.notify_one();
         }
@@ -189,14 +201,27 @@ impl Catalog {
 
     /// Takes those of `layouts` into the snapshot that it has only in an earlier version.
     async fn install_later(&self, layouts: &Collection<RawDocumentBuf>) -> Result<()> {
-        let (known, mut changed) = (self.snapshot(), self.stored_versions(layouts).await?);
-        changed.retain(|namespace, version| *version > known.version(namespace));
-        let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
-        if !changed.is_empty() {
-            let stored = find_all(layouts.find(doc! { "_id": { "$in": changed } })).await?;
-            self.install(&stored.iter().map(|stored| decode(stored, &self.snapshot())).collect::<Result<Vec<_>>>()?);
+        let later = self.read_later(layouts, &self.snapshot()).await?;
+        if !later.is_empty() {
+            self.install(&later);
         }
         Ok(())
+    }
+
+    async fn read_later(&self, layouts: &Collection<RawDocumentBuf>, known: &Snapshot) -> Result<Vec<Arc<Layout>>> {
+        let mut changed = self.stored_versions(layouts).await?;
+        changed.retain(|namespace, version| *version > known.version(namespace));
+        let changed: Vec<_> = changed.keys().map(Namespace::as_str).collect();
+        if changed.is_empty() {
+            return Ok(Vec::new());
+        }
+        let stored = find_all(layouts.find(doc! { "_id": { "$in": changed } })).await?;
+        stored.iter().map(|stored| decode(stored, &self.snapshot())).collect()
+    }
+
+    /// Whether an election may have rolled back what the snapshot has.
+    fn is_doubtful(&self) -> bool {
+        self.elections() != self.read_under.load(SeqCst)
     }
 
     /// The version of each stored layout. Takes note of the catalog's format, which is the highest of any entry.
@@ -225,8 +250,14 @@ impl Catalog {
 
     /// Stores again the layouts that the catalog lacks, or has only in an earlier version.
     async fn restore_layouts(&self) -> Result<()> {
-        let (known, stored) = (self.snapshot(), self.stored_versions(&self.layouts()).await?);
+        let (read_under, known) = (self.read_under.load(SeqCst), self.snapshot());
+        let stored = self.stored_versions(&self.layouts()).await?;
         for layout in known.entries().filter(|layout| stored.get(&layout.namespace) < Some(&layout.version)) {
+            // A rollback is no loss, since it takes the data back too.
+            self.upstream.read_clock().await?;
+            if self.elections() != read_under {
+                return self.refresh().await;
+            }
             let cause = Some("the catalog lost its entry, or went back in time".to_owned());
             let mut kept =
                 Layout { version: layout.version + 1, mismatch: cause, owner: None, ..Layout::clone(layout) };
@@ -253,7 +284,8 @@ impl Catalog {
     }
 
     async fn refresh_if_announced(&self) -> Result<()> {
-        if self.stored_epoch().await? == self.epoch.load(SeqCst) { Ok(()) } else { self.refresh().await }
+        let is_current = self.stored_epoch().await? == self.epoch.load(SeqCst) && !self.is_doubtful();
+        if is_current { Ok(()) } else { self.refresh().await }
     }
 
     async fn stored_epoch(&self) -> Result<i64> {
@@ -265,7 +297,7 @@ impl Catalog {
         let state = self.state::<Document>();
         let raise = state.find_one_and_update(doc! { "_id": "epoch" }, doc! { "$inc": { "value": 1_i64 } });
         let raised = with_timeout(raise.upsert(true).return_document(ReturnDocument::After)).await?;
-        self.signal().await;
+        self.signal();
         Ok(raised.context("the epoch is missing")?.get_i64("value")?)
     }
 
@@ -300,8 +332,10 @@ impl Catalog {
             return self.refresh().await;
         }
         let documents = crate::array![Doc::at(encode(&layout)?.as_bytes())];
+        let concern = bson::serialize_to_raw_document_buf(&self.db.write_concern().cloned().unwrap_or_default())?;
         let insert = crate::doc! { "insert": self.layouts().name(), "documents": documents };
-        match tokio::time::timeout(TIMEOUT, self.upstream.run_durably(self.name(), insert)).await? {
+        let insert = insert.with("writeConcern", Doc::at(concern.as_bytes()));
+        match tokio::time::timeout(TIMEOUT, self.upstream.run(self.name(), insert)).await? {
             Err(error) if !refusal_of(&error).is_some_and(|error| Code::DuplicateKey.is_in(error)) => Err(error),
             _ => self.refresh().await,
         }
@@ -324,19 +358,32 @@ impl Catalog {
         mut edit: impl FnMut(&mut Layout) -> Result<()>,
     ) -> Result<Arc<Layout>> {
         loop {
+            let elections = self.elections();
+            if self.is_doubtful() {
+                self.refresh().await?;
+            }
             let old = self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
             let mut new = Layout { version: old.version + 1, ..Layout::clone(&old) };
             edit(&mut new)?;
             new.note_aliases();
-            let unchanged = doc! { "_id": namespace.as_str(), "version": old.version };
+            new.revision = (new.format >= Format::V2).then(ObjectId::new);
+            let unchanged = doc! { "_id": namespace.as_str(), "version": old.version, "revision": old.revision };
             if with_timeout(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
                 let new = Arc::new(new);
-                self.install(std::slice::from_ref(&new));
+                match self.elections() == elections {
+                    true => self.install(std::slice::from_ref(&new)),
+                    false => self.refresh().await?,
+                }
                 return Ok(new);
             }
             self.refresh().await?;
-            if self.snapshot().version(namespace) == old.version {
+            let is_stuck = || self.layout(namespace).is_some_and(|known| Arc::ptr_eq(&known, &old));
+            if is_stuck() {
                 self.restore_layouts().await?;
+            }
+            if is_stuck() {
+                // The catalog has another layout under the same version, so all is read anew.
+                self.read_under.store(u64::MAX, SeqCst);
             }
         }
     }

@@ -52,11 +52,15 @@ impl Drop for Pin {
 impl Catalog {
     /// Pins the current snapshot. Without a lease, that means reading the catalog first.
     pub async fn pin(&self, namespace: Option<&Namespace>, level: Level) -> Result<Pin> {
-        let term = self.lease.term();
-        if term.is_none() {
-            Box::pin(self.refresh()).await?;
+        if let Some(pin) = self.pin_if_leased(namespace, level) {
+            return Ok(pin);
         }
-        Ok(self.pin_snapshot(term, namespace, level))
+        self.refresh().await?;
+        Ok(self.pin_snapshot(None, namespace, level))
+    }
+
+    pub fn pin_if_leased(&self, namespace: Option<&Namespace>, level: Level) -> Option<Pin> {
+        self.term().map(|term| self.pin_snapshot(Some(term), namespace, level))
     }
 
     pub(super) fn pin_snapshot(&self, term: Option<u64>, namespace: Option<&Namespace>, level: Level) -> Pin {
@@ -69,7 +73,7 @@ impl Catalog {
 
     /// Whether this proxy has had its lease ever since `pin` was taken, so that the others have waited for the pin.
     pub fn covers(&self, pin: &Pin) -> bool {
-        pin.term.is_some() && pin.term == self.lease.term()
+        pin.term.is_some() && pin.term == self.term()
     }
 
     /// Whether `pin` was taken under a lease that has since lapsed.

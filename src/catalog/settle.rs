@@ -1,12 +1,15 @@
 //! Waiting until every proxy works from a version.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::atomic::Ordering::SeqCst,
+    time::{Duration, Instant},
+};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 
 use super::{Catalog, Level, pin::VersionInUse};
 use crate::{
-    model::{Announcement, Layout, Namespace},
+    model::{Announcement, Format, Layout, Namespace},
     sabotage,
 };
 
@@ -18,26 +21,49 @@ impl Catalog {
 
     /// Whether `layout` has the announcement, and that is known to have settled.
     pub fn is_known(&self, layout: &Layout, announcement: &Announcement) -> bool {
-        announcement.since(layout).is_some_and(|since| self.is_settled(&layout.namespace, since, announcement.level()))
+        let level = announcement.level();
+        let has_settled = |since| since <= layout.settled.at(level) || self.is_settled(&layout.namespace, since, level);
+        announcement.since(layout).is_some_and(has_settled)
     }
 
-    /// Stores the announcement unless the layout has it, and then does as [`Catalog::settle`].
+    /// Stores the announcement unless the layout has it, and then does as [`Catalog::settle`]. The layout records that it
+    /// has settled, so that no other proxy waits for it again, as it would for a whole lease after a peer's death.
     pub async fn make_known(
         &self,
         namespace: &Namespace,
         announcement: &Announcement,
         limit: Duration,
     ) -> Result<bool> {
-        let mut layout = self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
+        let latest = || self.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"));
+        let make = |layout: &mut Layout| {
+            if announcement.since(layout).is_none() {
+                announcement.make(layout);
+            }
+        };
+        let layout = latest()?;
+        if announcement.since(&layout).is_some() && !self.is_known(&layout, announcement) {
+            // Another proxy may have recorded that it has settled.
+            self.refresh().await?;
+        }
+        let mut layout = latest()?;
         if announcement.since(&layout).is_none() {
-            let make = |layout: &mut Layout| {
-                if announcement.since(layout).is_none() {
-                    announcement.make(layout);
-                }
-            };
             layout = self.change(namespace, make).await?;
         }
-        self.settle(namespace, announcement.since(&layout).unwrap_or(0), announcement.level(), limit).await
+        let (since, level, elections) =
+            (announcement.since(&layout).unwrap_or(0), announcement.level(), self.elections());
+        if since == 0 || self.is_known(&layout, announcement) {
+            return Ok(true);
+        }
+        let has_settled = self.settle(namespace, since, level, limit).await?;
+        if has_settled && layout.format >= Format::V2 {
+            let record = |layout: &mut Layout| {
+                if self.elections() == elections {
+                    layout.settled.raise(level, since);
+                }
+            };
+            self.change(namespace, record).await?;
+        }
+        Ok(has_settled)
     }
 
     /// Announces `version`, and waits up to `limit` until no proxy with a lease has work of `level`
@@ -46,7 +72,7 @@ impl Catalog {
         if self.is_settled(namespace, version, level) {
             return Ok(true);
         }
-        let epoch = self.announce().await?;
+        let (elections, epoch) = (self.read_under.load(SeqCst), self.announce().await?);
         let started = Instant::now();
         while !sabotage::removes("lease-wait") && self.is_awaited(namespace, version, level, epoch).await? {
             if started.elapsed() > limit {
@@ -54,6 +80,7 @@ impl Catalog {
             }
             tokio::time::sleep((started.elapsed() / 4).min(Duration::from_millis(100))).await;
         }
+        ensure!(self.elections() == elections, "another primary was elected, which may lack the change");
         let mut settled = self.settled.entry((namespace.clone(), level)).or_insert(version);
         *settled = version.max(*settled);
         Ok(true)

@@ -19,9 +19,10 @@ const POLL: Duration = Duration::from_millis(100);
 
 impl Catalog {
     /// Only a proxy that is tailing the collection signals, since an insert into a missing one makes it without a cap.
-    pub(super) async fn signal(&self) {
+    pub(super) fn signal(&self) {
         if self.listening.load(SeqCst) {
-            with_timeout(self.unreplicated(SIGNALS).insert_one(doc! {})).await.ok();
+            let signals = self.unreplicated(SIGNALS);
+            tokio::spawn(async move { with_timeout(signals.insert_one(doc! {})).await.ok() });
         }
     }
 
@@ -51,9 +52,9 @@ impl Catalog {
         };
         self.listening.store(true, SeqCst);
         while tail.try_next().await?.is_some() {
-            // Signals that came together need only one look at the epoch.
+            // Signals that came together need only one look at the catalog.
             while matches!(tail.try_next().now_or_never(), Some(Ok(Some(_)))) {}
-            self.refresh_if_announced().await?;
+            self.refresh().await?;
         }
         Ok(())
     }

@@ -71,6 +71,7 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         roller = await_database(config, upstream.clone()) => roller?,
         () = &mut stop => return Ok(()),
     };
+    roller.catalog.begin_serving().await;
     let presentation = Presentation::new(config, address, &upstream.can().await.topology).map_err(BadConfig)?;
     connect::with_lease(&roller.catalog, async {
         // Reads are served without a lease too, as when the database takes no writes.

@@ -6,7 +6,7 @@ use super::dispatch::dispatch;
 use crate::{
     doc,
     exec::{Answer, Call, Proxy, Result, transaction, unsupported},
-    upstream::{Exchange, Fault, Kind, Link, Request},
+    upstream::{Exchange, Fault, Kind, Link, Request, shortened_concern},
     wire::{Code, Message, Refusal, was_not_run},
 };
 
@@ -59,8 +59,11 @@ async fn conclude(call: &mut Call<'_>, outcome: Result<Answer>) -> io::Result<An
         Err(Fault::Io(error)) => return Err(error),
         Err(Fault::Unusual) => return Err(io::Error::other("a request was to be judged twice")),
     };
-    let body = call.exchange.replies.finish(body);
+    let mut body = call.exchange.replies.finish(body);
     call.note_lookups(body.as_doc());
+    if call.exchange.replies.has_concern_error() && shortened_concern(request, call.exchange.can()).is_some() {
+        body = Box::pin(call.finish_concern(body)).await?;
+    }
     if call.exchange.abort_was_refused {
         transaction::doom(call);
     } else if request.in_transaction()

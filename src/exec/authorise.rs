@@ -21,6 +21,7 @@ impl Call<'_> {
             return Ok(());
         }
         let command = self.exchange.can().without_replication_wait(harmless).with("$db", self.exchange.db());
+        let command = command.with("maxTimeMS", self.exchange.time_left()?.map(|left| left.as_millis() as i64 + 1));
         let reply = self.exchange.run_apart(command, None).await?;
         let (error, code) = (Refusal(reply.body().to_buf()), reply.body().int("code"));
         if Code::Unauthorized.is_in(reply.body()) {
@@ -36,10 +37,14 @@ impl Call<'_> {
 
     /// Has the database confirm that the user may make the request's kind of write.
     pub async fn authorise_write(&mut self) -> Result<()> {
+        self.authorise(self.harmless_write(), &[]).await
+    }
+
+    /// A write of the request's kind that changes nothing.
+    pub(super) fn harmless_write(&self) -> DocBuf {
         let (namespace, request) = (self.namespace(), self.request());
         let bulk_has = |kind| request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has(kind)));
-        let harmless = match (request.name == "insert" || bulk_has("insert")) && self.exchange.can().has_exact_errors()
-        {
+        match (request.name == "insert" || bulk_has("insert")) && self.exchange.can().has_exact_errors() {
             true => doc! { "insert": namespace.collection(), "documents": array![refused_document()] },
             // A user who may delete need not be allowed to update.
             false if request.name == "delete" || request.body().flag("remove") || bulk_has("delete") => {
@@ -48,7 +53,6 @@ impl Call<'_> {
             false => {
                 doc! { "update": namespace.collection(), "updates": array![doc! { "q": no_match(), "u": doc! {} }] }
             }
-        };
-        self.authorise(harmless, &[]).await
+        }
     }
 }

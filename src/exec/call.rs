@@ -46,9 +46,36 @@ impl<'a> Call<'a> {
         self.exchange.namespace.clone().unwrap_or_else(|| Namespace::new(self.request().db, "$cmd"))
     }
 
+    /// Awaits `work`, and gives it up when `maxTimeMS` has passed. It must not use the client's socket.
+    pub async fn in_time<T>(&self, work: impl Future<Output = T>) -> Result<T, Refusal> {
+        match self.exchange.deadline {
+            Some(deadline) => tokio::time::timeout_at(deadline.into(), work).await.map_err(|_| Refusal::out_of_time()),
+            None => Ok(work.await),
+        }
+    }
+
+    /// Awaits work under the proxy's own rights that must not be left half done. It goes on when `maxTimeMS` has passed.
+    pub async fn detached(
+        &self,
+        work: impl Future<Output = anyhow::Result<()>> + Send + 'static,
+    ) -> Result<(), Refusal> {
+        self.in_time(tokio::spawn(work)).await?.unwrap_or_else(|panic| Err(panic.into())).map_err(unavailable)
+    }
+
+    /// Reads the catalog again.
+    pub async fn refresh(&self) -> Result<(), Refusal> {
+        self.in_time(self.proxy.catalog.refresh()).await?.map_err(unavailable)
+    }
+
     /// Pins the catalog for work on `namespace`, or on any collection.
     pub async fn pin_catalog(&self, namespace: Option<&Namespace>, level: Level) -> Result<Pin, Refusal> {
-        self.proxy.catalog.pin_on(&self.exchange.link.member, namespace, level).await.map_err(unavailable)
+        let catalog = &self.proxy.catalog;
+        match catalog.pin_if_leased(namespace, level) {
+            Some(pin) => Ok(pin),
+            None => Box::pin(self.in_time(catalog.pin_on(&self.exchange.link.member, namespace, level)))
+                .await?
+                .map_err(unavailable),
+        }
     }
 
     /// Pins the catalog, once an unroll lets requests run on the collection.
@@ -60,8 +87,8 @@ impl<'a> Call<'a> {
                 return Ok(pin);
             };
             drop(pin);
-            self.exchange.time_left()?;
-            Box::pin(catalog.changed(&frozen.namespace, frozen.version, Duration::from_millis(100))).await;
+            Box::pin(self.in_time(catalog.changed(&frozen.namespace, frozen.version, Duration::from_millis(100))))
+                .await?;
         }
     }
 
@@ -93,7 +120,8 @@ impl<'a> Call<'a> {
             if may_insert && self.proxy.roller.rules.may_start(&namespace) {
                 drop(pin);
                 Box::pin(self.authorise_write()).await?;
-                Box::pin(rules::start(&self.proxy.roller, &namespace)).await.map_err(unavailable)?;
+                let (roller, started) = (self.proxy.roller.clone(), namespace.clone());
+                Box::pin(self.detached(Box::pin(async move { rules::start(&roller, &started).await }))).await?;
                 pin = self.pin(level).await?;
             }
         }

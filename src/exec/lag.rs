@@ -20,7 +20,8 @@ pub async fn on_secondary(call: &mut Call<'_>, pin: &Pin, routing: Routing) -> R
     }
     loop {
         let member = &call.exchange.link.member;
-        let committed = catalog.layout_on(member, &known, ReadConcern::majority()).await.map_err(unavailable)?;
+        let committed =
+            call.in_time(catalog.layout_on(member, &known, ReadConcern::majority())).await?.map_err(unavailable)?;
         let applied = latest(call, &committed).await?;
         known = committed.clone();
         // An unroll and a rename rely on no request running meanwhile, which the layout cannot arrange in the past.
@@ -43,5 +44,7 @@ pub async fn on_secondary(call: &mut Call<'_>, pin: &Pin, routing: Routing) -> R
 
 /// The latest version of `known` on the secondary that the call reads from.
 pub async fn latest(call: &Call<'_>, known: &Arc<Layout>) -> Result<Arc<Layout>, Refusal> {
-    call.proxy.catalog.layout_on(&call.exchange.link.member, known, ReadConcern::local()).await.map_err(unavailable)
+    call.in_time(call.proxy.catalog.layout_on(&call.exchange.link.member, known, ReadConcern::local()))
+        .await?
+        .map_err(unavailable)
 }

@@ -3,6 +3,7 @@
 mod authorise;
 pub mod cache;
 mod call;
+mod concern;
 pub mod cursor;
 mod failure;
 pub mod fanout;

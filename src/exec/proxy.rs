@@ -10,6 +10,9 @@ use super::{
 };
 use crate::{catalog::Catalog, roller::Roller};
 
+/// An unroll moves nothing while a cursor is open, so a cursor may then be idle for only so many leases: a minute by default.
+const IDLE_LEASES_IN_UNROLL: u32 = 6;
+
 /// What all connections share.
 pub struct Proxy {
     pub catalog: Arc<Catalog>,
@@ -45,7 +48,10 @@ impl Proxy {
                 }
             });
         }
-        self.cursors.expire();
+        self.cursors.expire(|cursor| {
+            let mut latest = cursor.pinned.iter().filter_map(|(layout, _)| self.catalog.layout(&layout.namespace));
+            latest.any(|layout| layout.is_unrolling()).then(|| self.catalog.lease_length() * IDLE_LEASES_IN_UNROLL)
+        });
         self.transactions.expire();
         self.insert_groups.expire();
         self.relayed_streams.expire();

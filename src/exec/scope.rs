@@ -81,7 +81,11 @@ impl Call<'_> {
     /// Whether what was read under `scope` stands; if not, it must be read again. An `exact` read
     /// must not have missed a document that moved, or whose time changed, meanwhile.
     pub async fn stands(&self, scope: &Scope, exact: bool) -> Result<bool, Refusal> {
-        let (read, latest) = (&scope.routing.layout, self.latest(scope).await?);
+        let latest = match self.proxy.catalog.covers(&scope.pin) {
+            true => self.latest(scope).await?,
+            false => Box::pin(self.in_time(self.latest(scope))).await??,
+        };
+        let read = &scope.routing.layout;
         if read.version == latest.version {
             return Ok(true);
         }

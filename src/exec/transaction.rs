@@ -7,7 +7,7 @@ use std::{
 
 use dashmap::DashMap;
 
-use super::{Call, Result, unavailable, write::through_election};
+use super::{Call, Result, write::through_election};
 use crate::{
     catalog::{Level, Marked, Pin},
     model::{Layout, Namespace, Period, Slot},
@@ -128,7 +128,7 @@ pub fn conflict(cause: &str) -> Refusal {
 /// Pins the catalog for a transaction's first statement, whatever collection that is on.
 pub async fn begin(call: &Call<'_>) -> Result<()> {
     let Some((key, number)) = call.transaction.clone() else { return Ok(()) };
-    let pin = call.proxy.catalog.pin(None, Level::Read).await.map_err(unavailable)?;
+    let pin = call.pin_catalog(None, Level::Read).await?;
     let transaction = Transaction {
         number,
         pin,
@@ -168,7 +168,7 @@ pub async fn wait_for_maintenance(call: &Call<'_>) {
             && call.exchange.time_left().is_ok()
     };
     while let Some(layout) = catalog.layout(&namespace).filter(must_wait) {
-        catalog.changed(&namespace, layout.version, FENCE_WAIT / 10).await;
+        call.in_time(catalog.changed(&namespace, layout.version, FENCE_WAIT / 10)).await.ok();
     }
 }
 
@@ -228,7 +228,7 @@ pub async fn end(call: &mut Call<'_>) -> Result<Option<DocBuf>> {
         drop(transaction)
     }
     for (namespace, slot) in deferred_rolls.into_iter().filter(|_| has_committed) {
-        call.proxy.roller.request_roll(&namespace, slot, true).await;
+        call.in_time(call.proxy.roller.request_roll(&namespace, slot, true)).await.ok();
     }
     Ok(Some(reply.body().to_buf()))
 }

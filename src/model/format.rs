@@ -17,7 +17,7 @@ impl Format {
     /// Proxies of 0.1.0 may take part. They erase the fields of a layout that they do not know.
     pub const V1: Format = Format(1);
     /// Every proxy leaves applied rules in force, keeps fences up against late writes, halts on a doubtful clock, and
-    /// checks the archive's store before a drop. A layout has the same fields as in [`Format::V1`].
+    /// checks the archive's store before a drop.
     pub const V2: Format = Format(2);
     pub const NEWEST: Format = Format::V2;
 }

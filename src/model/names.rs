@@ -179,3 +179,8 @@ pub fn split_period_name(name: &str) -> Option<(&str, &str)> {
     })?;
     parts.all(is_number).then_some((stem, kind))
 }
+
+/// `name`, and then `name` with each number from 2: the names to try until one is free.
+pub fn numbered(name: &str) -> impl Iterator<Item = String> {
+    [name.to_owned()].into_iter().chain((2..).map(move |suffix: u32| format!("{name}_{suffix}")))
+}

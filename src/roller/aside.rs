@@ -1,16 +1,17 @@
 //! Removing expired documents one by one, and setting them aside where they may not be destroyed yet.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use bson::oid::ObjectId;
 use futures_util::TryStreamExt;
 
-use super::{Job, Roller, steps};
+use super::{Collections, Job, Roller, collections::failed_with, steps};
 use crate::{
-    catalog::{Level, Marked},
+    catalog::{Catalog, Marked},
     doc,
-    model::{Aside, Namespace},
+    model::{Aside, Layout, Namespace},
     plan::Removal,
     value::{Doc, DocBuf},
-    wire::MAX_DOCUMENT,
+    wire::{Code, MAX_DOCUMENT},
 };
 
 /// Documents removed with one command, and swept from one period in a second.
@@ -19,11 +20,47 @@ pub(super) const BATCH: usize = 1000;
 const PURGE_PASSES: usize = 16;
 
 impl Roller {
-    /// Gives `namespace` a collection in which writes can set expired holders of their keys aside.
-    pub async fn open_aside(&self, namespace: &Namespace) -> Result<()> {
-        let job = self.take(namespace).await?;
-        open(&job).await?;
-        job.release().await
+    /// Gives `namespace` a collection in which expired documents can be set aside, unless it has one, and gives its name.
+    pub async fn open_aside(&self, namespace: &Namespace) -> Result<String> {
+        open_aside(&self.catalog, namespace).await
+    }
+}
+
+/// A write waits for this, so it takes no job, which an index build can have for hours. Any number of proxies may run it
+/// at once: they all make the one collection that the layout names.
+async fn open_aside(catalog: &Catalog, namespace: &Namespace) -> Result<String> {
+    let db = Collections::new(&catalog.upstream, namespace.db());
+    catalog.refresh().await?;
+    loop {
+        let layout = catalog.layout(namespace).with_context(|| format!("{namespace} is not in the catalog"))?;
+        match (&layout.aside, &layout.next_aside) {
+            (Some(aside), _) => return Ok(aside.name.clone()),
+            (None, Some((name, _))) => {
+                let uuid = match db.create(name, &Default::default()).await {
+                    Err(error) if failed_with(&error, Code::NamespaceExists) => {
+                        db.describe(name).await?.and_then(|made| made.uuid).ok_or(error)?
+                    }
+                    made => made?,
+                };
+                let aside = Aside { name: name.clone(), uuid, opened: catalog.upstream.now() };
+                let list = |latest: &mut Layout| {
+                    if latest.next_aside == layout.next_aside {
+                        (latest.aside, latest.next_aside) = (Some(aside.clone()), None);
+                    }
+                };
+                catalog.change(namespace, list).await?;
+                catalog.announce().await?;
+            }
+            (None, None) => {
+                let name = db.free_name(&layout, &layout.helper_name("aside")).await?;
+                let reserve = |latest: &mut Layout| {
+                    if latest.aside.is_none() && latest.hidden_names().all(|taken| taken != name) {
+                        latest.next_aside.get_or_insert((name.clone(), ObjectId::new()));
+                    }
+                };
+                catalog.change(namespace, reserve).await?;
+            }
+        }
     }
 }
 
@@ -41,14 +78,7 @@ async fn open(job: &Job<'_>) -> Result<String> {
         }
         steps::close_aside(job).await?;
     }
-    let (name, uuid) = steps::create_reserved(job, &layout.helper_name("aside"), &Default::default()).await?;
-    let aside = Aside { name: name.clone(), uuid, opened: job.catalog.upstream.now() };
-    let listed = job.change(|layout| {
-        layout.retired.retain(|reserved| reserved.name != name);
-        layout.aside = Some(aside.clone());
-    });
-    job.catalog.settle(&job.namespace, listed.await?.version, Level::Seen, std::time::Duration::ZERO).await?;
-    Ok(name)
+    open_aside(job.catalog, &job.namespace).await
 }
 
 /// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many it

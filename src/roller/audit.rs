@@ -33,10 +33,15 @@ pub(super) async fn corrected(catalog: &Catalog, layout: &Layout) -> Result<Opti
 }
 
 pub(super) async fn collection(job: &Job<'_>) -> Result<()> {
-    let Some(new) = corrected(job.catalog, &*job.layout()?).await? else { return Ok(()) };
+    let old = job.layout()?;
+    let Some(new) = corrected(job.catalog, &old).await? else { return Ok(()) };
     job.change(|layout| {
         (layout.periods, layout.retired) = (new.periods.clone(), new.retired.clone());
-        (layout.aside, layout.mismatch) = (new.aside.clone(), new.mismatch.clone());
+        layout.mismatch.clone_from(&new.mismatch);
+        // A write may have opened one meanwhile.
+        if old.aside.is_some() {
+            layout.aside.clone_from(&new.aside);
+        }
         layout.forget_zones(|_| true);
         layout.alter();
     })

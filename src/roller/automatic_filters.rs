@@ -146,6 +146,8 @@ impl Build<'_> {
                 built.push((name, self.read_keys(&layout, name, id).await?));
             }
         }
+        // A read at `majority` may still see keys that the scan has not.
+        ensure!(catalog.await_majority().await?, "no majority has the latest writes");
         // An election may have rolled back a delete, and so brought back a key that was not read.
         ensure!(term.is_some() && catalog.term() == term, "this proxy's lease has lapsed");
         let finish = |layout: &mut Layout| {

@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    model::{DISABLED_TTL, TTL, Template, open_validator, stored_ttl},
+    model::{DISABLED_TTL, Layout, TTL, Template, open_validator, stored_ttl},
     plan::{
         Removal,
         audit::{Described, Listing},
@@ -135,6 +135,22 @@ impl<'a> Collections<'a> {
         Ok(self.list(doc! { "name": name }).await?.into_values().next())
     }
 
+    /// The collections of these names, and maybe others.
+    pub async fn describe_all<'n>(self, names: impl Iterator<Item = &'n str>) -> Result<Listing> {
+        let names = doc! { "$in": names.collect::<ArrayBuf>() };
+        self.list(doc! { "name": self.upstream.can().await.filters_listings_by_type().then_some(names) }).await
+    }
+
+    /// A name that starts with `prefix`, that no collection has, and that `layout` has not given out.
+    pub async fn free_name(self, layout: &Layout, prefix: &str) -> Result<String> {
+        for name in layout.unused_names(prefix) {
+            if self.describe(&name).await?.is_none() {
+                return Ok(name);
+            }
+        }
+        anyhow::bail!("no name that starts with {prefix} is free")
+    }
+
     /// The `key` and `unique` with which a collection is sharded, if it is.
     async fn sharding(self, name: &str) -> Result<Option<DocBuf>> {
         if !self.upstream.can().await.is_router() {
@@ -187,15 +203,29 @@ impl<'a> Collections<'a> {
 
     /// A collection's options and indexes as the server has them.
     pub async fn template(self, name: &str) -> Result<Option<Template>> {
-        self.template_of(name, None).await
+        // The indexes are asked for at the same time, although there may be no collection, or a view.
+        let (listed, indexes) = tokio::join!(self.describe(name), self.indexes(name));
+        self.complete(name, listed?, indexes.ok().filter(|indexes| !indexes.is_empty())).await
     }
 
     /// [`Self::template`] that saves a command if the collection has been `listed` already.
     pub async fn template_of(self, name: &str, listed: Option<Described>) -> Result<Option<Template>> {
         let listed = if listed.is_some() { listed } else { self.describe(name).await? };
+        self.complete(name, listed, None).await
+    }
+
+    async fn complete(
+        self,
+        name: &str,
+        listed: Option<Described>,
+        indexes: Option<Vec<DocBuf>>,
+    ) -> Result<Option<Template>> {
         let Some(Described { options, .. }) = listed else { return Ok(None) };
-        let can_roll = Template::new(options.clone(), Vec::new()).can_roll();
-        let indexes = if can_roll { self.indexes(name).await? } else { Vec::new() };
+        let indexes = match indexes {
+            _ if !Template::new(options.clone(), Vec::new()).can_roll() => Vec::new(),
+            Some(indexes) => indexes,
+            None => self.indexes(name).await?,
+        };
         let mut template = Template::new(options, indexes);
         (template.sharding, template.is_watched) = (self.sharding(name).await?, self.is_watched(name).await?);
         Ok(Some(template))
@@ -210,6 +240,14 @@ impl<'a> Collections<'a> {
     pub async fn create(self, name: &str, template: &Template) -> Result<Uuid> {
         let (options, can) = (template.options.as_doc(), self.upstream.can().await);
         self.upstream.run(self.db, can.without_replication_wait(doc! { "create": name }.and(options))).await?;
+        let (made, ()) = tokio::try_join!(self.describe(name), self.index_new(name, template))?;
+        self.register(name, template).await?;
+        made.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
+    }
+
+    /// Gives an empty collection the indexes of `template`.
+    async fn index_new(self, name: &str, template: &Template) -> Result<()> {
+        let (options, can) = (template.options.as_doc(), self.upstream.can().await);
         if let Some(command) = create_indexes(name, options, template.secondary().map(Doc::to_buf)) {
             let run = |command| self.upstream.run(self.db, can.without_replication_wait(command));
             match run(command.clone()).await {
@@ -222,8 +260,7 @@ impl<'a> Collections<'a> {
                 built => _ = built?,
             }
         }
-        self.register(name, template).await?;
-        self.describe(name).await?.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
+        Ok(())
     }
 }
 

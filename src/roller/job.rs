@@ -5,11 +5,12 @@ use std::{sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use tokio::sync::OwnedMutexGuard;
 
-use super::{collections::Collections, steps};
+use super::{builds::Builds, collections::Collections, scheduler::Scheduler, steps};
 use crate::{
     catalog::{Catalog, Level},
     model::{Delay, DelayCause, Layout, Namespace},
     plan::maintenance::{Step, unfinished},
+    upstream::Capabilities,
 };
 
 /// The right lasts as long as the lease. A job that is dropped half done is finished by whichever
@@ -17,6 +18,9 @@ use crate::{
 pub struct Job<'a> {
     pub(super) catalog: &'a Catalog,
     pub(super) namespace: Namespace,
+    pub(super) can: Capabilities,
+    pub(super) scheduler: Arc<Scheduler>,
+    pub(super) builds: Builds,
     term: u64,
     _turn: OwnedMutexGuard<()>,
 }
@@ -30,6 +34,7 @@ impl<'a> Job<'a> {
     pub(super) async fn take(
         catalog: &'a Catalog,
         namespace: &Namespace,
+        scheduler: Arc<Scheduler>,
         turn: OwnedMutexGuard<()>,
     ) -> Result<Option<Self>> {
         let term = catalog.term().context("this proxy has no lease on the catalog")?;
@@ -44,8 +49,9 @@ impl<'a> Job<'a> {
             layout.owner = Some(catalog.id);
             Ok(())
         });
+        let (can, builds) = (catalog.upstream.can().await, Builds::default());
         match claim.await {
-            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), term, _turn: turn })),
+            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), can, scheduler, builds, term, _turn: turn })),
             Err(error) if error.is::<Taken>() => Ok(None),
             Err(error) => Err(error),
         }
@@ -99,7 +105,12 @@ impl<'a> Job<'a> {
 
     /// Does what an interrupted job has left undone. With `skips_switch`, a roll that has been prepared is left as it is.
     pub(super) async fn finish_unfinished(&self, skips_switch: bool) -> Result<()> {
-        while let Some(step) = unfinished(&*self.layout()?).filter(|step| !(skips_switch && *step == Step::Switch)) {
+        self.finish_steps(|step| !(skips_switch && *step == Step::Switch)).await
+    }
+
+    /// Takes the steps that are left undone, up to the first that is not `wanted`.
+    pub(super) async fn finish_steps(&self, wanted: impl Fn(&Step) -> bool) -> Result<()> {
+        while let Some(step) = unfinished(&*self.layout()?).filter(&wanted) {
             if let Some(cause) = steps::delay_of(steps::perform(self, &step).await)? {
                 self.back_off(cause).await?;
             }

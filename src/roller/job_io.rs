@@ -5,25 +5,30 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bson::Uuid;
 use futures_util::TryStreamExt;
 
 use super::{
-    Job, aside, audit, measure, schema,
+    Job, aside, audit,
+    collections::code_of,
+    measure, schema,
     steps::{self, Io},
     unroll,
 };
 use crate::{
     catalog::Level,
     doc,
-    model::{Cause, Cutoff, Layout, READER_GRACE, Retired, Rule, Template, Zone},
-    plan::{audit::Described, maintenance::Now},
+    model::{Cause, Cutoff, DelayCause, Layout, READER_GRACE, Retired, Rule, Template, Zone},
+    plan::{audit::Described, maintenance::Now, schema::base::has_longer_ttl},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
 
 /// Survivors are copied with one command.
 const SURVIVOR_BYTES: usize = 15 << 20;
+
+/// How the server refuses to change a collection while it builds an index on it.
+const BUILDING: [i64; 2] = [12586, 12587];
 
 impl Io for Job<'_> {
     fn clock(&self) -> Now {
@@ -58,8 +63,20 @@ impl Io for Job<'_> {
         Ok(self.catalog.upstream.can().await.has_moderate_validation() && !self.catalog.may_have_older_proxy().await?)
     }
 
+    async fn await_majority(&self) -> Result<bool> {
+        self.catalog.await_majority().await
+    }
+
+    async fn delays_majority_reads(&self) -> bool {
+        self.catalog.upstream.can().await.delays_majority_reads()
+    }
+
     async fn describe(&self, name: &str) -> Result<Option<Described>> {
         self.db()?.describe(name).await
+    }
+
+    async fn free_name(&self, prefix: &str) -> Result<String> {
+        self.db()?.free_name(&*self.layout()?, prefix).await
     }
 
     async fn create(&self, name: &str, template: &Template) -> Result<Uuid> {
@@ -67,7 +84,18 @@ impl Io for Job<'_> {
     }
 
     async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool> {
-        self.db()?.run_briefly(self.db()?.modification(name, options.as_doc()).await).await
+        let modification = self.db()?.modification(name, options.as_doc()).await;
+        let modify = || async {
+            match self.db()?.run_briefly(modification.clone()).await {
+                Err(error) if code_of(&error).is_some_and(|code| BUILDING.contains(&code)) => Ok(None),
+                outcome => outcome.map(Some),
+            }
+        };
+        let mut outcome = modify().await?;
+        if outcome.is_none() && self.abort_build(name).await? {
+            outcome = modify().await?;
+        }
+        Ok(outcome.ok_or(DelayCause::IndexBuild)?)
     }
 
     async fn destroy(&self, retired: &Retired, uuid: Option<Uuid>) -> Result<bool> {
@@ -133,7 +161,13 @@ impl Io for Job<'_> {
     }
 
     async fn follow_direct_changes(&self) -> Result<bool> {
-        Ok(!schema::take_in(self).await?)
+        if !self.is_beside_builds() {
+            return Ok(!schema::take_in(self).await?);
+        }
+        // Nothing is taken in until the alteration has ended, so a longer TTL stops expiry until then.
+        let found = self.db()?.template(self.namespace.collection()).await?;
+        ensure!(!has_longer_ttl(&*self.layout()?, found.as_ref()), DelayCause::IndexBuild);
+        Ok(true)
     }
 
     async fn may_replace_base(&self) -> Result<bool> {
@@ -141,6 +175,7 @@ impl Io for Job<'_> {
     }
 
     async fn audit(&self) -> Result<()> {
+        ensure!(!self.is_beside_builds(), DelayCause::IndexBuild);
         audit::collection(self).await
     }
 

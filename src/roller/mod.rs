@@ -6,7 +6,9 @@
 mod aside;
 mod audit;
 mod automatic_filters;
+mod builds;
 mod collections;
+mod concurrently;
 mod job;
 mod job_io;
 mod measure;

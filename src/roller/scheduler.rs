@@ -28,7 +28,12 @@ pub(super) struct Scheduler {
     turn: Arc<tokio::sync::Mutex<()>>,
     /// A task is taking the steps that are due.
     has_task: AtomicBool,
-    schedule: Mutex<Schedule>,
+    pub schedule: Mutex<Schedule>,
+}
+
+pub(super) fn report_failure(namespace: &Namespace, error: &anyhow::Error) {
+    metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
+    tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
 }
 
 impl Roller {
@@ -38,7 +43,6 @@ impl Roller {
 
     /// Maintains every collection, for as long as it is polled.
     pub async fn run(self: Arc<Self>) {
-        self.catalog.serves.store(true, Relaxed);
         let maintain = async {
             loop {
                 for layout in self.catalog.snapshot().layouts() {
@@ -76,8 +80,7 @@ impl Roller {
             // A panic must not leave the collection without maintenance for good.
             let work = AssertUnwindSafe(roller.run_due(&namespace)).catch_unwind().await;
             if let Err(error) = work.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
-                metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
-                tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
+                report_failure(&namespace, &error);
             }
             scheduler.has_task.store(false, Relaxed);
         });
@@ -104,10 +107,20 @@ impl Roller {
         }
         // A client's index build can have it for hours, which must not use up a permit.
         let Ok(turn) = scheduler.turn.clone().try_lock_owned() else { return Ok(()) };
-        match Job::take(&self.catalog, namespace, turn).await? {
+        match Job::take(&self.catalog, namespace, scheduler.clone(), turn).await? {
             Some(job) => steps::run_due(&job, &scheduler.schedule).await,
-            None => Ok(()),
+            None => self.pass_roll_on(namespace, &scheduler).await,
         }
+    }
+
+    /// Tells the proxy that has the collection for an index build of the roll that writes here have asked for.
+    async fn pass_roll_on(&self, namespace: &Namespace, scheduler: &Scheduler) -> Result<()> {
+        let slot = self.catalog.layout(namespace).and_then(|layout| scheduler.schedule.lock().roll_to_pass_on(&layout));
+        if slot.is_some() {
+            self.catalog.change(namespace, |layout| layout.wanted_roll = slot).await?;
+            self.catalog.announce().await?;
+        }
+        Ok(())
     }
 
     /// Asks for the period of `slot`, and `waits` for it unless the roll is blocked. Says whether it came.
@@ -122,7 +135,8 @@ impl Roller {
             if !waits {
                 return false;
             }
-            let patience = scheduler.schedule.lock().roll_patience(&layout, self.catalog.lease_length());
+            let patience =
+                scheduler.schedule.lock().roll_patience(&layout, self.catalog.id, self.catalog.lease_length());
             if started.elapsed() >= patience || self.catalog.term().is_none() {
                 break;
             }
@@ -150,8 +164,11 @@ impl Roller {
     /// Waits for as long as another job runs.
     pub async fn take(&self, namespace: &Namespace) -> Result<Job<'_>> {
         loop {
-            let turn = self.scheduler(namespace).turn.clone().lock_owned().await;
-            if let Some(job) = Job::take(&self.catalog, namespace, turn).await? {
+            // The lease is taken anew after each election.
+            tokio::time::timeout(self.catalog.lease_length(), self.catalog.await_lease()).await.ok();
+            let scheduler = self.scheduler(namespace);
+            let turn = scheduler.turn.clone().lock_owned().await;
+            if let Some(job) = Job::take(&self.catalog, namespace, scheduler, turn).await? {
                 job.finish_unfinished(false).await?;
                 return Ok(job);
             }

@@ -246,6 +246,7 @@ impl Connection<'_> {
         while more {
             let frame = self.link.receive().await?;
             let reply = Message::parse(&frame)?;
+            self.server.proxy.catalog.upstream.elections.note_hello(reply.body);
             let body = presentation
                 .reply(message.body, reply.body, self.member)
                 .ok_or_else(|| io::Error::other("the upstream is no longer the primary"))?;

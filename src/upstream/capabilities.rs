@@ -76,6 +76,8 @@ impl Capabilities {
         has_moderate_validation,
         /// Whether `$currentOp` shows the open transactions of idle sessions.
         lists_idle_sessions,
+        /// Whether index builds beyond a few wait in the server for their turn.
+        queues_index_builds,
         /// Whether `listCollections` takes a filter on `type`.
         filters_listings_by_type,
         /// Whether change streams work without being switched on for each collection.
@@ -95,6 +97,16 @@ impl Capabilities {
     /// Whether a read that sees a write also sees every earlier one, in whichever database.
     pub fn shows_writes_in_order(&self) -> bool {
         self.has_one_write_history() && self.documentdb.is_none()
+    }
+
+    /// Whether all writes go to one oplog, so that a rollback takes a write only together with all later ones.
+    pub fn has_one_oplog(&self) -> bool {
+        self.documentdb.is_none() && matches!(self.topology, Topology::ReplicaSet(_))
+    }
+
+    /// Whether a read at `majority` waits until a majority has the collection's latest definition (before 7.0).
+    pub fn delays_majority_reads(&self) -> bool {
+        self.wire_version < 21
     }
 
     /// Whether `maxTimeMS` stops a command that waits for a collection's lock. A sharded cluster goes on with it.

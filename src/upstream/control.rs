@@ -82,7 +82,7 @@ impl Upstream {
         }
         let commits = expected.is_none_or(|expected| count == Some(expected as i64));
         let end = if commits { "commitTransaction" } else { "abortTransaction" };
-        let end = doc! { end: 1, "writeConcern": doc! { "w": "majority" } }.and(transaction.as_doc());
+        let end = doc! { end: 1, "writeConcern": self.own_concern().await }.and(transaction.as_doc());
         fail_on_write_error(self.run_in("admin", end, Some(session)).await?).map(|_| commits)
     }
 
@@ -112,9 +112,18 @@ impl Upstream {
         fail_on_write_error(from_driver(&RawDocumentBuf::try_from(reply)?))
     }
 
-    /// Runs a command and waits until a majority has its effect.
+    /// Runs a command whose effect must last wherever a later change of the catalog does.
     pub async fn run_durably(&self, db: &str, command: DocBuf) -> Result<DocBuf> {
-        self.run(db, command.with("writeConcern", doc! { "w": "majority" })).await
+        self.run(db, command.with("writeConcern", self.own_concern().await)).await
+    }
+
+    /// Where one server takes all writes, a later write that lasts implies the earlier ones.
+    async fn own_concern(&self) -> DocBuf {
+        if self.can().await.has_one_write_history() {
+            doc! { "w": 1 }
+        } else {
+            doc! { "w": "majority" }
+        }
     }
 
     /// Runs a command that opens a cursor.

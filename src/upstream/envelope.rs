@@ -4,13 +4,29 @@
 use std::time::Duration;
 
 use super::{
-    Capabilities, Request,
+    Capabilities, Kind, Request,
     request::{is_inherited, without_defaults},
 };
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, ValueBuf, stages::end_in_output},
 };
+
+/// The longest that a backend write waits for secondaries. `Call::finish_concern` waits for the rest.
+pub const CONCERN_WAIT: Duration = Duration::from_millis(500);
+
+/// The write concern of a request that writes documents, if it could wait for longer than [`CONCERN_WAIT`]: with that
+/// as its `wtimeout`.
+pub fn shortened_concern(request: &Request, can: &Capabilities) -> Option<DocBuf> {
+    let (concern, most) = (request.write_concern?.as_doc()?, CONCERN_WAIT.as_millis() as i64);
+    let needs_secondaries =
+        concern.get("w").is_some_and(|w| w.as_str().is_some_and(|w| !w.is_empty()) || w.as_int() > Some(1));
+    let is_long = concern.get("wtimeout").is_none_or(|own| own.as_int().is_some_and(|own| own == 0 || own > most));
+    let writes_documents =
+        matches!(request.kind, Kind::Insert | Kind::Update | Kind::Delete | Kind::FindAndModify | Kind::BulkWrite);
+    let may_shorten = writes_documents && !request.in_transaction() && can.has_one_oplog();
+    (needs_secondaries && is_long && may_shorten).then(|| concern.set("wtimeout", most))
+}
 
 /// What a backend command does for the request, which decides how much of the envelope it carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +75,10 @@ impl Envelope<'_> {
             // The proxy needs to hear of a fence even when the client wants to hear nothing.
             match request.is_unacknowledged(self.can) || (role == Role::EarlyWrite && !request.in_transaction()) {
                 true => command.push("writeConcern", doc! { "w": 1 }),
-                false => command.push("writeConcern", request.write_concern),
+                false => match shortened_concern(request, self.can) {
+                    Some(shortened) => command.push("writeConcern", shortened),
+                    None => command.push("writeConcern", request.write_concern),
+                },
             }
         }
         if role != Role::Cursor {
@@ -141,7 +160,7 @@ mod tests {
         assert_adds(
             doc! { "update": "c", "lsid": "s", "txnNumber": 7, "writeConcern": doc! { "w": 3 }, "comment": "x" },
             &[
-                (false, Write, "lsid:s,txnNumber:7,writeConcern:{w:3},comment:x"),
+                (false, Write, "lsid:s,txnNumber:7,writeConcern:{w:3,wtimeout:500},comment:x"),
                 (true, EarlyWrite, "lsid:s,txnNumber:7,writeConcern:{w:1},comment:x"),
                 (true, Read, "lsid:s,readConcern:{level:local},maxTimeMS:0,comment:x"),
                 (true, NoSession, "readConcern:{level:local},maxTimeMS:0,comment:x"),

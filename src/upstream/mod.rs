@@ -8,6 +8,7 @@ mod budget;
 mod capabilities;
 mod clock;
 mod control;
+mod elections;
 mod envelope;
 mod exchange;
 mod hits;
@@ -34,13 +35,13 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, pool::Pool};
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
 pub use self::{
     budget::{Budget, LARGE},
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
-    envelope::Role,
+    envelope::{CONCERN_WAIT, Role, shortened_concern},
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},
     pool::tag_sets,
@@ -52,6 +53,9 @@ use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
 pub const VIA: &str = "mongoroll";
+
+/// How many of the proxy's own connections are for commands that go to many periods at once.
+pub const SPARE_CONNECTIONS: usize = 64;
 
 /// MongoDB 5.0.
 const OLDEST_WIRE_VERSION: i32 = 13;
@@ -102,6 +106,7 @@ pub struct Upstream {
     client: Client,
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Member>>,
+    pub elections: Arc<Elections>,
     tls: Option<tokio_rustls::TlsConnector>,
     clock: ArcSwap<Judge>,
     /// In microseconds.
@@ -141,13 +146,17 @@ impl Upstream {
             _ => None,
         };
         let (found, primary) = watch::channel(None);
-        options.sdam_event_handler = Some(EventHandler::callback(move |event| follow(&found, &event)));
+        let elections = Arc::<Elections>::default();
+        let counted = elections.clone();
+        options.sdam_event_handler = Some(EventHandler::callback(move |event| follow(&found, &counted, &event)));
         options.app_name = Some("mongoroll".into());
         options.selection_criteria = Some(ReadPreference::Primary.into());
         options.server_selection_timeout = Some(Duration::from_secs(5));
         // A server that has answered with an error of its state is not used until the next heartbeat.
         options.heartbeat_freq.get_or_insert(Duration::from_secs(2));
-        options.max_pool_size = Some(32);
+        options.max_pool_size = Some(32 + SPARE_CONNECTIONS as u32);
+        options.max_connecting.get_or_insert(32);
+        options.max_idle_time.get_or_insert(Duration::from_secs(300));
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
         Ok(Upstream {
@@ -157,6 +166,7 @@ impl Upstream {
             is_direct: options.direct_connection == Some(true),
             client: Client::with_options(options)?,
             primary,
+            elections,
             tls,
             clock: ArcSwap::from_pointee(Judge::new(max_clock_skew.as_millis() as Millis)),
             round_trip: AtomicU64::new(u64::MAX),
@@ -210,7 +220,7 @@ impl Upstream {
     }
 }
 
-fn follow(found: &watch::Sender<Option<Member>>, event: &SdamEvent) {
+fn follow(found: &watch::Sender<Option<Member>>, elections: &Elections, event: &SdamEvent) {
     let SdamEvent::TopologyDescriptionChanged(change) = event else { return };
     let servers = change.new_description.servers();
     let writable = servers.values().filter_map(|server| {
@@ -228,6 +238,9 @@ fn follow(found: &watch::Sender<Option<Member>>, event: &SdamEvent) {
     found.send_if_modified(|known| {
         let must_change = !writable.is_empty() && known.as_ref().is_none_or(|known| !writable.contains(known));
         if must_change {
+            if known.as_ref().is_some_and(|known| !known.can.is_router()) {
+                elections.note();
+            }
             *known = writable.first().cloned();
         }
         must_change

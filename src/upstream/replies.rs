@@ -25,6 +25,10 @@ impl Replies {
         self.last.as_ref().is_some_and(Reply::is_ok)
     }
 
+    pub fn has_concern_error(&self) -> bool {
+        self.concern_error.is_some()
+    }
+
     /// Whether the server has run the last command, with whatever result. None before the first.
     pub(super) fn has_run(&self) -> Option<bool> {
         self.last.as_ref().map(|last| !was_not_run(last.body()))

@@ -115,7 +115,10 @@ impl Exchange<'_> {
         let commit = doc! { "commitTransaction": 1, "maxTimeMS": self.millis_left()?, "$db": "admin" }.and(session);
         Ok(match role == Role::EarlyWrite || self.request.is_unacknowledged(self.can()) {
             true => commit.with("writeConcern", doc! { "w": 1 }),
-            false => commit.with("writeConcern", self.request.write_concern),
+            false => match super::shortened_concern(self.request, self.can()) {
+                Some(shortened) => commit.with("writeConcern", shortened),
+                None => commit.with("writeConcern", self.request.write_concern),
+            },
         })
     }
 

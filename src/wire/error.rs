@@ -14,6 +14,7 @@ pub enum Code {
     Unauthorized = 13,
     InvalidBSON = 22,
     NamespaceNotFound = 26,
+    IndexNotFound = 27,
     CursorNotFound = 43,
     NamespaceExists = 48,
     MaxTimeMSExpired = 50,
@@ -66,6 +67,11 @@ const RETRYABLE: [i64; 12] = [6, 7, 89, 91, 189, 262, 9001, 10107, 11600, 11602,
 /// Whether `reply` refuses a command for the server's load, before any of it ran.
 pub fn is_overload(reply: Doc) -> bool {
     !reply.flag("ok") && (Code::IngressRequestRateLimitExceeded.is_in(reply) || has_label(reply, "RetryableError"))
+}
+
+/// Whether a `writeConcernError` says only that `wtimeout` has passed.
+pub fn is_concern_timeout(error: Doc) -> bool {
+    error.doc("errInfo").is_some_and(|info| info.flag("wtimeout"))
 }
 
 fn has_label(reply: Doc, label: &str) -> bool {

@@ -48,6 +48,7 @@ mod settings;
 mod sharded;
 mod shortcuts;
 mod signals;
+mod stalls;
 mod statistics;
 mod streams;
 mod tls;

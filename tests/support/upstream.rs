@@ -20,6 +20,8 @@ const SET_NAME: &str = "rs0";
 pub struct Spec {
     /// Members of the replica set; none for a standalone.
     pub members: usize,
+    /// The last of them is an arbiter.
+    pub has_arbiter: bool,
     /// If not zero, this many sets of one member stand behind a mongos.
     pub shards: usize,
     pub auth: bool,
@@ -32,8 +34,16 @@ pub struct Spec {
 }
 
 impl Spec {
-    pub const STANDALONE: Self =
-        Self { members: 0, shards: 0, auth: false, version: None, cache_gb: 0.5, arguments: &[], environment: &[] };
+    pub const STANDALONE: Self = Self {
+        members: 0,
+        has_arbiter: false,
+        shards: 0,
+        auth: false,
+        version: None,
+        cache_gb: 0.5,
+        arguments: &[],
+        environment: &[],
+    };
     pub const AUTHENTICATED: Self = Self { auth: true, ..Self::replica_set(1) };
 
     pub const SHARDED: Self = Self { shards: 2, auth: true, cache_gb: 0.25, ..Self::STANDALONE };
@@ -66,7 +76,7 @@ impl Upstream {
         for member in &members {
             member.listening().await;
         }
-        let primary = if spec.members > 0 { initiate(SET_NAME, &members).await } else { &members[0] };
+        let primary = if spec.members > 0 { initiate(SET_NAME, &members, spec.has_arbiter).await } else { &members[0] };
         let admin = primary.admin().await;
         let upstream = Self { spec, members, behind };
         if spec.auth {
@@ -124,8 +134,11 @@ impl Upstream {
 }
 
 /// Gives the member that wins the election, once it takes writes.
-async fn initiate<'m>(name: &str, members: &'m [Member]) -> &'m Member {
-    let listed: Vec<_> = (0..).zip(members).map(|(id, member)| doc! { "_id": id, "host": &member.address }).collect();
+async fn initiate<'m>(name: &str, members: &'m [Member], has_arbiter: bool) -> &'m Member {
+    let entry = |(id, member): (i32, &Member)| {
+        doc! { "_id": id, "host": &member.address, "arbiterOnly": has_arbiter && id as usize == members.len() - 1 }
+    };
+    let listed: Vec<_> = (0..).zip(members).map(entry).collect();
     // A stall of two seconds must not call an election.
     let settings = doc! { "heartbeatIntervalMillis": 250, "electionTimeoutMillis": 3000 };
     let admin = members[0].admin().await;
@@ -151,7 +164,7 @@ async fn start_shards(spec: Spec) -> Vec<Member> {
             if at == 0 { ("--configsvr", "config".to_owned()) } else { ("--shardsvr", format!("shard{at}")) };
         let member = [Member::mongod(spec, &[role, "--replSet", &name, "--oplogSize", "256"])];
         member[0].listening().await;
-        initiate(&name, &member).await;
+        initiate(&name, &member, false).await;
         member
     };
     futures_util::future::join_all((0..=spec.shards).map(start)).await.into_iter().flatten().collect()

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{finish, take};
+use super::{finish, record_views, replicated, take};
 use crate::{
     array, doc,
     exec::{Answer, Call, Result, unavailable, unsupported},
@@ -22,6 +22,8 @@ pub async fn define(call: &mut Call<'_>) -> Result<Answer> {
     let (request, namespace) = (call.request(), call.namespace());
     let Some(pin) = call.take_pin() else { return Ok(Answer::Relay(None)) };
     let Some(layout) = pin.snapshot.layout(&namespace).cloned() else { return Ok(Answer::Relay(Some(pin))) };
+    // The command can wait long for its write concern, and no roll need wait for it.
+    pin.lower_to_read();
     let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
     if let Some(reply) = answer_repetition(call, &layout, command.as_doc()).await? {
         return Ok(Answer::Body(reply));
@@ -45,7 +47,7 @@ pub async fn define(call: &mut Call<'_>) -> Result<Answer> {
     let job = take(call, &namespace).await?;
     let reply = change_base(call, job, command.as_doc()).await?;
     if request.body().has("viewOn") {
-        schema::record_views(&call.proxy.catalog, request.db).await.map_err(unavailable)?;
+        record_views(call).await?;
     }
     Ok(Answer::Body(reply))
 }
@@ -99,31 +101,51 @@ async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Res
     let (mut declared, mut tried) = (Layout::clone(&before), DocBuf::new());
     if let Some(arguments) = plan::dry_run(&before, command) {
         (tried, declared.template) =
-            schema::dry_run(&job, request.name, arguments.as_doc()).await.map_err(unavailable)?;
+            call.in_time(schema::dry_run(&job, request.name, arguments.as_doc())).await?.map_err(unavailable)?;
         if !tried.as_doc().flag("ok") || request.kind == Kind::Create {
             job.release().await.map_err(unavailable)?;
             return Ok(tried);
         }
     }
-    schema::begin_alteration(&job, &plan::new_disabled(&before, &declared), |_| None).await.map_err(unavailable)?;
+    let disabled = plan::new_disabled(&before, &declared);
+    call.in_time(schema::begin_alteration(&job, &disabled, |_| None)).await?.map_err(unavailable)?;
     let mut for_base = plan::for_base(&declared, command);
-    let mut reply = send(call, for_base.clone()).await?;
+    let mut reply = send_to_base(call, &job, for_base.clone()).await?;
     if Code::CannotCreateIndex.is_in(reply.as_doc()) && tried.as_doc().flag("ok") {
         for_base = plan::with_accepted_ttls(for_base.as_doc(), |name| before.template.index(name).is_some());
         let is_all_there = for_base.as_doc().array("indexes").is_empty();
-        reply = if is_all_there { tried.clone() } else { send(call, for_base.clone()).await? };
+        reply = if is_all_there { tried.clone() } else { send_to_base(call, &job, for_base.clone()).await? };
     }
     let base = before.namespace.collection();
-    if Code::DuplicateKey.is_in(reply.as_doc()) && schema::purge_duplicates(&job, base).await.map_err(unavailable)? {
-        reply = send(call, for_base).await?;
+    if Code::DuplicateKey.is_in(reply.as_doc())
+        && call.in_time(schema::purge_duplicates(&job, base)).await?.map_err(unavailable)?
+    {
+        reply = send_to_base(call, &job, for_base).await?;
     }
 
     let (granted, declared) =
         if reply.as_doc().flag("ok") { (command, declared) } else { (Doc::EMPTY, Layout::clone(&before)) };
-    let indexes = granted.array("indexes").docs().filter_map(|index| index.str("name")).map(str::to_owned).collect();
+    let indexes: Vec<_> =
+        granted.array("indexes").docs().filter_map(|index| index.str("name")).map(str::to_owned).collect();
     let commit_quorum = granted.get("commitQuorum").map(ValueBuf::new);
-    finish(job, Some(&schema::ClientChange { declared, indexes, commit_quorum })).await?;
+    let mut added = indexes.clone();
+    added.retain(|name| before.template.index(name).is_none());
+    // Otherwise one of them was on the base already, and is a DBA's.
+    let count = |field| reply.as_doc().int(field).unwrap_or(0);
+    let are_all_new = count("numIndexesAfter") - count("numIndexesBefore") == added.len() as i64;
+    added.retain(|_| are_all_new);
+    let deadline = call.exchange.deadline;
+    let change = schema::ClientChange { before: before.clone(), declared, indexes, added, commit_quorum, deadline };
+    finish(call, job, Some(&change)).await?;
     let limit = call.exchange.time_left().map_or(Duration::ZERO, |left| left.unwrap_or(ROLL_WAIT).min(ROLL_WAIT));
     schema::await_rule(&call.proxy.catalog, &before.namespace, limit).await.map_err(unavailable)?;
-    Ok(plan::declared_reply(reply.as_doc(), tried.as_doc()))
+    Ok(replicated(call, plan::declared_reply(reply.as_doc(), tried.as_doc())).await?)
+}
+
+/// An index build on the base can take as long as one on a period. Any other command may be changing what expires.
+async fn send_to_base(call: &mut Call<'_>, job: &Job<'_>, command: DocBuf) -> Result<DocBuf> {
+    match call.request().kind {
+        Kind::CreateIndexes => job.maintaining(send(call, command)).await.map_err(unavailable)?,
+        _ => send(call, command).await,
+    }
 }

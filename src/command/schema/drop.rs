@@ -5,9 +5,8 @@ use bson::oid::ObjectId;
 use crate::{
     catalog::Level,
     doc,
-    exec::{Answer, Call, Result, unavailable},
+    exec::{Answer, Call, Result},
     model::{Layout, Namespace},
-    roller::schema,
     wire::Code,
 };
 
@@ -51,7 +50,7 @@ pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
 async fn drop_all(call: &mut Call<'_>, namespaces: Vec<&Namespace>, drops_views: bool) -> Result<Answer> {
     let answer = super::forward(call, namespaces, None).await?;
     if drops_views {
-        schema::record_views(&call.proxy.catalog, call.request().db).await.map_err(unavailable)?;
+        super::record_views(call).await?;
     }
     Ok(answer)
 }

@@ -4,7 +4,6 @@ use crate::{
     catalog::Level,
     exec::{Answer, Call, Result, unavailable, unsupported},
     model::Namespace,
-    roller::schema::record_views,
 };
 
 /// Makes, changes or drops a view, and then tells every proxy which views read rolling collections.
@@ -12,7 +11,7 @@ pub async fn alter_view(call: &mut Call<'_>) -> Result<Answer> {
     call.take_pin();
     let reply = call.exchange.forward().await?;
     if reply.is_ok() {
-        record_views(&call.proxy.catalog, call.request().db).await.map_err(unavailable)?;
+        super::record_views(call).await?;
     }
     Ok(Answer::Body(reply.body().to_buf()))
 }

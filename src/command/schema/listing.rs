@@ -7,7 +7,6 @@ use crate::{
     exec::{
         Answer, Call, Result,
         cursor::{Rows, drain},
-        unavailable,
     },
     model::Namespace,
     value::{Doc, DocBuf},
@@ -40,7 +39,7 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
     if rows.iter().map(name).any(|row| {
         before.namesake_of(&row).is_some() || named.iter().any(|layout| layout.slot_named(row.collection()).is_some())
     }) {
-        catalog.refresh().await.map_err(unavailable)?;
+        call.refresh().await?;
         hide(&mut rows, &catalog.snapshot());
     }
     for row in &mut rows {
@@ -52,11 +51,16 @@ pub async fn collections(call: &mut Call<'_>) -> Result<Answer> {
 }
 
 pub async fn indexes(call: &mut Call<'_>) -> Result<Answer> {
-    let layout = call.scope(Level::Read).await?.current;
+    let mut layout = call.scope(Level::Read).await?.current;
     if layout.is_base_only() && !layout.has_disabled_ttl() {
         return Ok(Answer::Relay(None));
     }
     let rows = listed(call).await?;
+    // The proxy that has made an index may not have waited for this one.
+    if rows.iter().filter_map(|index| index.as_doc().str("name")).any(|name| layout.template.index(name).is_none()) {
+        call.refresh().await?;
+        layout = call.proxy.catalog.layout(&layout.namespace).unwrap_or(layout);
+    }
     // An index that was built on the base directly is not in force until the periods have it too.
     let is_in_force = |index: &Doc| {
         layout.is_base_only() || index.str("name").is_none_or(|name| layout.template.index(name).is_some())

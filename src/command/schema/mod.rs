@@ -9,15 +9,23 @@ pub mod forwarded;
 pub mod listing;
 pub mod rename;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
+
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::{
     exec::{Answer, Call, Result, unavailable},
     model::{Alteration, Namespace},
     roller::{Job, schema},
     upstream::Kind,
+    value::{DocBuf, Value},
     wire::Refusal,
 };
+
+/// How many collections of a database are dropped at once.
+const COLLECTIONS: usize = 8;
+/// How long a command may outlast its `maxTimeMS` to take its indexes back.
+const ABANDON_WAIT: Duration = Duration::from_millis(250);
 
 /// Takes the collection and, unless it is to be dropped, its direct changes in. Gives up when the request's time is up.
 async fn take<'a>(call: &Call<'a>, namespace: &Namespace) -> Result<Job<'a>, Refusal> {
@@ -26,8 +34,13 @@ async fn take<'a>(call: &Call<'a>, namespace: &Namespace) -> Result<Job<'a>, Ref
         let job = roller.take(namespace).await?;
         if drops { Ok(job) } else { schema::catch_up(&job).await.map(|()| job) }
     };
-    let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
-    tokio::time::timeout(limit, taken).await.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)
+    call.in_time(taken).await?.map_err(unavailable)
+}
+
+/// Tells every proxy which views of the request's database read rolling collections.
+async fn record_views(call: &Call<'_>) -> Result<(), Refusal> {
+    let (catalog, db) = (call.proxy.catalog.clone(), call.request().db.to_owned());
+    call.detached(async move { schema::record_views(&catalog, &db).await }).await
 }
 
 /// Sends on a request that may take bases away, and has their periods follow. Those of `namespaces` are dropped with
@@ -43,30 +56,55 @@ async fn forward(
     for namespace in namespaces {
         jobs.push((renamed.is_some_and(|[_, to]| to == namespace), take(call, namespace).await?));
         let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
-        if !call.proxy.roller.end_grouping(namespace, limit).await.map_err(unavailable)? {
+        if !call.in_time(call.proxy.roller.end_grouping(namespace, limit)).await?.map_err(unavailable)? {
             return Err(Refusal::out_of_time().into());
         }
     }
     // The rename's own alteration changes its target too, and so is finished first.
     jobs.sort_by_key(|(is_target, _)| *is_target);
-    for (is_target, job) in &jobs {
-        let mark = |base| {
-            Some(renamed.map_or(Alteration::Drop { base }, |[_, to]| Alteration::Rename { to: to.clone(), base }))
-        };
-        if !is_target {
-            schema::begin_alteration(job, &[], mark).await.map_err(unavailable)?;
-        }
-    }
+    let mark =
+        |base| Some(renamed.map_or(Alteration::Drop { base }, |[_, to]| Alteration::Rename { to: to.clone(), base }));
+    let marked: Vec<_> = jobs
+        .iter()
+        .filter(|(is_target, _)| !is_target)
+        .map(|(_, job)| schema::begin_alteration(job, &[], mark).boxed())
+        .collect();
+    let marked = stream::iter(marked).buffered(COLLECTIONS).try_collect::<()>();
+    call.in_time(marked).await?.map_err(unavailable)?;
     let reply = call.exchange.forward().await?;
-    for (_, job) in jobs {
-        finish(job, None).await?;
-    }
-    Ok(Answer::Body(reply.body().to_buf()))
+    let finished: Vec<_> = jobs.into_iter().map(|(_, job)| finish(call, job, None).boxed()).collect();
+    stream::iter(finished).buffered(if renamed.is_some() { 1 } else { COLLECTIONS }).try_collect::<()>().await?;
+    Ok(Answer::Body(replicated(call, reply.body().to_buf()).await?))
 }
 
-/// Makes the periods follow the base, and waits until every proxy knows.
-async fn finish(job: Job<'_>, change: Option<&schema::ClientChange>) -> Result<(), Refusal> {
-    let failure = schema::finish_alteration(&job, change).await.map_err(unavailable)?;
-    job.release().await.map_err(unavailable)?;
+/// Makes the periods follow the base, and waits until every proxy knows. What is left to do when `maxTimeMS` has passed
+/// is done in the background, as after a proxy's death.
+async fn finish(call: &Call<'_>, job: Job<'_>, change: Option<&schema::ClientChange>) -> Result<(), Refusal> {
+    let failure = match call.in_time(schema::finish_alteration(&job, change)).await {
+        Ok(Ok(failure)) => failure,
+        Ok(Err(error)) if call.exchange.time_left().is_ok() => return Err(unavailable(error)),
+        _ => {
+            tokio::time::timeout(ABANDON_WAIT, schema::abandon(&job, change)).await.ok();
+            return Err(Refusal::out_of_time());
+        }
+    };
+    call.in_time(job.release()).await.unwrap_or(Ok(())).map_err(unavailable)?;
     failure.map_or(Ok(()), Err)
+}
+
+/// The base's `reply`, once the periods' changes meet the request's write concern too.
+async fn replicated(call: &Call<'_>, reply: DocBuf) -> Result<DocBuf, Refusal> {
+    let (concern, exchange) = (call.request().write_concern, &call.exchange);
+    let is_local =
+        concern.and_then(Value::as_doc).is_some_and(|own| own.int("w").is_some_and(|w| w <= 1) && !own.flag("j"));
+    if is_local
+        || !exchange.can().has_one_oplog()
+        || !reply.as_doc().flag("ok")
+        || reply.as_doc().has("writeConcernError")
+    {
+        return Ok(reply);
+    }
+    let limit = exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    let error = call.in_time(call.proxy.catalog.await_concern(concern, limit)).await?.map_err(unavailable)?;
+    Ok(reply.with("writeConcernError", error))
 }

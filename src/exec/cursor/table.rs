@@ -43,6 +43,8 @@ struct Entry {
     /// None while a `getMore` has it.
     idle: Option<IdleCursor>,
     used: Instant,
+    /// When it last gave a batch. A refresh of its session does not count.
+    read: Instant,
 }
 
 #[derive(Default)]
@@ -63,7 +65,7 @@ impl Cursors {
 
     pub fn add(&self, user: Bytes, idle: IdleCursor) -> i64 {
         let id = rand::random_range(1..i64::MAX);
-        self.0.insert(id, Entry { user, idle: Some(idle), used: Instant::now() });
+        self.0.insert(id, Entry { user, idle: Some(idle), used: Instant::now(), read: Instant::now() });
         id
     }
 
@@ -81,7 +83,7 @@ impl Cursors {
     /// Gives the cursor back to the caller if it was killed meanwhile.
     pub fn put_back(&self, id: i64, idle: IdleCursor) -> Option<IdleCursor> {
         let Some(mut entry) = self.0.get_mut(&id) else { return Some(idle) };
-        (entry.idle, entry.used) = (Some(idle), Instant::now());
+        (entry.idle, entry.used, entry.read) = (Some(idle), Instant::now(), Instant::now());
         None
     }
 
@@ -105,8 +107,10 @@ impl Cursors {
         self.0.iter_mut().filter(|entry| is_wanted(entry)).for_each(|mut entry| entry.used = Instant::now());
     }
 
-    pub fn expire(&self) {
+    /// Forgets the cursors that have been idle for longer than the server allows, or than their `own_limit`.
+    pub fn expire(&self, own_limit: impl Fn(&IdleCursor) -> Option<Duration>) {
         self.0.retain(|_, entry| match &entry.idle {
+            Some(idle) if own_limit(idle).is_some_and(|limit| entry.read.elapsed() > limit) => false,
             Some(IdleCursor { session: None, never_times_out, .. }) => *never_times_out || entry.used.elapsed() < IDLE,
             _ => entry.used.elapsed() < IDLE_IN_SESSION,
         });

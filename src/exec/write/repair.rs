@@ -53,7 +53,7 @@ impl WriteStep for LateWrite {
             // If it is gone, or is an old version, the other holder is this very document, which has moved.
             let own = by_id(Some(id)).with("$nor", layout.rule.old_versions().map(|old| array![old]));
             let delete = doc! { "delete": &period.name, "deletes": array![doc! { "q": own, "limit": 1 }] };
-            let delete = delete.with("writeConcern", doc! { "w": "majority" });
+            let delete = delete.with("writeConcern", doc! { "w": "majority", "wtimeout": 1000 });
             if WriteReply(probe.attempt.call.exchange.run(Role::NoSession, delete).await?.body()).count() == 1 {
                 self.taken_back.insert(added[at].0, error);
             }

@@ -64,26 +64,38 @@ impl Drop for Hold {
     }
 }
 
+impl Retry {
+    fn changes_catalog(&self) -> bool {
+        !matches!(self, Retry::Again | Retry::Backoff | Retry::Blocked { .. })
+    }
+}
+
 impl Waits {
     /// Clears the way for another attempt.
     pub async fn wait_out(&mut self, call: &mut Call<'_>, cause: Retry) -> Result<()> {
-        let (namespace, catalog, roller) = (call.namespace(), &call.proxy.catalog, &call.proxy.roller);
+        let namespace = call.namespace();
         // What fails from here on is not the write that is being retried.
         call.exchange.write_failed = false;
         let waited = self.since.get_or_insert_with(Instant::now).elapsed();
-        let patience = call.exchange.time_left()?.unwrap_or(LONGEST_WAIT).min(LONGEST_WAIT.saturating_sub(waited));
+        let patience = LONGEST_WAIT.saturating_sub(waited);
+        call.exchange.time_left()?;
         if patience.is_zero() {
             let cause = "the write waited two minutes for maintenance of a rolling collection; see the proxies' logs";
             return Err(Code::ExceededTimeLimit.refuse(cause).into());
         }
         // A change to the catalog is work under the proxy's own rights.
-        let changes_catalog = !matches!(cause, Retry::Again | Retry::Backoff | Retry::Blocked { .. });
-        if changes_catalog && self.authorised.as_ref() != Some(&namespace) {
+        if cause.changes_catalog() && self.authorised.as_ref() != Some(&namespace) {
             call.authorise_write().await?;
             self.authorised = Some(namespace.clone());
         }
+        call.in_time(self.clear(call, cause, waited, patience)).await?
+    }
+
+    /// Everything here may be given up at any point.
+    async fn clear(&mut self, call: &Call<'_>, cause: Retry, waited: Duration, patience: Duration) -> Result<()> {
+        let (namespace, catalog, roller) = (call.namespace(), &call.proxy.catalog, &call.proxy.roller);
         // While the catalog takes no writes, attempts would only use up the connections that reads need.
-        if changes_catalog && !matches!(cause, Retry::Roll(_)) {
+        if cause.changes_catalog() && !matches!(cause, Retry::Roll(_)) {
             let lease = tokio::time::timeout(patience.min(LEASE_PATIENCE), catalog.await_lease());
             lease.await.map_err(|elapsed| unavailable(elapsed.into()))?;
         }
@@ -118,7 +130,7 @@ impl Waits {
                 self.since = None;
             }
             Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
-            Retry::OpenAside => roller.open_aside(&namespace).await.map_err(unavailable)?,
+            Retry::OpenAside => drop(roller.open_aside(&namespace).await.map_err(unavailable)?),
             Retry::Announce(announcement) => {
                 catalog.make_known(&namespace, &announcement, patience).await.map_err(unavailable)?;
             }

@@ -17,6 +17,26 @@ pub enum Level {
     Read,
 }
 
+/// For each [`Level`], the latest version of a layout that is recorded as having settled.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Settled([i64; 3]);
+
+impl Settled {
+    pub fn at(&self, level: Level) -> i64 {
+        self.0[level as usize]
+    }
+
+    /// A version that has settled at one level has settled at those below.
+    pub fn raise(&mut self, level: Level, version: i64) {
+        self.0[..=level as usize].iter_mut().for_each(|settled| *settled = version.max(*settled));
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        *self == Settled::default()
+    }
+}
+
 /// Requests take shortcuts for as long as a kind of write has never been made. The first such write therefore stores
 /// an announcement in the layout, and waits until that has settled. Later ones find it there, and wait for nothing.
 #[derive(Clone, Debug, PartialEq, Eq)]

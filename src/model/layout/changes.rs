@@ -57,7 +57,7 @@ impl Layout {
     pub fn list_next(&mut self, next: Period) {
         self.retired.retain(|reserved| reserved.name != next.name);
         self.edit_periods(|periods| periods.push(next.in_state(State::Next)));
-        self.fencing = self.closing().is_some();
+        (self.fencing, self.wanted_roll) = (self.closing().is_some(), None);
         self.invalidate_reads();
     }
 
@@ -125,6 +125,8 @@ impl Layout {
         if let Some(aside) = self.aside.take() {
             self.retire(&aside.name, Some(aside.uuid), Contents::SetAside, None);
         }
+        self.retired.extend(self.next_aside.take().map(|(name, _)| Retired::reserved(&name)));
+        self.wanted_roll = None;
         (self.mismatch, self.stray_at, self.unroll) = (None, None, Unroll::NotBegun);
         self.retired.retain(|retired| retired.name != self.namespace.collection());
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());

@@ -23,6 +23,10 @@ pub enum DelayCause {
     Readers,
     #[error("Rolls wait until the last writes of a proxy that died can no longer arrive, which takes 30 leases.")]
     LateWrites,
+    #[error("Expiry drops nothing while no majority of the replica set takes writes. Bring a secondary back.")]
+    NoMajority,
+    #[error("Rolls and drops wait for an index build. Let it end, or abort it with `dropIndexes`.")]
+    IndexBuild,
     #[error("Maintenance failed and will be tried again. The proxies' logs have the cause.")]
     Failure,
 }

@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use self::grouping::Grouping;
 pub use self::{
-    announcement::{Announcement, Level},
+    announcement::{Announcement, Level, Settled},
     delay::{Delay, DelayCause},
     grouping::{GroupingPhase, RECORD_LIFE},
     unroll::{Unroll, UnrollBatch},
 };
 use super::{
-    Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, State, Template, names,
+    Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, Slot, State, Template, names,
     range_index::RangeIndex,
 };
 use crate::value::{DocBuf, Millis, ValueBuf};
@@ -40,6 +40,12 @@ pub struct Layout {
     pub format: Format,
     /// Counts every change.
     pub version: i64,
+    /// Tells apart two layouts of one version, as a rollback can leave them. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub revision: Option<ObjectId>,
+    /// How far its announcements are known to have settled. From format 2 on.
+    #[serde(default, skip_serializing_if = "Settled::is_empty")]
+    pub settled: Settled,
     /// The last version after which a read on an earlier one could miss a document.
     #[serde(rename = "shape")]
     pub routing_version: i64,
@@ -54,6 +60,10 @@ pub struct Layout {
     pub aliases: Vec<String>,
     /// Where expired documents are set aside that must make room for others, but may not be destroyed yet.
     pub aside: Option<Aside>,
+    /// The name under which the next such collection is being made, and what tells this try from others. Version 0.1.0
+    /// erases it, which costs another try.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub next_aside: Option<(String, ObjectId)>,
     /// The views that read it, directly or through other views, as `listCollections` gives them.
     pub views: Vec<DocBuf>,
     pub periods: Periods,
@@ -61,6 +71,9 @@ pub struct Layout {
     pub retired: Vec<Retired>,
     /// The proxy that is rolling, retiring or altering this collection.
     pub owner: Option<ProxyId>,
+    /// A roll that another proxy asks of an owner who is building indexes. Only a hint, like [`Layout::delay`].
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub wanted_roll: Option<Slot>,
     /// See [`Layout::is_fencing`].
     pub fencing: bool,
     /// A client's command has changed the base, or is about to, and the periods must follow.
@@ -128,10 +141,14 @@ impl Layout {
             prefix: names::prefix_for(namespace.collection(), longest_name),
             aliases: Vec::new(),
             aside: None,
+            next_aside: None,
+            wanted_roll: None,
             periods: Periods::of_base(&namespace),
             namespace,
             format: Format::NEWEST,
             version: 1,
+            revision: None,
+            settled: Settled::default(),
             routing_version: 1,
             rule,
             next_rule: None,
@@ -211,10 +228,15 @@ impl Layout {
     /// Every collection that belongs to this one and must not show, the base aside.
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
         let retired = self.retired.iter().map(|retired| &retired.name);
-        let aside = self.aside.iter().map(|aside| &aside.name);
+        let aside = self.aside.iter().map(|aside| &aside.name).chain(self.next_aside.iter().map(|(name, _)| name));
         let names =
             self.periods.iter().map(|period| &period.name).chain(retired).chain(aside).chain(&self.grouping.receipts);
         names.map(String::as_str).filter(|name| *name != self.namespace.collection())
+    }
+
+    /// The [`names::numbered`] that it has not given out.
+    pub fn unused_names<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = String> {
+        names::numbered(prefix).filter(|name| self.hidden_names().all(|taken| taken != name))
     }
 
     /// The rule that is in force, or is about to be.

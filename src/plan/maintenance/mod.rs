@@ -81,11 +81,22 @@ pub fn plan(layout: &Layout, requested: &Requested, clock: &Now) -> Plan {
     let steps = match unfinished(layout) {
         Some(step) => vec![step],
         None => {
-            let due = layout.template.can_roll().then(|| due(layout, requested, clock));
+            let due = layout.template.can_roll().then(|| due(layout, requested, clock, false));
             due.into_iter().flatten().flatten().chain(layout.owner.map(|_| Step::Release)).collect()
         }
     };
     Plan { steps, obstacles: Obstacle::all(layout, clock) }
+}
+
+/// The steps that the owner can take while it waits for index builds. They leave alone the base, which a client's
+/// command may be changing, and the collections that the alteration itself may be using.
+pub fn beside_builds(layout: &Layout, requested: &Requested, clock: &Now) -> Vec<Step> {
+    match unfinished(layout) {
+        Some(Step::Conform) if layout.template.can_roll() => {
+            due(layout, requested, clock, true).into_iter().flatten().collect()
+        }
+        step => step.into_iter().filter(|step| *step != Step::Conform).collect(),
+    }
 }
 
 /// Whether a document of `slot` has its period, or one that is later.
@@ -109,25 +120,34 @@ pub fn unfinished(layout: &Layout) -> Option<Step> {
 }
 
 /// The most pressing step of each kind, the most pressing kind first.
-fn due(layout: &Layout, requested: &Requested, clock: &Now) -> [Option<Step>; 6] {
+fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 6] {
     let (now, is_trusted) = (clock.now, clock.doubt.is_none());
+    let is_in_use = |name: &str| is_building && name == layout.namespace.collection();
     // A period that is being restored or written to directly may still gain documents.
     let is_steady = |period: &Period| layout.mismatch.is_none() && !(layout.is_base(period) && layout.base_gains(now));
     let unmeasured =
         layout.periods.iter().find(|period| period.is_closed() && period.zone.is_none() && is_steady(period));
     let droppable =
         layout.retired.iter().filter(|retired| layout.may_drop(retired) && (is_trusted || !retired.has_expired()));
+    let droppable = droppable.filter(|retired| !(is_in_use(&retired.name) || (is_building && retired.is_reserved())));
     // A longer retention that waits for its roll already protects what it will keep.
     let destroys = is_trusted && layout.next_rule.is_none() && !layout.is_halted();
     let aside_life = layout.rule.period.longest().min(ASIDE_LIFE);
     let may_review = destroys && !layout.is_unrolling();
-    let reviews = layout.periods.iter().filter(|period| may_review && review::is_due(layout, period, now));
+    let reviews = layout
+        .periods
+        .iter()
+        .filter(|period| may_review && !is_in_use(&period.name) && review::is_due(layout, period, now));
     [
-        requested.fenced.first().cloned().map(Step::LiftUnlisted),
+        requested.fenced.iter().find(|name| !is_in_use(name)).cloned().map(Step::LiftUnlisted),
         unmeasured.map(|period| Step::Measure(period.name.clone())),
-        roll(layout, requested, clock),
+        roll(layout, requested, clock).filter(|_| !layout.closing().is_some_and(|open| is_in_use(&open.name))),
         droppable.min_by_key(|retired| retired.cause).cloned().map(Step::Drop),
-        layout.aside.as_ref().filter(|aside| destroys && aside.opened + aside_life <= now).map(|_| Step::CloseAside),
+        layout
+            .aside
+            .as_ref()
+            .filter(|aside| destroys && !is_building && aside.opened + aside_life <= now)
+            .map(|_| Step::CloseAside),
         // A period that has been reviewed before comes after those that have not.
         reviews.min_by_key(|period| period.review_at).map(|period| Step::Review(period.name.clone())),
     ]
@@ -144,7 +164,9 @@ fn roll(layout: &Layout, requested: &Requested, clock: &Now) -> Option<Step> {
         None if !layout.may_roll() => None,
         // No write would ask for a roll in time: a wrong clock dated the open period, or `period` was much longer.
         None if open.is_some_and(never_ends) => layout.rule.period.slot(now),
-        None => requested.rolls.iter().rfind(|slot| !has_reached(layout, **slot)).copied(),
+        None => {
+            requested.rolls.iter().chain(&layout.wanted_roll).filter(|slot| !has_reached(layout, **slot)).max().copied()
+        }
     };
     slot.map(Step::Prepare)
 }

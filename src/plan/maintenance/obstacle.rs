@@ -22,7 +22,9 @@ pub enum Obstacle {
     Unrolling,
     #[error("`max_periods` is reached. Raise it or lengthen `period`.")]
     PeriodLimit,
-    #[error("Rolls and drops wait while the periods' indexes or options are changed.")]
+    #[error(
+        "Indexes or options are being changed. Until that ends, the original collection is neither closed nor emptied."
+    )]
     Altering,
     #[error(transparent)]
     Delayed(DelayCause),

@@ -5,8 +5,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Now, Obstacle, Requested, Step, has_reached, plan, unfinished};
-use crate::model::{DelayCause, Layout, Placement};
+use super::{Now, Obstacle, Requested, Step, beside_builds, has_reached, plan, unfinished};
+use crate::model::{DelayCause, Layout, Placement, ProxyId, Slot};
 
 /// The pause before a step is tried again. It doubles four times at most.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -46,10 +46,38 @@ impl Schedule {
     }
 
     pub fn next_step(&mut self, layout: &Layout, clock: &Now, at: Instant) -> Option<Step> {
+        let steps = plan(layout, self.outstanding(layout), clock).steps;
+        self.first_ready(steps, unfinished(layout).is_none(), layout, clock, at)
+    }
+
+    pub fn next_step_beside_builds(&mut self, layout: &Layout, clock: &Now, at: Instant) -> Option<Step> {
+        let steps = beside_builds(layout, self.outstanding(layout), clock);
+        self.first_ready(steps, unfinished(layout) == Some(Step::Conform), layout, clock, at)
+    }
+
+    /// The roll to ask of another proxy that is altering the collection, unless it has been asked.
+    pub fn roll_to_pass_on(&mut self, layout: &Layout) -> Option<Slot> {
+        let asked = layout.wanted_roll.filter(|slot| !has_reached(layout, *slot));
+        let slot = self.outstanding(layout).rolls.last().copied();
+        slot.filter(|_| layout.altering.is_some() && layout.next().is_none() && slot > asked)
+    }
+
+    fn outstanding(&mut self, layout: &Layout) -> &Requested {
         self.requested(layout).rolls.retain(|slot| !has_reached(layout, *slot));
         self.roll_is_blocked &= !self.requested.rolls.is_empty();
-        let mut steps = plan(layout, &self.requested, clock).steps;
-        if unfinished(layout).is_none() {
+        &self.requested
+    }
+
+    /// The first of `steps` that need not pause. If they `are_all` that is due, the pauses of others are forgotten.
+    fn first_ready(
+        &mut self,
+        mut steps: Vec<Step>,
+        are_all: bool,
+        layout: &Layout,
+        clock: &Now,
+        at: Instant,
+    ) -> Option<Step> {
+        if are_all {
             self.delayed_steps.retain(|delayed| steps.iter().any(|step| discriminant(step) == delayed.kind));
         }
         if self.owed_to_expiry > 0 {
@@ -65,14 +93,18 @@ impl Schedule {
     }
 
     /// How long a write waits for the roll that it has asked for, before it goes to the open period.
-    pub fn roll_patience(&self, layout: &Layout, lease: Duration) -> Duration {
+    pub fn roll_patience(&self, layout: &Layout, own: ProxyId, lease: Duration) -> Duration {
         match layout.rule.placement {
             _ if !layout.may_roll() && layout.next().is_none() => Duration::ZERO,
             // Others read these periods by name, so they are worth a dead proxy's lease.
             Placement::Time => ROLL_PATIENCE + lease,
             Placement::Current if self.roll_is_blocked => Duration::ZERO,
-            // An index build may have the collection for hours.
-            Placement::Current if layout.altering.is_some() => ROLL_PATIENCE / 5,
+            // Some proxy has tried the roll, and has put it off.
+            Placement::Current if layout.next().is_some() && !layout.fencing => Duration::ZERO,
+            // An alteration can take long, and so can whatever another proxy does. That proxy may even be dead.
+            Placement::Current if layout.altering.is_some() || layout.owner.is_some_and(|owner| owner != own) => {
+                ROLL_PATIENCE / 5
+            }
             Placement::Current => ROLL_PATIENCE,
         }
     }

@@ -171,7 +171,7 @@ fn step_that_was_delayed_lets_others_go_first_until_its_pause_has_passed() {
     schedule.delayed(&roll, DelayCause::SlowProxy, start);
     assert_eq!(schedule.next_step(&layout, &clock, start), Some(Step::Review("p0".into())));
     assert_eq!(
-        (schedule.delay(), schedule.roll_patience(&layout, Duration::ZERO)),
+        (schedule.delay(), schedule.roll_patience(&layout, ProxyId::new(), Duration::ZERO)),
         (Some(DelayCause::SlowProxy), Duration::ZERO)
     );
     assert_eq!(schedule.next_step(&layout, &clock, start + Duration::from_secs(1)), Some(roll));
@@ -184,4 +184,32 @@ fn obstacle_is_logged_once_and_only_if_it_lasts() {
     let logged = [0, 9, 10, 11]
         .map(|seconds| schedule.take_due_for_log(&layout, &at(0), start + Duration::from_secs(seconds)).len());
     assert_eq!(logged, [0, 0, 1, 0]);
+}
+
+#[test]
+fn steps_beside_index_builds_leave_the_base_and_reserved_collections_alone() {
+    let beside = |layout: &Layout, today| {
+        beside_builds(layout, &Requested { rolls: [day(today)].into(), ..Requested::default() }, &at(noon(today)))
+    };
+    let mut altered = three_days(Layout::alter);
+    altered.retired.push(Retired::reserved("keys"));
+    assert_eq!(beside(&altered, 31), [Step::Prepare(day(31)), Step::Review("p0".into())]);
+    list_next(&mut altered);
+    assert_eq!(beside(&altered, 31), [Step::Switch]);
+
+    let mut base_only = layout("", Vec::new(), 0);
+    base_only.alter();
+    assert_eq!(beside(&base_only, 31), []);
+}
+
+#[test]
+fn roll_is_passed_on_once_to_a_proxy_that_builds_indexes() {
+    let (mut layout, mut schedule) = (three_days(|_| {}), Schedule::default());
+    schedule.requested(&layout).rolls.insert(day(3));
+    assert_eq!(schedule.roll_to_pass_on(&layout), None);
+
+    layout.alter();
+    layout.wanted_roll = schedule.roll_to_pass_on(&layout);
+    assert_eq!(schedule.roll_to_pass_on(&layout), None);
+    assert_eq!(beside_builds(&layout, &Requested::default(), &at(noon(3))), [Step::Prepare(day(3))]);
 }

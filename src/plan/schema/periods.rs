@@ -87,6 +87,19 @@ pub fn new_indexes(layout: &Layout, requested: &[String]) -> Vec<Vec<String>> {
     alone.into_iter().map(|name| vec![name]).chain((!together.is_empty()).then_some(together)).collect()
 }
 
+/// Whether an alteration only adds or removes indexes on which no answer depends, so that it is no harm if a proxy hears
+/// of it late.
+pub fn differs_in_plain_indexes(before: &Layout, after: &Layout) -> bool {
+    let is_plain = |index: Doc| {
+        index.without(&["v", "key", "name", "background"]).as_doc().is_empty()
+            && index
+                .doc("key")
+                .is_some_and(|key| key.iter().all(|(path, how)| how.as_f64().is_some() && !path.ends_with(b"$**")))
+    };
+    let rest = |layout: &Layout| layout.template.retaining(|index| !is_plain(index));
+    (&before.rule, &before.next_rule) == (&after.rule, &after.next_rule) && rest(before) == rest(after)
+}
+
 /// The indexes that a collection must lose to be attached: those that would block one of the template's, or that would
 /// refuse or delete documents as no other period does.
 pub fn obstacles<'a>(layout: &Layout, found: &'a Template) -> Vec<&'a str> {

@@ -67,7 +67,7 @@ impl Attachment {
         for index in obstacles(&layout, &found) {
             job.db()?.run(doc! { "dropIndexes": name, "index": index }).await?;
         }
-        if let (_, Some(refusal)) = schema::update_period(job, &layout, name).await? {
+        if let Some(refusal) = schema::update_period(job, &layout, name).await? {
             bail!("{name} was not attached, since it cannot have the indexes of {}: {refusal}", job.namespace);
         }
         let listed = job.change(|layout| layout.list(period.clone(), job.catalog.upstream.now())).await?;

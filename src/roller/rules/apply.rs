@@ -71,12 +71,13 @@ pub async fn reconcile(roller: Arc<Roller>) {
 async fn list(roller: &Roller, Proposal { namespace, rule, action, .. }: &Proposal) -> Result<()> {
     let catalog = &roller.catalog;
     // The periodic check records nothing while no collection rolls.
-    if catalog.snapshot().layouts().next().is_none() {
-        catalog.record_bases_checked(&BasesChecked { at: catalog.upstream.now(), except: Vec::new() }).await?;
-    }
-    let template = roller.collections(namespace).template(namespace.collection()).await?.unwrap_or_default();
-    let mut layout = catalog.new_layout(namespace, rule, template).await;
-    layout.paused = catalog.pauses_all().await?;
+    let checked = BasesChecked { at: catalog.upstream.now(), except: Vec::new() };
+    let is_first = catalog.snapshot().layouts().next().is_none();
+    let record = async { if is_first { catalog.record_bases_checked(&checked).await } else { Ok(()) } };
+    let template = roller.collections(namespace).template(namespace.collection());
+    let ((), template, paused, views) =
+        tokio::try_join!(record, template, catalog.pauses_all(), schema::views_reading(catalog, namespace))?;
+    let mut layout = Layout { paused, ..catalog.new_layout(namespace, rule, template.unwrap_or_default()).await };
     if *action == Action::Recover
         && let Some(found) = audit::corrected(catalog, &layout).await?
     {
@@ -87,7 +88,7 @@ async fn list(roller: &Roller, Proposal { namespace, rule, action, .. }: &Propos
     if must_conform {
         layout.alter();
     }
-    layout.views = schema::views_reading(catalog, namespace).await?;
+    layout.views = views;
     if catalog.snapshot().entry(namespace.as_str()).is_some_and(|entry| entry.is_unrolled()) {
         catalog.forget_records(namespace).await?;
     }

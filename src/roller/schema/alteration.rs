@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use bson::Uuid;
+use futures_util::FutureExt;
 
 use super::{base, client::ClientChange, periods, rename};
 use crate::{
     model::{Alteration, Layout, Namespace},
     roller::{
-        Job, Roller, purge,
-        steps::{delay_of, drop_retired, raise_fence},
+        Job, Roller, concurrently, purge,
+        steps::{delay_of, destroy, drop_retired, raise_fence, unlist},
     },
     wire::Refusal,
 };
@@ -71,9 +72,13 @@ async fn has_lost_base(job: &Job<'_>, uuid: Option<Uuid>) -> Result<bool> {
 async fn drop_periods(job: &Job<'_>) -> Result<()> {
     let layout = job.change(Layout::clear_all).await?;
     job.settle().await?;
-    for retired in &layout.retired {
-        // One that a transaction holds is hidden, and goes later.
-        delay_of(drop_retired(job, retired).await)?;
+    // Those that must wait, for a majority or for a transaction that holds them, are hidden and go later.
+    if !job.catalog.await_majority().await? {
+        return Ok(());
     }
-    Ok(())
+    let due: Vec<_> = layout.retired.iter().filter(|retired| layout.may_drop(retired)).collect();
+    let destroyed = due.iter().map(|retired| destroy(job, retired).map(delay_of).boxed()).collect();
+    let delays = concurrently::try_all(job, destroyed).await?;
+    let gone: Vec<_> = due.into_iter().zip(delays).filter(|(_, delay)| delay.is_none()).map(|(gone, _)| gone).collect();
+    unlist(job, &gone).await
 }

@@ -1,12 +1,15 @@
 //! The work under the proxy's own rights that comes before and after a client's command on the base.
 
-use std::time::{Duration, Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::Result;
 use bson::Uuid;
 
 use crate::{
-    catalog::{Catalog, Level},
+    catalog::{Catalog, Level, Mark},
     doc,
     model::{Alteration, Layout, Namespace, Retired, Template, with_valid_ttl},
     plan::schema::base::set_template,
@@ -14,17 +17,22 @@ use crate::{
         Job, TICK,
         steps::{create_reserved, delay_of, drop_retired, lower_fence},
     },
-    value::{Doc, DocBuf, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, ValueBuf},
     wire::Refusal,
 };
 
 /// What a client has just done to the base.
 pub struct ClientChange {
+    pub before: Arc<Layout>,
     /// The layout from before the command, with each TTL as the command declared it.
     pub declared: Layout,
     /// The indexes that it asked for.
     pub indexes: Vec<String>,
+    /// Those of them that the base did not have before.
+    pub added: Vec<String>,
     pub commit_quorum: Option<ValueBuf>,
+    /// When its `maxTimeMS` has passed.
+    pub deadline: Option<Instant>,
 }
 
 /// Makes the base like the template of `layout`, if there is no base.
@@ -67,13 +75,15 @@ pub async fn begin_alteration(
     mark: impl Fn(Option<Uuid>) -> Option<Alteration>,
 ) -> Result<()> {
     let (layout, base) = (job.layout()?, job.namespace.collection());
-    if !layout.is_base_only() {
+    let mut found = job.db()?.describe(base).await?;
+    if found.is_none() && !layout.is_base_only() {
         ensure_base(job, &layout).await?;
+        found = job.db()?.describe(base).await?;
     }
     if layout.has_retired_base() {
         job.with_lock(|| lower_fence(job, base)).await?;
     }
-    let mark = mark(job.db()?.describe(base).await?.and_then(|base| base.uuid));
+    let mark = mark(found.and_then(|base| base.uuid));
     let indexes = layout.template.indexes().chain(disabled.iter().copied()).map(Doc::to_buf);
     let template = layout.template.with(layout.template.options.clone(), indexes.collect());
     let marked = job.change(|layout| match &mark {
@@ -81,6 +91,14 @@ pub async fn begin_alteration(
         None => set_template(layout, &template),
     });
     if marked.await?.renamed_to().is_some() { job.settle().await } else { Ok(()) }
+}
+
+/// Takes from the base the indexes of a client whose time has run out. The periods follow in the background.
+pub async fn abandon(job: &Job<'_>, client: Option<&ClientChange>) -> Result<()> {
+    let Some(client) = client.filter(|client| !client.added.is_empty()) else { return Ok(()) };
+    let added: ArrayBuf = client.added.iter().map(String::as_str).collect();
+    job.db()?.run_briefly(doc! { "dropIndexes": job.namespace.collection(), "index": added }).await?;
+    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, false).await
 }
 
 /// Waits, for `limit` at most, for the roll after which a longer retention keeps late documents too.

@@ -4,7 +4,7 @@ use anyhow::Result;
 use futures_util::TryStreamExt;
 
 use crate::{
-    doc,
+    array, doc,
     model::{Layout, Period, TTL, Template},
     plan::Routing,
     roller::{Job, steps::create_reserved},
@@ -15,6 +15,8 @@ use crate::{
 /// The search ends once it has found this many.
 pub const MOST_DUPLICATES: usize = 20;
 const BATCH: usize = 10_000;
+/// How many periods one command reads.
+const UNITED: usize = 100;
 
 /// The server's errors for the first live documents that share a key of one of the unique indexes that `is_meant`.
 ///
@@ -33,8 +35,13 @@ pub async fn duplicates(job: &Job<'_>, layout: &Layout, is_meant: impl Fn(&str) 
     let routing = Routing::new(job.layout()?, job.catalog.upstream.now());
     let (fields, mut found) = (path::projection(indexes.iter().flat_map(|index| index.paths())), Vec::new());
     let wants_ids = indexes.iter().any(|index| index.is_id());
-    for period in periods.iter() {
-        let scan = doc! { "find": &period.name, "filter": routing.live(period, Doc::EMPTY), "projection": &fields };
+    let keys_of = |period| array![doc! { "$match": routing.live(period, Doc::EMPTY) }, doc! { "$project": &fields }];
+    for some in periods.chunks(if job.can.has_cheap_unions() && !job.can.is_router() { UNITED } else { 1 }) {
+        let unions = some[1..]
+            .iter()
+            .map(|other| doc! { "$unionWith": doc! { "coll": &other.name, "pipeline": keys_of(other) } });
+        let pipeline = keys_of(&some[0]).and(unions);
+        let scan = doc! { "aggregate": &some[0].name, "pipeline": pipeline, "cursor": doc! { "batchSize": BATCH } };
         let mut rows = std::pin::pin!(job.catalog.upstream.stream(job.namespace.db(), scan).await?);
         loop {
             let mut batch = ArrayBuf::default();

@@ -16,7 +16,7 @@ mod views;
 pub use self::{
     alteration::{catch_up, conform, finish_alteration, purge_hidden_times},
     base::{base_twin, has_data, purge_duplicates, take_in},
-    client::{ClientChange, await_rule, begin_alteration, dry_run, ensure_base},
+    client::{ClientChange, abandon, await_rule, begin_alteration, dry_run, ensure_base},
     duplicates::{MOST_DUPLICATES, duplicates},
     periods::update as update_period,
     rule::{mark_disabled_ttl, set_rule},

@@ -1,51 +1,106 @@
 //! From the catalog to the periods: giving each the template's options and indexes.
 
+use std::time::Instant;
+
 use anyhow::Result;
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream};
+use futures_util::FutureExt;
+use tokio_util::sync::CancellationToken;
 
 use super::{base::purge_duplicates, client::ClientChange, duplicates::duplicates};
 use crate::{
-    catalog::Mark,
+    catalog::{Level, Mark},
     doc,
     model::{Layout, Period, RefusedIndex, Template, UnlikePeriod},
-    plan::schema::{base::replace_template, periods as plan},
-    roller::{
-        Job,
-        collections::{create_indexes, failed_with},
+    plan::{
+        audit::Described,
+        schema::{base::replace_template, periods as plan},
     },
-    value::{DocBuf, ValueBuf},
+    roller::{Job, collections::failed_with, concurrently, steps::BRIEF_WAIT},
+    value::DocBuf,
     wire::{Code, Refusal},
 };
 
-/// As many as the server builds at once.
-const CONCURRENT_BUILDS: usize = 3;
 /// Errors that say nothing about the index or the data: Unauthorized, LockTimeout, LockBusy, MaxTimeMSExpired,
 /// WriteConcernFailed, ConflictingOperationInProgress, and another build in progress as MongoDB and DocumentDB say it.
 const PASSING: [i64; 9] = [13, 24, 46, 50, 64, 117, 12586, 12587, 40333];
 
 /// The server's refusal, if asking again would not help; otherwise the error.
-fn lasting(error: anyhow::Error) -> Result<Refusal> {
-    let refusal: Refusal = error.downcast()?;
-    let is_passing =
-        refusal.is_retryable() || refusal.0.as_doc().int("code").is_none_or(|code| PASSING.contains(&code));
-    if is_passing { Err(refusal.into()) } else { Ok(refusal) }
+fn lasting(error: &anyhow::Error) -> Result<Refusal> {
+    let is_lasting = |refusal: &&Refusal| {
+        !refusal.is_retryable() && refusal.0.as_doc().int("code").is_some_and(|code| !PASSING.contains(&code))
+    };
+    error.downcast_ref().filter(is_lasting).cloned().ok_or_else(|| anyhow::anyhow!("{error:#}"))
 }
 
 fn name_of(index: &DocBuf) -> &str {
     index.as_doc().str("name").unwrap_or_default()
 }
 
-async fn build(job: &Job<'_>, period: &str, indexes: Vec<DocBuf>, commit_quorum: Option<&ValueBuf>) -> Result<()> {
-    let Some(build) = create_indexes(period, job.layout()?.template.options.as_doc(), indexes.into_iter()) else {
-        return Ok(());
+async fn build(job: &Job<'_>, period: &Period, indexes: &[DocBuf], client: Option<&ClientChange>) -> Result<()> {
+    let options = || {
+        let left = client.and_then(|client| client.deadline).map(|end| end.saturating_duration_since(Instant::now()));
+        let quorum = client.and_then(|client| client.commit_quorum.as_ref());
+        doc! { "commitQuorum": quorum, "maxTimeMS": left.map(|left| left.as_millis() as i64 + 1) }
     };
-    let build = build.with("commitQuorum", commit_quorum);
-    match job.db()?.run(build.clone()).await {
-        Err(error) if failed_with(&error, Code::DuplicateKey) && purge_duplicates(job, period).await? => {
-            job.db()?.run(build).await.map(drop)
+    match job.build(period, indexes, options).await {
+        Err(error) if failed_with(&error, Code::DuplicateKey) && purge_duplicates(job, &period.name).await? => {
+            job.build(period, indexes, options).await
         }
-        outcome => outcome.map(drop),
+        outcome => outcome,
     }
+}
+
+/// A period on its way to being like the template.
+struct Update<'p> {
+    period: &'p Period,
+    /// The indexes that it lacks: those that the other periods have, and the template's new ones.
+    old: Vec<DocBuf>,
+    new: Vec<DocBuf>,
+    refusal: Option<Refusal>,
+}
+
+impl<'p> Update<'p> {
+    /// Does all to a period that takes no build. It was `found` with these options, unless it is missing.
+    async fn begin(
+        job: &Job<'_>,
+        layout: &Layout,
+        period: &'p Period,
+        found: Option<&Described>,
+    ) -> Result<Option<Self>> {
+        let (name, Some(found)) = (&period.name, found) else { return Ok(None) };
+        let changes = plan::changes(layout, &Template::new(found.options.clone(), job.db()?.indexes(name).await?));
+        for index in changes.drop {
+            job.db()?.run(doc! { "dropIndexes": name, "index": index }).await?;
+        }
+        let (old, new) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
+        let mut update = Update { period, old, new, refusal: None };
+        for change in changes.modify {
+            update.note(job.db()?.run(job.db()?.modification(name, change.as_doc()).await).await.map(drop))?;
+        }
+        Ok(Some(update))
+    }
+
+    fn note(&mut self, outcome: Result<()>) -> Result<()> {
+        let refusal = outcome.as_ref().err().map(lasting).transpose()?;
+        self.refusal = self.refusal.take().or(refusal);
+        Ok(())
+    }
+
+    /// Does the rest that need not wait for the template's new indexes.
+    async fn build_old(&mut self, job: &Job<'_>, layout: &Layout) -> Result<()> {
+        for index in std::mem::take(&mut self.old) {
+            self.note(build(job, self.period, &[index], None).await)?;
+        }
+        // Sharding needs an index on the shard key, which may be among the new ones.
+        if self.new.is_empty() { job.db()?.register(&self.period.name, &layout.template).await } else { Ok(()) }
+    }
+}
+
+/// Makes a collection that is about to be listed like the template. Gives what it refused.
+pub async fn update(job: &Job<'_>, layout: &Layout, name: &str) -> Result<Option<Refusal>> {
+    let (period, found) = (Period::new(name.to_owned(), None, None), job.db()?.describe(name).await?);
+    let Some(mut update) = Update::begin(job, layout, &period, found.as_ref()).await? else { return Ok(None) };
+    update.build_old(job, layout).await.map(|()| update.refusal)
 }
 
 /// Makes every period like the template, as far as it can be, and records where not. Gives the reason why the `client`'s
@@ -55,106 +110,101 @@ pub(super) async fn follow(
     client: Option<&ClientChange>,
     retried: &[String],
 ) -> Result<Option<Refusal>> {
-    // From here on every writer probes for a new unique key, so no duplicate slips past the check.
-    job.settle().await?;
     let layout = job.layout()?;
+    let periods: Vec<_> = layout.periods.iter().filter(|period| !layout.is_base(period)).collect();
+    // From here on every writer probes for a new unique key, so no duplicate slips past the check.
+    let settled = async {
+        match client.is_some_and(|client| plan::differs_in_plain_indexes(&client.before, &layout)) {
+            true => job.catalog.settle(&job.namespace, layout.version, Level::Seen, BRIEF_WAIT).await.map(drop),
+            false => job.settle().await,
+        }
+    };
+    let ((), found) = tokio::try_join!(settled, job.db()?.describe_all(periods.iter().map(|period| &*period.name)))?;
     if !layout.template.can_roll() {
         return Ok(None);
     }
-    let periods: Vec<_> = layout.periods.iter().filter(|period| !layout.is_base(period)).collect();
-    let updated = for_each(periods.iter().map(|period| update(job, &layout, &period.name).boxed()).collect()).await;
-    let (mut lacking, mut unlike) = (Vec::new(), Vec::new());
-    for (Period { name, .. }, outcome) in periods.into_iter().zip(updated) {
-        let (indexes, refusal) = outcome?;
-        lacking.push((name.as_str(), indexes));
-        unlike.extend(refusal.map(|refusal| UnlikePeriod { name: name.to_owned(), cause: refusal.to_string() }));
-    }
-    job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.periods = unlike).await?;
+    let begun = periods.iter().map(|period| Update::begin(job, &layout, period, found.get(&period.name)).boxed());
+    let mut updates: Vec<_> = concurrently::try_all(job, begun.collect()).await?.into_iter().flatten().collect();
+    let old = updates.iter_mut().map(|update| update.build_old(job, &layout).boxed()).collect();
+    job.maintaining(concurrently::try_all(job, old)).await??;
 
     let (requested, mut failure) = (client.map_or(&[][..], |client| &client.indexes), None);
-    let groups = plan::new_indexes(&layout, requested);
-    if groups.is_empty() || lacking.is_empty() {
-        return Ok(None);
+    let groups = if updates.is_empty() { Vec::new() } else { plan::new_indexes(&layout, requested) };
+    let unlike = |update: &Update| {
+        Some(UnlikePeriod { name: update.period.name.clone(), cause: update.refusal.as_ref()?.to_string() })
+    };
+    let unlike = updates.iter().filter_map(unlike).collect();
+    let recorded = job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.periods = unlike);
+    if groups.is_empty() {
+        return recorded.await.map(|()| None);
     }
     let is_resumed = client.is_none() && job.catalog.has_mark(Mark::IndexBuild, &job.namespace).await?;
-    job.catalog.set_mark(Mark::IndexBuild, &job.namespace, true).await?;
+    tokio::try_join!(recorded, job.catalog.set_mark(Mark::IndexBuild, &job.namespace, true))?;
     for group in groups {
         let client = client.filter(|_| requested.contains(&group[0]));
-        let Some(refusal) = build_everywhere(job, &lacking, &group, client, is_resumed).await? else { continue };
+        let Some(refusal) = build_everywhere(job, &updates, &group, client, is_resumed).await? else { continue };
         for name in &group {
             withdraw(job, name, &refusal, client.is_some() && !retried.contains(name)).await?;
         }
         failure = client.map(|_| refusal).or(failure);
     }
+    let (db, latest) = (job.db()?, job.layout()?);
+    let built = updates.iter().filter(|update| !update.new.is_empty() && latest.period(&update.period.name).is_some());
+    let registered = built.map(|update| db.register(&update.period.name, &layout.template).boxed()).collect();
     job.catalog.set_mark(Mark::IndexBuild, &job.namespace, false).await?;
-    for (name, _) in lacking.iter().filter(|(_, indexes)| !indexes.is_empty()) {
-        job.db()?.register(name, &layout.template).await?;
-    }
-    Ok(failure)
+    concurrently::try_all(job, registered).await.map(|_| failure)
 }
 
-/// Awaits all of `work`, a few at a time, so that none runs on while a failure is undone.
-async fn for_each<'a, T>(work: Vec<BoxFuture<'a, T>>) -> Vec<T> {
-    stream::iter(work).buffered(CONCURRENT_BUILDS).collect().await
-}
-
-/// Does all to one period that need not wait for the template's new indexes. Gives those, and what the period refused.
-pub async fn update(job: &Job<'_>, layout: &Layout, name: &str) -> Result<(Vec<DocBuf>, Option<Refusal>)> {
-    let Some(found) = job.db()?.describe(name).await? else { return Ok((Vec::new(), None)) };
-    let changes = plan::changes(layout, &Template::new(found.options, job.db()?.indexes(name).await?));
-    for index in changes.drop {
-        job.db()?.run(doc! { "dropIndexes": name, "index": index }).await?;
-    }
-    let mut errors = Vec::new();
-    for change in changes.modify {
-        errors.extend(job.db()?.run(job.db()?.modification(name, change.as_doc()).await).await.err());
-    }
-    let (old, new): (Vec<_>, _) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
-    for index in old {
-        errors.extend(build(job, name, vec![index], None).await.err());
-    }
-    // Sharding needs an index on the shard key, which may be among the new ones.
-    if new.is_empty() {
-        job.db()?.register(name, &layout.template).await?;
-    }
-    Ok((new, errors.into_iter().map(lasting).collect::<Result<Vec<_>>>()?.into_iter().next()))
-}
-
-/// Builds the indexes named in `group` on every period, or else on none and gives the reason. `lacking` has each period
-/// with the new indexes that it lacks.
+/// Builds the indexes named in `group` on every period, or else on none and gives the reason.
 async fn build_everywhere(
     job: &Job<'_>,
-    lacking: &[(&str, Vec<DocBuf>)],
+    updates: &[Update<'_>],
     group: &[String],
     client: Option<&ClientChange>,
     is_resumed: bool,
 ) -> Result<Option<Refusal>> {
     let is_in_group = |name: &str| group.iter().any(|other| other == name);
-    let commit_quorum = client.and_then(|client| client.commit_quorum.as_ref());
-    let builds = lacking.iter().map(|(period, indexes)| {
-        let indexes = indexes.iter().filter(|index| is_in_group(name_of(index))).cloned().collect();
-        build(job, period, indexes, commit_quorum).boxed()
+    // A roll must abort the open period's build. So that one waits until another has shown that builds end at all.
+    let has_ended = CancellationToken::new();
+    let has_closed = updates.iter().any(|update| update.period.is_closed());
+    let builds = updates.iter().map(|Update { period, new, .. }| {
+        let indexes: Vec<_> = new.iter().filter(|index| is_in_group(name_of(index))).cloned().collect();
+        let has_ended = &has_ended;
+        Box::pin(async move {
+            if has_closed && !period.is_closed() {
+                has_ended.cancelled().await;
+            }
+            (build(job, period, &indexes, client).await, has_ended.cancel()).0
+        }) as _
     });
-    let outcomes = for_each(builds.collect()).await;
-    let mut built = Vec::new();
-    for ((period, indexes), outcome) in lacking.iter().zip(&outcomes) {
+    let outcomes: Vec<Result<()>> = job.maintaining(concurrently::all(job, builds.collect())).await?;
+    let is_ours = |period: &Period, name: &str| match updates.iter().position(|other| other.period.name == period.name)
+    {
+        Some(at) if updates[at].new.iter().any(|index| name_of(index) == name) => outcomes[at].is_ok(),
         // An index that a period had already is somebody else's, unless an interrupted build has left it.
-        let is_ours = |name: &&String| {
-            if indexes.iter().any(|index| name_of(index) == *name) { outcome.is_ok() } else { is_resumed }
-        };
-        built.extend(group.iter().filter(is_ours).map(|name| doc! { "dropIndexes": period, "index": name }));
-    }
-    let refusal = match outcomes.into_iter().find_map(Result::err) {
-        Some(error) => Some(lasting(error)?),
-        None => duplicates(job, &*job.layout()?, is_in_group).await?.into_iter().next(),
+        Some(_) => is_resumed,
+        // It was made meanwhile, with the template's indexes.
+        None => period.name != job.namespace.collection(),
     };
-    for undo in if refusal.is_some() { built } else { Vec::new() } {
-        match job.db()?.run(undo).await {
-            Err(error) if !failed_with(&error, Code::NamespaceNotFound) => return Err(error),
-            _ => {}
+    let refusal = match outcomes.iter().find_map(|outcome| outcome.as_ref().err()) {
+        Some(error) => lasting(error)?,
+        None => {
+            // The pin keeps a period that is retired meanwhile for the search.
+            let (_pin, layout) = (job.catalog.pin(Some(&job.namespace), Level::Read).await?, job.layout()?);
+            let Some(first) = job.maintaining(duplicates(job, &layout, is_in_group)).await??.into_iter().next() else {
+                return Ok(None);
+            };
+            first
         }
-    }
-    Ok(refusal)
+    };
+    let (db, layout) = (job.db()?, job.layout()?);
+    let built = layout.periods.iter().flat_map(|period| group.iter().map(move |name| (period, name)));
+    let undo = built.filter(|(period, name)| is_ours(period, name));
+    let undo = undo.map(|(period, name)| db.run(doc! { "dropIndexes": &period.name, "index": name }).boxed()).collect();
+    let is_gone =
+        |error: &anyhow::Error| failed_with(error, Code::NamespaceNotFound) || failed_with(error, Code::IndexNotFound);
+    let failed = concurrently::all(job, undo).await.into_iter().filter_map(Result::err).find(|error| !is_gone(error));
+    failed.map_or(Ok(Some(refusal)), Err)
 }
 
 /// Takes a refused index out of the template. The base loses it too only if it `is_clients`, whose command fails.

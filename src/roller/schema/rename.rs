@@ -3,13 +3,15 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use futures_util::FutureExt;
 
 use super::views::record_views;
 use crate::{
     catalog::{Level, Mark},
     doc,
-    model::{Layout, Namespace, Period, Retired, Rule},
-    roller::Job,
+    model::{Layout, Namespace, Retired, Rule, names::numbered},
+    plan::audit::Listing,
+    roller::{Job, concurrently},
 };
 
 /// Moves the periods and the layout to `to`, in place of any that it has. Periods are known by their UUIDs, so every
@@ -29,9 +31,17 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         layout.clear_all();
     };
     let target = catalog.change(to, clear).await?;
+    let stored = job.db()?.list(doc! {}).await?;
+    let (names, db) = (new_names(&from, &target, &stored), job.db()?);
+    let moving =
+        from.periods.iter().zip(&names).filter(|(period, name)| !from.is_base(period) && !stored.contains_key(*name));
+    let renames = moving.map(|(period, name)| {
+        let (old, new) = (job.namespace.sibling(&period.name), to.sibling(name));
+        job.with_lock(move || db.run_briefly(doc! { "renameCollection": old.as_str(), "to": new.as_str() })).boxed()
+    });
+    concurrently::try_all(job, renames.collect()).await?;
     let mut periods = Vec::new();
-    for period in from.periods.iter() {
-        let name = rename_period(job, period, &target).await?;
+    for (period, name) in from.periods.iter().zip(names) {
         // Versions and key filters belong to one collection, so what depends on them is made anew.
         let mut period = period.clone();
         (period.name, period.zone, period.zone_reset) = (name, None, 0);
@@ -61,24 +71,20 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
     emptied.await.map(drop)
 }
 
-/// Gives a period the name that it has under `to`.
-async fn rename_period(job: &Job<'_>, period: &Period, target: &Layout) -> Result<String> {
-    let (from, to) = (job.layout()?, &target.namespace);
-    if from.is_base(period) {
-        return Ok(to.collection().to_owned());
+/// The name that each period of `from` gets under `target`, or has got already.
+fn new_names(from: &Layout, target: &Layout, stored: &Listing) -> Vec<String> {
+    let mut names: Vec<String> = Vec::new();
+    for period in from.periods.iter() {
+        let stem = match period.name.strip_prefix(&from.prefix) {
+            _ if from.is_base(period) => target.namespace.collection().to_owned(),
+            Some(rest) => [&target.prefix, rest].concat(),
+            None => format!("{}_{}", target.prefix, period.name),
+        };
+        let is_free = |name: &String| {
+            from.is_base(period) || stored.get(name).map_or(!names.contains(name), |found| found.uuid == period.uuid)
+        };
+        let name = numbered(&stem).find(is_free).unwrap_or_default();
+        names.push(name);
     }
-    let stem =
-        [&target.prefix, period.name.strip_prefix(&from.prefix).unwrap_or(&format!("_{}", period.name))].concat();
-    let mut name = stem.clone();
-    for suffix in 2.. {
-        match job.db()?.describe(&name).await? {
-            Some(found) if found.uuid == period.uuid => return Ok(name),
-            Some(_) => name = format!("{stem}_{suffix}"),
-            None => break,
-        }
-    }
-    let (old, new) = (job.namespace.sibling(&period.name), to.sibling(&name));
-    let db = job.db()?;
-    job.with_lock(|| db.run_briefly(doc! { "renameCollection": old.as_str(), "to": new.as_str() })).await?;
-    Ok(name)
+    names
 }

@@ -1,7 +1,7 @@
 //! Changing the rule of a collection that rolls, so that nothing comes back which had expired.
 
 use anyhow::Result;
-use futures_util::TryStreamExt;
+use futures_util::{FutureExt, TryStreamExt};
 
 use crate::{
     array,
@@ -9,7 +9,7 @@ use crate::{
     doc,
     model::{Layout, Period, Rule, UniqueIndex, collation_or_simple},
     plan::rules::{self as plan, Takeover},
-    roller::{Job, aside::remove_expired},
+    roller::{Job, aside::remove_expired, concurrently},
     value::{
         Doc, DocBuf, Millis,
         filter::{both, by_ids},
@@ -54,26 +54,30 @@ pub async fn set_rule(job: &Job<'_>, rule: &Rule, has_data: bool, since: Option<
 /// Removes the documents that have expired under `old` since `time`, and whose unique key a writer has given to another
 /// document meanwhile. They must not come back.
 async fn remove_displaced(job: &Job<'_>, old: &Layout, time: Millis) -> Result<()> {
+    let each = (0..old.periods.len()).map(|at| remove_displaced_from(job, old, at, time).boxed());
+    concurrently::try_all(job, each.collect()).await.map(drop)
+}
+
+async fn remove_displaced_from(job: &Job<'_>, old: &Layout, at: usize, time: Millis) -> Result<()> {
     let live_then = |period| doc! { "$nor": old.rule.expired(old.cutoff(period, time)).map(|expired| array![expired]) };
-    for (at, period) in old.periods.iter().enumerate() {
-        let has_gained = |later: &&Period| later.closed_at.is_none_or(|closed| closed >= time);
-        let later: Vec<_> = old.periods[at + 1..].iter().filter(has_gained).collect();
-        let expired = old.rule.expired(old.cutoff(period, job.catalog.upstream.now()));
-        let Some(expired) = expired.filter(|_| !later.is_empty()) else { continue };
-        let lookups: Vec<_> =
-            old.template.unique().iter().flat_map(|index| later.iter().map(move |at| (index, *at))).collect();
-        let returning = both(expired.as_doc(), Some(live_then(period).as_doc()));
-        let fields = path::projection(old.template.key_paths().chain(["_id"]));
-        let scan = doc! { "find": &period.name, "filter": &returning, "projection": fields };
-        let rows = job.catalog.upstream.stream(job.namespace.db(), scan).await?;
-        let mut batches = std::pin::pin!(rows.try_chunks(BATCH));
-        while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {
-            for &(index, other) in &lookups {
-                let takers = sharing_keys(job, index, &batch, other, live_then(other).as_doc()).await?;
-                let displaced = sharing_keys(job, index, &takers, period, returning.as_doc()).await?;
-                let filter = both(by_ids(displaced.iter().map(DocBuf::as_doc)).as_doc(), Some(returning.as_doc()));
-                while !displaced.is_empty() && !remove_expired(job, &period.name, filter.as_doc(), None).await?.1 {}
-            }
+    let (period, has_gained) =
+        (&old.periods[at], |later: &&Period| later.closed_at.is_none_or(|closed| closed >= time));
+    let later: Vec<_> = old.periods[at + 1..].iter().filter(has_gained).collect();
+    let expired = old.rule.expired(old.cutoff(period, job.catalog.upstream.now()));
+    let Some(expired) = expired.filter(|_| !later.is_empty()) else { return Ok(()) };
+    let lookups: Vec<_> =
+        old.template.unique().iter().flat_map(|index| later.iter().map(move |at| (index, *at))).collect();
+    let returning = both(expired.as_doc(), Some(live_then(period).as_doc()));
+    let fields = path::projection(old.template.key_paths().chain(["_id"]));
+    let scan = doc! { "find": &period.name, "filter": &returning, "projection": fields };
+    let rows = job.catalog.upstream.stream(job.namespace.db(), scan).await?;
+    let mut batches = std::pin::pin!(rows.try_chunks(BATCH));
+    while let Some(batch) = batches.try_next().await.map_err(|error| error.1)? {
+        for &(index, other) in &lookups {
+            let takers = sharing_keys(job, index, &batch, other, live_then(other).as_doc()).await?;
+            let displaced = sharing_keys(job, index, &takers, period, returning.as_doc()).await?;
+            let filter = both(by_ids(displaced.iter().map(DocBuf::as_doc)).as_doc(), Some(returning.as_doc()));
+            while !displaced.is_empty() && !remove_expired(job, &period.name, filter.as_doc(), None).await?.1 {}
         }
     }
     Ok(())

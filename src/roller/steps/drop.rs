@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::Io;
+use super::{Io, replicated};
 use crate::{
     catalog::Level,
     model::{DelayCause, Retired},
@@ -19,9 +19,18 @@ pub async fn drop_retired(io: &impl Io, retired: &Retired) -> Result<()> {
         false => (Level::Write, DelayCause::SlowProxy),
     };
     ensure!(retired.is_reserved() || io.settle_within(retired.since, level, READER_WAIT).await?, cause);
+    if !retired.is_reserved() {
+        replicated(io).await?;
+    }
     if (retired.has_expired() && !io.follow_direct_changes().await?) || !io.layout()?.may_drop(retired) {
         return Ok(());
     }
+    destroy(io, retired).await?;
+    unlist(io, &[retired]).await
+}
+
+/// Drops or empties the collection of `retired`, unless another has taken its name.
+pub async fn destroy(io: &impl Io, retired: &Retired) -> Result<()> {
     let (namespace, name) = (io.layout()?.namespace.clone(), &retired.name);
     match io.describe(name).await? {
         Some(found) if retired.uuid.is_none() || retired.uuid == found.uuid || name == namespace.collection() => {
@@ -32,10 +41,16 @@ pub async fn drop_retired(io: &impl Io, retired: &Retired) -> Result<()> {
         }
         None => {}
     }
-    io.change(|layout| layout.retired.retain(|other| other.name != *name)).await?;
-    if !retired.is_reserved() {
+    Ok(())
+}
+
+/// Takes collections that have been destroyed out of the layout.
+pub async fn unlist(io: &impl Io, gone: &[&Retired]) -> Result<()> {
+    let is_kept = |other: &Retired| gone.iter().all(|gone| gone.name != other.name);
+    let layout = io.change(|layout| layout.retired.retain(is_kept)).await?;
+    for retired in gone.iter().filter(|retired| !retired.is_reserved()) {
         metrics::counter!("mongoroll_periods_dropped_total").increment(1);
-        tracing::info!(%namespace, period = name, "dropped");
+        tracing::info!(namespace = %layout.namespace, period = retired.name, "dropped");
     }
     Ok(())
 }

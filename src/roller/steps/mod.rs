@@ -18,7 +18,7 @@ use bson::Uuid;
 use parking_lot::Mutex;
 
 pub use self::{
-    drop::drop_retired,
+    drop::{destroy, drop_retired, unlist},
     fence::{fence_on, lower_fence, raise_fence},
     retire::{Survivors, close_aside, retire},
     roll::{create_reserved, prepare},
@@ -36,6 +36,9 @@ use crate::{
 /// How long requests are kept waiting for the other proxies to acknowledge a step.
 pub const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
 
+/// How long a request waits for proxies that are likely to answer at once, where it can go on without them.
+pub const BRIEF_WAIT: Duration = Duration::from_millis(500);
+
 /// What the owner of a collection can do to the catalog and the database. All of it fails once another has taken over.
 pub trait Io {
     fn clock(&self) -> Now;
@@ -52,8 +55,14 @@ pub trait Io {
     async fn late_writes(&self) -> Result<Option<Millis>>;
     /// Whether a fence can refuse inserts and let updates through.
     async fn has_insert_fences(&self) -> Result<bool>;
+    /// Waits a moment until a majority has every write so far. Says whether that came about.
+    async fn await_majority(&self) -> Result<bool>;
+    /// Whether reads at `majority` would wait for a roll that no majority has.
+    async fn delays_majority_reads(&self) -> bool;
 
     async fn describe(&self, name: &str) -> Result<Option<Described>>;
+    /// A name that starts with `prefix`, and that no collection has.
+    async fn free_name(&self, prefix: &str) -> Result<String>;
     async fn create(&self, name: &str, template: &Template) -> Result<Uuid>;
     /// Gives a collection these validation options. Says whether it did; an open transaction prevents it.
     async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool>;
@@ -87,20 +96,29 @@ pub async fn run_due(io: &impl Io, schedule: &Mutex<Schedule>) -> Result<()> {
     while outcome.is_ok()
         && let Some(step) = next(&*io.layout()?).filter(|step| *step != Step::Release)
     {
-        let delay = delay_of(perform(io, &step).await);
-        match delay.as_ref().map_or(Some(DelayCause::Failure), |cause| *cause) {
-            Some(cause) => schedule.lock().delayed(&step, cause, io.instant()),
-            None => schedule.lock().succeeded(&step),
-        }
-        outcome = delay.map(std::mem::drop);
+        outcome = take(io, schedule, &step).await;
     }
+    outcome.and(report(io, schedule, true).await)
+}
+
+/// Performs `step`, and notes in the schedule whether it must be tried again.
+pub async fn take(io: &impl Io, schedule: &Mutex<Schedule>, step: &Step) -> Result<()> {
+    let delay = delay_of(perform(io, step).await);
+    match delay.as_ref().map_or(Some(DelayCause::Failure), |cause| *cause) {
+        Some(cause) => schedule.lock().delayed(step, cause, io.instant()),
+        None => schedule.lock().succeeded(step),
+    }
+    delay.map(std::mem::drop)
+}
+
+/// Tells every proxy of the steps so far, and why others must wait. With `releases`, it gives the collection up.
+pub async fn report(io: &impl Io, schedule: &Mutex<Schedule>, releases: bool) -> Result<()> {
     let (cause, now) = (schedule.lock().delay(), io.clock().now);
-    let release = io.change(|layout| {
-        layout.owner = None;
+    let stored = io.change(|layout| {
+        layout.owner.take_if(|_| releases);
         layout.delay = cause.map(|cause| Delay::after(layout.delay, cause, now));
     });
-    let released = async { release.await.and(io.announce().await) }.await;
-    outcome.and(released)
+    stored.await.and(io.announce().await)
 }
 
 /// Tells a step that must be tried again later from one that is done, and from one that failed.
@@ -128,6 +146,13 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
         Step::Unfreeze => io.unfreeze().await,
         Step::Release => Ok(()),
     }
+}
+
+/// Comes before a step that relies on what the database holds now. A rollback could undo that, and a read at `majority`
+/// may not see it yet.
+async fn replicated(io: &impl Io) -> Result<()> {
+    ensure!(io.await_majority().await?, DelayCause::NoMajority);
+    Ok(())
 }
 
 /// Waits a moment until every write in flight knows the layout as it is now. The wait grows while attempts keep failing

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Io, acknowledged, fence::raise_fence, roll};
+use super::{Io, acknowledged, fence::raise_fence, replicated, roll};
 use crate::{
     doc,
     model::{CLOCK_MARGIN, Contents, Cutoff, DelayCause, Layout, Period, READER_GRACE},
@@ -47,6 +47,7 @@ pub(super) async fn review(io: &impl Io, name: &str) -> Result<()> {
 /// Gives the pause before the next review, if the period stays. Only the period itself is asked what it holds: a zone
 /// is never trusted for destruction.
 async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
+    replicated(io).await?;
     if !io.follow_direct_changes().await? {
         return Ok(None);
     }
@@ -145,6 +146,7 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
         (kept.zone, kept.retiring) = (Some(io.measure(&kept.name).await?), true);
     }
 
+    replicated(io).await?;
     let grace_until = (!layout.is_unrolling()).then_some(now + READER_GRACE);
     let replace = |layout: &mut Layout| {
         if let Some(kept) = &kept {

@@ -26,7 +26,7 @@ const FREEZE_WAIT: Duration = Duration::from_millis(250);
 
 pub enum Progress {
     Moved(usize),
-    /// A cursor or a transaction is open, and nothing can move under it.
+    /// A cursor or a transaction is open, and nothing can move under it. The proxies close cursors that stay idle.
     Waiting,
 }
 
@@ -161,7 +161,7 @@ impl Unroller<'_> {
         Ok(job)
     }
 
-    /// None if the collection has a period again.
+    /// None if the collection has a period again, or documents set aside.
     async fn end(&self) -> Result<Option<bool>> {
         let Unroller { roller, namespace, .. } = *self;
         // Under an archive each pass leaves more to wait for, so what expires after the second is the TTL index's.
@@ -194,10 +194,18 @@ impl Unroller<'_> {
         };
         let has_ttl = batches::restore_ttl(&job).await.context("cannot give the collection its TTL index")?;
         let ended = job.change(|layout| {
-            (layout.unroll, layout.owner) = (Unroll::Done, None);
-            layout.views.clear();
+            layout.owner = None;
+            if layout.aside.is_none() && layout.next_aside.is_none() {
+                layout.unroll = Unroll::Done;
+                layout.views.clear();
+            }
         });
-        roller.catalog.settle(namespace, ended.await?.version, Level::Seen, Duration::MAX).await?;
+        let ended = ended.await?;
+        if !ended.is_unrolled() {
+            // A write has begun to set documents aside, and the next pass retires them.
+            return roller.open_aside(namespace).await.map(|_| None);
+        }
+        roller.catalog.settle(namespace, ended.version, Level::Seen, Duration::MAX).await?;
         Ok(Some(has_ttl))
     }
 }

@@ -61,13 +61,14 @@ impl Upstream {
         Duration::from_micros(self.round_trip.load(Relaxed))
     }
 
-    /// Corrects [`Upstream::now`] by a reading of the upstream's clock.
+    /// Corrects [`Upstream::now`] by a reading of the upstream's clock. The same reply tells of an election.
     pub async fn read_clock(&self) -> Result<()> {
         let sent = uptime();
         let hello = self.run("admin", doc! { "hello": 1 }).await?;
         // A slow reading raises the estimate by an eighth at most, since it may only have met a busy moment.
         let (asked, took, known) = (millis(sent), (uptime() - sent).as_micros() as u64, self.round_trip.load(Relaxed));
         self.round_trip.store(took.min(known.saturating_add(known / 8)), Relaxed);
+        self.elections.note_hello(hello.as_doc());
         let time = hello.as_doc().get("localTime").and_then(|time| TimeFormat::Date.read(time));
         let upstream = time.context("the upstream does not tell its time")?;
         let host = jiff::Timestamp::now().as_millisecond();

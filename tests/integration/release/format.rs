@@ -50,7 +50,7 @@ async fn asks_for_upgrade(scene: &Scene) -> [bool; 2] {
 
 /// The layouts, without the fields that an upgrade changes.
 async fn layouts(scene: &Scene) -> Vec<Document> {
-    let (filter, projection) = (doc! { "_id": { "$ne": "*" } }, doc! { "format": 0, "version": 0 });
+    let (filter, projection) = (doc! { "_id": { "$ne": "*" } }, doc! { "format": 0, "version": 0, "revision": 0 });
     scene.catalog().rows(doc! { "find": "collections", "filter": filter, "projection": projection }).await
 }
 

@@ -115,9 +115,25 @@ impl Io for SimulatedJob {
         Ok(true)
     }
 
+    async fn await_majority(&self) -> Result<bool> {
+        self.operate(|state| Ok(!state.fault(50))).await
+    }
+
+    async fn delays_majority_reads(&self) -> bool {
+        false
+    }
+
     async fn describe(&self, name: &str) -> Result<Option<Described>> {
         let describe = |found: &Collection| Described { uuid: Some(found.uuid), options: found.options.clone() };
         self.operate(|state| Ok(state.collections.get(name).map(describe))).await
+    }
+
+    async fn free_name(&self, prefix: &str) -> Result<String> {
+        let layout = self.layout()?;
+        self.operate(|state| {
+            layout.unused_names(prefix).find(|name| !state.collections.contains_key(name)).context("none")
+        })
+        .await
     }
 
     async fn create(&self, name: &str, template: &Template) -> Result<Uuid> {

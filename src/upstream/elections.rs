@@ -1,0 +1,41 @@
+//! Noticing that a replica set has elected a primary, which may lack the last writes of the one before.
+
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use crate::value::{Doc, ValueBuf};
+
+#[derive(Default)]
+pub struct Elections {
+    count: AtomicU64,
+    last_id: Mutex<Option<ValueBuf>>,
+    noticed: Notify,
+}
+
+impl Elections {
+    /// Rises with each election, before any client's connection uses the new primary. It may rise twice for one.
+    pub fn count(&self) -> u64 {
+        self.count.load(SeqCst)
+    }
+
+    pub(super) fn note(&self) {
+        self.count.fetch_add(1, SeqCst);
+        self.noticed.notify_one();
+    }
+
+    /// Takes in a reply to `hello`. Only its `electionId` shows that the same member has been elected again.
+    pub fn note_hello(&self, hello: Doc) {
+        let Some(id) = hello.get("electionId") else { return };
+        let mut last = self.last_id.lock();
+        if last.replace(ValueBuf::new(id)).is_some_and(|last| last.as_value() != id) {
+            self.note();
+        }
+    }
+
+    /// Waits for an election since the last call. Only one task may.
+    pub async fn next(&self) {
+        self.noticed.notified().await
+    }
+}
