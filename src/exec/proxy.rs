@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::{
     cache::Cache,
     cursor::{Cursors, RelayedStreams},
+    read::History,
     transaction::Transactions,
     write::InsertGroups,
 };
@@ -21,6 +22,7 @@ pub struct Proxy {
     pub cursors: Cursors,
     pub transactions: Transactions,
     pub insert_groups: InsertGroups,
+    pub(super) history: History,
     pub relayed_streams: RelayedStreams,
 }
 
@@ -31,6 +33,7 @@ impl Proxy {
             roller,
             cache: Cache::new(cache_bytes),
             cursors: Cursors::default(),
+            history: History::default(),
             transactions: Transactions::default(),
             insert_groups: InsertGroups::default(),
             relayed_streams: RelayedStreams::default(),

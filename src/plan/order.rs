@@ -7,7 +7,7 @@ use crate::{
     value::{Doc, DocBuf, Value, compare, path},
 };
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Order {
     fields: Vec<Field>,
     /// The `$meta` that each row must carry in [`Order::KEY`], if any.
@@ -20,7 +20,7 @@ pub struct Order {
     pub(super) is_on_stored_fields: bool,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 struct Field {
     /// [`Order::KEY`] for a text score or a distance.
     path: Vec<u8>,
@@ -36,10 +36,10 @@ impl Order {
     /// The field in which a row carries [`Order::metadata`].
     pub const KEY: &str = "__mongoroll_key";
 
-    /// The server is asked for its keys unless they are top-level fields of rows that come whole.
-    pub fn new(sort: Doc, collated: bool, rows_are_whole: bool) -> Self {
+    /// The server is asked for its keys unless they are top-level fields that the rows show as they are stored.
+    pub fn new(sort: Doc, collated: bool, rows_show_keys: bool) -> Self {
         let order = Order::by_own_fields(sort, collated);
-        let is_keyed = collated || !rows_are_whole || !is_plain_sort(sort);
+        let is_keyed = collated || !rows_show_keys || !is_plain_sort(sort);
         if is_keyed { Order { is_keyed, metadata: Some("sortKey"), ..order } } else { order }
     }
 
@@ -77,6 +77,10 @@ impl Order {
     pub fn leading(&self) -> Option<(&[u8], bool)> {
         let first = self.fields.first().filter(|field| field.path != Self::KEY.as_bytes())?;
         Some((&first.path, first.descending))
+    }
+
+    pub fn descends(&self) -> bool {
+        self.leading().is_some_and(|(_, descending)| descending)
     }
 
     /// One part of `key`, which is a row's [`Order::KEY`] if the order is keyed, and else the row.

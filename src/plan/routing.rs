@@ -187,11 +187,32 @@ impl Routing {
     }
 
     /// The second clause never holds. It keeps the planner from rewriting the first as a scan of
-    /// the time index, which would reorder unsorted results.
+    /// the time index, which would reorder unsorted results. A range of time is read from that index anyway, and
+    /// without the clause the server need not fetch the documents that it only counts or skips.
     fn without_expired(&self, period: &Period, filter: Doc) -> DocBuf {
-        let never = || doc! { "_id": doc! { "$exists": false } };
+        let never = || (!self.is_time_range(filter)).then(|| doc! { "_id": doc! { "$exists": false } });
         let live = self.expired(period).map(|expired| doc! { "$nor": array![expired, never()] });
         both(filter, live.as_ref().map(DocBuf::as_doc))
+    }
+
+    /// A filter for the live documents of `period`, for a read in the order of their times.
+    pub fn live_in_time_order(&self, period: &Period) -> DocBuf {
+        doc! { "$nor": self.expired(period).map(|expired| array![expired]) }
+    }
+
+    fn is_time_range(&self, filter: Doc) -> bool {
+        fn is_range(tests: Value) -> bool {
+            let bounds = |(operator, operand): (&[u8], Value)| match operator {
+                b"$not" => is_range(operand),
+                _ => matches!(operator, b"$gt" | b"$gte" | b"$lt" | b"$lte"),
+            };
+            tests.as_doc().is_some_and(|tests| !tests.is_empty() && tests.iter().all(bounds))
+        }
+        let is_on_time = |(name, tests): (&[u8], Value)| match name {
+            b"$and" => tests.as_array().is_some_and(|all| all.docs().all(|clause| self.is_time_range(clause))),
+            _ => name == self.layout.rule.time_field.as_bytes() && is_range(tests),
+        };
+        !filter.is_empty() && filter.iter().all(is_on_time)
     }
 
     pub fn is_live(&self, period: &Period, doc: Doc) -> bool {

@@ -18,9 +18,6 @@ use crate::{
     wire::{Attached, Refusal, Reply, WriteReply, encode_request, was_not_run, wrote_nothing},
 };
 
-/// The most bytes of commands that are sent before any reply is read.
-const PIPELINED_BYTES: usize = 16 * 1024;
-
 /// Why a request did not get its answer.
 #[derive(Debug, thiserror::Error)]
 #[error("the request failed")]
@@ -121,32 +118,25 @@ impl<'a> Exchange<'a> {
         Ok(accepted(self.send(role, command, None).await?)?)
     }
 
-    /// Runs reads that must all succeed, sending each without waiting for the one before where that is safe.
-    pub async fn run_all(&mut self, commands: Vec<DocBuf>) -> Result<Vec<Reply>, Fault> {
-        let mut replies = Vec::with_capacity(commands.len());
-        // The first reply can fix a snapshot. And both sides would wait if the commands filled the socket.
-        let fixes_snapshot = self.request.in_transaction() || self.request.reads_snapshot();
-        let is_small = commands.iter().map(DocBuf::size).sum::<usize>() < PIPELINED_BYTES;
-        if fixes_snapshot || !is_small || !self.can().takes_pipelined_commands() {
-            for command in commands {
-                replies.push(self.run(Role::Read, command).await?);
-            }
-            return Ok(replies);
-        }
-        let replies = self.send_all(commands.into_iter().map(|command| (Role::Read, command, None)).collect()).await?;
-        Ok(replies.into_iter().map(accepted).collect::<Result<_, _>>()?)
-    }
-
     /// Sends commands without waiting for each other's replies, and gives whatever comes back. One that the server
     /// refuses for overload is repeated after the others have run. If it refuses the one that starts the client's
     /// transaction, that is the only reply.
     pub async fn send_all(&mut self, commands: Vec<(Role, DocBuf, Attached<'_>)>) -> Result<Vec<Reply>, Fault> {
+        self.send_each(commands, |reply| reply).await
+    }
+
+    /// As [`Exchange::send_all`], with what `keep` makes of each reply as it arrives.
+    pub(super) async fn send_each(
+        &mut self,
+        commands: Vec<(Role, DocBuf, Attached<'_>)>,
+        keep: impl FnMut(Reply) -> Reply,
+    ) -> Result<Vec<Reply>, Fault> {
         let (starts_transaction, mut roles, mut sent) = (self.is_before_transaction(), Vec::new(), Vec::new());
         for (role, command, docs) in commands {
             roles.push(role);
             sent.push((self.enclose(role, command)?, docs));
         }
-        let mut replies = self.link.run_all(&sent).await?;
+        let mut replies = self.link.run_each(&sent, keep).await?;
         if starts_transaction && replies.first().is_some_and(|first| was_not_run(first.body())) {
             replies.truncate(1);
         }

@@ -11,7 +11,10 @@ use bytes::Bytes;
 use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
-use super::{Backoff, Member, Received, Socket, Upstream, hits::OpenPeriodHits, transactions::OwnSessions};
+use super::{
+    Backoff, Distance, Member, Received, Socket, Upstream, distance::QuickestAnswer, hits::OpenPeriodHits,
+    transactions::OwnSessions,
+};
 use crate::{
     doc,
     model::{Layout, Namespace},
@@ -43,6 +46,9 @@ pub(super) fn user_in(status: Doc) -> Option<Bytes> {
 /// One client's socket to the database, authenticated as that client.
 pub struct Link {
     socket: Socket,
+    /// When the first command since the last reply was sent.
+    asked: Option<Instant>,
+    quickest_answer: Arc<QuickestAnswer>,
     pub member: Member,
     /// The uptime at which the socket was open.
     pub opened: Duration,
@@ -67,6 +73,8 @@ impl Link {
             Socket::connect(host, port.unwrap_or(27017), upstream.tls.as_ref(), upstream.budget.clone()).await?;
         Ok(Link {
             socket,
+            asked: None,
+            quickest_answer: upstream.quickest_answers.entry(member.address.clone()).or_default().clone(),
             member,
             opened: super::uptime(),
             client: 0,
@@ -86,13 +94,18 @@ impl Link {
 
     pub async fn send(&mut self, frame: &[u8]) -> io::Result<()> {
         BACKEND_COMMANDS.increment(1);
+        self.asked.get_or_insert_with(Instant::now);
         self.socket.write(frame).await
     }
 
     pub async fn receive(&mut self) -> io::Result<Bytes> {
         let started = Instant::now();
         let frame = self.socket.read().await;
-        self.usage.waited += started.elapsed();
+        let answered = Instant::now();
+        self.usage.waited += answered - started;
+        if let Some(asked) = self.asked.take().filter(|_| frame.is_ok()) {
+            self.quickest_answer.note(answered - asked);
+        }
         match frame? {
             Received::Frame(frame) => Ok(frame),
             Received::Skipped(start) => {
@@ -100,6 +113,10 @@ impl Link {
                 reply_to(&start, true, refusal.0.as_doc()).map(Bytes::from).ok_or_else(|| io::Error::other(refusal))
             }
         }
+    }
+
+    pub fn distance(&self) -> Distance {
+        self.quickest_answer.distance()
     }
 
     pub fn has_ample_memory(&self) -> bool {
@@ -145,6 +162,15 @@ impl Link {
     /// Runs complete commands in their order, each whatever became of the one before. They are sent in one write where
     /// the upstream takes that.
     pub(super) async fn run_all(&mut self, commands: &[(DocBuf, Attached<'_>)]) -> io::Result<Vec<Reply>> {
+        self.run_each(commands, |reply| reply).await
+    }
+
+    /// As [`Link::run_all`], with what `keep` makes of each reply as it arrives.
+    pub(super) async fn run_each(
+        &mut self,
+        commands: &[(DocBuf, Attached<'_>)],
+        mut keep: impl FnMut(Reply) -> Reply,
+    ) -> io::Result<Vec<Reply>> {
         let mut replies = Vec::with_capacity(commands.len());
         let at_once = if self.member.can.takes_pipelined_commands() { commands.len().max(1) } else { 1 };
         for commands in commands.chunks(at_once) {
@@ -155,7 +181,7 @@ impl Link {
             }
             self.socket.write_pipelined(&frames).await?;
             for _ in commands {
-                replies.push(self.reply().await?);
+                replies.push(keep(self.reply().await?));
             }
         }
         Ok(replies)

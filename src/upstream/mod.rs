@@ -8,6 +8,7 @@ mod budget;
 mod capabilities;
 mod clock;
 mod control;
+mod distance;
 mod elections;
 mod envelope;
 mod exchange;
@@ -15,6 +16,7 @@ mod hits;
 mod link;
 mod login;
 mod pool;
+mod reads;
 mod replies;
 pub mod request;
 mod socket;
@@ -41,6 +43,7 @@ pub use self::{
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
+    distance::Distance,
     envelope::{CONCERN_WAIT, Role, shortened_concern},
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},
@@ -113,6 +116,7 @@ pub struct Upstream {
     round_trip: AtomicU64,
     documentdb: OnceLock<Option<DocumentDb>>,
     pool: Pool,
+    quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
     pub budget: Arc<Budget>,
     /// The session of [`Upstream::run_without_events`], and its last transaction's number.
     eventless_session: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
@@ -161,6 +165,7 @@ impl Upstream {
         let is_anonymous = options.credential.is_none();
         Ok(Upstream {
             pool: Pool::new(options.credential.clone()),
+            quickest_answers: Default::default(),
             documentdb: OnceLock::new(),
             budget: Arc::default(),
             is_direct: options.direct_connection == Some(true),

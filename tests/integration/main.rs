@@ -41,6 +41,7 @@ mod refused_batches;
 mod release;
 mod renames;
 mod retries;
+mod round_trips;
 mod schema;
 mod schemes;
 mod secondaries;

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use crate::{
     array, doc,
     plan::{Routing, read::Order},
-    upstream::{Exchange, Fault, Role},
+    upstream::{Exchange, Fault, Role, accepted},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
     wire::{MAX_DOCUMENT, Reply, was_not_run},
 };
@@ -71,6 +71,8 @@ pub struct Source {
     has_expired: bool,
     /// How many rows were dropped from the last batch.
     pub dropped: usize,
+    /// Its rows no longer come in the order of its batch.
+    is_reordered: bool,
 }
 
 /// Whether the database refused a command before running it, so that the driver will repeat the request.
@@ -127,6 +129,20 @@ impl Source {
         }
     }
 
+    /// Sorts the rows of a source that has all of them in its batch.
+    pub fn sort(&mut self, order: &Order) {
+        let key = |(_, key): &(u32, u32)| Doc::at(&self.batch[*key as usize..]).unwrap_or(Doc::EMPTY);
+        let mut keyed: Vec<_> = self.rows.iter().map(|row| (order.lead(key(row)), *row)).collect();
+        keyed.sort_by(|a, b| order.compare_leads(a.0, b.0).then_with(|| order.compare(key(&a.1), key(&b.1), 1)));
+        self.rows = keyed.into_iter().map(|(_, row)| row).collect();
+        self.is_reordered = !self.rows.is_sorted();
+    }
+
+    /// The row that comes `ahead` places after the next.
+    pub fn peek(&self, ahead: usize) -> Option<Row<'_>> {
+        self.row(self.taken + ahead)
+    }
+
     fn row(&self, at: usize) -> Option<Row<'_>> {
         let (doc, key) = *self.rows.get(at)?;
         Some(Row { doc: Doc::at(&self.batch[doc as usize..])?, key: Doc::at(&self.batch[key as usize..])? })
@@ -166,7 +182,7 @@ impl Source {
 
     /// The batch as the server sent it, and its last row, if no row has been taken.
     pub fn untouched(&self) -> Option<(Doc<'_>, Row<'_>)> {
-        Doc::at(&self.batch).zip(self.last_row()).filter(|_| self.taken == 0 && self.dropped == 0)
+        Doc::at(&self.batch).zip(self.last_row()).filter(|_| self.taken == 0 && self.dropped == 0 && !self.is_reordered)
     }
 
     pub fn batch(&self) -> Doc<'_> {
@@ -206,6 +222,16 @@ impl Source {
             self.take(&reply, "nextBatch");
         }
         Ok(())
+    }
+
+    /// Has each of `sources` fetch its next batch ahead of time, all in one round trip.
+    pub async fn fetch_all(exchange: &mut Exchange<'_>, sources: Vec<&mut Source>, batch: usize) -> Result<(), Fault> {
+        let commands = sources.iter().map(|source| (Role::Cursor, source.cursor.get_more(Some(batch)), None));
+        let replies = exchange.send_all(commands.collect()).await?;
+        let receive = |(source, reply): (&mut Source, _)| source.receive(accepted(reply).map_err(Fault::from)).err();
+        // A cursor that has failed for good must end the read, whatever became of the others.
+        let faults: Vec<_> = sources.into_iter().zip(replies).filter_map(receive).collect();
+        faults.into_iter().min_by_key(is_repeatable).map_or(Ok(()), Err)
     }
 
     /// Fetches all the rest, or at least `bytes` of it.

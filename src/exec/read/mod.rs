@@ -1,13 +1,21 @@
 //! Pins what a read needs and runs it up to its first batch, and again if the layout has changed under it.
 
+mod count;
 pub mod cursors;
 mod distinct;
 mod gather;
+mod history;
 mod rows;
 mod sample;
+mod skip;
 
 use self::cursors::CursorBatch;
-use super::{Call, Result, Scope, cursor::dry_run, unsupported};
+pub(super) use self::history::History;
+use super::{
+    Call, Result, Scope,
+    cursor::{Rows, dry_run},
+    unsupported,
+};
 use crate::{
     catalog::Level,
     plan::{
@@ -40,7 +48,7 @@ pub async fn plan(call: &mut Call<'_>, read: &Read<'_>, level: Level) -> Result<
     let plan = match read {
         Read::Count(_) => ReadPlan::Count(query.count(&scope.routing, call.context())),
         Read::Distinct(_) => query.distinct(&scope.routing, call.context()),
-        _ => ReadPlan::Merge(query.find(&scope.routing, call.context(), false).map_err(unsupported)?),
+        _ => query.read(&scope.routing, call.context()).map_err(unsupported)?,
     };
     Ok((vec![scope], plan))
 }
@@ -58,6 +66,11 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
             Ok(call.all_stand(&scopes, is_exact && is_whole).await?.then_some(batch))
         };
         let outcome = outcome.await;
+        if let Rows::Merged(merge) = &rows
+            && let Some((shape, periods)) = merge.periods_needed()
+        {
+            call.proxy.history.note(shape, periods);
+        }
         let keeps_cursor = matches!(outcome, Ok(Some(_))) && !first.is_last && !rows.is_done();
         if !keeps_cursor && !matches!(outcome, Err(Fault::Io(_))) {
             rows.close(&mut call.exchange).await?;

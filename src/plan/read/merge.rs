@@ -2,21 +2,12 @@
 
 use std::collections::VecDeque;
 
-use super::{Order, Scan, Selection};
+use super::{Order, Scan, Selection, opening::AT_ONCE};
 use crate::{
-    doc,
     model::Period,
-    plan::{
-        Bound, Context, Routing, UnionFor,
-        pipeline::{self, Window},
-    },
-    value::{Doc, DocBuf, compare},
+    plan::{Bound, Context, Routing, UnionFor, pipeline::Window},
+    value::{Doc, compare},
 };
-
-/// The most periods in one union.
-const UNION: usize = 32;
-/// Up to this many periods, a command for each costs less than a union.
-const PIPELINED: usize = 4;
 
 /// How many documents a filter is expected to match.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -29,7 +20,7 @@ pub enum Matches {
 }
 
 /// A cursor uses its plan up as it goes, so `periods` and `window` always say what is left to read.
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct MergePlan {
     pub scan: Scan,
     /// In the order in which to open them. Each is opened only when its rows could come next.
@@ -50,6 +41,17 @@ pub struct MergePlan {
     pub second_looks: usize,
     /// The most periods that one command may read.
     pub union_width: usize,
+    /// The most periods to open at once.
+    pub at_once: usize,
+    /// An index leads to each period's first rows, so opening one costs little whatever it holds.
+    pub is_indexed: bool,
+    /// A hash of all but the filter's values, for an indexed read with a sort and a limit. Reads of one shape, such as the
+    /// latest 20 of any user, tend to need the same number of periods.
+    pub shape: Option<u64>,
+    /// How many periods reads of the same shape have needed lately.
+    pub needed_before: Option<usize>,
+    /// The period in which a long skip is expected to end, so that the server can do the rest of it.
+    pub landing: Option<usize>,
 }
 
 impl MergePlan {
@@ -69,17 +71,22 @@ impl MergePlan {
             drops_repeats: false,
             second_looks: 0,
             union_width: 1,
+            at_once: 1,
+            is_indexed: false,
+            shape: None,
+            needed_before: None,
+            landing: None,
         };
         plan.sort_periods(routing);
         plan
     }
 
-    /// Lets periods with few rows be read together, as far as `context` allows.
+    /// Lets periods be opened together, as far as `context` allows.
     pub(super) fn expecting(mut self, matches: Matches, routing: &Routing, context: Context) -> Self {
         if matches != Matches::One && self.periods.len() > 1 {
-            self.union_width = self.scan.union_width(routing, context, UnionFor::Rows).min(UNION);
+            self.union_width = self.scan.union_width(routing, context, UnionFor::Rows);
         }
-        MergePlan { matches, ..self }
+        MergePlan { matches, at_once: if context.can.has_cheap_cursors() { AT_ONCE } else { 1 }, ..self }
     }
 
     /// Makes the first batch exact while documents move. A document moves only to a newer period, so it is met at least
@@ -130,7 +137,7 @@ impl MergePlan {
     }
 
     /// The first sort key that a row of `period` can have, if known.
-    fn bound<'r>(&self, routing: &'r Routing, period: usize) -> Option<Bound<'r>> {
+    pub(super) fn bound<'r>(&self, routing: &'r Routing, period: usize) -> Option<Bound<'r>> {
         let order = self.order.as_ref().filter(|_| !self.drops_repeats)?;
         let (path, descending) = order.leading()?;
         let bound = routing.bound(&routing.layout.periods[period], path, descending)?;
@@ -139,31 +146,12 @@ impl MergePlan {
 
     /// Whether the row with `key` comes before all rows of the periods that are still to be opened.
     pub fn precedes_unopened(&self, routing: &Routing, key: Doc) -> bool {
-        let (Some(&next), Some(order)) = (self.periods.front(), &self.order) else { return true };
-        self.bound(routing, next).is_some_and(|bound| order.compare_leads(order.lead(key), bound.as_value()).is_lt())
+        self.periods.front().is_none_or(|next| self.precedes(routing, key, *next))
     }
 
-    /// Whether to open all remaining periods at once.
-    pub fn opens_all(&self) -> bool {
-        self.matches == Matches::Few && (2..=PIPELINED).contains(&self.periods.len())
-    }
-
-    /// The command that opens the next few periods in one union, and how many those are. It is worth sending once the
-    /// last `sparse` periods have had few rows each. A `limit` may be met soon, so then the unions grow by steps.
-    pub fn union(&self, routing: &Routing, sparse: usize, limit: Option<i64>, batch: usize) -> Option<(DocBuf, usize)> {
-        // One sparse period proves little: the open one often is, having only just begun.
-        let further = if limit.is_some() { sparse.saturating_sub(1) * 8 } else { sparse * UNION };
-        let count = if self.matches == Matches::Few { UNION } else { 1 + further };
-        let count = count.min(self.union_width).min(self.periods.len());
-        let branch = (count > 1 && self.second_looks == 0).then(|| self.scan.branch(limit))??;
-        let periods = routing.periods(self.periods.range(..count));
-        let mut stages = pipeline::union(routing, &periods, &branch);
-        if let Some(order) = &self.order {
-            // The server's sort of a union uses no index, so it needs a limit to stay cheap.
-            stages.push(order.stage().filter(|_| limit.is_some())?);
-        }
-        // Repeats are dropped afterwards, so they must not use the limit up.
-        stages.push(limit.filter(|_| !self.drops_repeats).map(|limit| doc! { "$limit": limit.max(1) }));
-        Some((self.scan.union_command(periods[0], &stages, batch), count))
+    /// Whether the row with `key` comes before all rows of `period`. Without an order, `period` must be unopened.
+    pub fn precedes(&self, routing: &Routing, key: Doc, period: usize) -> bool {
+        let Some(order) = &self.order else { return true };
+        self.bound(routing, period).is_some_and(|bound| order.compare_leads(order.lead(key), bound.as_value()).is_lt())
     }
 }

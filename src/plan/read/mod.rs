@@ -5,9 +5,11 @@
 mod aggregation;
 mod count;
 mod merge;
+mod opening;
 mod query;
 mod sample;
 mod scan;
+mod skip;
 pub mod statistics;
 #[cfg(test)]
 pub mod testing;
@@ -16,6 +18,7 @@ pub use self::{
     aggregation::Aggregation,
     count::{CountPlan, Counting},
     merge::{Matches, MergePlan},
+    opening::{Opening, Progress, SORTED_HERE, next_step},
     query::Query,
     sample::SamplePlan,
     scan::{FanOut, Scan, Selection},
@@ -40,6 +43,8 @@ pub enum Read<'a> {
 pub enum ReadPlan {
     /// The proxy merges the periods' cursors.
     Merge(MergePlan),
+    /// The same, once the server has counted most of the rows that are skipped.
+    Skip(MergePlan),
     /// The proxy adds up the periods' counts.
     Count(CountPlan),
     /// The proxy unites the periods' values. If they are `collated`, only the server can tell which are equal.
@@ -72,7 +77,7 @@ impl ReadPlan {
     /// Whether a result that fits one batch must have every match, also one that moves while it is read.
     pub fn is_exact(&self) -> bool {
         match self {
-            ReadPlan::Merge(merge) => matches!(merge.scan.selection, Selection::Find(_)),
+            ReadPlan::Merge(merge) | ReadPlan::Skip(merge) => matches!(merge.scan.selection, Selection::Find(_)),
             ReadPlan::Count(count) => count.is_exact,
             ReadPlan::Gathered(rows, _) => matches!(rows, Gather::Document(_)),
             ReadPlan::Distinct { .. } | ReadPlan::Server { .. } | ReadPlan::Sample(_) => false,
@@ -86,6 +91,7 @@ impl ReadPlan {
             | ReadPlan::Gathered(Gather::Document(merge) | Gather::FirstRows { merge, .. }, _) => {
                 ("merge", merge.periods.iter().copied().collect())
             }
+            ReadPlan::Skip(merge) => ("skip", merge.periods.iter().copied().collect()),
             ReadPlan::Count(count) => ("count", count.parts.periods.clone()),
             ReadPlan::Distinct { parts, .. } => ("distinct", parts.periods.clone()),
             ReadPlan::Server { periods, .. } => ("union", periods.clone()),

@@ -1,10 +1,14 @@
 //! A filter with its options, and the plans that find its matches or their distinct values.
 
-use super::{FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection};
+use xxhash_rust::xxh3::Xxh3;
+
+use super::{FIRST_BATCH, FanOut, Matches, MergePlan, Order, ReadPlan, Scan, Selection, scan::only_picks};
 use crate::{
     doc,
     model::Period,
-    plan::{Context, Planned, Routing, Selector, context::is_backwards, order::is_plain_sort, pipeline::Window},
+    plan::{
+        Context, Planned, Routing, Selector, context::is_backwards, equality, order::is_plain_sort, pipeline::Window,
+    },
     value::{Doc, DocBuf, Value, path},
 };
 
@@ -66,6 +70,38 @@ impl<'a> Query<'a> {
         is_few && are_whole && self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
     }
 
+    /// Whether an index gives the matches in order, since the filter fixes its first fields and the sort is on its next.
+    fn is_indexed(&self, routing: &Routing) -> bool {
+        let is_simple = self.filter.iter().all(|(name, _)| !name.starts_with(b"$"))
+            && ["hint", "collation"].iter().all(|option| !self.arguments.as_doc().has(option));
+        let names_values = |test: Value| equality(test).is_some() || test.as_doc().is_some_and(|test| test.has("$in"));
+        let serves = |index: Doc| {
+            let fields = || index.doc("key").into_iter().flat_map(Doc::iter).map(|(field, _)| field);
+            let fixed = fields().take_while(|field| self.filter.get(field).is_some_and(names_values)).count();
+            let sorts = |sort: Doc| {
+                sort.iter().map(|(field, _)| field).zip(0..).all(|(field, at)| fields().nth(fixed + at) == Some(field))
+            };
+            fixed > 0 && self.sort().is_none_or(sorts) && !index.has("partialFilterExpression") && !index.flag("hidden")
+        };
+        is_simple && !self.filter.is_empty() && routing.layout.template.indexes().any(serves)
+    }
+
+    /// [`MergePlan::shape`].
+    fn shape(&self, routing: &Routing) -> Option<u64> {
+        let mut hash = Xxh3::with_seed(self.window.end()? as u64);
+        hash.update(self.sort()?.bytes());
+        hash.update(routing.layout.namespace.as_str().as_bytes());
+        self.filter.iter().for_each(|(field, _)| hash.update(field));
+        Some(hash.digest())
+    }
+
+    /// Whether each row shows the fields that it is sorted by, as they are stored.
+    fn shows_sort(&self, sort: Doc) -> bool {
+        let keeps_them = || widened(self.projection, sort).is_some_and(|(_, hidden)| hidden.is_empty());
+        !self.arguments.as_doc().flag("returnKey")
+            && (self.projection.is_empty() || (only_picks(self.projection) && keeps_them()))
+    }
+
     fn scan(&self, projection: DocBuf) -> Scan {
         let arguments =
             self.arguments.clone().with("projection", (!projection.as_doc().is_empty()).then_some(projection));
@@ -87,7 +123,6 @@ impl<'a> Query<'a> {
             if is_single { routing.search_order(&selector, recent) } else { routing.candidates(&selector) };
         let (is_spread, gives_keys) = (periods.len() > 1 && !is_single, arguments.flag("returnKey"));
         let (mut projection, mut order, mut hidden) = (self.projection.to_buf(), None, Vec::new());
-        let rows_are_whole = self.projection.is_empty() && !gives_keys;
         match self.sort() {
             _ if !is_spread => {}
             Some(sort) if !context.can.has_sort_keys() => {
@@ -96,7 +131,7 @@ impl<'a> Query<'a> {
                 (projection, hidden) = widened(self.projection, sort).ok_or(cause)?;
                 order = Some(Order::by_own_fields(sort, self.is_collated(routing)));
             }
-            Some(sort) => order = Some(Order::new(sort, self.is_collated(routing), rows_are_whole)),
+            Some(sort) => order = Some(Order::new(sort, self.is_collated(routing), self.shows_sort(sort))),
             None if is_near(self.filter) => order = Some(Order::by_distance()),
             None if is_backwards(arguments) => periods.reverse(),
             None => {}
@@ -119,6 +154,8 @@ impl<'a> Query<'a> {
         let mut plan = MergePlan::new(routing, &periods, self.scan(projection), order, self.window)
             .expecting(matches, routing, context);
         plan.hidden.extend(hidden);
+        plan.is_indexed = periods.len() > 1 && (selector.is_point || self.is_indexed(routing));
+        plan.shape = (plan.is_indexed && is_spread).then(|| self.shape(routing)).flatten();
         // Where any one match will do, an expired one could stand in for a live one of the same period.
         plan.drops_expired =
             plan.server_skip == 0 && (selector.is_point || !is_single) && self.may_drop_expired(routing, &selector);
@@ -126,6 +163,12 @@ impl<'a> Query<'a> {
             plan.allow_for_moves(routing);
         }
         Ok(plan)
+    }
+
+    /// The plan for a client's `find`.
+    pub fn read(&self, routing: &Routing, context: Context) -> Planned<ReadPlan> {
+        let plan = self.find(routing, context, false)?;
+        Ok(if plan.has_long_skip(routing, context) { ReadPlan::Skip(plan) } else { ReadPlan::Merge(plan) })
     }
 
     pub fn distinct(&self, routing: &Routing, context: Context) -> ReadPlan {

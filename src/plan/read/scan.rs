@@ -28,6 +28,11 @@ pub enum Selection {
     Prepared(ValueBuf, ArrayBuf),
 }
 
+/// Whether a projection only keeps or leaves out fields, and computes none.
+pub(super) fn only_picks(projection: Doc) -> bool {
+    projection.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch())
+}
+
 impl Scan {
     pub fn prepared(collection: impl Put, stages: ArrayBuf, arguments: DocBuf) -> Self {
         Scan { selection: Selection::Prepared(ValueBuf::new(collection), stages), arguments }
@@ -37,7 +42,10 @@ impl Scan {
     /// documents too, for a caller that drops them itself.
     pub fn command(&self, routing: &Routing, period: &Period, window: Window, batch: usize, expired: bool) -> DocBuf {
         let collation = || self.arguments.as_doc().doc("collation");
-        let live = |filter: &DocBuf| routing.live_under(period, filter.as_doc(), collation());
+        let live = |filter: &DocBuf| match filter.as_doc().is_empty() && self.is_sorted_by_time(routing) {
+            true => routing.live_in_time_order(period),
+            false => routing.live_under(period, filter.as_doc(), collation()),
+        };
         let command = DocBuf::with_capacity(512);
         let command = match &self.selection {
             Selection::Find(filter) => {
@@ -65,31 +73,42 @@ impl Scan {
         command.and(self.arguments.as_doc())
     }
 
-    /// The stages that do to one period what the scan does, for a branch of a `$unionWith`. None if the scan has an
-    /// option, operator or projection that a branch cannot have.
-    pub(super) fn branch(&self, limit: Option<i64>) -> Option<ArrayBuf> {
+    fn is_sorted_by_time(&self, routing: &Routing) -> bool {
+        let sort = self.arguments.as_doc().doc("sort").unwrap_or(Doc::EMPTY);
+        sort.iter().map(|(field, _)| field).eq([routing.layout.rule.time_field.as_bytes()])
+    }
+
+    /// Whether a branch of a `$unionWith` can have the scan's options, operators and projection.
+    pub(super) fn may_unite(&self) -> bool {
         let arguments = self.arguments.as_doc();
         if !arguments.without(&["sort", "projection", "collation", "let", "allowDiskUse"]).as_doc().is_empty() {
-            return None;
+            return false;
         }
         let filter = match &self.selection {
             Selection::Find(filter) | Selection::Count(filter) => filter.as_doc(),
-            Selection::Pipeline(stages) => return Some(stages.clone()),
-            Selection::Distinct(_) | Selection::Prepared(..) => return None,
+            Selection::Pipeline(_) => return true,
+            Selection::Distinct(_) | Selection::Prepared(..) => return false,
         };
-        let [sort, projection] = ["sort", "projection"].map(|key| arguments.doc(key).filter(|doc| !doc.is_empty()));
-        let only_picks =
-            projection.is_none_or(|fields| fields.iter().all(|(path, how)| !path.contains(&b'$') && how.is_switch()));
         let only_in_find = |doc: Doc| ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|name| doc.has(name));
-        let needs_find = pipeline::mentions(filter.into(), &|value| value.as_doc().is_some_and(only_in_find));
-        (only_picks && !needs_find && sort.is_none_or(|sort| !sort.has("$natural"))).then(|| {
-            array![
+        arguments.doc("projection").is_none_or(only_picks)
+            && arguments.doc("sort").is_none_or(|sort| !sort.has("$natural"))
+            && !pipeline::mentions(filter.into(), &|value| value.as_doc().is_some_and(only_in_find))
+    }
+
+    /// The stages that do to one period what the scan does, if [`Scan::may_unite`].
+    pub(super) fn branch(&self, limit: Option<i64>) -> Option<ArrayBuf> {
+        let option = |key| self.arguments.as_doc().doc(key).filter(|doc| !doc.is_empty());
+        match &self.selection {
+            _ if !self.may_unite() => None,
+            Selection::Find(filter) | Selection::Count(filter) => Some(array![
                 doc! { "$match": filter },
-                sort.map(|sort| doc! { "$sort": sort }),
+                option("sort").map(|sort| doc! { "$sort": sort }),
                 limit.map(|limit| doc! { "$limit": limit }),
-                projection.map(|fields| doc! { "$project": fields }),
-            ]
-        })
+                option("projection").map(|fields| doc! { "$project": fields }),
+            ]),
+            Selection::Pipeline(stages) => Some(stages.clone()),
+            Selection::Distinct(_) | Selection::Prepared(..) => None,
+        }
     }
 
     /// [`Context::union_width`] for this scan.
@@ -120,7 +139,7 @@ pub struct FanOut {
 impl FanOut {
     pub(super) fn new(routing: &Routing, context: Context, periods: &[&Period], scan: Scan) -> Self {
         let unites = matches!(scan.selection, Selection::Pipeline(_))
-            && scan.branch(None).is_some()
+            && scan.may_unite()
             && scan.union_width(routing, context, UnionFor::Totals) >= periods.len().max(2);
         FanOut { scan, periods: routing.positions(periods), unites }
     }

@@ -4,12 +4,13 @@ use std::sync::LazyLock;
 
 use bson::{DateTime, Document};
 
+use super::{MergePlan, Query};
 use crate::{
     model::{
         Layout,
         testing::{layout, noon},
     },
-    plan::{Context, Routing},
+    plan::{Context, Routing, pipeline::Window},
     upstream::Capabilities,
     value::{ArrayBuf, Doc, DocBuf},
 };
@@ -36,6 +37,19 @@ pub fn documentdb_8() -> Context<'static> {
 
 pub fn raw(document: &Document) -> DocBuf {
     Doc::at(&document.to_vec().unwrap()).unwrap().to_buf()
+}
+
+/// Plans the query that has the fields of a `find` command.
+pub fn planned<T>(command: &Document, plan: impl FnOnce(Query) -> T) -> T {
+    let command = raw(command);
+    let (command, own) = (command.as_doc(), ["filter", "projection", "skip", "limit"]);
+    let [filter, projection] = ["filter", "projection"].map(|key| command.doc(key).unwrap_or(Doc::EMPTY));
+    let window = Window { skip: command.int("skip").unwrap_or(0), limit: command.int("limit") };
+    plan(Query { filter, projection, window, arguments: command.without(&own) })
+}
+
+pub fn find(routing: &Routing, context: Context, command: &Document) -> MergePlan {
+    planned(command, |query| query.find(routing, context, false)).unwrap()
 }
 
 pub fn stages(stages: &[Document]) -> ArrayBuf {

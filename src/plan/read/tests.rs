@@ -8,25 +8,9 @@ use crate::{
         Template,
         testing::{layout, noon},
     },
-    plan::{
-        Context, Routing, UnionFor,
-        pipeline::{Sources, Window},
-    },
+    plan::{Context, Routing, UnionFor, pipeline::Sources},
     value::{Doc, ValueBuf},
 };
-
-/// Plans the query that has the fields of a `find` command.
-fn planned<T>(command: &Document, plan: impl FnOnce(Query) -> T) -> T {
-    let command = raw(command);
-    let (command, own) = (command.as_doc(), ["filter", "projection", "skip", "limit"]);
-    let [filter, projection] = ["filter", "projection"].map(|key| command.doc(key).unwrap_or(Doc::EMPTY));
-    let window = Window { skip: command.int("skip").unwrap_or(0), limit: command.int("limit") };
-    plan(Query { filter, projection, window, arguments: command.without(&own) })
-}
-
-fn find(routing: &Routing, context: Context, command: &Document) -> MergePlan {
-    planned(command, |query| query.find(routing, context, false)).unwrap()
-}
 
 fn aggregate(routing: Routing, context: Context, pipeline: &[Document], options: Document) -> ReadPlan {
     let sources = Sources { rolling: [("events".to_owned(), routing)].into(), ..Sources::default() };
@@ -110,6 +94,14 @@ fn find_asks_for_what_the_merge_needs_and_hides_it() {
     for (routing, context, command, projection, hidden) in [
         (still(), mongodb(), doc! { "sort": { "n": 1 } }, None, &[][..]),
         (still(), mongodb(), doc! { "sort": { "a.b": 1 } }, Some(doc! { Order::KEY: &key }), &[Order::KEY]),
+        (still(), mongodb(), doc! { "sort": { "n": 1 }, "projection": { "n": 1 } }, Some(doc! { "n": 1 }), &[]),
+        (
+            still(),
+            mongodb(),
+            doc! { "sort": { "n": 1 }, "projection": { "n": 0 } },
+            Some(doc! { "n": 0, Order::KEY: &key }),
+            &[Order::KEY],
+        ),
         (moving(), mongodb(), doc! { "projection": { "n": 1, "_id": 0 } }, Some(doc! { "n": 1 }), &["_id"]),
         (
             still(),
@@ -123,29 +115,6 @@ fn find_asks_for_what_the_merge_needs_and_hides_it() {
         assert_eq!(plan.scan.arguments.as_doc().doc("projection").map(Doc::to_buf), projection.as_ref().map(raw));
         assert_eq!(plan.hidden, hidden, "{command}");
     }
-}
-
-#[test]
-fn periods_are_read_together_once_they_prove_sparse() {
-    let routing = Routing::new(layout("retention = '90d'", Vec::new(), 50).into(), noon(49));
-    for (context, command, sparse, limit, expected) in [
-        (mongodb(), doc! {}, 0, None, None),
-        (mongodb(), doc! {}, 1, None, Some(32)),
-        (mongodb(), doc! {}, 1, Some(5), None),
-        (mongodb(), doc! {}, 2, Some(5), Some(9)),
-        (mongodb(), doc! { "sort": { "n": 1 } }, 2, Some(5), Some(9)),
-        (mongodb(), doc! { "sort": { "n": 1 } }, 2, None, None),
-        (mongodb(), doc! { "filter": { "$where": "true" } }, 2, None, None),
-        (mongodb(), doc! { "projection": { "a.$": 1 } }, 2, None, None),
-        (mongodb(), doc! { "returnKey": true }, 2, None, None),
-        (transaction(), doc! {}, 2, None, None),
-    ] {
-        let union = find(&routing, context, &command).union(&routing, sparse, limit, 101);
-        assert_eq!(union.map(|(_, periods)| periods), expected, "{command} after {sparse}");
-    }
-    let lookup = doc! { "filter": { "_id": { "$in": [1, 150] } } };
-    assert!(find(&routing, mongodb(), &lookup).opens_all());
-    assert!(!find(&routing, documentdb_8(), &lookup).opens_all());
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! meets costs one command.
 
 mod fetch;
+mod open;
 
 use std::{cmp::Ordering, collections::HashSet};
 
@@ -9,7 +10,7 @@ use super::source::{Row, Source, fits, is_repeatable};
 use crate::{
     plan::{
         Routing,
-        read::{Matches, MergePlan, Selection},
+        read::{FIRST_BATCH, Matches, MergePlan, Progress, Selection},
     },
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf, Value},
@@ -29,8 +30,9 @@ pub struct Merge {
     active: Vec<Box<Source>>,
     /// The `_id`s met so far, while the plan drops repeats.
     seen: HashSet<Vec<u8>>,
-    /// How many periods in a row have had few rows, or none.
-    sparse: usize,
+    progress: Progress,
+    /// The periods that have been opened, where the plan has a shape. In the end, only those that were needed.
+    opened: Option<Vec<usize>>,
     /// Periods that were opened as part of a union, which the server reads when it comes to them.
     united: Vec<usize>,
     row_size: Option<usize>,
@@ -48,11 +50,11 @@ impl Merge {
     pub fn new(routing: &Routing, plan: MergePlan) -> Self {
         Merge {
             routing: routing.clone(),
+            opened: plan.shape.map(|_| Vec::new()),
             plan,
-            sparse: 0,
+            progress: Progress::default(),
             active: Vec::new(),
             seen: HashSet::new(),
-
             united: Vec::new(),
             row_size: None,
             given: 0,
@@ -68,6 +70,11 @@ impl Merge {
     pub fn unread(&self) -> Option<Vec<usize>> {
         let is_known = !matches!(self.plan.scan.selection, Selection::Prepared(..));
         is_known.then(|| self.plan.periods.iter().chain(&self.united).copied().collect())
+    }
+
+    /// The shape of a read that has ended, and how many periods it could not have done without.
+    pub fn periods_needed(&self) -> Option<(u64, usize)> {
+        self.plan.shape.zip(self.opened.as_ref().filter(|_| self.is_done()).map(Vec::len))
     }
 
     fn stop_allowing_for_moves(&mut self) {
@@ -131,13 +138,19 @@ impl Merge {
     }
 
     fn advance(&mut self, taken: usize, given: usize) {
+        self.plan.window.limit = self.plan.window.limit.map(|limit| limit - given as i64);
+        self.progress.taken += taken;
         if let Some(mut source) = self.active.pop() {
+            if let (Some(opened), Some(0)) = (&mut self.opened, self.plan.window.limit)
+                && let Some(last) = source.peek(taken - 1)
+            {
+                opened.retain(|period| !self.plan.precedes(&self.routing, last.key, *period));
+            }
             source.advance(taken);
             self.place(source);
         }
-        self.plan.window.limit = self.plan.window.limit.map(|limit| limit - given as i64);
         if self.plan.matches == Matches::One {
-            self.plan.periods.clear();
+            self.plan.window.limit = Some(0);
         }
     }
 
@@ -155,9 +168,9 @@ impl Merge {
 
     async fn fill(&mut self, exchange: &mut Exchange<'_>, batch: &mut ArrayBuf, count: usize) -> Result<(), Fault> {
         // Even a request for no rows goes to the database, which alone can authorise it.
-        if self.given == 0 && (count == 0 || self.plan.window.limit == Some(0)) && !self.plan.periods.is_empty() {
-            let source = self.open_next(exchange, 0).await?;
-            self.place(source.into());
+        let wants_none = count == 0 || self.plan.window.limit == Some(0);
+        if wants_none && self.progress.opened == 0 && !self.plan.periods.is_empty() {
+            Box::pin(self.open_each(exchange, 1, 0)).await?;
         }
         let most = if self.given > 0 { BUFFER } else { usize::MAX };
         let mut due = if self.is_long(exchange) { 0 } else { usize::MAX };
@@ -190,6 +203,19 @@ impl Merge {
         self.receive_prefetch(exchange).await
     }
 
+    /// Passes the rows that are skipped, and gives the key of the row that comes next.
+    pub async fn skip(&mut self, exchange: &mut Exchange<'_>) -> Result<Option<Doc<'_>>, Fault> {
+        loop {
+            if self.must_refill() || self.must_open() {
+                self.prepare(exchange, FIRST_BATCH).await?;
+            }
+            if self.plan.window.skip == 0 || self.is_done() {
+                return Ok(self.active.last().and_then(|source| source.next()).map(|row| row.key));
+            }
+            self.take(|_, _, _| {});
+        }
+    }
+
     /// The first row and the period it is in.
     pub async fn first(mut self, exchange: &mut Exchange<'_>) -> Result<Option<(usize, DocBuf)>, Fault> {
         // The rows of a union do not say which period they are from.
@@ -204,10 +230,9 @@ impl Merge {
         self.active.iter().filter_map(|source| source.cursor.kill_command()).collect()
     }
 
-    pub(super) async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
-        for source in &mut self.active {
-            source.cursor.kill(exchange).await?;
-        }
-        Ok(())
+    pub async fn close(&mut self, exchange: &mut Exchange<'_>) -> Result<(), Fault> {
+        let kills = self.kill_commands();
+        self.active.iter_mut().for_each(|source| source.cursor.id = 0);
+        exchange.kill_cursors(kills).await
     }
 }

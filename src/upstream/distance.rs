@@ -1,0 +1,41 @@
+//! How far away a server is, which decides how much work is worth doing to save a round trip.
+
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
+
+/// The time of one round trip.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Distance(pub Duration);
+
+impl Distance {
+    /// Whether a round trip takes as long as opening some tens of periods.
+    pub fn is_far(self) -> bool {
+        self.0 >= Duration::from_micros(800)
+    }
+}
+
+/// The nanoseconds of the quickest answer that a server has given on any socket. No round trip to it takes longer, and
+/// a busy moment of either host does not make it seem far.
+pub(super) struct QuickestAnswer(AtomicU64);
+
+impl Default for QuickestAnswer {
+    fn default() -> Self {
+        QuickestAnswer(u64::MAX.into())
+    }
+}
+
+impl QuickestAnswer {
+    pub fn note(&self, time: Duration) {
+        let nanos = time.as_nanos() as u64;
+        if nanos < self.0.load(Relaxed) {
+            self.0.fetch_min(nanos, Relaxed);
+        }
+    }
+
+    /// Zero until the server has answered.
+    pub fn distance(&self) -> Distance {
+        Distance(Duration::from_nanos(Some(self.0.load(Relaxed)).filter(|nanos| *nanos < u64::MAX).unwrap_or(0)))
+    }
+}
