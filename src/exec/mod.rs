@@ -8,6 +8,7 @@ pub mod cursor;
 mod failure;
 pub mod fanout;
 mod lag;
+mod lookup;
 mod lookups;
 mod proxy;
 pub mod read;

@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::{
     Call, Result,
-    cursor::{BackendCursor, Merge, Stream, cursor_id_in, drain, is_repeatable, stages_for},
-    unsupported,
+    cursor::{BackendCursor, Stream, cursor_id_in, drain, is_repeatable, stages_for},
+    lookup::look_up,
 };
 use crate::{
     array,
@@ -13,13 +13,11 @@ use crate::{
     doc,
     model::{Namespace, collation_or_simple},
     plan::{
-        Routing,
-        pipeline::{self, Window},
-        read::Query,
+        pipeline,
         stream::{self, Delivery, StreamPlan, start_of},
     },
     upstream::{Fault, Role},
-    value::{ArrayBuf, Doc, DocBuf, Value, filter::by_id},
+    value::{ArrayBuf, Doc, DocBuf, Value},
     wire::{Code, MAX_DOCUMENT, Reply},
 };
 
@@ -127,11 +125,9 @@ async fn catch_up(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
 }
 
 async fn work_through_queues(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
-    while let Some(event) = stream.before_lookup.front_mut() {
-        if stream.plan.looks_up(event.as_doc()) {
-            look_up(call, event).await?;
-        }
-        stream.before_stages.extend(stream.before_lookup.pop_front());
+    while !stream.before_lookup.is_empty() {
+        let complete = look_up(call, &stream.plan, stream.before_lookup.make_contiguous()).await?;
+        stream.before_stages.extend(stream.before_lookup.drain(..complete));
     }
     if stream.plan.client_stages.is_empty() {
         stream.ready.append(&mut stream.before_stages);
@@ -144,27 +140,6 @@ async fn work_through_queues(call: &mut Call<'_>, stream: &mut Stream) -> Result
         stream.ready.extend(run_client_stages(call, &stream.plan, &events).await?);
         stream.before_stages.drain(..events.len());
     }
-    Ok(())
-}
-
-/// Gives an update event the document as it is now, for `fullDocument: "updateLookup"`. The server looks only in the
-/// event's own period, from which the document may have moved, and does not know that it may have expired.
-async fn look_up(call: &mut Call<'_>, event: &mut DocBuf) -> Result<()> {
-    let ns = event.as_doc().doc("ns").unwrap_or(Doc::EMPTY);
-    let namespace = Namespace::new(ns.str("db").unwrap_or_default(), ns.str("coll").unwrap_or_default());
-    let layout = call.proxy.catalog.snapshot().rolling(&namespace).cloned();
-    let Some((layout, found)) = layout.zip(event.as_doc().get("fullDocument")) else { return Ok(()) };
-    let routing = Routing::at(layout, call.proxy.catalog.upstream.moment());
-    if found.as_doc().is_some_and(|doc| routing.is_live(routing.layout.open(), doc)) {
-        return Ok(());
-    }
-    let filter = by_id(event.as_doc().doc("documentKey").and_then(|key| key.get("_id")));
-    let query = Query { window: Window { skip: 0, limit: Some(1) }, ..Query::new(filter.as_doc(), DocBuf::new()) };
-    call.exchange.namespace = Some(namespace);
-    let scope = call.scope(Level::Write).await?;
-    let plan = query.find(&scope.routing, call.context(), false).map_err(unsupported)?;
-    let found = Merge::new(&scope.routing, plan).first(&mut call.exchange).await?;
-    *event = event.as_doc().set("fullDocument", found.as_ref().map_or(Value::NULL, |(_, doc)| doc.as_doc().into()));
     Ok(())
 }
 

@@ -110,6 +110,13 @@ impl Order {
         parts.find(|order| order.is_ne()).unwrap_or(Ordering::Equal)
     }
 
+    /// The first `count` of `rows`, which must not be keyed. Equal rows stay in their order.
+    pub fn first<'a>(&self, rows: Doc<'a>, count: usize) -> impl Iterator<Item = Doc<'a>> + use<'a> {
+        let mut rows: Vec<_> = rows.docs().collect();
+        rows.sort_by(|a, b| self.compare(*a, *b, 0));
+        rows.into_iter().take(count)
+    }
+
     /// Whether a zone's `bound` on the first field, or else any bound, holds for the rows in this order.
     pub(super) fn trusts(&self, bound: Option<Value>) -> bool {
         self.is_on_stored_fields && !(self.collated && bound.is_none_or(Value::is_collatable))

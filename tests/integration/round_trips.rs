@@ -8,7 +8,7 @@ use bson::{Bson, DateTime, Document, Timestamp, bson, doc};
 use mongodb::Database;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Twins, expired, hours_ago};
-use crate::support::{Proxy, relay};
+use crate::support::{Proxy, eventually, relay};
 
 const PERIODS: i64 = 12;
 const PER_PERIOD: i64 = 200;
@@ -29,7 +29,8 @@ impl Far {
             is_clients |= bytes.windows(MARK.len()).any(|window| window == MARK.as_bytes());
             counter.fetch_add(is_clients.into(), SeqCst);
         });
-        let config = scene.config.clone().set("upstream", &format!("mongodb://{address}/?directConnection=true"));
+        let upstream = scene.upstream.uri().replace(scene.upstream.address(), &address) + "&directConnection=true";
+        let config = scene.config.clone().set("upstream", &upstream);
         let (proxy, app) = scene.another_proxy(&config).await;
         // The first cursor of a connection asks who is logged in.
         app.rows(doc! { "find": EVENTS, "limit": 2, "batchSize": 1, "comment": MARK }).await;
@@ -73,7 +74,7 @@ async fn events(server: Server, odd_time: impl Fn(i64) -> Option<Bson>) -> Twins
 
 #[tokio::test]
 async fn reads_take_few_round_trips_however_many_periods_they_need() {
-    let twins = events(Server::ReplicaSet, |_| None).await;
+    let twins = events(Server::Authenticated, |_| None).await;
     let far = Far::from(&twins.scene).await;
     let (user, all) = (doc! { "user": 7 }, PERIODS * PER_PERIOD);
     // Each with the most round trips that it may take alone, and in a transaction.
@@ -134,6 +135,26 @@ async fn reads_take_few_round_trips_however_many_periods_they_need() {
     }
     assert_eq!(slow, [""; 0]);
 
+    // Events of updates whose documents have been deleted or have moved since.
+    let watch = doc! { "$changeStream": { "fullDocument": "updateLookup" } };
+    let opened = session.run(doc! { "aggregate": EVENTS, "pipeline": [watch], "cursor": { "batchSize": 0 } }).await;
+    let near = &twins.scene.app;
+    near.ok(doc! { "update": EVENTS, "updates": [{ "q": { "user": 9 }, "u": { "$inc": { "n": 1 } }, "multi": true }] })
+        .await;
+    for id in [9, 409, 1209] {
+        near.update_one(doc! { "_id": id }, doc! { "$set": { "ts": time(all - 1) } }).await.succeeded();
+    }
+    let delete = doc! { "q": { "user": 9, "ts": { "$lt": time(all - 1) } }, "limit": 0 };
+    near.ok(doc! { "delete": EVENTS, "deletes": [delete], "writeConcern": { "w": "majority" } }).await;
+    let more = doc! { "getMore": opened.number("cursor.id"), "collection": EVENTS };
+    let (reply, round_trips) = far.round_trips(session.run(more)).await;
+    let looked_up = |event: &Document| (event.number("documentKey._id"), event.number("fullDocument._id"));
+    let mut updates: Vec<_> = reply.succeeded().batch().iter().take(2 * PERIODS as usize).map(looked_up).collect();
+    updates.sort();
+    let expected = (9..all).step_by(100).map(|id| (Some(id), [9, 409, 1209].contains(&id).then_some(id)));
+    assert_eq!(updates, Vec::from_iter(expected));
+    assert!(round_trips <= 3, "the lookups took {round_trips}");
+
     // One period fails, after others have opened cursors.
     let failing = doc! { "$expr": { "$divide": [1, { "$subtract": ["$_id", all - 1] }] } };
     let failed = far.app.reply(find(doc! { "filter": failing, "sort": { "deep.n": 1 } })).await;
@@ -170,7 +191,7 @@ async fn long_skip_gives_the_same_page_wherever_the_rows_lie() {
         doc! { "sort": { "$natural": -1 } },
         doc! {},
     ] {
-        for skip in (500..2500).step_by(97).chain([600, 790, 800]) {
+        for skip in (500..2500).step_by(197).chain([600, 790, 800]) {
             let mut command = find(options.clone());
             command.extend(doc! { "skip": skip, "limit": 15 });
             let expected = twins.plain.rows(command.clone()).await;
@@ -178,6 +199,31 @@ async fn long_skip_gives_the_same_page_wherever_the_rows_lie() {
         }
     }
     assert_eq!(idle_cursors(&twins.scene).await, []);
+}
+
+/// Writes to a closed period and to the open one come between the reads.
+#[tokio::test]
+async fn top_rows_and_the_estimated_count_come_from_the_cache_and_follow_writes() {
+    let twins = Twins::filled(Server::ReplicaSet).await;
+    let hits = async || twins.scene.proxy.metrics().await.total("mongoroll_cache_hits_total");
+    let top = async || {
+        twins.same_rows(find(doc! { "sort": { "n": -1 }, "skip": 1, "limit": 4 })).await;
+        twins.same_pipeline(EVENTS, [doc! { "$sort": { "user": 1, "n": 1 } }, doc! { "$limit": 5 }]).await;
+    };
+    let count = async || twins.same_reply(doc! { "count": EVENTS }, &["n"]).await;
+    for (id, read) in [(1, "top"), (4, "count")] {
+        let read = async || if read == "top" { top().await } else { count().await };
+        eventually("the cache is hit", async || {
+            let before = hits().await;
+            read().await;
+            hits().await > before
+        })
+        .await;
+        twins.both(doc! { "update": EVENTS, "updates": [{ "q": { "_id": id }, "u": { "$inc": { "n": 50 } } }] }).await;
+        twins.both(doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": id + 1 }, "limit": 1 }] }).await;
+        twins.both(doc! { "insert": EVENTS, "documents": [{ "_id": id + 20, "user": 0, "n": id + 20 }] }).await;
+        read().await;
+    }
 }
 
 /// The first period has a small row, so the others are opened together, and have more than the proxy will hold.

@@ -22,7 +22,7 @@ use crate::{
         cache::{Horizon, Key, Reader, Uncached, keys},
         read::FanOut,
     },
-    value::{ArrayBuf, Doc, ValueBuf, filter::no_match},
+    value::{ArrayBuf, Doc, DocBuf, ValueBuf, filter::no_match},
 };
 
 /// A read that waits longer for the generations does without the cache.
@@ -46,6 +46,18 @@ pub async fn rows(
     merge: Merge<'_>,
     most: usize,
 ) -> Result<Option<ArrayBuf>> {
+    rows_with(call, routing, plan, &[], merge, most).await
+}
+
+/// As [`rows`], followed by the rows of `further` commands, which are sent in the same round trip and never cached.
+pub async fn rows_with(
+    call: &mut Call<'_>,
+    routing: &Routing,
+    plan: &FanOut,
+    further: &[DocBuf],
+    merge: Merge<'_>,
+    most: usize,
+) -> Result<Option<ArrayBuf>> {
     let Ok(keys) = keys_for(call, routing, plan).await? else { return Ok(None) };
     let (cache, cacheable) = (&call.proxy.cache, keys.iter().flatten().count());
     let cutoffs = routing.periods(&plan.periods).into_iter().map(|period| routing.cutoff(period));
@@ -54,7 +66,7 @@ pub async fn rows(
         .zip(cutoffs)
         .map(|(key, cutoff)| key.map_or(Part::Read, |key| cache.look_up(&key, cutoff)))
         .collect();
-    let mut read = CachedRead { routing, plan, keys, parts, most: most.min(cache.capacity / 4) };
+    let mut read = CachedRead { routing, plan, further, keys, parts, most: most.min(cache.capacity / 4) };
     let rows = match routing.layout.is_cached {
         true => Box::pin(read.run(call, merge)).await?,
         false => Box::pin(read.start_caching(call)).await.map(|()| None)?,
@@ -107,6 +119,7 @@ fn generations<'r>(call: &Call, routing: &'r Routing) -> impl Future<Output = Op
 struct CachedRead<'r> {
     routing: &'r Routing,
     plan: &'r FanOut,
+    further: &'r [DocBuf],
     keys: Keys,
     parts: Vec<Part>,
     most: usize,
@@ -222,6 +235,7 @@ impl CachedRead<'_> {
             parts.clone().filter(|(_, part)| !matches!(part, Part::Held(_))).map(|(at, _)| self.plan.periods[at]);
         let mut commands =
             FanOut { scan: scan.clone(), periods: others.collect(), unites: false }.commands(self.routing, 1);
+        commands.extend_from_slice(self.further);
         let filled = parts.filter(|(_, part)| matches!(part, Part::Fill));
         let probed: Vec<_> = filled.filter_map(|(at, _)| Some((at, self.horizon(at)?))).collect();
         let probe =
@@ -276,6 +290,7 @@ impl CachedRead<'_> {
                 }
             }
         }
+        rows.extend(read.map(Arc::new));
         rows
     }
 }

@@ -1,7 +1,8 @@
 //! Runs a [`CountPlan`].
 
 use crate::{
-    exec::{Call, Result, cursor::Rows, fanout},
+    array, doc,
+    exec::{Call, Result, cache, cursor::Rows, fanout},
     plan::{
         Routing,
         pipeline::Window,
@@ -19,17 +20,24 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, plan: CountPlan) -> Res
     let total = match plan.method {
         Counting::UpTo(enough) => up_to(call, routing, &plan.parts, enough).await?,
         Counting::Sum => sum(call, routing, &plan.parts).await?,
-        Counting::AllLessExpired => {
-            let (signs, commands): (Vec<_>, Vec<_>) = plan.terms(routing).into_iter().unzip();
-            let counts = fanout::all(call, &commands).await?;
-            counts.as_doc().docs().zip(signs).map(|(reply, sign)| sign * n(reply)).sum()
-        }
+        Counting::AllLessExpired => all_less_expired(call, routing, &plan).await?,
     };
     Ok(Rows::Ready(plan.result(total).into_iter().collect()))
 }
 
 pub(super) async fn sum(call: &mut Call<'_>, routing: &Routing, parts: &FanOut) -> Result<i64> {
     Ok(fanout::scan(call, routing, parts, usize::MAX).await?.unwrap_or_default().as_doc().docs().map(n).sum())
+}
+
+async fn all_less_expired(call: &mut Call<'_>, routing: &Routing, plan: &CountPlan) -> Result<i64> {
+    let expired = plan.expired(routing);
+    let add_up = |sizes: Doc| Some(array![doc! { "n": sizes.docs().map(n).sum::<i64>() }]);
+    let counts = match cache::rows_with(call, routing, &plan.parts, &expired, &add_up, usize::MAX).await? {
+        Some(counts) => counts,
+        None => fanout::all(call, &[&plan.parts.commands(routing, 1)[..], &expired].concat()).await?,
+    };
+    let sizes = counts.len() - expired.len();
+    Ok(counts.as_doc().docs().enumerate().map(|(at, count)| if at < sizes { n(count) } else { -n(count) }).sum())
 }
 
 async fn up_to(call: &mut Call<'_>, routing: &Routing, parts: &FanOut, enough: i64) -> Result<i64> {

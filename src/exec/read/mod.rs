@@ -8,6 +8,7 @@ mod history;
 mod rows;
 mod sample;
 mod skip;
+mod top;
 
 use self::cursors::CursorBatch;
 pub(super) use self::history::History;
@@ -48,7 +49,10 @@ pub async fn plan(call: &mut Call<'_>, read: &Read<'_>, level: Level) -> Result<
     let plan = match read {
         Read::Count(_) => ReadPlan::Count(query.count(&scope.routing, call.context())),
         Read::Distinct(_) => query.distinct(&scope.routing, call.context()),
-        _ => query.read(&scope.routing, call.context()).map_err(unsupported)?,
+        _ => {
+            let merge = query.find(&scope.routing, call.context(), false).map_err(unsupported)?;
+            merge.with_shortcut(&scope.routing, call.context())
+        }
     };
     Ok((vec![scope], plan))
 }

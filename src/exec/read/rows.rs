@@ -1,6 +1,6 @@
 //! Turns each kind of read plan into rows.
 
-use super::{count, distinct, gather, sample, skip};
+use super::{count, distinct, gather, sample, skip, top};
 use crate::{
     exec::{
         Call, Result,
@@ -21,6 +21,7 @@ pub async fn start(call: &mut Call<'_>, routing: &Routing, plan: ReadPlan) -> Re
             Rows::Merged(Box::new(Merge::new(routing, plan)))
         }
         ReadPlan::Skip(plan) => Box::pin(skip::run(call, routing, plan)).await?,
+        ReadPlan::Top { parts, merge } => Box::pin(top::run(call, routing, parts, *merge)).await?,
         ReadPlan::Server { scan, periods } => prepared(call, routing, scan, periods.len()),
         ReadPlan::Count(plan) => Box::pin(count::run(call, routing, plan)).await?,
         ReadPlan::Distinct { parts, collated } => Box::pin(distinct::run(call, routing, parts, collated)).await?,

@@ -42,7 +42,8 @@ pub struct Reader<'a> {
 /// The part of `plan` that asks the cache, if it has one.
 pub fn cached_part(plan: &ReadPlan) -> Option<&FanOut> {
     match plan {
-        ReadPlan::Count(CountPlan { parts, method: Counting::Sum, .. })
+        ReadPlan::Count(CountPlan { parts, method: Counting::Sum | Counting::AllLessExpired, .. })
+        | ReadPlan::Top { parts, .. }
         | ReadPlan::Distinct { parts, .. }
         | ReadPlan::Gathered(Gather::Rows(parts), _) => Some(parts),
         ReadPlan::Gathered(Gather::Groups { parts, combine, .. }, _) if combine.reduces() => Some(parts),
@@ -129,6 +130,7 @@ fn command_without<'a>(bounds: &mut Bounds<'a>, selection: &'a Selection) -> Res
     let leaves_few = |stage: Doc| matches!(parts(stage).0, b"$group" | b"$count" | b"$facet" | b"$bucket" | b"$limit");
     match selection {
         Selection::Count(filter) => Ok(doc! { "count": bounds.take_from(filter.as_doc()) }),
+        Selection::Size => Ok(doc! { "size": true }),
         Selection::Distinct(filter) => Ok(doc! { "distinct": bounds.take_from(filter.as_doc()) }),
         Selection::Pipeline(stages) if stages.as_doc().docs().any(leaves_few) => {
             let (mut command, mut leads) = (DocBuf::new(), true);

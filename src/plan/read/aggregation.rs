@@ -88,7 +88,9 @@ impl Expanded<'_> {
         let (can, collated) = (self.context.can, self.is_collated(routing));
         let fan_out = |branch| FanOut::new(routing, self.context, &periods, self.scan(branch));
         let divided = match pipeline::split(&list, collated, can)? {
-            Split::Merge { branch, order, window } => return Ok(ReadPlan::Merge(merge(branch, order, window))),
+            Split::Merge { branch, order, window } => {
+                return Ok(merge(branch, order, window).with_shortcut(routing, self.context));
+            }
             Split::Count { branch, window, row } => {
                 let parts = fan_out(branch);
                 return Ok(ReadPlan::Count(CountPlan { parts, method: Counting::Sum, window, row, is_exact: false }));

@@ -3,6 +3,7 @@
 use super::{FanOut, Query, Scan, Selection};
 use crate::{
     doc,
+    model::Period,
     plan::{Context, Routing, pipeline::Window},
     value::DocBuf,
 };
@@ -25,7 +26,7 @@ pub enum Counting {
     UpTo(i64),
     /// All periods at once.
     Sum,
-    /// By [`CountPlan::terms`], since the server knows how many documents a period has without reading them.
+    /// The periods' sizes, less the counts of [`CountPlan::expired`].
     AllLessExpired,
 }
 
@@ -40,7 +41,8 @@ impl Query<'_> {
         };
         let scan = |selection| Scan { selection, arguments: self.arguments.clone() };
         let parts = |selection| FanOut::new(routing, context, &periods, scan(selection));
-        let each = parts(Selection::Count(self.filter.to_buf()));
+        let is_all = method == Counting::AllLessExpired;
+        let each = parts(if is_all { Selection::Size } else { Selection::Count(self.filter.to_buf()) });
         // For two periods, two commands are as quick as a union.
         let branch = (method == Counting::Sum && periods.len() > 2).then(|| each.scan.branch(None)).flatten();
         let united = branch.map(|branch| parts(Selection::Pipeline(branch.with(doc! { "$count": "n" }))));
@@ -50,15 +52,13 @@ impl Query<'_> {
 }
 
 impl CountPlan {
-    /// The `count`s of all documents and of the expired ones in each period, each with its sign in the total.
-    pub fn terms(&self, routing: &Routing) -> Vec<(i64, DocBuf)> {
-        let (mut terms, arguments) = (Vec::new(), self.parts.scan.arguments.as_doc());
-        for period in routing.periods(&self.parts.periods) {
-            let count = |filter| doc! { "count": &period.name, "query": filter }.and(arguments);
-            terms.push((1, count(DocBuf::new())));
-            terms.extend(routing.expired(period).map(|expired| (-1, count(expired))));
-        }
-        terms
+    /// A `count` of the expired documents of each period that can have some.
+    pub fn expired(&self, routing: &Routing) -> Vec<DocBuf> {
+        let count = |period: &Period| {
+            let count = doc! { "count": &period.name, "query": routing.expired(period)? };
+            Some(count.and(self.parts.scan.arguments.as_doc()))
+        };
+        routing.periods(&self.parts.periods).into_iter().filter_map(count).collect()
     }
 
     /// The result for `total` matches. Like `$count`, it has no row for none.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{Order, Scan, Selection, opening::AT_ONCE};
+use super::{FIRST_BATCH, FanOut, Order, ReadPlan, Scan, Selection, opening::AT_ONCE};
 use crate::{
     model::Period,
     plan::{Bound, Context, Routing, UnionFor, pipeline::Window},
@@ -87,6 +87,26 @@ impl MergePlan {
             self.union_width = self.scan.union_width(routing, context, UnionFor::Rows);
         }
         MergePlan { matches, at_once: if context.can.has_cheap_cursors() { AT_ONCE } else { 1 }, ..self }
+    }
+
+    /// The plan for a client's read, which may spare the merge most of its work.
+    pub fn with_shortcut(self, routing: &Routing, context: Context) -> ReadPlan {
+        match self.first_of_each(routing) {
+            Some(parts) => ReadPlan::Top { parts, merge: Box::new(self) },
+            None if self.has_long_skip(routing, context) => ReadPlan::Skip(self),
+            None => ReadPlan::Merge(self),
+        }
+    }
+
+    /// The first rows of each period, if a few of every period are needed and can be compared as they are.
+    fn first_of_each(&self, routing: &Routing) -> Option<FanOut> {
+        let end = self.window.end().filter(|end| (1..=FIRST_BATCH as i64).contains(end))?;
+        let needs_all = self.periods.len() > 1 && self.bound(routing, *self.periods.back()?).is_none();
+        let are_plain = self.order.as_ref()?.metadata.is_none() && self.hidden.is_empty() && !self.drops_repeats;
+        let stages = (needs_all && are_plain).then(|| self.scan.branch(Some(end)))??;
+        let arguments = self.scan.arguments.as_doc().without(&["sort", "projection"]);
+        let scan = Scan { selection: Selection::Pipeline(stages), arguments };
+        Some(FanOut { scan, periods: self.periods.iter().copied().collect(), unites: false })
     }
 
     /// Makes the first batch exact while documents move. A document moves only to a newer period, so it is met at least

@@ -45,6 +45,9 @@ pub enum ReadPlan {
     Merge(MergePlan),
     /// The same, once the server has counted most of the rows that are skipped.
     Skip(MergePlan),
+    /// The first few rows in an order of which zones say nothing. They are picked from `parts`, each period's own first,
+    /// where those are cached. Otherwise the proxy runs `merge`.
+    Top { parts: FanOut, merge: Box<MergePlan> },
     /// The proxy adds up the periods' counts.
     Count(CountPlan),
     /// The proxy unites the periods' values. If they are `collated`, only the server can tell which are equal.
@@ -78,6 +81,7 @@ impl ReadPlan {
     pub fn is_exact(&self) -> bool {
         match self {
             ReadPlan::Merge(merge) | ReadPlan::Skip(merge) => matches!(merge.scan.selection, Selection::Find(_)),
+            ReadPlan::Top { merge, .. } => matches!(merge.scan.selection, Selection::Find(_)),
             ReadPlan::Count(count) => count.is_exact,
             ReadPlan::Gathered(rows, _) => matches!(rows, Gather::Document(_)),
             ReadPlan::Distinct { .. } | ReadPlan::Server { .. } | ReadPlan::Sample(_) => false,
@@ -92,6 +96,7 @@ impl ReadPlan {
                 ("merge", merge.periods.iter().copied().collect())
             }
             ReadPlan::Skip(merge) => ("skip", merge.periods.iter().copied().collect()),
+            ReadPlan::Top { parts, .. } => ("merge", parts.periods.clone()),
             ReadPlan::Count(count) => ("count", count.parts.periods.clone()),
             ReadPlan::Distinct { parts, .. } => ("distinct", parts.periods.clone()),
             ReadPlan::Server { periods, .. } => ("union", periods.clone()),

@@ -165,12 +165,6 @@ impl<'a> Query<'a> {
         Ok(plan)
     }
 
-    /// The plan for a client's `find`.
-    pub fn read(&self, routing: &Routing, context: Context) -> Planned<ReadPlan> {
-        let plan = self.find(routing, context, false)?;
-        Ok(if plan.has_long_skip(routing, context) { ReadPlan::Skip(plan) } else { ReadPlan::Merge(plan) })
-    }
-
     pub fn distinct(&self, routing: &Routing, context: Context) -> ReadPlan {
         let scan = Scan { selection: Selection::Distinct(self.filter.to_buf()), arguments: self.arguments.clone() };
         let parts = FanOut::new(routing, context, &routing.candidates(&self.selector(routing)), scan);

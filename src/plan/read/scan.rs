@@ -22,6 +22,8 @@ pub struct Scan {
 pub enum Selection {
     Find(DocBuf),
     Count(DocBuf),
+    /// The number of all its documents, expired ones too, which the server knows without reading them.
+    Size,
     Distinct(DocBuf),
     Pipeline(ArrayBuf),
     /// An `aggregate` on this collection, which needs nothing added and may read any period.
@@ -64,6 +66,7 @@ impl Scan {
             Selection::Count(filter) => {
                 command.with("count", &period.name).with("query", live(filter)).with("limit", window.limit)
             }
+            Selection::Size => command.with("count", &period.name).with("query", Doc::EMPTY),
             Selection::Distinct(filter) => command.with("distinct", &period.name).with("query", live(filter)),
             Selection::Pipeline(stages) => {
                 pipeline::command(&period.name, &pipeline::on_live(routing, period, stages.as_doc()), batch)
@@ -87,7 +90,7 @@ impl Scan {
         let filter = match &self.selection {
             Selection::Find(filter) | Selection::Count(filter) => filter.as_doc(),
             Selection::Pipeline(_) => return true,
-            Selection::Distinct(_) | Selection::Prepared(..) => return false,
+            Selection::Size | Selection::Distinct(_) | Selection::Prepared(..) => return false,
         };
         let only_in_find = |doc: Doc| ["$where", "$near", "$nearSphere", "$geoNear"].iter().any(|name| doc.has(name));
         arguments.doc("projection").is_none_or(only_picks)
@@ -107,7 +110,7 @@ impl Scan {
                 option("projection").map(|fields| doc! { "$project": fields }),
             ]),
             Selection::Pipeline(stages) => Some(stages.clone()),
-            Selection::Distinct(_) | Selection::Prepared(..) => None,
+            Selection::Size | Selection::Distinct(_) | Selection::Prepared(..) => None,
         }
     }
 
@@ -116,6 +119,7 @@ impl Scan {
         let size = match &self.selection {
             Selection::Find(filter) | Selection::Count(filter) | Selection::Distinct(filter) => filter.size(),
             Selection::Pipeline(stages) | Selection::Prepared(_, stages) => stages.size(),
+            Selection::Size => 0,
         };
         context.union_width(purpose, &routing.layout, self.arguments.as_doc(), size + self.arguments.size())
     }

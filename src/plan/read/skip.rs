@@ -37,7 +37,7 @@ fn is_range_end(value: Value) -> bool {
 
 impl MergePlan {
     /// Whether the skip is long, and the periods' sizes tell roughly how many rows they have.
-    pub fn has_long_skip(&self, routing: &Routing, context: Context) -> bool {
+    pub(super) fn has_long_skip(&self, routing: &Routing, context: Context) -> bool {
         let (true, Selection::Find(filter)) = (self.window.skip >= LONG_SKIP, &self.scan.selection) else {
             return false;
         };

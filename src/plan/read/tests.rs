@@ -138,9 +138,9 @@ fn count_reads_no_more_than_it_needs() {
 #[test]
 fn count_of_all_subtracts_the_expired_only_where_there_can_be_some() {
     let routing = Routing::new(layout("", Vec::new(), 4).into(), noon(31));
-    let terms = planned(&doc! {}, |query| query.count(&routing, mongodb())).terms(&routing);
-    let terms: Vec<_> = terms.iter().map(|(sign, count)| (*sign, count.as_doc().str("count").unwrap())).collect();
-    assert_eq!(terms, [(1, "p1"), (-1, "p1"), (1, "p2"), (1, "p3"), (-1, "p3")]);
+    let plan = planned(&doc! {}, |query| query.count(&routing, mongodb()));
+    let names = |counts: Vec<DocBuf>| counts.iter().filter_map(|count| count.as_doc().str("count")).collect::<String>();
+    assert_eq!([plan.parts.commands(&routing, 1), plan.expired(&routing)].map(names), ["p1p2p3", "p1p3"]);
 }
 
 #[test]
