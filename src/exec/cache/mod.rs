@@ -81,6 +81,10 @@ pub async fn rows_with(
 /// For `explain`: whether each of the plan's periods would be answered from the cache, or why it is not cached.
 pub async fn verdicts(call: &mut Call<'_>, routing: &Routing, plan: &FanOut) -> Result<Vec<Result<bool, Uncached>>> {
     let keys = keys_for(call, routing, plan).await?.unwrap_or_else(|cause| vec![Err(cause); plan.periods.len()]);
+    if routing.layout.marks_since.is_some() && !routing.layout.is_cached {
+        let cause = "caching begins once older cursors and transactions have ended, and no dead proxy's write is due";
+        return Ok(vec![Err(cause); keys.len()]);
+    }
     let is_cached = routing.layout.is_cached && keys.iter().any(Result::is_ok);
     let now = if is_cached { generations(call, routing).await } else { None };
     let verdict = |(key, period): (Result<Key, Uncached>, &Period)| {
