@@ -7,6 +7,9 @@ use crate::{
     wire::{Code, Refusal},
 };
 
+/// A command on this collection needs rights on the whole database, and waits for no collection's lock.
+pub(super) const NO_SUCH_COLLECTION: &str = "no such collection (mongoroll)";
+
 /// A document that the server authorises, and then always refuses to insert.
 pub fn refused_document() -> DocBuf {
     doc! { "_id": array![] }

@@ -1,11 +1,9 @@
 //! Commands under the proxy's own user, through the driver: for the catalog, maintenance and subcommands.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
-use mongodb::{ClientSession, action::Action, options::SelectionCriteria};
+use mongodb::{ClientSession, action::Action};
 
 use super::{Backoff, Member, Upstream, request::without_defaults};
 use crate::{
@@ -105,10 +103,9 @@ impl Upstream {
 
     /// Runs a command on `member`, as it is: a read that names no read concern gets the deployment's default.
     pub async fn run_on(&self, member: &Member, db: &str, command: DocBuf) -> Result<DocBuf> {
-        let (db, address) = (self.client.database(db), member.address.clone());
-        let that_one = SelectionCriteria::Predicate(Arc::new(move |server| *server.address() == address));
+        let db = self.client.database(db);
         let run = db.run_raw_command(RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?);
-        let reply = run.selection_criteria(that_one).await.map_err(keep_reply)?;
+        let reply = run.selection_criteria(member.selected()).await.map_err(keep_reply)?;
         fail_on_write_error(from_driver(&RawDocumentBuf::try_from(reply)?))
     }
 

@@ -1,9 +1,9 @@
 //! The cache of closed periods' results: when it answers, and that it never hides a change.
 
-use bson::{Bson, Document, doc};
+use bson::{Bson, Document, bson, doc};
 use mongodb::{Client, Database};
 
-use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, code, expired, from_now, until};
+use crate::fixture::{Commands, EVENTS, HOUR, HOURLY, Reply, Scene, Server, code, expired, from_now, until};
 use crate::support::{PASSWORD, Spec, eventually};
 
 fn total() -> Document {
@@ -80,6 +80,34 @@ async fn repeated_read_leaves_closed_periods_alone_while_its_window_moves() {
 }
 
 #[tokio::test]
+async fn window_that_starts_within_a_period_counts_each_document_once() {
+    let scene = Scene::hourly(Server::Standalone).await;
+    scene.app.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
+    let hour = scene.next_hour().timestamp_millis() / HOUR * HOUR;
+    let at = |seconds: i64| bson::DateTime::from_millis(hour + seconds * 1000);
+    // The start is rounded up to 225 s.
+    let times = [bson!(at(0)), bson!(at(100)), bson!(at(225)), bson!(at(900)), bson!([at(150), at(900)])];
+    let documents: Vec<_> = (0..).zip(times).map(|(id, ts)| doc! { "_id": id, "ts": ts, "n": 1 << id }).collect();
+    scene.store_apart(&documents).await;
+    scene.roll().await;
+    scene.settled().await;
+    let since = |seconds| {
+        let stages = [
+            doc! { "$match": { "ts": { "$gte": at(seconds) } } },
+            doc! { "$group": { "_id": 0, "n": { "$sum": "$n" } } },
+        ];
+        doc! { "aggregate": EVENTS, "pipeline": &stages[..], "cursor": {} }
+    };
+    until_cached(&scene.app, &since(1), 1).await;
+
+    let before = hits(&scene).await;
+    for (seconds, expected) in [(100, 0b11110), (101, 0b11100), (224, 0b11100)] {
+        assert_eq!(scene.app.rows(since(seconds)).await[0].number("n"), Some(expected), "from {seconds} s");
+    }
+    assert_eq!(hits(&scene).await - before, 3.0);
+}
+
+#[tokio::test]
 async fn every_kind_of_write_through_another_proxy_shows_at_once() {
     let scene = filled(Server::ReplicaSet).await;
     let (_proxy, other) = scene.another_proxy(&scene.config.clone().set("lease", "1s")).await;
@@ -133,11 +161,11 @@ async fn cached_rows_and_marks_need_the_rights_that_the_database_asks_for() {
     assert_eq!(refused.code(), Some(code::UNAUTHORIZED));
     assert_eq!(scene.catalog().rows(doc! { "find": "generations" }).await, []);
 
-    // A role for the open period alone gets through the one command that a hit sends.
+    // A role for the open period alone gets through the only read of a period that a hit needs.
     let open = doc! { "resource": { "db": scene.name(), "collection": scene.home(3).await }, "actions": ["find"] };
     scene.direct.ok(doc! { "createRole": "latest", "privileges": [open], "roles": [] }).await;
     scene.upstream.create_user(scene.name(), "narrow", &["latest"]).await;
-    scene.direct.ok(doc! { "revokeRolesFromUser": "viewer", "roles": ["read"] }).await;
+    scene.direct.ok(doc! { "updateUser": "viewer", "roles": ["latest"] }).await;
     for user in [viewer, scene.as_user(Some("narrow")).await, scene.as_user(None).await] {
         for _ in 0..3 {
             assert_eq!(user.reply(total()).await.code(), Some(code::UNAUTHORIZED));

@@ -10,7 +10,7 @@ use crate::{
     model::Namespace,
     plan::{
         Routing, Selector,
-        cache::{Uncached, cached_part},
+        cache::cached_part,
         pipeline::{Window, leading_filter},
         read::{Aggregation, FIRST_BATCH, Query, Read, ReadPlan, statistics::sum},
     },
@@ -100,12 +100,9 @@ pub async fn pipeline(call: &mut Call<'_>, aggregation: &Aggregation, options: D
     Ok(reply.body().to_buf().with("mongoroll", (!kept.is_empty()).then(summary)))
 }
 
-/// A period's position, and whether the cache has its result or why it does not take it.
-type CacheVerdict = (usize, Result<bool, Uncached>);
-
-async fn cache_verdicts(call: &mut Call<'_>, routing: &Routing, plan: &ReadPlan) -> Result<Vec<CacheVerdict>> {
+async fn cache_verdicts(call: &mut Call<'_>, routing: &Routing, plan: &ReadPlan) -> Result<Vec<cache::Verdict>> {
     let Some(parts) = cached_part(plan) else { return Ok(Vec::new()) };
-    Ok(parts.periods.iter().copied().zip(cache::verdicts(call, routing, parts).await?).collect())
+    cache::verdicts(call, routing, parts).await
 }
 
 fn summary(
@@ -115,7 +112,7 @@ fn summary(
     method: &str,
     kept: &[usize],
     plans: &[(usize, DocBuf)],
-    cached: &[CacheVerdict],
+    cached: &[cache::Verdict],
 ) -> DocBuf {
     let selector = Selector::new(&routing.layout, filter, options.doc("collation"));
     let verdict = |(at, period)| {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use crate::plan::cache::Key;
 
 /// What the two maps and the allocator need for one entry, at worst.
-const OVERHEAD: usize = 384;
+const OVERHEAD: usize = 512;
 
 pub struct Lru<V> {
     /// Each value with its size and its last use.

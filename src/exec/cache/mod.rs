@@ -12,25 +12,29 @@ use futures_util::future::join;
 
 pub use self::store::Cache;
 use self::store::{Entry, Part};
-use super::{Call, Result, fanout};
+use super::{Call, Result, authorise::NO_SUCH_COLLECTION, fanout};
 use crate::{
     catalog::{Generation, Generations},
     doc,
     model::Period,
     plan::{
         Routing,
-        cache::{Horizon, Key, Reader, Uncached, keys},
-        read::FanOut,
+        cache::{Horizon, Piece, Reader, Uncached, pieces},
+        read::{FanOut, Scan},
     },
+    upstream::Fault,
     value::{ArrayBuf, Doc, DocBuf, ValueBuf, filter::no_match},
+    wire::Code,
 };
 
 /// A read that waits longer for the generations does without the cache.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// How long a command goes without the cache once its result was too large for it.
-const TOO_LARGE_PAUSE: Duration = Duration::from_secs(600);
+/// How long a command goes without the cache once its result was too large, or its user lacked rights.
+const LONG_PAUSE: Duration = Duration::from_secs(600);
 /// With this many documents in closed periods, caching starts at a collection's first read of them, and not at a repeat.
 const MANY_DOCUMENTS: i64 = 100_000;
+const STARTING: Uncached =
+    "caching begins once older cursors and transactions have ended, and no dead proxy's write is due";
 
 /// Turns the rows of adjacent periods into fewer that stand for them, if it can.
 pub type Merge<'m> = &'m (dyn Fn(Doc) -> Option<ArrayBuf> + Sync);
@@ -58,15 +62,10 @@ pub async fn rows_with(
     merge: Merge<'_>,
     most: usize,
 ) -> Result<Option<ArrayBuf>> {
-    let Ok(keys) = keys_for(call, routing, plan).await? else { return Ok(None) };
-    let (cache, cacheable) = (&call.proxy.cache, keys.iter().flatten().count());
-    let cutoffs = routing.periods(&plan.periods).into_iter().map(|period| routing.cutoff(period));
-    let parts = keys
-        .iter()
-        .zip(cutoffs)
-        .map(|(key, cutoff)| key.map_or(Part::Read, |key| cache.look_up(&key, cutoff)))
-        .collect();
-    let mut read = CachedRead { routing, plan, further, keys, parts, most: most.min(cache.capacity / 4) };
+    let Ok(pieces) = pieces_of(call, routing, plan).await? else { return Ok(None) };
+    let (cache, cacheable) = (&call.proxy.cache, pieces.iter().filter(|piece| piece.keys.is_ok()).count());
+    let (parts, most) = (cache.look_up(routing, &pieces), most.min(cache.capacity / 4));
+    let mut read = CachedRead { routing, scan: &plan.scan, further, pieces, parts, most };
     let rows = match routing.layout.is_cached {
         true => Box::pin(read.run(call, merge)).await?,
         false => Box::pin(read.start_caching(call)).await.map(|()| None)?,
@@ -78,33 +77,37 @@ pub async fn rows_with(
     Ok(rows.map(|parts| parts.iter().flat_map(|rows| rows.as_doc().values()).collect()))
 }
 
-/// For `explain`: whether each of the plan's periods would be answered from the cache, or why it is not cached.
-pub async fn verdicts(call: &mut Call<'_>, routing: &Routing, plan: &FanOut) -> Result<Vec<Result<bool, Uncached>>> {
-    let keys = keys_for(call, routing, plan).await?.unwrap_or_else(|cause| vec![Err(cause); plan.periods.len()]);
-    if routing.layout.marks_since.is_some() && !routing.layout.is_cached {
-        let cause = "caching begins once older cursors and transactions have ended, and no dead proxy's write is due";
-        return Ok(vec![Err(cause); keys.len()]);
-    }
-    let is_cached = routing.layout.is_cached && keys.iter().any(Result::is_ok);
-    let now = if is_cached { generations(call, routing).await } else { None };
-    let verdict = |(key, period): (Result<Key, Uncached>, &Period)| {
-        let (entry, Some(now)) = (call.proxy.cache.held(&key?, routing.cutoff(period)), &now) else { return Ok(false) };
+/// A period's position, and whether the cache has its result or why it does not take it.
+pub type Verdict = (usize, Result<bool, Uncached>);
+
+/// For `explain`: the verdict on each of the plan's periods. One that is read in two pieces goes by the larger.
+pub async fn verdicts(call: &mut Call<'_>, routing: &Routing, plan: &FanOut) -> Result<Vec<Verdict>> {
+    let is_starting = routing.layout.marks_since.is_some() && !routing.layout.is_cached;
+    let pieces =
+        match pieces_of(call, routing, plan).await?.and_then(|all| if is_starting { Err(STARTING) } else { Ok(all) }) {
+            Ok(pieces) => pieces,
+            Err(cause) => return Ok(plan.periods.iter().map(|at| (*at, Err(cause))).collect()),
+        };
+    let now = if routing.layout.is_cached { generations(call, routing).await } else { None };
+    let verdict = |piece: &Piece| {
+        let period = &routing.layout.periods[piece.period];
+        let entry = call.proxy.cache.held(&piece.keys?.result, routing.cutoff(period));
+        let Some(now) = &now else { return Ok(false) };
         let generation = now.of(&routing.layout, period).ok_or("it is being written to")?;
         Ok(entry.is_some_and(|entry| entry.generation == generation))
     };
-    Ok(keys.into_iter().zip(routing.periods(&plan.periods)).map(verdict).collect())
+    let larger = pieces.chunk_by(|one, next| one.period == next.period).filter_map(<[_]>::last);
+    Ok(larger.map(|piece| (piece.period, verdict(piece))).collect())
 }
 
-type Keys = Vec<Result<Key, Uncached>>;
-
-async fn keys_for(call: &mut Call<'_>, routing: &Routing, plan: &FanOut) -> Result<Result<Keys, Uncached>> {
+async fn pieces_of(call: &mut Call<'_>, routing: &Routing, plan: &FanOut) -> Result<Result<Vec<Piece>, Uncached>> {
     if call.proxy.cache.capacity == 0 {
         return Ok(Err("cache_mb is 0"));
     }
     let Some(term) = call.proxy.catalog.term() else { return Ok(Err("the proxy has no lease")) };
     let (user, member) = (call.exchange.link.user().await?, call.exchange.link.member.name());
     let concern = call.request().read_concern.and_then(|concern| concern.as_doc()).unwrap_or(Doc::EMPTY);
-    Ok(keys(routing, call.context(), plan, &Reader { user: &user, member: &member, concern, term }))
+    Ok(pieces(routing, call.context(), plan, &Reader { user: &user, member: &member, concern, term }))
 }
 
 /// Reads the generations as the request sees the periods. The future does not borrow `call`, which can read meanwhile.
@@ -119,19 +122,19 @@ fn generations<'r>(call: &Call, routing: &'r Routing) -> impl Future<Output = Op
     }
 }
 
-/// One read of several periods. `keys` and `parts` go with the plan's periods.
+/// One read of several periods. `parts` says what is done about each of its `pieces`.
 struct CachedRead<'r> {
     routing: &'r Routing,
-    plan: &'r FanOut,
+    scan: &'r Scan,
     further: &'r [DocBuf],
-    keys: Keys,
+    pieces: Vec<Piece>,
     parts: Vec<Part>,
     most: usize,
 }
 
 impl CachedRead<'_> {
     fn period(&self, at: usize) -> &Period {
-        &self.routing.layout.periods[self.plan.periods[at]]
+        &self.routing.layout.periods[self.pieces[at].period]
     }
 
     fn hits(&self) -> usize {
@@ -154,8 +157,8 @@ impl CachedRead<'_> {
     /// Until a collection is cached, its writers set no marks. They are told to in the background.
     async fn start_caching(&self, call: &mut Call<'_>) -> Result<()> {
         let (namespace, starting) = (self.routing.layout.namespace.clone(), call.proxy.cache.starting.clone());
-        let zones =
-            (0..self.keys.len()).filter(|at| self.keys[*at].is_ok()).filter_map(|at| self.period(at).zone.as_ref());
+        let cacheable = (0..self.pieces.len()).filter(|at| self.pieces[*at].keys.is_ok());
+        let zones = cacheable.filter_map(|at| self.period(at).zone.as_ref());
         let is_worthwhile = self.fills() || zones.map(|zone| zone.documents).sum::<i64>() >= MANY_DOCUMENTS;
         if !is_worthwhile || starting.lock().contains(&namespace) {
             return Ok(());
@@ -176,10 +179,9 @@ impl CachedRead<'_> {
     }
 
     async fn run(&mut self, call: &mut Call<'_>, merge: Merge<'_>) -> Result<Option<Vec<Arc<ArrayBuf>>>> {
-        // One period is always read, so that the database authorises and judges the request, and gives its time.
-        if let [.., last] = &mut self.parts[..]
-            && self.keys.iter().all(Result::is_ok)
-            && matches!(last, Part::Held(_))
+        // One piece is always read, so that the database judges the request.
+        if self.hits() == self.parts.len()
+            && let Some(last) = self.parts.last_mut()
         {
             *last = Part::Read;
         }
@@ -210,7 +212,7 @@ impl CachedRead<'_> {
         };
         let rows = rows.filter(|rows| rows.iter().map(|rows| rows.size()).sum::<usize>() <= self.most);
         if rows.is_none() {
-            (0..self.parts.len()).for_each(|at| self.leave_out(call, at, TOO_LARGE_PAUSE));
+            (0..self.parts.len()).for_each(|at| self.leave_out(call, at, LONG_PAUSE));
         }
         Ok(rows)
     }
@@ -231,22 +233,27 @@ impl CachedRead<'_> {
         Horizon::of(self.routing, self.period(at))
     }
 
-    /// The rows of each period that is not held; none if they are too many. A period whose documents are about to expire
-    /// is not to be kept after all.
+    /// The rows of each piece that is not held; none if they are too many, or if the user has lost rights. A period
+    /// whose documents are about to expire is not to be kept after all.
     async fn read_others(&mut self, call: &mut Call<'_>) -> Result<Option<Vec<ArrayBuf>>> {
-        let (scan, parts) = (&self.plan.scan, self.parts.iter().enumerate());
-        let others =
-            parts.clone().filter(|(_, part)| !matches!(part, Part::Held(_))).map(|(at, _)| self.plan.periods[at]);
-        let mut commands =
-            FanOut { scan: scan.clone(), periods: others.collect(), unites: false }.commands(self.routing, 1);
+        let (routing, parts) = (self.routing, self.parts.iter().enumerate());
+        let others = parts.clone().filter(|(_, part)| !matches!(part, Part::Held(_)));
+        let scan = |at: usize| self.pieces[at].scan.as_ref().unwrap_or(self.scan);
+        let mut commands: Vec<_> = others.map(|(at, _)| scan(at).for_all_rows(routing, self.period(at))).collect();
         commands.extend_from_slice(self.further);
         let filled = parts.filter(|(_, part)| matches!(part, Part::Fill));
         let probed: Vec<_> = filled.filter_map(|(at, _)| Some((at, self.horizon(at)?))).collect();
-        let probe =
-            |(at, horizon): &(usize, Horizon)| horizon.probe(self.routing, self.period(*at), scan.arguments.as_doc());
-        commands.extend(probed.iter().map(probe));
-        let Some(mut rows) = fanout::apart(call, &commands, self.most).await? else { return Ok(None) };
-        for (reply, (at, horizon)) in rows.split_off(rows.len() - probed.len()).iter().zip(probed) {
+        let (read, options) = (commands.len(), self.scan.arguments.as_doc());
+        commands.extend(probed.iter().map(|(at, horizon)| horizon.probe(routing, self.period(*at), options)));
+        // The right to read a collection that does not exist is one on the whole database, held periods included.
+        let checks_rights = self.hits() > 0 && !call.proxy.catalog.upstream.is_anonymous;
+        commands.extend(checks_rights.then(|| doc! { "count": NO_SUCH_COLLECTION }));
+        let rows = match fanout::apart(call, &commands, self.most).await {
+            Err(Fault::Refused(refusal)) if checks_rights && Code::Unauthorized.is_in(refusal.0.as_doc()) => None,
+            rows => rows?,
+        };
+        let Some(mut rows) = rows else { return Ok(None) };
+        for (reply, (at, horizon)) in rows.split_off(read).iter().zip(probed) {
             if reply.as_doc().docs().next().and_then(|count| count.int("n")) != Some(0) {
                 self.leave_out(call, at, Duration::from_millis(horizon.length().unsigned_abs()));
             }
@@ -254,9 +261,9 @@ impl CachedRead<'_> {
         Ok(Some(rows))
     }
 
-    /// Has one period go without the cache, in this read and for a while.
+    /// Has one piece go without the cache, in this read and for a while.
     fn leave_out(&mut self, call: &Call, at: usize, length: Duration) {
-        self.keys[at].iter().for_each(|key| call.proxy.cache.pause(key, length));
+        self.pieces[at].keys.iter().for_each(|keys| call.proxy.cache.pause(&keys.result, length));
         self.parts[at] = Part::Read;
     }
 
@@ -275,7 +282,7 @@ impl CachedRead<'_> {
         let resolve = |(at, part): (usize, &Part)| {
             let generation =
                 self.generation(at, after.as_ref()).filter(|after| self.generation(at, before) == Some(*after));
-            match (part, self.keys[at].ok().zip(generation)) {
+            match (part, self.pieces[at].keys.ok().map(|keys| keys.result).zip(generation)) {
                 (Part::Held(entry), _) => Ok(entry.clone()),
                 (Part::Fill, Some((key, generation))) => {
                     Ok(cache.keep(key, &read.next().unwrap_or_default(), generation, self.horizon(at)))

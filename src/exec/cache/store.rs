@@ -10,7 +10,10 @@ use super::lru::Lru;
 use crate::{
     catalog::Generation,
     model::{Cutoff, Namespace},
-    plan::cache::{Horizon, Key},
+    plan::{
+        Routing,
+        cache::{Horizon, Key, Piece},
+    },
     upstream::uptime,
     value::{ArrayBuf, Doc},
 };
@@ -32,7 +35,7 @@ pub struct Entry {
     stored: Duration,
 }
 
-/// What is to be done about one period of a read.
+/// What is to be done about one piece of a read.
 #[derive(Clone)]
 pub enum Part {
     /// The database is asked.
@@ -64,16 +67,21 @@ impl Cache {
         entry.horizon.is_none_or(|horizon| horizon.covers(cutoff)).then_some(entry)
     }
 
-    /// Notes that a command has come. Its result is kept from the second time on, since most never come again.
-    pub(super) fn look_up(&self, key: &Key, cutoff: Cutoff) -> Part {
-        let paused_until = self.seen.lock().get(key);
-        if paused_until.is_some_and(|until| uptime() < until) {
-            return Part::Read;
-        }
-        if paused_until.is_none() {
-            self.pause(key, Duration::ZERO);
-        }
-        self.held(key, cutoff).map_or(if paused_until.is_some() { Part::Fill } else { Part::Read }, Part::Held)
+    /// What to do about each piece of one read. A result is kept from the second time on, since most queries never
+    /// come again.
+    pub(super) fn look_up(&self, routing: &Routing, pieces: &[Piece]) -> Vec<Part> {
+        let (mut seen, mut new, now) = (self.seen.lock(), Vec::new(), uptime());
+        let mut look_up = |piece: &Piece| {
+            let keys = piece.keys.ok().filter(|keys| seen.get(&keys.result).is_none_or(|paused| paused <= now))?;
+            let is_repeat = seen.get(&keys.sighting).is_some();
+            new.extend((!is_repeat).then_some(keys.sighting));
+            let held = self.held(&keys.result, routing.cutoff(&routing.layout.periods[piece.period]));
+            held.map(Part::Held).or(is_repeat.then_some(Part::Fill))
+        };
+        let parts = pieces.iter().map(|piece| look_up(piece).unwrap_or(Part::Read)).collect();
+        new.dedup();
+        new.into_iter().for_each(|sighting| seen.insert(sighting, now, 0));
+        parts
     }
 
     /// Has the command go without the cache for a while.

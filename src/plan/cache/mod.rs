@@ -16,12 +16,12 @@ use self::{bounds::Bounds, repeatable::is_repeatable};
 use super::{
     Context, Routing,
     pipeline::parts,
-    read::{CountPlan, Counting, FanOut, Gather, ReadPlan, Selection},
+    read::{CountPlan, Counting, FanOut, Gather, ReadPlan, Scan, Selection},
 };
 use crate::{
     doc,
     model::{Layout, Period},
-    value::{Doc, DocBuf, Value},
+    value::{ArrayBuf, Doc},
 };
 
 /// A cryptographic hash, so that no client can make up a command that has the key of another's.
@@ -51,27 +51,31 @@ pub fn cached_part(plan: &ReadPlan) -> Option<&FanOut> {
     }
 }
 
-/// The key of each of the plan's periods.
-pub fn keys(
-    routing: &Routing,
-    context: Context,
-    plan: &FanOut,
-    reader: &Reader,
-) -> Result<Vec<Result<Key, Uncached>>, Uncached> {
+/// One command of a read that asks the cache. Mostly a period gets one.
+#[derive(Clone)]
+pub struct Piece {
+    /// The period's position in the layout.
+    pub period: usize,
+    /// What the period gets, if that is only a part of the plan's scan.
+    pub scan: Option<Scan>,
+    pub keys: Result<Keys, Uncached>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Keys {
+    pub result: Key,
+    /// The result is worth keeping once this one has come twice. All periods within a query's window share it.
+    pub sighting: Key,
+}
+
+/// The pieces of `plan`, in the order of its rows.
+pub fn pieces(routing: &Routing, context: Context, plan: &FanOut, reader: &Reader) -> Result<Vec<Piece>, Uncached> {
     let (layout, level) = (&routing.layout, reader.concern.str("level"));
     check_collection(layout, context)?;
     if context.in_transaction || !matches!(level, None | Some("local" | "available" | "majority")) {
         return Err("the read is in a transaction, or at a read concern that needs the documents themselves");
     }
-    let mut bounds = Bounds::new(layout, plan.scan.arguments.as_doc());
-    // Only an explained command still has these among its arguments.
-    let arguments = plan.scan.arguments.as_doc().without(&["comment", "maxTimeMS"]);
-    let command = command_without(&mut bounds, &plan.scan.selection)?.with("arguments", arguments);
-    if !is_repeatable(command.as_doc().into()) {
-        return Err("the result may depend on the time, the user, chance or another collection");
-    }
-    let shared = doc! {
-        "command": command,
+    let setting = doc! {
         "member": reader.member,
         "level": level,
         "term": reader.term as i64,
@@ -79,13 +83,58 @@ pub fn keys(
         "dropped": layout.last_dropped,
         "marks": layout.marks_since,
         "options": &layout.template.options,
+        "indexes": layout.template.indexes().collect::<ArrayBuf>(),
         "rule": format!("{:?}", layout.rule),
     };
     // Each part is BSON, and so states its own length.
-    let hash = Sha256::new().chain_update(reader.user).chain_update(shared.as_doc().bytes());
-    let shared = layout.template.indexes().fold(hash, |hash, index| hash.chain_update(index.bytes())).finalize();
-    let key = |period: &Period| {
+    let setting = Sha256::new().chain_update(reader.user).chain_update(setting.as_doc().bytes());
+    let (whole, mut pieces) = (Query::new(layout, &plan.scan, &setting)?, Vec::new());
+    for (&at, period) in plan.periods.iter().zip(routing.periods(&plan.periods)) {
+        let keys = whole.keys(routing, period);
+        let Some(parts) = keys.ok().and_then(|_| whole.bounds.split(routing, period)) else {
+            pieces.push(Piece { period: at, scan: None, keys });
+            continue;
+        };
+        for scan in parts {
+            let keys = Query::new(layout, &scan, &setting)?.keys(routing, period);
+            pieces.push(Piece { period: at, scan: Some(scan), keys });
+        }
+    }
+    Ok(pieces)
+}
+
+/// A scan that may be cached.
+struct Query<'a> {
+    bounds: Bounds<'a>,
+    /// The hash of all but its bounds.
+    shape: Key,
+}
+
+impl<'a> Query<'a> {
+    fn new(layout: &'a Layout, scan: &'a Scan, setting: &Sha256) -> Result<Self, Uncached> {
+        let bounds = Bounds::of(layout, scan);
+        let leaves_few = |stage| matches!(parts(stage).0, b"$group" | b"$count" | b"$facet" | b"$bucket" | b"$limit");
+        let command = match &bounds.shape {
+            Selection::Count(filter) => doc! { "count": filter },
+            Selection::Size => doc! { "size": true },
+            Selection::Distinct(filter) => doc! { "distinct": filter },
+            Selection::Pipeline(stages) if stages.as_doc().docs().any(leaves_few) => doc! { "pipeline": stages },
+            _ => return Err("each period gives all its matches"),
+        };
+        // Only an explained command still has these among its arguments.
+        let command = command.with("arguments", scan.arguments.as_doc().without(&["comment", "maxTimeMS"]));
+        if !is_repeatable(command.as_doc().into()) {
+            return Err("the result may depend on the time, the user, chance or another collection");
+        }
+        Ok(Query { shape: setting.clone().chain_update(command.as_doc().bytes()).finalize().into(), bounds })
+    }
+
+    fn keys(&self, routing: &Routing, period: &Period) -> Result<Keys, Uncached> {
         check_period(routing, period)?;
+        let expires = Horizon::of(routing, period).is_some();
+        if expires && self.bounds.shape == Selection::Size && routing.layout.is_base(period) {
+            return Err("the base's own TTL index may delete its expired documents");
+        }
         let own = doc! {
             "name": &period.name,
             "uuid": period.uuid,
@@ -94,12 +143,12 @@ pub fn keys(
             "unrolled": period.last_unrolled,
             "unbounded": period.unbounded_since,
             "hidden": period.hidden_until,
-            "expires": Horizon::of(routing, period).is_some(),
-            "bounds": bounds.that_cut(routing, period),
+            "expires": expires,
+            "bounds": self.bounds.that_cut(routing, period),
         };
-        Ok(Sha256::new().chain_update(shared).chain_update(own.as_doc().bytes()).finalize().into())
-    };
-    Ok(routing.periods(&plan.periods).into_iter().map(key).collect())
+        let result = Sha256::new().chain_update(self.shape).chain_update(own.as_doc().bytes()).finalize().into();
+        Ok(Keys { result, sighting: if self.bounds.any_cuts(routing, period) { result } else { self.shape } })
+    }
 }
 
 fn check_collection(layout: &Layout, context: Context) -> Result<(), Uncached> {
@@ -123,31 +172,4 @@ fn check_period(routing: &Routing, period: &Period) -> Result<(), Uncached> {
         _ if period.late_writes_until > Some(routing.trusted_now()) => "a dead proxy's write may still reach it",
         _ => return Ok(()),
     })
-}
-
-/// What each period is asked, with the bounds of its filter moved to `bounds`.
-fn command_without<'a>(bounds: &mut Bounds<'a>, selection: &'a Selection) -> Result<DocBuf, Uncached> {
-    let leaves_few = |stage: Doc| matches!(parts(stage).0, b"$group" | b"$count" | b"$facet" | b"$bucket" | b"$limit");
-    match selection {
-        Selection::Count(filter) => Ok(doc! { "count": bounds.take_from(filter.as_doc()) }),
-        Selection::Size => Ok(doc! { "size": true }),
-        Selection::Distinct(filter) => Ok(doc! { "distinct": bounds.take_from(filter.as_doc()) }),
-        Selection::Pipeline(stages) if stages.as_doc().docs().any(leaves_few) => {
-            let (mut command, mut leads) = (DocBuf::new(), true);
-            for stage in stages.as_doc().values() {
-                let filter = filter_in(stage).filter(|_| leads);
-                leads = filter.is_some();
-                match filter {
-                    Some(filter) => command.push("filter", bounds.take_from(filter)),
-                    None => command.push("stage", stage),
-                }
-            }
-            Ok(command)
-        }
-        _ => Err("each period gives all its matches"),
-    }
-}
-
-fn filter_in(stage: Value<'_>) -> Option<Doc<'_>> {
-    super::pipeline::argument(stage.as_doc().as_ref(), "$match")
 }

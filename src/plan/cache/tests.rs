@@ -6,16 +6,17 @@ use crate::{
         Format, Range,
         testing::{day, layout, noon},
     },
-    plan::read::{
-        Scan,
-        testing::{date, documentdb_8, four_days, mongodb, raw, stages, still, transaction},
-    },
-    value::ValueBuf,
+    plan::read::testing::{date, documentdb_8, four_days, mongodb, raw, stages, still, transaction},
+    value::{Value, ValueBuf},
 };
 
 const READER: Reader = Reader { user: b"ann", member: "a:1", concern: Doc::EMPTY, term: 1 };
 
 type Keys = Vec<Result<Key, Uncached>>;
+
+fn keys(routing: &Routing, context: Context, plan: &FanOut, reader: &Reader) -> Result<Keys, Uncached> {
+    Ok(pieces(routing, context, plan, reader)?.iter().map(|piece| piece.keys.map(|keys| keys.result)).collect())
+}
 
 fn plan(selection: Selection, arguments: &Document) -> FanOut {
     FanOut { scan: Scan { selection, arguments: raw(arguments) }, periods: (0..4).collect(), unites: false }
@@ -80,6 +81,35 @@ fn bound_stays_in_the_key_unless_every_document_is_known_to_meet_it() {
         let below = |bound| plan(Selection::Count(raw(&doc! { "_id": { "$lt": bound } })), &options);
         let keys: Vec<_> = bounds.as_array().unwrap().iter().map(|bound| keys_of(&routing, &below(bound))).collect();
         assert_eq!(shared(&keys[0], &keys[1]).contains(&1), is_shared, "{bounds} with {options}");
+    }
+}
+
+#[test]
+fn period_in_which_a_window_starts_is_read_as_a_sliver_and_a_rest_that_stays_the_same() {
+    let indexed = Routing::new(layout("", vec![raw(&doc! { "name": "ts", "key": { "ts": 1 } })], 4).into(), noon(3));
+    let at = |minutes: i64| bson::DateTime::from_millis(noon(0) + minutes * 60_000);
+    let since = |minutes| Selection::Distinct(raw(&doc! { "ts": { "$gt": at(minutes) }, "n": 1 }));
+    let of = |routing, selection, options: Document| {
+        pieces(routing, mongodb(), &plan(selection, &options), &READER).unwrap()
+    };
+    let [one, later, next_step] = [1, 89, 91].map(|minutes| of(&indexed, since(minutes), doc! {}));
+
+    let sliver = Selection::Distinct(raw(&doc! { "ts": { "$gt": at(1), "$not": { "$gt": at(90) } }, "n": 1 }));
+    let scans: Vec<_> = one.iter().map(|piece| (piece.period, piece.scan.clone().map(|scan| scan.selection))).collect();
+    assert_eq!(scans, [(0, Some(sliver)), (0, Some(since(90))), (1, None), (2, None), (3, None)]);
+    let same = |other: &[Piece]| (0..4).map(|at| one[at].keys == other[at].keys).collect::<Vec<_>>();
+    assert_eq!([same(&later), same(&next_step)], [[false, true, true, true], [false, false, true, true]]);
+    let sightings: Vec<_> = one.iter().filter_map(|piece| Some(piece.keys.ok()?.sighting)).collect();
+    assert!(sightings[1] != sightings[2] && sightings[2] == sightings[3]);
+
+    let (unindexed, counted) = (still(), Selection::Count(raw(&doc! { "ts": { "$gt": at(1) } })));
+    for (case, whole) in [
+        ("a round start", of(&indexed, since(90), doc! {})),
+        ("a hint", of(&indexed, since(1), doc! { "hint": "_id_" })),
+        ("a count", of(&indexed, counted, doc! {})),
+        ("no index", of(&unindexed, since(1), doc! {})),
+    ] {
+        assert_eq!(whole.len(), 4, "{case}");
     }
 }
 

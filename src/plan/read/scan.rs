@@ -10,6 +10,9 @@ use crate::{
     value::{ArrayBuf, Doc, DocBuf, Put, ValueBuf},
 };
 
+/// The size of a batch that has all rows, as far as they fit.
+const WHOLE: usize = i32::MAX as usize;
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Scan {
     pub selection: Selection,
@@ -38,6 +41,11 @@ pub(super) fn only_picks(projection: Doc) -> bool {
 impl Scan {
     pub fn prepared(collection: impl Put, stages: ArrayBuf, arguments: DocBuf) -> Self {
         Scan { selection: Selection::Prepared(ValueBuf::new(collection), stages), arguments }
+    }
+
+    /// The command that gives all rows of `period` at once.
+    pub fn for_all_rows(&self, routing: &Routing, period: &Period) -> DocBuf {
+        self.command(routing, period, Window::default(), WHOLE, false)
     }
 
     /// A pipeline has its window built in; a `find` or `count` is given one. A `find` can be made to give `expired`
@@ -150,13 +158,12 @@ impl FanOut {
 
     /// The commands to share among `sockets`.
     pub fn commands(&self, routing: &Routing, sockets: usize) -> Vec<DocBuf> {
-        const WHOLE: usize = i32::MAX as usize;
         let periods = routing.periods(&self.periods);
         if let (Selection::Pipeline(branch), true) = (&self.scan.selection, self.unites) {
             let union =
                 |all: &[&Period]| self.scan.union_command(all[0], &pipeline::union(routing, all, branch), WHOLE);
             return periods.chunks(periods.len().div_ceil(sockets)).map(union).collect();
         }
-        periods.iter().map(|period| self.scan.command(routing, period, Window::default(), WHOLE, false)).collect()
+        periods.iter().map(|period| self.scan.for_all_rows(routing, period)).collect()
     }
 }
