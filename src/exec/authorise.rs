@@ -3,6 +3,7 @@
 use super::{Call, Result};
 use crate::{
     array, doc,
+    upstream::Fault,
     value::{DocBuf, filter::no_match},
     wire::{Code, Refusal},
 };
@@ -25,7 +26,8 @@ impl Call<'_> {
         }
         let command = self.exchange.can().without_replication_wait(harmless).with("$db", self.exchange.db());
         let command = command.with("maxTimeMS", self.exchange.time_left()?.map(|left| left.as_millis() as i64 + 1));
-        let reply = self.exchange.run_apart(command, None).await?;
+        let on_secondary = self.exchange.link.member.is_secondary.then(|| doc! { "mode": "secondaryPreferred" });
+        let reply = self.exchange.run_apart(command.with("$readPreference", on_secondary), None).await?;
         let (error, code) = (Refusal(reply.body().to_buf()), reply.body().int("code"));
         if Code::Unauthorized.is_in(reply.body()) {
             // The server's message would quote a command that the client never sent.
@@ -41,6 +43,18 @@ impl Call<'_> {
     /// Has the database confirm that the user may make the request's kind of write.
     pub async fn authorise_write(&mut self) -> Result<()> {
         self.authorise(self.harmless_write(), &[]).await
+    }
+
+    /// The same for a request that may have a transaction open. A change of the collection's definition may be waiting
+    /// for that, and a command on the collection would queue behind the change.
+    pub async fn authorise_write_without_locks(&mut self) -> Result<()> {
+        let harmless = self.harmless_write();
+        let name = harmless.as_doc().first().map(|(name, _)| name).unwrap_or_default();
+        match self.authorise(harmless.as_doc().set(name, NO_SUCH_COLLECTION), &[]).await {
+            // The user's rights may be on single collections.
+            Err(Fault::Refused(_)) => self.authorise_write().await,
+            outcome => outcome,
+        }
     }
 
     /// A write of the request's kind that changes nothing.

@@ -1,13 +1,10 @@
 //! The marks under which one command writes to closed periods, so that no reader uses what it has cached of them.
 
-use std::time::Duration;
-
 use super::wait::through_election;
 use crate::{
     catalog::{Marked, PeriodId},
     exec::{Call, Result, Scope, transaction, unavailable},
     model::{Layout, Namespace, Period},
-    wire::Refusal,
 };
 
 #[derive(Default)]
@@ -38,12 +35,10 @@ impl Marks {
         }
         // A mark is work under the proxy's own rights.
         if self.authorised.as_ref() != Some(&layout.namespace) {
-            call.authorise_write().await?;
+            call.authorise_write_without_locks().await?;
             self.authorised = Some(layout.namespace.clone());
         }
-        let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
-        let marked = tokio::time::timeout(limit, catalog.mark(missing, &call.exchange.link.member)).await;
-        self.held.extend(marked.map_err(|_| Refusal::out_of_time())?.map_err(unavailable)?);
+        self.held.extend(call.in_time(catalog.mark(missing, &call.exchange.link.member)).await?.map_err(unavailable)?);
         Ok(())
     }
 

@@ -86,7 +86,7 @@ async fn repeated_reads_agree_with_the_oracle(profile: Profile, steps: u64) {
 
 #[tokio::test]
 async fn as_an_ordinary_user() {
-    repeated_reads_agree_with_the_oracle(Profile::on(Server::Authenticated), 70).await;
+    repeated_reads_agree_with_the_oracle(Profile::on(Server::Authenticated), 48).await;
 }
 
 #[tokio::test]

@@ -226,6 +226,7 @@ async fn late_update_shows_despite_the_cache(id: i32, cached_periods: i64) -> Sc
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn period_that_closes_after_a_death_is_not_cached() {
     late_update_shows_despite_the_cache(11, 2).await;
 }
