@@ -61,6 +61,15 @@ impl Client {
         self.persist(command, |reply| reply.has_label("RetryableWriteError")).await
     }
 
+    /// Sends a write that no driver would retry, such as an `updateMany`. None if the connection fails.
+    pub async fn write_once(&mut self, mut command: Document) -> Option<Document> {
+        if self.target.retryable_writes {
+            command.insert("writeConcern", doc! { "w": "majority" });
+        }
+        let reply = tokio::time::timeout(GIVE_UP, self.attempt(self.home, command.clone())).await;
+        reply.unwrap_or_else(|_| panic!("no answer to {command} in {GIVE_UP:?}"))
+    }
+
     async fn persist(&mut self, command: Document, retryable: fn(&Document) -> bool) -> Document {
         let deadline = Instant::now() + GIVE_UP;
         let mut proxy = self.home;

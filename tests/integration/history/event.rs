@@ -34,6 +34,15 @@ pub enum Outcome {
         slot: i64,
         tokens: Vec<i64>,
     },
+    /// One write has put a new mark on `targets` counters, and a read that followed found so many `copies` of it on each.
+    Marked {
+        targets: i64,
+        /// The matches that the write reported. None if its client could not learn what became of it.
+        matched: Option<i64>,
+        copies: Vec<usize>,
+    },
+    /// A process was down or paused, or the primary stepped down.
+    Fault,
     /// An error that a plain collection would not give and a driver would not retry.
     Failed(String),
 }

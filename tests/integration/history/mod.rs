@@ -11,6 +11,7 @@ mod event;
 mod faults;
 mod grouped;
 mod run;
+mod stalls;
 mod workload;
 
 use crate::fixture::{Server, setting};
@@ -75,7 +76,7 @@ mod catches {
                 sabotage: Some(safeguard),
             };
             let violations = plan.run().await.violations;
-            if violations.iter().any(|violation| !matches!(violation, Violation::Failed(_))) {
+            if violations.iter().any(|violation| matches!(violation, Violation::Wrong(..))) {
                 return;
             }
         }

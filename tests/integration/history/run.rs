@@ -9,7 +9,7 @@ use tokio::time::sleep;
 
 use super::checker::{Violation, check};
 use super::client::{Client, Target};
-use super::event::RETENTION;
+use super::event::{Event, Outcome, RETENTION};
 use super::faults::{Fault, Fleet, PROXIES};
 use super::workload::{Worker, prepare};
 use crate::fixture::{Dice, EVENTS, SECOND, Scene, Server, expiring_after, now_millis};
@@ -74,7 +74,8 @@ impl Plan {
         fleet.assert_alive();
         join_all(workers.iter_mut().take(PROXIES).map(Worker::audit)).await;
 
-        let history: Vec<_> = workers.into_iter().flat_map(|worker| worker.history).collect();
+        let (outages, faults): (Vec<_>, _) = faults.into_iter().unzip();
+        let history: Vec<_> = workers.into_iter().flat_map(|worker| worker.history).chain(outages).collect();
         let remaining = scene.periods().await.into_iter().collect();
         Report { violations: check(&history), faults, periods_dropped: periods.difference(&remaining).count() }
     }
@@ -94,7 +95,12 @@ impl Plan {
     }
 
     /// Returns what was done and when, and notes the periods that it sees in between.
-    async fn cause_faults(self, fleet: &mut Fleet, scene: &Scene, periods: &mut BTreeSet<String>) -> Vec<String> {
+    async fn cause_faults(
+        self,
+        fleet: &mut Fleet,
+        scene: &Scene,
+        periods: &mut BTreeSet<String>,
+    ) -> Vec<(Event, String)> {
         let end = Instant::now() + Duration::from_secs(self.seconds);
         let mut dice = Dice::new(self.seed);
         let mut log = Vec::new();
@@ -111,7 +117,11 @@ impl Plan {
             }
             let (victim, began) = (dice.below(PROXIES), now_millis());
             fleet.suffer(fault, victim, scene).await;
-            log.push(format!("{began}..{}: {fault:?}, proxy {victim}", now_millis()));
+            let ended = now_millis();
+            log.push((
+                Event { began, ended, outcome: Outcome::Fault },
+                format!("{began}..{ended}: {fault:?}, proxy {victim}"),
+            ));
         }
         log
     }

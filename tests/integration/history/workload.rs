@@ -1,7 +1,7 @@
 //! What the clients do.
 //!
 //! A *counter* is incremented and has its time pushed ahead, so it moves, and outlives its period
-//! if it is left alone. A *slot* is a key named for a moment, which all clients try to claim at
+//! if it is left alone. An `updateMany` or a bulk puts a *mark* on several counters, which each must get once. A *slot* is a key named for a moment, which all clients try to claim at
 //! that moment and some later; it expires during the run.
 
 use bson::{Bson, DateTime, Document, doc};
@@ -45,16 +45,23 @@ impl Worker {
     }
 
     pub async fn step(&mut self) {
-        // Low numbers are hot; the highest go untouched for many periods.
-        let counter = (0..4).map(|_| self.dice.below(COUNTERS as usize) as i64).min().unwrap_or(0);
         let age = if self.dice.percent(70) { 0 } else { self.dice.below(RETENTION as usize + 1_000) as i64 };
         let slot = (now_millis() - age) / SLOT * SLOT;
         match self.dice.below(20) {
             0..10 => self.claim(slot).await,
             10..13 => self.read_claim(slot).await,
-            13..17 => self.increment(counter).await,
-            17 | 18 => self.read_counters(counter..=counter, doc! { "_id": counter }).await,
-            _ => self.read_all_counters().await,
+            _ => self.step_on_counters().await,
+        }
+    }
+
+    pub async fn step_on_counters(&mut self) {
+        // Low numbers are hot; the highest go untouched for many periods.
+        let counter = (0..4).map(|_| self.dice.below(COUNTERS as usize) as i64).min().unwrap_or(0);
+        match self.dice.below(10) {
+            0..4 => self.increment(counter).await,
+            4 | 5 => self.read_counters(counter..=counter, doc! { "_id": counter }).await,
+            6 => self.read_all_counters().await,
+            kind => self.mark(counter, kind == 7).await,
         }
     }
 
@@ -115,6 +122,48 @@ impl Worker {
             Some(_) => failure(&command, &reply),
         };
         self.record(began, outcome);
+    }
+
+    /// Marks the counters from `first` on, with one `updateMany` or with a bulk, some of whose statements move theirs.
+    async fn mark(&mut self, first: i64, in_bulk: bool) {
+        self.last_token += 1;
+        // Each client keeps its last few marks in a field of its own.
+        let (token, field) = (self.last_token, format!("marks{}", self.last_token >> 24));
+        let push = doc! { "$push": { &field: { "$each": [token], "$slice": -8 } } };
+        let filter = doc! { self.dice.pick(&["_id", "key"]): { "$gte": first, "$lt": COUNTERS } };
+        let mut statement = |counter| {
+            let mut update = push.clone();
+            if self.dice.percent(15) {
+                update.insert("$set", doc! { "ts": from_now(DAY) });
+            }
+            doc! { "q": { self.dice.pick(&["_id", "key"]): counter }, "u": update }
+        };
+        let updates: Vec<_> = match in_bulk {
+            true => (first..COUNTERS).map(&mut statement).collect(),
+            false => vec![doc! { "q": &filter, "u": &push, "multi": true }],
+        };
+        let (command, began) =
+            (doc! { "update": EVENTS, "updates": updates, "ordered": self.dice.percent(50) }, now_millis());
+        let reply = match in_bulk {
+            true => Some(self.client.write(command.clone()).await),
+            false => self.client.write_once(command.clone()).await,
+        };
+        let ended = now_millis();
+        // A proxy says so if the end of its lease has cut a write of several documents short.
+        let is_in_doubt = |reply: &Document| {
+            reply.text("errmsg").is_some_and(|message| message.contains("may or may not have taken effect"))
+                || (!in_bulk && reply.code().is_some_and(|code| code::RETRYABLE.contains(&code)))
+        };
+        let reply = reply.filter(|reply| !is_in_doubt(reply));
+        if let Some(reply) = reply.as_ref().filter(|reply| reply.code().is_some()) {
+            return self.record(began, failure(&command, reply));
+        }
+        if let Some((_, rows)) = self.find(filter).await {
+            let copies = rows.iter().map(|row| row.list(&field).iter().filter(|mark| **mark == token.into()).count());
+            let matched = reply.and_then(|reply| reply.number("n"));
+            let outcome = Outcome::Marked { targets: COUNTERS - first, matched, copies: copies.collect() };
+            self.history.push(Event { began, ended, outcome });
+        }
     }
 
     async fn read_claim(&mut self, slot: i64) {
