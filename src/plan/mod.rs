@@ -46,7 +46,9 @@ pub use statement::{
 };
 pub use target::{Roll, Rolls, WriteContext};
 pub use unique::{Claim, Conflict, Conflicts, Probes, probes_after, probes_for, probes_in};
-pub use update::{DocumentPlan, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes, many};
+pub use update::{
+    DocumentPlan, KeyChanges, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes, many,
+};
 pub use update::{Expects, Group, Part, PartResult, Route, Rows, Sequencing};
 
 /// A plan, or else what cannot be answered rightly and the way out.

@@ -7,6 +7,7 @@ mod hop;
 mod idle;
 mod ingest;
 mod inserts;
+mod large;
 mod memory;
 mod network;
 mod periods;
@@ -34,6 +35,7 @@ pub enum Group {
     Roll,
     Driver,
     Network,
+    Large,
     Periods,
     Idle,
     Expiry,
@@ -74,6 +76,7 @@ impl Group {
             Self::Roll => roll::run(selection, summary).await,
             Self::Driver => driver::run(selection, summary).await,
             Self::Network => network::run(selection, summary).await,
+            Self::Large => large::run(selection, summary).await,
             Self::Periods => periods::run(selection, summary).await,
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,

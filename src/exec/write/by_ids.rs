@@ -5,9 +5,9 @@
 //! holds, as it would on a plain collection.
 
 use super::{Attempt, Attempted, Executor, Failure, Outcome, Stop, WriteStep};
-use super::{matches::Begun, pages::Page, removal::Erasure};
+use super::{key_batch::KeyBatch, matches::Begun, pages::Page, removal::Erasure};
 use crate::{
-    plan::{ERASURE_BATCH, Method, Statement, UpdatePlan, seeding},
+    plan::{ERASURE_BATCH, KeyChanges, Method, Statement, UpdatePlan, seeding},
     upstream::Fault,
     value::{DocBuf, ValueBuf, filter::among_ids},
     wire::Refusal,
@@ -22,7 +22,7 @@ pub async fn by_ids(
     whole: &Statement<'_>,
     mut page: Page,
 ) -> Result<Outcome, Failure> {
-    let (mut total, mut size) = (Outcome::default(), FIRST_BATCH);
+    let (mut total, mut size, mut moves_first) = (Outcome::default(), FIRST_BATCH, false);
     loop {
         // Under the statement's collation, one `_id` could match a document of another batch.
         let may_tie = whole.fields.has("collation") && page.ids.iter().any(|id| id.as_value().is_collatable());
@@ -36,7 +36,7 @@ pub async fn by_ids(
                 size
             };
             let (ids, later) = rest.split_at(most.min(rest.len()));
-            let Some(outcome) = executor.run(&mut Batch { whole, ids }).await? else {
+            let Some(outcome) = executor.run(&mut Batch { whole, ids, moves_first: &mut moves_first }).await? else {
                 size = ids.len().div_ceil(2);
                 continue;
             };
@@ -71,6 +71,8 @@ fn among(ids: &[ValueBuf]) -> DocBuf {
 struct Batch<'b> {
     whole: &'b Statement<'b>,
     ids: &'b [ValueBuf],
+    /// See [`KeyBatch::moves_first`].
+    moves_first: &'b mut bool,
 }
 
 impl WriteStep for Batch<'_> {
@@ -84,10 +86,14 @@ impl WriteStep for Batch<'_> {
             false => whole.pinned_to(Some(self.ids[0].as_value())),
         };
         let mut part = Statement { filter: filter.as_doc(), multi, upsert: false, is_part: true, ..*whole };
-        if multi && UpdatePlan::new(attempt.cx, &part).method == Method::ById {
+        let plan = UpdatePlan::new(attempt.cx, &part);
+        if plan.method != Method::ById {
+            return Ok(if let Begun::Done(outcome) = part.attempt(attempt).await? { Some(outcome) } else { None });
+        } else if !KeyChanges::can_be_tried(attempt.cx) {
             return Ok(None);
         }
-        Ok(if let Begun::Done(outcome) = part.attempt(attempt).await? { Some(outcome) } else { None })
+        attempt.request_rolls(plan.roll)?;
+        KeyBatch { attempt, statement: &part, moves_first: self.moves_first }.run().await
     }
 }
 

@@ -15,6 +15,7 @@ mod find;
 mod first_match;
 mod group;
 mod insert;
+mod key_batch;
 mod many;
 mod marks;
 mod matches;

@@ -44,7 +44,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
         self.run(&probes_in(self.attempt.cx.routing, self.docs, periods)).await
     }
 
-    async fn run(&mut self, probes: &Probes<'w, 'd>) -> Attempted<Conflicts<'w, 'd>> {
+    pub async fn run(&mut self, probes: &Probes<'w, 'd>) -> Attempted<Conflicts<'w, 'd>> {
         let (indexes, mut conflicts) = (self.attempt.cx.layout().template.unique(), Conflicts::new());
         // An update cannot change `_id`.
         let first_index = usize::from(self.own.is_some());

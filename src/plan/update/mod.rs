@@ -4,6 +4,7 @@ mod document;
 mod group;
 #[cfg(test)]
 mod group_tests;
+mod keys;
 pub mod many;
 mod parts;
 #[cfg(test)]
@@ -13,6 +14,7 @@ pub use self::document::{DocumentPlan, Prediction, Relocation, UpsertPlan, Write
 use self::many::Sending;
 pub use self::{
     group::{Expects, Group, Route, Rows},
+    keys::KeyChanges,
     parts::{Part, PartResult, Sequencing},
 };
 use super::{Roll, Statement, WriteContext, removal::has_hidden_documents, retry_record};
