@@ -158,9 +158,8 @@ impl Bulk<'_> {
             routes.truncate(first_move);
         }
         attempt.request_rolls(routes.iter().filter_map(|route| route.roll))?;
-        for route in routes.iter().filter(|route| route.unbounds_times) {
-            moves::await_unbounded_times(attempt, route.period)?;
-        }
+        let unbounded: Vec<_> = routes.iter().filter(|route| route.unbounds_times).map(|route| route.period).collect();
+        moves::await_unbounded_times(attempt, &unbounded)?;
         routes.truncate(first_conflict(attempt, &routes).await?);
 
         let moving: Vec<_> = routes.iter().filter_map(|route| route.moves).collect();

@@ -93,12 +93,6 @@ fn key_of<'r>(plan: &MergePlan, row: Doc<'r>) -> Doc<'r> {
     if is_keyed { row.get(Order::KEY).and_then(Value::nested).unwrap_or(Doc::EMPTY) } else { row }
 }
 
-pub async fn first_in(attempt: &mut Attempt<'_, '_>, of: &Statement<'_>, period: &Period) -> Attempted<Option<DocBuf>> {
-    let plan = of.query().find_in(attempt.cx.routing, attempt.call.context(), &[period]);
-    let found = Merge::new(attempt.cx.routing, plan).first(&mut attempt.call.exchange).await.map_err(Stop::of_read)?;
-    Ok(found.map(|(_, doc)| doc))
-}
-
 /// What the server makes of `doc` with `stages`.
 pub async fn evaluate(
     attempt: &mut Attempt<'_, '_>,

@@ -1,13 +1,15 @@
 //! Sending an `updateMany` or `deleteMany` to its periods, in the way that its plan gives.
 
-use super::{Attempt, Attempted, Outcome, Retry, Stop, apply, find, in_doubt};
+use super::{Attempt, Attempted, Outcome, Retry, Stop, apply, in_doubt};
 use super::{find::PeriodSearch, matches::Begun, moves::await_unbounded_times, pages::Page};
-use super::{own_transaction::OwnTransaction, removal::Erasure, search::search_beside};
+use super::{
+    own_transaction::OwnTransaction, removal::Erasure, search::has_no_rows, search::read_all, search::search_beside,
+};
 use crate::{
     doc,
     model::{Layout, Period},
     plan::Statement,
-    plan::many::{IdSearch, Part, Row, Sending, entry_for, ids_of, parts_of},
+    plan::many::{IdSearch, Part, Row, Sending, entry_for, find_ids, ids_of, parts_of},
     upstream::Role,
     value::{Doc, DocBuf, filter::by_ids, filter::no_match},
     wire::{Reply, WriteReply, was_not_run},
@@ -60,8 +62,7 @@ impl<'w> ManyWrite<'_, 'w, '_> {
         let (cx, statement) = (self.attempt.cx, self.statement);
         let parts = parts_of(cx, searched, rows, cx.routing.moves_among(searched));
         let periods: Vec<_> = parts.iter().map(|(period, _)| *period).collect();
-        let mut closed = periods.iter().filter(|period| self.writes_time && period.is_closed());
-        closed.try_for_each(|period| await_unbounded_times(self.attempt, period))?;
+        await_unbounded_times(self.attempt, &self.gaining_times(&periods))?;
         // Without a lease, the search may have missed a period.
         self.attempt.check_layout().await?;
 
@@ -87,16 +88,20 @@ impl<'w> ManyWrite<'_, 'w, '_> {
     /// `periods`, once times may change in those where the statement would change some. One without a match can keep its
     /// zone, and is left out.
     async fn with_unbounded_times(&mut self, mut periods: Vec<&'w Period>) -> Attempted<Vec<&'w Period>> {
-        for at in (0..periods.len()).rev() {
-            let may_leave_zone = self.writes_time && periods[at].is_closed();
-            if may_leave_zone
-                && let Err(retry) = await_unbounded_times(self.attempt, periods[at])
-                && find::first_in(self.attempt, self.statement, periods.remove(at)).await?.is_some()
-            {
-                return Err(retry);
+        let mut bounded = self.gaining_times(&periods);
+        bounded.retain(|period| await_unbounded_times(self.attempt, &[period]).is_err());
+        let looks: Vec<_> = bounded.iter().map(|period| find_ids(self.attempt.cx, self.statement, period, 1)).collect();
+        for (period, reply) in bounded.into_iter().zip(read_all(self.attempt, &looks).await?) {
+            if has_no_rows(&reply)? {
+                periods.retain(|other| other.name != period.name);
             }
         }
-        Ok(periods)
+        await_unbounded_times(self.attempt, &self.gaining_times(&periods)).map(|()| periods)
+    }
+
+    /// Those of `periods` whose zones would no longer bound their times after the statement.
+    fn gaining_times(&self, periods: &[&'w Period]) -> Vec<&'w Period> {
+        periods.iter().copied().filter(|period| self.writes_time && period.is_closed()).collect()
     }
 
     fn is_held(&self, layout: &Layout) -> bool {

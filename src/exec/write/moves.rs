@@ -68,7 +68,7 @@ impl<'w> Move<'w, '_> {
             }
             Relocation::MoveIfPossible | Relocation::UnboundTimes => {}
         }
-        await_unbounded_times(attempt, self.from).map(|()| self.from)
+        await_unbounded_times(attempt, &[self.from]).map(|()| self.from)
     }
 
     async fn run(&self, attempt: &mut Attempt<'w, '_>) -> Attempted<&'w Period> {
@@ -113,21 +113,25 @@ pub fn await_moves(attempt: &Attempt) -> Attempted<()> {
     if attempt.cx.current.move_holds.is_empty() { Ok(()) } else { Err(attempt.blocked(None)) }
 }
 
-/// Ends the attempt unless no reader relies on the times in `period`.
-pub fn await_unbounded_times(attempt: &Attempt, period: &Period) -> Attempted<()> {
-    let now = attempt.cx.current.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
-    match attempt.cx.current.hides_kept_times(period, attempt.cx.routing.now) {
-        true if now.hidden_until.is_some() => Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
-        true => Err(attempt.blocked(None)),
-        false => attempt.require(Announcement::UnboundTimes(period.name.clone())),
+/// Ends the attempt unless no reader relies on the times in `periods`.
+pub fn await_unbounded_times(attempt: &Attempt, periods: &[&Period]) -> Attempted<()> {
+    for period in periods {
+        let now = attempt.cx.current.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
+        match attempt.cx.current.hides_kept_times(period, attempt.cx.routing.now) {
+            true if now.hidden_until.is_some() => return Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
+            true => return Err(attempt.blocked(None)),
+            false => {}
+        }
     }
+    let names = || periods.iter().map(|period| period.name.clone()).collect();
+    if periods.is_empty() { Ok(()) } else { attempt.require(Announcement::UnboundTimes(names())) }
 }
 
 /// Whether a document of `period` gets a new time in place, which spares the oplog a copy of it.
 pub fn stays(attempt: &Attempt, period: &Period) -> bool {
     period.unbounded_since.is_some()
         && moves::prefers_in_place(attempt.cx, period)
-        && await_unbounded_times(attempt, period).is_ok()
+        && await_unbounded_times(attempt, &[period]).is_ok()
 }
 
 /// Takes in that documents have `moved` out of their periods. If that has come to cost too much, the periods' times are
@@ -136,7 +140,7 @@ pub fn weigh(attempt: &Attempt, moved: &[(&Period, Doc)]) {
     let costly = moved.iter().filter(|(period, doc)| moves::ends_moves(attempt.cx, period, *doc));
     for name in costly.map(|(period, _)| period.name.clone()).collect::<BTreeSet<_>>() {
         let (catalog, namespace) = (attempt.call.proxy.catalog.clone(), attempt.cx.current.namespace.clone());
-        let announcement = Announcement::UnboundTimes(name);
+        let announcement = Announcement::UnboundTimes(vec![name]);
         tokio::spawn(async move { catalog.make_known(&namespace, &announcement, SETTLE_PATIENCE).await });
     }
 }

@@ -2,13 +2,13 @@
 //! an eviction the expired holders of a unique key that a write wants.
 
 use super::{Attempt, Attempted, MOST_TRIES, Retry, Stop, WriteStep};
-use super::{find, own_transaction::OwnTransaction, pages::matching_ids, search::read_all, search::whole_result};
+use super::{find, own_transaction::OwnTransaction, pages::matching_ids, search::has_no_rows, search::read_all};
 use crate::{
     array, doc,
     exec::{cursor::Source, transaction},
     model::{Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
     plan::{ERASURE_BATCH, ErasurePlan, Removal, Statement, owner_of, read::Query},
-    upstream::{Role, accepted},
+    upstream::Role,
     value::filter::{among_ids, both, no_match},
     value::{Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
@@ -60,11 +60,8 @@ impl<'e> Erasure<'e> {
         let mut replies = read_all(attempt, &[&looks[..], reads].concat()).await?;
         let (others, mut erased) = (replies.split_off(looks.len().min(replies.len())), 0);
         for (at, plan) in plans.iter().enumerate() {
-            if let Some(look) = replies.get(at) {
-                let look = accepted(look.clone()).map_err(|refusal| Stop::of_read(refusal.into()))?;
-                if whole_result(&look).is_some_and(Doc::is_empty) {
-                    continue;
-                }
+            if replies.get(at).map(has_no_rows).transpose()? == Some(true) {
+                continue;
             }
             let opened = Source::open(&mut attempt.call.exchange, 0, plan.search.clone(), false).await;
             let mut source = opened.map_err(Stop::of_read)?;

@@ -43,6 +43,12 @@ pub fn whole_result(reply: &Reply) -> Option<Doc<'_>> {
     reply.body().doc("cursor").filter(|cursor| cursor.int("id") == Some(0)).map(|cursor| cursor.array("firstBatch"))
 }
 
+/// Whether a read has found nothing. Its failure is the statement's.
+pub fn has_no_rows(reply: &Reply) -> Attempted<bool> {
+    accepted(reply.clone()).map_err(|refusal| Stop::of_read(refusal.into()))?;
+    Ok(whole_result(reply).is_some_and(Doc::is_empty))
+}
+
 /// The replies to `reads`, whether they succeed or not. No cursor stays open.
 pub async fn read_all(attempt: &mut Attempt<'_, '_>, reads: &[DocBuf]) -> Attempted<Vec<Reply>> {
     let (exchange, is_shared) = (&mut attempt.call.exchange, reads.len() > 1 && !attempt.cx.in_transaction);

@@ -43,8 +43,8 @@ impl Settled {
 pub enum Announcement {
     /// Documents may move from closed periods to the open one.
     Moves,
-    /// Times may change in the period of this name, so that its zone no longer bounds them.
-    UnboundTimes(String),
+    /// Times may change in the periods of these names, so that their zones no longer bound them.
+    UnboundTimes(Vec<String>),
     /// Fields may change in closed periods, so that these automatic key filters no longer hold.
     WithdrawFilters(Withdrawal),
     /// Writers must mark closed periods. A reader that wants to cache makes this one, and it is the cache that waits.
@@ -63,7 +63,10 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since,
             Announcement::Marks => layout.marks_since,
-            Announcement::UnboundTimes(name) => layout.period(name).map_or(Some(0), |period| period.unbounded_since),
+            Announcement::UnboundTimes(names) => {
+                let mut periods = names.iter().filter_map(|name| layout.period(name));
+                periods.try_fold(0, |latest, period| Some(period.unbounded_since?.max(latest)))
+            }
             Announcement::WithdrawFilters(withdrawal) => withdrawal.since(layout),
             Announcement::Groups => match layout.grouping.phase {
                 GroupingPhase::On { since, .. } => Some(since),
@@ -87,7 +90,11 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since = Some(version),
             Announcement::Marks => return layout.marks_since = Some(version),
-            Announcement::UnboundTimes(name) => layout.edit(name, |period| period.unbounded_since = Some(version)),
+            Announcement::UnboundTimes(names) => {
+                for name in names {
+                    layout.edit(name, |period| period.unbounded_since = period.unbounded_since.or(Some(version)));
+                }
+            }
             Announcement::WithdrawFilters(withdrawal) => return withdrawal.make(layout),
             Announcement::EndOfGroups => return layout.grouping.phase = GroupingPhase::Ending { since: version },
             Announcement::Deletes { from, at } if *from == layout.grouping.phase => {

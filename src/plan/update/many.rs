@@ -128,7 +128,6 @@ impl<'a> IdSearch<'a> {
         // A move between two shards commits on one before the other. Only a read that names a time waits for both.
         let any_time = Value { tag: Tag::Timestamp, bytes: &[1, 0, 0, 0, 1, 0, 0, 0] };
         let concern = (moves && cx.can.is_router()).then(|| doc! { "afterClusterTime": any_time });
-        let complete = |command: DocBuf| command.and(options.as_doc()).with("readConcern", &concern);
 
         let context = Context { can: cx.can, in_transaction: cx.in_transaction };
         let width = context.union_width(UnionFor::Rows, cx.layout(), options.as_doc(), statement.filter.bytes().len());
@@ -140,12 +139,13 @@ impl<'a> IdSearch<'a> {
                 array![doc! { "$match": live(period) }, doc! { "$limit": limit }, doc! { "$project": fields }]
             };
             let stages = pipeline::union_of(periods, &branch).with(doc! { "$limit": limit });
-            let union = complete(pipeline::command(&periods[0].name, &stages, limit + 1));
+            let union = pipeline::command(&periods[0].name, &stages, limit + 1)
+                .and(options.as_doc())
+                .with("readConcern", &concern);
             return IdSearch { periods: periods.to_vec(), first: vec![union], then: Vec::new() };
         }
         let find = |period: &&Period| {
-            let find = doc! { "find": &period.name, "filter": live(period), "projection": projection };
-            complete(find.with("limit", limit).with("batchSize", limit + 1))
+            find_ids(cx, statement, period, limit).as_doc().set("projection", projection).with("readConcern", &concern)
         };
         let gaining = if moves { periods.iter().filter(|period| !period.is_closed()).count() } else { 0 };
         let (first, then) = periods.split_at(periods.len() - gaining);
@@ -176,6 +176,13 @@ impl<'a> IdSearch<'a> {
         }
         Some(rows)
     }
+}
+
+/// The command that gives the `_id`s of up to `limit` live matches in `period`, in one batch.
+pub fn find_ids(cx: WriteContext, statement: &Statement, period: &Period, limit: usize) -> DocBuf {
+    let filter = cx.routing.live_under(period, statement.filter, statement.fields.doc("collation"));
+    let find = doc! { "find": &period.name, "filter": filter, "projection": doc! { "_id": 1 }, "limit": limit };
+    find.with("batchSize", limit + 1).and(statement.query().arguments.as_doc())
 }
 
 /// The `_id`s of `rows`.

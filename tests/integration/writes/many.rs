@@ -3,7 +3,7 @@
 use bson::{DateTime, Document, doc};
 use futures_util::StreamExt;
 
-use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Twins};
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Twins, hours_ago};
 use crate::support::{eventually, gateway::Version, in_time};
 
 fn update_many(filter: Document, update: Document) -> Document {
@@ -155,4 +155,86 @@ async fn upsert_inserts_only_if_nothing_has_matched() {
     assert_eq!((matched.number("n"), matched.list("upserted").len()), (Some(3), 0));
     assert_eq!((unmatched.number("n"), unmatched.list("upserted").len()), (Some(1), 1));
     assert_eq!(scene.app.find(doc! {}).await.len(), 5);
+}
+
+/// The keys lie in the order of the documents, of which the last three are in the open period.
+#[tokio::test]
+async fn update_of_a_unique_key_ends_as_on_one_collection_and_moves_only_what_gets_a_new_key() {
+    let twins = Twins::filled(Server::Authenticated).await;
+    let (scene, index) = (&twins.scene, doc! { "key": { "n": 1 }, "name": "n", "unique": true });
+    twins.both(doc! { "createIndexes": EVENTS, "indexes": [index] }).await;
+    let add = |filter: Document, amount: i32| update_many(filter, doc! { "$inc": { "n": amount } });
+    let same_end = async |command: Document, proof: &str| {
+        twins.same_reply(command, &[proof, "n", "nModified", "writeErrors.0.keyValue"]).await;
+        same_contents(&twins).await;
+    };
+    let homes = [scene.home(5).await, scene.home(6).await];
+
+    same_end(update_many(doc! {}, doc! { "$mul": { "n": 1 }, "$set": { "seen": true } }), "n").await;
+    // The first takes the key of the second, which is in the same batch, and then one that is held outside the batch.
+    same_end(add(doc! {}, 1), "writeErrors.0.code").await;
+    same_end(add(doc! { "_id": { "$gte": 9 } }, -9), "writeErrors.0.code").await;
+    assert_eq!([scene.home(5).await, scene.home(6).await], homes);
+
+    // Two documents get their new keys before the third meets a key of the last period.
+    same_end(add(doc! { "_id": { "$in": [9, 10, 11] } }, 100), "n").await;
+    same_end(add(doc! { "_id": { "$in": [6, 7, 8] } }, 101), "writeErrors.0.code").await;
+    let before = scene.proxy.metrics().await.total("mongoroll_moves_total");
+    same_end(add(doc! {}, 1000), "n").await;
+    assert_eq!(scene.home(5).await, scene.home(11).await);
+    assert!(scene.proxy.metrics().await.total("mongoroll_moves_total") >= before + 6.0);
+    twins.same_reply(doc! { "insert": EVENTS, "documents": [{ "_id": 50, "n": 1000 }] }, &["writeErrors.0.code"]).await;
+}
+
+#[tokio::test]
+async fn update_of_a_unique_key_takes_few_commands() {
+    let scene = Scene::hourly(Server::ReplicaSet).await;
+    scene.app.create_index("n", doc! { "key": { "n": 1 }, "unique": true }).await.succeeded();
+    for period in 0..3 {
+        let time = scene.next_hour();
+        let documents: Vec<_> = (period * 500..).take(500).map(|id| doc! { "_id": id, "n": id, "ts": time }).collect();
+        scene.store_apart(&documents).await;
+    }
+    let commands = async || scene.proxy.metrics().await.total("mongoroll_backend_commands_total");
+    let before = commands().await;
+
+    let reply = scene.app.ok(update_many(doc! {}, doc! { "$inc": { "n": 10_000 } })).await;
+
+    assert_eq!(reply.number("nModified"), Some(1500));
+    assert!(commands().await - before < 150.0, "{} commands", commands().await - before);
+    assert_eq!(scene.app.ids(doc! { "$expr": { "$eq": ["$n", { "$add": ["$_id", 10_000] }] } }).await.len(), 1500);
+}
+
+#[tokio::test]
+async fn long_list_of_ids_finds_the_same_documents() {
+    let twins = Twins::filled(Server::ReplicaSet).await;
+    let listed = doc! { "_id": { "$in": (-300..300).map(|id| f64::from(id) * 1.5).collect::<Vec<_>>() } };
+    twins.same_rows(doc! { "find": EVENTS, "filter": { "$and": [&listed, { "_id": { "$ne": 99 } }] } }).await;
+    twins.same_reply(count_up(listed.clone()), &["n"]).await;
+    twins.same_reply(doc! { "count": EVENTS, "query": &listed }, &["n"]).await;
+    twins.same_reply(doc! { "delete": EVENTS, "deletes": [{ "q": listed, "limit": 0 }] }, &["n"]).await;
+    same_contents(&twins).await;
+}
+
+#[tokio::test]
+async fn update_of_the_time_unbounds_the_periods_with_a_match_in_one_announcement() {
+    let scene = Scene::hourly(Server::ReplicaSet).await;
+    scene.fill(5).await;
+    allow_moves(&scene, 4).await;
+    let touch = |ids: [i32; 2]| {
+        update_many(doc! { "$expr": { "$in": ["$_id", ids.to_vec()] } }, doc! { "$set": { "ts": DateTime::now() } })
+    };
+
+    assert_eq!(scene.app.ok(touch([0, 1])).await.number("nModified"), Some(2));
+    let mut session = scene.app.session().await;
+    session.begin();
+    assert_eq!(session.run(touch([1, 2])).await.succeeded().number("n"), Some(2));
+    session.commit().await.succeeded();
+
+    let layout =
+        scene.catalog().rows(doc! { "find": "collections", "filter": { "_id": scene.namespace() } }).await.remove(0);
+    let periods = layout.list("periods").iter().filter_map(|period| period.as_document());
+    let since: Vec<_> = periods.filter_map(|period| period.number("loose_since")).collect();
+    assert!(matches!(since[..], [first, second, third] if first == second && second < third), "{layout}");
+    assert_eq!(scene.app.ids(doc! { "ts": { "$gte": hours_ago(1) } }).await, [0, 1, 2, 4]);
 }
