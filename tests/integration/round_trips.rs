@@ -135,6 +135,12 @@ async fn reads_take_few_round_trips_however_many_periods_they_need() {
     }
     assert_eq!(slow, [""; 0]);
 
+    // One period fails, after others have opened cursors.
+    let failing = doc! { "$expr": { "$divide": [1, { "$subtract": ["$_id", all - 1] }] } };
+    let failed = far.app.reply(find(doc! { "filter": failing, "sort": { "deep.n": 1 } })).await;
+    assert_eq!(failed.code(), Some(2), "{failed}");
+    assert_eq!(idle_cursors(&twins.scene).await, []);
+
     // Events of updates whose documents have been deleted or have moved since.
     let watch = doc! { "$changeStream": { "fullDocument": "updateLookup" } };
     let opened = session.run(doc! { "aggregate": EVENTS, "pipeline": [watch], "cursor": { "batchSize": 0 } }).await;
@@ -154,12 +160,6 @@ async fn reads_take_few_round_trips_however_many_periods_they_need() {
     let expected = (9..all).step_by(100).map(|id| (Some(id), [9, 409, 1209].contains(&id).then_some(id)));
     assert_eq!(updates, Vec::from_iter(expected));
     assert!(round_trips <= 3, "the lookups took {round_trips}");
-
-    // One period fails, after others have opened cursors.
-    let failing = doc! { "$expr": { "$divide": [1, { "$subtract": ["$_id", all - 1] }] } };
-    let failed = far.app.reply(find(doc! { "filter": failing, "sort": { "deep.n": 1 } })).await;
-    assert_eq!(failed.code(), Some(2), "{failed}");
-    assert_eq!(idle_cursors(&twins.scene).await, []);
 }
 
 async fn idle_cursors(scene: &Scene) -> Vec<Document> {
