@@ -2,8 +2,8 @@
 
 use bson::{Bson, DateTime, Document, doc};
 
-use crate::fixture::{Commands, EVENTS, HOURLY, Reply, SHORT_LEASE, Scene, Server};
-use crate::support::{Config, eventually};
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server};
+use crate::support::eventually;
 
 /// Five periods, each with one document whose `trace` is its `_id`. The indexes come once four of them have closed.
 async fn traced(scene: Scene) -> Scene {
@@ -45,8 +45,7 @@ async fn only_a_field_that_is_looked_up_and_that_few_periods_hold_gets_filters()
 
 #[tokio::test]
 async fn update_of_the_field_stays_in_place_and_the_filter_is_built_again() {
-    let rule = |config: Config, db: &str| config.set("lease", SHORT_LEASE).rule(&format!("{db}.{EVENTS}"), HOURLY);
-    let scene = traced(Scene::configured(Server::ReplicaSet, rule).await).await;
+    let scene = traced(Scene::hourly(Server::ReplicaSet).await).await;
     let (_proxy, other) = scene.another_proxy(&scene.config).await;
     // A replacement would open the period of the present.
     scene.store_apart(&[doc! { "_id": 5, "ts": DateTime::now() }]).await;
