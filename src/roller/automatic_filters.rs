@@ -34,15 +34,21 @@ pub struct AutomaticFilters {
     is_due: Notify,
 }
 
-/// What this proxy has seen looked up in one collection.
+/// What this proxy has seen looked up in one collection, since these became the fields that are `eligible` for filters.
 struct Lookups {
+    eligible: Vec<String>,
     demand: Mutex<Demand>,
     /// The layout's version at the first lookup, and its time.
     first: (i64, Millis),
 }
 
 impl Lookups {
-    /// Whether a transaction may be open that began under catalog format 1, where it records nothing of its updates.
+    fn new(Routing { layout, now, .. }: &Routing) -> Arc<Self> {
+        let eligible = layout.filter_fields().eligible.clone();
+        Arc::new(Lookups { eligible, demand: Mutex::default(), first: (layout.version, *now) })
+    }
+
+    /// Whether a transaction may be open that began before a field was eligible, and so has not recorded its updates.
     /// A cursor that is as old looks the same, and is not waited for any longer than by a drop.
     async fn may_have_older_transaction(&self, catalog: &Catalog, namespace: &Namespace) -> bool {
         let (version, time) = self.first;
@@ -54,8 +60,14 @@ impl Lookups {
 impl AutomaticFilters {
     /// Counts a request with this filter and collation, which the database has authorised.
     pub fn note_lookup(&self, routing: &Routing, filter: Doc, collation: Option<Doc>) {
-        let first = || Arc::new(Lookups { demand: Mutex::default(), first: (routing.layout.version, routing.now) });
-        let lookups = self.lookups.entry(routing.layout.namespace.clone()).or_insert_with(first).clone();
+        let lookups = {
+            let mut known =
+                self.lookups.entry(routing.layout.namespace.clone()).or_insert_with(|| Lookups::new(routing));
+            if known.eligible != routing.layout.filter_fields().eligible {
+                *known = Lookups::new(routing);
+            }
+            known.clone()
+        };
         if lookups.demand.lock().note(routing, filter, collation) {
             self.is_due.notify_one();
         }
@@ -67,7 +79,7 @@ pub(super) async fn run(roller: &Roller) {
     let (catalog, filters) = (&*roller.catalog, &roller.automatic_filters);
     loop {
         filters.is_due.notified().await;
-        if catalog.term().is_none() || catalog.expects_late_writes().await.unwrap_or(true) {
+        if !may_build(catalog).await.unwrap_or(false) {
             tokio::time::sleep(catalog.lease_length() / 2).await;
             continue;
         }
@@ -88,6 +100,11 @@ pub(super) async fn run(roller: &Roller) {
         }
         tokio::time::sleep(TICK).await;
     }
+}
+
+/// Whether a build that began now could be finished.
+async fn may_build(catalog: &Catalog) -> Result<bool> {
+    Ok(catalog.term().is_some() && !catalog.expects_late_writes().await? && catalog.await_majority().await?)
 }
 
 /// The filters of one field.
@@ -148,6 +165,7 @@ impl Build<'_> {
         }
         // A read at `majority` may still see keys that the scan has not.
         ensure!(catalog.await_majority().await?, "no majority has the latest writes");
+        ensure!(catalog.await_majority().await?, "a read at `majority` may still find a key that has gone");
         // An election may have rolled back a delete, and so brought back a key that was not read.
         ensure!(term.is_some() && catalog.term() == term, "this proxy's lease has lapsed");
         let finish = |layout: &mut Layout| {

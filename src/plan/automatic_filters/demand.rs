@@ -96,7 +96,6 @@ impl Demand {
 
     /// Takes the periods that are due for one field, if any are, and starts their counts again.
     pub fn take_due(&mut self, layout: &Layout) -> Option<Wanted> {
-        self.fields.retain(|field, _| layout.filter_fields().eligible.contains(field));
         let wanted = self.fields.iter_mut().find_map(|(field, demand)| {
             let mut periods = Vec::new();
             for period in layout.periods.iter().rev() {
