@@ -19,8 +19,10 @@ impl Call<'_> {
         let own = self.request().write_concern.and_then(|concern| concern.as_doc()).unwrap_or(Doc::EMPTY);
         let limit = own.int("wtimeout").unwrap_or(0);
         let mut error = reply.as_doc().doc("writeConcernError").map(Doc::to_buf);
-        let has_waited = self.exchange.link.usage.waited >= CONCERN_WAIT;
-        if has_waited && error.as_ref().is_some_and(|error| is_concern_timeout(error.as_doc())) {
+        let quoted = |error: Doc| error.doc("errInfo")?.doc("writeConcern")?.int("wtimeout");
+        let is_cut_short =
+            |error: Doc| is_concern_timeout(error) && quoted(error) == Some(CONCERN_WAIT.as_millis() as i64);
+        if error.as_ref().is_some_and(|error| is_cut_short(error.as_doc())) {
             let left = if limit > 0 { limit - CONCERN_WAIT.as_millis() as i64 } else { 0 };
             let nothing = self.harmless_write().with("writeConcern", own.set("wtimeout", left));
             error = match self.exchange.send(Role::NoSession, nothing, None).await {

@@ -28,6 +28,11 @@ pub fn shortened_concern(request: &Request, can: &Capabilities) -> Option<DocBuf
     (needs_secondaries && is_long && may_shorten).then(|| concern.set("wtimeout", most))
 }
 
+/// The write concern with which a backend command waits for the request's.
+pub fn backend_concern(request: &Request, can: &Capabilities) -> Option<ValueBuf> {
+    shortened_concern(request, can).map(ValueBuf::new).or_else(|| request.write_concern.map(ValueBuf::new))
+}
+
 /// What a backend command does for the request, which decides how much of the envelope it carries.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {

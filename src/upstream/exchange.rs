@@ -7,7 +7,7 @@ use std::{
 
 use super::{
     Capabilities, Link, Request, Role,
-    envelope::Envelope,
+    envelope::{Envelope, backend_concern},
     replies::Replies,
     request::{Kind, verdict},
 };
@@ -147,7 +147,7 @@ impl<'a> Exchange<'a> {
             if roles[at] == Role::EarlyWrite && waits && was_not_run(replies[at].body()) {
                 // The command that was to wait for this one's write concern may have run already.
                 (roles[at], sent[at].0) =
-                    (Role::Write, sent[at].0.as_doc().set("writeConcern", self.request.write_concern));
+                    (Role::Write, sent[at].0.as_doc().set("writeConcern", backend_concern(self.request, self.can())));
             }
             replies[at] = self.conclude(roles[at], sent[at].0.as_doc(), sent[at].1, replies[at].clone()).await?;
         }

@@ -44,7 +44,7 @@ pub use self::{
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
     distance::Distance,
-    envelope::{CONCERN_WAIT, Role, shortened_concern},
+    envelope::{CONCERN_WAIT, Role, backend_concern, shortened_concern},
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},
     pool::tag_sets,

@@ -115,10 +115,7 @@ impl Exchange<'_> {
         let commit = doc! { "commitTransaction": 1, "maxTimeMS": self.millis_left()?, "$db": "admin" }.and(session);
         Ok(match role == Role::EarlyWrite || self.request.is_unacknowledged(self.can()) {
             true => commit.with("writeConcern", doc! { "w": 1 }),
-            false => match super::shortened_concern(self.request, self.can()) {
-                Some(shortened) => commit.with("writeConcern", shortened),
-                None => commit.with("writeConcern", self.request.write_concern),
-            },
+            false => commit.with("writeConcern", super::backend_concern(self.request, self.can())),
         })
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{finish, record_views, replicated, take};
+use super::{finish, record_views, replicated, role_for_base, take};
 use crate::{
     array, doc,
     exec::{Answer, Call, Result, unavailable, unsupported},
@@ -144,8 +144,7 @@ async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Res
 
 /// An index build on the base can take as long as one on a period. Any other command may be changing what expires.
 async fn send_to_base(call: &mut Call<'_>, job: &Job<'_>, command: DocBuf) -> Result<DocBuf> {
-    match call.request().kind {
-        Kind::CreateIndexes => job.maintaining(send(call, command)).await.map_err(unavailable)?,
-        _ => send(call, command).await,
-    }
+    let (kind, role) = (call.request().kind, role_for_base(call));
+    let sent = async { Ok(call.exchange.send(role, command, None).await?.body().to_buf()) };
+    if kind == Kind::CreateIndexes { job.maintaining(sent).await.map_err(unavailable)? } else { sent.await }
 }

@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
 
 use crate::{
+    doc,
     exec::{Answer, Call, Result, unavailable},
     model::{Alteration, Namespace},
     roller::{Job, schema},
-    upstream::Kind,
+    upstream::{Kind, Role},
     value::{DocBuf, Value},
     wire::Refusal,
 };
@@ -71,7 +72,14 @@ async fn forward(
         .collect();
     let marked = stream::iter(marked).buffered(COLLECTIONS).try_collect::<()>();
     call.in_time(marked).await?.map_err(unavailable)?;
-    let reply = call.exchange.forward().await?;
+    let request = call.request();
+    let reply = match role_for_base(call) {
+        Role::EarlyWrite if call.check_wellformed().is_ok() => {
+            let command = doc! { (request.name): request.target }.and(request.arguments(&[]).as_doc());
+            call.exchange.send(Role::EarlyWrite, command, None).await?
+        }
+        _ => call.exchange.forward().await?,
+    };
     let finished: Vec<_> = jobs.into_iter().map(|(_, job)| finish(call, job, None).boxed()).collect();
     stream::iter(finished).buffered(if renamed.is_some() { 1 } else { COLLECTIONS }).try_collect::<()>().await?;
     Ok(Answer::Body(replicated(call, reply.body().to_buf()).await?))
@@ -92,11 +100,17 @@ async fn finish(call: &Call<'_>, job: Job<'_>, change: Option<&schema::ClientCha
     failure.map_or(Ok(()), Err)
 }
 
-/// The base's `reply`, once the periods' changes meet the request's write concern too.
+/// A command on the base has the collection to itself, so it leaves its write concern to [`replicated`] where it can.
+fn role_for_base(call: &Call) -> Role {
+    if call.exchange.can().has_one_oplog() { Role::EarlyWrite } else { Role::Write }
+}
+
+/// The base's `reply`, once its changes and those of the periods meet the request's write concern.
 async fn replicated(call: &Call<'_>, reply: DocBuf) -> Result<DocBuf, Refusal> {
     let (concern, exchange) = (call.request().write_concern, &call.exchange);
-    let is_local =
-        concern.and_then(Value::as_doc).is_some_and(|own| own.int("w").is_some_and(|w| w <= 1) && !own.flag("j"));
+    let is_local = concern
+        .and_then(Value::as_doc)
+        .is_some_and(|own| own.int("w").is_some_and(|w| w <= 1) && !own.flag("j") && !own.flag("fsync"));
     if is_local
         || !exchange.can().has_one_oplog()
         || !reply.as_doc().flag("ok")
@@ -105,6 +119,9 @@ async fn replicated(call: &Call<'_>, reply: DocBuf) -> Result<DocBuf, Refusal> {
         return Ok(reply);
     }
     let limit = exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-    let error = call.in_time(call.proxy.catalog.await_concern(concern, limit)).await?.map_err(unavailable)?;
+    let error = match call.in_time(call.proxy.catalog.await_concern(concern, limit)).await {
+        Ok(waited) => waited.map_err(unavailable)?,
+        Err(Refusal(late)) => Some(late.as_doc().without(&["ok"])),
+    };
     Ok(reply.with("writeConcernError", error))
 }

@@ -8,7 +8,7 @@ use crate::{
     exec::{cursor::Source, transaction},
     model::{Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
     plan::{ERASURE_BATCH, ErasurePlan, Removal, Statement, owner_of, read::Query},
-    upstream::Role,
+    upstream::{Role, backend_concern},
     value::filter::{among_ids, both, no_match},
     value::{Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
@@ -33,7 +33,7 @@ impl WriteStep for Erasure<'_> {
             let nothing = doc! {
                 "delete": &attempt.cx.layout().open().name,
                 "deletes": array![doc! { "q": no_match(), "limit": 0 }],
-                "writeConcern": attempt.call.request().write_concern,
+                "writeConcern": backend_concern(attempt.call.request(), attempt.cx.can),
             };
             attempt.call.exchange.run(Role::NoSession, nothing).await?;
         }

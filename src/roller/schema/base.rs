@@ -43,7 +43,8 @@ pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Resu
     let (layout, catalog) = (job.layout()?, job.catalog);
     // Read before the base, since a periodic check that ends in between would give too late a time.
     let since = if client.is_some() { catalog.upstream.now() } else { catalog.base_checked_at(&layout).await? };
-    let (found, stored) = tokio::try_join!(read(job), catalog.conflicts_of(&job.namespace))?;
+    let is_marked = catalog.has_mark(Mark::DisabledTtl, &job.namespace);
+    let (found, stored, is_marked) = tokio::try_join!(read(job), catalog.conflicts_of(&job.namespace), is_marked)?;
     let mut conflicts = plan::lasting_conflicts(&layout, found.as_ref(), &stored);
     let is_requested = |name: &str| client.is_some_and(|client| client.indexes.iter().any(|other| other == name));
     let retried = conflicts.indexes.extract_if(.., |refused| is_requested(refused.name()));
@@ -51,7 +52,7 @@ pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Resu
 
     let mut before = client.map_or(&*layout, |client| &client.declared).clone();
     // A TTL that waits to be enabled again is still the proxy's doing, as it is during a pause.
-    before.paused |= before.altering.is_some() && catalog.has_mark(Mark::DisabledTtl, &job.namespace).await?;
+    before.paused |= before.altering.is_some() && is_marked;
     let template = plan::next_template(&before, found.as_ref(), &conflicts);
     let layout = job.change(|layout| plan::set_template(layout, &template)).await?;
     if conflicts != stored {
@@ -60,14 +61,14 @@ pub(super) async fn follow(job: &Job<'_>, client: Option<&ClientChange>) -> Resu
     // A new TTL index must expire nothing until it is certain to stay.
     let built = template
         .retaining(|index| layout.is_base_only() || index.str("name").is_some_and(|name| layout.has_built(name)));
-    follow_ttl(job, &built, since).await?;
-    set_ttls(job, found).await.map(|()| retried)
+    let has_new_rule = follow_ttl(job, &built, since).await?;
+    set_ttls(job, found, is_marked || has_new_rule).await.map(|()| retried)
 }
 
 /// Lets the rule follow a TTL index that the periods have just built.
 pub(super) async fn follow_new_ttl(job: &Job<'_>) -> Result<()> {
     if follow_ttl(job, &job.layout()?.template, job.catalog.upstream.now()).await? {
-        set_ttls(job, read(job).await?).await?;
+        set_ttls(job, read(job).await?, true).await?;
         job.settle().await?;
     }
     Ok(())
@@ -80,12 +81,13 @@ async fn follow_ttl(job: &Job<'_>, template: &Template, since: Millis) -> Result
     set_rule(job, &rule, has_data, Some(since)).await.map(|()| true)
 }
 
-async fn set_ttls(job: &Job<'_>, found: Option<Template>) -> Result<()> {
+/// Also clears [`Mark::DisabledTtl`] once no TTL is disabled, if the collection `may_be_marked`.
+async fn set_ttls(job: &Job<'_>, found: Option<Template>, may_be_marked: bool) -> Result<()> {
     let layout = job.layout()?;
     for change in plan::ttl_changes(&layout, &found.unwrap_or_default()) {
         job.db()?.run(change).await?;
     }
-    let is_outdated = !layout.has_disabled_ttl() && job.catalog.has_mark(Mark::DisabledTtl, &job.namespace).await?;
+    let is_outdated = may_be_marked && !layout.has_disabled_ttl();
     if is_outdated { job.catalog.set_mark(Mark::DisabledTtl, &job.namespace, false).await } else { Ok(()) }
 }
 

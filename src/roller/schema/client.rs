@@ -75,22 +75,25 @@ pub async fn begin_alteration(
     mark: impl Fn(Option<Uuid>) -> Option<Alteration>,
 ) -> Result<()> {
     let (layout, base) = (job.layout()?, job.namespace.collection());
-    let mut found = job.db()?.describe(base).await?;
-    if found.is_none() && !layout.is_base_only() {
-        ensure_base(job, &layout).await?;
-        found = job.db()?.describe(base).await?;
-    }
     if layout.has_retired_base() {
         job.with_lock(|| lower_fence(job, base)).await?;
     }
-    let mark = mark(found.and_then(|base| base.uuid));
+    let uuid = async {
+        let mut found = job.db()?.describe(base).await?;
+        if found.is_none() && !layout.is_base_only() {
+            ensure_base(job, &layout).await?;
+            found = job.db()?.describe(base).await?;
+        }
+        anyhow::Ok(found.and_then(|base| base.uuid))
+    };
+    if mark(None).is_some() {
+        let mark = mark(uuid.await?);
+        let marked = job.change(|layout| layout.altering.clone_from(&mark)).await?;
+        return if marked.renamed_to().is_some() { job.settle().await } else { Ok(()) };
+    }
     let indexes = layout.template.indexes().chain(disabled.iter().copied()).map(Doc::to_buf);
     let template = layout.template.with(layout.template.options.clone(), indexes.collect());
-    let marked = job.change(|layout| match &mark {
-        Some(mark) => layout.altering = Some(mark.clone()),
-        None => set_template(layout, &template),
-    });
-    if marked.await?.renamed_to().is_some() { job.settle().await } else { Ok(()) }
+    tokio::try_join!(uuid, job.change(|layout| set_template(layout, &template))).map(drop)
 }
 
 /// Takes from the base the indexes of a client whose time has run out. The periods follow in the background.

@@ -111,35 +111,48 @@ pub(super) async fn follow(
     retried: &[String],
 ) -> Result<Option<Refusal>> {
     let layout = job.layout()?;
-    let periods: Vec<_> = layout.periods.iter().filter(|period| !layout.is_base(period)).collect();
+    if client.is_some_and(|client| plan::differs_in_plain_indexes(&client.before, &layout)) {
+        let settled = job.catalog.settle(&job.namespace, layout.version, Level::Seen, BRIEF_WAIT);
+        let (settled, failure) = tokio::join!(settled, update_all(job, client, retried));
+        return settled.and(failure);
+    }
     // From here on every writer probes for a new unique key, so no duplicate slips past the check.
-    let settled = async {
-        match client.is_some_and(|client| plan::differs_in_plain_indexes(&client.before, &layout)) {
-            true => job.catalog.settle(&job.namespace, layout.version, Level::Seen, BRIEF_WAIT).await.map(drop),
-            false => job.settle().await,
-        }
-    };
-    let ((), found) = tokio::try_join!(settled, job.db()?.describe_all(periods.iter().map(|period| &*period.name)))?;
+    job.settle().await?;
+    update_all(job, client, retried).await
+}
+
+async fn update_all(job: &Job<'_>, client: Option<&ClientChange>, retried: &[String]) -> Result<Option<Refusal>> {
+    let layout = job.layout()?;
     if !layout.template.can_roll() {
         return Ok(None);
     }
+    let periods: Vec<_> = layout.periods.iter().filter(|period| !layout.is_base(period)).collect();
+    let (requested, mut failure) = (client.map_or(&[][..], |client| &client.indexes), None);
+    let groups = if periods.is_empty() { Vec::new() } else { plan::new_indexes(&layout, requested) };
+    let mark = async {
+        let is_resumed = client.is_none() && job.catalog.has_mark(Mark::IndexBuild, &job.namespace).await?;
+        if !groups.is_empty() {
+            job.catalog.set_mark(Mark::IndexBuild, &job.namespace, true).await?;
+        }
+        anyhow::Ok(is_resumed)
+    };
+    let found = job.db()?.describe_all(periods.iter().map(|period| &*period.name));
+    let (is_resumed, found, conflicts) = tokio::try_join!(mark, found, job.catalog.conflicts_of(&job.namespace))?;
     let begun = periods.iter().map(|period| Update::begin(job, &layout, period, found.get(&period.name)).boxed());
     let mut updates: Vec<_> = concurrently::try_all(job, begun.collect()).await?.into_iter().flatten().collect();
     let old = updates.iter_mut().map(|update| update.build_old(job, &layout).boxed()).collect();
     job.maintaining(concurrently::try_all(job, old)).await??;
 
-    let (requested, mut failure) = (client.map_or(&[][..], |client| &client.indexes), None);
-    let groups = if updates.is_empty() { Vec::new() } else { plan::new_indexes(&layout, requested) };
     let unlike = |update: &Update| {
         Some(UnlikePeriod { name: update.period.name.clone(), cause: update.refusal.as_ref()?.to_string() })
     };
-    let unlike = updates.iter().filter_map(unlike).collect();
-    let recorded = job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.periods = unlike);
-    if groups.is_empty() {
-        return recorded.await.map(|()| None);
+    let unlike: Vec<_> = updates.iter().filter_map(unlike).collect();
+    if unlike != conflicts.periods {
+        job.catalog.edit_conflicts(&job.namespace, |conflicts| conflicts.periods = unlike).await?;
     }
-    let is_resumed = client.is_none() && job.catalog.has_mark(Mark::IndexBuild, &job.namespace).await?;
-    tokio::try_join!(recorded, job.catalog.set_mark(Mark::IndexBuild, &job.namespace, true))?;
+    if groups.is_empty() {
+        return Ok(None);
+    }
     for group in groups {
         let client = client.filter(|_| requested.contains(&group[0]));
         let Some(refusal) = build_everywhere(job, &updates, &group, client, is_resumed).await? else { continue };

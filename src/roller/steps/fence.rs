@@ -53,11 +53,12 @@ pub(super) async fn lift(io: &impl Io, name: &str) -> Result<()> {
     let wanted = keeps_fence.then_some(Fence::Inserts);
     let options = wanted.map_or_else(|| layout.template.validation(), Fence::options);
     ensure!(found == wanted || io.set_validation(name, options).await?, DelayCause::Transactions);
+    let now = io.clock().now;
     io.change(|layout| {
         layout.edit(name, |period| (period.fenced, period.retiring) = (false, false));
         // A late update or delete has no mark, so the period must not be cached while one may come.
         let until = longest.zip(period.closed_at).map(|(longest, closed)| closed + longest);
-        let until = until.filter(|until| layout.may_be_cached() && *until > io.clock().now);
+        let until = until.filter(|until| layout.may_be_cached() && *until > now);
         layout.edit(name, |period| period.late_writes_until = until.or(period.late_writes_until));
         // A late update passed that fence, and may have changed a time.
         if found == Some(Fence::Inserts) && !keeps_fence {

@@ -77,6 +77,8 @@ async fn index_that_a_period_refuses_is_reported_and_stops_nothing() {
     })
     .await;
     scene.spread([doc! { "_id": 3, "n": 3, "m": 3 }]).await;
+    // A roll does not wait for the build of the other index.
+    scene.settled().await;
     let periods_with = async |name| stored_index(&scene, name).await.iter().flatten().count();
     assert_eq!((periods_with("n").await, periods_with("m").await, periods_with("own").await), (0, 3, 1));
     assert_eq!(scene.direct.rows(doc! { "listIndexes": EVENTS }).await.len(), 3);

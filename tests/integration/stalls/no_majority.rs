@@ -58,6 +58,10 @@ async fn requests_and_rolls_wait_for_no_write_concern_but_their_own() {
         let index =
             doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "n": 1 }, "name": "n" }], "commitQuorum": 1 };
         ends("an index", scene.app.ok(index)).await;
+        let late = doc! { "dropIndexes": EVENTS, "index": "n", "writeConcern": { "w": "majority", "wtimeout": 100 } };
+        let late = ends("an index's drop", scene.app.reply(late)).await;
+        assert_eq!(late.at("writeConcernError.errInfo.wtimeout"), Some(&true.into()), "{late}");
+        assert!(!have_index(&scene, "n").await.contains(&true));
         eventually("the catalog says why nothing expires", async || {
             stored_layout(&scene).await.text("delay.cause") == Some("no_majority")
         })

@@ -14,7 +14,7 @@ use crate::{
         receipt::{self, WriteId},
         with_deadline,
     },
-    upstream::{Events, Exchange, Role},
+    upstream::{Events, Exchange, Role, backend_concern},
     value::{ArrayBuf, Doc, DocBuf, Millis},
     wire::{Code, Reply, WriteReply, was_not_run, wrote_nothing},
 };
@@ -145,7 +145,7 @@ impl Group<'_> {
             // A command that the server refuses to run, as under overload, leaves its transaction open, so the
             // documents were committed without their receipt. It is as true now.
             self.sender.lock().has_rights = false;
-            let concern = exchange.request.write_concern;
+            let concern = backend_concern(exchange.request, exchange.can());
             exchange.run_apart(store.with("writeConcern", concern).with("$db", exchange.db()), None).await?;
         }
         // Only a member's own command gets the labels for its driver, and all of its own time.
