@@ -22,10 +22,10 @@ const PERIOD: Duration = Duration::from_secs(1);
 const LIFE: u32 = 10;
 /// Long enough for each session to move three times, and for the first periods to be dropped.
 const ROUNDS: u32 = 30;
-const BULK: usize = 10;
+const BULK: usize = 50;
 
 pub async fn run(selection: &Selection, summary: &Summary) {
-    let life = format!("{}s", (PERIOD * LIFE).as_secs());
+    let [period, life] = [PERIOD, PERIOD * LIFE].map(|span| format!("{}s", span.as_secs()));
     // The name, the rule's own keys, how far ahead a touch sets the time, and the target.
     let rows = [
         ("Sessions by their last use", vec![("retention", &*life)], Duration::ZERO, Some(4.0)),
@@ -37,7 +37,7 @@ pub async fn run(selection: &Selection, summary: &Summary) {
     let columns = ["TTL collection, bytes a touch", "mongoroll", "Ratio", "Documents swept"];
     let mut table = Table::new("The oplog of a session store", &note, &columns);
     for (work, keys, ahead, most) in rows.into_iter().filter(|row| selection.wants(row.0)) {
-        let rule = [&[("time_field", "ts"), ("period", "1s")][..], &keys].concat();
+        let rule = [&[("time_field", "ts"), ("period", &*period)][..], &keys].concat();
         let namespace = format!("{DATABASE}.rolling");
         let lab = Lab::configured(Mongod::start(SPEC).await, |config| config.rule(&namespace, &rule)).await;
         let plain = bytes_per_touch(&lab, &Peer::behind(&lab.haproxy, "plain"), ahead, 1).await;
@@ -60,7 +60,8 @@ async fn bytes_per_touch(lab: &Lab, peer: &Peer<'_>, ahead: Duration, rounds: u3
     let (since, mut periods) = (lab.mongod.oplog_end().await, tokio::time::interval(PERIOD));
     periods.tick().await;
     for _ in 0..rounds {
-        periods.tick().await;
+        let late = periods.tick().await.elapsed();
+        assert!(late < PERIOD * LIFE / 2, "the server is too slow to touch every session in every period");
         for ids in ids.chunks(BULK) {
             let touches = ids.iter().map(|id| raw(&doc! { "q": { "_id": id }, "u": { "$set": { "ts": time() } } }));
             connection.run(Command::write("update", &peer.collection, "updates", touches.collect()));
