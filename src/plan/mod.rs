@@ -49,7 +49,7 @@ pub use unique::{Claim, Conflict, Conflicts, Probes, probes_after, probes_for, p
 pub use update::{
     DocumentPlan, KeyChanges, Method, OnMiss, Prediction, Relocation, UpdatePlan, UpsertPlan, Writes, many,
 };
-pub use update::{Expects, Group, Part, PartResult, Route, Rows, Sequencing};
+pub use update::{Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing};
 
 /// A plan, or else what cannot be answered rightly and the way out.
 pub type Planned<T> = Result<T, String>;

@@ -7,7 +7,7 @@ use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, mo
 use super::{apply::check_late_delete, apply::command, unique::KeyProbe};
 use crate::{
     exec::Result,
-    plan::{Expects, Group, Part, PartResult, Route, Rows, Sequencing, Statement, missed_deadline, probes_for},
+    plan::{Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing, Statement, missed_deadline, probes_for},
     upstream::{Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
@@ -151,7 +151,7 @@ impl Bulk<'_> {
         }
         let mut routes = group.routes(&read, |period| moves::stays(attempt, period));
         if sequencing == Sequencing::OneCommand {
-            routes.truncate(sequencing.parts(&routes, self.itemised).iter().map(|part| part.members.len()).sum());
+            routes.truncate(sequencing.parts(&routes, self.itemised).iter().map(|part| part.entries.len()).sum());
         }
         let first_move = routes.iter().position(|route| route.moves.is_some()).unwrap_or(routes.len());
         if !snapshot.is_open() {
@@ -205,22 +205,20 @@ impl Bulk<'_> {
         routes: &[Route<'_, '_>],
         parts: &[Part<'_>],
     ) -> Attempted<Vec<Reply>> {
-        let (first, statement) = (&self.statements[0], |at: &usize| self.statements[self.pending[*at].at]);
+        let (first, statement) = (&self.statements[0], |at: usize| self.statements[self.pending[at].at]);
         let (closed, open): (Vec<_>, Vec<_>) = parts.iter().map(|part| part.period).partition(|p| p.is_closed());
         attempt.admit_all(&open, !first.is_delete() && first.bypasses_validation()).await?;
         attempt.admit_all(&closed, false).await?;
         attempt.check_lease()?;
 
-        let gate = Part::gate_entry(first.form);
-        let is_own_record = !attempt.cx.is_retryable && parts.iter().any(|part| part.gate.is_some());
-        let entries_of = |part: &Part| -> Vec<Doc> {
-            let own = part.members.iter().map(|at| routes[*at].entry.as_doc());
-            part.gate.map(|_| gate.as_doc()).into_iter().chain(own).collect()
-        };
+        let (gate, is_gate) = (Entry::gate(first.form), |entry: &Entry| entry.statement().is_none());
+        let is_own_record = !attempt.cx.is_retryable && parts.iter().any(|part| part.entries.iter().any(is_gate));
+        let doc_of = |entry: &Entry| entry.statement().map_or(&gate, |at| &routes[at].entry).as_doc();
+        let entries_of = |part: &Part| -> Vec<Doc> { part.entries.iter().map(doc_of).collect() };
         let (entries, mut commands): (Vec<_>, _) = (parts.iter().map(entries_of).collect(), Vec::new());
         let (can, progress) = (attempt.cx.can, &*attempt.progress);
         for (at, (part, entries)) in parts.iter().zip(&entries).enumerate() {
-            let positions = part.gate.iter().chain(&part.members);
+            let positions = part.entries.iter().map(|entry| entry.position());
             let statements: Vec<_> = positions.clone().map(statement).collect();
             let (mut command, sequence) = command(attempt, &statements, part.period, entries);
             command.push("stmtIds", is_own_record.then(|| positions.collect::<ArrayBuf>()));
@@ -261,32 +259,29 @@ impl Bulk<'_> {
         for (part, reply) in parts.iter().zip(replies) {
             let reply = accepted(reply.clone())?;
             let id = |at: usize| if attempt.cx.is_retryable { self.statements[sent[at].at].id } else { at as i32 };
-            let Some(result) = part.result(routes, WriteReply(reply.body()), id) else {
-                break;
-            };
-            let (ran, rest) = part.members.split_at(result.ran.min(part.members.len()));
-            if result.has_missed {
-                // Where it is not known which has, each is asked by a command of its own.
-                let expected: Vec<_> = ran.iter().filter(|at| routes[**at].expects == Expects::Match).collect();
-                match expected[..] {
-                    [only] => sent[*only].goes_alone = true,
-                    _ => self.itemised = true,
+            let result = part.result(routes, WriteReply(reply.body()), id);
+            self.count(&sent, &result);
+            ended.extend(result.ended);
+            match result.stop {
+                None => {}
+                Some(PartStop::Gate) => break,
+                Some(PartStop::Missed(at)) => sent[at].goes_alone = true,
+                // Each is sent again in a command of its own.
+                Some(PartStop::SomeMissed) => self.itemised = true,
+                Some(PartStop::Failed(at, error)) => {
+                    let cause = error.as_doc();
+                    let is_fence = attempt.met_fence(part.period, cause);
+                    if is_fence && in_transaction {
+                        return Err(attempt.blocked(Some(part.period)));
+                    }
+                    // These may not stand when the statement is run again alone.
+                    let may_pass = is_fence || Code::DuplicateKey.is_in(cause) || missed_deadline(cause);
+                    sent[at].goes_alone = true;
+                    errors.extend((in_transaction || !may_pass).then_some((at, error)));
+                    if self.ordered {
+                        break;
+                    }
                 }
-                continue;
-            }
-            self.count(ran, &sent, &result);
-            ended.extend(ran);
-            let Some((&at, error)) = rest.first().zip(result.error) else { continue };
-            let is_fence = attempt.met_fence(part.period, error.as_doc());
-            if is_fence && in_transaction {
-                return Err(attempt.blocked(Some(part.period)));
-            }
-            // These may not stand when the statement is run again alone.
-            let may_pass = is_fence || Code::DuplicateKey.is_in(error.as_doc()) || missed_deadline(error.as_doc());
-            sent[at].goes_alone = true;
-            errors.extend((in_transaction || !may_pass).then_some((at, error)));
-            if self.ordered {
-                break;
             }
         }
         let mut left: Vec<_> = sent.iter().copied().map(Some).collect();
@@ -297,12 +292,12 @@ impl Bulk<'_> {
         Ok(ended)
     }
 
-    /// Gives each upsert its `_id`, and the first other statement that `ran` the rest of the counts.
-    fn count(&mut self, ran: &[usize], sent: &[Pending], result: &PartResult) {
+    /// Gives each upsert its `_id`, and the first other statement that has ended the rest of the counts.
+    fn count(&mut self, sent: &[Pending], result: &PartResult) {
         for (at, id) in &result.upserted {
             self.outcomes[sent[*at].at] = Outcome { count: 1, upserted: Some(id.clone()), ..Outcome::default() };
         }
-        if let Some(at) = ran.iter().map(|at| sent[*at].at).find(|at| self.outcomes[*at].upserted.is_none()) {
+        if let Some(at) = result.ended.iter().map(|at| sent[*at].at).find(|at| self.outcomes[*at].upserted.is_none()) {
             let count = result.count.saturating_sub(result.upserted.len());
             self.outcomes[at] = Outcome { count, modified: result.modified, ..Outcome::default() };
         }

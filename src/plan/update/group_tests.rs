@@ -36,10 +36,11 @@ fn planned<T>(words: &str, entries: &[DocBuf], ordered: bool, check: impl FnOnce
 /// Each command as its period and statements, with `>` after a gate and `m` after a statement that moves its document.
 fn commands(words: &str, entries: &[DocBuf], ordered: bool) -> String {
     planned(words, entries, ordered, |routes, parts| {
-        let member = |at: &usize| format!(" {at}{}", if routes[*at].moves.is_some() { "m" } else { "" });
-        let gate = |part: &Part| part.gate.map(|at| format!(" {at}>")).unwrap_or_default();
-        let part =
-            |part: &Part| part.period.name.clone() + &gate(part) + &part.members.iter().map(member).collect::<String>();
+        let entry = |entry: &Entry| match *entry {
+            Entry::Gate(at) => format!(" {at}>"),
+            Entry::Statement(at) => format!(" {at}{}", if routes[at].moves.is_some() { "m" } else { "" }),
+        };
+        let part = |part: &Part| part.period.name.clone() + &part.entries.iter().map(entry).collect::<String>();
         parts.iter().map(part).collect::<Vec<_>>().join(", ")
     })
 }
@@ -59,6 +60,7 @@ fn statements_share_commands_as_far_as_their_order_and_the_servers_record_allow(
     ] {
         assert_eq!(commands(words, &entries, ordered), expected, "{words} {ordered}");
     }
+    assert_eq!(commands("retryable", &[5, 6, 105].map(touch), true), "p2 0m 0> 1m 1> 2m");
 }
 
 #[test]
@@ -86,19 +88,29 @@ fn group_ends_before_a_statement_whose_match_an_earlier_one_could_change() {
 fn reply_counts_neither_for_the_gate_nor_for_a_match_that_a_retry_stands_in_for() {
     let error = |index: i32| array![doc! { "index": index, "code": 2 }];
     let upserted = array![doc! { "index": 0, "_id": 1 }];
-    // The statements that ran, the counts, and whether the last has missed.
-    for (reply, expected) in [
-        (doc! { "n": 2, "nModified": 2 }, Some((2, 1, 1, false))),
-        (doc! { "n": 2, "nModified": 1, "upserted": upserted }, Some((2, 1, 1, false))),
-        (doc! { "n": 1, "nModified": 1 }, Some((2, 0, 0, true))),
-        (doc! { "n": 2, "nModified": 2, "retriedStmtIds": array![0, 1] }, Some((2, 1, 1, true))),
-        (doc! { "n": 1, "nModified": 1, "writeErrors": error(2) }, Some((1, 0, 0, false))),
-        (doc! { "n": 0, "nModified": 0, "writeErrors": error(0) }, None),
+    // The second command is a gate, statement 1 that has no match, 2, a gate, and 3.
+    for (reply, ended, counts, stop) in [
+        (doc! { "n": 4, "nModified": 4 }, 3, (2, 2), None),
+        (doc! { "n": 4, "nModified": 3, "upserted": upserted }, 3, (2, 2), None),
+        (doc! { "n": 3, "nModified": 3 }, 2, (1, 1), Some(PartStop::Missed(3))),
+        (doc! { "n": 4, "nModified": 4, "retriedStmtIds": array![0, 1, 2] }, 2, (2, 2), Some(PartStop::Missed(3))),
+        (doc! { "n": 1, "nModified": 1, "writeErrors": error(3) }, 1, (0, 0), Some(PartStop::Missed(2))),
+        (doc! { "n": 2, "nModified": 1, "writeErrors": error(3) }, 2, (1, 0), Some(PartStop::Gate)),
+        (
+            doc! { "n": 1, "nModified": 1, "writeErrors": error(2) },
+            1,
+            (0, 0),
+            Some(PartStop::Failed(2, doc! { "code": 2 })),
+        ),
+        (doc! { "n": 0, "nModified": 0, "writeErrors": error(0) }, 0, (0, 0), Some(PartStop::Gate)),
     ] {
-        let result = planned("retryable", &[5, 7, 105].map(count), true, |routes, parts| {
+        let result = planned("retryable", &[105, 7, 5, 6].map(count), true, |routes, parts| {
             parts[1].result(routes, WriteReply(reply.as_doc()), |at| at as i32)
         });
-        let result = result.map(|result| (result.ran, result.count, result.modified, result.has_missed));
-        assert_eq!(result, expected, "{reply:?}");
+        assert_eq!(
+            (result.ended.len(), (result.count, result.modified), result.stop),
+            (ended, counts, stop),
+            "{reply:?}"
+        );
     }
 }

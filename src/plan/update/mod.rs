@@ -15,7 +15,7 @@ use self::many::Sending;
 pub use self::{
     group::{Expects, Group, Route, Rows},
     keys::KeyChanges,
-    parts::{Part, PartResult, Sequencing},
+    parts::{Entry, Part, PartResult, PartStop, Sequencing},
 };
 use super::{Roll, Statement, WriteContext, removal::has_hidden_documents, retry_record};
 use crate::model::Period;

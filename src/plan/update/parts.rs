@@ -1,8 +1,8 @@
 //! The backend commands that carry a group of statements, all sent at once, and what their replies mean.
 //!
 //! The server runs a pipelined command whatever became of the one before, while an ordered bulk must stop at its first
-//! error. So each command of an ordered bulk begins with a gate: an invalid statement under the id of the
-//! statement before it. If the session has that id on record, the server answers from the record and goes on.
+//! error. So the statements of an ordered bulk are parted by gates: invalid statements under the id of the
+//! one before. If the session has that id on record, the server answers from the record and goes on.
 //! Otherwise the gate fails, and with it the rest of the bulk.
 
 use super::{Expects, Route};
@@ -52,21 +52,22 @@ impl Sequencing {
                 _ if itemised => None,
                 Sequencing::ByPeriod if !changes_keys => parts.iter_mut().find(|part| is_alike(part)),
                 // A miss leaves no record for a gate, so it goes in the command of the statement that follows it.
-                Sequencing::Gated if parts.last().is_some_and(|last| last.expects == Expects::Nothing) => {
-                    parts.last_mut()
-                }
+                Sequencing::Gated => parts.last_mut().filter(|last| last.expects == Expects::Nothing || is_alike(last)),
                 // A reply does not say which of several statements has missed.
                 _ => parts.last_mut().filter(|last| is_alike(last) && *expects != Expects::Match),
             };
+            let gate = at.checked_sub(1).filter(|_| self == Sequencing::Gated).map(Entry::Gate);
             match joined {
                 Some(part) => {
+                    // An error stops a command by itself, but a miss does not.
+                    part.entries.extend(gate.filter(|_| part.expects == Expects::Match));
+                    part.entries.push(Entry::Statement(at));
                     (part.period, part.expects) = (period, *expects);
-                    part.members.push(at);
                 }
                 None if self == Sequencing::OneCommand && at > 0 => break,
                 None => {
-                    let gate = at.checked_sub(1).filter(|_| self == Sequencing::Gated);
-                    parts.push(Part { period, gate, members: vec![at], expects: *expects });
+                    let entries = gate.into_iter().chain([Entry::Statement(at)]).collect();
+                    parts.push(Part { period, entries, expects: *expects });
                 }
             }
         }
@@ -74,54 +75,98 @@ impl Sequencing {
     }
 }
 
-/// One backend command. Statements are given by their positions in the group.
+/// One backend command.
 #[derive(Debug)]
 pub struct Part<'a> {
     pub period: &'a Period,
-    /// The statement that must be on record.
-    pub gate: Option<usize>,
-    pub members: Vec<usize>,
+    pub entries: Vec<Entry>,
     /// That of its last statement.
     expects: Expects,
+}
+
+/// An entry of `updates` or `deletes`. Statements are given by their positions in the group.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Entry {
+    Statement(usize),
+    /// It fails unless this statement is on record.
+    Gate(usize),
+}
+
+impl Entry {
+    pub fn gate(form: Form) -> DocBuf {
+        let entry = doc! { "q": doc! { "$mongorollEarlierStatementWroteNothing": 1 } };
+        if form == Form::Delete { entry.with("limit", 1) } else { entry.with("u", doc! {}) }
+    }
+
+    /// The statement whose id it has.
+    pub fn position(self) -> usize {
+        let (Entry::Statement(at) | Entry::Gate(at)) = self;
+        at
+    }
+
+    pub fn statement(self) -> Option<usize> {
+        if let Entry::Statement(at) = self { Some(at) } else { None }
+    }
 }
 
 /// What has come of a command.
 #[derive(Debug, Default, PartialEq)]
 pub struct PartResult {
-    /// How many of its first statements have run without an error.
-    pub ran: usize,
+    /// The statements whose results stand, and what they come to.
+    pub ended: Vec<usize>,
     pub count: usize,
     pub modified: usize,
     pub upserted: Vec<(usize, ValueBuf)>,
-    /// That of the statement after those.
-    pub error: Option<DocBuf>,
-    /// One of them has missed its expected match.
-    pub has_missed: bool,
+    pub stop: Option<PartStop>,
+}
+
+/// Why some statements of a command have not ended.
+#[derive(Debug, PartialEq)]
+pub enum PartStop {
+    Failed(usize, DocBuf),
+    /// This one has missed its expected match.
+    Missed(usize),
+    /// One of them has, and the reply does not say which.
+    SomeMissed,
+    /// A statement before them has left no record.
+    Gate,
 }
 
 impl Part<'_> {
-    pub fn gate_entry(form: Form) -> DocBuf {
-        let entry = doc! { "q": doc! { "$mongorollEarlierStatementWroteNothing": 1 } };
-        if form == Form::Delete { entry.with("limit", 1) } else { entry.with("u", doc! {}) }
-    }
+    /// `id` gives the statement id of a position.
+    pub fn result(&self, routes: &[Route], reply: WriteReply, id: impl Fn(usize) -> i32) -> PartResult {
+        let failed = reply.errors().next().and_then(|(at, error)| Some((at, self.entries.get(at)?.statement(), error)));
+        let passed = &self.entries[..failed.as_ref().map_or(self.entries.len(), |(at, ..)| *at)];
+        let mut ended: Vec<_> = passed.iter().filter_map(|entry| entry.statement()).collect();
+        let own = |(at, id): (usize, _)| Some((self.entries.get(at)?.statement()?, ValueBuf::new(id)));
+        let (upserted, gates): (Vec<_>, _) = (reply.upserted().filter_map(own).collect(), passed.len() - ended.len());
+        // The record counts for a gate what it counted for the statement: an upsert, or else a modification.
+        let gates_modified = gates.saturating_sub(reply.upserted().count() - upserted.len());
+        let (count, modified) = (reply.count().saturating_sub(gates), reply.modified().saturating_sub(gates_modified));
 
-    /// None if its gate has failed. `id` gives the statement id of a position.
-    pub fn result(&self, routes: &[Route], reply: WriteReply, id: impl Fn(usize) -> i32) -> Option<PartResult> {
-        let (gates, failed) = (usize::from(self.gate.is_some()), reply.errors().next());
-        let ran = failed.as_ref().map_or(Some(self.members.len()), |(at, _)| at.checked_sub(gates))?;
-        let member = |(at, id): (usize, _)| Some((*self.members.get(at.checked_sub(gates)?)?, ValueBuf::new(id)));
-        let upserted: Vec<_> = reply.upserted().filter_map(member).collect();
-        // The record counts for the gate what it counted for the statement: an upsert, or else a modification.
-        let gate_modified = gates.saturating_sub(reply.upserted().count() - upserted.len());
-        let (count, modified) = (reply.count().saturating_sub(gates), reply.modified().saturating_sub(gate_modified));
-        let is_retried =
-            |at| reply.0.array("retriedStmtIds").values().any(|other| other.as_int() == Some(id(at).into()));
+        let retried = || reply.0.array("retriedStmtIds").values().filter_map(|id| id.as_int());
         let is_sure_to_count = |at: &&usize| match routes[**at].expects {
             Expects::Match => true,
-            Expects::Nothing => self.expects == Expects::Match && is_retried(**at),
+            Expects::Nothing => self.expects == Expects::Match && retried().any(|other| other == i64::from(id(**at))),
             Expects::Anything => false,
         };
-        let has_missed = count < self.members.iter().take(ran).filter(is_sure_to_count).count();
-        Some(PartResult { ran, count, modified, upserted, error: failed.map(|(_, error)| error), has_missed })
+        // Only the last can have missed if a gate follows each of the others.
+        let mut unconfirmed =
+            ended.iter().filter(|at| routes[**at].expects == Expects::Match && !passed.contains(&Entry::Gate(**at)));
+        let stop = match failed {
+            _ if count < ended.iter().filter(is_sure_to_count).count() => {
+                match (unconfirmed.next(), unconfirmed.next()) {
+                    (Some(&only), None) => {
+                        ended.retain(|at| *at != only);
+                        Some(PartStop::Missed(only))
+                    }
+                    _ => return PartResult { stop: Some(PartStop::SomeMissed), ..PartResult::default() },
+                }
+            }
+            Some((_, Some(at), error)) => Some(PartStop::Failed(at, error)),
+            Some((_, None, _)) => Some(PartStop::Gate),
+            None => None,
+        };
+        PartResult { ended, count, modified, upserted, stop }
     }
 }

@@ -188,6 +188,7 @@ async fn ordered_bulk_stops_at_its_first_error_and_an_unordered_one_does_not() {
     for statements in [
         vec![count(0), count(1), fails(2), count(3), fails(4), count(5)],
         vec![count(0), unchanged(1), count(2), missing(), count(3), unmet(6), fails(4), count(5)],
+        vec![count(0), count(5), unchanged(10), count(15), missing(), count(20), count(25), count(1)],
         vec![count(0), missing(), invalid(), count(1), count(2)],
         vec![count(0), count(1), duplicate(), count(2), count(3)],
         vec![count(0), count(5), fails(10), count(15), count(20), unchanged(1), missing()],
