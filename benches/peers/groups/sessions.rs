@@ -64,7 +64,9 @@ async fn bytes_per_touch(lab: &Lab, peer: &Peer<'_>, ahead: Duration, rounds: u3
         assert!(late < PERIOD * LIFE / 2, "the server is too slow to touch every session in every period");
         for ids in ids.chunks(BULK) {
             let touches = ids.iter().map(|id| raw(&doc! { "q": { "_id": id }, "u": { "$set": { "ts": time() } } }));
-            connection.run(Command::write("update", &peer.collection, "updates", touches.collect()));
+            let mut bulk = Command::write("update", &peer.collection, "updates", touches.collect());
+            bulk.body.insert("ordered", false);
+            connection.run(bulk);
         }
     }
     lab.mongod.oplog_bytes(since).await / (ids.len() as f64 * f64::from(rounds))
