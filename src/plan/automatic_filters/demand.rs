@@ -113,7 +113,7 @@ impl Demand {
 
     /// Forgets the lookups of every field in a period that has got a filter, since the same requests may have named several.
     pub fn forget(&mut self, period: &str) {
-        self.fields.values_mut().for_each(|demand| drop(demand.periods.remove(period)));
+        self.fields.values_mut().for_each(|demand| _ = demand.periods.remove(period));
     }
 }
 
