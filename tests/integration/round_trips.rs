@@ -162,6 +162,48 @@ async fn reads_take_few_round_trips_however_many_periods_they_need() {
     assert!(round_trips <= 3, "the lookups took {round_trips}");
 }
 
+#[tokio::test]
+async fn pipelines_take_few_round_trips_however_many_periods_they_need() {
+    let twins = events(Server::Authenticated, |_| None).await;
+    let (user, by_id) = (doc! { "$match": { "user": 7 } }, doc! { "$sort": { "_id": 1 } });
+    twins.both(doc! { "create": "view", "viewOn": EVENTS, "pipeline": [&user] }).await;
+    let far = Far::from(&twins.scene).await;
+    let (latest, count) = (doc! { "$sort": { "ts": -1 } }, doc! { "$count": "n" });
+    let group = |accumulator: Document| doc! { "$group": { "_id": "$user", "a": accumulator } };
+    let join = doc! { "$lookup": { "from": EVENTS, "localField": "n", "foreignField": "_id", "as": "other" } };
+    let mut slow = Vec::new();
+    let mut session = far.app.session().await;
+    for (collection, pipeline, hint) in [
+        (EVENTS, vec![user.clone(), count.clone()], None),
+        (EVENTS, vec![group(doc! { "$avg": "$n" }), by_id.clone()], None),
+        (EVENTS, vec![group(doc! { "$max": "$n" }), by_id.clone()], Some(doc! { "$natural": -1 })),
+        (EVENTS, vec![latest.clone(), group(doc! { "$first": "$n" }), by_id.clone()], None),
+        (EVENTS, vec![latest.clone(), doc! { "$limit": 300 }, group(doc! { "$sum": 1 }), by_id.clone()], None),
+        (EVENTS, vec![doc! { "$facet": { "page": [&latest, { "$limit": 3 }], "total": [&count] } }], None),
+        (EVENTS, vec![doc! { "$sample": { "size": 9 } }, count.clone()], None),
+        (EVENTS, vec![user.clone(), join, by_id.clone()], None),
+        (EVENTS, vec![user.clone(), doc! { "$unionWith": "view" }, count.clone()], None),
+        ("view", vec![doc! { "$sort": { "n": 1 } }], None),
+        ("view", vec![group(doc! { "$push": "$_id" }), doc! { "$project": { "n": { "$size": "$a" } } }], None),
+    ] {
+        let mut command = doc! { "aggregate": collection, "pipeline": &pipeline, "cursor": {} };
+        command.extend(hint.map(|hint| ("hint".to_owned(), Bson::from(hint))));
+        let expected = twins.plain.rows(command.clone()).await;
+        let mut runs = vec![far.round_trips(far.app.rows(command.clone())).await];
+        // A transaction has no `$unionWith`. Its `$sample` sends every document back, which counts once for each 64 kB.
+        if !pipeline.iter().any(|stage| stage.contains_key("$unionWith") || stage.contains_key("$sample")) {
+            session.begin();
+            runs.push(far.round_trips(session.rows(command.clone())).await);
+            session.commit().await.succeeded();
+        }
+        for (rows, round_trips) in runs {
+            assert!(!rows.is_empty() && rows == expected, "{command}");
+            slow.extend((!(1..=4).contains(&round_trips)).then(|| format!("{command} took {round_trips}")));
+        }
+    }
+    assert_eq!(slow, [""; 0]);
+}
+
 async fn idle_cursors(scene: &Scene) -> Vec<Document> {
     let ours = doc! { "type": "idleCursor", "ns": { "$regex": format!("^{}\\.", scene.name()) } };
     let pipeline = [doc! { "$currentOp": { "idleCursors": true, "allUsers": true } }, doc! { "$match": ours }];

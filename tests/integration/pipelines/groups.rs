@@ -29,7 +29,7 @@ async fn groups_are_combined_alike_by_the_proxy_and_by_the_server() {
     let sums = doc! { "$map": { "input": { "$zip": { "inputs": ["$n", "$negative"] } }, "in": { "$sum": "$$this" } } };
     let ties = [doc! { "$sort": { "user": 1 } }, doc! { "$group": series }, doc! { "$project": { "zeros": sums } }];
     for stages in [&[doc! { "$group": in_stored_order }][..], &ties] {
-        let pipeline = [stages, &[by_id.clone()]].concat();
+        let pipeline = [stages, std::slice::from_ref(&by_id)].concat();
         for collation in [doc! { "locale": "simple" }, doc! { "locale": "en", "strength": 1 }] {
             let mut command = aggregate(&pipeline);
             command.insert("collation", collation);
