@@ -2,15 +2,18 @@
 
 use std::collections::VecDeque;
 
-use super::snapshot::{Snapshot, rows_of};
+use super::snapshot::{Snapshot, last_start, rows_of};
 use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, moves, run_statement};
 use super::{apply::check_late_delete, apply::command, unique::KeyProbe};
 use crate::{
     exec::Result,
-    plan::{Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing, Statement, missed_deadline, probes_for},
+    plan::{
+        Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing, Statement, missed_deadline, probes_for,
+        with_deadline,
+    },
     upstream::{Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
-    wire::{Code, Reply, WriteReply},
+    wire::{Code, Refusal, Reply, WriteReply},
 };
 
 /// The most statements in one group. Those after an error are sent again.
@@ -217,10 +220,17 @@ impl Bulk<'_> {
         let entries_of = |part: &Part| -> Vec<Doc> { part.entries.iter().map(doc_of).collect() };
         let (entries, mut commands): (Vec<_>, _) = (parts.iter().map(entries_of).collect(), Vec::new());
         let (can, progress) = (attempt.cx.can, &*attempt.progress);
+        // It takes the place of the deadline that a write of a unique key has.
+        let lease_end = attempt.call.proxy.catalog.lease_end(&attempt.scope.pin);
+        let deadline =
+            last_start(attempt)?.map(|last| if attempt.cx.in_transaction { last } else { last.min(lease_end) });
         for (at, (part, entries)) in parts.iter().zip(&entries).enumerate() {
             let positions = part.entries.iter().map(|entry| entry.position());
             let statements: Vec<_> = positions.clone().map(statement).collect();
             let (mut command, sequence) = command(attempt, &statements, part.period, entries);
+            if let Some(deadline) = deadline.filter(|_| at > 0) {
+                command = with_deadline(command.as_doc(), deadline);
+            }
             command.push("stmtIds", is_own_record.then(|| positions.collect::<ArrayBuf>()));
             // The last command waits for them all. A standalone server refuses some write concerns before it writes.
             let is_last = at + 1 == parts.len() && (progress.writes == 0 || routes.len() == self.pending.len());
@@ -273,6 +283,9 @@ impl Bulk<'_> {
                     let is_fence = attempt.met_fence(part.period, cause);
                     if is_fence && in_transaction {
                         return Err(attempt.blocked(Some(part.period)));
+                    }
+                    if in_transaction && missed_deadline(cause) {
+                        return Err(Refusal::out_of_time().into());
                     }
                     // These may not stand when the statement is run again alone.
                     let may_pass = is_fence || Code::DuplicateKey.is_in(cause) || missed_deadline(cause);

@@ -8,10 +8,10 @@ use super::{Attempt, Attempted, Stop, moves};
 use crate::{
     doc,
     exec::cursor::Source,
-    model::Period,
-    plan::{Sequence, moves::MovePlan},
+    model::{CLOCK_MARGIN, Period},
+    plan::{Sequence, moves::MovePlan, with_deadline},
     upstream::{Events, Role, accepted},
-    value::{Doc, DocBuf},
+    value::{Doc, DocBuf, Millis},
     wire::{Reply, WriteReply},
 };
 
@@ -24,7 +24,8 @@ pub enum Snapshot {
     /// The first read starts the transaction.
     Wanted,
     /// The transaction of this session has only read. `rights` is a `getMore` that fails once the user may not read.
-    Open { session: DocBuf, rights: Option<DocBuf> },
+    /// `kills` close its cursors, which outlive it otherwise.
+    Open { session: DocBuf, rights: Option<DocBuf>, kills: Vec<DocBuf> },
     /// The commit of so many moves has been sent.
     Committing { session: DocBuf, moved: usize },
 }
@@ -40,6 +41,9 @@ impl Snapshot {
 
     /// The replies to `finds`, in one round trip, failed ones too. No cursor is left open.
     pub async fn read(&mut self, attempt: &mut Attempt<'_, '_>, finds: Vec<DocBuf>) -> Attempted<Vec<Reply>> {
+        let deadline = last_start(attempt)?.filter(|_| finds.len() > 1);
+        let limited = |find: DocBuf| deadline.map(|deadline| with_deadline(find.as_doc(), deadline)).unwrap_or(find);
+        let finds: Vec<_> = finds.into_iter().map(limited).collect();
         if let Some(replies) = self.read_within(attempt, &finds).await? {
             return Ok(replies);
         }
@@ -48,7 +52,7 @@ impl Snapshot {
         for reply in replies.iter().filter(|reply| cursor_of(reply) != 0) {
             Source::from_reply(0, reply, false).cursor.kill(exchange).await?;
         }
-        Ok(replies)
+        Ok(exchange.time_left().map(|_| replies)?)
     }
 
     /// None if there is no transaction, or it has failed.
@@ -70,7 +74,11 @@ impl Snapshot {
         if starts {
             let cursor = replies.get(finds.len()).map(cursor_of).filter(|id| *id != 0);
             let rights = cursor.map(|id| doc! { "getMore": id, "collection": open, "batchSize": 1 });
-            *self = Snapshot::Open { session, rights };
+            *self = Snapshot::Open { session, rights, kills: Vec::new() };
+        }
+        if let Snapshot::Open { kills, .. } = self {
+            let open = replies.iter().filter(|reply| cursor_of(reply) != 0);
+            kills.extend(open.filter_map(|reply| Source::from_reply(0, reply, false).cursor.kill_command()));
         }
         replies.truncate(finds.len());
         if replies.iter().all(Reply::is_ok) { Ok(Some(replies)) } else { self.release(attempt).await.map(|()| None) }
@@ -83,8 +91,8 @@ impl Snapshot {
     /// Ends a transaction that will move nothing. This must come before a write: a change of definition that waits for
     /// the transaction's locks would hold that write back.
     pub async fn release(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        if let Snapshot::Open { session, .. } = self {
-            attempt.call.exchange.post_own(session.as_doc(), Vec::new(), "abortTransaction").await?;
+        if let Snapshot::Open { session, kills, .. } = self {
+            attempt.call.exchange.post_own(session.as_doc(), Vec::new(), "abortTransaction", kills).await?;
         }
         if !matches!(self, Snapshot::Committing { .. }) {
             *self = Snapshot::None;
@@ -100,7 +108,7 @@ impl Snapshot {
         moving: &[(&Period, Doc<'_>)],
         bypasses_validation: bool,
     ) -> Attempted<bool> {
-        let Snapshot::Open { session, rights } = &*self else { return Ok(false) };
+        let Snapshot::Open { session, rights, kills } = &*self else { return Ok(false) };
         let (cx, plan) = (attempt.cx, MovePlan::new(moving, bypasses_validation));
         attempt.admit(cx.layout().open(), bypasses_validation).await?;
         attempt.admit_all(&plan.sources.iter().map(|(period, _)| *period).collect::<Vec<_>>(), false).await?;
@@ -126,7 +134,7 @@ impl Snapshot {
         if has_failed || !attempt.has_lease() {
             return self.release(attempt).await.map(|()| false);
         }
-        attempt.call.exchange.post_own(session.as_doc(), writes, "commitTransaction").await?;
+        attempt.call.exchange.post_own(session.as_doc(), writes, "commitTransaction", kills).await?;
         *self = Snapshot::Committing { session: session.clone(), moved: moving.len() };
         Ok(true)
     }
@@ -143,6 +151,13 @@ impl Snapshot {
         }
         attempt.note_gain(attempt.cx.layout().open(), WriteReply(Doc::EMPTY), &[]).await.map(|()| has_matched)
     }
+}
+
+/// Under `maxTimeMS`, the time after which the server must start no more commands. Each one that is pipelined would have
+/// the whole limit anew. The margin is for the clocks, so that the request has run out of time when one is refused.
+pub fn last_start(attempt: &Attempt) -> Attempted<Option<Millis>> {
+    let left = attempt.call.exchange.time_left()?.filter(|_| attempt.cx.can.takes_variables());
+    Ok(left.map(|left| attempt.call.proxy.catalog.upstream.moment().shown + left.as_millis() as Millis + CLOCK_MARGIN))
 }
 
 fn cursor_of(reply: &Reply) -> i64 {

@@ -194,7 +194,8 @@ async fn ordered_bulk_stops_at_its_first_error_and_an_unordered_one_does_not() {
         vec![count(0), count(5), fails(10), count(15), count(20), unchanged(1), missing()],
     ] {
         for (ordered, is_retryable) in [(true, true), (true, false), (false, true), (false, false)] {
-            let command = updates(ordered, statements.clone());
+            let mut command = updates(ordered, statements.clone());
+            command.insert("maxTimeMS", if is_retryable { 0 } else { 60_000 });
             let reply = wire.run(if is_retryable { retryable(command.clone()) } else { command.clone() }).await;
             assert_same_reply(&twins, &reply, &command).await;
             twins.same_rows(everything()).await;
@@ -226,6 +227,11 @@ async fn move_of_which_one_half_is_refused_is_not_committed() {
 
     assert_eq!(scene.app.ids(doc! { "n": 1 }).await, [0, 1, 2, 3, 4, 5, 6]);
     assert_eq!(scene.holders(doc! {}).await, [open]);
+    let idle = [
+        doc! { "$currentOp": { "idleCursors": true } },
+        doc! { "$match": { "type": "idleCursor", "ns": { "$regex": EVENTS } } },
+    ];
+    assert_eq!(admin.rows(doc! { "aggregate": 1, "pipeline": &idle[..], "cursor": {} }).await, []);
 }
 
 #[tokio::test]
