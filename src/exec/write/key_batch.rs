@@ -5,7 +5,7 @@
 //! are moved, and the batch is attempted again.
 
 use super::{Attempt, Attempted, Outcome, Retry, Stop, moves::await_moves, unique::KeyProbe};
-use super::{own_transaction::OwnTransaction, search::search_beside, search::whole_result};
+use super::{own_transaction::OwnTransaction, search::search_beside, search::whole_result, snapshot::rows_of};
 use crate::{
     doc,
     model::Period,
@@ -103,7 +103,7 @@ impl<'w> KeyBatch<'_, 'w, '_> {
         let mut transaction = OwnTransaction::begin_all(self.attempt, Events::Hidden, &finds).await?;
         let (replies, mut moving, mut bytes) = (std::mem::take(&mut transaction.replies), Vec::new(), 0);
         for ((period, _), reply) in parts.iter().zip(&replies) {
-            for doc in reply.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch").docs() {
+            for doc in rows_of(reply)?.0.docs() {
                 if bytes < MAX_DOCUMENT {
                     bytes += doc.bytes().len();
                     moving.push((*period, doc));

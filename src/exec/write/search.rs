@@ -3,11 +3,11 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Attempt, Attempted, Stop, removal::Erasure};
+use super::{Attempt, Attempted, Stop, removal::Erasure, snapshot::rows_of};
 use crate::{
     exec::cursor::Source,
     plan::many::{IdSearch, Row},
-    upstream::{Role, accepted},
+    upstream::Role,
     value::{Doc, DocBuf},
     wire::{Code, Reply},
 };
@@ -30,7 +30,7 @@ pub async fn search_beside<'w>(
     }
     let mut batches = Vec::new();
     for reply in &replies {
-        match accepted(reply.clone()).map_err(|refusal| Stop::of_read(refusal.into())) {
+        match rows_of(reply) {
             Err(Stop::Fault(fault)) if !Code::Unauthorized.is_in(reply.body()) => return Err(fault.into()),
             _ => batches.push(whole_result(reply)),
         }
@@ -45,8 +45,7 @@ pub fn whole_result(reply: &Reply) -> Option<Doc<'_>> {
 
 /// Whether a read has found nothing. Its failure is the statement's.
 pub fn has_no_rows(reply: &Reply) -> Attempted<bool> {
-    accepted(reply.clone()).map_err(|refusal| Stop::of_read(refusal.into()))?;
-    Ok(whole_result(reply).is_some_and(Doc::is_empty))
+    rows_of(reply).map(|(rows, has_more)| rows.is_empty() && !has_more)
 }
 
 /// The replies to `reads`, whether they succeed or not. No cursor stays open.
