@@ -12,13 +12,15 @@ use tokio::time::sleep;
 
 use super::client::{Client, Target};
 use super::faults::{Fault, Fleet};
-use crate::fixture::{Commands, Dice, EVENTS, Reply, Scene, Server, code, expiring_after, new_session_id, setting};
-use crate::support::{Spec, eventually};
+use crate::fixture::{Commands, Dice, EVENTS, Reply, Scene, Server, code, new_session_id, setting};
+use crate::support::{Spec, eventually_within};
 
 /// They share the first proxy, which suffers the faults. The others take retries, and all inserts while it is away.
 const WRITERS: usize = 48;
 /// How many deletes a run must see.
 const DELETES: usize = 40;
+/// On a busy machine, one burst of all writers can take seconds.
+const PATIENCE: Duration = Duration::from_secs(120);
 
 #[derive(Default)]
 struct History {
@@ -70,14 +72,16 @@ impl History {
         }
     }
 
-    /// On a busy machine, only inserts by themselves show a proxy that has just started how quick the database can be.
-    async fn warm_up(&self, target: &Target) {
-        let (_turn, mut client) = (self.turn.write().await, Client::new(target, 0, false));
-        for id in [(); 10].map(|()| ObjectId::new()) {
-            let insert = doc! { "insert": EVENTS, "documents": [{ "_id": id, "n": 0 }], "lsid": new_session_id(), "txnNumber": 1_i64 };
-            self.expect("an insert", &client.write_as_given(insert).await, None, 1);
-            self.expected.borrow_mut().insert(id, Some(0));
-        }
+    /// Has all writers send at one moment. They share one thread, and are otherwise too slow to keep the database busy.
+    async fn burst(&self, target: &Target, fleet: &Fleet) {
+        let turn = self.turn.write().await;
+        // On a busy machine, only an insert by itself shows the proxy how quick the database can be.
+        let mut insert =
+            doc! { "insert": EVENTS, "documents": [{ "_id": ObjectId::new() }], "writeConcern": { "w": 1 } };
+        insert.extend(doc! { "lsid": new_session_id(), "txnNumber": 1_i64 });
+        self.expect("an insert", &Client::new(target, 0, false).write_as_given(insert).await, None, 1);
+        drop(turn);
+        fleet.stutter(0).await;
     }
 
     fn compare_with(&self, stored: &[Document]) {
@@ -94,50 +98,45 @@ impl History {
     }
 }
 
-/// Waits until a group of several inserts has been committed from now on. The writers share one thread, and by
-/// themselves are too slow to keep the database busy.
-async fn await_group(scene: &Scene, fleet: &Fleet) {
+/// Counts the receipts of several inserts that are stored from now on.
+fn count_groups() -> Document {
     let is_several = doc! { "$gt": [{ "$size": { "$objectToArray": "$writes" } }, 3] };
-    let count =
-        doc! { "count": "events_preceipts", "query": { "at": { "$gt": DateTime::now() }, "$expr": is_several } };
-    eventually("inserts are grouped", async || {
-        fleet.stutter(0).await;
-        scene.direct.reply(count.clone()).await.number("n") > Some(0)
-    })
-    .await;
+    doc! { "count": "events_preceipts", "query": { "at": { "$gt": DateTime::now() }, "$expr": is_several } }
 }
 
 /// Each of the `faults` strikes while groups are in flight. Deletes begin during the last. Gives the violations.
 pub async fn run(server: Server, faults: &[Fault], sabotage: &str) -> Vec<String> {
     let scene = Scene::configured(server, |config, database| {
         let config = config.set("lease", "3s").env("MONGOROLL_SABOTAGE", sabotage);
-        config.rule(&format!("{database}.{EVENTS}"), &expiring_after("10min"))
+        config.rule(&format!("{database}.{EVENTS}"), &[("time_field", "ts"), ("retention", "1h"), ("period", "2s")])
     })
     .await;
     let (mut fleet, history, seed) =
         (Fleet::start(&scene.config).await, History::default(), setting("HISTORY_SEED", 1));
     let target = Target { addresses: fleet.addresses(), database: scene.name().into(), retryable_writes: true };
-    history.warm_up(&target).await;
+    scene.app.insert(doc! {}).await.succeeded();
     let writers = (0..WRITERS).map(|at| history.write(&target, Dice::new(seed * 100 + at as u64)));
     let suffer = async {
         let mut dice = Dice::new(seed);
         for (at, fault) in faults.iter().enumerate() {
-            await_group(&scene, &fleet).await;
-            fleet.stutter(0).await;
+            let count = count_groups();
+            eventually_within(PATIENCE, "inserts are grouped", async || {
+                history.burst(&target, &fleet).await;
+                scene.direct.reply(count.clone()).await.number("n") > Some(0)
+            })
+            .await;
+            history.burst(&target, &fleet).await;
             history.has_deletes.set(at + 1 == faults.len());
             sleep(Duration::from_millis(dice.below(20) as u64)).await;
             fleet.suffer(*fault, 0, &scene).await;
-            if !history.has_deletes.get() {
-                history.warm_up(&target).await;
-            }
         }
         let deleted = || history.expected.borrow().values().filter(|n| n.is_none()).count();
-        eventually("documents are deleted", async || deleted() >= DELETES).await;
+        eventually_within(PATIENCE, "documents are deleted", async || deleted() >= DELETES).await;
         history.is_over.set(true);
     };
     tokio::join!(join_all(writers), suffer);
     fleet.assert_alive();
-    history.compare_with(&scene.app.find(doc! {}).await);
+    history.compare_with(&scene.app.find(doc! { "n": { "$exists": true } }).await);
     history.violations.take()
 }
 
