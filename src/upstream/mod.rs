@@ -24,7 +24,7 @@ pub mod tls;
 mod transactions;
 
 use std::{
-    sync::{Arc, OnceLock, atomic::AtomicU64},
+    sync::{Arc, OnceLock},
     time::Duration,
 };
 
@@ -112,8 +112,6 @@ pub struct Upstream {
     pub elections: Arc<Elections>,
     tls: Option<tokio_rustls::TlsConnector>,
     clock: ArcSwap<Judge>,
-    /// In microseconds.
-    round_trip: AtomicU64,
     documentdb: OnceLock<Option<DocumentDb>>,
     pool: Pool,
     quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
@@ -174,7 +172,6 @@ impl Upstream {
             elections,
             tls,
             clock: ArcSwap::from_pointee(Judge::new(max_clock_skew.as_millis() as Millis)),
-            round_trip: AtomicU64::new(u64::MAX),
             eventless_session: Default::default(),
             is_anonymous,
         })

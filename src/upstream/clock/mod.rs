@@ -2,7 +2,7 @@
 
 mod judge;
 
-use std::{sync::atomic::Ordering::Relaxed, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rustix::time::{ClockId, clock_gettime};
@@ -56,18 +56,10 @@ impl Upstream {
         self.clock_doubt().map_or(Ok(()), |doubt| Err(anyhow::Error::msg(doubt)))
     }
 
-    /// About how long the network takes to the upstream and back, going by the readings of its clock.
-    pub fn round_trip(&self) -> Duration {
-        Duration::from_micros(self.round_trip.load(Relaxed))
-    }
-
     /// Corrects [`Upstream::now`] by a reading of the upstream's clock. The same reply tells of an election.
     pub async fn read_clock(&self) -> Result<()> {
-        let sent = uptime();
+        let asked = millis(uptime());
         let hello = self.run("admin", doc! { "hello": 1 }).await?;
-        // A slow reading raises the estimate by an eighth at most, since it may only have met a busy moment.
-        let (asked, took, known) = (millis(sent), (uptime() - sent).as_micros() as u64, self.round_trip.load(Relaxed));
-        self.round_trip.store(took.min(known.saturating_add(known / 8)), Relaxed);
         self.elections.note_hello(hello.as_doc());
         let time = hello.as_doc().get("localTime").and_then(|time| TimeFormat::Date.read(time));
         let upstream = time.context("the upstream does not tell its time")?;

@@ -69,6 +69,8 @@ impl Load {
         let collection = format!("{prefix}{}{number}", if is_log { "log" } else { &events.name });
         if !is_log {
             site.create(store, &collection);
+            // The first insert waits for the first period.
+            Connection::open(site.address(store)).run(Command::insert(&collection, events.new_documents(1)));
         }
         let groups = async || {
             (site.proxy.metric("insert_group_size_sum").await, site.proxy.metric("insert_group_size_count").await)

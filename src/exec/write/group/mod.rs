@@ -94,7 +94,7 @@ pub async fn write(
     }
     let reply = attempt.write(target, true, command, docs).await?;
     if let Some(flight) = flight.as_mut().filter(|_| WriteReply(reply.body()).count() > 0) {
-        flight.note_success(attempt.call.proxy.catalog.upstream.round_trip());
+        flight.note_success(attempt.call.exchange.link.distance().0);
         // The database has now authorised the user, so work under the proxy's own rights may follow.
         if was_busy {
             collection.prepare(attempt, inserts.docs);

@@ -59,7 +59,7 @@ impl Group<'_> {
             call.exchange.deadline = own;
             outcome = written?;
             if matches!(&outcome, Some(Outcome::Replied(reply)) if reply.is_ok()) {
-                flight.note_success(call.proxy.catalog.upstream.round_trip());
+                flight.note_success(call.exchange.link.distance().0);
                 self.sender.lock().note_success();
                 metrics::histogram!("mongoroll_insert_group_size").record(self.members.len() as f64);
             } else {
