@@ -108,7 +108,7 @@ fn count_groups() -> Document {
 pub async fn run(server: Server, faults: &[Fault], sabotage: &str) -> Vec<String> {
     let scene = Scene::configured(server, |config, database| {
         let config = config.set("lease", "3s").env("MONGOROLL_SABOTAGE", sabotage);
-        config.rule(&format!("{database}.{EVENTS}"), &[("time_field", "ts"), ("retention", "1h"), ("period", "2s")])
+        config.rule(&format!("{database}.{EVENTS}"), &[("time_field", "ts"), ("retention", "20min"), ("period", "2s")])
     })
     .await;
     let (mut fleet, history, seed) =
