@@ -6,7 +6,15 @@ use std::{sync::Arc, time::Duration};
 use mongodb::options::ReadConcern;
 
 use super::{Call, Result, unavailable};
-use crate::{catalog::Pin, model::Layout, plan::Routing, value::Value, wire::Refusal};
+use crate::{
+    catalog::Pin,
+    doc,
+    model::Layout,
+    plan::Routing,
+    upstream::{Role, accepted},
+    value::{Doc, Value, filter::no_match},
+    wire::{Code, Refusal},
+};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -18,6 +26,7 @@ pub async fn on_secondary(call: &mut Call<'_>, pin: &Pin, routing: Routing) -> R
     if is_known && known.version == current.version && catalog.covers(pin) {
         return Ok(routing);
     }
+    await_cluster_time(call, current).await?;
     loop {
         let member = &call.exchange.link.member;
         let committed =
@@ -40,6 +49,22 @@ pub async fn on_secondary(call: &mut Call<'_>, pin: &Pin, routing: Routing) -> R
             _ => routing.of_layout(applied).without_zones(),
         });
     }
+}
+
+/// Waits until the secondary has reached the time that the read concern names, if it names one. A copy of the layout
+/// from before that time may lack the period, or rule out the value, of a write that the read must see.
+async fn await_cluster_time(call: &mut Call<'_>, layout: &Layout) -> Result<()> {
+    let concern = call.request().read_concern.and_then(Value::as_doc).unwrap_or(Doc::EMPTY);
+    if call.request().in_transaction() || !(concern.has("afterClusterTime") || concern.has("atClusterTime")) {
+        return Ok(());
+    }
+    let nothing = doc! { "find": layout.namespace.collection(), "filter": no_match() };
+    let reply = call.exchange.send(Role::Read, nothing, None).await?;
+    // A user who may not `find` can still ask for statistics. The request's own commands are judged anyway.
+    if !Code::Unauthorized.is_in(reply.body()) {
+        accepted(reply)?;
+    }
+    Ok(())
 }
 
 /// The latest version of `known` on the secondary that the call reads from.

@@ -148,6 +148,18 @@ async fn each_read_goes_where_its_preference_says_and_a_lagging_member_answers_a
     let first = stream.try_next().await.unwrap().unwrap();
     assert_eq!((first.ns.unwrap().coll.unwrap(), first.document_key), (EVENTS.into(), Some(doc! { "_id": 3 })));
 
+    // It also finds a write to a period that the member has yet to hear of, although no other period has changed.
+    set.scene.settled().await;
+    set.replicate().await;
+    lagging.ok(doc! { "fsync": 1, "lock": true }).await;
+    events.insert_one(doc! { "_id": 6, "ts": set.scene.next_hour() }).session(&mut session).await.unwrap();
+    let unlock = async {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        lagging.ok(doc! { "fsyncUnlock": 1 }).await
+    };
+    let (count, _) = tokio::join!(events.count_documents(doc! {}).session(&mut session).into_future(), unlock);
+    assert_eq!(count.unwrap(), 5);
+
     let secondary = SelectionCriteria::from(ReadPreference::Secondary { options: None });
     let insert = reader.run_command(doc! { "insert": EVENTS, "documents": [{}] }).selection_criteria(secondary);
     assert!(insert.await.unwrap_err().to_string().contains("NotWritablePrimary"));
