@@ -41,12 +41,17 @@ pub fn set_template(layout: &mut Layout, template: &Template) {
 }
 
 /// Zones describe the unique keys, and so do not outlast a change of those.
+///
+/// They are also forgotten when a TTL stops deleting from the periods. Its deletes set no marks, so the results that were
+/// cached before it began must not come back into use.
 pub fn replace_template(layout: &mut Layout, template: Template) {
     let paths = |index: &UniqueIndex| index.paths().map(str::to_owned).collect::<Vec<_>>();
-    if !layout.template.unique().iter().map(paths).eq(template.unique().iter().map(paths)) {
+    let changes_keys = !layout.template.unique().iter().map(paths).eq(template.unique().iter().map(paths));
+    let had_other_ttl = layout.has_other_ttl();
+    layout.template = template;
+    if changes_keys || (layout.is_cached && had_other_ttl && !layout.has_other_ttl()) {
         layout.forget_zones(Period::is_closed);
     }
-    layout.template = template;
 }
 
 /// Whether the template is all that changes: there is no period to follow it, and no TTL for the rule to follow.

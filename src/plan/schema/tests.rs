@@ -90,6 +90,22 @@ fn replacing_index_waits_until_the_periods_have_lost_the_old_one() {
 }
 
 #[test]
+fn cached_results_do_not_outlast_a_ttl_on_another_field() {
+    let other = || index("seen").with(TTL, 0);
+    for (before, after, is_cached, forgets) in [
+        (vec![other()], vec![], true, true),
+        (vec![other()], vec![index("seen").with(TTL, DISABLED_TTL)], true, true),
+        (vec![other()], vec![], false, false),
+        (vec![], vec![other()], true, false),
+        (vec![ttl(60), index("a")], vec![], true, false),
+    ] {
+        let mut layout = Layout { is_cached, ..layout(&before) };
+        base::set_template(&mut layout, &template(&after));
+        assert_eq!(layout.periods[0].zone_reset == layout.version, forgets, "{before:?} to {after:?}");
+    }
+}
+
+#[test]
 fn base_is_out_of_step_when_its_disabled_ttl_was_enabled() {
     let (layout, enabled, none) = (layout(&[ttl(60)]), template(&[ttl(60)]), SchemaConflicts::default());
 
