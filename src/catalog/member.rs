@@ -37,8 +37,14 @@ impl Catalog {
     /// The version of `known` that `member` has. If it has none yet, only the base holds documents there.
     pub async fn layout_on(&self, member: &Member, known: &Arc<Layout>, concern: ReadConcern) -> Result<Arc<Layout>> {
         let (layouts, by_name) = (self.layouts_on(member, concern), doc! { "_id": known.namespace.as_str() });
-        let version = with_timeout(layouts.find_one(by_name.clone()).projection(doc! { "version": 1 })).await?;
-        if version.is_some_and(|stored| stored.get_i64("version").is_ok_and(|version| version == known.version)) {
+        let fields = doc! { "version": 1, "revision": 1 };
+        let stored = with_timeout(layouts.find_one(by_name.clone()).projection(fields)).await?;
+        // `known` may have been rolled back, and its version given to another layout.
+        let is_known = |stored: RawDocumentBuf| {
+            stored.get_i64("version").ok() == Some(known.version)
+                && stored.get_object_id("revision").ok() == known.revision
+        };
+        if stored.is_some_and(is_known) {
             return Ok(known.clone());
         }
         match with_timeout(layouts.find_one(by_name)).await? {
