@@ -165,7 +165,6 @@ impl Build<'_> {
         }
         // A read at `majority` may still see keys that the scan has not.
         ensure!(catalog.await_majority().await?, "no majority has the latest writes");
-        ensure!(catalog.await_majority().await?, "a read at `majority` may still find a key that has gone");
         // An election may have rolled back a delete, and so brought back a key that was not read.
         ensure!(term.is_some() && catalog.term() == term, "this proxy's lease has lapsed");
         let finish = |layout: &mut Layout| {
