@@ -3,6 +3,7 @@
 mod archive;
 mod automatic_filter;
 mod conflicts;
+mod distance;
 mod expiry;
 mod fence;
 mod format;
@@ -26,6 +27,7 @@ mod zone;
 pub use archive::Archive;
 pub use automatic_filter::{AutomaticFilter, FilterState, Withdrawal, searchable_fields};
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
+pub use distance::Distance;
 pub use expiry::{Cutoff, OLD_VERSION};
 pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
 pub use format::Format;

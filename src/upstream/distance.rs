@@ -1,20 +1,11 @@
-//! How far away a server is, which decides how much work is worth doing to save a round trip.
+//! Measuring how far away a server is.
 
 use std::{
     sync::atomic::{AtomicU64, Ordering::Relaxed},
     time::Duration,
 };
 
-/// The time of one round trip.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Distance(pub Duration);
-
-impl Distance {
-    /// Whether a round trip takes as long as opening some tens of periods.
-    pub fn is_far(self) -> bool {
-        self.0 >= Duration::from_micros(800)
-    }
-}
+use crate::model::Distance;
 
 /// The nanoseconds of the quickest answer that a server has given on any socket. No round trip to it takes longer, and
 /// a busy moment of either host does not make it seem far.

@@ -12,12 +12,12 @@ use metrics::{Counter, counter};
 use mongodb::options::ServerAddress;
 
 use super::{
-    Backoff, Distance, Member, Received, Socket, Upstream, distance::QuickestAnswer, hits::OpenPeriodHits,
+    Backoff, Member, Received, Socket, Upstream, distance::QuickestAnswer, hits::OpenPeriodHits,
     transactions::OwnSessions,
 };
 use crate::{
     doc,
-    model::{Layout, Namespace},
+    model::{Distance, Layout, Namespace},
     value::{Doc, DocBuf},
     wire::{Attached, Refusal, Reply, encode_request, encode_unanswered, reply_to},
 };

@@ -43,7 +43,6 @@ pub use self::{
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
-    distance::Distance,
     envelope::{CONCERN_WAIT, Role, backend_concern, shortened_concern},
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},

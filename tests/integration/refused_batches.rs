@@ -88,7 +88,7 @@ async fn repeated_get_more_loses_and_doubles_nothing() {
     stream_goes_on(&scene, &mut reader).await;
 }
 
-/// A long skip needs a second backend batch before the client has a cursor to repeat a `getMore` on.
+/// A long skip under a filter needs a second backend batch before the client has a cursor to repeat a `getMore` on.
 async fn admitted_request_outlasts_a_refused_batch(scene: &Scene, reader: &mut Reader) {
     let rows: Vec<_> = (1000..2200).map(|id| doc! { "_id": id, "n": id }).collect();
     scene.app.ok(doc! { "insert": EVENTS, "documents": rows }).await;
@@ -96,7 +96,10 @@ async fn admitted_request_outlasts_a_refused_batch(scene: &Scene, reader: &mut R
     let armed =
         reader.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data }).await;
 
-    let reply = reader.wire.run(doc! { "find": EVENTS, "sort": { "_id": -1 }, "skip": 1100, "limit": 1 }).await;
+    let reply = reader
+        .wire
+        .run(doc! { "find": EVENTS, "filter": { "n": { "$gte": 0 } }, "sort": { "_id": -1 }, "skip": 1100, "limit": 1 })
+        .await;
 
     let off = reader.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
     assert_eq!(off.number("count"), armed.number("count").map(|count| count + 1), "nothing was refused");

@@ -204,7 +204,8 @@ fn key_changes_with_the_reader_and_with_whatever_changes_a_period_without_a_mark
     for reader in others.iter().chain(&more) {
         assert!(shared(&usual, &keys(&still(), mongodb(), &all, reader).unwrap_or_default()).is_empty());
     }
-    let changes: [(fn(&mut Layout), &[usize]); 6] = [
+    type Change = fn(&mut Layout);
+    let changes: [(Change, &[usize]); 6] = [
         (|layout| layout.version += 1, &[0, 1, 2]),
         (|layout| layout.last_dropped = 9, &[]),
         (|layout| layout.template.options = raw(&doc! { "collation": { "locale": "en" } }), &[]),

@@ -9,8 +9,8 @@ use std::time::Duration;
 use super::{FIRST_BATCH, Matches, MergePlan, Order};
 use crate::{
     doc,
+    model::Distance,
     plan::{Routing, pipeline},
-    upstream::Distance,
     value::DocBuf,
 };
 

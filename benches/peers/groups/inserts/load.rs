@@ -5,8 +5,9 @@ use std::time::{Duration, Instant};
 
 use bson::{DateTime, doc};
 
-use super::site::{Site, Store};
-use super::{PERIOD, winston};
+use super::sample::Sample;
+use super::site::{PERIOD, Site, Store};
+use super::winston;
 use crate::clock::sleep_until;
 use crate::command::{Command, Role};
 use crate::connection::Connection;
@@ -33,13 +34,6 @@ pub enum Concern {
 pub enum Load {
     Commands { connections: usize, batch: usize, concern: Concern },
     Winston { loggers: usize },
-}
-
-/// One wait of a client.
-pub struct Sample {
-    pub sent: DateTime,
-    pub took: Duration,
-    pub documents: usize,
 }
 
 pub struct Outcome {

@@ -1,22 +1,17 @@
 //! Small inserts from many connections, flat out, while the oldest data expires. The peer is connected directly.
 
 mod load;
+mod sample;
 mod site;
 mod winston;
 
-use std::time::Duration;
-
 use self::load::{Concern, Load, Outcome};
-use self::site::{Deployment, Site, Store};
+use self::site::{Deployment, PERIOD, RETENTION, Site, Store};
 use crate::dataset::{Dataset, Shape};
 use crate::report::Table;
 use crate::selection::Selection;
 use crate::settings::scaled;
 use crate::summary::{Summary, Target};
-
-const PERIOD: Duration = Duration::from_secs(3);
-/// With this, a period is dropped before the next one closes, so each measured period has one roll and one drop.
-const RETENTION: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy)]
 struct Row {

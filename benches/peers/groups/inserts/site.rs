@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use bson::doc;
 
-use super::{PERIOD, RETENTION};
 use crate::command::{Command, DATABASE};
 use crate::connection::Connection;
 use crate::dataset::{Dataset, Shape};
@@ -12,6 +11,10 @@ use crate::hops::Cluster;
 use crate::mongod::{CACHE_GB, Mongod, SPEC};
 use crate::proxy::Proxy;
 use crate::support::{Config, Process, Spec, relay};
+
+pub const PERIOD: Duration = Duration::from_secs(3);
+/// With this, a period is dropped before the next one closes, so each measured period has one roll and one drop.
+pub const RETENTION: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Deployment {

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use bson::DateTime;
 
-use super::RETENTION;
-use super::load::Sample;
+use super::sample::Sample;
+use super::site::RETENTION;
 use crate::command::DATABASE;
 
 const DIRECTORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/outside/node-libraries");
