@@ -92,6 +92,12 @@ async fn repeated_get_more_loses_and_doubles_nothing() {
 async fn admitted_request_outlasts_a_refused_batch(scene: &Scene, reader: &mut Reader) {
     let rows: Vec<_> = (1000..2200).map(|id| doc! { "_id": id, "n": id }).collect();
     scene.app.ok(doc! { "insert": EVENTS, "documents": rows }).await;
+    // The rows that are skipped do not fit one batch.
+    scene
+        .events()
+        .update_many(doc! { "_id": { "$gte": 1000 } }, doc! { "$set": { "pad": "x".repeat(16_000) } })
+        .await
+        .unwrap();
     let data = failure(&["getMore"], OVERLOADED);
     let armed =
         reader.admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data }).await;
