@@ -13,6 +13,7 @@ const CLIENTS: usize = 40;
 const RECEIPTS: &str = "events_preceipts";
 const GROUPED: &str = "mongoroll_insert_group_size_sum";
 const FAILED: &str = "mongoroll_insert_groups_failed_total";
+const INVALID_BSON: i64 = 22;
 const TRANSACTION_TOO_OLD: i64 = 225;
 const UNSATISFIABLE_WRITE_CONCERN: i64 = 100;
 
@@ -236,6 +237,31 @@ async fn trouble_of_one_insert_touches_no_other() {
         crowd.until(GROUPED, 2.0, round).await;
     };
     tokio::join!(check(Server::Standalone, false), check(Server::ReplicaSet, false), check(Server::ReplicaSet, true));
+}
+
+#[tokio::test]
+async fn document_that_the_server_cannot_parse_fails_only_its_own_insert() {
+    let scene = begun(Server::Standalone).await;
+    let mut crowd = Crowd::at(&scene.proxy, scene.name(), false).await;
+    let round = async |crowd: &mut Crowd| {
+        let mut inserts = crowd.inserts();
+        inserts[CLIENTS - 3].insert("documents", vec![doc! { "flag": true }]);
+        scene.proxy.process().signal(Signal::STOP);
+        for (wire, insert) in crowd.wires.iter_mut().zip(&inserts) {
+            let mut frame = wire.op_msg(0, insert.clone(), None);
+            // A boolean that is neither false nor true.
+            if let Some(at) = frame.windows(6).position(|bytes| bytes == b"flag\0\x01") {
+                frame[at + 5] = 2;
+            }
+            wire.send_bytes(&frame).await;
+        }
+        scene.proxy.process().signal(Signal::CONT);
+        let mut replies = crowd.replies(CLIENTS).await;
+        let (_, refused) = (inserts.remove(CLIENTS - 3), replies.remove(CLIENTS - 3));
+        assert_eq!(refused.code(), Some(INVALID_BSON), "{refused}");
+        assert_inserted(&inserts, &replies);
+    };
+    crowd.until(FAILED, 1.0, round).await;
 }
 
 #[tokio::test]

@@ -19,6 +19,9 @@ use crate::{
     wire::{Code, Reply, WriteReply, was_not_run, wrote_nothing},
 };
 
+/// The errors with which the server refuses a whole batch before it begins: for the user, or for one document's encoding.
+const REFUSALS: [Code; 4] = [Code::Unauthorized, Code::InvalidBSON, Code::NonConformantBSON, Code::Overflow];
+
 /// One client's insert.
 pub struct Member {
     pub docs: Vec<DocBuf>,
@@ -105,7 +108,7 @@ impl Group<'_> {
                     insert = insert.as_doc().set("writeConcern", doc! { "w": 1 });
                 }
                 let reply = exchange.link.run(insert.as_doc(), Some(("documents", &docs))).await?;
-                let was_refused = wrote_nothing(reply.body()) || Code::Unauthorized.is_in(reply.body());
+                let was_refused = wrote_nothing(reply.body()) || REFUSALS.iter().any(|code| code.is_in(reply.body()));
                 Ok(Some(if was_refused { Outcome::NotWritten } else { Outcome::Replied(reply) }))
             }
             GroupPlan::Transaction => {
