@@ -15,6 +15,9 @@ const LATE_SPLIT: &str = "$changeStreamSplitLargeEvent after other stages; filte
 const RESUMED_AFTER_END: &str =
     "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate notification";
 const START_OPTIONS: [&str; 3] = ["resumeAfter", "startAfter", "startAtOperationTime"];
+const IMAGE_OPTIONS: [&str; 2] = ["fullDocument", "fullDocumentBeforeChange"];
+/// Matches the name of any collection of receipts, also of one that is made after the stream has opened.
+const RECEIPTS: &str = r"_preceipts(_\d+)*\z";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct StreamPlan {
@@ -45,6 +48,10 @@ impl StreamPlan {
     pub fn new(aggregation: Aggregation, narrowing: Option<DocBuf>) -> Planned<Self> {
         let (mut stages, mut server_stages) = (aggregation.stages.as_doc().docs(), array![narrowing]);
         let options = stages.next().and_then(|stage| stage.doc("$changeStream")).unwrap_or(Doc::EMPTY);
+        // Receipts have no pre- and post-images, and the server ends the stream at an event that lacks a required one.
+        if IMAGE_OPTIONS.iter().any(|option| options.str(option) == Some("required")) {
+            server_stages.push(doc! { "$match": doc! { "ns.coll": doc! { "$not": doc! { "$regex": RECEIPTS } } } });
+        }
         if stages.clone().any(|stage| stage.has("$changeStreamSplitLargeEvent")) {
             if stages.clone().count() > 1 {
                 return Err(LATE_SPLIT.into());
@@ -203,6 +210,16 @@ mod tests {
                 Delivery::Restart(_) => "restart",
             };
             assert_eq!(outcome, expected, "{fields}");
+        }
+    }
+
+    #[test]
+    fn server_leaves_receipts_out_of_a_stream_that_requires_images() {
+        for (images, expected) in [("required", 1), ("whenAvailable", 0)] {
+            let first = doc! { "$changeStream": { "fullDocumentBeforeChange": images } };
+            let (target, stages) = (ValueBuf::new("events"), stages(&[first]));
+            let plan = StreamPlan::new(Aggregation { target, stages, arguments: Default::default() }, None).unwrap();
+            assert_eq!(plan.server_stages.len(), expected, "{images}");
         }
     }
 
