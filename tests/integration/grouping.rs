@@ -300,6 +300,27 @@ async fn key_that_a_transaction_holds_keeps_only_its_own_insert_waiting() {
 }
 
 #[tokio::test]
+async fn first_delete_gives_way_to_a_write_that_waits_for_its_transaction() {
+    let scene = begun(Server::ReplicaSet).await;
+    let mut crowd = Crowd::at(&scene.proxy, scene.name(), true).await;
+    crowd.grouped().await;
+    let count_up = doc! { "update": EVENTS, "updates": [{ "q": { "_id": 0 }, "u": { "$inc": { "n": 1 } } }] };
+    let mut holder = scene.app.session().await;
+    holder.begin();
+    holder.run(count_up.clone()).await.succeeded();
+    crowd.wires[0].send(0, count_up, None).await;
+    tokio::time::sleep(Duration::from_millis(300)).await;
+
+    let delete = doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": 0 }, "limit": 1 }], "maxTimeMS": 20_000 };
+    let deleted = holder.run(delete.clone()).await;
+    // On a busy machine the update may come too late to hold the delete back.
+    assert!(matches!(deleted.code(), None | Some(code::WRITE_CONFLICT)), "{deleted}");
+    holder.abort().await;
+    assert_eq!(crowd.wires[0].receive().await.body.number("n"), Some(1));
+    assert_eq!(scene.app.ok(delete).await.number("n"), Some(1));
+}
+
+#[tokio::test]
 async fn each_user_has_groups_of_its_own_and_only_its_own_rights() {
     let scene = begun(Server::Authenticated).await;
     scene.upstream.create_user(scene.name(), "reader", &["read"]).await;

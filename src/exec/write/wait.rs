@@ -23,6 +23,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const LEASE_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a fence may stand unexplained before the roller is asked to look at it.
 const FENCE_PATIENCE: Duration = Duration::from_millis(250);
+/// How long an open transaction waits for an announcement. A write that holds that back may be waiting for the transaction.
+const TRANSACTION_PATIENCE: Duration = Duration::from_secs(2);
 /// As long as drivers wait for a primary.
 const ELECTION_PATIENCE: Duration = Duration::from_secs(30);
 
@@ -132,7 +134,11 @@ impl Waits {
             Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
             Retry::OpenAside => drop(roller.open_aside(&namespace).await.map_err(unavailable)?),
             Retry::Announce(announcement) => {
-                catalog.make_known(&namespace, &announcement, patience).await.map_err(unavailable)?;
+                let limit = if has_transaction_begun { patience.min(TRANSACTION_PATIENCE) } else { patience };
+                let is_known = catalog.make_known(&namespace, &announcement, limit).await.map_err(unavailable)?;
+                if has_transaction_begun && !is_known {
+                    return Err(transaction::conflict("earlier writes must end before this one").into());
+                }
             }
             Retry::HoldMoves => {
                 let entry = MoveHold { id: ObjectId::new(), proxy: catalog.id };
