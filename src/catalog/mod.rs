@@ -31,7 +31,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use arc_swap::ArcSwap;
 use bson::{Bson, Document, RawDocumentBuf, doc, oid::ObjectId};
 use dashmap::DashMap;
@@ -56,9 +56,9 @@ use self::{lease::Lease, pin::Pins, store::Store};
 pub use crate::model::Level;
 use crate::{
     model::{Format, Layout, Namespace, ProxyId, Rule, Template},
-    upstream::{Upstream, refusal_of},
+    upstream::{ElectedPrimary, Upstream, refusal_of},
     value::Doc,
-    wire::Code,
+    wire::{Code, WriteReply},
 };
 
 /// How long one operation on the catalog may take.
@@ -348,12 +348,36 @@ impl Catalog {
             edit(layout);
             Ok(())
         };
-        self.try_change(namespace, edit).await
+        self.try_change_on(None, namespace, edit).await
+    }
+
+    /// [`Catalog::change`] that relies on earlier writes to `primary`, and so fails after an election.
+    pub async fn change_on(
+        &self,
+        primary: Option<&ElectedPrimary>,
+        namespace: &Namespace,
+        mut edit: impl FnMut(&mut Layout),
+    ) -> Result<Arc<Layout>> {
+        let edit = |layout: &mut Layout| {
+            edit(layout);
+            Ok(())
+        };
+        self.try_change_on(primary, namespace, edit).await
     }
 
     /// [`Catalog::change`] with an `edit` that can refuse.
     pub async fn try_change(
         &self,
+        namespace: &Namespace,
+        edit: impl FnMut(&mut Layout) -> Result<()>,
+    ) -> Result<Arc<Layout>> {
+        self.try_change_on(None, namespace, edit).await
+    }
+
+    /// [`Catalog::change_on`] with an `edit` that can refuse.
+    pub async fn try_change_on(
+        &self,
+        primary: Option<&ElectedPrimary>,
         namespace: &Namespace,
         mut edit: impl FnMut(&mut Layout) -> Result<()>,
     ) -> Result<Arc<Layout>> {
@@ -367,8 +391,7 @@ impl Catalog {
             edit(&mut new)?;
             new.note_aliases();
             new.revision = (new.format >= Format::V2).then(ObjectId::new);
-            let unchanged = doc! { "_id": namespace.as_str(), "version": old.version, "revision": old.revision };
-            if with_timeout(self.layouts().replace_one(unchanged, encode(&new)?)).await?.matched_count == 1 {
+            if Box::pin(self.replace_layout(primary, &old, &new)).await? {
                 let new = Arc::new(new);
                 match self.elections() == elections {
                     true => self.install(std::slice::from_ref(&new)),
@@ -386,6 +409,26 @@ impl Catalog {
                 self.read_under.store(u64::MAX, SeqCst);
             }
         }
+    }
+
+    /// Stores `new` if the catalog still has `old`, and says whether it did.
+    async fn replace_layout(&self, primary: Option<&ElectedPrimary>, old: &Layout, new: &Layout) -> Result<bool> {
+        let unchanged = doc! { "_id": old.namespace.as_str(), "version": old.version, "revision": old.revision };
+        let (layouts, new) = (self.layouts(), encode(new)?);
+        let Some(ElectedPrimary { member, .. }) = primary else {
+            return Ok(with_timeout(layouts.replace_one(unchanged, new)).await?.matched_count == 1);
+        };
+        // The driver would take a `replace_one` to the next primary, as a retry or after waiting for one.
+        let unchanged = bson::serialize_to_raw_document_buf(&unchanged)?;
+        let concern = bson::serialize_to_raw_document_buf(&self.db.write_concern().cloned().unwrap_or_default())?;
+        let statement = crate::doc! { "q": Doc::at(unchanged.as_bytes()), "u": Doc::at(new.as_bytes()) };
+        let update = crate::doc! { "update": layouts.name(), "updates": crate::array![statement] };
+        let update = update.with("writeConcern", Doc::at(concern.as_bytes()));
+        self.upstream.ensure_no_election_since(primary)?;
+        let sent = tokio::time::timeout(TIMEOUT, self.upstream.run_on(member, self.name(), update)).await;
+        // Callers take a refusal for one of their own commands on a period.
+        let reply = sent.context("the catalog does not answer")?.map_err(|error| anyhow!("{error:#}"))?;
+        Ok(WriteReply(reply.as_doc()).count() == 1)
     }
 }
 

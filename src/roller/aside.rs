@@ -36,6 +36,7 @@ async fn open_aside(catalog: &Catalog, namespace: &Namespace) -> Result<String> 
         match (&layout.aside, &layout.next_aside) {
             (Some(aside), _) => return Ok(aside.name.clone()),
             (None, Some((name, _))) => {
+                let primary = catalog.upstream.elected_primary().await;
                 let uuid = match db.create(name, &Default::default()).await {
                     Err(error) if failed_with(&error, Code::NamespaceExists) => {
                         db.describe(name).await?.and_then(|made| made.uuid).ok_or(error)?
@@ -48,7 +49,7 @@ async fn open_aside(catalog: &Catalog, namespace: &Namespace) -> Result<String> 
                         (latest.aside, latest.next_aside) = (Some(aside.clone()), None);
                     }
                 };
-                catalog.change(namespace, list).await?;
+                catalog.change_on(primary.as_ref(), namespace, list).await?;
                 catalog.announce().await?;
             }
             (None, None) => {

@@ -10,7 +10,7 @@ use crate::{
     catalog::{Catalog, Level},
     model::{Delay, DelayCause, Layout, Namespace},
     plan::maintenance::{Step, unfinished},
-    upstream::Capabilities,
+    upstream::{Capabilities, ElectedPrimary},
 };
 
 /// The right lasts as long as the lease. A job that is dropped half done is finished by whichever
@@ -21,6 +21,8 @@ pub struct Job<'a> {
     pub(super) can: Capabilities,
     pub(super) scheduler: Arc<Scheduler>,
     pub(super) builds: Builds,
+    /// Its commands wait for no majority, so the next primary may lack what a change of the layout would record.
+    pub(super) primary: Option<ElectedPrimary>,
     term: u64,
     _turn: OwnedMutexGuard<()>,
 }
@@ -38,6 +40,7 @@ impl<'a> Job<'a> {
         turn: OwnedMutexGuard<()>,
     ) -> Result<Option<Self>> {
         let term = catalog.term().context("this proxy has no lease on the catalog")?;
+        let primary = catalog.upstream.elected_primary().await;
         let owner = catalog.layout(namespace).and_then(|layout| layout.owner);
         if let Some(owner) = owner.filter(|owner| *owner != catalog.id)
             && catalog.live_proxies().await?.contains(&owner)
@@ -51,7 +54,16 @@ impl<'a> Job<'a> {
         });
         let (can, builds) = (catalog.upstream.can().await, Builds::default());
         match claim.await {
-            Ok(_) => Ok(Some(Job { catalog, namespace: namespace.clone(), can, scheduler, builds, term, _turn: turn })),
+            Ok(_) => Ok(Some(Job {
+                catalog,
+                namespace: namespace.clone(),
+                can,
+                scheduler,
+                builds,
+                primary,
+                term,
+                _turn: turn,
+            })),
             Err(error) if error.is::<Taken>() => Ok(None),
             Err(error) => Err(error),
         }
@@ -69,6 +81,7 @@ impl<'a> Job<'a> {
     /// The database, for one command that only the owner may give.
     pub(super) fn db(&self) -> Result<Collections<'_>> {
         ensure!(self.catalog.term() == Some(self.term), "this proxy's lease lapsed during a job");
+        self.catalog.upstream.ensure_no_election_since(self.primary.as_ref())?;
         Ok(Collections::new(&self.catalog.upstream, self.namespace.db()))
     }
 
@@ -78,7 +91,7 @@ impl<'a> Job<'a> {
             edit(layout);
             Ok(())
         };
-        self.catalog.try_change(&self.namespace, edit).await
+        self.catalog.try_change_on(self.primary.as_ref(), &self.namespace, edit).await
     }
 
     /// Waits until every write in flight knows the layout as it is now.

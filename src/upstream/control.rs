@@ -114,7 +114,7 @@ impl Upstream {
         self.run(db, command.with("writeConcern", self.own_concern().await)).await
     }
 
-    /// Where one server takes all writes, a later write that lasts implies the earlier ones.
+    /// Where one server takes all writes, a later write to it that lasts implies the earlier ones.
     async fn own_concern(&self) -> DocBuf {
         if self.can().await.has_one_write_history() {
             doc! { "w": 1 }

@@ -2,10 +2,32 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
+use anyhow::{Result, ensure};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::{Member, Upstream};
 use crate::value::{Doc, ValueBuf};
+
+/// A replica set's primary, until the next election. A write that it takes implies all that it took before.
+pub struct ElectedPrimary {
+    pub member: Member,
+    elections: u64,
+}
+
+impl Upstream {
+    /// None unless the upstream is a replica set with one oplog.
+    pub async fn elected_primary(&self) -> Option<ElectedPrimary> {
+        let (elections, member) = (self.elections.count(), self.primary().await);
+        member.can.has_one_oplog().then_some(ElectedPrimary { member, elections })
+    }
+
+    pub fn ensure_no_election_since(&self, primary: Option<&ElectedPrimary>) -> Result<()> {
+        let is_same = primary.is_none_or(|primary| primary.elections == self.elections.count());
+        ensure!(is_same, "another primary was elected, which may lack the last writes");
+        Ok(())
+    }
+}
 
 #[derive(Default)]
 pub struct Elections {

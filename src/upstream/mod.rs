@@ -43,6 +43,7 @@ pub use self::{
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,
+    elections::ElectedPrimary,
     envelope::{CONCERN_WAIT, Role, backend_concern, shortened_concern},
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},

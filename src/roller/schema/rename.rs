@@ -50,7 +50,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         periods.push(period);
     }
     let retired_base = from.retired.iter().find(|retired| retired.name == job.namespace.collection());
-    let renamed = catalog.change(to, |layout| {
+    let renamed = catalog.change_on(job.primary.as_ref(), to, |layout| {
         let (name, since) = (to.collection().to_owned(), layout.version);
         layout.retired.extend(retired_base.map(|base| Retired { name, since, ..base.clone() }));
         // The archive under this name is the operator's, and no client's rename may shorten or end it.
