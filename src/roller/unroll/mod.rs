@@ -124,6 +124,9 @@ impl Unroller<'_> {
                 let frozen = job.change(|layout| layout.unroll = Unroll::Frozen(None)).await?;
                 if roller.catalog.settle(namespace, frozen.version, Level::Read, FREEZE_WAIT).await? {
                     outcome = Some(work(&job).await);
+                    // A subcommand's change waits for a majority, but proxies see it sooner. A read at `majority` must
+                    // not run until the batch has moved for it too.
+                    job.change(|_| {}).await?;
                 }
                 unfreeze(&job, matches!(outcome, Some(Err(_)))).await?;
             }
