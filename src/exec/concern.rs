@@ -33,7 +33,11 @@ impl Call<'_> {
                 Err(fault) => return Err(io::Error::other(fault)),
             };
         }
-        Ok(reply.as_doc().set("writeConcernError", error.map(|error| quoting(error, limit))))
+        // The second write is not retryable, so the server has not labelled its error, such as that of a step-down.
+        let lacks_label = self.request().is_retryable_write() && !reply.as_doc().has("errorLabels");
+        let labelled = error.clone().filter(|_| lacks_label).map(|error| Refusal(error).of_retryable_write());
+        let labels = labelled.map_or_else(DocBuf::new, |labelled| labelled.0.as_doc().only(&["errorLabels"]));
+        Ok(reply.as_doc().set("writeConcernError", error.map(|error| quoting(error, limit))).and(labels.as_doc()))
     }
 }
 
