@@ -166,6 +166,25 @@ async fn each_read_goes_where_its_preference_says_and_a_lagging_member_answers_a
 }
 
 #[tokio::test]
+async fn causal_read_sees_a_period_that_the_member_replays_while_the_read_waits() {
+    let set = Set::start(|config| config).await;
+    let (reader, lagging) = (set.connect(ANALYTICS).await, set.member(2).await.client().database("admin"));
+    let events = reader.collection::<Document>(EVENTS);
+    assert_eq!(events.count_documents(doc! {}).await.unwrap(), 4);
+    lagging.ok(doc! { "fsync": 1, "lock": true }).await;
+    set.scene.spread([doc! { "_id": 4 }]).await;
+
+    let mut session = reader.client().start_session().await.unwrap();
+    events.insert_one(doc! { "_id": 5, "ts": set.scene.next_hour() }).session(&mut session).await.unwrap();
+    let unlock = async {
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        lagging.ok(doc! { "fsyncUnlock": 1 }).await
+    };
+    let (count, _) = tokio::join!(events.count_documents(doc! {}).session(&mut session).into_future(), unlock);
+    assert_eq!(count.unwrap(), 6);
+}
+
+#[tokio::test]
 #[ignore = "runs from tests/full"]
 async fn under_advertise_only_published_ports_are_listed() {
     let ports = [(); 4].map(|()| free_port());
