@@ -5,7 +5,7 @@
 //! times in place for a while after it has closed. Later touches move its documents out again, so that it still ends
 //! up wholly expired, and is dropped.
 
-use super::{WriteContext, maintenance::PATIENCE_IN_PERIODS, pipeline};
+use super::{WriteContext, maintenance::PATIENCE_IN_PERIODS};
 use crate::{
     array, doc,
     model::{Layout, OLD_VERSION, Period, hash_key},
@@ -99,21 +99,6 @@ impl<'a, 'd> MovePlan<'a, 'd> {
             let update = doc! { "update": &period.name, "updates": array![entry] };
             update.with("bypassDocumentValidation", self.bypasses_validation.then_some(true))
         })
-    }
-
-    /// Reads that fail, and so abort the transaction, unless every document has left its period and is in the open one.
-    pub fn checks(&self, cx: WriteContext) -> impl Iterator<Item = DocBuf> {
-        let check = move |period: &Period, docs: &[Doc], expected: usize| {
-            let is_right = doc! { "$eq": array![doc! { "$size": "$found" }, expected] };
-            let stages = array![
-                doc! { "$match": cx.routing.live(period, by_ids(docs.iter().copied()).as_doc()) },
-                doc! { "$facet": doc! { "found": array![doc! { "$project": doc! { "_id": 1 } }] } },
-                doc! { "$project": doc! { "ok": doc! { "$toInt": doc! { "$cond": array![is_right, 1, "half a move"] } } } },
-            ];
-            pipeline::command(&period.name, &stages, 2)
-        };
-        let open = cx.layout().open();
-        self.sources.iter().flat_map(move |(period, docs)| [check(period, docs, 0), check(open, docs, docs.len())])
     }
 }
 

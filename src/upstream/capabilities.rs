@@ -168,11 +168,6 @@ impl Capabilities {
         self.has_statement_ids() && self.wire_version >= 17
     }
 
-    /// Whether it may refuse any command for overload, and admit the next (8.0).
-    pub fn sheds_load(&self) -> bool {
-        self.wire_version >= 25
-    }
-
     /// Whether the `bulkWrite` command exists (8.0).
     pub fn has_bulk_write(&self) -> bool {
         self.documentdb.is_none() && self.wire_version >= 25

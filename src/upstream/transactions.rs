@@ -97,19 +97,10 @@ impl Exchange<'_> {
         self.run_apart(ending(session, how), None).await
     }
 
-    /// Sends the last `commands` of a transaction, `how`, and what comes `afterwards`, and waits for nothing. They have no
-    /// time limit, for which the server could refuse some and still run the commit.
-    pub async fn post_own(
-        &mut self,
-        session: Doc<'_>,
-        commands: Vec<(DocBuf, Attached<'_>)>,
-        how: &str,
-        afterwards: &[DocBuf],
-    ) -> io::Result<()> {
+    /// Sends `how`, a commit or an abort, and what comes `afterwards`, and waits for nothing.
+    pub async fn post_own(&mut self, session: Doc<'_>, how: &str, afterwards: &[DocBuf]) -> io::Result<()> {
         let afterwards = afterwards.iter().map(|command| (command.clone().with("$db", self.db()), None));
-        let within = |(command, docs): (DocBuf, _)| (command.and(session).with("$db", self.db()), docs);
-        let commands: Vec<_> =
-            commands.into_iter().map(within).chain([(ending(session, how), None)]).chain(afterwards).collect();
+        let commands: Vec<_> = [(ending(session, how), None)].into_iter().chain(afterwards).collect();
         self.link.post(&commands).await
     }
 

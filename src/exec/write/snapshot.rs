@@ -1,4 +1,4 @@
-//! Reading documents so that they can then be moved with few round trips, or none.
+//! Reading documents so that they can then be moved in one round trip.
 //!
 //! The reads run in a transaction of the proxy's own. If a document turns out to need a move, the same transaction
 //! inserts it as it was read and removes the original. Its commit is not waited for: the client's statement follows on
@@ -6,7 +6,6 @@
 
 use super::{Attempt, Attempted, Stop, moves};
 use crate::{
-    doc,
     exec::cursor::Source,
     model::{CLOCK_MARGIN, Period},
     plan::{Sequence, moves::MovePlan, with_deadline},
@@ -23,9 +22,8 @@ pub enum Snapshot {
     None,
     /// The first read starts the transaction.
     Wanted,
-    /// The transaction of this session has only read. `rights` is a `getMore` that fails once the user may not read.
-    /// `kills` close its cursors, which outlive it otherwise.
-    Open { session: DocBuf, rights: Option<DocBuf>, kills: Vec<DocBuf> },
+    /// The transaction of this session has only read. `kills` close its cursors, which outlive it otherwise.
+    Open { session: DocBuf, kills: Vec<DocBuf> },
     /// The commit of so many moves has been sent.
     Committing { session: DocBuf, moved: usize },
 }
@@ -57,30 +55,25 @@ impl Snapshot {
 
     /// None if there is no transaction, or it has failed.
     async fn read_within(&mut self, attempt: &mut Attempt<'_, '_>, finds: &[DocBuf]) -> Attempted<Option<Vec<Reply>>> {
-        let (exchange, open) = (&mut attempt.call.exchange, &attempt.cx.layout().open().name);
+        let exchange = &mut attempt.call.exchange;
         let (session, starts) = match self {
             Snapshot::Wanted if !finds.is_empty() => (exchange.new_own_transaction(Events::Hidden), true),
             Snapshot::Open { session, .. } => (session.clone(), false),
             _ => return Ok(None),
         };
-        let unread = (starts && !exchange.can().sheds_load())
-            .then(|| doc! { "find": open, "projection": doc! { "_id": 1 }, "batchSize": 0 });
         let mut commands = Vec::new();
-        for find in finds.iter().cloned().chain(unread) {
+        for find in finds.iter().cloned() {
             commands.push((exchange.within_own(session.as_doc(), starts && commands.is_empty(), find)?, None));
         }
-        let mut replies = exchange.send_all_apart(&commands).await?;
+        let replies = exchange.send_all_apart(&commands).await?;
         exchange.touch(finds.len());
         if starts {
-            let cursor = replies.get(finds.len()).map(cursor_of).filter(|id| *id != 0);
-            let rights = cursor.map(|id| doc! { "getMore": id, "collection": open, "batchSize": 1 });
-            *self = Snapshot::Open { session, rights, kills: Vec::new() };
+            *self = Snapshot::Open { session, kills: Vec::new() };
         }
         if let Snapshot::Open { kills, .. } = self {
             let open = replies.iter().filter(|reply| cursor_of(reply) != 0);
             kills.extend(open.filter_map(|reply| Source::from_reply(0, reply, false).cursor.kill_command()));
         }
-        replies.truncate(finds.len());
         if replies.iter().all(Reply::is_ok) { Ok(Some(replies)) } else { self.release(attempt).await.map(|()| None) }
     }
 
@@ -91,8 +84,8 @@ impl Snapshot {
     /// Ends a transaction that will move nothing. This must come before a write: a change of definition that waits for
     /// the transaction's locks would hold that write back.
     pub async fn release(&mut self, attempt: &mut Attempt<'_, '_>) -> Attempted<()> {
-        if let Snapshot::Open { session, kills, .. } = self {
-            attempt.call.exchange.post_own(session.as_doc(), Vec::new(), "abortTransaction", kills).await?;
+        if let Snapshot::Open { session, kills } = self {
+            attempt.call.exchange.post_own(session.as_doc(), "abortTransaction", kills).await?;
         }
         if !matches!(self, Snapshot::Committing { .. }) {
             *self = Snapshot::None;
@@ -108,7 +101,7 @@ impl Snapshot {
         moving: &[(&Period, Doc<'_>)],
         bypasses_validation: bool,
     ) -> Attempted<bool> {
-        let Snapshot::Open { session, rights, kills } = &*self else { return Ok(false) };
+        let Snapshot::Open { session, kills } = &*self else { return Ok(false) };
         let (cx, plan) = (attempt.cx, MovePlan::new(moving, bypasses_validation));
         attempt.admit(cx.layout().open(), bypasses_validation).await?;
         attempt.admit_all(&plan.sources.iter().map(|(period, _)| *period).collect::<Vec<_>>(), false).await?;
@@ -117,24 +110,18 @@ impl Snapshot {
         writes.extend(plan.removals(cx).map(|removal| (removal, None)));
 
         // A command that the server refuses without running it aborts nothing, and the commit would keep the other half
-        // of the move. So the commit follows the replies, or else reads that fail in that case. Those will not do on a
-        // server that could refuse them too for overload. If it refuses them for lack of rights, `rights` fails.
-        let (exchange, mut has_failed) = (&mut attempt.call.exchange, false);
-        if let (Some(rights), [_]) = (rights, moving) {
-            writes.extend(plan.checks(cx).chain([rights.clone()]).map(|check| (check, None)));
-        } else {
-            let mut commands = Vec::new();
-            for (write, docs) in writes.drain(..) {
-                commands.push((exchange.within_own(session.as_doc(), false, write)?, docs));
-            }
-            let replies = exchange.send_all_apart(&commands).await?;
-            has_failed = replies.iter().any(|reply| WriteReply(reply.body()).first_error().is_some());
+        // of the move. So the commit follows the replies.
+        let (exchange, mut commands) = (&mut attempt.call.exchange, Vec::new());
+        for (write, docs) in writes {
+            commands.push((exchange.within_own(session.as_doc(), false, write)?, docs));
         }
+        let replies = exchange.send_all_apart(&commands).await?;
+        let has_failed = replies.iter().any(|reply| WriteReply(reply.body()).first_error().is_some());
         // Nobody waits for a proxy without a lease, so it may have missed that moves are held.
         if has_failed || !attempt.has_lease() {
             return self.release(attempt).await.map(|()| false);
         }
-        attempt.call.exchange.post_own(session.as_doc(), writes, "commitTransaction", kills).await?;
+        attempt.call.exchange.post_own(session.as_doc(), "commitTransaction", kills).await?;
         *self = Snapshot::Committing { session: session.clone(), moved: moving.len() };
         Ok(true)
     }

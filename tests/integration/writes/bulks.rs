@@ -66,6 +66,13 @@ async fn spread_out(server: Server) -> Twins {
     twins
 }
 
+/// It names the connection [`CLIENT`].
+fn hello() -> Document {
+    let client =
+        doc! { "application": { "name": CLIENT }, "driver": { "name": "t", "version": "1" }, "os": { "type": "t" } };
+    doc! { "hello": 1, "client": client }
+}
+
 fn updates(ordered: bool, statements: impl IntoIterator<Item = Document>) -> Document {
     doc! { "update": EVENTS, "updates": statements.into_iter().collect::<Vec<_>>(), "ordered": ordered }
 }
@@ -104,9 +111,7 @@ async fn writes_take_a_few_round_trips_whatever_their_periods_and_statements() {
     let upstream = format!("{}&directConnection=true", scene.upstream.uri().replace(scene.upstream.address(), &relay));
     let (proxy, _) = scene.another_proxy(&scene.config_with(HOURLY).set("upstream", &upstream)).await;
     let mut wire = Wire::connect(proxy.address(), scene.name()).await.unwrap();
-    let client =
-        doc! { "application": { "name": CLIENT }, "driver": { "name": "t", "version": "1" }, "os": { "type": "t" } };
-    wire.run(doc! { "hello": 1, "client": client }).await.succeeded();
+    wire.run(hello()).await.succeeded();
 
     let touch = |id| set(id, doc! { "ts": now });
     let upsert = |token: i64| {
@@ -119,17 +124,15 @@ async fn writes_take_a_few_round_trips_whatever_their_periods_and_statements() {
     };
     let deletes: Vec<_> =
         [130, 900, 131, 901, 902, 132, 133, 903].map(|id| doc! { "q": { "_id": id }, "limit": 1 }).into();
-    let has_8_0_writes = scene.direct.ok(doc! { "hello": 1 }).await.number("maxWireVersion") >= Some(25);
-    let for_a_move = 2 + usize::from(has_8_0_writes);
     for (command, most) in [
         // These teach the connection that its documents are in closed periods.
         (updates(true, [touch(0)]), 9),
         (updates(true, [touch(1)]), 9),
-        (updates(true, [touch(2)]), for_a_move),
+        (updates(true, [touch(2)]), 3),
         (updates(true, [upsert(13)]), 2),
         (updates(true, [upsert(1000)]), 2),
         (take(doc! { "$inc": { "n": 1 } }), 2),
-        (take(doc! { "$inc": { "n": 1 }, "$set": { "ts": now } }), for_a_move),
+        (take(doc! { "$inc": { "n": 1 }, "$set": { "ts": now } }), 3),
         (updates(false, (10..60).map(count)), 2),
         (updates(true, (10..60).chain(10..20).map(count)), 2),
         (updates(false, (60..80).map(touch)), 3),
@@ -203,11 +206,11 @@ async fn ordered_bulk_stops_at_its_first_error_and_an_unordered_one_does_not() {
     }
 }
 
-/// The server refuses such a command without aborting its transaction, whose commit may be on its way.
+/// The server refuses such a command without aborting its transaction, and may refuse the next ones too.
 #[tokio::test]
 async fn move_of_which_one_half_is_refused_is_not_committed() {
     let scene = Scene::hourly(Server::Private(Spec::replica_set(1))).await;
-    let documents: Vec<_> = (0..7).map(|id| doc! { "_id": id, "n": 0, "ts": hours_ago(9) }).collect();
+    let documents: Vec<_> = (0..8).map(|id| doc! { "_id": id, "n": 0, "ts": hours_ago(9) }).collect();
     scene.store_apart(&documents).await;
     let touch = |id: i64| doc! { "q": { "_id": id }, "u": { "$set": { "ts": hours_ago(1) }, "$inc": { "n": 1 } } };
     scene.app.ok(updates(true, [touch(0)])).await;
@@ -224,6 +227,18 @@ async fn move_of_which_one_half_is_refused_is_not_committed() {
         scene.app.ok(updates(false, ids.map(touch))).await;
         assert!(admin.ok(fail("off".into())).await.number("count") > before, "no {command} was refused");
     }
+
+    // No read could have told that the insert was missing.
+    let commands = ["insert", "aggregate", "getMore"];
+    let data = doc! { "failCommands": &commands[..], "appName": CLIENT, "errorCode": 8000 };
+    let fail = |mode: &str| doc! { "configureFailPoint": "failCommand", "mode": mode, "data": &data };
+    let mut wire = Wire::connect(scene.proxy.address(), scene.name()).await.unwrap();
+    wire.run(hello()).await.succeeded();
+    admin.ok(fail("alwaysOn")).await;
+    wire.run(updates(true, [touch(7)])).await;
+    admin.ok(fail("off")).await;
+    assert_eq!(scene.app.ids(doc! { "_id": 7 }).await, [7]);
+    scene.app.ok(doc! { "delete": EVENTS, "deletes": [{ "q": { "_id": 7 }, "limit": 1 }] }).await;
 
     assert_eq!(scene.app.ids(doc! { "n": 1 }).await, [0, 1, 2, 3, 4, 5, 6]);
     assert_eq!(scene.holders(doc! {}).await, [open]);
