@@ -49,6 +49,8 @@ pub struct Exchange<'a> {
     pub write_failed: bool,
     /// The client's transaction had to end, but the server did not run the abort.
     pub abort_was_refused: bool,
+    /// Of the commands that were last sent together, the server refused one unrun and ran a later one.
+    pub was_reordered: bool,
     /// The session and number under which writes are sent as retryable ones, although the client's is none.
     pub(super) own_record: Option<DocBuf>,
     /// Whether a command has gone out in the request's session.
@@ -70,6 +72,7 @@ impl<'a> Exchange<'a> {
             replies: Replies::default(),
             write_failed: false,
             abort_was_refused: false,
+            was_reordered: false,
             own_record: None,
             has_started: false,
             touched: Default::default(),
@@ -142,6 +145,7 @@ impl<'a> Exchange<'a> {
         }
         let mut order: Vec<_> = (0..replies.len()).collect();
         order.sort_by_cached_key(|at| was_not_run(replies[*at].body()));
+        self.was_reordered = !order.is_sorted();
         for at in order {
             let waits = !self.request.in_transaction() && !self.request.is_unacknowledged(self.can());
             if roles[at] == Role::EarlyWrite && waits && was_not_run(replies[at].body()) {

@@ -243,6 +243,11 @@ impl Bulk<'_> {
         } else {
             exchange.send_all(commands).await?
         };
+        // In a transaction, nothing keeps a command from overtaking one that the server has refused for overload.
+        if exchange.was_reordered && self.ordered && attempt.cx.in_transaction {
+            let cause = "the server refused a part of an ordered bulk for overload. Retry the transaction.";
+            return Err(Code::WriteConflict.refuse(cause).transient().into());
+        }
         // More than one write calls for a last one that waits for the write concern.
         attempt.progress.writes = 1 + usize::from(attempt.call.exchange.replies.owes_concern);
         for (part, reply) in parts.iter().zip(&replies) {

@@ -206,6 +206,26 @@ async fn ordered_bulk_stops_at_its_first_error_and_an_unordered_one_does_not() {
     }
 }
 
+#[tokio::test]
+async fn ordered_bulk_in_a_transaction_is_not_run_out_of_order_under_overload() {
+    let twins = spread_out(Server::Private(Spec::replica_set(1))).await;
+    let scene = &twins.scene;
+    let data = doc! {
+        "failCommands": ["update"],
+        "namespace": format!("{}.{}", scene.name(), scene.home(0).await),
+        "errorCode": 462,
+        "errorLabels": ["SystemOverloadedError", "RetryableError"],
+    };
+    let fail = doc! { "configureFailPoint": "failCommand", "mode": { "times": 1 }, "data": data };
+    scene.direct.client().database("admin").ok(fail).await;
+
+    let mut bulk = updates(true, [set(0, doc! { "n": 1 }), count(1), set(0, doc! { "n": 2 })]);
+    bulk.extend(doc! { "lsid": new_session_id(), "txnNumber": 1_i64, "autocommit": false, "startTransaction": true });
+    let reply = scene.wire().await.run(bulk).await;
+    assert!(reply.is_transient(), "{reply}");
+    twins.same_rows(everything()).await;
+}
+
 /// The server refuses such a command without aborting its transaction, and may refuse the next ones too.
 #[tokio::test]
 async fn move_of_which_one_half_is_refused_is_not_committed() {
