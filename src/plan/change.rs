@@ -14,7 +14,7 @@ use crate::{
 
 /// Expressions whose value can differ between two commands on the same document.
 const VOLATILE_OPERATORS: [&str; 6] = ["$rand", "$function", "$meta", "$currentDate", "$createUUID", "$createObjectId"];
-const VOLATILE_VARIABLES: [&str; 2] = ["$$NOW", "$$CLUSTER_TIME"];
+pub(super) const VOLATILE_VARIABLES: [&str; 2] = ["$$NOW", "$$CLUSTER_TIME"];
 
 #[derive(Clone, Copy)]
 pub enum Change<'a> {

@@ -8,10 +8,11 @@ use crate::{
     model::{Period, collation_or_simple},
     plan::{
         Context, Planned, Routing, Selector, UnionFor,
+        change::VOLATILE_VARIABLES,
         context::is_backwards,
         pipeline::{self, Divided, Partial, Sources, Split, Window},
     },
-    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf, path},
 };
 
 /// The most documents that the proxy merges from the periods and sends back for a pipeline's later stages.
@@ -98,6 +99,15 @@ impl Expanded<'_> {
             Split::Partial(Partial { branch, combine }) => {
                 let divided = pipeline::divide(&list, can).ok();
                 let union = divided.and_then(|divided| self.allowed_union(routing, &periods, &divided));
+                // Each command has a `$$NOW` of its own, which could split a group. In a filter it only moves the edge.
+                let variables = options.doc("let");
+                let needs_one_command = branch.as_doc().docs().skip(filters).chain(variables).any(reads_clock);
+                let union = match union {
+                    Some(scan) if needs_one_command => {
+                        return Ok(ReadPlan::Server { scan, periods: routing.positions(&periods) });
+                    }
+                    union => union,
+                };
                 let groups = Gather::Groups { parts: fan_out(branch), combine, union };
                 return Ok(self.gathered(groups, ArrayBuf::default()));
             }
@@ -183,6 +193,11 @@ impl Read<'_> {
         let arguments = options.only(&["collation", "let", "allowDiskUse"]).with("hint", hint);
         Aggregation { target: ValueBuf::new(target), stages, arguments }
     }
+}
+
+fn reads_clock(expressions: Doc) -> bool {
+    let is_clock = |value: Value| value.as_str().is_some_and(|text| VOLATILE_VARIABLES.contains(&path::root(text)));
+    pipeline::mentions(expressions.into(), &is_clock)
 }
 
 fn push_distinct(stages: &mut ArrayBuf, key: &str) {

@@ -155,6 +155,8 @@ fn pipeline_runs_where_it_costs_least() {
         (still(), mongodb(), &[doc! { "$match": { "ts": date(3) } }, group.clone()], doc! {}, ("merge", vec![3])),
         (still(), mongodb(), &[doc! { "$count": "n" }], doc! {}, ("count", all.clone())),
         (still(), mongodb(), from_ref(&group), doc! {}, ("group", all.clone())),
+        (still(), mongodb(), &[doc! { "$group": { "_id": "$$NOW" } }], doc! {}, ("union", all.clone())),
+        (still(), mongodb(), from_ref(&group), doc! { "let": { "at": "$$NOW" } }, ("union", all.clone())),
         (still(), mongodb(), from_ref(&sample), doc! {}, ("sample", all.clone())),
         (still(), mongodb(), from_ref(&sample), doc! { "collation": { "locale": "en" } }, ("union", all.clone())),
         (still(), mongodb(), &latest, doc! {}, ("merge", vec![3, 2, 1, 0])),
