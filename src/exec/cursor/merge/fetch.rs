@@ -75,6 +75,9 @@ impl Merge {
     async fn refill(&mut self, exchange: &mut Exchange<'_>, wanted: usize) -> Result<(), Fault> {
         let size = self.fetch_size(exchange, wanted, self.active.len());
         let must_wait = self.active.last().is_some_and(|source| !source.has_ahead());
+        if must_wait {
+            self.check_time(exchange)?;
+        }
         if must_wait && self.plan.at_once > 1 && exchange.link.distance().is_far() {
             let is_low = |source: &&mut Source| source.has_cursor() && !source.has_ahead() && source.left() <= size;
             Source::fetch_all(exchange, self.active.iter_mut().map(Box::as_mut).filter(is_low).collect(), size).await?;
@@ -84,6 +87,14 @@ impl Merge {
         source.drop_expired(&self.routing);
         let source = self.active.remove(self.active.len() - 1);
         self.admit(exchange, source).await
+    }
+
+    /// Fails once `maxTimeMS` has passed. The server counts each cursor's time apart, which is enough only for one.
+    fn check_time(&self, exchange: &Exchange) -> Result<(), Fault> {
+        if self.progress.opened > 1 {
+            exchange.time_left()?;
+        }
+        Ok(())
     }
 
     /// Takes in a source that has a new batch.
@@ -133,6 +144,7 @@ impl Merge {
         let short = self.active.iter().rev().filter(|source| source.has_cursor() && !source.has_ahead());
         let ends = short.filter_map(|source| Some((source, source.last_row()?.key)));
         if let Some((source, _)) = ends.min_by(|(_, a), (_, b)| order.compare(*a, *b, 0)) {
+            self.check_time(exchange)?;
             exchange.ask_cursor(source.cursor.get_more(Some(size))).await?;
             self.prefetching = Some(source.period);
         }
