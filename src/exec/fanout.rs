@@ -1,7 +1,10 @@
 //! The one way to send reads to many periods and have all their rows: pipelined on the client's socket, and side by
 //! side on more sockets where the proxy can open those for the client's user.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
 use futures_util::future::{join, join_all};
 
@@ -9,7 +12,7 @@ use super::{Call, Result, cache, cursor::Source};
 use crate::{
     array,
     plan::{Routing, read::FanOut},
-    upstream::{Exchange, Fault},
+    upstream::{Budget, Charge, Exchange, Fault, LARGE},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{MAX_DOCUMENT, Reply},
 };
@@ -63,7 +66,16 @@ pub(super) async fn apart(call: &mut Call<'_>, commands: &[DocBuf], most: usize)
         false => commands.len().div_ceil(sockets).clamp(1, PIPELINED),
     };
     let first_share = if has("cursor") || has("distinct") { share.min(PIPELINED_LARGE) } else { share };
-    let queue = Queue { commands, first_share, share, next: AtomicUsize::new(0), bytes: AtomicUsize::new(0), most };
+    let queue = Queue {
+        commands,
+        first_share,
+        share,
+        next: AtomicUsize::new(0),
+        bytes: AtomicUsize::new(0),
+        most,
+        budget: &upstream.budget,
+        charges: Default::default(),
+    };
     let (request, member, namespace, deadline) =
         (exchange.request, exchange.link.member.clone(), exchange.namespace.clone(), exchange.deadline);
     let on_pooled_socket = |_| async {
@@ -98,6 +110,9 @@ struct Queue<'c> {
     /// The size of the rows so far, and the size at which to give up.
     bytes: AtomicUsize,
     most: usize,
+    budget: &'c Arc<Budget>,
+    /// For the rows so far, which are copies.
+    charges: std::sync::Mutex<Vec<Charge>>,
 }
 
 impl Queue<'_> {
@@ -121,15 +136,28 @@ impl Queue<'_> {
         Ok(done)
     }
 
+    /// Adds `bytes` to the size of the rows so far, and gives the sum. The budget is charged for no more than one
+    /// document's worth, or a request could leave no room for its own next reply.
+    fn count(&self, bytes: usize) -> usize {
+        let before = self.bytes.fetch_add(bytes, Relaxed);
+        if before + bytes > LARGE
+            && before < MAX_DOCUMENT
+            && let Ok(mut charges) = self.charges.lock()
+        {
+            charges.push(self.budget.charge(bytes.min(MAX_DOCUMENT - before)));
+        }
+        before + bytes
+    }
+
     async fn rows(&self, exchange: &mut Exchange<'_>, reply: Reply) -> Result<ArrayBuf> {
         if !reply.body().has("cursor") {
-            self.bytes.fetch_add(reply.body().bytes().len(), Relaxed);
+            self.count(reply.body().bytes().len());
             return Ok(array![reply.body()]);
         }
         let mut rows = ArrayBuf::default();
         let has_room = |batch: Doc| {
             rows.extend(batch.values());
-            self.bytes.fetch_add(batch.bytes().len(), Relaxed) + batch.bytes().len() <= self.most
+            self.count(batch.bytes().len()) <= self.most
         };
         Source::from_reply(0, &reply, false).read(exchange, has_room).await.map(|()| rows)
     }

@@ -71,6 +71,11 @@ impl Budget {
         Charge(self.clone(), bytes)
     }
 
+    /// As [`Budget::charge`], unless the bytes are too few to be counted.
+    pub fn charge_if_large(self: &Arc<Self>, bytes: usize) -> Option<Charge> {
+        (bytes > LARGE).then(|| self.charge(bytes))
+    }
+
     /// Waits for room; none if it does not come. Requests may fill only three quarters of the budget, so that
     /// there is room for their replies, which free them.
     pub async fn reserve(self: &Arc<Self>, bytes: usize, is_request: bool) -> Option<Charge> {

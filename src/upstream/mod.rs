@@ -39,7 +39,7 @@ use tokio::sync::watch;
 
 use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
 pub use self::{
-    budget::{Budget, LARGE},
+    budget::{Budget, Charge, LARGE},
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
     control::refusal_of,

@@ -67,6 +67,15 @@ impl Rows {
         }
     }
 
+    /// The bytes of rows that it holds outside the server's replies, which the budget counts by itself.
+    pub fn copied_bytes(&self) -> usize {
+        match self {
+            Rows::Merged(merge) => merge.copied_bytes(),
+            Rows::Ready(rows) => rows.iter().map(DocBuf::size).sum(),
+            Rows::Stream(_) => 0,
+        }
+    }
+
     /// Where a change stream resumes after `batch`.
     pub fn resume_token(&self, batch: &ArrayBuf) -> Option<DocBuf> {
         match self {

@@ -12,6 +12,7 @@ use super::Rows;
 use crate::{
     catalog::Pin,
     model::{Layout, Namespace},
+    upstream::Charge,
     value::{DocBuf, ValueBuf},
     wire::{Code, Refusal},
 };
@@ -25,6 +26,8 @@ pub struct IdleCursor {
     /// What the client knows it by.
     pub namespace: Namespace,
     pub rows: Rows,
+    /// For [`Rows::copied_bytes`].
+    pub _charge: Option<Charge>,
     /// The layouts that it reads, and the pins that keep their periods from being dropped.
     pub pinned: Vec<(Arc<Layout>, Pin)>,
     /// The client that last read it.

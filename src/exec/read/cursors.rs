@@ -41,6 +41,7 @@ pub async fn keep(call: &mut Call<'_>, batch: CursorBatch, mut rows: Rows, scope
     scopes.iter().for_each(|scope| scope.pin.lower_to_read());
     let cursor = IdleCursor {
         namespace: batch.namespace.clone(),
+        _charge: call.proxy.catalog.upstream.budget.charge_if_large(rows.copied_bytes()),
         rows,
         pinned: scopes.into_iter().map(|scope| (scope.routing.layout, scope.pin)).collect(),
         client: call.exchange.link.client,

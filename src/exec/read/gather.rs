@@ -44,6 +44,7 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut lat
         Gather::Groups { parts, combine, union } => {
             let rows = partial_rows(call, routing, &parts, &combine, union.is_some(), room).await?;
             let Some(rows) = rows else { return instead(call, routing, union, parts.periods.len()) };
+            let _charge = call.proxy.catalog.upstream.budget.charge_if_large(rows.size());
             let (rows, stages) = conclude(combine, rows).await?;
             if stages.is_empty() && rows.size() <= HELD_BYTES {
                 return Ok(Rows::Ready(rows.as_doc().docs().map(Doc::to_buf).collect()));

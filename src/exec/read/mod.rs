@@ -23,9 +23,9 @@ use crate::{
         pipeline::{self, Sources, named_in},
         read::{Aggregation, Read, ReadPlan},
     },
-    upstream::Fault,
+    upstream::{Fault, LARGE},
     value::{ArrayBuf, stages::end_in_output},
-    wire::Code,
+    wire::{Code, Refusal},
 };
 
 /// How the client wants its first batch.
@@ -64,6 +64,13 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
         let (scopes, plan) = plan(call, read, level).await?;
         let is_exact = plan.is_exact();
         let mut rows = rows::start(call, &scopes[0].routing, plan).await?;
+        let copied = rows.copied_bytes();
+        let _charge = if copied > LARGE {
+            let room = Box::pin(call.in_time(call.proxy.catalog.upstream.budget.reserve(copied, false))).await?;
+            Some(room.ok_or_else(|| Refusal::out_of_memory("the rows of the periods"))?)
+        } else {
+            None
+        };
         let outcome = async {
             let batch = rows.batch(&mut call.exchange, first.size).await?;
             let is_whole = first.is_last || rows.is_done();

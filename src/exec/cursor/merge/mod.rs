@@ -72,6 +72,11 @@ impl Merge {
         is_known.then(|| self.plan.periods.iter().chain(&self.united).copied().collect())
     }
 
+    /// The size of a pipeline that is yet to be sent, and may have gathered rows in it.
+    pub(super) fn copied_bytes(&self) -> usize {
+        if let Selection::Prepared(_, stages) = &self.plan.scan.selection { stages.size() } else { 0 }
+    }
+
     /// The shape of a read that has ended, and how many periods it could not have done without.
     pub fn periods_needed(&self) -> Option<(u64, usize)> {
         self.plan.shape.zip(self.opened.as_ref().filter(|_| self.is_done()).map(Vec::len))

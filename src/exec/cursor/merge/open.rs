@@ -7,10 +7,10 @@ use crate::{
     exec::cursor::Source,
     plan::{
         pipeline::Window,
-        read::{Matches, Opening, SORTED_HERE},
+        read::{Matches, Opening, SORTED_HERE, Selection},
     },
     upstream::{Exchange, Fault},
-    value::{Doc, DocBuf},
+    value::{ArrayBuf, Doc, DocBuf},
 };
 
 impl Merge {
@@ -49,6 +49,12 @@ impl Merge {
     /// Takes the next `count` periods, which `source` reads, out of the plan.
     fn note_opened(&mut self, source: &Source, count: usize) {
         self.progress.note_opened(count, (!source.is_open()).then(|| source.left()));
+        if count == self.plan.periods.len()
+            && let Selection::Prepared(_, stages) = &mut self.plan.scan.selection
+        {
+            // An idle cursor must not keep the rows that it has sent to the server.
+            *stages = ArrayBuf::default();
+        }
         let periods = self.plan.periods.drain(..count);
         if let Some(opened) = &mut self.opened {
             opened.extend(periods);
