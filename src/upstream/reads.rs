@@ -43,6 +43,8 @@ impl Exchange<'_> {
                 let count = match self.time_left()? {
                     // The first reply fixes the time at which the others read.
                     _ if self.request.reads_snapshot() && !self.knows_snapshot() => 1,
+                    // Only a read that goes alone is sure to keep the limit, and near the server that costs little.
+                    Some(_) if !self.link.distance().is_far() => 1,
                     Some(left) => within_limit(left, replies.len(), spent),
                     None => commands.len(),
                 };
