@@ -90,10 +90,12 @@ impl Presentation {
         self.ports = supply.map(|supply| MemberPorts::new(host, supply, accepted));
     }
 
-    pub fn connection_string(&self) -> String {
+    pub fn connection_string(&self, is_load_balanced: bool) -> String {
         let set =
             if let Topology::ReplicaSet(name) = &self.topology { Some(format!("replicaSet={name}")) } else { None };
-        let options: Vec<_> = set.into_iter().chain(self.tls.then(|| "tls=true".to_owned())).collect();
+        let flags =
+            [(self.tls, "tls=true"), (is_load_balanced, "loadBalanced=true")].into_iter().filter(|(is_set, _)| *is_set);
+        let options: Vec<_> = set.into_iter().chain(flags.map(|(_, flag)| flag.to_owned())).collect();
         format!("mongodb://{}/{}{}", self.address, if options.is_empty() { "" } else { "?" }, options.join("&"))
     }
 

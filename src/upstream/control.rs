@@ -69,7 +69,10 @@ impl Upstream {
         let mut slot = self.eventless_session.lock().await;
         let (session, number) = match &mut *slot {
             Some(started) => started,
-            none => none.insert((self.client.start_session().causal_consistency(false).await?, OWN_TRANSACTIONS)),
+            none => none.insert((
+                self.one_socket.as_ref().unwrap_or(&self.client).start_session().causal_consistency(false).await?,
+                OWN_TRANSACTIONS,
+            )),
         };
         *number += 1;
         let transaction = doc! { "txnNumber": *number, "autocommit": false };
@@ -90,7 +93,8 @@ impl Upstream {
     }
 
     async fn run_in(&self, db: &str, command: DocBuf, mut session: Option<&mut ClientSession>) -> Result<DocBuf> {
-        let (db, command) = (self.client.database(db), RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?);
+        let db = session.as_ref().map_or_else(|| self.client.database(db), |session| session.client().database(db));
+        let command = RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?;
         let mut backoff = Backoff::default();
         loop {
             let run = db.run_raw_command(command.clone());

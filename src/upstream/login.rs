@@ -14,12 +14,13 @@ use crate::{
 const SHA_1: &str = "SCRAM-SHA-1";
 const SHA_256: &str = "SCRAM-SHA-256";
 
-pub(super) async fn log_in(link: &mut Link, credential: Option<&Credential>) -> Result<()> {
+pub(super) async fn log_in(link: &mut Link, credential: Option<&Credential>, is_load_balanced: bool) -> Result<()> {
     let user = credential.and_then(|credential| credential.username.as_deref());
     let db = credential.and_then(|credential| credential.source.as_deref()).unwrap_or("admin");
     let name = doc! { "name": "mongoroll" };
     let client = doc! { "application": &name, "driver": name.clone().with("version", env!("CARGO_PKG_VERSION")), "os": doc! { "type": std::env::consts::OS } };
     let hello = doc! { "hello": 1, "client": client, "saslSupportedMechs": user.map(|user| format!("{db}.{user}")), "$db": "admin" };
+    let hello = hello.with("loadBalanced", is_load_balanced.then_some(true));
     let hello = accepted(link.run(hello.as_doc(), None).await?)?;
     let Some(credential) = credential else { return Ok(()) };
 

@@ -3,6 +3,7 @@
 //! A client's commands run on that client's own [`Link`], under its own rights. [`Upstream::run`]
 //! and the like use the proxy's rights, and serve only the catalog and the roller.
 
+mod address;
 mod backoff;
 mod budget;
 mod capabilities;
@@ -33,12 +34,13 @@ use arc_swap::ArcSwap;
 use mongodb::{
     Client, ServerType,
     event::{EventHandler, sdam::SdamEvent},
-    options::{ClientOptions, ConnectionString, ReadPreference, SelectionCriteria, ServerAddress, Tls},
+    options::{ReadPreference, SelectionCriteria, ServerAddress, Tls},
 };
 use tokio::sync::watch;
 
 use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
 pub use self::{
+    address::parse_address,
     budget::{Budget, Charge, LARGE},
     capabilities::{Capabilities, Topology},
     clock::{ClockDoubt, Jump, uptime},
@@ -52,6 +54,7 @@ pub use self::{
     socket::{Received, Socket},
     transactions::Events,
 };
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, pool::Pool};
 use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
@@ -107,6 +110,10 @@ impl Member {
 
 pub struct Upstream {
     client: Client,
+    /// Behind a load balancer each socket may lead to another router, so a transaction must keep to one.
+    one_socket: Option<Client>,
+    /// For a load balancer, which nobody monitors.
+    wire_version: OnceLock<i32>,
     /// The last server known to take writes.
     primary: watch::Receiver<Option<Member>>,
     pub elections: Arc<Elections>,
@@ -124,25 +131,10 @@ pub struct Upstream {
     pub is_direct: bool,
 }
 
-/// Reads a connection string. Options of other drivers that mean nothing to the proxy are passed over.
-pub fn parse_address(text: &str) -> mongodb::error::Result<ConnectionString> {
-    const IGNORED: [&str; 5] =
-        ["compressors", "zlibCompressionLevel", "socketTimeoutMS", "timeoutMS", "waitQueueMultiple"];
-    let Some((address, options)) = text.split_once('?') else { return ConnectionString::parse(text) };
-    let is_ignored = |option: &str| {
-        option.split_once('=').is_some_and(|(key, _)| IGNORED.iter().any(|ignored| key.eq_ignore_ascii_case(ignored)))
-    };
-    let options: Vec<_> = options.split('&').filter(|option| !is_ignored(option)).collect();
-    ConnectionString::parse(format!("{address}?{}", options.join("&")))
-}
-
 impl Upstream {
     /// Starts watching the deployment. The database need not be up yet.
     pub async fn new(connection_string: &str, max_clock_skew: Duration) -> Result<Self> {
-        let mut options = async { ClientOptions::parse(parse_address(connection_string)?).await }
-            .await
-            .map_err(|error| *error.kind)
-            .context("`upstream` is not a MongoDB connection string")?;
+        let mut options = address::options_of(connection_string).await?;
         let tls = match &options.tls {
             Some(Tls::Enabled(options)) => Some(tls::connector(options)?),
             _ => None,
@@ -161,7 +153,12 @@ impl Upstream {
         options.max_idle_time.get_or_insert(Duration::from_secs(300));
         (options.read_concern, options.write_concern) = (None, None);
         let is_anonymous = options.credential.is_none();
+        let is_load_balanced = options.load_balanced == Some(true);
+        let mut one_socket = options.clone();
+        (one_socket.max_pool_size, one_socket.min_pool_size) = (Some(1), None);
         Ok(Upstream {
+            one_socket: is_load_balanced.then(|| Client::with_options(one_socket)).transpose()?,
+            wire_version: OnceLock::new(),
             pool: Pool::new(options.credential.clone()),
             quickest_answers: Default::default(),
             documentdb: OnceLock::new(),
@@ -181,6 +178,10 @@ impl Upstream {
         &self.client
     }
 
+    pub fn is_load_balanced(&self) -> bool {
+        self.one_socket.is_some()
+    }
+
     /// The last server known to take writes; waits until there has been one.
     pub async fn primary(&self) -> Member {
         self.primary_where(|_| true).await
@@ -196,6 +197,7 @@ impl Upstream {
         let found = self.primary.clone().wait_for(is_wanted).await.ok().and_then(|found| found.clone());
         let Some(mut primary) = found else { return std::future::pending().await };
         primary.can.documentdb = self.documentdb.get().copied().flatten();
+        primary.can.wire_version = self.wire_version.get().copied().unwrap_or(primary.can.wire_version);
         primary
     }
 
@@ -209,6 +211,10 @@ impl Upstream {
         // A server that names nobody would make every client pass for the proxy's user.
         let is_named = |user: &bytes::Bytes| self.is_anonymous || &user[..] != crate::value::Doc::EMPTY.bytes();
         self.pool.user.get_or_init(|| link::user_in(status.as_doc()).filter(is_named).unwrap_or_default());
+        if self.is_load_balanced() {
+            let hello = self.run("admin", doc! { "hello": 1 }).await?;
+            self.wire_version.get_or_init(|| hello.as_doc().int("maxWireVersion").unwrap_or(0) as i32);
+        }
         let engine = match self.run("admin", doc! { "getEngineVersion": 1 }).await {
             Ok(reply) => reply.as_doc().str("engineVersion").map(DocumentDb::of_engine),
             Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => None,
@@ -229,10 +235,10 @@ fn follow(found: &watch::Sender<Option<Member>>, elections: &Elections, event: &
         let topology = match server.server_type() {
             ServerType::Standalone => Topology::Standalone,
             ServerType::RsPrimary => Topology::ReplicaSet(server.replica_set_name()?.into()),
-            ServerType::Mongos => Topology::Router,
+            ServerType::Mongos | ServerType::LoadBalancer => Topology::Router,
             _ => return None,
         };
-        let can = Capabilities { topology, wire_version: server.max_wire_version()?, documentdb: None };
+        let can = Capabilities { topology, wire_version: server.max_wire_version().unwrap_or(0), documentdb: None };
         Some(Member { address: server.address().clone(), is_secondary: false, can })
     });
     // Of several routers, the one in use stays for as long as it answers: its cursors and transactions are there.

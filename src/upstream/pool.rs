@@ -65,7 +65,8 @@ impl Upstream {
     /// A new socket with the proxy's own rights.
     pub async fn connect_as_own(&self, member: Member) -> Result<Link> {
         let mut link = Link::connect(self, member).await?;
-        tokio::time::timeout(LOGIN_LIMIT, log_in(&mut link, self.pool.credential.as_ref())).await??;
+        tokio::time::timeout(LOGIN_LIMIT, log_in(&mut link, self.pool.credential.as_ref(), self.is_load_balanced()))
+            .await??;
         Ok(link)
     }
 

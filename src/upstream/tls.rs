@@ -31,6 +31,16 @@ fn key(path: &Path) -> Result<PrivateKeyDer<'static>> {
         .with_context(|| format!("cannot read an unencrypted private key from {}", path.display()))
 }
 
+fn encrypted_key(path: &Path, password: &[u8]) -> Result<PrivateKeyDer<'static>> {
+    let sections = pem::parse_many(std::fs::read(path)?)?;
+    let section = sections.iter().find(|section| section.tag() == "ENCRYPTED PRIVATE KEY");
+    let section = section.context("it has no encrypted PKCS #8 key; `openssl pkcs8 -topk8` converts an older one")?;
+    let key = pkcs8::EncryptedPrivateKeyInfoRef::try_from(section.contents())?.decrypt(password);
+    Ok(PrivateKeyDer::Pkcs8(
+        key.context("`tlsCertificateKeyFilePassword` does not decrypt it")?.as_bytes().to_vec().into(),
+    ))
+}
+
 /// Verifies the upstream as the connection string's `tls` options say.
 pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
     ensure!(
@@ -46,7 +56,15 @@ pub(super) fn connector(options: &TlsOptions) -> Result<TlsConnector> {
         .with_safe_default_protocol_versions()?
         .with_root_certificates(roots);
     let config = match &options.cert_key_file_path {
-        Some(path) => builder.with_client_auth_cert(certificates(path)?, key(path)?)?,
+        Some(path) => {
+            let key = match &options.tls_certificate_key_file_password {
+                Some(password) => {
+                    encrypted_key(path, password).with_context(|| format!("cannot read the key in {}", path.display()))
+                }
+                None => key(path),
+            };
+            builder.with_client_auth_cert(certificates(path)?, key?)?
+        }
         None => builder.with_no_client_auth(),
     };
     Ok(Arc::new(config).into())

@@ -8,7 +8,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 use tempfile::TempDir;
 
 use crate::fixture::{Commands, HOURLY, Reply, hours_ago};
-use crate::support::{Config, Proxy, Signal, Spec, Upstream, eventually};
+use crate::support::{Config, PASSWORD, Proxy, Signal, Spec, Upstream, eventually};
 
 /// A certificate authority, with its files.
 struct Authority {
@@ -86,6 +86,35 @@ async fn upstream_is_verified_and_its_client_certificate_logs_no_client_in() {
     let refused = trusting(&stranger.path("ca")).run(&["check"]).await;
     let message = String::from_utf8_lossy(&refused.stderr);
     assert!(!refused.status.success() && message.contains("certificate"), "{message}");
+}
+
+#[tokio::test]
+async fn proxy_logs_in_by_a_certificate_whose_key_has_a_password_and_lends_no_client_that_login() {
+    let authority = Authority::new();
+    let (ca, server, own) = (authority.path("ca"), authority.issue("server"), authority.issue("proxy"));
+    let encrypt = ["pkcs8", "-topk8", "-in", &own, "-passout", "pass:sesame"];
+    let key = std::process::Command::new("openssl").args(encrypt).output().expect("openssl").stdout;
+    let certificate = fs::read_to_string(&own).unwrap().split("-----BEGIN PRIVATE").next().unwrap().to_owned();
+    fs::write(&own, [certificate.into_bytes(), key].concat()).unwrap();
+    let arguments =
+        ["--tlsMode", "allowTLS", "--tlsCAFile", &ca, "--tlsCertificateKeyFile", &server].map(str::to_owned);
+    let upstream = Upstream::start(Spec { arguments: Vec::from(arguments).leak(), ..Spec::AUTHENTICATED }).await;
+    upstream.create_user("app", "app", &["readWrite"]).await;
+    let user = doc! { "createUser": "CN=proxy", "roles": [{ "role": "root", "db": "admin" }] };
+    upstream.client().await.database("$external").ok(user).await;
+    let config = |password: &str| {
+        let tls =
+            format!("tls=true&tlsCAFile={ca}&tlsCertificateKeyFile={own}&tlsCertificateKeyFilePassword={password}");
+        let uri = format!("mongodb://{}/?authMechanism=MONGODB-X509&{tls}", upstream.address());
+        Config::new(&uri, "catalog").rule("app.events", HOURLY)
+    };
+
+    let proxy = Proxy::start(&config("sesame")).await;
+    rolls_and_reads(&database(format!("mongodb://app:{PASSWORD}@{}/app", proxy.address())).await).await;
+    assert!(proxy.metrics().await.total("mongoroll_rolls_total") > 0.0);
+    assert_eq!(proxy.client().await.database("app").reply(doc! { "find": "events" }).await.code(), Some(13));
+    let refused = config("wrong").run(&["check"]).await;
+    assert!(String::from_utf8_lossy(&refused.stderr).contains("`tlsCertificateKeyFilePassword` does not decrypt"));
 }
 
 #[tokio::test]

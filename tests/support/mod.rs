@@ -5,6 +5,7 @@
 #![allow(dead_code, unused_imports)]
 
 pub mod gateway;
+pub mod iam;
 mod metrics;
 mod process;
 mod proxy;

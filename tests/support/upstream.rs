@@ -90,6 +90,14 @@ impl Upstream {
         upstream
     }
 
+    /// One more router of a sharded cluster, which takes a load balancer's connections on `port`.
+    pub async fn balanced_router(&self, port: u16) -> Process {
+        let (config, port) = (format!("config/{}", self.behind[0].address), format!("loadBalancerPort={port}"));
+        let router = Member::spawn(self.spec, "mongos", &["--configdb", &config, "--setParameter", &port]);
+        router.listening().await;
+        router.process
+    }
+
     pub fn spec(&self) -> Spec {
         self.spec
     }

@@ -15,6 +15,8 @@ mod replies;
 mod streams;
 mod tables;
 
+pub use self::frame::Message;
+
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
