@@ -38,7 +38,6 @@ use mongodb::{
 };
 use tokio::sync::watch;
 
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
 pub use self::{
     address::parse_address,
     budget::{Budget, Charge, LARGE},
@@ -54,7 +53,7 @@ pub use self::{
     socket::{Received, Socket},
     transactions::Events,
 };
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, pool::Pool};
+use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
 use crate::{doc, value::Millis, wire::Code};
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
