@@ -130,18 +130,6 @@ impl Rule {
         self.lineage.then(|| doc! { OLD_VERSION: no_array().with("$eq", true) })
     }
 
-    /// A filter for all other documents, which an index on the time can serve where that decides.
-    pub fn surviving(&self, cutoff: Cutoff) -> DocBuf {
-        let field = &self.time_field;
-        let last =
-            cutoff.edge.and_then(|edge| self.time_format.last_value_at(edge)).filter(|_| !self.computes_expiry());
-        let later = last.map(|last| doc! { field: doc! { "$not": doc! { "$lte": last } } });
-        let in_seconds = later.is_some() && self.time_format == TimeFormat::EpochMs;
-        let in_seconds = in_seconds.then(|| doc! { field: doc! { "$lt": TimeFormat::LEAST_EPOCH_MS } });
-        let indexed = any(later.into_iter().chain(in_seconds)).unwrap_or_default();
-        indexed.with("$nor", self.expired(cutoff).map(|expired| array![expired]))
-    }
-
     fn is_old_version(&self, doc: Doc) -> bool {
         self.lineage && doc.get(OLD_VERSION).is_some_and(|flag| flag.tag == Tag::Boolean && flag.is_truthy())
     }

@@ -7,13 +7,13 @@ use std::{
 
 use anyhow::{Result, ensure};
 use bson::Uuid;
-use futures_util::TryStreamExt;
 
 use super::{
     Job, aside, audit,
     collections::code_of,
     measure, schema,
     steps::{self, Io},
+    survivors::survivors,
     unroll,
 };
 use crate::{
@@ -23,9 +23,6 @@ use crate::{
     plan::{audit::Described, maintenance::Now, schema::base::has_longer_ttl},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
 };
-
-/// Survivors are copied with one command.
-const SURVIVOR_BYTES: usize = 15 << 20;
 
 /// How the server refuses to change a collection while it builds an index on it.
 const BUILDING: [i64; 2] = [12586, 12587];
@@ -122,21 +119,7 @@ impl Io for Job<'_> {
     }
 
     async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>> {
-        let (live, mut survivors) = (self.layout()?.rule.surviving(cutoff), ArrayBuf::default());
-        // Mostly there are none, which an index on the time shows without a scan.
-        let has_any = self.db()?.has_match(name, live.as_doc()).await?;
-        if !has_any || most == 0 {
-            return Ok((!has_any).then_some(survivors));
-        }
-        let scan = doc! { "find": name, "filter": live, "hint": doc! { "$natural": 1 }, "limit": most + 1 };
-        let mut rows = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), scan).await?);
-        while let Some(row) = rows.try_next().await? {
-            survivors.push(row);
-            if survivors.len() > most || survivors.size() > SURVIVOR_BYTES {
-                return Ok(None);
-            }
-        }
-        Ok(Some(survivors))
+        survivors(self, name, cutoff, most).await
     }
 
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>> {

@@ -19,6 +19,7 @@ pub mod rules;
 mod scheduler;
 pub mod schema;
 mod steps;
+mod survivors;
 mod unroll;
 
 use std::{sync::Arc, time::Duration};

@@ -44,6 +44,8 @@ impl Capabilities {
     mongodb_only! {
         /// Whether `{$meta: "sortKey"}` gives the key by which the server sorted a row.
         has_sort_keys,
+        /// Whether `{$meta: "recordId"}` gives a row's place in the order of storage.
+        has_record_ids,
         /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
         has_facets,
         /// Whether its accumulators beyond sums and extremes are known to work as MongoDB's, also after a `$sort`.
@@ -197,12 +199,15 @@ impl Capabilities {
         command.with("writeConcern", takes_one.then(|| crate::doc! { "w": 1 }))
     }
 
-    /// `command` as this upstream takes it. Amazon DocumentDB 5.0 refuses even the simple collation.
+    /// Whether a command may name a collation. Amazon DocumentDB 5.0 refuses even the simple one.
+    pub fn has_collations(&self) -> bool {
+        self.documentdb.is_none() || self.wire_version >= 25
+    }
+
+    /// `command` as this upstream takes it.
     pub(super) fn adapt(&self, command: DocBuf) -> DocBuf {
         let is_simple = |collation: Doc| collation.str("locale") == Some("simple");
-        match self.documentdb.is_some_and(|_| self.wire_version < 25)
-            && command.as_doc().doc("collation").is_some_and(is_simple)
-        {
+        match !self.has_collations() && command.as_doc().doc("collation").is_some_and(is_simple) {
             true => command.as_doc().without(&["collation"]),
             false => command,
         }

@@ -1,12 +1,12 @@
 //! The exact window, the dropping of periods, and the documents that outlive theirs.
 
-use bson::{Bson, DateTime, bson, doc};
+use bson::{Bson, DateTime, Document, bson, doc};
 
 use crate::fixture::{
-    Commands, DAY, EVENTS, Reply, SECOND, Scene, Server, code, expired, expiring_after, from_now, hours_ago,
+    Commands, DAY, EVENTS, HOURLY, Reply, SECOND, Scene, Server, code, expired, expiring_after, from_now, hours_ago,
     now_millis, until,
 };
-use crate::support::{Spec, eventually};
+use crate::support::{Spec, eventually, gateway::Version};
 
 /// The contract allows the proxy's clock to be this far off.
 const CLOCK_ERROR: i64 = 100;
@@ -117,6 +117,61 @@ async fn survivors_outlive_their_period_on_a_standalone() {
 #[tokio::test]
 async fn survivors_outlive_their_period_on_a_replica_set() {
     survivors_outlive_their_period(Server::Authenticated).await;
+}
+
+/// Retires a period of 2,000 expired documents and these `survivors`. Gives how many documents, or index keys
+/// where those are more, the server examined for that.
+async fn examined_by_a_drop(server: Server, survivors: &[Document]) -> i64 {
+    let scene = Scene::hourly(server).await;
+    scene.app.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
+    scene.spread([doc! { "_id": "first" }]).await;
+    let (period, time) = (scene.home("first").await, hours_ago(200));
+    let mut documents: Vec<_> = (100..2100).map(|id| doc! { "_id": id, "ts": time }).collect();
+    documents.push(doc! { "_id": "array", "ts": [null, time, from_now(DAY)] });
+    documents.splice(1000..1000, survivors.iter().cloned());
+    // Through the proxy, a later time would cause a roll.
+    scene.direct.ok(doc! { "insert": &period, "documents": documents }).await;
+    scene.app.insert(doc! { "_id": "last", "ts": hours_ago(0) }).await.succeeded();
+    scene.settled().await;
+
+    scene.direct.ok(doc! { "profile": 2 }).await;
+    scene.config_with(&[HOURLY, &[("retention", "100h")]].concat()).run_ok(&["apply", "--yes"]).await;
+    eventually("the period is dropped", async || !scene.periods().await.contains(&period)).await;
+    scene.direct.ok(doc! { "profile": 0 }).await;
+
+    let stored = scene.app.rows(doc! { "find": EVENTS, "hint": { "$natural": 1 } }).await;
+    assert_eq!(stored[..stored.len() - 1], *survivors);
+    let by_proxy = doc! { "command.find": &period };
+    let profile = scene.direct.rows(doc! { "find": "system.profile", "filter": by_proxy }).await;
+    assert!(profile.iter().all(|entry| entry.text("planSummary") != Some("COLLSCAN")), "{profile:?}");
+    profile.iter().filter_map(|entry| entry.number("docsExamined").max(entry.number("keysExamined"))).sum()
+}
+
+#[tokio::test]
+async fn drop_examines_only_the_ends_of_the_index_on_the_time() {
+    let odd = [
+        Bson::MaxKey,
+        Bson::Null,
+        bson!(from_now(DAY)),
+        bson!("soon"),
+        bson!(f64::NEG_INFINITY),
+        bson!([]),
+        bson!([[hours_ago(200)]]),
+        Bson::Timestamp(bson::Timestamp { time: 1, increment: 1 }),
+        Bson::MinKey,
+    ];
+    // They keep the order in which they were stored, which is that of neither index.
+    let odd = (1..10).rev().zip(odd).map(|(id, time)| doc! { "_id": id, "ts": time });
+    let odd: Vec<_> = odd.chain([doc! { "_id": 50 }]).collect();
+
+    let (none, some, on_documentdb) = tokio::join!(
+        examined_by_a_drop(Server::ReplicaSet, &[]),
+        examined_by_a_drop(Server::Standalone, &odd),
+        examined_by_a_drop(Server::DocumentDb(Version::V5_0), &odd[9..]),
+    );
+
+    assert!((1..=40).contains(&none) && (1..=150).contains(&some), "{none} and {some}");
+    assert!((1..=40).contains(&on_documentdb), "{on_documentdb}");
 }
 
 #[tokio::test]

@@ -10,6 +10,7 @@
 mod obstacle;
 mod review;
 mod schedule;
+mod survivors;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +20,7 @@ pub use self::{
     obstacle::Obstacle,
     review::{PATIENCE_IN_PERIODS, Review, may_be_emptied},
     schedule::Schedule,
+    survivors::IndexEnds,
 };
 use crate::{
     model::{Layout, Period, Placement, Retired, Slot, Unroll},

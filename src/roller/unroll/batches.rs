@@ -14,6 +14,7 @@ use crate::{
         Job, aside,
         collections::failed_with,
         steps::{Survivors, delay_of, raise_fence, retire},
+        survivors::survivors,
     },
     value::{ArrayBuf, Doc, DocBuf, filter::by_ids},
     wire::{Code, MAX_DOCUMENT},
@@ -80,8 +81,8 @@ pub(super) async fn unlist(job: &Job<'_>, name: &str) -> Result<()> {
         return delay_of(retire(job, period, Survivors::None).await).map(drop);
     }
     job.change(|layout| layout.edit(name, |period| period.fenced = true)).await?;
-    let live = layout.rule.surviving(layout.cutoff(period, job.catalog.upstream.now()));
-    if raise_fence(job, name).await? && !job.db()?.has_match(name, live.as_doc()).await? {
+    let cutoff = layout.cutoff(period, job.catalog.upstream.now());
+    if raise_fence(job, name).await? && survivors(job, name, cutoff, 0).await?.is_some() {
         job.change(|layout| {
             layout.edit_periods(Vec::clear);
             layout.retire(name, period.uuid, Contents::All, None);
