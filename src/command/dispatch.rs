@@ -10,7 +10,7 @@ use super::{
 use crate::{
     catalog::Level,
     exec::{Answer, Call, Result, transaction, unsupported},
-    model::{Layout, Namespace, Retention},
+    model::{Layout, Namespace},
     upstream::Kind,
 };
 
@@ -116,7 +116,7 @@ async fn unknown(call: &mut Call<'_>) -> Result<Answer> {
         .flatten()
         .map(|name| Namespace::new(request.db, name))
         .chain(Namespace::parse(target));
-    let is_plain = |layout: &Arc<Layout>| layout.is_base_only() && layout.rule.retention == Retention::Forever;
+    let is_plain = |layout: &Arc<Layout>| layout.is_base_only() && layout.rule.keeps_forever();
     for namespace in named {
         if pin.snapshot.view(&namespace).is_some()
             || pin.snapshot.rolling(&namespace).is_some_and(|layout| !is_plain(layout))

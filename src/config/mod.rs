@@ -235,6 +235,10 @@ retention = "30d"
             ("name = 'x_%Y%m%d'", "needs {collection}"),
             ("name = '{collection}_%Y%m%d%Q'", "`name` can hold only"),
             ("name = '{collection}_{value}_%Y%m%d'", "{value} exactly if"),
+            ("retention_for = [{ match = {}, retention = '1d' }]", "it is empty"),
+            ("retention_for = [{ match.n.'$ne' = 1, retention = '1d' }]", "$ne: 1 cannot be used"),
+            ("retention_for = [{ match.a.b = 1, retention = '1d' }]", "cannot be compared with"),
+            ("placement = 'time'\nretention_for = [{ match.n = 1, retention = '1d' }]", "`retention_for` cannot go"),
             ("ttl_field = 'ts'", "`ttl_field` names \"ts\""),
             ("stamp = true\ntime_format = 'object_id'", "`stamp` needs"),
         ] {

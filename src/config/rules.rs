@@ -7,8 +7,8 @@ use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
 use crate::{
-    model::{Archive, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names},
-    value::{TimeFormat, path},
+    model::{Archive, Class, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names},
+    value::{ArrayBuf, Date, DocBuf, Matcher, TimeFormat, ValueBuf, path},
 };
 
 /// A pattern in which only `*` is a wildcard. The one for a single character is set to NUL, which no name holds.
@@ -34,6 +34,8 @@ struct Table {
     time_field: Option<String>,
     time_format: Option<TimeFormat>,
     retention: Option<Retention>,
+    #[serde(default)]
+    retention_for: Vec<ClassTable>,
     period: Option<Span>,
     max_periods: Option<usize>,
     #[serde(default)]
@@ -49,6 +51,17 @@ struct Table {
     ttl_field: Option<String>,
     archive: Option<Archive>,
 }
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ClassTable {
+    #[serde(rename = "match")]
+    filter: toml::Table,
+    retention: Retention,
+}
+
+/// Every command on an older period carries a test of each class.
+const MOST_CLASSES: usize = 32;
 
 impl Rules {
     /// The first rule that matches.
@@ -88,7 +101,7 @@ impl TryFrom<Table> for Entry {
             let namespace = Namespace::parse(&text).filter(|namespace| !namespace.is_internal());
             let namespace = namespace.context("`namespace` must be db.collection, and none of the server's own")?;
             ensure!(text.trim() == text, "`namespace` starts or ends with a space; remove it");
-            let rule = table.into_rule();
+            let rule = table.into_rule()?;
             check_fields(&rule)?;
             check_pairs(&rule)?;
             check_periods(&rule, namespace.collection().contains('*'))?;
@@ -99,11 +112,41 @@ impl TryFrom<Table> for Entry {
     }
 }
 
+/// A TOML value in BSON. A date needs its time and offset.
+fn bson_of(value: &toml::Value) -> Result<ValueBuf> {
+    Ok(match value {
+        toml::Value::String(text) => ValueBuf::new(text),
+        toml::Value::Integer(number) => ValueBuf::new(number),
+        toml::Value::Float(number) => ValueBuf::new(number),
+        toml::Value::Boolean(flag) => ValueBuf::new(flag),
+        toml::Value::Datetime(date) => {
+            ValueBuf::new(Date(date.to_string().parse::<jiff::Timestamp>()?.as_millisecond()))
+        }
+        toml::Value::Array(values) => ValueBuf::new(values.iter().map(bson_of).collect::<Result<ArrayBuf>>()?),
+        toml::Value::Table(table) => ValueBuf::new(document_of(table)?),
+    })
+}
+
+fn document_of(table: &toml::Table) -> Result<DocBuf> {
+    ensure!(table.keys().all(|name| !name.contains('\0')), "a field's name cannot hold a NUL");
+    table.iter().map(|(name, value)| Ok((name, bson_of(value)?))).collect()
+}
+
+impl ClassTable {
+    fn to_class(&self) -> Result<Class> {
+        ensure!(!self.filter.is_empty(), "it is empty; `retention` is for all documents");
+        let members = Matcher::new(document_of(&self.filter)?.as_doc()).map_err(Error::msg)?;
+        Ok(Class { members, retention: self.retention })
+    }
+}
+
 impl Table {
-    fn into_rule(self) -> Rule {
+    fn into_rule(self) -> Result<Rule> {
+        let classes = self.retention_for.iter().map(ClassTable::to_class).collect::<Result<_>>();
+        let retention_for = classes.map_err(|cause| anyhow!("in a `match` of `retention_for`: {cause}"))?;
         let (retention, by_id) =
             (self.retention.unwrap_or(Retention::Forever), self.time_field.as_deref() == Some("_id"));
-        Rule {
+        let rule = Rule {
             follows: Follows {
                 field: self.time_field.is_none(),
                 retention: self.retention.is_none(),
@@ -112,7 +155,8 @@ impl Table {
             time_field: self.time_field.unwrap_or_default(),
             time_format: self.time_format.unwrap_or(if by_id { TimeFormat::ObjectId } else { TimeFormat::Date }),
             retention,
-            period: self.period.unwrap_or(retention.default_period()),
+            retention_for,
+            period: Span::Seconds(0),
             max_periods: self.max_periods.unwrap_or(1000),
             placement: self.placement,
             name: self.name,
@@ -122,7 +166,8 @@ impl Table {
             lineage: self.lineage,
             ttl_field: self.ttl_field,
             archive: self.archive,
-        }
+        };
+        Ok(Rule { period: self.period.unwrap_or(rule.default_period()), ..rule })
     }
 }
 
@@ -135,9 +180,7 @@ fn check_fields(rule: &Rule) -> Result<()> {
     let single = single.into_iter().filter_map(|(key, field)| Some((key, field?)));
     let mut taken = HashSet::from([if rule.lineage { OLD_VERSION } else { "" }]);
     for (key, field) in single.chain(rule.lookup_keys.iter().map(|field| ("lookup_keys", field))) {
-        let is_odd = |name: &str| name.is_empty() || name.starts_with('$') || name.contains('\0');
-        let is_path = !field.split('.').any(is_odd) && !path::has_position(field);
-        ensure!(is_path, "`{key}` must be a dotted path of field names");
+        ensure!(path::is_of_names(field), "`{key}` must be a dotted path of field names");
         ensure!(field.trim() == field, "`{key}` starts or ends with a space; remove it");
         ensure!(taken.insert(field), "`{key}` names \"{field}\", which the rule uses already");
     }
@@ -153,8 +196,15 @@ fn check_fields(rule: &Rule) -> Result<()> {
 /// Refuses keys that cannot go together.
 fn check_pairs(rule: &Rule) -> Result<()> {
     let by_time = rule.placement == Placement::Time;
-    let needs_current =
-        [("stamp", rule.stamp), ("lineage", rule.lineage), ("lookup_keys", !rule.lookup_keys.is_empty())];
+    let has_classes = !rule.retention_for.is_empty();
+    ensure!(!(has_classes && rule.follows.retention), "`retention_for` needs `retention`, for all other documents");
+    ensure!(rule.retention_for.len() <= MOST_CLASSES, "`retention_for` can have {MOST_CLASSES} classes at most");
+    let needs_current = [
+        ("retention_for", has_classes),
+        ("stamp", rule.stamp),
+        ("lineage", rule.lineage),
+        ("lookup_keys", !rule.lookup_keys.is_empty()),
+    ];
     for (key, is_set) in needs_current {
         ensure!(!(is_set && by_time), "`{key}` cannot go with `placement = \"time\"`, whose periods never close");
     }
@@ -165,7 +215,7 @@ fn check_pairs(rule: &Rule) -> Result<()> {
             "`stamp` needs a top-level `time_field` other than _id, and cannot go with `time_format = \"object_id\"`"
         );
         ensure!(!rule.follows.field, "`stamp` needs `time_field`");
-        let lasts = rule.ttl_field.is_some() || rule.retention != Retention::For(Span::Seconds(0));
+        let lasts = !rule.has_one_retention() || rule.retention != Retention::For(Span::Seconds(0));
         ensure!(lasts, "`stamp` cannot go with `retention = \"0s\"`: every document would expire as it is written");
     }
     ensure!(

@@ -1,9 +1,13 @@
 //! Which documents have expired: as a filter for the server, and as a test on one document.
 
-use super::Rule;
+use super::{FormerRule, Retention, Rule};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value, filter::is_number_from, iso8601},
+    value::{
+        ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value,
+        filter::{both, is_number_from},
+        iso8601,
+    },
 };
 
 /// The field that marks an old version under `lineage`.
@@ -11,12 +15,21 @@ pub const OLD_VERSION: &str = "isArchived";
 /// The value of a `ttl_field` that keeps its document forever.
 const KEEP: f64 = -1.0;
 
-/// The moment at which expiry is judged.
+/// The moment at which expiry is judged in one period.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Cutoff {
+pub struct Cutoff<'p> {
     pub now: Millis,
-    /// Times at or before this have expired, unless the document has a retention of its own.
+    /// Times at or before this have expired, unless the document is in a class or has a retention of its own.
     pub edge: Option<Millis>,
+    pub former: &'p [FormerRule],
+}
+
+/// Where a document's retention comes from.
+enum Lifetime {
+    /// Its `ttl_field`, which gives so many milliseconds.
+    Own(f64),
+    Class(Retention),
+    Default,
 }
 
 fn choose(condition: DocBuf, then: impl crate::value::Put, otherwise: impl crate::value::Put) -> DocBuf {
@@ -59,8 +72,8 @@ fn no_array() -> DocBuf {
 }
 
 impl Rule {
-    pub fn cutoff(&self, now: Millis) -> Cutoff {
-        Cutoff { now, edge: self.retention.edge(now) }
+    pub fn cutoff(&self, now: Millis) -> Cutoff<'static> {
+        Cutoff { now, edge: self.retention.edge(now), former: &[] }
     }
 
     /// [`Rule::time_of`] as an expression. An undated document's time is infinity.
@@ -108,22 +121,49 @@ impl Rule {
         Some(doc! { field: no_array(), "$or": array![doc! { field: doc! { "$gte": 0 } }, doc! { field: KEEP }] })
     }
 
-    /// A filter for the documents that no client may see; none if there can be none.
+    /// A filter for the documents that no client may see, under any collation; none if there can be none.
     pub fn expired(&self, cutoff: Cutoff) -> Option<DocBuf> {
-        let by_rule = cutoff.edge.and_then(|edge| self.dated_until(edge));
-        let by_rule = by_rule.map(|filter| filter.with("$nor", self.with_own_retention().map(|own| array![own])));
-        let by_own = self.ttl_field.as_ref().and_then(|field| {
-            let seconds = format!("${field}");
-            let millis = doc! { "$multiply": array![&seconds, 1000.0] };
-            let life = choose(is_number_from(&seconds, 0.0), millis, f64::INFINITY);
-            let end = doc! { "$add": array![self.time_expression(), life] };
-            let filter = doc! {
-                field: doc! { "$gte": 0 },
-                (&self.time_field): doc! { "$lte": self.time_format.last_value_at(cutoff.now)? },
-            };
-            Some(filter.with("$expr", doc! { "$lte": array![end, cutoff.now] }))
+        self.expired_from(Millis::MIN, cutoff)
+    }
+
+    /// [`Rule::expired`] for a period that has no time before `earliest`.
+    pub fn expired_from(&self, earliest: Millis, cutoff: Cutoff) -> Option<DocBuf> {
+        let edges = self.retention_for.iter().map(|class| class.retention.edge(cutoff.now)).chain([cutoff.edge]);
+        let by_class = edges
+            .enumerate()
+            .filter_map(|(at, edge)| self.expired_in_class(at, edge.filter(|edge| earliest <= *edge)?, cutoff.now));
+        let by_former = cutoff.former.iter().filter_map(|FormerRule { rule, until }| {
+            rule.expired_from(
+                if rule.time_field == self.time_field { earliest } else { Millis::MIN },
+                rule.cutoff(*until),
+            )
         });
-        any([by_rule, by_own, self.old_versions()].into_iter().flatten())
+        any(by_class.chain(self.expired_by_own_retention(cutoff.now)).chain(by_former).chain(self.old_versions()))
+    }
+
+    /// The documents up to `edge` whose class is the one at that place in `retention_for`, or none if that is its end.
+    fn expired_in_class(&self, at: usize, edge: Millis, now: Millis) -> Option<DocBuf> {
+        // A document that an earlier class with a shorter retention takes has expired too.
+        let keep_longer = self.retention_for[..at].iter().filter(|class| class.retention.edge(now) < Some(edge));
+        let spared = array![self.with_own_retention()].and(keep_longer.map(|class| class.members.uncollated()));
+        let dated = self.dated_until(edge)?.with("$nor", (!spared.is_empty()).then_some(spared));
+        Some(match self.retention_for.get(at) {
+            Some(class) => both(dated.as_doc(), Some(class.members.uncollated())),
+            None => dated,
+        })
+    }
+
+    fn expired_by_own_retention(&self, now: Millis) -> Option<DocBuf> {
+        let field = self.ttl_field.as_ref()?;
+        let seconds = format!("${field}");
+        let millis = doc! { "$multiply": array![&seconds, 1000.0] };
+        let life = choose(is_number_from(&seconds, 0.0), millis, f64::INFINITY);
+        let end = doc! { "$add": array![self.time_expression(), life] };
+        let filter = doc! {
+            field: doc! { "$gte": 0 },
+            (&self.time_field): doc! { "$lte": self.time_format.last_value_at(now)? },
+        };
+        Some(filter.with("$expr", doc! { "$lte": array![end, now] }))
     }
 
     pub fn old_versions(&self) -> Option<DocBuf> {
@@ -134,21 +174,40 @@ impl Rule {
         self.lineage && doc.get(OLD_VERSION).is_some_and(|flag| flag.tag == Tag::Boolean && flag.is_truthy())
     }
 
-    /// Whether [`Rule::expired`] does not match `doc`, which must have all of [`Rule::expiry_paths`].
-    pub fn is_live(&self, doc: Doc, cutoff: Cutoff) -> bool {
-        let own = self.ttl_field.as_ref().and_then(|field| doc.get(field)?.as_f64());
-        let is_in_time = |time: Millis| match own {
-            Some(KEEP) => true,
-            Some(seconds @ 0.0..) => time as f64 + seconds * 1000.0 > cutoff.now as f64,
-            _ => Some(time) > cutoff.edge,
-        };
-        !self.is_old_version(doc) && self.time_of(doc).is_none_or(is_in_time)
+    fn lifetime(&self, doc: Doc) -> Lifetime {
+        match self.ttl_field.as_ref().and_then(|field| doc.get(field)?.as_f64()) {
+            Some(KEEP) => Lifetime::Own(f64::INFINITY),
+            Some(seconds @ 0.0..) => Lifetime::Own(seconds * 1000.0),
+            _ => {
+                let class = self.retention_for.iter().find(|class| class.members.matches(doc));
+                class.map_or(Lifetime::Default, |class| Lifetime::Class(class.retention))
+            }
+        }
     }
 
+    /// Whether [`Rule::expired`] does not match `doc`, which must have all of [`Rule::paths_at`].
+    pub fn is_live(&self, doc: Doc, cutoff: Cutoff) -> bool {
+        let is_in_time = |time: Millis| match self.lifetime(doc) {
+            Lifetime::Own(millis) => time as f64 + millis > cutoff.now as f64,
+            Lifetime::Class(retention) => Some(time) > retention.edge(cutoff.now),
+            Lifetime::Default => Some(time) > cutoff.edge,
+        };
+        !self.is_old_version(doc)
+            && self.time_of(doc).is_none_or(is_in_time)
+            && cutoff.former.iter().all(|FormerRule { rule, until }| rule.is_live(doc, rule.cutoff(*until)))
+    }
+
+    /// The paths that decide when a document expires.
     pub fn expiry_paths(&self) -> impl Iterator<Item = &str> {
         [self.time_field.as_str()]
             .into_iter()
             .chain(self.ttl_field.as_deref())
+            .chain(self.retention_for.iter().flat_map(|class| class.members.paths()))
             .chain(self.lineage.then_some(OLD_VERSION))
+    }
+
+    /// Those, and the paths by which the former rules of `cutoff` hide documents.
+    pub fn paths_at<'a>(&'a self, cutoff: Cutoff<'a>) -> impl Iterator<Item = &'a str> {
+        self.expiry_paths().chain(cutoff.former.iter().flat_map(|former| former.rule.expiry_paths()))
     }
 }

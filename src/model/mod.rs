@@ -2,6 +2,7 @@
 
 mod archive;
 mod automatic_filter;
+mod class;
 mod conflicts;
 mod distance;
 mod expiry;
@@ -26,6 +27,7 @@ mod zone;
 
 pub use archive::Archive;
 pub use automatic_filter::{AutomaticFilter, FilterState, Withdrawal, searchable_fields};
+pub use class::{Class, FormerRule};
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use distance::Distance;
 pub use expiry::{Cutoff, OLD_VERSION};
@@ -43,6 +45,6 @@ pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use span::Span;
 pub use template::{Template, collation_or_simple};
 pub use transactions::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
-pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, stored_ttl, with_valid_ttl};
+pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, TtlIndex, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};
 pub use zone::{Range, Times, Zone};

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
-use super::{AutomaticFilter, Namespace, Placement, Zone};
+use super::{AutomaticFilter, FormerRule, Namespace, Placement, Zone};
 use crate::value::Millis;
 
 /// The stretch of time that a period is named for, `start` included.
@@ -49,8 +49,12 @@ pub struct Period {
     #[serde(rename = "held")]
     pub retiring: bool,
     /// Times at or before this expired under an earlier, shorter retention, and stay expired.
+    /// A rule that has classes has none of these.
     #[serde(rename = "floor")]
     pub hidden_until: Option<Millis>,
+    /// The same where one time cannot say it, because of classes or another time field. From format 2 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub former_rules: Vec<FormerRule>,
     pub zone: Option<Zone>,
     /// The last version that discarded the zone. A measurement that began before it is out of date.
     #[serde(rename = "disturbed")]
@@ -103,6 +107,16 @@ impl Period {
 
     pub fn is_closed(&self) -> bool {
         self.state == State::Closed
+    }
+
+    /// Whether documents have expired in it under an earlier rule.
+    pub fn has_earlier_expiry(&self) -> bool {
+        self.hidden_until.is_some() || !self.former_rules.is_empty()
+    }
+
+    /// To be called once the documents that expired under earlier rules have been removed.
+    pub fn forget_earlier_expiry(&mut self) {
+        (self.hidden_until, self.former_rules) = (None, Vec::new());
     }
 
     /// Whether a write to it must wait.

@@ -1,6 +1,6 @@
 //! Finding the periods whose ranges can hold a value, without looking at each.
 
-use std::sync::OnceLock;
+use std::{collections::BTreeSet, sync::OnceLock};
 
 use super::{Layout, Period, automatic_filter::FilterFields};
 use crate::value::{Millis, Value, compare};
@@ -23,6 +23,7 @@ pub struct RangeIndex {
     ranges: OnceLock<Vec<Ranges>>,
     /// For each period, the edge at which all of it has expired.
     pub ends: OnceLock<Vec<Option<Millis>>>,
+    pub(super) former_paths: OnceLock<BTreeSet<String>>,
     pub(super) filter_fields: OnceLock<FilterFields>,
 }
 

@@ -4,14 +4,18 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Span};
+use super::{Archive, Class, Span};
 use crate::value::{Doc, Millis, Tag, TimeFormat, Value, path};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
     pub time_field: String,
     pub time_format: TimeFormat,
+    /// That of the documents which are in no class and have none of their own.
     pub retention: Retention,
+    /// The first class that a document is in gives it its retention. From format 2 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retention_for: Vec<Class>,
     pub period: Span,
     pub max_periods: usize,
     pub placement: Placement,
@@ -64,6 +68,11 @@ impl Retention {
         if let Retention::For(span) = self { Some(span.before(now)) } else { None }
     }
 
+    /// When a document of this time expires.
+    pub fn end(self, time: Millis) -> Option<Millis> {
+        if let Retention::For(span) = self { span.after(time) } else { None }
+    }
+
     /// Whether this keeps every document that `other` keeps, on any day.
     pub fn covers(self, other: Retention) -> bool {
         match (self, other) {
@@ -95,6 +104,19 @@ impl Rule {
     /// Whether writes go to one open period and the others are closed. Only then do unique keys hold across periods.
     pub fn closes_periods(&self) -> bool {
         self.placement == Placement::Current
+    }
+
+    /// Whether it has a key that a proxy of 0.1.0 would erase.
+    pub fn needs_format_2(&self) -> bool {
+        !self.retention_for.is_empty()
+    }
+
+    /// The period length that suits `retention`, or if that is forever, the longest class that expires.
+    pub fn default_period(&self) -> Span {
+        let length =
+            |retention: &Retention| if let Retention::For(span) = retention { Some(span.longest()) } else { None };
+        let leading = length(&self.retention).map(|_| self.retention).or(self.retentions().max_by_key(length));
+        leading.unwrap_or(self.retention).default_period()
     }
 
     /// Calls `each` with every readable time in `doc`.
@@ -144,6 +166,9 @@ impl SplitBy {
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         write!(f, "{} by {} in periods of {}", self.retention, self.time_field, self.period)?;
+        self.retention_for
+            .iter()
+            .try_for_each(|class| write!(f, ", {} for {}", class.retention, class.members.source()))?;
         let further = [
             self.follows.retention.then(|| "following its TTL index".to_owned()),
             self.name.as_ref().map(|name| format!("named {name}")),

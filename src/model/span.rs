@@ -62,6 +62,16 @@ impl Span {
         calendar().unwrap_or(Millis::MIN)
     }
 
+    /// The first instant that `time` is at least this long before.
+    pub fn after(self, time: Millis) -> Option<Millis> {
+        let Span::Months(months) = self else { return time.checked_add(self.longest()) };
+        let then =
+            Offset::UTC.to_datetime(Timestamp::from_millisecond(time).ok()?).checked_add(months.months()).ok()?;
+        let then = Offset::UTC.to_timestamp(then).ok()?.as_millisecond();
+        // A shorter month has no 31st, so that day expires when the month after it begins.
+        if self.before(then) >= time { Some(then) } else { Span::Months(1).slot(then).map(|month| month.end) }
+    }
+
     /// The cell of this span's grid that holds `time`; none outside the years 1 to 9998.
     /// Weeks start on Monday.
     pub fn slot(self, time: Millis) -> Option<Slot> {
@@ -153,6 +163,15 @@ mod tests {
 
     fn span(text: &str) -> Span {
         text.parse().unwrap()
+    }
+
+    #[test]
+    fn time_expires_at_the_first_instant_whose_edge_reaches_it() {
+        let month = Span::Months(1);
+        for time in (0..400).map(|day| day * 86_400_000 + 3_600_000) {
+            let expiry = month.after(time).unwrap();
+            assert!(month.before(expiry - 1) < time && time <= month.before(expiry), "{time}");
+        }
     }
 
     #[test]

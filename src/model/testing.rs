@@ -10,7 +10,8 @@ use crate::{
 pub fn rule(keys: &str) -> Rule {
     let mut table: toml::Table = "time_field = 'ts'\nretention = '30d'\nperiod = '1d'".parse().unwrap();
     table.extend(keys.parse::<toml::Table>().unwrap());
-    let config = format!("upstream = 'mongodb://h'\n[[collection]]\nnamespace = 'app.events'\n{table}");
+    table.insert("namespace".into(), "app.events".into());
+    let config = format!("upstream = 'mongodb://h'\ncollection = [{}]", toml::Value::Table(table));
     Config::parse(&config, |_| None).unwrap().rules.find(&Namespace::new("app", "events")).unwrap().clone()
 }
 

@@ -3,8 +3,8 @@
 //! A layout's template has each TTL as the application declared it. The base has the same, unless it is disabled.
 //! A period has no TTL on the time field at all.
 
-use super::{Layout, Placement, Retention, Rule, Span, Template};
-use crate::value::{Doc, DocBuf, Tag, TimeFormat, path};
+use super::{Class, Format, Layout, Placement, Retention, Rule, Span, Template};
+use crate::value::{Doc, DocBuf, Matcher, Tag, TimeFormat, path};
 
 /// The option that gives an index or a clustered collection its TTL.
 pub const TTL: &str = "expireAfterSeconds";
@@ -25,11 +25,27 @@ pub fn stored_ttl(definition: Doc) -> Option<i64> {
     Some(whole.filter(|seconds| (0.0..DISABLED_TTL.into()).contains(seconds)).unwrap_or(DISABLED_TTL.into()) as i64)
 }
 
-/// The field and the seconds of a TTL index that covers every document.
-fn full_ttl(index: Doc<'_>) -> Option<(&str, i64)> {
-    let mut fields = index.doc("key")?.iter().map(|(name, _)| name);
-    let field = fields.next().filter(|_| fields.next().is_none() && !index.has("partialFilterExpression"))?;
-    Some((str::from_utf8(field).ok()?, stored_ttl(index)?))
+/// A TTL index whose work a rule can do.
+pub struct TtlIndex<'a> {
+    pub field: &'a str,
+    pub seconds: i64,
+    /// Its partial filter.
+    pub members: Option<Matcher>,
+}
+
+impl<'a> TtlIndex<'a> {
+    /// None also if only the server can tell what its partial filter matches, as under a collation.
+    pub fn of(index: Doc<'a>) -> Option<Self> {
+        let (seconds, mut fields) = (stored_ttl(index)?, index.doc("key")?.iter().map(|(name, _)| name));
+        let field = str::from_utf8(fields.next().filter(|_| fields.next().is_none())?).ok()?;
+        let members = index.doc("partialFilterExpression").map(Matcher::new).transpose().ok()?;
+        let is_collated = index.doc("collation").is_some_and(|collation| collation.str("locale") != Some("simple"));
+        (!(is_collated && members.as_ref().is_some_and(Matcher::compares_strings))).then_some(TtlIndex {
+            field,
+            seconds,
+            members,
+        })
+    }
 }
 
 /// A stored index with a TTL that `createIndexes` accepts.
@@ -42,9 +58,11 @@ fn lasting(seconds: i64) -> Retention {
 }
 
 impl Rule {
-    /// The seconds of a full TTL index on the time field, whose work the rule takes over.
+    /// The seconds of a TTL index on the time field, whose work the rule takes over. Only a rule that has classes takes
+    /// over that of a partial one.
     pub fn ttl_of(&self, index: Doc) -> Option<i64> {
-        full_ttl(index).filter(|(field, _)| *field == self.time_field).map(|(_, seconds)| seconds)
+        let is_taken = |ttl: &TtlIndex| ttl.members.is_none() || !self.retention_for.is_empty();
+        TtlIndex::of(index).filter(|ttl| ttl.field == self.time_field && is_taken(ttl)).map(|ttl| ttl.seconds)
     }
 
     /// An index as a period has it.
@@ -52,36 +70,52 @@ impl Rule {
         if self.ttl_of(index).is_some() { index.without(&[TTL]) } else { with_valid_ttl(index) }
     }
 
-    /// This rule with what it leaves out taken from the shortest TTL index in `template`.
+    /// This rule with what it leaves out taken from the TTL indexes in `template`.
     ///
     /// `before` is the rule under which the collection rolls already, if it does. Without that and without a TTL
-    /// index there is no rule. While the collection `has_data`, the time field stays what it was.
-    pub fn following(&self, template: &Template, before: Option<&Rule>, has_data: bool) -> Option<Rule> {
+    /// index there is no rule. While the collection `has_data`, the time field stays for as long as it has a TTL index.
+    pub fn following(
+        &self,
+        template: &Template,
+        before: Option<&Rule>,
+        has_data: bool,
+        format: Format,
+    ) -> Option<Rule> {
         let (mut rule, follows) = (self.clone(), self.follows);
         if !follows.field && !follows.retention {
             return Some(rule);
         }
-        if let Some(before) = before.filter(|_| follows.field) {
-            rule.time_field = before.time_field.clone();
+        // Classes, and a new time field for stored documents, need former rules in closed periods.
+        let has_former_rules = format >= Format::V2 && rule.closes_periods();
+        let takes_partial = has_former_rules && (follows.retention || !rule.retention_for.is_empty());
+        let mut ttls: Vec<_> = template.indexes().filter_map(TtlIndex::of).collect();
+        ttls.retain(|ttl| (ttl.members.is_none() || takes_partial) && !path::has_position(ttl.field));
+        ttls.sort_by_key(|ttl| (ttl.members.is_some(), ttl.seconds));
+        if follows.field {
+            let own = before.map(|before| before.time_field.as_str());
+            let may_move = has_former_rules && follows.retention;
+            let stays = |own: &&str| has_data && (!may_move || ttls.iter().any(|ttl| ttl.field == *own));
+            rule.time_field = own.filter(stays).or(ttls.first().map(|ttl| ttl.field)).or(own)?.to_owned();
         }
-        let takes_any_field = follows.field && (before.is_none() || !has_data);
-        let usable = |(field, _): &(&str, i64)| {
-            if takes_any_field { !path::has_position(field) } else { *field == rule.time_field }
-        };
-        let found = template.indexes().filter_map(full_ttl).filter(usable).min_by_key(|(_, seconds)| *seconds);
-        found.map(drop).or(before.map(drop))?;
-        if let Some((field, _)) = found {
-            rule.time_field = field.to_owned();
-        }
+        ttls.retain(|ttl| ttl.field == rule.time_field);
+        ttls.first().map(drop).or(before.map(drop))?;
         if follows.retention {
-            rule.retention = found.map_or(Retention::Forever, |(_, seconds)| lasting(seconds));
+            // The server deletes by every index that has the document, so the shortest counts.
+            let full = ttls.first().filter(|ttl| ttl.members.is_none()).map(|ttl| ttl.seconds);
+            let class = |ttl: &TtlIndex| {
+                let seconds = full.map_or(ttl.seconds, |full| full.min(ttl.seconds));
+                Some(Class { members: ttl.members.clone()?, retention: lasting(seconds) })
+            };
+            rule.retention = full.map_or(Retention::Forever, lasting);
+            rule.retention_for = ttls.iter().filter_map(class).collect();
         }
         if follows.period {
             // Expiry that is switched off is usually switched on again, and a period of ten years would outlast that.
-            let is_off = found.is_none_or(|(_, seconds)| seconds == i64::from(DISABLED_TTL));
+            let leading = ttls.iter().find(|ttl| ttl.members.is_none()).or(ttls.last());
+            let is_off = leading.is_none_or(|ttl| ttl.seconds == i64::from(DISABLED_TTL));
             let kept = before.filter(|_| is_off || (has_data && rule.placement == Placement::Time));
-            let retention = if is_off && follows.retention { Retention::Forever } else { rule.retention };
-            rule.period = kept.map_or(retention.default_period(), |before| before.period);
+            let usual = if is_off { Retention::Forever.default_period() } else { rule.default_period() };
+            rule.period = kept.map_or(usual, |before| before.period);
         }
         Some(rule)
     }
@@ -96,12 +130,17 @@ impl Layout {
     /// Whether this index would delete what the rule keeps, archives, or has been told to spare.
     pub fn must_disable(&self, index: Doc) -> bool {
         self.rule.ttl_of(index).is_some_and(|seconds| {
-            !(self.rule.is_like_a_ttl_index() && self.ttl_may_run(seconds)) && seconds != i64::from(DISABLED_TTL)
+            !(self.rule.is_like_a_ttl_index() && self.ttl_may_run(seconds, index.doc("partialFilterExpression")))
+                && seconds != i64::from(DISABLED_TTL)
         })
     }
 
-    fn ttl_may_run(&self, seconds: i64) -> bool {
-        lasting(seconds).covers(self.rule.retention) && self.rule.ttl_field.is_none() && !self.sets_aside()
+    /// For a TTL on all documents, or on those that the `partial` filter matches.
+    fn ttl_may_run(&self, seconds: i64, partial: Option<Doc>) -> bool {
+        // A document of a class is in that class or an earlier one.
+        let class = self.rule.retention_for.iter().position(|class| Some(class.members.source()) == partial);
+        let mut reached = self.rule.retentions().take(class.map_or(usize::MAX, |at| at + 1));
+        reached.all(|kept| lasting(seconds).covers(kept)) && self.rule.ttl_field.is_none() && !self.sets_aside()
     }
 
     /// Whether any TTL may run on the base, because the retention becomes whatever the TTL is.
@@ -128,7 +167,7 @@ impl Layout {
 
     /// [`Layout::own_expiry`] as the base has it.
     pub fn base_expiry(&self) -> Option<i64> {
-        self.own_expiry().map(|seconds| if self.ttl_may_run(seconds) { seconds } else { DISABLED_COLLECTION_TTL })
+        self.own_expiry().map(|seconds| if self.ttl_may_run(seconds, None) { seconds } else { DISABLED_COLLECTION_TTL })
     }
 
     /// `template` as the base has it.
@@ -177,7 +216,7 @@ impl Layout {
     /// The declared TTL of a clustered collection, if `found` shows that a proxy has disabled it.
     fn disabled_expiry(&self, found: Doc) -> Option<i64> {
         let is_disabled = found.int(TTL) == Some(DISABLED_COLLECTION_TTL);
-        self.own_expiry().filter(|seconds| is_disabled && !self.ttl_may_run(*seconds))
+        self.own_expiry().filter(|seconds| is_disabled && !self.ttl_may_run(*seconds, None))
     }
 }
 
@@ -220,20 +259,41 @@ mod tests {
     }
 
     #[test]
-    fn rule_follows_the_shortest_full_ttl_on_its_field() {
+    fn rule_follows_the_ttl_indexes_of_one_field() {
         let before = Rule { follows: Follows { field: true, retention: true, period: true }, ..testing::rule("") };
-        let partial = index("ts", 5).with("partialFilterExpression", doc! { "n": 1 });
-        for (indexes, has_data, expected) in [
-            (vec![index("ts", 60 * DAY), index("ts", 20 * DAY), partial], true, "20d by ts in periods of 3d"),
-            (vec![index("seen", DAY)], true, "forever by ts in periods of 1d"),
-            (vec![index("seen", DAY)], false, "1d by seen in periods of 2h"),
-            (vec![index("ts", DISABLED_TTL)], true, "2147483647s by ts in periods of 1d"),
-            (vec![index("ts", f64::NAN)], true, "2147483647s by ts in periods of 1d"),
+        let partial = |days, filter| index("ts", days * DAY).with("partialFilterExpression", filter);
+        let (short, long) = (|| partial(7, doc! { "n": 1 }), || partial(90, doc! { "n": 2 }));
+        let collated = partial(7, doc! { "s": "a" }).with("collation", doc! { "locale": "fr" });
+        for (indexes, has_data, format, expected) in [
+            (vec![index("ts", 60 * DAY), index("ts", 20 * DAY), short()], true, 1, "20d by ts in periods of 3d"),
+            (vec![long(), short()], true, 2, "forever by ts in periods of 2w, 1w for { n: 1 }, 90d for { n: 2 }"),
+            (vec![long(), index("ts", 20 * DAY)], true, 2, "20d by ts in periods of 3d, 20d for { n: 2 }"),
+            (vec![collated], true, 2, "forever by ts in periods of 1d"),
+            (vec![index("seen", DAY)], true, 1, "forever by ts in periods of 1d"),
+            (vec![index("seen", DAY)], false, 1, "1d by seen in periods of 2h"),
+            (vec![index("seen", DAY)], true, 2, "1d by seen in periods of 2h"),
+            (vec![index("seen", DAY), index("ts", 20 * DAY)], true, 2, "20d by ts in periods of 3d"),
+            (vec![index("ts", DISABLED_TTL)], true, 2, "2147483647s by ts in periods of 1d"),
+            (vec![index("ts", f64::NAN)], true, 2, "2147483647s by ts in periods of 1d"),
         ] {
-            let rule = before.following(&Template::new(doc! {}, indexes), Some(&before), has_data).unwrap();
+            let template = Template::new(doc! {}, indexes);
+            let rule = before.following(&template, Some(&before), has_data, Format(format)).unwrap();
             assert_eq!(rule.to_string(), format!("{expected}, following its TTL index"));
         }
-        assert_eq!(before.following(&Template::default(), None, false), None);
+        assert_eq!(before.following(&Template::default(), None, false, Format::V2), None);
+    }
+
+    #[test]
+    fn ttl_that_would_delete_from_a_longer_class_is_disabled() {
+        let classes = "retention_for = [{ match.n = 1, retention = '7d' }, { match.n = 2, retention = '90d' }]";
+        let layout = testing::layout(classes, Vec::new(), 1);
+        for (days, class, is_disabled) in
+            [(30, None, true), (90, None, false), (7, Some(1), false), (6, Some(1), true), (30, Some(3), true)]
+        {
+            let filter = class.map(|n: i64| doc! { "n": n });
+            let index = index("ts", days * DAY).with("partialFilterExpression", filter);
+            assert_eq!(layout.must_disable(index.as_doc()), is_disabled, "{index:?}");
+        }
     }
 
     #[test]

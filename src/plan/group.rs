@@ -82,7 +82,7 @@ impl<'a> ReceiptLookup<'a> {
             let earliest_try = id_time(*doc)? - CLOCK_LEAD;
             // Under `stamp`, the first try had an earlier time than this one.
             let age = if layout.rule.stamp { (now - earliest_try).max(0) } else { 0 };
-            let cutoff = Cutoff { now: now + age, edge: cutoff.edge.map(|edge| edge + age) };
+            let cutoff = Cutoff { now: now + age, edge: cutoff.edge.map(|edge| edge + age), ..cutoff };
             may_be_gone |= ended.is_some_and(|ended| earliest_try <= ended && now <= ended + RECORD_LIFE)
                 || !layout.rule.is_live(*doc, cutoff);
         }

@@ -29,7 +29,7 @@ pub fn prefers_in_place(cx: WriteContext, period: &Period) -> bool {
     until.is_some_and(|until| cx.routing.now < until)
         && !rule.lineage
         && rule.lookup_keys.is_empty()
-        && period.hidden_until.is_none()
+        && !period.has_earlier_expiry()
         && has_room_to_linger(cx.layout())
 }
 

@@ -14,7 +14,7 @@ pub struct Routing {
     pub now: Millis,
     /// While the upstream's clock is in doubt, the time that it should show in place of `now`.
     instead: Option<Millis>,
-    /// The retention edge at `now`.
+    /// Times at or before this have expired in every class.
     pub(super) edge: Option<Millis>,
     /// A zone says nothing of the time before it was measured, which a snapshot may read.
     pub(super) trusts_zones: bool,
@@ -52,7 +52,7 @@ pub enum TargetPeriod<'a> {
 impl Routing {
     pub fn new(layout: Arc<Layout>, now: Millis) -> Self {
         Routing {
-            edge: layout.rule.retention.edge(now),
+            edge: layout.rule.edge_of_all(now),
             layout,
             now,
             instead: None,
@@ -92,7 +92,7 @@ impl Routing {
     }
 
     fn trusted_edge(&self) -> Option<Millis> {
-        self.instead.map_or(self.edge, |now| self.layout.rule.retention.edge(now))
+        self.instead.map_or(self.edge, |now| self.layout.rule.edge_of_all(now))
     }
 
     /// The same instant, under another version of the layout.
@@ -110,8 +110,8 @@ impl Routing {
         Routing { trusts_automatic_filters: false, ..self }
     }
 
-    pub fn cutoff(&self, period: &Period) -> Cutoff {
-        Cutoff { now: self.now, edge: self.edge.max(period.hidden_until) }
+    pub fn cutoff<'p>(&self, period: &'p Period) -> Cutoff<'p> {
+        self.layout.cutoff(period, self.now)
     }
 
     pub(super) fn times(&self, period: &Period) -> Option<KnownTimes> {
@@ -168,11 +168,13 @@ impl Routing {
 
     /// A filter for the expired documents of `period`; none if it can have none.
     pub fn expired(&self, period: &Period) -> Option<DocBuf> {
-        let Cutoff { now, edge } = self.cutoff(period);
-        let reaches = |edge: &Millis| {
-            self.times(period).is_none_or(|known| known.times.is_some_and(|times| times.earliest <= *edge))
-        };
-        self.layout.rule.expired(Cutoff { now, edge: edge.filter(reaches) })
+        let earliest = |known: KnownTimes| known.times.map_or(Millis::MAX, |times| times.earliest);
+        self.layout.rule.expired_from(self.times(period).map_or(Millis::MIN, earliest), self.cutoff(period))
+    }
+
+    /// The paths that [`Routing::is_live`] reads in a document of `period`.
+    pub fn expiry_paths<'a>(&'a self, period: &'a Period) -> impl Iterator<Item = &'a str> {
+        self.layout.rule.paths_at(self.cutoff(period))
     }
 
     /// `filter`, narrowed to the live documents of `period`, for a command under any collation.

@@ -54,8 +54,8 @@ impl Action {
             (None, _) => return if facts.has_data { Action::Adopt } else { Action::Start },
             (Some(old), _) => old,
         };
-        let keeps_data = rule.retention.covers(old.retention)
-            && (rule.stamp, rule.lineage, &rule.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
+        let keeps_data =
+            rule.covers(old) && (rule.stamp, rule.lineage, &rule.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
         // An archive can outlast all data, so it is at risk in an empty collection too.
         let archives = |old| rule.archive.as_ref().is_some_and(|archive| archive.keeps_all_of(old));
         match fixed_key(rule, old).filter(|_| facts.has_data) {
@@ -73,7 +73,7 @@ impl Action {
 /// The first key that differs between the rules, of those on which the stored documents depend.
 fn fixed_key(new: &Rule, old: &Rule) -> Option<&'static str> {
     let keys = [
-        ("`time_field`", new.time_field != old.time_field),
+        ("`time_field`", new.time_field != old.time_field && !(new.follows.field && new.follows.retention)),
         ("`time_format`", new.time_format != old.time_format),
         ("`placement`", new.placement != old.placement),
         ("`split_by`", new.split_by != old.split_by),
@@ -133,7 +133,7 @@ impl fmt::Display for Proposal {
 /// The rule that the `configured` one gives a rolling collection, if that is not the one that it has.
 pub fn differing_rule(configured: &Rule, layout: &Layout) -> Option<Rule> {
     let current = layout.coming_rule();
-    configured.following(&layout.template, Some(current), true).filter(|rule| rule != current)
+    configured.following(&layout.template, Some(current), true, layout.format).filter(|rule| rule != current)
 }
 
 /// When a layout takes a rule.

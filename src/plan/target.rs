@@ -84,7 +84,7 @@ impl<'a> WriteContext<'a> {
         // The present and the retention edge move on during a wait. A write that followed them would never end
         // where rolls take longer than periods.
         let began_since = |first: Millis| {
-            let edge = |now| self.layout().rule.retention.edge(now);
+            let edge = |now| self.layout().rule.edge_of_all(now);
             let is_at_edge = edge(self.routing.now).is_some_and(|edge| slot.holds(edge));
             !self.places_by_time() && (slot.start > first || (is_at_edge && Some(slot.start) > edge(first)))
         };

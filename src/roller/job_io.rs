@@ -118,7 +118,7 @@ impl Io for Job<'_> {
         Ok(!self.db()?.has_match(name, Doc::EMPTY).await?)
     }
 
-    async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>> {
+    async fn survivors(&self, name: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Option<ArrayBuf>> {
         survivors(self, name, cutoff, most).await
     }
 
@@ -127,7 +127,7 @@ impl Io for Job<'_> {
         Ok(reply.as_doc().get("operationTime").map(ValueBuf::new))
     }
 
-    async fn sweep(&self, name: &str, cutoff: Cutoff) -> Result<(usize, bool)> {
+    async fn sweep(&self, name: &str, cutoff: Cutoff<'_>) -> Result<(usize, bool)> {
         // Old versions stay for as long as their times do.
         let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
         let Some(expired) = rule.expired(cutoff) else { return Ok((0, false)) };

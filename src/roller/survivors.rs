@@ -39,7 +39,12 @@ struct Candidates {
 
 /// The documents of `period` that are live at `cutoff`, in the order of storage. None if there are more than `most`, or
 /// too many bytes.
-pub(super) async fn survivors(job: &Job<'_>, period: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>> {
+pub(super) async fn survivors(
+    job: &Job<'_>,
+    period: &str,
+    cutoff: Cutoff<'_>,
+    most: usize,
+) -> Result<Option<ArrayBuf>> {
     let layout = job.layout()?;
     let found = match read_ends(job, &layout.rule, period, cutoff, most).await {
         // The index is still being built, or has just been dropped.
@@ -74,7 +79,7 @@ fn id_of(row: Doc) -> DocBuf {
     row.only(&["_id"])
 }
 
-async fn read_ends(job: &Job<'_>, rule: &Rule, period: &str, cutoff: Cutoff, most: usize) -> Result<Found> {
+async fn read_ends(job: &Job<'_>, rule: &Rule, period: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Found> {
     let (upstream, indexes) = (&job.catalog.upstream, job.db()?.indexes(period).await?);
     let Some(ends) = IndexEnds::of(rule, cutoff, &indexes, &upstream.can().await) else { return Ok(Found::Unknown) };
     let mut found = Candidates::default();

@@ -7,6 +7,7 @@ mod build;
 mod display;
 pub mod filter;
 pub mod iso8601;
+mod matcher;
 mod order;
 pub mod path;
 mod raw;
@@ -15,6 +16,7 @@ mod time;
 
 pub use build::{ArrayBuf, Date, DocBuf, Put, Sought, ValueBuf};
 pub use display::hex;
+pub use matcher::Matcher;
 pub use order::{compare, write_canonical};
 pub use raw::{Doc, MAX_DEPTH, Tag, Value};
 pub use time::{DAY, Millis, Moment, TimeFormat, instant};

@@ -29,6 +29,12 @@ pub fn has_position(path: &str) -> bool {
     path.split('.').skip(1).any(|segment| is_position(segment.as_bytes()))
 }
 
+/// Whether `path` consists of field names, with no operator and no position.
+pub fn is_of_names(path: &str) -> bool {
+    let is_odd = |name: &str| name.is_empty() || name.starts_with('$') || name.contains('\0');
+    !path.split('.').any(is_odd) && !has_position(path)
+}
+
 /// Whether writing one path could change what the other reaches.
 pub fn overlap(a: &[u8], b: &[u8]) -> bool {
     fn names(path: &[u8]) -> impl Iterator<Item = &[u8]> {

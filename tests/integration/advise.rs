@@ -21,7 +21,7 @@ async fn advice_is_a_config_for_the_collections_that_would_gain() {
     let (db, catalog) = (scene.name(), format!("catalog_of_{}", scene.name()));
     fill(&scene, "busy", 3000, 50, doc! {}).await;
     fill(&scene, "quiet", 100, 60_000, doc! {}).await;
-    fill(&scene, "partial", 10, 1, doc! { "partialFilterExpression": { "a": 1 } }).await;
+    fill(&scene, "partial", 10, 1, doc! { "partialFilterExpression": { "a": { "b": 1 } } }).await;
     scene.direct.ok(doc! { "create": "untimed" }).await;
     scene.direct.ok(doc! { "create": "view", "viewOn": "busy" }).await;
     scene.app.create_index("ttl", doc! { "key": { "ts": 1 }, "expireAfterSeconds": 60 }).await.succeeded();
@@ -42,8 +42,7 @@ async fn advice_is_a_config_for_the_collections_that_would_gain() {
         (17.0..23.0).contains(&rate) && row("busy").contains("1d on at.ts") && row("busy").contains("3,000"),
         "{advice}"
     );
-    for (name, verdict) in [("quiet", "little"), ("partial", "no: its TTL index is partial"), (EVENTS, "rolls already")]
-    {
+    for (name, verdict) in [("quiet", "little"), ("partial", "no: no rule can follow"), (EVENTS, "rolls already")] {
         assert!(row(name).contains(verdict), "{advice}");
     }
     assert!(!advice.contains("untimed") && !advice.contains(PASSWORD), "{advice}");

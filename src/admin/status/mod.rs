@@ -30,7 +30,7 @@ pub fn format_notice(format: Format) -> Option<String> {
     (format < Format::NEWEST).then(|| {
         format!(
             "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it, \
-             and grouped retryable inserts, the cache and automatic key filters are off. \
+             and grouped retryable inserts, the cache, retention by class and automatic key filters are off. \
              Once none is left, run `mongoroll apply --upgrade`."
         )
     })

@@ -12,7 +12,7 @@ use crate::{
     catalog::{Catalog, Snapshot},
     config::Config,
     doc,
-    model::{Namespace, Template},
+    model::{Namespace, Template, TtlIndex},
     upstream::Upstream,
     value::{Doc, DocBuf, Millis, TimeFormat, path},
 };
@@ -76,11 +76,14 @@ async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) -> R
             None => upstream.rows(db, doc! { "listIndexes": name }).await?,
         };
         let ttls: Vec<_> = indexes.iter().map(DocBuf::as_doc).filter_map(ttl_of).collect();
-        let Some(&(is_partial, seconds, field)) = ttls.iter().min() else { continue };
+        let Some(&(_, seconds, field)) = ttls.iter().min() else { continue };
         let obstacle = [
             (rolling.is_some(), "it rolls already"),
-            (is_partial, "its TTL index is partial"),
-            (ttls.len() > 1, "a second TTL index would go on deleting"),
+            (
+                indexes.iter().any(|index| is_left_to_the_server(index.as_doc())),
+                "no rule can follow its partial TTL index",
+            ),
+            (ttls.iter().any(|(.., other)| *other != field), "a second TTL index would go on deleting"),
             (name.contains('*') || name.trim() != name, "no rule can name it"),
             (path::has_position(field), "its TTL index is on a position in an array"),
         ];
@@ -92,6 +95,10 @@ async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) -> R
         found.push(Candidate { namespace, field: field.to_owned(), seconds, size, times, obstacle });
     }
     Ok(found)
+}
+
+fn is_left_to_the_server(index: Doc) -> bool {
+    ttl_of(index).is_some() && TtlIndex::of(index).is_none()
 }
 
 /// Whether a TTL index is partial, its seconds and its field. A rule follows the index for which this sorts first.

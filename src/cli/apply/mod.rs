@@ -18,7 +18,11 @@ use crate::{
 
 /// Tells the operator how long an expired document can stay on disk.
 fn on_disk(rule: &Rule) -> Option<String> {
-    let (Retention::For(retention), period) = (rule.retention, rule.period) else { return None };
+    let (Some(Retention::For(retention)), period) =
+        (rule.retentions().filter(|kept| *kept != Retention::Forever).last(), rule.period)
+    else {
+        return None;
+    };
     let local = if rule.time_format.slack().1 > 0 { " + 36h" } else { "" };
     Some(format!(
         "Expired documents are hidden at once, and leave the disk within {period}{local}. One that arrives late or is \

@@ -5,7 +5,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use super::Consent;
 use crate::{
-    model::{Namespace, Retention},
+    model::Namespace,
     roller::{Progress, Roller, Unroller},
 };
 
@@ -46,10 +46,10 @@ pub async fn run(roller: &Roller, Arguments { namespace, rate, cancel, consent }
     };
     let has_ttl = Unroller { roller, namespace: &namespace, report: &report }.run(rate).await?;
     bar.finish_and_clear();
-    let expiry = match layout.rule.retention {
+    let expiry = match layout.rule.keeps_forever() {
         _ if has_ttl => format!("a TTL index on {}", layout.rule.time_field),
-        Retention::Forever if layout.rule.ttl_field.is_none() => "no expiry".to_owned(),
-        _ => "no expiry, since no TTL index can do what its rule did".to_owned(),
+        true => "no expiry".to_owned(),
+        false => "no expiry, since no TTL index can do what its rule did".to_owned(),
     };
     println!("{namespace} is a plain collection with {expiry}. Take its rule out of the config.");
     Ok(())

@@ -6,7 +6,7 @@ use crate::{
     command::Answer,
     doc,
     exec::{Call, Result, read, unsupported},
-    model::{Layout, Namespace, Retention},
+    model::{Layout, Namespace},
     plan::{pipeline, read::Read},
     value::Doc,
 };
@@ -49,7 +49,7 @@ fn output_of(db: &str, stages: Doc) -> Option<(Namespace, bool)> {
 /// Refuses output that the server would put in the base alone. The pin keeps the target from rolling.
 async fn admit_output(call: &Call<'_>, target: &Namespace, merges: bool) -> Result<Pin> {
     let pin = call.pin_catalog(Some(target), Level::Write).await?;
-    let is_plain = |layout: &Layout| layout.is_base_only() && (!merges || layout.rule.retention == Retention::Forever);
+    let is_plain = |layout: &Layout| layout.is_base_only() && (!merges || layout.rule.keeps_forever());
     if pin.snapshot.rolling(target).is_some_and(|layout| !is_plain(layout)) || pin.snapshot.owner_of(target).is_some() {
         let cause = "writing a pipeline's output into it; write to a plain collection, or insert the rows";
         return Err(unsupported(cause).into());

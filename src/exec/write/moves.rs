@@ -118,7 +118,7 @@ pub fn await_unbounded_times(attempt: &Attempt, periods: &[&Period]) -> Attempte
     for period in periods {
         let now = attempt.cx.current.period(&period.name).ok_or_else(|| attempt.blocked(None))?;
         match attempt.cx.current.hides_kept_times(period, attempt.cx.routing.now) {
-            true if now.hidden_until.is_some() => return Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
+            true if now.has_earlier_expiry() => return Err(Stop::Retry(Retry::UnhideTimes(period.name.clone()))),
             true => return Err(attempt.blocked(None)),
             false => {}
         }

@@ -111,7 +111,7 @@ impl<'w, 'd> KeyProbe<'_, 'w, '_, 'd> {
             doc! {
                 "find": &ask.0.name,
                 "filter": filter(ask),
-                "projection": path::projection(index.fields.iter().map(String::as_str).chain(rule.expiry_paths())),
+                "projection": path::projection(index.fields.iter().map(String::as_str).chain(cx.routing.expiry_paths(ask.0))),
                 "collation": collation_or_simple(collation),
                 "batchSize": MOST_KEYS + 1,
             }

@@ -6,7 +6,10 @@ use bson::Uuid;
 
 use super::{Alteration, Layout, Unroll};
 use crate::{
-    model::{Cause, Contents, Period, Periods, Placement, Retired, Rule, State, Template, names::split_period_name},
+    model::{
+        Cause, Contents, FormerRule, Period, Periods, Placement, Retention, Retired, Rule, Span, State, Template,
+        names::split_period_name,
+    },
     value::Millis,
 };
 
@@ -85,12 +88,25 @@ impl Layout {
         let (edge, by_time) = (self.rule.retention.edge(now), self.rule.placement == Placement::Time);
         let takes_late_documents = |period: &Period| if by_time { period.slot.is_none() } else { period.is_next() };
         for period in self.periods.iter_mut().filter(|period| !takes_late_documents(period)) {
-            period.hidden_until = period.hidden_until.max(edge);
+            if self.rule.retention_for.is_empty() {
+                period.hidden_until = period.hidden_until.max(edge);
+            } else {
+                period.former_rules.push(FormerRule { rule: self.rule.for_expiry_alone(), until: now });
+            }
         }
         self.take_rule(rule);
     }
 
     pub fn take_rule(&mut self, rule: Rule) {
+        let takes_hidden_times = rule.retention_for.is_empty() && rule.time_field == self.rule.time_field;
+        for period in self.periods.iter_mut() {
+            // The new rule hides all that these do, and takes their place if it is replaced in its turn.
+            period.former_rules.retain(|former| !former.rule.covers(&rule) || former.rule.ttl_field != rule.ttl_field);
+            if let Some(until) = period.hidden_until.take_if(|_| !takes_hidden_times) {
+                let rule = Rule { retention: Retention::For(Span::Seconds(0)), ..self.rule.for_expiry_alone() };
+                period.former_rules.push(FormerRule { rule, until });
+            }
+        }
         if !rule.zoned_paths().eq(self.rule.zoned_paths()) {
             self.forget_zones(Period::is_closed);
         }

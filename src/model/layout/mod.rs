@@ -329,7 +329,17 @@ impl Layout {
 
     /// Whether `period` hides times that the rule alone would keep.
     pub fn hides_kept_times(&self, period: &Period, now: Millis) -> bool {
-        period.hidden_until > self.rule.retention.edge(now)
+        period.hidden_until > self.rule.retention.edge(now) || !period.former_rules.is_empty()
+    }
+
+    /// The paths whose update takes a document out of a closed period: the zone depends on them, or a former rule
+    /// could hide the updated document.
+    pub fn moving_paths(&self) -> impl Iterator<Item = &str> {
+        let former = self.index.former_paths.get_or_init(|| {
+            let rules = self.periods.iter().flat_map(|period| &period.former_rules);
+            rules.flat_map(|former| former.rule.expiry_paths()).map(str::to_owned).collect()
+        });
+        self.rule.zoned_paths().chain(former.iter().map(String::as_str))
     }
 
     /// The time whose expiry makes `period` worth a look.
@@ -356,7 +366,7 @@ impl Layout {
     }
 
     /// What has expired in `period` at `now`.
-    pub fn cutoff(&self, period: &Period, now: Millis) -> Cutoff {
-        Cutoff { now, edge: self.rule.retention.edge(now).max(period.hidden_until) }
+    pub fn cutoff<'p>(&self, period: &'p Period, now: Millis) -> Cutoff<'p> {
+        Cutoff { now, edge: self.rule.retention.edge(now).max(period.hidden_until), former: &period.former_rules }
     }
 }

@@ -15,8 +15,8 @@ const LONGEST: Millis = 3_600_000;
 /// A stretch of time that begins now.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Horizon {
-    from: Cutoff,
-    until: Cutoff,
+    from: Millis,
+    until: Millis,
 }
 
 impl Horizon {
@@ -24,22 +24,22 @@ impl Horizon {
     pub fn of(routing: &Routing, period: &Period) -> Option<Self> {
         let layout = &routing.layout;
         let length = (layout.rule.period.longest() / PART_OF_A_PERIOD).min(LONGEST);
-        let horizon = || Horizon { from: routing.cutoff(period), until: layout.cutoff(period, routing.now + length) };
+        let horizon = || Horizon { from: routing.now, until: routing.now + length };
         (routing.expired(period) != layout.rule.old_versions()).then(horizon)
     }
 
     pub fn length(self) -> Millis {
-        self.until.now - self.from.now
+        self.until - self.from
     }
 
     pub fn covers(self, cutoff: Cutoff) -> bool {
-        (self.from.now..=self.until.now).contains(&cutoff.now)
-            && (self.from.edge..=self.until.edge).contains(&cutoff.edge)
+        (self.from..=self.until).contains(&cutoff.now)
     }
 
     /// The `count` that is zero if no document of `period` expires within it. `options` are those of the read.
     pub fn probe(self, routing: &Routing, period: &Period, options: Doc) -> DocBuf {
-        let [before, after] = [self.from, self.until].map(|cutoff| routing.layout.rule.expired(cutoff));
+        let layout = &routing.layout;
+        let [before, after] = [self.from, self.until].map(|time| layout.rule.expired(layout.cutoff(period, time)));
         let clauses = array![after.unwrap_or_else(no_match), before.map(|expired| doc! { "$nor": array![expired] })];
         doc! { "count": &period.name, "query": doc! { "$and": clauses }, "limit": 1, "collation": options.get("collation") }
     }

@@ -143,6 +143,7 @@ impl<'a> Query<'a> {
             "unrolled": period.last_unrolled,
             "unbounded": period.unbounded_since,
             "hidden": period.hidden_until,
+            "former": (!period.former_rules.is_empty()).then(|| format!("{:?}", period.former_rules)),
             "expires": expires,
             "bounds": self.bounds.that_cut(routing, period),
         };

@@ -33,13 +33,13 @@ fn orders_all_by(index: Doc, field: &str) -> bool {
 impl<'a> IndexEnds<'a> {
     /// None if no index among the period's own `indexes` tells survivors from expired documents.
     pub fn of(rule: &'a Rule, cutoff: Cutoff, indexes: &[DocBuf], can: &Capabilities) -> Option<Self> {
-        let is_decided_by_range = rule.time_format.is_ordered() && rule.ttl_field.is_none();
+        let is_decided_by_range = rule.time_format.is_ordered() && rule.has_one_retention();
         let last_expired = rule.time_format.last_value_at(cutoff.edge?).filter(|_| is_decided_by_range)?;
         let usable = indexes.iter().map(DocBuf::as_doc).filter(|index| orders_all_by(*index, &rule.time_field));
         let index = usable.min_by_key(|index| index.doc("key").map(|key| key.iter().count()))?;
         let record_id = can.has_record_ids().then(|| doc! { "$meta": "recordId" });
         let arguments = doc! {
-            "projection": path::projection(rule.expiry_paths()).with(RECORD_ID, record_id),
+            "projection": path::projection(rule.paths_at(cutoff)).with(RECORD_ID, record_id),
             "hint": index.get("name").filter(|_| !index.flag("clustered")),
             "collation": can.has_collations().then(|| collation_or_simple(index.doc("collation"))),
         };
@@ -94,6 +94,7 @@ mod tests {
             ("", plain.clone().with("partialFilterExpression", doc! { "n": 1 }), false),
             ("time_format = 'iso8601'", plain.clone(), false),
             ("ttl_field = 'ttl'", plain.clone(), false),
+            ("retention_for = [{ match.n = 1, retention = '90d' }]", plain.clone(), false),
             ("retention = 'forever'", plain, false),
         ] {
             assert_eq!(ends(&rule(keys), &index).is_some(), is_read, "{keys} {index:?}");

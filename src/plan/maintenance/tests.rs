@@ -137,7 +137,7 @@ fn survivors_are_copied_only_out_of_a_dated_closed_period() {
         let layout = layout(keys, Vec::new(), 3);
         match Review::of(&layout, layout.period(name).unwrap(), noon(today)) {
             Review::Retire { worth_waiting_for } => {
-                format!("retire or wait for {:?}", worth_waiting_for.and_then(|at| at.edge))
+                format!("retire or wait for {:?}", worth_waiting_for.and_then(|at| layout.rule.retention.edge(at)))
             }
             other => format!("{other:?}"),
         }

@@ -110,7 +110,7 @@ impl Records {
             left -= ids.end - ids.start;
             left < 0
         })?;
-        let (id, fields) = (ids.end + left, path::projection(routing.layout.rule.expiry_paths()));
+        let (id, fields) = (ids.end + left, path::projection(routing.expiry_paths(&routing.layout.periods[*at])));
         let find = first_record(&routing.layout.periods[*at], 1, fields);
         let resume = doc! { "$_requestResumeToken": true, "$_resumeAfter": doc! { "$recordId": id } };
         Some((*at, if id == ids.start { find } else { find.and(resume.as_doc()) }))

@@ -65,7 +65,7 @@ pub fn changes_template_alone(layout: &Layout, template: &Template) -> bool {
 /// The rule that the TTL indexes of `template` call for, if that is not the one that `layout` has.
 pub fn followed_rule(layout: &Layout, template: &Template, has_data: bool) -> Option<Rule> {
     let rule = layout.coming_rule();
-    rule.following(template, Some(rule), has_data).filter(|followed| followed != rule)
+    rule.following(template, Some(rule), has_data, layout.format).filter(|followed| followed != rule)
 }
 
 /// The `collMod` commands that disable TTLs of the base, or enable them again. The proxy changes nothing else there.
@@ -102,5 +102,5 @@ pub fn is_in_step(layout: &Layout, found: Option<&Template>, conflicts: &SchemaC
 /// Whether the base has a TTL that keeps more than the rule which is to follow it.
 pub fn has_longer_ttl(layout: &Layout, found: Option<&Template>) -> bool {
     let followed = found.and_then(|found| followed_rule(layout, &layout.declared_template(found), true));
-    followed.is_some_and(|rule| !layout.coming_rule().retention.covers(rule.retention))
+    followed.is_some_and(|rule| !layout.coming_rule().covers(&rule))
 }

@@ -11,7 +11,7 @@ use crate::{
 /// Which of the fields that routing depends on a statement may write.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Writes {
-    /// The time, or anything else in [`crate::model::Rule::zoned_paths`].
+    /// The time, or anything else in [`crate::model::Layout::moving_paths`].
     pub time: bool,
     /// A unique key other than `_id`.
     pub keys: bool,
@@ -20,7 +20,7 @@ pub struct Writes {
 impl Writes {
     pub fn of(cx: WriteContext, statement: &Statement) -> Self {
         let writes = |path| statement.change.writes(path);
-        Writes { time: cx.layout().rule.zoned_paths().any(writes), keys: cx.layout().template.key_paths().any(writes) }
+        Writes { time: cx.layout().moving_paths().any(writes), keys: cx.layout().template.key_paths().any(writes) }
     }
 
     /// Whether what the statement makes of a document must be known before it is sent.
@@ -182,7 +182,7 @@ impl DocumentPlan {
         let probes_keys = after.is_some_and(|after| indexes.iter().any(|index| changes(after, index)));
         let gains_key = probes_keys || *prediction == Prediction::Afterwards;
         let gains_time = || {
-            let zoned: Vec<_> = layout.rule.zoned_paths().collect();
+            let zoned: Vec<_> = layout.moving_paths().collect();
             let is_new = |after: DocBuf| zoned.iter().any(|path| differs(after.as_doc(), path.as_bytes()));
             Writes::of(cx, statement).time && statement.change.applied_to(before, &zoned).is_none_or(is_new)
         };

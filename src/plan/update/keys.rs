@@ -27,7 +27,7 @@ impl<'a, 'd> KeyChanges<'a, 'd> {
     /// The projection with which documents must be read, before and after.
     pub fn fields(cx: WriteContext) -> DocBuf {
         let layout = cx.layout();
-        path::projection(["_id"].into_iter().chain(layout.template.key_paths()).chain(layout.rule.zoned_paths()))
+        path::projection(["_id"].into_iter().chain(layout.template.key_paths()).chain(layout.moving_paths()))
     }
 
     /// `before` is in the order in which a plain collection would update the documents. None if one is missing `after`,

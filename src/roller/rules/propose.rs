@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     catalog::Mark,
-    model::{Namespace, Template},
+    model::{Format, Namespace, Template},
     plan::{
         Routing,
         rules::{Action, Facts, Proposal, differing_rule},
@@ -47,7 +47,8 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
     let template = listed.as_ref().map_or(found.unwrap_or_default(), |layout| layout.template.clone());
     let has_data = listed.as_ref().is_some_and(|layout| !layout.is_base_only())
         || (exists && can_roll && db.has_match(base, Doc::EMPTY).await?);
-    let rule = configured.following(&template, from.as_ref(), has_data);
+    let format = listed.as_ref().map_or(catalog.snapshot().format(), |layout| layout.format);
+    let rule = configured.following(&template, from.as_ref(), has_data, format);
     let Some(rule) = rule.filter(|rule| Some(rule) != from.as_ref()) else { return Ok(None) };
     let layout = match listed {
         Some(layout) => layout,
@@ -57,6 +58,8 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
     let mut facts = Facts { has_data, ..Facts::default() };
     if !can_roll {
         facts.obstacle = Some("views and capped, time-series and encrypted collections do not roll".into());
+    } else if rule.needs_format_2() && format < Format::V2 {
+        facts.obstacle = Some("it has a key that needs `mongoroll apply --upgrade` first".into());
     } else if from.is_some() {
         facts.is_rule_applied = catalog.has_mark(Mark::AppliedRule, &namespace).await?;
     } else if exists {

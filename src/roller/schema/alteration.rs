@@ -6,7 +6,7 @@ use futures_util::FutureExt;
 
 use super::{base, client::ClientChange, periods, rename};
 use crate::{
-    model::{Alteration, Layout, Namespace},
+    model::{Alteration, Layout, Namespace, Period},
     roller::{
         Job, Roller, concurrently, purge,
         steps::{delay_of, destroy, drop_retired, raise_fence, unlist},
@@ -31,7 +31,17 @@ pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> 
     }
     let retried = base::follow(job, client).await?;
     let failure = periods::follow(job, client, &retried).await?;
+    let before = job.layout()?;
     base::follow_new_ttl(job).await?;
+    // The rule has taken over an index that the periods were given with its TTL.
+    if job.layout()?.period_template() != before.period_template() {
+        job.change(|layout| {
+            layout.altering = None;
+            layout.alter();
+        })
+        .await?;
+        periods::follow(job, None, &[]).await?;
+    }
     // A retired base takes nothing while it waits to be emptied.
     if job.layout()?.has_retired_base() {
         job.with_lock(|| raise_fence(job, job.namespace.collection())).await?;
@@ -58,7 +68,8 @@ pub async fn purge_hidden_times(roller: &Roller, namespace: &Namespace, period: 
     purge(&job, period).await?;
     job.change(|layout| {
         let version = layout.version;
-        layout.edit(period, |period| (period.hidden_until, period.unbounded_since) = (None, Some(version)));
+        layout.edit(period, Period::forget_earlier_expiry);
+        layout.edit(period, |period| period.unbounded_since = Some(version));
         layout.invalidate_reads();
     })
     .await?;

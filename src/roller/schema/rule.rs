@@ -33,7 +33,7 @@ pub async fn mark_disabled_ttl(catalog: &Catalog, layout: &Layout) -> Result<()>
 pub async fn set_rule(job: &Job<'_>, rule: &Rule, has_data: bool, since: Option<Millis>) -> Result<()> {
     let (old, now) = (job.layout()?, job.catalog.upstream.now());
     mark_disabled_ttl(job.catalog, &old).await?;
-    if !has_data || old.rule.retention.covers(rule.retention) {
+    if !has_data || old.rule.covers(rule) {
         return job.change(|layout| plan::set_rule(layout, rule, Takeover::Now)).await.map(drop);
     }
     let time = since.map_or(now, |since| since.min(now));

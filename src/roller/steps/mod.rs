@@ -70,11 +70,11 @@ pub trait Io {
     async fn destroy(&self, retired: &Retired, uuid: Option<Uuid>) -> Result<bool>;
     async fn is_empty(&self, name: &str) -> Result<bool>;
     /// The documents that are live at `cutoff`, in their order. None if there are more than `most`, or too many bytes.
-    async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>>;
+    async fn survivors(&self, name: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Option<ArrayBuf>>;
     /// Gives the cluster time of the insert.
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>>;
     /// Deletes one batch of expired documents. Gives how many it found, and whether there may be more.
-    async fn sweep(&self, name: &str, cutoff: Cutoff) -> Result<(usize, bool)>;
+    async fn sweep(&self, name: &str, cutoff: Cutoff<'_>) -> Result<(usize, bool)>;
     async fn measure(&self, name: &str) -> Result<Zone>;
 
     /// Makes the base, unless it exists.

@@ -5,7 +5,7 @@ use anyhow::{Result, ensure};
 use super::{Io, acknowledged, fence::raise_fence, replicated, roll};
 use crate::{
     doc,
-    model::{CLOCK_MARGIN, Contents, Cutoff, DelayCause, Layout, Period, READER_GRACE},
+    model::{CLOCK_MARGIN, Contents, DelayCause, Layout, Period, READER_GRACE},
     plan::{maintenance::Review, moves::outlasts_survivors},
     value::Millis,
     wire::Refusal,
@@ -76,7 +76,7 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
         return retire(io, period, fate).await.map(|()| None);
     }
     if let Some(later) = worth_waiting_for
-        && io.survivors(name, later, FEW).await?.is_some()
+        && io.survivors(name, layout.cutoff(period, later), FEW).await?.is_some()
     {
         return Ok(Some(pause));
     }
@@ -104,7 +104,7 @@ pub async fn retire(io: &impl Io, period: &Period, fate: Survivors) -> Result<()
     if let Some(earlier) =
         earlier.filter(|earlier| copies_survivors && earlier.slot.is_none() && !layout.is_base(earlier))
     {
-        let cutoff = Cutoff { now, edge: cutoff.edge.max(earlier.hidden_until) };
+        let cutoff = layout.cutoff(earlier, now);
         if io.survivors(&earlier.name, cutoff, FEW / 2).await?.is_some() {
             leaving.insert(0, (earlier, cutoff));
         }

@@ -121,6 +121,16 @@ pub(super) async fn restore_ttl(job: &Job<'_>) -> Result<bool> {
     if let Some(seconds) = layout.own_expiry() {
         return job.db()?.run(doc! { "collMod": base, TTL: seconds }).await.map(|_| true);
     }
+    if !rule.retention_for.is_empty() {
+        // Indexes keep the shortest retention that matches, so they stand only for classes that were taken from them.
+        let were_followed = rule.follows.retention && rule.is_like_a_ttl_index();
+        for index in layout.template.indexes().filter(|index| were_followed && rule.ttl_of(*index).is_some()) {
+            job.db()?
+                .run(doc! { "collMod": base, "index": doc! { "name": index.get("name"), TTL: rule.ttl_of(index) } })
+                .await?;
+        }
+        return Ok(were_followed);
+    }
     let seconds = match rule.retention {
         Retention::For(span) if rule.is_like_a_ttl_index() && rule.time_field != "_id" => {
             (span.longest() / 1000).min(DISABLED_TTL.into()) as i32

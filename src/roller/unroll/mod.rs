@@ -96,7 +96,7 @@ impl Unroller<'_> {
                 if layout.period(base).is_none() {
                     layout.edit_periods(|periods| periods.insert(0, Period::base(namespace).closed(now)));
                 }
-                layout.edit(base, |base| base.hidden_until = None);
+                layout.edit(base, Period::forget_earlier_expiry);
                 layout.forget_zones(|period| period.name == base);
                 layout.unroll = Unroll::Running;
             })

@@ -6,6 +6,7 @@
 //! With `MONGOD=$(deploy/find-tool mongod 8.0.23)` the writes include those that 8.0 added.
 
 mod cached;
+mod classes;
 mod compare;
 mod documents;
 mod filters;

@@ -218,7 +218,7 @@ impl Client {
         }
         same_reply(self.profile, &reply, &expected)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {
-            let expired = doc! { "q": self.profile.time.expired_documents(), "limit": 0 };
+            let expired = doc! { "q": self.profile.expired_documents(), "limit": 0 };
             self.oracle.run(doc! { "delete": EVENTS, "deletes": [expired] }).await.succeeded();
         }
         Ok(())

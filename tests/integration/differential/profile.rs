@@ -3,6 +3,7 @@
 use bson::{Bson, DateTime, Document, bson, doc};
 use mongodb::Database;
 
+use super::classes::Classes;
 use super::generator::Generator;
 use super::operation::Statement;
 use crate::fixture::{
@@ -43,6 +44,7 @@ impl Time {
 pub struct Profile {
     pub server: Server,
     pub time: Time,
+    pub classes: Option<Classes>,
     /// Has a validator and a unique index of each kind.
     pub constrained: bool,
     /// Had documents before it had a rule.
@@ -58,11 +60,16 @@ impl Profile {
         Self {
             server,
             time: Time::Hours,
+            classes: None,
             constrained: false,
             adopted: false,
             placed_by_time: false,
             beside_last_release: false,
         }
+    }
+
+    pub fn expired_documents(self) -> Document {
+        self.classes.map_or(self.time.expired_documents(), Classes::expired_documents)
     }
 
     pub fn has_transactions(self) -> bool {
@@ -130,7 +137,7 @@ impl Profile {
 
     pub fn rule(self) -> Vec<(&'static str, &'static str)> {
         let mut rule = match self.time {
-            Time::Hours => HOURLY.to_vec(),
+            Time::Hours => self.classes.map_or(HOURLY.to_vec(), Classes::rule),
             Time::Seconds => expiring_after("15min").to_vec(),
             Time::ObjectIds => [HOURLY, &[("time_field", "_id")]].concat(),
         };
@@ -145,6 +152,7 @@ impl Profile {
             doc! { "name": "group", "key": { "g": 1, "n": -1 } },
             doc! { "name": "value", "key": { "v": 1 } },
         ];
+        indexes.extend(self.classes.into_iter().flat_map(Classes::indexes));
         if self.constrained {
             create.insert("validator", doc! { "n": { "$gte": 0 } });
             indexes.extend([

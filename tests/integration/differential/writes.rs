@@ -2,6 +2,7 @@
 
 use bson::{Bson, Document, doc};
 
+use super::classes::Classes;
 use super::generator::Generator;
 use super::operation::Write;
 use super::updates::Change;
@@ -209,7 +210,9 @@ impl Generator {
     ) -> Write {
         let mut statements: Vec<Bson> = Vec::new();
         for _ in 0..self.dice.within(1..most + 1) {
-            if statements.last().is_some_and(|last| self.timeline.mentions_expired(last)) {
+            let has_classes = self.profile.classes.is_some() && name != "insert";
+            let changes_class = |last: &Bson| has_classes && Classes::may_expire_by(&last.to_string());
+            if statements.last().is_some_and(|last| self.timeline.mentions_expired(last) || changes_class(last)) {
                 break;
             }
             statements.push(statement(self).into());

@@ -1,5 +1,6 @@
 //! The retention schemes that people run, each from end to end.
 
+mod by_class;
 mod by_hand;
 mod by_name;
 mod lookups;

@@ -25,7 +25,14 @@ async fn set_ttl(scene: &Scene, days: i64) {
 #[tokio::test]
 async fn pattern_rolls_just_the_collections_that_have_a_ttl_index() {
     let scene = following(Server::Authenticated, 30).await;
-    let partial = doc! { "name": "p", "key": { "ts": 1 }, "expireAfterSeconds": 86_400_000, "partialFilterExpression": { "n": 1 } };
+    // Only the server can judge a filter on strings under a collation.
+    let partial = doc! {
+        "name": "p",
+        "key": { "ts": 1 },
+        "expireAfterSeconds": 86_400_000,
+        "partialFilterExpression": { "s": "a" },
+        "collation": { "locale": "fr" },
+    };
     scene.app.ok(doc! { "createIndexes": "partly", "indexes": [partial] }).await;
     for name in ["plain", "partly"] {
         scene.app.ok(doc! { "insert": name, "documents": [{ "ts": hours_ago(100) }, { "ts": hours_ago(1) }] }).await;

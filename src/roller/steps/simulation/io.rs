@@ -165,7 +165,7 @@ impl Io for SimulatedJob {
         self.on(name, |collection, _| collection.documents.is_empty()).await
     }
 
-    async fn survivors(&self, name: &str, cutoff: Cutoff, most: usize) -> Result<Option<ArrayBuf>> {
+    async fn survivors(&self, name: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Option<ArrayBuf>> {
         let rows = |collection: &mut Collection, _| {
             collection.live(cutoff).map(|(id, ts)| doc! { "_id": id, "ts": ts }).collect()
         };
@@ -177,7 +177,7 @@ impl Io for SimulatedJob {
         self.on(name, |collection, _| collection.documents.extend(rows)).await.map(|()| None)
     }
 
-    async fn sweep(&self, name: &str, cutoff: Cutoff) -> Result<(usize, bool)> {
+    async fn sweep(&self, name: &str, cutoff: Cutoff<'_>) -> Result<(usize, bool)> {
         let sweep = |collection: &mut Collection, _| {
             collection.documents.extract_if(.., |_, time| !is_live(*time, cutoff)).count()
         };
