@@ -1,14 +1,16 @@
-//! BSON as Extended JSON, straight from the bytes. The `bson` crate would first build a tree many
+//! Extended JSON. It is written straight from the bytes, since the `bson` crate would first build a tree many
 //! times the size of the document. Pure.
 
+use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bson::{Bson, Document};
 use jiff::Timestamp;
-use serde::{Serialize, Serializer, ser::Error};
+use serde::{Deserialize, Serialize, Serializer, ser::Error};
 use serde_json::json;
 
 use crate::{
     doc,
-    value::{Doc, Millis, Tag, TimeFormat, Value},
+    value::{Doc, DocBuf, Millis, Tag, TimeFormat, Value},
 };
 
 #[derive(Clone, Copy)]
@@ -26,6 +28,27 @@ impl<'a> Json<'a> {
     /// Every type kept.
     pub fn canonical(value: impl Into<Value<'a>>) -> Self {
         Json { value: value.into(), is_canonical: true }
+    }
+}
+
+/// Reads a document in Extended JSON, relaxed or canonical.
+pub fn parse(text: &str) -> Result<DocBuf> {
+    let document = match serde_json::from_str::<Document>(text) {
+        Ok(document) => document,
+        Err(error) => lenient(&serde_json::from_str(text)?).as_document().cloned().ok_or(error)?,
+    };
+    Ok(Doc::at(&document.to_vec()?).context("not a document")?.to_buf())
+}
+
+/// A stored document can have a field named like `$date` that holds something else. Such an object is read as a plain
+/// one. This way of reading sorts the fields by name.
+fn lenient(value: &serde_json::Value) -> Bson {
+    match value {
+        serde_json::Value::Array(values) => values.iter().map(lenient).collect(),
+        serde_json::Value::Object(fields) => Bson::deserialize(value).unwrap_or_else(|_| {
+            Bson::Document(fields.iter().map(|(name, value)| (name.clone(), lenient(value))).collect())
+        }),
+        _ => Bson::deserialize(value).unwrap_or(Bson::Null),
     }
 }
 
@@ -89,7 +112,7 @@ impl Serialize for Json<'_> {
 
 #[cfg(test)]
 mod tests {
-    use bson::{Binary, Bson, DateTime, Regex, spec::BinarySubtype};
+    use bson::{Binary, DateTime, Regex, spec::BinarySubtype};
 
     use super::*;
 
@@ -127,7 +150,18 @@ mod tests {
             (Bson::MinKey, r#"{"$minKey":1}"#),
         ];
         for (value, expected) in cases {
+            let stored = bson::doc! { "v": &value }.to_vec().unwrap();
+            assert_eq!(parse(&format!(r#"{{"v":{expected}}}"#)).unwrap().as_doc().bytes(), stored, "{expected}");
             assert_eq!(both(value), [expected; 2]);
+        }
+    }
+
+    #[test]
+    fn field_that_is_only_named_like_a_type_stays_a_field() {
+        let parsed = parse(r#"{"a": {"$date": "soon"}, "b": [{"$date": "1970-01-01T00:00:01.500Z"}]}"#).unwrap();
+        assert_eq!(parsed, doc! { "a": doc! { "$date": "soon" }, "b": crate::array![crate::value::Date(1500)] });
+        for text in ["", "[]", "7", "{a: 1}", r#"{"a": 1} {}"#] {
+            assert!(parse(text).is_err(), "{text}");
         }
     }
 }

@@ -5,6 +5,7 @@
 //! | Module | Job |
 //! | --- | --- |
 //! | `supervisor` | runs each collection's tasks, retries them and reports on them |
+//! | `erase` | erases the documents that match a filter, wherever they are kept after their expiry |
 //! | `period` | the task that archives retired collections |
 //! | `stream` | the tasks that store every change, and the snapshots that the changes build on |
 //! | `prune` | the task that removes what is older than the archive's own retention |
@@ -15,16 +16,23 @@
 //! | `archiver` | what one collection's tasks share: its layout, its store and its metrics |
 //! | `dump` | one archive: its manifest, writing it, and reading it back |
 //! | `store` | the bucket or directory, its keys, and whether it is the right one |
+//! | `filter` | has the server evaluate a filter on archived documents |
+//! | `expired` | where expired documents wait in the database |
+//! | `progress` | how a long command reports to the operator |
 //! | `db` | reading from the database |
-//! | `json` | BSON as Extended JSON (pure) |
+//! | `json` | BSON to and from Extended JSON (pure) |
 
 mod archiver;
 mod backlog;
 mod db;
 pub mod dump;
+mod erase;
+mod expired;
+mod filter;
 mod inventory;
-mod json;
+pub mod json;
 mod period;
+mod progress;
 mod prune;
 mod restore;
 mod store;
@@ -33,7 +41,10 @@ mod supervisor;
 mod task;
 
 pub use self::{
+    erase::{Erasure, Matches},
+    expired::Expired,
     inventory::{Inventory, confirm_before_drop},
+    progress::Progress,
     restore::Restore,
     store::Store,
     supervisor::{run, take_over},

@@ -24,7 +24,7 @@ use crate::{
 };
 
 #[derive(Serialize, Deserialize)]
-struct Attempt {
+pub struct Attempt {
     url: String,
     id: String,
     /// The retired collection's name, and the version that retired it.
@@ -32,7 +32,7 @@ struct Attempt {
     since: i64,
 }
 
-type Lock = TaskLock<Attempt>;
+pub type Lock = TaskLock<Attempt>;
 
 #[derive(Debug, thiserror::Error)]
 #[error("the layout has changed")]
@@ -74,6 +74,33 @@ pub async fn archive_pending(archiver: &Archiver) -> Result<Duration> {
     TaskLock::with(archiver, Task::Periods, work).await.map(|()| IDLE)
 }
 
+async fn discard(archiver: &Archiver, store: &Store, id: &str) -> Result<()> {
+    Inventory::of(&archiver.catalog).remove(id).await?;
+    let folder = keys::archive(&archiver.namespace, id);
+    owner::forget_writes(&archiver.catalog, [&keys::within(&folder, keys::MANIFEST)]).await?;
+    dump::discard(store, &folder).await
+}
+
+/// Deletes what the last holder of the lock left of an attempt, unless that became a finished archive.
+pub async fn discard_unfinished(archiver: &Archiver, lock: &mut Lock) -> Result<()> {
+    let is_in_store = |attempt: &&Attempt| archiver.archive().is_some_and(|archive| archive.url == attempt.url);
+    let Some(attempt) = lock.state.as_ref().filter(is_in_store) else { return Ok(()) };
+    // The attempt's proxy may only be paused. Raising the version means that its `allow_drop` has either
+    // happened and shows in this layout, or will fail.
+    let layout = archiver.catalog.change(&archiver.namespace, |_| {}).await?;
+    let (store, folder) = (archiver.store(&attempt.url).await?, keys::archive(&archiver.namespace, &attempt.id));
+    let waiting = pending(&layout).find(|retired| (&retired.name, retired.since) == (&attempt.name, attempt.since));
+    let found = uuid_of(&archiver.catalog.upstream, &archiver.namespace.sibling(&attempt.name)).await?;
+    let will_be_redone =
+        waiting.zip(found).is_some_and(|(retired, uuid)| retired.uuid.is_none_or(|listed| listed == uuid));
+    if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
+        // The manifest may only seem to be missing, because the volume has just gone.
+        owner::check(&store, &archiver.catalog).await?;
+        discard(archiver, &store, &attempt.id).await?;
+    }
+    lock.save(None).await
+}
+
 /// The archiving of one retired collection.
 struct PeriodDump<'a> {
     archiver: &'a Archiver,
@@ -86,7 +113,7 @@ impl PeriodDump<'_> {
     async fn run(&self, lock: &mut Lock) -> Result<()> {
         let PeriodDump { archiver, retired, .. } = *self;
         let (catalog, namespace) = (&archiver.catalog, &archiver.namespace);
-        self.discard_earlier_attempt(lock).await?;
+        discard_unfinished(archiver, lock).await?;
         if !catalog.settle(namespace, retired.since, Level::Write, catalog.lease_length()).await?
             || !catalog.await_majority().await?
             || !self.is_due(&*archiver.latest_layout().await?)
@@ -110,7 +137,7 @@ impl PeriodDump<'_> {
             return self.allow_drop(lock).await.map(drop);
         }
         for damaged in inventory.made_from(namespace, retired).await? {
-            self.discard(&store, &damaged.id).await?;
+            discard(archiver, &store, &damaged.id).await?;
         }
         let id = keys::new_id(archiver.now());
         let attempt =
@@ -128,14 +155,7 @@ impl PeriodDump<'_> {
             },
             unfinished => unfinished.map(drop),
         };
-        outcome.and(self.discard(&store, &id).await)
-    }
-
-    async fn discard(&self, store: &Store, id: &str) -> Result<()> {
-        Inventory::of(&self.archiver.catalog).remove(id).await?;
-        let folder = keys::archive(&self.archiver.namespace, id);
-        owner::forget_writes(&self.archiver.catalog, [&keys::within(&folder, keys::MANIFEST)]).await?;
-        dump::discard(store, &folder).await
+        outcome.and(discard(archiver, &store, &id).await)
     }
 
     fn is_due(&self, layout: &Layout) -> bool {
@@ -148,25 +168,6 @@ impl PeriodDump<'_> {
 
     async fn uuid(&self, name: &str) -> Result<Option<Uuid>> {
         uuid_of(&self.archiver.catalog.upstream, &self.archiver.namespace.sibling(name)).await
-    }
-
-    async fn discard_earlier_attempt(&self, lock: &mut Lock) -> Result<()> {
-        let PeriodDump { archiver, archive, .. } = *self;
-        let Some(attempt) = lock.state.as_ref().filter(|attempt| attempt.url == archive.url) else { return Ok(()) };
-        // The attempt's proxy may only be paused. Raising the version means that its `allow_drop` has either
-        // happened and shows in this layout, or will fail.
-        let layout = archiver.catalog.change(&archiver.namespace, |_| {}).await?;
-        let (store, folder) = (archiver.store(&attempt.url).await?, keys::archive(&archiver.namespace, &attempt.id));
-        let waiting = pending(&layout).find(|retired| (&retired.name, retired.since) == (&attempt.name, attempt.since));
-        let found = self.uuid(&attempt.name).await?;
-        let will_be_redone =
-            waiting.zip(found).is_some_and(|(retired, uuid)| retired.uuid.is_none_or(|listed| listed == uuid));
-        if will_be_redone || store.get(&keys::within(&folder, keys::MANIFEST)).await?.is_none() {
-            // The manifest may only seem to be missing, because the volume has just gone.
-            owner::check(&store, &archiver.catalog).await?;
-            self.discard(&store, &attempt.id).await?;
-        }
-        lock.save(None).await
     }
 
     /// Gives the number of documents archived; none if a client erased some meanwhile.

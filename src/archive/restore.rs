@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use anyhow::{Context, Result, bail, ensure};
 use bson::Document;
 use mongodb::{
-    Client, Collection, Database,
+    Collection, Database,
     options::{DatabaseOptions, WriteConcern},
 };
 use sha2::{Digest, Sha256};
@@ -13,11 +13,13 @@ use sha2::{Digest, Sha256};
 use super::{
     db::{Scan, driver_error, raw},
     dump::{self, Manifest, Range},
+    filter::Filter,
     store::Store,
 };
 use crate::{
     doc,
     model::{Contents, Namespace},
+    upstream::Upstream,
     value::{ArrayBuf, Doc, DocBuf, Tag, filter::by_ids, hex},
     wire::{Code, WriteReply},
 };
@@ -25,6 +27,7 @@ use crate::{
 pub struct Restore<'a> {
     store: &'a Store,
     range: Range,
+    filter: Option<Filter<'a>>,
     db: Database,
     target: Collection<Document>,
     /// Where a document goes whose `_id` another has taken.
@@ -34,18 +37,30 @@ pub struct Restore<'a> {
 }
 
 impl<'a> Restore<'a> {
-    pub fn new(store: &'a Store, range: Range, client: &Client, into: &Namespace) -> Self {
+    pub fn new(
+        store: &'a Store,
+        range: Range,
+        query: Option<Doc<'a>>,
+        upstream: &'a Upstream,
+        into: &Namespace,
+    ) -> Self {
         let durable = DatabaseOptions::builder().write_concern(WriteConcern::majority()).build();
-        let db = client.database_with_options(into.db(), durable);
+        let db = upstream.client().database_with_options(into.db(), durable);
         let [target, versions, progress] =
             ["", "_versions", "_restoring"].map(|suffix| db.collection(&format!("{}{suffix}", into.collection())));
-        Restore { store, range, db, target, versions, progress }
+        let filter = query.map(|query| Filter { upstream, query, source: into.sibling(progress.name()) });
+        Restore { store, range, filter, db, target, versions, progress }
     }
 
     /// Starts a restore of `source`, or picks up the same one where it was interrupted.
     pub async fn begin(&self, source: &Namespace) -> Result<()> {
         let Restore { range, target, versions, progress, .. } = self;
-        let request = bson::doc! { "_id": "request", "source": source.as_str(), "from": range.from, "to": range.to };
+        let mut request =
+            bson::doc! { "_id": "request", "source": source.as_str(), "from": range.from, "to": range.to };
+        if let Some(filter) = &self.filter {
+            filter.check().await?;
+            request.insert("filter", fingerprint(filter.query));
+        }
         let interrupted = progress.find_one(bson::doc! { "_id": "request" }).await.map_err(driver_error)?;
         if interrupted.is_none() {
             for needed in [target, versions, progress] {
@@ -74,20 +89,30 @@ impl<'a> Restore<'a> {
     pub async fn add(&self, manifest: &Manifest, advance: impl Fn(u64)) -> Result<()> {
         let id = bson::doc! { "_id": &manifest.id };
         let stored = self.progress.find_one(id.clone()).await.map_err(driver_error)?;
+        // An erasure since then has moved the documents to other positions.
+        let total = manifest.documents() as i64;
+        let stored = stored.filter(|stored| stored.get_i64("of").unwrap_or(total) == total);
         let done = stored.and_then(|stored| stored.get_i64("read").ok()).unwrap_or(0).unsigned_abs();
         advance(done);
         if done == manifest.documents() {
             return Ok(());
         }
         dump::verify(self.store, manifest).await?;
-        let mut read = 0;
+        let (collation, mut read) = (dump::read_collation(self.store, manifest).await?, 0);
         let insert = async |batch: Vec<DocBuf>| {
             let fresh = batch.get(done.saturating_sub(read) as usize..).unwrap_or_default();
             read += batch.len() as u64;
             if !fresh.is_empty() {
                 let wanted = fresh.iter().map(DocBuf::as_doc).filter(|doc| manifest.is_within(*doc, self.range));
-                self.insert(&wanted.collect::<Vec<_>>()).await?;
-                let note = self.progress.update_one(id.clone(), bson::doc! { "$set": { "read": read as i64 } });
+                let mut wanted: Vec<_> = wanted.collect();
+                if let Some(filter) = &self.filter {
+                    let mut verdicts =
+                        filter.matches(&wanted, collation.as_ref().map(DocBuf::as_doc)).await?.into_iter();
+                    wanted.retain(|_| verdicts.next() == Some(true));
+                }
+                self.insert(&wanted).await?;
+                let note =
+                    self.progress.update_one(id.clone(), bson::doc! { "$set": { "read": read as i64, "of": total } });
                 note.upsert(true).await.map_err(driver_error)?;
                 advance(fresh.len() as u64);
             }
@@ -143,10 +168,10 @@ impl<'a> Restore<'a> {
     /// Builds the indexes that an archive lists.
     pub async fn index_like(&self, manifest: &Manifest) -> Result<()> {
         let mut indexes = dump::read_indexes(self.store, manifest).await?;
-        indexes.retain(|index| index.get_str("name").is_ok_and(|name| name != "_id_"));
+        indexes.retain(|index| index.as_doc().str("name").is_some_and(|name| name != "_id_"));
         if !indexes.is_empty() {
-            let building = self.db.run_command(bson::doc! { "createIndexes": self.target.name(), "indexes": indexes });
-            let built = building.await.map_err(driver_error);
+            let build = doc! { "createIndexes": self.target.name(), "indexes": indexes.iter().collect::<ArrayBuf>() };
+            let built = self.db.run_raw_command(raw(&build)?).await.map_err(driver_error);
             built.context("the documents are restored, but not the indexes; repeat the command with --no-indexes")?;
         }
         Ok(())

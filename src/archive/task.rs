@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use strum::{EnumIter, IntoStaticStr};
 
 use super::{
-    archiver::Archiver,
+    archiver::{Archiver, TICK},
     db::{catalog_collection, driver_error},
 };
 use crate::model::ProxyId;
@@ -61,11 +61,25 @@ impl<S: Serialize + DeserializeOwned + Send + Sync> TaskLock<S> {
 
     /// Does `work` under the lock, unless another live proxy holds it.
     pub async fn with(archiver: &Archiver, task: Task, work: impl AsyncFnOnce(&mut Self) -> Result<()>) -> Result<()> {
-        let Some(mut lock) = Self::take(archiver, task).await? else { return Ok(()) };
-        let outcome = work(&mut lock).await;
+        let Some(lock) = Self::take(archiver, task).await? else { return Ok(()) };
+        lock.hold_for(work).await.or_else(|error| if error.is::<LockLost>() { Ok(()) } else { Err(error) })
+    }
+
+    /// Does `work` under the lock, as soon as no other live proxy holds it. Fails if the lock is lost meanwhile.
+    pub async fn wait<T>(archiver: &Archiver, task: Task, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        loop {
+            match Self::take(archiver, task).await? {
+                Some(lock) => return lock.hold_for(work).await,
+                None => tokio::time::sleep(TICK / 2).await,
+            }
+        }
+    }
+
+    async fn hold_for<T>(mut self, work: impl AsyncFnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        let outcome = work(&mut self).await;
         // The lock is released after a failure too: another proxy may be able to reach the store.
-        let released = lock.set(doc! { "owner": null }).await;
-        outcome.and(released).or_else(|error| if error.is::<LockLost>() { Ok(()) } else { Err(error) })
+        let released = self.set(doc! { "owner": null }).await;
+        outcome.and_then(|value| released.map(|()| value))
     }
 
     async fn take(archiver: &Archiver, task: Task) -> Result<Option<Self>> {

@@ -3,7 +3,11 @@
 use anyhow::{Context, Result};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 
-use crate::{model::Namespace, value::Millis};
+use crate::{
+    archive::json,
+    model::Namespace,
+    value::{DocBuf, Millis},
+};
 
 impl std::str::FromStr for Namespace {
     type Err = &'static str;
@@ -11,6 +15,10 @@ impl std::str::FromStr for Namespace {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         Namespace::parse(text).ok_or("write db.collection")
     }
+}
+
+pub fn filter(text: &str) -> Result<DocBuf, String> {
+    json::parse(text).map_err(|error| format!("{error}; write one JSON object, with its field names in double quotes"))
 }
 
 pub fn time(text: &str) -> Result<Millis> {

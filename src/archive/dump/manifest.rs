@@ -11,7 +11,7 @@ use crate::{
     value::{Doc, Millis, TimeFormat, hex, path},
 };
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
     pub id: String,
@@ -28,7 +28,7 @@ pub struct Manifest {
 }
 
 /// A directory that `mongorestore` reads.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Volume {
     pub documents: u64,
     /// Before compression.
@@ -98,9 +98,13 @@ impl Manifest {
         }
     }
 
+    pub fn folder(&self) -> Path {
+        keys::archive(&self.namespace, &self.id)
+    }
+
     /// The key of a file in this archive's folder.
     pub fn key(&self, file: &str) -> Path {
-        keys::within(&keys::archive(&self.namespace, &self.id), file)
+        keys::within(&self.folder(), file)
     }
 
     pub fn documents(&self) -> u64 {

@@ -2,6 +2,7 @@
 
 mod manifest;
 mod read;
+mod rewrite;
 mod write;
 
 use anyhow::Result;
@@ -10,7 +11,8 @@ use object_store::path::Path;
 
 pub use self::{
     manifest::{Manifest, Range},
-    read::{read, read_indexes, verify},
+    read::{read, read_collation, read_indexes, read_volume, verify},
+    rewrite::{Positions, without},
     write::{Writer, encode_metadata},
 };
 use super::store::{Store, keys};
@@ -53,8 +55,27 @@ pub async fn publish(store: &Store, manifest: &Manifest) -> Result<()> {
     store.put(&manifest.key(keys::MANIFEST), serde_json::to_vec_pretty(manifest)?.into()).await
 }
 
-/// Deletes what the manifest lists. The manifest goes last, so that a removal that is cut short is repeated.
+/// Puts `manifest` in the place of the archive's earlier one.
+pub async fn republish(store: &Store, manifest: &Manifest) -> Result<()> {
+    store.replace(&manifest.key(keys::MANIFEST), serde_json::to_vec_pretty(manifest)?.into()).await
+}
+
+/// The files that mongoroll wrote for an archive, and that its manifest does not list. Only an erasure leaves such.
+pub async fn unlisted(store: &Store, manifest: &Manifest) -> Result<Vec<Path>> {
+    let folder = manifest.folder();
+    let mut found = store.keys(&folder).await?;
+    found.retain(|key| {
+        let relative = key.as_ref().get(folder.as_ref().len() + 1..).unwrap_or_default();
+        keys::is_of_a_volume(&manifest.namespace, relative) && manifest.files().all(|file| file.key != relative)
+    });
+    Ok(found)
+}
+
+/// Deletes an archive. The manifest goes last, so that a removal that is cut short is repeated.
 pub async fn remove(store: &Store, manifest: &Manifest) -> Result<()> {
+    for key in unlisted(store, manifest).await? {
+        store.delete(&key).await?;
+    }
     for file in manifest.files().map(|file| file.key.as_str()).chain([keys::MANIFEST]) {
         store.delete(&manifest.key(file)).await?;
     }

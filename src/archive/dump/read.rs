@@ -11,7 +11,10 @@ use tokio::sync::mpsc;
 
 use super::manifest::{Checksum, Manifest, Volume};
 use crate::{
-    archive::store::{Store, StoreError, store_error},
+    archive::{
+        json,
+        store::{Store, StoreError, store_error},
+    },
     value::{Doc, DocBuf},
     wire::MAX_DOCUMENT,
 };
@@ -32,10 +35,14 @@ fn damaged(key: &Path, how: impl std::fmt::Display) -> StoreError {
 /// Reads all of an archive, and fails unless it is as its manifest says.
 pub async fn verify(store: &Store, manifest: &Manifest) -> Result<()> {
     for volume in &manifest.volumes {
-        metadata_file(store, manifest, volume).await?;
-        unpack(store, manifest, volume, None).await?;
+        verify_volume(store, manifest, volume).await?;
     }
     Ok(())
+}
+
+pub(super) async fn verify_volume(store: &Store, manifest: &Manifest, volume: &Volume) -> Result<()> {
+    metadata_file(store, manifest, volume).await?;
+    unpack(store, manifest, volume, None).await
 }
 
 /// Gives `each` the documents in batches. Damage may show only after some have been given.
@@ -45,29 +52,48 @@ pub async fn read(
     mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
 ) -> Result<()> {
     for volume in &manifest.volumes {
-        let (sender, mut batches) = mpsc::channel(1);
-        let taking = async {
-            while let Some(batch) = batches.recv().await {
-                each(batch).await?;
-            }
-            Ok(())
-        };
-        tokio::try_join!(unpack(store, manifest, volume, Some(sender)), taking)?;
+        read_volume(store, manifest, volume, &mut each).await?;
     }
     Ok(())
 }
 
-pub async fn read_indexes(store: &Store, manifest: &Manifest) -> Result<Vec<bson::Document>> {
-    #[derive(serde::Deserialize)]
-    struct Metadata {
-        indexes: Vec<bson::Document>,
-    }
-    let Some(volume) = manifest.volumes.first() else { return Ok(Vec::new()) };
-    let file = metadata_file(store, manifest, volume).await?;
-    Ok(serde_json::from_reader::<_, Metadata>(GzDecoder::new(&*file))?.indexes)
+/// [`read`] for one volume.
+pub async fn read_volume(
+    store: &Store,
+    manifest: &Manifest,
+    volume: &Volume,
+    mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
+) -> Result<()> {
+    let (sender, mut batches) = mpsc::channel(1);
+    let taking = async {
+        while let Some(batch) = batches.recv().await {
+            each(batch).await?;
+        }
+        Ok(())
+    };
+    tokio::try_join!(unpack(store, manifest, volume, Some(sender)), taking).map(drop)
 }
 
-async fn metadata_file(store: &Store, manifest: &Manifest, Volume { metadata, .. }: &Volume) -> Result<Bytes> {
+async fn read_metadata(store: &Store, manifest: &Manifest) -> Result<DocBuf> {
+    let Some(volume) = manifest.volumes.first() else { return Ok(DocBuf::new()) };
+    json::parse(&io::read_to_string(GzDecoder::new(&*metadata_file(store, manifest, volume).await?))?)
+}
+
+pub async fn read_indexes(store: &Store, manifest: &Manifest) -> Result<Vec<DocBuf>> {
+    Ok(read_metadata(store, manifest).await?.as_doc().array("indexes").docs().map(Doc::to_buf).collect())
+}
+
+/// The collation that the collection had, under which a filter is to be evaluated.
+pub async fn read_collation(store: &Store, manifest: &Manifest) -> Result<Option<DocBuf>> {
+    let metadata = read_metadata(store, manifest).await?;
+    Ok(metadata.as_doc().doc("options").and_then(|options| options.doc("collation")).map(Doc::to_buf))
+}
+
+pub(super) async fn metadata_file(
+    store: &Store,
+    manifest: &Manifest,
+    Volume { metadata, .. }: &Volume,
+) -> Result<Bytes> {
     let key = manifest.key(&metadata.key);
     let bytes = store.get(&key).await?.ok_or_else(|| damaged(&key, "it is missing"))?;
     let found = Checksum::of(&bytes).into_file(metadata.key.clone());

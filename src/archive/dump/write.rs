@@ -6,6 +6,7 @@
 use std::io::Write;
 
 use anyhow::Result;
+use bson::oid::ObjectId;
 use bytes::Bytes;
 use flate2::write::GzEncoder;
 use futures_util::{StreamExt, stream};
@@ -40,6 +41,8 @@ pub struct Writer<'a> {
     store: &'a Store,
     manifest: Manifest,
     metadata: Bytes,
+    /// Tells its volumes from those that they replace.
+    revision: Option<ObjectId>,
     /// A volume that has reached this size takes no further batch.
     volume_bytes: u64,
     threads: usize,
@@ -85,11 +88,16 @@ pub fn encode_metadata(layout: &Layout) -> Result<Bytes> {
 impl<'a> Writer<'a> {
     pub fn new(store: &'a Store, manifest: Manifest, metadata: Bytes) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        Writer { store, manifest, metadata, volume_bytes: VOLUME_BYTES, threads, open: None }
+        Writer { store, manifest, metadata, revision: None, volume_bytes: VOLUME_BYTES, threads, open: None }
+    }
+
+    /// Adds volumes to `manifest` under names that no earlier version of the archive has used.
+    pub(super) fn revising(store: &'a Store, manifest: Manifest, metadata: Bytes) -> Self {
+        Writer { revision: Some(ObjectId::new()), ..Writer::new(store, manifest, metadata) }
     }
 
     fn keys(&self) -> [String; 2] {
-        keys::volume(&self.manifest.namespace, self.manifest.volumes.len() + 1)
+        keys::volume(&self.manifest.namespace, self.manifest.volumes.len() + 1, self.revision)
     }
 
     pub async fn write<'d>(&mut self, docs: impl Iterator<Item = Doc<'d>>) -> Result<()> {

@@ -63,8 +63,19 @@ pub fn archive(namespace: &Namespace, id: &str) -> Path {
 }
 
 /// The documents and the metadata of a volume, in its archive's folder, as `mongodump --gzip` names them.
-pub fn volume(namespace: &Namespace, number: usize) -> [String; 2] {
-    ["bson", "metadata.json"].map(|kind| format!("dump{number}/{}.{kind}.gz", name_of(namespace)))
+/// A volume that replaces another has a `revision`.
+pub fn volume(namespace: &Namespace, number: usize, revision: Option<ObjectId>) -> [String; 2] {
+    let revision = revision.map(|revision| format!("-{revision}")).unwrap_or_default();
+    ["bson", "metadata.json"].map(|kind| format!("dump{number}{revision}/{}.{kind}.gz", name_of(namespace)))
+}
+
+/// Whether [`volume`] can have made `relative`.
+pub fn is_of_a_volume(namespace: &Namespace, relative: &str) -> bool {
+    let folder = relative.split('/').next().and_then(|folder| folder.strip_prefix("dump")).unwrap_or_default();
+    let (number, revision) = folder.split_once('-').unwrap_or((folder, ""));
+    number
+        .parse()
+        .is_ok_and(|number| volume(namespace, number, revision.parse().ok()).iter().any(|key| key == relative))
 }
 
 fn format(time: Millis, format: &str) -> String {
@@ -88,7 +99,22 @@ pub fn changes(namespace: &Namespace) -> Path {
 
 /// A new file for the changes of the day that holds `time`.
 pub fn new_change_file(namespace: &Namespace, time: Millis, generation: Millis, now: Millis) -> Path {
-    within(&changes(namespace), &format!("date={}/{}-{generation}.jsonl.gz", format(time, "%F"), new_id(now)))
+    within(&changes(namespace), &format!("date={}/{}", format(time, "%F"), change_file_name(generation, now)))
+}
+
+/// A new key beside that of a change file, for which [`read_change_file`] gives the same.
+pub fn replacement_of_change_file(key: &Path) -> Option<Path> {
+    let (written, generation) = read_change_file(key)?;
+    Some(within(&key.parent()?, &change_file_name(generation, written)))
+}
+
+fn change_file_name(generation: Millis, now: Millis) -> String {
+    format!("{}-{generation}.jsonl.gz", new_id(now))
+}
+
+/// What an erasure has yet to remove from change files.
+pub fn erasure_plan(namespace: &Namespace) -> Path {
+    within(&changes(namespace), "erasure.json")
 }
 
 /// When a change file was written, and its generation; none for a key that [`new_change_file`] did not make.
@@ -116,6 +142,17 @@ mod tests {
         let [one, other] = ["a", "b"].map(|last| escape(&("é/".repeat(80) + last)));
         assert_eq!((one.len(), other.len()), (LONGEST, LONGEST));
         assert_ne!(one, other);
+    }
+
+    #[test]
+    fn only_our_own_volumes_are_recognised() {
+        let namespace = Namespace::new("app", "events");
+        for key in [None, Some(ObjectId::new())].into_iter().flat_map(|revision| volume(&namespace, 12, revision)) {
+            assert!(is_of_a_volume(&namespace, &key), "{key}");
+            for (ours, theirs) in [(".gz", ".gz.bak"), ("/app", "-copy/app"), ("dump", "copy"), ("events", "other")] {
+                assert!(!is_of_a_volume(&namespace, &key.replace(ours, theirs)), "{key} with {theirs}");
+            }
+        }
     }
 
     #[test]

@@ -41,6 +41,25 @@ fn if_found<T>(outcome: object_store::Result<T>) -> Result<Option<T>> {
     if let Err(Error::NotFound { .. }) = outcome { Ok(None) } else { outcome.map(Some).map_err(store_error) }
 }
 
+fn differs(key: &Path) -> StoreError {
+    StoreError(format!("{key} does not read back as it was written"))
+}
+
+/// `object_store` writes a file as `name#1`, with the first free number, and renames it when it is whole.
+fn remove_partial_files(folder: &std::path::Path) -> std::io::Result<()> {
+    for entry in std::fs::read_dir(folder)? {
+        let (entry, is_number) = (entry?, |text: &str| text.parse::<u32>().is_ok());
+        if entry.file_type()?.is_dir() {
+            remove_partial_files(&entry.path())?;
+        } else if entry.file_name().to_string_lossy().rsplit_once('#').is_some_and(|(_, suffix)| is_number(suffix)) {
+            std::fs::remove_file(entry.path())?;
+        }
+    }
+    // This fails unless the folder is empty.
+    std::fs::remove_dir(folder).ok();
+    Ok(())
+}
+
 #[derive(Clone)]
 pub struct Store {
     pub url: String,
@@ -123,14 +142,24 @@ impl Store {
 
     /// Writes a small object under a new key, and reads it back. One that differs is not left there.
     pub async fn put(&self, key: &Path, bytes: Bytes) -> Result<()> {
+        if !self.write_and_compare(key, bytes).await? {
+            self.delete(key).await?;
+            bail!(differs(key));
+        }
+        Ok(())
+    }
+
+    /// Replaces a small object in one step, and reads it back.
+    pub async fn replace(&self, key: &Path, bytes: Bytes) -> Result<()> {
+        ensure!(self.write_and_compare(key, bytes).await?, differs(key));
+        Ok(())
+    }
+
+    async fn write_and_compare(&self, key: &Path, bytes: Bytes) -> Result<bool> {
         self.ensure_mounted().await?;
         self.objects.put(key, bytes.clone().into()).await.map_err(store_error)?;
         self.written.increment(bytes.len() as u64);
-        if self.get(key).await? != Some(bytes) {
-            self.delete(key).await?;
-            bail!(StoreError(format!("{key} does not read back as it was written")));
-        }
-        Ok(())
+        Ok(self.get(key).await? == Some(bytes))
     }
 
     /// Deletes an object, if it exists, and in a directory the folder that this leaves empty.
@@ -157,6 +186,14 @@ impl Store {
             Err(error) if error.kind() != std::io::ErrorKind::NotFound => Err(store_error(error)),
             _ => Ok(()),
         }
+    }
+
+    /// In a directory, deletes the files in `folder` whose writer died. No listing shows those. Nobody may be writing there.
+    pub async fn remove_partial_files(&self, folder: &Path) -> Result<()> {
+        let Some(directory) = &self.directory else { return Ok(()) };
+        let folder = directory.path_to_filesystem(folder).map_err(store_error)?;
+        let remove = move || if folder.is_dir() { remove_partial_files(&folder) } else { Ok(()) };
+        tokio::task::spawn_blocking(remove).await?.map_err(store_error)
     }
 
     /// Every key in a folder, at any depth.

@@ -99,6 +99,11 @@ fn record_of<'r>(
     belongs.then_some(record).ok_or(Mismatch::Swapped)
 }
 
+/// The collection of records. It has a document once any store has passed [`check`].
+pub fn records(catalog: &Catalog) -> Namespace {
+    Namespace::new(catalog.name(), OWNERS)
+}
+
 fn owners(catalog: &Catalog) -> Collection<Record> {
     catalog_collection(catalog, OWNERS)
 }
@@ -108,7 +113,7 @@ async fn all_records(catalog: &Catalog) -> Result<Vec<Record>> {
 }
 
 async fn catalog_uuid(catalog: &Catalog) -> Result<Option<String>> {
-    let uuid = uuid_of(&catalog.upstream, &Namespace::new(catalog.name(), OWNERS)).await?;
+    let uuid = uuid_of(&catalog.upstream, &records(catalog)).await?;
     Ok(uuid.map(|uuid| uuid.to_string()))
 }
 

@@ -14,6 +14,7 @@ use crate::{
     archive::{
         archiver::{Archiver, IDLE, TICK},
         db::{Batch, Scan, code_of},
+        store::Store,
         task::{Task, TaskLock},
     },
     array,
@@ -36,6 +37,24 @@ const EVENT_SLACK: Millis = 60_000;
 const POSITION_LOST: [i32; 5] = [136, 260, 280, 286, 10334];
 
 pub async fn store_changes(archiver: &Archiver) -> Result<Duration> {
+    pass_if_due(archiver, Millis::MIN).await
+}
+
+/// If the stream goes to `store`, returns once that has every change made before this call.
+pub async fn catch_up(archiver: &Archiver, store: &Store) -> Result<()> {
+    let needed = archiver.now() + CLOCK_MARGIN;
+    let goes_there = |archive: &Archive| archive.stream && Archive::locate(&archive.url) == Archive::locate(&store.url);
+    while let Some(archive) = archiver.archive().filter(goes_there)
+        && stored_position(archiver, &archive.url).await?.is_some_and(|position| position.reached < needed)
+    {
+        tokio::time::sleep(Duration::from_millis((needed - archiver.now()).max(0).unsigned_abs()).max(TICK)).await;
+        pass_if_due(archiver, needed).await?;
+    }
+    Ok(())
+}
+
+/// A pass is due after `stream_interval`, and while the stream has not reached `needed`.
+async fn pass_if_due(archiver: &Archiver, needed: Millis) -> Result<Duration> {
     let Some(archive) = archiver.archive().filter(|archive| archive.stream) else {
         archiver.streamed_until.set(archiver.now());
         return Ok(IDLE);
@@ -47,6 +66,7 @@ pub async fn store_changes(archiver: &Archiver) -> Result<Duration> {
     );
     let wait = |position: Option<&Position>| {
         let reached = position.inspect(|position| archiver.streamed_until.set(position.reached))?.reached;
+        let reached = Some(reached).filter(|reached| *reached >= needed)?;
         // A position in the future was stored under a wrong clock.
         let passed = u64::try_from(archiver.now() + CLOCK_MARGIN - reached).ok()?.saturating_sub(CLOCK_MARGIN as u64);
         archive.stream_interval.longest().unsigned_abs().checked_sub(passed).map(Duration::from_millis)

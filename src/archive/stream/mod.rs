@@ -10,6 +10,6 @@ mod generation;
 mod walk;
 
 pub use self::{
-    changes::store_changes,
+    changes::{catch_up, store_changes},
     generation::{last_complete_generation, redo_snapshots, store_snapshot},
 };

@@ -9,11 +9,7 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
-use crate::{
-    doc,
-    model::{Contents, Namespace},
-    roller::Roller,
-};
+use crate::{archive::Expired, doc, model::Namespace, plan::Routing, roller::Roller};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,17 +21,12 @@ pub struct Arguments {
 pub async fn run(roller: &Roller, Arguments { namespace, file }: Arguments) -> Result<()> {
     let (layout, now) = (roller.rolling(&namespace)?, roller.catalog.upstream.now());
     ensure!(layout.is_halted(), "expiry could destroy documents meanwhile; run `mongoroll pause {namespace}` first");
-    let retired = layout.retired.iter().filter_map(|left| Some((&left.name, left.contents.clone()?)));
-    let periods = layout.periods.iter().filter_map(|period| {
-        Some((&period.name, Contents::Matching(layout.rule.expired(layout.cutoff(period, now))?)))
-    });
-    // Last, so that it has what is set aside meanwhile.
-    let aside = layout.aside.iter().map(|aside| (&aside.name, Contents::SetAside));
+    let routing = Routing::new(layout, now).without_zones();
 
     let mut output =
         BufWriter::new(File::create_new(&file).with_context(|| format!("cannot create {}", file.display()))?);
     let mut count = 0_u64;
-    for (name, contents) in retired.chain(periods).chain(aside) {
+    for Expired { name, contents, .. } in Expired::all(&routing) {
         let find = doc! { "find": name, "filter": contents.filter() };
         let mut rows = std::pin::pin!(roller.catalog.upstream.stream(namespace.db(), find).await?);
         while let Some(row) = rows.try_next().await? {

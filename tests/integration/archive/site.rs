@@ -1,11 +1,13 @@
 //! A scene whose rule has an archive, and what the tests of archives ask of it.
 
 use std::fs;
+use std::io::Read;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 use std::process::Output;
 
 use bson::{Document, RawDocumentBuf, doc};
+use flate2::read::MultiGzDecoder;
 use futures_util::TryStreamExt;
 use jiff::Timestamp;
 use mongodb::{Collection, Database};
@@ -175,6 +177,15 @@ pub fn files(directory: &Path, ending: &str) -> Vec<PathBuf> {
     found.retain(|path| path.to_string_lossy().ends_with(ending));
     found.sort();
     found
+}
+
+/// Whether an object of a store has `text` in it, once it is decompressed.
+pub fn holds(key: &str, stored: &[u8], text: &str) -> bool {
+    let mut plain = Vec::new();
+    if key.ends_with(".gz") {
+        MultiGzDecoder::new(stored).read_to_end(&mut plain).unwrap();
+    }
+    [stored, &plain].iter().any(|bytes| String::from_utf8_lossy(bytes).contains(text))
 }
 
 /// A value that does not compress.

@@ -138,6 +138,22 @@ impl Loaded {
         assert_eq!(set_aside.iter().map(|row| row.number("document._id")).collect::<Vec<_>>(), [Some(2)]);
     }
 
+    /// Document 1 is in the archive and in the change files that 0.1.0 wrote.
+    async fn filters_and_erases_its_archive(&self) {
+        let restored = async |into: &str, filter| {
+            let target = format!("released_back.{into}");
+            self.config.run_ok(&["archive", "restore", "released.audit", "--into", &target, "--filter", filter]).await;
+            let rows = self.direct.client().database("released_back").rows(doc! { "find": into }).await;
+            rows.iter().filter_map(|row| row.number("_id")).collect::<Vec<_>>()
+        };
+        assert_eq!(restored("before", r#"{"_id": {"$lt": 2}}"#).await, [0, 1]);
+        let erase = ["archive", "erase", "released.audit", "--filter", r#"{"_id": 1}"#, "--yes"];
+        let said = self.config.run_ok(&erase).await;
+        assert!(said.contains("Erased 1 archived documents, 2 lines of change files"), "{said}");
+        self.config.run_ok(&["archive", "verify", "released.audit"]).await;
+        assert_eq!(restored("after", r#"{"_id": {"$lt": 3}}"#).await, [0, 2]);
+    }
+
     async fn takes_writes(&self) {
         for event in self.find("events", doc! {}).await {
             for duplicate in [doc! { "_id": event.get("_id") }, doc! { "key": event.get("key") }] {
@@ -186,6 +202,7 @@ async fn what_the_last_release_stored_opens_and_goes_on() {
 
     loaded.gives_the_same_answers().await;
     loaded.finishes_what_was_left().await;
+    loaded.filters_and_erases_its_archive().await;
     loaded.takes_writes().await;
     loaded.needs_nothing_from_the_operator().await;
 }

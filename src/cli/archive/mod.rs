@@ -1,26 +1,33 @@
-//! `mongoroll archive`: listing, verifying and restoring archives, and taking a store over.
+//! `mongoroll archive`: listing, verifying and restoring archives, erasing from them, and taking a store over.
 
-use std::{io::IsTerminal, path::Path, sync::Arc};
+mod erase;
+mod progress;
+
+use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, Result, ensure};
-use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use indicatif::HumanBytes;
 
+use self::progress::Bar;
 use super::{
     connect,
     exit::BadConfig,
     output::{table, tame},
-    values::time,
+    values::{filter, time},
 };
 use crate::{
     archive::{
-        Inventory, Restore, Store,
+        Expired, Inventory, Progress, Restore, Store,
         dump::{self, Manifest, Range},
         take_over,
     },
+    array,
     catalog::Catalog,
     config::Config,
+    doc,
     model::Namespace,
-    value::{Millis, instant},
+    plan::Routing,
+    value::{DocBuf, Millis, instant},
 };
 
 #[derive(clap::Args)]
@@ -53,6 +60,8 @@ enum Command {
     },
     /// Copy archived documents into a new collection; the same command resumes an interrupted restore
     Restore(RestoreArguments),
+    /// Erase the documents that match a filter from the store, and from what has expired in the database
+    Erase(erase::Arguments),
     /// Go on with the store as it is now: one that replaces another, or that was another deployment's
     TakeOver {
         /// A db.collection whose rule names the store
@@ -69,6 +78,9 @@ struct RestoreArguments {
     into: Namespace,
     #[command(flatten)]
     times: Times,
+    /// Only documents that match this query, in Extended JSON: '{"customer": 42}'
+    #[arg(long, value_name = "JSON", value_parser = filter)]
+    filter: Option<DocBuf>,
     /// The database's connection string [default: the config's]
     #[arg(long, env = "MONGOROLL_UPSTREAM", hide_env_values = true)]
     upstream: Option<String>,
@@ -99,6 +111,7 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
         Command::List { namespace, .. } | Command::Verify { namespace, .. } => namespace.clone(),
         Command::TakeOver { namespace } => namespace.clone(),
         Command::Restore(request) => Some(request.namespace.clone()),
+        Command::Erase(request) => Some(request.namespace.clone()),
     };
     let has_url = url.is_some();
     let store = Store::open(&url.map_or_else(|| configured_url(config, namespace.as_ref()), Ok)?)?;
@@ -116,6 +129,7 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
             verify(&store, catalog.as_deref(), namespace.as_ref(), times.range()?).await
         }
         Command::Restore(request) => restore(&store, config, request).await,
+        Command::Erase(request) => erase::run(&store, &open_catalog(config).await?, request).await,
         Command::TakeOver { .. } => {
             let catalog = open_catalog(config).await?;
             if print_missing(&store, &catalog, None, Range::default()).await? > 0 {
@@ -200,8 +214,23 @@ async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Nam
     Ok(())
 }
 
+/// The collections that hold expired documents of `range` which no archive has yet.
+async fn not_yet_archived(catalog: &Catalog, namespace: &Namespace, range: Range) -> Result<Vec<String>> {
+    let Some(layout) = catalog.layout(namespace) else { return Ok(Vec::new()) };
+    let [earlier, within] = [range.from, range.to].map(|end| layout.rule.dated_until(end? - 1));
+    let times = doc! { "$and": within.map(|within| array![within]), "$nor": earlier.map(|earlier| array![earlier]) };
+    let is_archived = |name| layout.retired.iter().any(|retired| retired.name == name && !retired.unarchived);
+    let (routing, mut holders) = (Routing::new(layout.clone(), catalog.upstream.now()), Vec::new());
+    for expired in Expired::all(&routing).filter(|expired| !is_archived(expired.name)) {
+        if expired.count(&catalog.upstream, times.as_doc(), Some(1)).await? > 0 {
+            holders.push(namespace.sibling(expired.name).to_string());
+        }
+    }
+    Ok(holders)
+}
+
 async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Result<()> {
-    let RestoreArguments { namespace, into, times, upstream, no_indexes } = request;
+    let RestoreArguments { namespace, into, times, filter, upstream, no_indexes } = request;
     let (range, config) = (times.range()?, (upstream.is_none() || config.exists()).then(|| Config::load(config)));
     let config = config.transpose().context("name the database with --upstream, or give a config")?;
     let mut config = config.unwrap_or_default();
@@ -209,28 +238,34 @@ async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Res
     ensure!(!has_rule, "a rule covers {into}, and would expire the documents again; restore into another collection");
     let (manifests, unreadable) = find(store, Some(&namespace), range).await?;
     ensure!(unreadable == 0, "the restore could miss documents, since not every manifest can be read");
-    let newest =
-        manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
     config.upstream = upstream.unwrap_or(config.upstream);
     let upstream = connect::upstream(&config).await?;
     // A restore works without the catalog, which may be gone or closed to this user.
-    let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await;
-    let rolls = catalog.is_ok_and(|catalog| catalog.layout(&into).is_some());
+    let catalog = Catalog::open(upstream.clone(), &config.catalog, config.lease()).await.ok();
+    let rolls = catalog.as_ref().is_some_and(|catalog| catalog.layout(&into).is_some());
     ensure!(!rolls, "{into} rolls, and would expire the documents again; restore into another collection");
-    let restore = Restore::new(store, range, upstream.client(), &into);
+    if let Some(catalog) = &catalog
+        && let Ok(holders) = not_yet_archived(catalog, &namespace, range).await
+        && !holders.is_empty()
+    {
+        eprintln!(
+            "Some expired documents of those times are not archived yet, and are not restored. They wait in the \
+             database, in {}. To get them now, run `mongoroll pause {namespace}` and `mongoroll export`.",
+            tame(&holders.join(", "))
+        );
+    }
+    let newest =
+        manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
+    let restore = Restore::new(store, range, filter.as_ref().map(DocBuf::as_doc), &upstream, &into);
     restore.begin(&namespace).await?;
 
-    let total = manifests.iter().map(Manifest::documents).sum();
-    let style = ProgressStyle::with_template("{wide_bar} {human_pos} of {human_len} documents, {eta} left")?;
-    let bar = ProgressBar::new(total).with_style(style);
+    let bar = Bar::new();
+    bar.begin("Reading archived documents", manifests.iter().map(Manifest::documents).sum());
     // Newest first, so that an `_id` goes to the document that had it last.
     for manifest in manifests.iter().rev() {
-        restore.add(manifest, |read| bar.inc(read)).await?;
-        if !std::io::stderr().is_terminal() {
-            eprintln!("Read {} of {total} documents.", bar.position());
-        }
+        restore.add(manifest, |read| bar.advance(read)).await?;
     }
-    bar.finish_and_clear();
+    bar.end();
     if !no_indexes {
         restore.index_like(newest).await?;
     }
