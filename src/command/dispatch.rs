@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::{
-    read::{aggregate, cursors, explain, parse, query, stats},
+    aggregate, each_period,
+    read::{cursors, explain, parse, query, stats},
     schema::{define, drop, forwarded, listing, rename},
     stream, write,
 };
@@ -50,7 +51,10 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         Kind::Administer => return Box::pin(forwarded::administer(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
         Kind::Other if forwarded::is_search_command(request.name) => return Box::pin(forwarded::search(call)).await,
-        Kind::Other => return Box::pin(unknown(call)).await,
+        Kind::Other => match request.name.parse() {
+            Ok(command) => return Box::pin(each_period::run(call, command)).await,
+            Err(_) => return Box::pin(unknown(call)).await,
+        },
         _ => {}
     }
     let Some(collection) = request.target.as_str() else { return Ok(Answer::Relay(None)) };

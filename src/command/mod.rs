@@ -1,7 +1,10 @@
 //! Serving one command: `serve` takes it, `dispatch` decides whether it concerns a rolling collection, and the
 //! other modules parse it and make its reply.
 
+mod aggregate;
+mod conclude;
 mod dispatch;
+mod each_period;
 mod read;
 mod schema;
 mod serve;

@@ -11,6 +11,8 @@ use crate::value::Millis;
 const FIELDS: [&str; 6] = ["%Y", "%m", "%d", "%H", "%M", "%S"];
 /// What `{value}` stands for in the periods of the values that `split_by` does not list.
 pub const OTHER_VALUES: &str = "other";
+/// What the name of a collection starts with while `$out` fills it, on the server as in the proxy.
+pub const OUTPUT_PREFIX: &str = "tmp.agg_out.";
 /// The longest ending that the proxy puts on a stem of its own accord.
 pub const LONGEST_ENDING: usize = "_p20270102_030405_99".len();
 

@@ -6,6 +6,7 @@ mod bulk_write;
 pub mod cache;
 mod change;
 mod context;
+pub mod each_period;
 #[cfg(test)]
 mod fuzz;
 pub mod group;

@@ -1,6 +1,6 @@
 //! `stamp`: setting the time field to now in whatever a client writes.
 
-use super::Change;
+use super::{Change, statement::supplied};
 use crate::{
     doc,
     model::Rule,
@@ -21,6 +21,11 @@ impl Stamp {
         doc.set(&self.field, &self.time)
     }
 
+    /// The stage that stamps the rows of a pipeline.
+    pub fn stage(&self) -> DocBuf {
+        doc! { "$set": doc! { (&self.field): &self.time } }
+    }
+
     /// A statement whose update is in `key`. One that has none, or a malformed one, stays as it is.
     pub fn statement(&self, fields: Doc, key: &str) -> DocBuf {
         let setting = doc! { (&self.field): &self.time };
@@ -28,7 +33,10 @@ impl Stamp {
             None | Some(Change::Delete) => fields.to_buf(),
             Some(Change::Replace(doc)) => fields.set(key, self.document(doc)),
             Some(Change::Pipeline(stages)) => {
-                fields.set(key, stages.values().collect::<ArrayBuf>().with(doc! { "$set": setting }))
+                let stamped = fields.set(key, stages.values().collect::<ArrayBuf>().with(self.stage()));
+                let constants =
+                    fields.doc("c").zip(supplied(fields)).map(|(all, new)| all.set("new", self.document(new)));
+                constants.map_or_else(|| stamped.clone(), |constants| stamped.as_doc().set("c", constants))
             }
             Some(Change::Operators(operators)) => {
                 // The server refuses two operators on one field, so the client's own give way.

@@ -96,6 +96,12 @@ impl<'a> Statement<'a> {
         [self.fields, self.options].iter().any(|fields| fields.flag("bypassDocumentValidation"))
     }
 
+    /// [`Change::upserted_by`] for its own filter. With `upsertSupplied`, the server inserts a document that the statement
+    /// supplies, and does not run its pipeline.
+    pub fn upserted(&self, paths: &[&str]) -> Option<DocBuf> {
+        supplied(self.fields).map_or(self.change, Change::Replace).upserted_by(self.filter, paths)
+    }
+
     /// Whether chance decides what it matches, so that a read says nothing of what it will.
     pub fn matches_by_chance(&self) -> bool {
         [Some(self.filter), self.fields.doc("let"), self.options.doc("let")]
@@ -157,7 +163,11 @@ impl<'a> Statement<'a> {
     /// The statement's own fields, with another filter and perhaps no upsert.
     pub fn entry(&self, filter: Doc, upsert: bool) -> DocBuf {
         let entry = self.fields.set(if self.form == Form::FindAndModify { "query" } else { "q" }, filter);
-        let entry = if (self.upsert || self.is_part) && !upsert { entry.as_doc().without(&["upsert"]) } else { entry };
+        let entry = if (self.upsert || self.is_part) && !upsert {
+            entry.as_doc().without(&["upsert", "upsertSupplied"])
+        } else {
+            entry
+        };
         if self.is_part && !self.multi { entry.as_doc().without(&["multi"]) } else { entry }
     }
 
@@ -169,6 +179,11 @@ impl<'a> Statement<'a> {
             form => (command.with("stmtIds", ids).and(self.options), Some((form.list(), entries))),
         }
     }
+}
+
+/// The document that an update statement with these `fields` supplies for its upsert, as those of `$merge` do.
+pub(super) fn supplied(fields: Doc<'_>) -> Option<Doc<'_>> {
+    fields.doc("c")?.doc("new").filter(|_| fields.flag("upsertSupplied"))
 }
 
 /// `filter` without its purely random conditions, which a document must not have to pass twice. Any condition on the

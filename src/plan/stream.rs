@@ -133,6 +133,8 @@ pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>) ->
     };
     let is_the_applications = match (names::split_period_name(name).unwrap_or_default().1, operation) {
         ("keys" | "empty" | "aside" | "receipts", _) | ("kept", "insert") => false,
+        // As on a plain collection, this rename is all that a stream of the target hears of an `$out`.
+        (_, "rename") if name.starts_with(names::OUTPUT_PREFIX) => return Some(event.to_buf()),
         _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
     };
     is_the_applications.then(|| event.set("ns", ns.set("coll", logical)))

@@ -231,6 +231,21 @@ impl<'a> Collections<'a> {
         Ok(Some(template))
     }
 
+    /// Runs a command on index filters, if the server has them and the proxy's user may. They only tune queries, so no
+    /// failure stops maintenance. Behind a router each shard has its own.
+    pub async fn attempt_on_plans(self, command: DocBuf) -> Option<DocBuf> {
+        let can = self.upstream.can().await;
+        (can.has_index_filters() && !can.is_router()).then_some(())?;
+        let reply = self.upstream.run(self.db, command).await;
+        reply.inspect_err(|error| tracing::debug!("cannot copy index filters: {error:#}")).ok()
+    }
+
+    /// The index filters of a collection on the primary, each as the arguments of `planCacheSetFilter`.
+    pub async fn index_filters(self, name: &str) -> Vec<DocBuf> {
+        let listed = self.attempt_on_plans(doc! { "planCacheListFilters": name }).await.unwrap_or_default();
+        listed.as_doc().array("filters").docs().map(Doc::to_buf).collect()
+    }
+
     pub async fn has_match(self, name: &str, filter: Doc<'_>) -> Result<bool> {
         let find = doc! { "find": name, "filter": filter, "limit": 1, "projection": doc! { "_id": 1 } };
         Ok(!self.rows(find).await?.is_empty())

@@ -77,7 +77,12 @@ impl Io for Job<'_> {
     }
 
     async fn create(&self, name: &str, template: &Template) -> Result<Uuid> {
-        self.db()?.create(name, template).await
+        let (db, layout) = (self.db()?, self.layout()?);
+        let (uuid, filters) = tokio::join!(db.create(name, template), db.index_filters(&layout.open().name));
+        for filter in filters {
+            db.attempt_on_plans(doc! { "planCacheSetFilter": name }.and(filter.as_doc())).await;
+        }
+        uuid
     }
 
     async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool> {

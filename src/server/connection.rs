@@ -25,7 +25,7 @@ use crate::{
     command,
     exec::Answer,
     upstream::{Kind, LARGE, Link, Received, Request, Socket, Topology},
-    value::Doc,
+    value::{Doc, stages::end_in_output},
     wire::{Code, Compressor, Message, Opcode, Refusal, encode_prefix, reply_to},
 };
 
@@ -182,7 +182,9 @@ impl Connection<'_> {
         if self.link.member.is_secondary && (kind.dies_with_client() || kind == Kind::GetMore) {
             metrics::counter!("mongoroll_secondary_reads_total").increment(1);
         }
-        let stoppable = kind.dies_with_client() && !message.more_to_come();
+        // The server lets a pipeline that writes run to its end, and a write must not lose its pin half way.
+        let writes = kind == Kind::Aggregate && end_in_output(request.body().array("pipeline"));
+        let stoppable = kind.dies_with_client() && !writes && !message.more_to_come();
         loop {
             let started = Instant::now();
             self.link.begin_request(kind.dies_with_client() || kind == Kind::GetMore);

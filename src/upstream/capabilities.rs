@@ -82,6 +82,8 @@ impl Capabilities {
         queues_index_builds,
         /// Whether `listCollections` takes a filter on `type`.
         filters_listings_by_type,
+        /// Whether it has index filters, as `planCacheSetFilter` sets them.
+        has_index_filters,
         /// Whether change streams work without being switched on for each collection.
         watches_all_collections,
     }
@@ -168,6 +170,11 @@ impl Capabilities {
     /// Whether the reply to a retried write lists the statements that were answered from the session's record (6.0).
     pub fn lists_retried_statements(&self) -> bool {
         self.has_statement_ids() && self.wire_version >= 17
+    }
+
+    /// Whether `$merge` takes a row that lacks an `on` field, unless the index on that is sparse (8.1).
+    pub fn merges_on_null(&self) -> bool {
+        self.wire_version >= 26
     }
 
     /// Whether the `bulkWrite` command exists (8.0).

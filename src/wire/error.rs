@@ -6,12 +6,13 @@ use crate::{
 };
 
 /// The codes that the proxy gives or acts on. A variant's name is the server's `codeName`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::FromRepr)]
 pub enum Code {
     InternalError = 1,
     BadValue = 2,
     HostUnreachable = 6,
     Unauthorized = 13,
+    TypeMismatch = 14,
     Overflow = 15,
     InvalidBSON = 22,
     NamespaceNotFound = 26,
@@ -20,7 +21,9 @@ pub enum Code {
     NamespaceExists = 48,
     MaxTimeMSExpired = 50,
     CommandNotFound = 59,
+    ImmutableField = 66,
     CannotCreateIndex = 67,
+    InvalidOptions = 72,
     InvalidNamespace = 73,
     WriteConflict = 112,
     CommandNotSupported = 115,
@@ -40,12 +43,14 @@ pub enum Code {
     CursorInUse = 292,
     MechanismUnavailable = 334,
     UnsupportedOpQueryCommand = 352,
+    CannotConvertIndexToUnique = 359,
     NonConformantBSON = 378,
     ReauthenticationRequired = 391,
     IngressRequestRateLimitExceeded = 462,
     NotWritablePrimary = 10107,
     DuplicateKey = 11000,
     Interrupted = 11601,
+    MergeStageNoMatchingDocument = 13113,
 }
 
 impl Code {
@@ -74,6 +79,11 @@ pub fn is_overload(reply: Doc) -> bool {
 /// Whether a `writeConcernError` says only that `wtimeout` has passed.
 pub fn is_concern_timeout(error: Doc) -> bool {
     error.doc("errInfo").is_some_and(|info| info.flag("wtimeout"))
+}
+
+/// Whether `error` refuses to build a unique index, or to make one unique, because documents share a key.
+pub fn is_duplicate(error: Doc) -> bool {
+    Code::DuplicateKey.is_in(error) || Code::CannotConvertIndexToUnique.is_in(error)
 }
 
 fn has_label(reply: Doc, label: &str) -> bool {
@@ -105,6 +115,12 @@ impl Refusal {
     pub fn out_of_memory(what: &str) -> Self {
         Code::ExceededMemoryLimit
             .refuse(format!("mongoroll has no room for {what}; close idle cursors, or raise `max_buffered_mb`"))
+    }
+
+    /// Adds the `codeName`, if it is one of [`Code`]. The error of a single statement has none.
+    pub fn named(self) -> Self {
+        let code = self.0.as_doc().int("code").and_then(|code| Code::from_repr(code.try_into().ok()?));
+        Refusal(self.0.as_doc().set("codeName", code.map(|code| format!("{code:?}"))))
     }
 
     /// Tells the driver to run the whole transaction again.

@@ -7,7 +7,7 @@ mod message;
 mod write_reply;
 
 pub use compression::Compressor;
-pub use error::{Code, Refusal, is_concern_timeout, is_overload, was_not_run, wrote_nothing};
+pub use error::{Code, Refusal, is_concern_timeout, is_duplicate, is_overload, was_not_run, wrote_nothing};
 pub use frame::{HEADER, MAX_DOCUMENT, MAX_FRAME, frame_length};
 pub use message::{Attached, Message, Opcode, Reply, encode_prefix, encode_request, encode_unanswered, reply_to};
 pub use write_reply::{BatchResult, WriteReply};

@@ -160,6 +160,7 @@ async fn refusal_tells_nothing_to_a_client_that_may_not_read() {
     for command in [
         doc! { "insert": scene.home(0).await, "documents": [{}] },
         doc! { "compact": EVENTS },
+        doc! { "convertToCapped": EVENTS, "size": 1000 },
         doc! { "aggregate": "plain", "pipeline": [{ "$out": EVENTS }], "cursor": {} },
         doc! { "dropDatabase": 1, "maxTimeMS": -1 },
         doc! { "createIndexes": EVENTS, "indexes": [{ "key": { "k": 1 }, "name": "k" }], "maxTimeMS": -1 },

@@ -1,14 +1,13 @@
 //! Pipelines that the differential harness does not draw: searches, joins, output and `explain`.
 
 mod groups;
+mod output;
 mod sample;
 
 use bson::{Document, doc};
 
 use crate::fixture::{Commands, EVENTS, Reply, Server, Twins, hours_ago};
 use crate::support::Spec;
-
-const NOT_SUPPORTED: i64 = 115;
 
 #[tokio::test]
 async fn text_search_ranks_across_periods() {
@@ -188,7 +187,7 @@ async fn lookup_works_in_a_transaction() {
 }
 
 #[tokio::test]
-async fn output_goes_to_a_plain_collection_and_is_refused_into_a_rolling_one() {
+async fn output_goes_to_a_plain_collection() {
     let twins = Twins::filled(Server::ReplicaSet).await;
     for stage in [doc! { "$out": "copy" }, doc! { "$merge": { "into": "users" } }] {
         twins
@@ -197,14 +196,35 @@ async fn output_goes_to_a_plain_collection_and_is_refused_into_a_rolling_one() {
     }
     twins.same_rows(doc! { "find": "copy" }).await;
     twins.same_rows(doc! { "find": "users", "sort": { "_id": 1 } }).await;
+}
 
-    let search =
-        doc! { "from": EVENTS, "startWith": "$_id", "connectFromField": "user", "connectToField": "_id", "as": "all" };
-    for stage in [doc! { "$out": EVENTS }, doc! { "$merge": EVENTS }, doc! { "$graphLookup": search }] {
-        let reply = twins.scene.app.reply(doc! { "aggregate": "users", "pipeline": [stage], "cursor": {} }).await;
-        assert_eq!(reply.code(), Some(NOT_SUPPORTED), "{reply}");
+#[tokio::test]
+async fn pipeline_may_have_as_many_stages_as_the_server_allows() {
+    let twins = Twins::filled(Server::ReplicaSet).await;
+    let limit = doc! { "getParameter": 1, "internalPipelineLengthLimit": 1 };
+    if twins.plain.client().database("admin").ok(limit).await.number("internalPipelineLengthLimit") != Some(1000) {
+        // A debug build.
+        return;
     }
-    twins.same_rows(doc! { "find": EVENTS }).await;
+    let filler = |count| vec![doc! { "$unset": "text" }; count];
+    let (sort, number) =
+        (doc! { "$sort": { "n": -1 } }, doc! { "$setWindowFields": { "output": { "all": { "$count": {} } } } });
+    let pipelines = [filler(1000), [vec![sort.clone(), number], filler(998)].concat()];
+    for pipeline in &pipelines {
+        twins.same_pipeline(EVENTS, pipeline.clone()).await;
+    }
+    twins.same_pipeline("users", [doc! { "$unionWith": { "coll": EVENTS, "pipeline": filler(1000) } }]).await;
+    let (mut session, command) =
+        (twins.scene.app.session().await, |stages| doc! { "aggregate": EVENTS, "pipeline": stages, "cursor": {} });
+    session.begin();
+    assert_eq!(
+        session.rows(command(pipelines[1].clone())).await,
+        twins.plain.rows(command(pipelines[1].clone())).await
+    );
+    session.commit().await.succeeded();
+    for last in [sort, doc! { "$merge": EVENTS }] {
+        twins.same_reply(command([filler(1000), vec![last]].concat()), &["code", "errmsg"]).await;
+    }
 }
 
 #[tokio::test]

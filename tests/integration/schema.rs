@@ -1,6 +1,7 @@
 //! Creating and dropping the collection and its indexes, and its validator.
 
 mod applied_rules;
+mod conversions;
 mod direct_changes;
 mod search_indexes;
 mod ttl_values;

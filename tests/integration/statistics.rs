@@ -1,8 +1,8 @@
-//! Statistics are summed under the logical name.
+//! Statistics are summed under the logical name, and the commands that tune a collection reach every period.
 
 use bson::doc;
 
-use crate::fixture::{Commands, EVENTS, Reply, Server, Twins};
+use crate::fixture::{Commands, EVENTS, Reply, Server, Twins, hours_ago};
 
 #[tokio::test]
 async fn statistics_are_those_of_one_collection() {
@@ -27,7 +27,26 @@ async fn statistics_are_those_of_one_collection() {
             "indexes": { "$size": { "$objectToArray": "$storageStats.indexSizes" } },
         },
     };
-    twins.same_pipeline(EVENTS, [doc! { "$collStats": { "count": {}, "storageStats": {} } }, shown]).await;
+    let sizes = vec![doc! { "$collStats": { "count": {}, "storageStats": {} } }, shown];
+    twins.same_pipeline(EVENTS, sizes.clone()).await;
+    twins.same_pipeline("users", [doc! { "$unionWith": { "coll": EVENTS, "pipeline": &sizes } }]).await;
+    twins
+        .same_pipeline(
+            EVENTS,
+            [doc! { "$lookup": { "from": EVENTS, "pipeline": sizes, "as": "all" } }, doc! { "$match": { "_id": 1 } }],
+        )
+        .await;
+    let by_id = doc! { "keyPattern": { "_id": 1 }, "min": { "_id": 2 }, "max": { "_id": 8 } };
+    for options in [doc! {}, by_id, doc! { "maxObjects": 6 }, doc! { "maxSize": 400 }] {
+        let mut sizes = Vec::new();
+        for database in [&twins.scene.app, &twins.plain] {
+            let mut command = doc! { "dataSize": format!("{}.{EVENTS}", database.name()) };
+            command.extend(options.clone());
+            let reply = database.ok(command).await;
+            sizes.push(["size", "numObjects", "maxReached"].map(|field| reply.get(field).cloned()));
+        }
+        assert_eq!(sizes[0], sizes[1], "{options}");
+    }
     twins
         .same_pipeline(
             EVENTS,
@@ -35,4 +54,42 @@ async fn statistics_are_those_of_one_collection() {
         )
         .await;
     assert_eq!(twins.scene.app.ok(doc! { "collStats": EVENTS }).await.text("ns"), Some(&*twins.scene.namespace()));
+}
+
+#[tokio::test]
+async fn plans_index_filters_and_compact_reach_every_period() {
+    let twins = Twins::filled(Server::ReplicaSet).await;
+    let (scene, query) = (&twins.scene, doc! { "user": 1, "n": { "$gt": 0 } });
+    let indexes = ["user", "n"].map(|field| doc! { "key": { field: 1 }, "name": field });
+    twins.both(doc! { "createIndexes": EVENTS, "indexes": indexes.to_vec() }).await;
+    let stats = |stage: &str| doc! { "aggregate": EVENTS, "pipeline": [{ stage: {} }], "cursor": {} };
+    let find = doc! { "find": EVENTS, "filter": &query };
+
+    twins.same_rows(find.clone()).await;
+    let plans = scene.app.rows(stats("$planCacheStats")).await;
+    assert!(plans.len() == 4 && !format!("{plans:?}").contains("events_p"), "{plans:?}");
+    twins.both(doc! { "planCacheClear": EVENTS }).await;
+    assert_eq!(scene.app.rows(stats("$planCacheStats")).await, []);
+
+    twins.both(doc! { "planCacheSetFilter": EVENTS, "query": &query, "indexes": ["n"] }).await;
+    scene.store_apart(&[doc! { "_id": 50, "ts": hours_ago(2), "user": 2, "n": 1 }]).await;
+    twins.same_reply(doc! { "planCacheListFilters": EVENTS }, &["filters.0", "filters"]).await;
+    let uses_of_user = async || {
+        let indexes = scene.app.rows(stats("$indexStats")).await;
+        indexes.iter().find(|index| index.text("name") == Some("user")).and_then(|index| index.number("accesses.ops"))
+    };
+    let before = uses_of_user().await;
+    twins.same_rows(find.clone()).await;
+    assert_eq!(uses_of_user().await, before, "a period has ignored the filter");
+    twins.both(doc! { "planCacheClearFilters": EVENTS, "query": query }).await;
+    twins.same_reply(doc! { "planCacheListFilters": EVENTS }, &["filters"]).await;
+    twins.same_rows(find).await;
+    assert!(uses_of_user().await > before, "the filter is still there, or has never mattered");
+
+    twins.same_reply(doc! { "compact": EVENTS }, &["code", "errmsg"]).await;
+    scene.direct.ok(doc! { "profile": 2 }).await;
+    assert!(scene.app.ok(doc! { "compact": EVENTS, "force": true }).await.number("bytesFreed").is_some());
+    scene.direct.ok(doc! { "profile": 0 }).await;
+    let compacted = scene.direct.ok(doc! { "distinct": "system.profile", "key": "command.compact" }).await;
+    assert_eq!(compacted.list("values").len(), scene.periods().await.len() + 1);
 }

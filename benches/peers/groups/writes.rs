@@ -25,6 +25,7 @@ enum Goal {
     None,
     OneCommand,
     Speed,
+    HalfSpeed,
     /// The speed, under this name in the chart.
     Headline(&'static str),
 }
@@ -42,7 +43,12 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
         ),
         &["Plain", "mongoroll", "Speed", "Backend commands"],
     );
-    let rows = [event_rows(&stock.events), session_rows(&stock.sessions, &stock.large), insert_rows(stock)];
+    let rows = [
+        merge_rows(&stock.events),
+        event_rows(&stock.events),
+        session_rows(&stock.sessions, &stock.large),
+        insert_rows(stock),
+    ];
     let mut written = BTreeMap::new();
     for (work, dataset, workload, goal) in rows.iter().flatten().filter(|row| selection.wants(row.0)) {
         let lab = stock.lab_with(dataset).await;
@@ -54,6 +60,7 @@ pub async fn run(selection: &Selection, stock: &Stock, summary: &Summary) {
         match goal {
             Goal::None => {}
             Goal::OneCommand => summary.judge(work, "backend commands", commands, Target::AtMost(1.0)),
+            Goal::HalfSpeed => summary.judge(work, "speed ÷ plain", speed, Target::AtLeast(0.5)),
             Goal::Speed | Goal::Headline(_) => summary.judge(work, "speed ÷ plain", speed, RANDOM_KEYS),
         }
         if let Goal::Headline(name) = goal {
@@ -105,6 +112,26 @@ fn event_rows(events: &Dataset) -> Vec<Row<'_>> {
         // Last, since the others know which documents there are.
         ("Delete by ObjectId", events, Workload::new(delete).limited_to(events.len()), Goal::OneCommand),
     ]
+}
+
+/// Each row of a `$merge` adds one to the hits of its match.
+fn merge_rows(events: &Dataset) -> Vec<Row<'_>> {
+    const ROWS: u64 = 1000;
+    fn merge<'a>(row: impl Fn(u64) -> Document + 'a) -> Workload<'a> {
+        Workload::new(move |name, n| {
+            let rows: Vec<_> = (n * ROWS..(n + 1) * ROWS).map(&row).collect();
+            let merge = doc! { "into": name, "whenMatched": [{ "$set": { "hits": { "$add": ["$hits", 1] } } }] };
+            let pipeline = vec![doc! { "$documents": { "$literal": rows } }, doc! { "$merge": merge }];
+            Command::new(doc! { "aggregate": 1, "pipeline": pipeline, "cursor": {}, "writeConcern": { "w": 1 } })
+        })
+    }
+    let new = |_| Document::try_from(events.new_document(DateTime::now())).expect("a document");
+    let rows = [
+        ("`$merge` of 1,000 rows, found in the open period", merge(|n| events.by_id(events.in_open_period(n)))),
+        ("`$merge` of 1,000 rows, found in any period", merge(|n| events.by_id(events.any(n)))),
+        ("`$merge` of 1,000 rows, new", merge(new)),
+    ];
+    rows.map(|(work, workload)| (work, events, workload, Goal::HalfSpeed)).into()
 }
 
 fn session_rows<'a>(sessions: &'a Dataset, large: &'a Dataset) -> Vec<Row<'a>> {

@@ -19,7 +19,7 @@ use crate::{
     wire::{Code, Refusal},
 };
 
-pub(super) fn reply(call: &Call, field: &str, batch: &CursorBatch) -> DocBuf {
+pub fn reply(call: &Call, field: &str, batch: &CursorBatch) -> DocBuf {
     DocBuf::with_capacity(batch.rows.size() + 512).with_inner("cursor", |cursor| {
         let cursor = cursor.with(field, &batch.rows).with("postBatchResumeToken", &batch.resume_token);
         let cursor = cursor.with("id", batch.cursor).with("ns", batch.namespace.as_str());

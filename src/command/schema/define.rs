@@ -11,12 +11,11 @@ use crate::{
     roller::{Job, schema},
     upstream::{Role, request::Kind},
     value::{Doc, DocBuf, ValueBuf},
-    wire::Code,
+    wire::{Code, is_duplicate},
 };
 
 /// How long a command that lengthens the retention waits for the roll that completes it.
 const ROLL_WAIT: Duration = Duration::from_secs(5);
-const INVALID_OPTIONS: i64 = 72;
 
 pub async fn define(call: &mut Call<'_>) -> Result<Answer> {
     let (request, namespace) = (call.request(), call.namespace());
@@ -34,15 +33,11 @@ pub async fn define(call: &mut Call<'_>) -> Result<Answer> {
     drop(pin);
     let base = namespace.collection();
     let (harmless, expected) = match request.kind {
-        Kind::DropIndexes => (doc! { "dropIndexes": base, "index": "_id_" }, INVALID_OPTIONS),
+        Kind::DropIndexes => (doc! { "dropIndexes": base, "index": "_id_" }, Code::InvalidOptions as i64),
         Kind::CollMod => (doc! { "collMod": base }, Code::NamespaceNotFound as i64),
         _ => (doc! { "createIndexes": base, "indexes": array![] }, Code::BadValue as i64),
     };
     call.authorise(harmless, &[expected, Code::NamespaceNotFound as i64]).await?;
-    let index = request.body().doc("index").filter(|_| request.kind == Kind::CollMod).unwrap_or(Doc::EMPTY);
-    if ["unique", "prepareUnique", "forceNonUnique"].iter().any(|option| index.has(option)) {
-        return Err(unsupported("converting an index to or from unique; drop the index and create it again").into());
-    }
 
     let job = take(call, &namespace).await?;
     let reply = change_base(call, job, command.as_doc()).await?;
@@ -110,19 +105,29 @@ async fn change_base(call: &mut Call<'_>, job: Job<'_>, command: Doc<'_>) -> Res
     let disabled = plan::new_disabled(&before, &declared);
     call.in_time(schema::begin_alteration(&job, &disabled, |_| None)).await?.map_err(unavailable)?;
     let mut for_base = plan::for_base(&declared, command);
-    let mut reply = send_to_base(call, &job, for_base.clone()).await?;
+    let refusal = match plan::becoming_unique(&before, command) {
+        Some(index) => call.in_time(schema::try_conversion(&job, index)).await?.map_err(unavailable)?,
+        None => None,
+    };
+    let is_refused = refusal.is_some();
+    let mut reply = match refusal {
+        Some(refusal) => refusal.0,
+        None => send_to_base(call, &job, for_base.clone()).await?,
+    };
     if Code::CannotCreateIndex.is_in(reply.as_doc()) && tried.as_doc().flag("ok") {
         for_base = plan::with_accepted_ttls(for_base.as_doc(), |name| before.template.index(name).is_some());
         let is_all_there = for_base.as_doc().array("indexes").is_empty();
         reply = if is_all_there { tried.clone() } else { send_to_base(call, &job, for_base.clone()).await? };
     }
     let base = before.namespace.collection();
-    if Code::DuplicateKey.is_in(reply.as_doc())
+    if !is_refused
+        && is_duplicate(reply.as_doc())
         && call.in_time(schema::purge_duplicates(&job, base)).await?.map_err(unavailable)?
     {
         reply = send_to_base(call, &job, for_base).await?;
     }
 
+    declared.template = plan::converted(&before, &declared.template, command);
     let (granted, declared) =
         if reply.as_doc().flag("ok") { (command, declared) } else { (Doc::EMPTY, Layout::clone(&before)) };
     let indexes: Vec<_> =

@@ -8,6 +8,7 @@ pub mod drop;
 pub mod forwarded;
 pub mod listing;
 pub mod rename;
+pub mod replace;
 
 use std::time::{Duration, Instant};
 
@@ -56,10 +57,7 @@ async fn forward(
     let mut jobs = Vec::new();
     for namespace in namespaces {
         jobs.push((renamed.is_some_and(|[_, to]| to == namespace), take(call, namespace).await?));
-        let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
-        if !call.in_time(call.proxy.roller.end_grouping(namespace, limit)).await?.map_err(unavailable)? {
-            return Err(Refusal::out_of_time().into());
-        }
+        end_grouping(call, namespace).await?;
     }
     // The rename's own alteration changes its target too, and so is finished first.
     jobs.sort_by_key(|(is_target, _)| *is_target);
@@ -83,6 +81,13 @@ async fn forward(
     let finished: Vec<_> = jobs.into_iter().map(|(_, job)| finish(call, job, None).boxed()).collect();
     stream::iter(finished).buffered(if renamed.is_some() { 1 } else { COLLECTIONS }).try_collect::<()>().await?;
     Ok(Answer::Body(replicated(call, reply.body().to_buf()).await?))
+}
+
+/// Comes before documents are removed, which the retry of a grouped insert would bring back.
+async fn end_grouping(call: &Call<'_>, namespace: &Namespace) -> Result<(), Refusal> {
+    let limit = call.exchange.time_left()?.unwrap_or(Duration::MAX);
+    let has_ended = call.in_time(call.proxy.roller.end_grouping(namespace, limit)).await?.map_err(unavailable)?;
+    has_ended.then_some(()).ok_or_else(Refusal::out_of_time)
 }
 
 /// Makes the periods follow the base, and waits until every proxy knows. What is left to do when `maxTimeMS` has passed

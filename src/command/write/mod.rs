@@ -1,8 +1,9 @@
 //! The write commands: reading their statements, and making their replies.
 
 mod bulk;
+mod merge;
 
-pub use self::bulk::bulk;
+pub use self::{bulk::bulk, merge::merge};
 use crate::{
     exec::{
         Call, Result,

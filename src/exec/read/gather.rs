@@ -8,6 +8,7 @@ use crate::{
         cursor::{Merge, Rows, on_rows},
         fanout, unsupported,
     },
+    model::Layout,
     plan::{
         Routing,
         pipeline::Combine,
@@ -52,14 +53,17 @@ pub async fn run(call: &mut Call<'_>, routing: &Routing, gather: Gather, mut lat
             later.stages = stages;
             rows
         }
-        Gather::Statistics(stage) => {
-            let command = |name| doc! { "aggregate": name, "pipeline": array![&stage], "cursor": doc! {} };
-            let commands: Vec<_> = statistics::collections(layout).map(command).collect();
-            statistics::total_rows(layout, fanout::all(call, &commands).await?.as_doc())
-        }
+        Gather::Statistics(stage) => statistics(call, layout, stage.as_doc()).await?,
     };
     let (collection, stages) = on_rows(&mut call.exchange, layout, &rows, later.stages.as_doc()).await?;
     Ok(prepared(call, routing, Scan::prepared(collection, stages, later.arguments), 1))
+}
+
+/// The rows of a `$collStats` or `$indexStats` stage, summed over the base and the periods.
+pub async fn statistics(call: &mut Call<'_>, layout: &Layout, stage: Doc<'_>) -> Result<ArrayBuf> {
+    let command = |name| doc! { "aggregate": name, "pipeline": array![stage], "cursor": doc! {} };
+    let commands: Vec<_> = statistics::collections(layout).map(command).collect();
+    Ok(statistics::total_rows(layout, fanout::all(call, &commands).await?.as_doc()))
 }
 
 /// [`Combine::conclude`], on a thread of its own if the rows are many.

@@ -1,5 +1,6 @@
 //! Pins what a read needs and runs it up to its first batch, and again if the layout has changed under it.
 
+mod batches;
 mod count;
 pub mod cursors;
 mod distinct;
@@ -10,6 +11,7 @@ mod sample;
 mod skip;
 mod top;
 
+pub use self::batches::Batches;
 use self::cursors::CursorBatch;
 pub(super) use self::history::History;
 use super::{
@@ -20,7 +22,7 @@ use super::{
 use crate::{
     catalog::Level,
     plan::{
-        pipeline::{self, Sources, named_in},
+        pipeline::{self, Sources, named_in, nested_statistics},
         read::{Aggregation, Read, ReadPlan},
     },
     upstream::{Fault, LARGE},
@@ -124,6 +126,15 @@ pub async fn pin_all(call: &mut Call<'_>, aggregation: &Aggregation, level: Leve
         return Err(Code::QueryPlanKilled.refuse(cause).into());
     }
     check_view_collations(call, aggregation, &sources).await?;
+    let of_views = sources.views.values().map(|view| view.as_doc().array("pipeline"));
+    let pipelines: Vec<_> = of_views.chain([aggregation.stages.as_doc()]).collect();
+    let wanted: Vec<_> = pipelines.into_iter().flat_map(nested_statistics).collect();
+    for (name, stage) in wanted {
+        if let Some(routing) = sources.rolling.get(name) {
+            let rows = Box::pin(gather::statistics(call, &routing.layout, stage)).await?;
+            sources.statistics.push((name.to_owned(), stage.to_buf(), rows));
+        }
+    }
     Ok((scopes, sources))
 }
 

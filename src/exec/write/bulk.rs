@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use super::snapshot::{Snapshot, last_start, rows_of};
 use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, moves, run_statement};
-use super::{apply::check_late_delete, apply::command, unique::KeyProbe};
+use super::{apply::check_late_delete, apply::command, own_transaction::OwnTransaction, unique::KeyProbe};
 use crate::{
     exec::Result,
     plan::{
         Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing, Statement, missed_deadline, probes_for,
         with_deadline,
     },
-    upstream::{Role, accepted},
+    upstream::{Events, Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, Refusal, Reply, WriteReply},
 };
@@ -39,6 +39,7 @@ pub async fn run_bulk(
         outcomes: statements.iter().map(|_| Outcome::default()).collect(),
         window: LARGEST_GROUP,
         has_read: false,
+        has_aborted: false,
     };
     let mut pause = 1;
     while let Some(&Pending { at, goes_alone }) = bulk.pending.front() {
@@ -90,6 +91,8 @@ struct Bulk<'b> {
     window: usize,
     /// Whether periods were read for the last group.
     has_read: bool,
+    /// A group has failed in a transaction, so later ones do without.
+    has_aborted: bool,
 }
 
 /// Runs the next group, if there is one.
@@ -190,8 +193,22 @@ impl Bulk<'_> {
         if routes.len() < 2 || !attempt.has_lease() {
             return Ok(Vec::new());
         }
-        let parts = sequencing.parts(routes, self.itemised);
-        let replies = self.exchange(attempt, routes, &parts).await?;
+        let statements = self.pending.range(..routes.len()).map(|pending| &self.statements[pending.at]);
+        let mut committed = None;
+        if !self.itemised && !self.has_aborted && sequencing.suits_a_transaction(attempt.cx, statements) {
+            let parts = Sequencing::ByPeriod.parts(routes, false);
+            committed = Box::pin(self.in_transaction(attempt, routes, &parts)).await?.map(|replies| (parts, replies));
+            self.has_aborted = committed.is_none();
+        }
+        let (parts, replies) = match committed {
+            Some(committed) => committed,
+            None => {
+                let parts = sequencing.parts(routes, self.itemised);
+                let replies = self.exchange(attempt, routes, &parts).await?;
+                (parts, replies)
+            }
+        };
+        self.note_late_writes(attempt, &parts, &replies).await?;
         let ended = self.take_in(attempt, routes, &parts, &replies)?;
         // Without a lease, a statement may have missed a document in a period that opened meanwhile.
         match attempt.check_layout().await {
@@ -209,10 +226,7 @@ impl Bulk<'_> {
         parts: &[Part<'_>],
     ) -> Attempted<Vec<Reply>> {
         let (first, statement) = (&self.statements[0], |at: usize| self.statements[self.pending[at].at]);
-        let (closed, open): (Vec<_>, Vec<_>) = parts.iter().map(|part| part.period).partition(|p| p.is_closed());
-        attempt.admit_all(&open, !first.is_delete() && first.bypasses_validation()).await?;
-        attempt.admit_all(&closed, false).await?;
-        attempt.check_lease()?;
+        self.admit(attempt, parts).await?;
 
         let (gate, is_gate) = (Entry::gate(first.form), |entry: &Entry| entry.statement().is_none());
         let is_own_record = !attempt.cx.is_retryable && parts.iter().any(|part| part.entries.iter().any(is_gate));
@@ -250,15 +264,67 @@ impl Bulk<'_> {
         }
         // More than one write calls for a last one that waits for the write concern.
         attempt.progress.writes = 1 + usize::from(attempt.call.exchange.replies.owes_concern);
-        for (part, reply) in parts.iter().zip(&replies) {
+        Ok(replies)
+    }
+
+    /// The replies to `parts`, once they have been committed together. None if a statement has failed or missed its match,
+    /// and nothing has been written.
+    async fn in_transaction(
+        &self,
+        attempt: &mut Attempt<'_, '_>,
+        routes: &[Route<'_, '_>],
+        parts: &[Part<'_>],
+    ) -> Attempted<Option<Vec<Reply>>> {
+        self.admit(attempt, parts).await?;
+        let entries_of =
+            |part: &Part| part.entries.iter().map(|entry| routes[entry.position()].entry.as_doc()).collect();
+        let (entries, mut steps): (Vec<Vec<_>>, _) = (parts.iter().map(entries_of).collect(), Vec::new());
+        for (part, entries) in parts.iter().zip(&entries) {
+            let statements = part.entries.iter().map(|entry| self.statements[self.pending[entry.position()].at]);
+            let (command, sequence) = command(attempt, &statements.collect::<Vec<_>>(), part.period, entries);
+            steps.push((part.period, command, sequence));
+        }
+        let run = async {
+            let mut transaction = OwnTransaction::begin_all(attempt, Events::Shown, &steps).await?;
+            let replies = std::mem::take(&mut transaction.replies);
+            let stands = |(part, reply): (&Part, &Reply)| {
+                part.result(routes, WriteReply(reply.body()), |at| at as i32).stop.is_none()
+            };
+            match parts.iter().zip(&replies).all(stands) {
+                true => transaction.commit().await.map(|()| Some(replies)),
+                false => transaction.abort().await.map(|()| None),
+            }
+        };
+        match run.await {
+            Err(Stop::Failed(_) | Stop::Retry(_)) => Ok(None),
+            outcome => outcome,
+        }
+    }
+
+    async fn admit(&self, attempt: &mut Attempt<'_, '_>, parts: &[Part<'_>]) -> Attempted<()> {
+        let first = &self.statements[0];
+        let (closed, open): (Vec<_>, Vec<_>) = parts.iter().map(|part| part.period).partition(|p| p.is_closed());
+        attempt.admit_all(&open, !first.is_delete() && first.bypasses_validation()).await?;
+        attempt.admit_all(&closed, false).await?;
+        attempt.check_lease()
+    }
+
+    /// Looks at what `parts` have written, in case the lease has ended meanwhile.
+    async fn note_late_writes(
+        &self,
+        attempt: &mut Attempt<'_, '_>,
+        parts: &[Part<'_>],
+        replies: &[Reply],
+    ) -> Attempted<()> {
+        for (part, reply) in parts.iter().zip(replies) {
             let written = WriteReply(reply.body());
-            if first.is_delete() {
+            if self.statements[0].is_delete() {
                 check_late_delete(attempt, part.period, written.count()).await?;
             } else if !attempt.has_lease() && written.count() > 0 {
                 attempt.note_gain(part.period, written, &[]).await?;
             }
         }
-        Ok(replies)
+        Ok(())
     }
 
     /// Ends the statements whose results stand, and leaves the others pending.

@@ -4,13 +4,17 @@ mod accumulator;
 mod distinct_scan;
 mod fold;
 mod group;
+mod length;
+mod output;
 mod partial;
 mod sources;
 mod split;
 
 pub use self::{
+    length::within_stage_limit,
+    output::{MergeInto, Output},
     partial::{Combine, Partial},
-    sources::{Sources, named_in},
+    sources::{Sources, named_in, nested_statistics},
     split::{Divided, Split, divide, first_rows, hoisted, leaves_alone, split},
 };
 use super::Routing;
@@ -107,6 +111,11 @@ pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
     stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
 }
 
+/// Whether `stage` gives figures of its collection that add up over the periods.
+pub fn is_statistics(stage: Doc) -> bool {
+    matches!(parts(stage).0, b"$collStats" | b"$indexStats")
+}
+
 /// The argument of `stage`, if it is the stage `name` and that is a document.
 pub fn argument<'a>(stage: Option<&Doc<'a>>, name: &str) -> Option<Doc<'a>> {
     let (found, value) = parts(*stage?);
@@ -160,6 +169,16 @@ pub fn union_of(periods: &[&Period], branch: &impl Fn(&Period) -> ArrayBuf) -> A
         pipeline.push(doc! { "$unionWith": doc! { "coll": &group[0].name, "pipeline": union_of(group, branch) } });
     }
     pipeline
+}
+
+/// `stages` on the plans that the base and all periods have cached, to be run on the base. None unless they start with
+/// `$planCacheStats`.
+pub fn cached_plans(routing: &Routing, stages: &[Doc]) -> Option<ArrayBuf> {
+    let (first, later) = stages.split_first().filter(|(first, _)| first.has("$planCacheStats"))?;
+    let (layout, base) = (&routing.layout, Period::base(&routing.layout.namespace));
+    let all: Vec<_> =
+        [&base].into_iter().chain(layout.periods.iter().filter(|period| !layout.is_base(period))).collect();
+    Some(union_of(&all, &|_| array![first]).and(later))
 }
 
 /// Stages that turn any collection into the documents of the array that `rows` evaluates to.

@@ -31,22 +31,14 @@ struct Nesting<'a> {
 const SEARCHES: [&str; 7] =
     ["$search", "$searchBeta", "$searchMeta", "$vectorSearch", "$rankFusion", "$scoreFusion", "$listSearchIndexes"];
 
-/// Refuses the stages that cannot run on the periods of a rolling collection. The proxy sums statistics only at the
-/// start of the client's own pipeline.
-fn check_runs_on_periods(stages: &[Doc], is_nested: bool) -> Planned<()> {
-    for name in stages.iter().map(|stage| str::from_utf8(parts(*stage).0).unwrap_or_default()) {
-        let way_out = match name {
-            _ if SEARCHES.contains(&name) => {
-                "which needs all documents in one collection; keep what is searched in a plain collection, or make \
-                 this one plain with `mongoroll unroll`"
-            }
-            "$planCacheStats" => "since each period has its own plans; run it on a period, on a direct connection",
-            "$collStats" | "$indexStats" if is_nested => "inside another stage; run it as a pipeline of its own",
-            _ => continue,
-        };
-        return Err(format!("{name}, {way_out}"));
-    }
-    Ok(())
+/// Refuses the stages that cannot run on the periods of a rolling collection.
+fn check_runs_on_periods(stages: &[Doc]) -> Planned<()> {
+    let mut names = stages.iter().map(|stage| str::from_utf8(parts(*stage).0).unwrap_or_default());
+    let Some(name) = names.find(|name| SEARCHES.contains(name)) else { return Ok(()) };
+    Err(format!(
+        "{name}, which needs all documents in one collection; keep what is searched in a plain collection, or make this \
+         one plain with `mongoroll unroll`"
+    ))
 }
 
 /// The collection that a stage reads, and the pipeline that it runs there.
@@ -63,12 +55,23 @@ fn source_of(stage: Doc<'_>) -> Option<(&str, Doc<'_>)> {
 
 /// Every collection that `stages` read, at any depth.
 pub fn named_in(stages: Doc<'_>) -> Vec<&str> {
+    sources_in(stages).into_iter().map(|(name, _)| name).collect()
+}
+
+/// Each `$collStats` or `$indexStats` that starts a pipeline within `stages`, with the collection that it describes.
+pub fn nested_statistics(stages: Doc<'_>) -> impl Iterator<Item = (&str, Doc<'_>)> {
+    let firsts = sources_in(stages).into_iter().filter_map(|(name, inner)| Some((name, inner.docs().next()?)));
+    firsts.filter(|(_, first)| pipeline::is_statistics(*first))
+}
+
+/// [`source_of`] each stage, at any depth.
+fn sources_in(stages: Doc<'_>) -> Vec<(&str, Doc<'_>)> {
     let mut names = Vec::new();
     let mut pending = vec![stages];
     while let Some(stages) = pending.pop() {
         for stage in stages.docs() {
             if let Some((name, inner)) = source_of(stage) {
-                names.push(name);
+                names.push((name, inner));
                 pending.push(inner);
             }
             pending
@@ -84,6 +87,8 @@ pub struct Sources {
     pub rolling: HashMap<String, Routing>,
     /// Each view's `viewOn`, `pipeline` and `collation`.
     pub views: HashMap<String, DocBuf>,
+    /// The rows of each of the [`nested_statistics`] of rolling collections: the collection, the stage and the sums.
+    pub statistics: Vec<(String, DocBuf, ArrayBuf)>,
 }
 
 impl Sources {
@@ -105,7 +110,7 @@ impl Sources {
     /// `stages` that run on `root`, reading the live documents of all periods wherever they name a rolling collection.
     pub fn rewrite(&self, root: &str, stages: &[Doc], context: Context) -> Planned<ArrayBuf> {
         if self.rolling.contains_key(root) {
-            check_runs_on_periods(stages, false)?;
+            check_runs_on_periods(stages)?;
         }
         self.rewrite_within(stages, Nesting { context, left: 2 * MAX_NESTING, in_facet: false })
     }
@@ -148,7 +153,7 @@ impl Sources {
         stages.extend(join.as_ref().map(DocBuf::as_doc));
         stages.extend(inner.docs());
         if self.rolling.contains_key(root) {
-            check_runs_on_periods(&stages, true)?;
+            check_runs_on_periods(&stages)?;
         }
         let stages = self.rewrite_within(&stages, nesting)?;
         let key = if kind == b"$unionWith" { "coll" } else { "from" };
@@ -172,6 +177,12 @@ impl Sources {
             return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own".into());
         }
         let list: Vec<_> = stages.as_doc().docs().collect();
+        if let Some(stages) = self.summed(root, &list).or_else(|| pipeline::cached_plans(routing, &list)) {
+            if spec.as_doc().has("localField") {
+                return Err("a $lookup of its statistics with `localField`; join with `let` and a $match".into());
+            }
+            return Ok(vec![reading(root, stages)]);
+        }
         // The collation is the outer pipeline's, so strings prune nothing.
         let filter = pipeline::leading_filter(&list);
         let periods = routing.candidates(&Selector::new(&routing.layout, filter.as_doc(), Some(Doc::EMPTY)));
@@ -189,6 +200,14 @@ impl Sources {
             return Ok(vec![reading(&periods[0].name, divided.on_union(routing, &periods))]);
         }
         lookup_in_each(routing, &periods, spec.as_doc(), divided, nesting)
+    }
+
+    /// `stages` on the summed statistics of `collection`, if their first asks for those.
+    fn summed(&self, collection: &str, stages: &[Doc]) -> Option<ArrayBuf> {
+        let (first, later) = stages.split_first()?;
+        let (.., rows) =
+            self.statistics.iter().find(|(name, stage, _)| name == collection && stage.as_doc() == *first)?;
+        Some(from_rows(doc! { "$literal": rows }).and(later))
     }
 }
 

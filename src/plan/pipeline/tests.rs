@@ -126,7 +126,8 @@ fn proxy_leaves_to_the_server_what_it_cannot_do_exactly() {
 /// `pipeline` on the plain collection `users`, where `events` rolls and `view` computes a field `k` for it.
 fn rewritten(context: Context, pipeline: &[Document]) -> Planned<ArrayBuf> {
     let view = raw(&doc! { "viewOn": "events", "pipeline": [{ "$set": { "k": "$n" } }] });
-    let sources = Sources { rolling: [("events".into(), still())].into(), views: [("view".into(), view)].into() };
+    let (rolling, views) = ([("events".into(), still())].into(), [("view".into(), view)].into());
+    let sources = Sources { rolling, views, ..Sources::default() };
     sources.rewrite("users", &stages(pipeline).as_doc().docs().collect::<Vec<_>>(), context)
 }
 
@@ -140,6 +141,7 @@ fn stage_that_names_a_rolling_collection_reads_its_periods() {
         (mongodb(), doc! { "$unionWith": "view" }, "$unionWith", "0123"),
         (mongodb(), doc! { "$facet": { "a": [{ "$unionWith": "events" }] } }, "$facet", "0123"),
         (mongodb(), lookup(&[]), "$lookup", "0123"),
+        (mongodb(), lookup(&[doc! { "$planCacheStats": {} }]), "$lookup", "0123"),
         (mongodb(), lookup(&[doc! { "$match": { "ts": date(1) } }]), "$lookup", "13"),
         (transaction(), lookup(&[]), in_each, "0123"),
         (mongodb(), join("events", "n"), in_each, "0123"),
@@ -160,7 +162,6 @@ fn stage_that_cannot_read_periods_is_refused_by_name() {
     let nest = |inner, _| doc! { "$lookup": { "from": "events", "as": "a", "pipeline": [inner] } };
     for (context, stage, cause) in [
         (mongodb(), inside(doc! { "$vectorSearch": {} }), "$vectorSearch"),
-        (mongodb(), inside(doc! { "$collStats": {} }), "$collStats"),
         (mongodb(), doc! { "$graphLookup": { "from": "events" } }, "$graphLookup"),
         (mongodb(), (0..18).fold(doc! { "$limit": 1 }, nest), "a pipeline that exceeds 16 MB"),
         (documentdb_5(), doc! { "$lookup": { "from": "events", "as": "a", "pipeline": [] } }, "a $lookup"),

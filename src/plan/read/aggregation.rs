@@ -62,10 +62,14 @@ impl Expanded<'_> {
         };
         let (list, options): (Vec<_>, _) = (stages.as_doc().docs().collect(), arguments.as_doc());
         if let [first, later @ ..] = &list[..]
-            && matches!(pipeline::parts(*first).0, b"$collStats" | b"$indexStats")
+            && pipeline::is_statistics(*first)
             && !self.is_on_view
         {
             return Ok(self.gathered(Gather::Statistics(first.to_buf()), later.iter().collect()));
+        }
+        if let Some(stages) = pipeline::cached_plans(routing, &list) {
+            let scan = Scan::prepared(&self.pipeline.target, stages, arguments.clone());
+            return Ok(ReadPlan::Server { scan, periods: Vec::new() });
         }
         let filter = pipeline::leading_filter(&list);
         let selector = Selector::new(&routing.layout, filter.as_doc(), options.doc("collation"));

@@ -81,7 +81,7 @@ impl Scan {
             }
             Selection::Prepared(collection, stages) => pipeline::command(collection, stages, batch),
         };
-        command.and(self.arguments.as_doc())
+        pipeline::within_stage_limit(command.and(self.arguments.as_doc()))
     }
 
     fn is_sorted_by_time(&self, routing: &Routing) -> bool {
@@ -135,7 +135,8 @@ impl Scan {
     /// The command that runs `stages`, a union of this scan's branches that starts on `first`.
     pub(super) fn union_command(&self, first: &Period, stages: &ArrayBuf, batch: usize) -> DocBuf {
         let options = self.arguments.as_doc().only(&["collation", "let"]);
-        pipeline::command(&first.name, stages, batch).with("allowDiskUse", true).and(options.as_doc())
+        let command = pipeline::command(&first.name, stages, batch).with("allowDiskUse", true);
+        pipeline::within_stage_limit(command.and(options.as_doc()))
     }
 }
 

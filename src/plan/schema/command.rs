@@ -3,8 +3,10 @@
 //! That is the client's own command, unless it would start a TTL that must be disabled. The proxy never judges a TTL's
 //! value: it replaces one only after the server has accepted it in a dry run, or if the template has it already.
 
+use super::periods::UNIQUENESS;
 use crate::{
-    model::{DISABLED_COLLECTION_TTL, DISABLED_TTL, Layout, TTL, stored_ttl},
+    doc,
+    model::{DISABLED_COLLECTION_TTL, DISABLED_TTL, Layout, TTL, Template, stored_ttl},
     value::{ArrayBuf, Doc, DocBuf, Value, compare},
 };
 
@@ -13,6 +15,39 @@ const ARGUMENTS: [&str; 4] = ["indexes", "index", TTL, "ignoreUnknownIndexOption
 
 fn same(a: Option<Value>, b: Option<Value>) -> bool {
     a.zip(b).map_or(a == b, |(a, b)| compare(a, b).is_eq())
+}
+
+/// The index that a command names in `given`, by its name or by its key.
+fn named_index<'t>(template: &'t Template, given: Doc) -> Option<Doc<'t>> {
+    template.secondary().find(|index| match given.get("name") {
+        Some(name) => index.get("name") == Some(name),
+        None => same(index.get("key"), given.get("keyPattern")),
+    })
+}
+
+/// The index that a `collMod` is to make unique, if its keys must first be compared across periods. The server converts
+/// only one that has `prepareUnique`.
+pub fn becoming_unique<'l>(layout: &'l Layout, command: Doc) -> Option<Doc<'l>> {
+    let given = command.doc("index").filter(|given| given.flag("unique") && !layout.is_base_only())?;
+    named_index(&layout.template, given).filter(|index| index.flag("prepareUnique"))
+}
+
+/// `template` once `command` has succeeded, if that is a `collMod` which converts an index of `before` to or from unique.
+pub fn converted(before: &Layout, template: &Template, command: Doc) -> Template {
+    let given = command.doc("index").unwrap_or(Doc::EMPTY);
+    let Some(old) = named_index(&before.template, given) else { return template.clone() };
+    let given = if command.flag("dryRun") { Doc::EMPTY } else { given };
+    let is_unique = given.flag("unique") || (old.flag("unique") && !given.flag("forceNonUnique"));
+    let is_prepared = !is_unique && given.get("prepareUnique").map_or(old.flag("prepareUnique"), Value::is_truthy);
+    let options = match (is_unique, is_prepared) == (old.flag("unique"), old.flag("prepareUnique")) {
+        true => old.only(&UNIQUENESS),
+        false => doc! { "unique": is_unique.then_some(true), "prepareUnique": is_prepared.then_some(true) },
+    };
+    let convert = |index: Doc| match index.get("name") == old.get("name") {
+        true => index.without(&UNIQUENESS).and(options.as_doc()),
+        false => index.to_buf(),
+    };
+    template.with(template.options.clone(), template.indexes().map(convert).collect())
 }
 
 /// Whether a `createIndexes` names only indexes that all periods have, each with its declared TTL.
@@ -45,11 +80,7 @@ pub fn new_disabled<'a>(before: &Layout, declared: &'a Layout) -> Vec<Doc<'a>> {
 /// `command` for the base. `declared` has the template that the command would leave on a plain collection.
 pub fn for_base(declared: &Layout, command: Doc) -> DocBuf {
     let disabled = |given: Doc| {
-        let is_meant = |index: &Doc| match given.get("name") {
-            Some(name) => index.get("name") == Some(name),
-            None => same(index.get("key"), given.get("keyPattern")),
-        };
-        let index = declared.template.secondary().find(is_meant).filter(|index| declared.must_disable(*index));
+        let index = named_index(&declared.template, given).filter(|index| declared.must_disable(*index));
         if index.is_some() && given.has(TTL) { given.set(TTL, DISABLED_TTL) } else { given.to_buf() }
     };
     if let Some(indexes) = command.get("indexes").and_then(Value::as_array)

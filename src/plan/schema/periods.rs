@@ -8,6 +8,8 @@ use crate::{
 
 /// The options of an index that `collMod` changes without a rebuild.
 const MODIFIABLE: [&str; 2] = ["hidden", TTL];
+/// Those that it changes when it converts an index to or from unique.
+pub(super) const UNIQUENESS: [&str; 2] = ["unique", "prepareUnique"];
 /// The only option of a collection, besides validation and a TTL, that `collMod` changes.
 const IMAGES: &str = "changeStreamPreAndPostImages";
 
@@ -47,7 +49,10 @@ pub fn changes(layout: &Layout, found: &Template) -> Changes {
             changes.drop.push(name.to_owned());
             continue;
         }
-        let is_twin = |wanted: &DocBuf| same_definition(wanted.as_doc(), rule.period_index(index).as_doc());
+        // A new index is not made by conversion, which would not compare the keys of different periods.
+        let definition = |index: Doc| index.without(if layout.has_built(name) { &UNIQUENESS } else { &[] });
+        let own = definition(rule.period_index(index).as_doc());
+        let is_twin = |wanted: &DocBuf| same_definition(definition(wanted.as_doc()).as_doc(), own.as_doc());
         let twin = changes.build.iter().position(is_twin).map(|at| changes.build.remove(at));
         let wanted = twin.as_ref().map_or(index, DocBuf::as_doc);
         // A TTL that somebody has put on the time field would delete what the rule keeps.
@@ -56,11 +61,23 @@ pub fn changes(layout: &Layout, found: &Template) -> Changes {
             "hidden": Some(wanted.flag("hidden")).filter(|hidden| *hidden != index.flag("hidden")),
             TTL: ttl.filter(|_| ttl != stored_ttl(index)),
         };
-        if !change.as_doc().is_empty() {
-            changes.modify.push(doc! { "index": doc! { "name": name }.and(change.as_doc()) });
-        }
+        let all =
+            Some(change).filter(|change| !change.as_doc().is_empty()).into_iter().chain(conversions(wanted, index));
+        changes.modify.extend(all.map(|change| doc! { "index": doc! { "name": name }.and(change.as_doc()) }));
     }
     changes
+}
+
+/// The options of each `collMod` that it takes to make the index `found` as unique as `wanted`.
+fn conversions(wanted: Doc, found: Doc) -> impl Iterator<Item = DocBuf> + use<> {
+    let [is_unique, was_unique] = [wanted, found].map(|index| index.flag("unique"));
+    let is_prepared = if is_unique { !was_unique } else { wanted.flag("prepareUnique") };
+    let steps = [
+        (was_unique && !is_unique).then(|| doc! { "forceNonUnique": true }),
+        (is_prepared != found.flag("prepareUnique")).then(|| doc! { "prepareUnique": is_prepared }),
+        (is_unique && !was_unique).then(|| doc! { "unique": true }),
+    ];
+    steps.into_iter().flatten()
 }
 
 fn option_change(template: &Template, found: &Template) -> Option<DocBuf> {

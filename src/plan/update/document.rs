@@ -108,16 +108,16 @@ pub struct UpsertPlan<'a> {
 
 impl<'a> UpsertPlan<'a> {
     pub fn new(cx: WriteContext<'a>, statement: &Statement) -> Self {
-        let upserted = |paths: &[&str]| statement.change.upserted_by(statement.filter, paths);
-        let target = cx.target(match upserted(&cx.layout().rule.placing_paths().collect::<Vec<_>>()) {
+        let target = cx.target(match statement.upserted(&cx.layout().rule.placing_paths().collect::<Vec<_>>()) {
             Some(doc) => cx.routing.target_of(doc.as_doc()),
             // A computed time counts as the present. Under `placement = "time"` the base takes it, whatever it is.
             None => cx.routing.target_at((!cx.places_by_time()).then_some(cx.routing.now)),
         });
-        let prediction = may_probe(cx, target.period).then(|| key_paths(cx)).map(|paths| match upserted(&paths) {
-            Some(after) => Prediction::Literal { after, guard: Doc::EMPTY.to_buf() },
-            None => Prediction::by_running(cx, statement, &paths),
-        });
+        let prediction =
+            may_probe(cx, target.period).then(|| key_paths(cx)).map(|paths| match statement.upserted(&paths) {
+                Some(after) => Prediction::Literal { after, guard: Doc::EMPTY.to_buf() },
+                None => Prediction::by_running(cx, statement, &paths),
+            });
         UpsertPlan { target, prediction: prediction.unwrap_or(Prediction::Unneeded) }
     }
 

@@ -10,7 +10,7 @@ use super::{DocumentPlan, Prediction, Relocation, UpdatePlan, UpsertPlan};
 use crate::{
     doc,
     model::{Key, Period, compare_keys, hash_key},
-    plan::{Roll, Statement, WriteContext, equality, seeding},
+    plan::{Roll, Statement, WriteContext, equality, seeding, statement::supplied},
     value::{ArrayBuf, Doc, DocBuf, Sought, Tag, Value, filter::both, path},
     wire::MAX_DOCUMENT,
 };
@@ -115,7 +115,9 @@ fn demanded<'s>(cx: WriteContext, filter: Doc<'s>, field: &str) -> Option<Value<
 /// Whether each document that `statement` changes or inserts is left with this `value` in `field`.
 fn keeps(statement: &Statement, field: &str, value: Value) -> bool {
     let after = || statement.change.upserted_by(doc! { field: doc! { "$eq": value } }.as_doc(), &[field]);
-    field == "_id" || after().is_some_and(|after| path::sole(after.as_doc(), field.as_bytes()) == Some(value))
+    let has_value = |doc: Doc| path::sole(doc, field.as_bytes()) == Some(value);
+    field == "_id"
+        || (after().is_some_and(|after| has_value(after.as_doc())) && supplied(statement.fields).is_none_or(has_value))
 }
 
 impl<'a, 's> Group<'a, 's> {

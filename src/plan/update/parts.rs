@@ -9,10 +9,13 @@ use super::{Expects, Route};
 use crate::{
     doc,
     model::Period,
-    plan::{Form, WriteContext},
+    plan::{Form, Statement, WriteContext},
     value::{DocBuf, ValueBuf},
     wire::WriteReply,
 };
+
+/// So many statements repay the round trip of a commit.
+const WORTH_A_TRANSACTION: usize = 100;
 
 /// How the commands of a group may follow each other.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,6 +42,23 @@ impl Sequencing {
             (true, true) => Sequencing::Gated,
             (true, false) => Sequencing::OneCommand,
         }
+    }
+
+    /// Whether `statements` are first tried in one transaction of the proxy's own, in the commands of
+    /// [`Sequencing::ByPeriod`]. That is aborted if one misses, which saves each a command of its own, and the server writes
+    /// faster in it. Each must name a unique key, so that no scan runs while it holds locks.
+    pub fn suits_a_transaction<'s>(
+        self,
+        cx: WriteContext,
+        mut statements: impl ExactSizeIterator<Item = &'s Statement<'s>>,
+    ) -> bool {
+        let is_quick =
+            |statement: &Statement| !statement.is_delete() && statement.query().selector(cx.routing).is_point;
+        self == Sequencing::InOrder
+            && !cx.in_transaction
+            && Sequencing::new(cx, true) == Sequencing::Gated
+            && statements.len() >= WORTH_A_TRANSACTION
+            && statements.all(is_quick)
     }
 
     /// The commands for `routes`. If they are `itemised`, each statement has its own.

@@ -16,8 +16,9 @@ use crate::{
         schema::{base::replace_template, periods as plan},
     },
     roller::{Job, collections::failed_with, concurrently, steps::BRIEF_WAIT},
+    upstream::refusal_of,
     value::DocBuf,
-    wire::{Code, Refusal},
+    wire::{Code, Refusal, is_duplicate},
 };
 
 /// Errors that say nothing about the index or the data: Unauthorized, LockTimeout, LockBusy, MaxTimeMSExpired,
@@ -42,9 +43,18 @@ async fn build(job: &Job<'_>, period: &Period, indexes: &[DocBuf], client: Optio
         let quorum = client.and_then(|client| client.commit_quorum.as_ref());
         doc! { "commitQuorum": quorum, "maxTimeMS": left.map(|left| left.as_millis() as i64 + 1) }
     };
-    match job.build(period, indexes, options).await {
-        Err(error) if failed_with(&error, Code::DuplicateKey) && purge_duplicates(job, &period.name).await? => {
-            job.build(period, indexes, options).await
+    despite_expired(job, period, || job.build(period, indexes, options)).await
+}
+
+/// Runs `change` of an index of `period`, and again if expired documents that shared a key have stood in its way.
+async fn despite_expired<F: Future<Output = Result<()>>>(
+    job: &Job<'_>,
+    period: &Period,
+    change: impl Fn() -> F,
+) -> Result<()> {
+    match change().await {
+        Err(error) if refusal_of(&error).is_some_and(is_duplicate) && purge_duplicates(job, &period.name).await? => {
+            change().await
         }
         outcome => outcome,
     }
@@ -75,7 +85,10 @@ impl<'p> Update<'p> {
         let (old, new) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
         let mut update = Update { period, old, new, refusal: None };
         for change in changes.modify {
-            update.note(job.db()?.run(job.db()?.modification(name, change.as_doc()).await).await.map(drop))?;
+            let command = job.db()?.modification(name, change.as_doc()).await;
+            update.note(
+                despite_expired(job, period, || async { job.db()?.run(command.clone()).await.map(drop) }).await,
+            )?;
         }
         Ok(Some(update))
     }

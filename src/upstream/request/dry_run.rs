@@ -69,7 +69,9 @@ impl Request<'_> {
                 // An `$out` of no documents would empty its target.
                 (b"pipeline", Some(pipeline)) => {
                     let is_kept = |stage: &Value| !stage.as_doc().is_some_and(stages::is_output);
-                    body.push(key, pipeline.values().filter(is_kept).collect::<ArrayBuf>());
+                    // Another stage takes its place, and so counts towards the server's limit.
+                    let stand_in = stages::end_in_output(pipeline).then(|| doc! { "$limit": 1 });
+                    body.push(key, pipeline.values().filter(is_kept).collect::<ArrayBuf>().with(stand_in));
                 }
                 // Without a first batch the pipeline does not run, though it may name collections that exist.
                 (b"cursor", _) if self.kind == Kind::Aggregate && CURSOR.fits(value) => {

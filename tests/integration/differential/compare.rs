@@ -113,7 +113,7 @@ fn outcome(reply: &Document, exact_errors: bool) -> Document {
     };
     let fields = fields.filter(|(name, _)| is_kept(name)).map(|(name, value)| {
         let value = match (name.as_str(), value) {
-            ("errmsg", Bson::String(message)) => message.replace(ORACLE_SUFFIX, "").into(),
+            ("errmsg" | "ns", Bson::String(message)) => message.replace(ORACLE_SUFFIX, "").into(),
             ("cursor", Bson::Document(cursor)) => outcome(cursor, exact_errors).into(),
             ("writeErrors" | "firstBatch", Bson::Array(errors)) => {
                 errors.iter().filter_map(Bson::as_document).map(|error| outcome(error, exact_errors)).collect()

@@ -15,6 +15,7 @@ mod key_filters;
 mod last_release;
 mod odd_values;
 mod operation;
+mod outputs;
 mod pair;
 mod pipelines;
 mod profile;
