@@ -8,18 +8,12 @@ use crate::{
     value::{Doc, DocBuf, Tag, Value, filter::both},
 };
 
-/// `filter` narrowed to the live documents of `period`, if an index can answer `later`, the stages after the filter, by
-/// a `DISTINCT_SCAN`.
+/// `filter` narrowed to the live documents of `period`, if an index can give the first document for each value of `key`
+/// by a `DISTINCT_SCAN`.
 ///
 /// The server takes that plan only if the index's bounds decide the whole filter, which [`Routing::live`] is written to
 /// prevent. It bounds the time only beside a condition on the index's first field, so that gets one that always holds.
-pub fn live_within_bounds<'a>(
-    routing: &Routing,
-    period: &Period,
-    filter: Doc,
-    later: impl Iterator<Item = Doc<'a>>,
-) -> Option<DocBuf> {
-    let key = grouped_field(later)?;
+pub fn live_within_bounds(routing: &Routing, period: &Period, filter: Doc, key: &[u8]) -> Option<DocBuf> {
     let has_key_and_time = |index: Doc| {
         let fields = index.doc("key").unwrap_or(Doc::EMPTY);
         let is_whole = !index.has("partialFilterExpression") && !index.flag("sparse") && !index.flag("hidden");
@@ -32,7 +26,7 @@ pub fn live_within_bounds<'a>(
 }
 
 /// The field by which `stages` group, if they sort by it first or not at all, and need one document of each group.
-fn grouped_field<'a>(mut stages: impl Iterator<Item = Doc<'a>>) -> Option<&'a [u8]> {
+pub(super) fn grouped_field<'a>(mut stages: impl Iterator<Item = Doc<'a>>) -> Option<&'a [u8]> {
     let first = stages.next();
     let sort = argument(first.as_ref(), "$sort");
     let group = argument(if sort.is_some() { stages.next() } else { first }.as_ref(), "$group")?;

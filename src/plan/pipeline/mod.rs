@@ -11,6 +11,7 @@ mod sources;
 mod split;
 
 pub use self::{
+    distinct_scan::live_within_bounds,
     length::within_stage_limit,
     output::{MergeInto, Output},
     partial::{Combine, Partial},
@@ -143,8 +144,8 @@ pub fn on_live(routing: &Routing, period: &Period, stages: Doc) -> ArrayBuf {
     let head = match near {
         Some(near) => doc! { "$geoNear": near.set("query", live(near.doc("query"))) },
         None => {
-            let later = later.clone().filter_map(Value::as_doc);
-            let bounded = distinct_scan::live_within_bounds(routing, period, filter.unwrap_or(Doc::EMPTY), later);
+            let key = distinct_scan::grouped_field(later.clone().filter_map(Value::as_doc));
+            let bounded = key.and_then(|key| live_within_bounds(routing, period, filter.unwrap_or(Doc::EMPTY), key));
             doc! { "$match": bounded.unwrap_or_else(|| live(filter)) }
         }
     };

@@ -75,13 +75,25 @@ impl Scan {
                 command.with("count", &period.name).with("query", live(filter)).with("limit", window.limit)
             }
             Selection::Size => command.with("count", &period.name).with("query", Doc::EMPTY),
-            Selection::Distinct(filter) => command.with("distinct", &period.name).with("query", live(filter)),
+            Selection::Distinct(filter) => {
+                let query = self.distinct_within_bounds(routing, period, filter.as_doc());
+                command.with("distinct", &period.name).with("query", query.unwrap_or_else(|| live(filter)))
+            }
             Selection::Pipeline(stages) => {
                 pipeline::command(&period.name, &pipeline::on_live(routing, period, stages.as_doc()), batch)
             }
             Selection::Prepared(collection, stages) => pipeline::command(collection, stages, batch),
         };
         pipeline::within_stage_limit(command.and(self.arguments.as_doc()))
+    }
+
+    /// The filter of a `distinct` that an index's bounds could decide, but for the condition that hides what has expired.
+    fn distinct_within_bounds(&self, routing: &Routing, period: &Period, filter: Doc) -> Option<DocBuf> {
+        let key = self.arguments.as_doc().str("key")?.as_bytes();
+        let is_bounded =
+            filter.iter().all(|(path, _)| path == key || path == routing.layout.rule.time_field.as_bytes());
+        routing.expired(period).filter(|_| is_bounded)?;
+        pipeline::live_within_bounds(routing, period, filter, key)
     }
 
     fn is_sorted_by_time(&self, routing: &Routing) -> bool {

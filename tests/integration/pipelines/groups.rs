@@ -92,9 +92,18 @@ async fn latest_of_each_host_reads_one_live_document_for_each_host_and_period() 
 
     let latest = doc! { "$group": { "_id": "$host", "ts": { "$first": "$ts" } } };
     let (hosts, by_id) = (doc! { "$group": { "_id": "$host" } }, doc! { "$sort": { "_id": 1 } });
-    for pipeline in [&[doc! { "$sort": { "host": 1, "ts": -1 } }, latest, by_id.clone()][..], &[hosts, by_id]] {
-        twins.same_rows(aggregate(pipeline)).await;
-        let plans = twins.scene.app.ok(doc! { "explain": aggregate(pipeline) }).await.to_string();
+    let pipelines =
+        [aggregate(&[doc! { "$sort": { "host": 1, "ts": -1 } }, latest, by_id.clone()]), aggregate(&[hosts, by_id])];
+    for pipeline in &pipelines {
+        twins.same_rows(pipeline.clone()).await;
+    }
+    let distinct = doc! { "distinct": EVENTS, "key": "host" };
+    assert_eq!(
+        twins.scene.app.ok(distinct.clone()).await.get("values"),
+        twins.plain.ok(distinct.clone()).await.get("values")
+    );
+    for command in pipelines.into_iter().chain([distinct]) {
+        let plans = twins.scene.app.ok(doc! { "explain": command }).await.to_string();
         let scans = plans.split("\"winningPlan\"").skip(1).filter_map(|plan| plan.split("\"rejectedPlans\"").next());
         let is_distinct: Vec<_> = scans.map(|plan| plan.contains("DISTINCT_SCAN")).collect();
         assert!(is_distinct.len() >= 3 && !is_distinct.contains(&false), "{plans}");
