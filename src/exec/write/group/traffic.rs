@@ -62,6 +62,10 @@ pub struct Traffic<K, M> {
     in_flight: VecDeque<Command>,
     forming: VecDeque<Forming<K, M>>,
     crowded_at: Option<Instant>,
+    /// How many inserts are in flight or in a forming group.
+    under_way: usize,
+    /// The most that were under way lately, and when.
+    peak: Option<(usize, Instant)>,
     /// The quickest round trip, and when it was seen.
     quickest: Option<(Duration, Instant)>,
 }
@@ -82,7 +86,15 @@ pub struct Lead<K, M> {
 
 impl<K, M> Default for Traffic<K, M> {
     fn default() -> Self {
-        Traffic { last_id: 0, in_flight: VecDeque::new(), forming: VecDeque::new(), crowded_at: None, quickest: None }
+        Traffic {
+            last_id: 0,
+            in_flight: VecDeque::new(),
+            forming: VecDeque::new(),
+            crowded_at: None,
+            under_way: 0,
+            peak: None,
+            quickest: None,
+        }
     }
 }
 
@@ -93,6 +105,7 @@ impl<K, M> Traffic<K, M> {
         if traffic.is_busy(now) && !must_go {
             return None;
         }
+        traffic.count_in(size, now);
         let flight = traffic.new_flight(shared);
         traffic.in_flight.push_back(Command { id: flight.id, sent: now, size });
         Some(flight)
@@ -104,13 +117,16 @@ impl<K, M> Traffic<K, M> {
         K: PartialEq,
     {
         let (mut traffic, now) = (shared.lock(), Instant::now());
+        // The server is idle while a commit waits for the journal and the secondaries. With two groups, it works on one
+        // meanwhile. More would only cost more commands.
+        let most_inserts = traffic.count_in(size, now).max(CROWD).div_ceil(2);
         if let Some(at) = traffic.forming.iter().position(|group| group.key == key) {
             let Forming { members, size: total, .. } = &mut traffic.forming[at];
             members.push(member);
             total.inserts += size.inserts;
             total.documents += size.documents;
             total.bytes += size.bytes;
-            if total.documents >= MOST_DOCUMENTS || total.bytes >= MOST_BYTES {
+            if total.inserts >= most_inserts || total.documents >= MOST_DOCUMENTS || total.bytes >= MOST_BYTES {
                 traffic.release(at, now);
             }
             return None;
@@ -119,6 +135,13 @@ impl<K, M> Traffic<K, M> {
         traffic.forming.push_back(Forming { id: flight.id, key, size, members: vec![member], leader });
         traffic.release_while_idle(now);
         Some(Lead { flight, members })
+    }
+
+    /// Counts inserts as under way, and gives the most that were lately.
+    fn count_in(&mut self, size: Size, now: Instant) -> usize {
+        self.under_way += size.inserts;
+        let higher = self.peak.filter(|(most, at)| *most > self.under_way && now - *at < CROWD_MEMORY);
+        self.peak.insert(higher.unwrap_or((self.under_way, now))).0
     }
 
     fn new_flight(&mut self, shared: &Arc<Mutex<Self>>) -> Flight<K, M> {
@@ -185,9 +208,14 @@ impl<K, M> Flight<K, M> {
 impl<K, M> Drop for Flight<K, M> {
     fn drop(&mut self) {
         let (mut traffic, now) = (self.traffic.lock(), Instant::now());
-        traffic.forming.retain(|group| group.id != self.id);
+        // A group that is still forming ends with its leader.
+        if let Some(at) = traffic.forming.iter().position(|group| group.id == self.id) {
+            traffic.under_way -= traffic.forming.remove(at).map_or(0, |group| group.size.inserts);
+        }
         let at = traffic.in_flight.iter().position(|command| command.id == self.id);
-        if let Some(Command { sent, .. }) = at.and_then(|at| traffic.in_flight.remove(at))
+        let ended = at.and_then(|at| traffic.in_flight.remove(at));
+        traffic.under_way -= ended.as_ref().map_or(0, |command| command.size.inserts);
+        if let Some(Command { sent, .. }) = ended
             && let Some(took) = self.longest.map(|longest| longest.min(now - sent))
             && traffic.quickest.is_none_or(|(quickest, seen)| took <= quickest || now - seen > ROUND_TRIP_MEMORY)
         {
@@ -228,6 +256,7 @@ mod tests {
     #[tokio::test]
     async fn group_has_one_key_and_goes_when_it_is_full_or_has_waited() {
         let (traffic, _flights) = filled(100);
+        traffic.lock().peak = Some((4 * MOST_DOCUMENTS, Instant::now() + Duration::from_secs(60)));
         let join = |(member, key)| Traffic::join(&traffic, key, member, ONE);
         let keys = "ab".chars().chain(std::iter::repeat_n('a', MOST_DOCUMENTS)).chain(['b']);
         let mut sizes = Vec::new();
@@ -236,6 +265,16 @@ mod tests {
             sizes.push((members[0], members.len()));
         }
         assert_eq!(sizes, [(0, MOST_DOCUMENTS), (1, 2), (MOST_DOCUMENTS + 1, 1)]);
+    }
+
+    #[test]
+    fn group_goes_once_it_has_half_of_the_inserts_under_way() {
+        let (traffic, flights) = filled(100);
+        let mut leads: Vec<_> = (0..=CROWD).filter_map(|member| Traffic::join(&traffic, 'a', member, ONE)).collect();
+        assert_eq!(leads[0].members.try_recv().map(|members| members.len()), Ok(CROWD));
+        assert!(leads[1].members.try_recv().is_err());
+        drop((leads, flights));
+        assert_eq!(traffic.lock().under_way, 0);
     }
 
     #[test]
