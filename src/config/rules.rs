@@ -50,6 +50,7 @@ struct Table {
     lineage: bool,
     ttl_field: Option<String>,
     archive: Option<Archive>,
+    direct_view: Option<String>,
 }
 
 #[derive(Deserialize)]
@@ -105,6 +106,7 @@ impl TryFrom<Table> for Entry {
             check_fields(&rule)?;
             check_pairs(&rule)?;
             check_periods(&rule, namespace.collection().contains('*'))?;
+            rule.direct_view.iter().try_for_each(|name| check_view(name, &namespace))?;
             rule.archive.iter().try_for_each(Archive::check).map_err(Error::msg)?;
             Ok(Entry { db: Pattern::new(namespace.db()), collection: Pattern::new(namespace.collection()), rule })
         };
@@ -166,6 +168,7 @@ impl Table {
             lineage: self.lineage,
             ttl_field: self.ttl_field,
             archive: self.archive,
+            direct_view: self.direct_view,
         };
         Ok(Rule { period: self.period.unwrap_or(rule.default_period()), ..rule })
     }
@@ -190,6 +193,20 @@ fn check_fields(rule: &Rule) -> Result<()> {
     let distinct: HashSet<_> = values.iter().filter(|value| names::is_nameable(value) && *value != other).collect();
     let are_usable = distinct.len() == values.len() && (1..=1000).contains(&values.len());
     ensure!(are_usable, "`split_by` needs 1 to 1,000 different `values`, none empty, with a $, or \"{other}\"");
+    Ok(())
+}
+
+fn check_view(name: &str, namespace: &Namespace) -> Result<()> {
+    let example = name.replace("{collection}", namespace.collection());
+    let is_name =
+        names::is_nameable(&example) && !example.starts_with('.') && !namespace.sibling(&example).is_internal();
+    ensure!(
+        is_name && !example.contains(['{', '}']),
+        "`direct_view` must be a name that a view can have, and may hold {{collection}}"
+    );
+    ensure!(example != namespace.collection(), "`direct_view` must differ from the collection's name");
+    let is_pattern = namespace.collection().contains('*');
+    ensure!(!is_pattern || example != name, "`direct_view` needs {{collection}}, since `namespace` matches several");
     Ok(())
 }
 

@@ -1,10 +1,10 @@
 //! Which documents have expired: as a filter for the server, and as a test on one document.
 
-use super::{FormerRule, Retention, Rule};
+use super::{FormerRule, Period, Retention, Rule, Span};
 use crate::{
     array, doc,
     value::{
-        ArrayBuf, Doc, DocBuf, Millis, Tag, TimeFormat, Value,
+        ArrayBuf, DAY, Doc, DocBuf, Millis, Tag, TimeFormat, Value,
         filter::{both, is_number_from},
         iso8601,
     },
@@ -65,6 +65,20 @@ fn any(clauses: impl IntoIterator<Item = DocBuf>) -> Option<DocBuf> {
         return Some(first);
     }
     Some(doc! { "$or": [first].into_iter().chain(clauses).collect::<ArrayBuf>() })
+}
+
+/// An expression for the server's time in milliseconds.
+fn server_time() -> DocBuf {
+    doc! { "$toLong": "$$NOW" }
+}
+
+/// [`Span::before`] the server's time, as an expression.
+fn before_server_time(span: Span) -> DocBuf {
+    let Span::Months(months) = span else { return doc! { "$subtract": array![server_time(), span.longest()] } };
+    let then = doc! { "$dateSubtract": doc! { "startDate": "$$NOW", "unit": "month", "amount": months } };
+    let is_shorter_month = doc! { "$lt": array![doc! { "$dayOfMonth": &then }, doc! { "$dayOfMonth": "$$NOW" }] };
+    let end_of_day = doc! { "$add": array![doc! { "$dateTrunc": doc! { "date": &then, "unit": "day" } }, DAY - 1] };
+    doc! { "$toLong": choose(is_shorter_month, end_of_day, then) }
 }
 
 fn no_array() -> DocBuf {
@@ -144,26 +158,57 @@ impl Rule {
     /// The documents up to `edge` whose class is the one at that place in `retention_for`, or none if that is its end.
     fn expired_in_class(&self, at: usize, edge: Millis, now: Millis) -> Option<DocBuf> {
         // A document that an earlier class with a shorter retention takes has expired too.
-        let keep_longer = self.retention_for[..at].iter().filter(|class| class.retention.edge(now) < Some(edge));
+        Some(self.in_class(at, self.dated_until(edge)?, |earlier| earlier.edge(now) < Some(edge)))
+    }
+
+    /// The documents that match `dated` and are in that class. Of the earlier classes, those are ruled out whose retention
+    /// `may_keep` them.
+    fn in_class(&self, at: usize, dated: DocBuf, may_keep: impl Fn(Retention) -> bool) -> DocBuf {
+        let keep_longer = self.retention_for[..at].iter().filter(|class| may_keep(class.retention));
         let spared = array![self.with_own_retention()].and(keep_longer.map(|class| class.members.uncollated()));
-        let dated = self.dated_until(edge)?.with("$nor", (!spared.is_empty()).then_some(spared));
-        Some(match self.retention_for.get(at) {
+        let dated = dated.with("$nor", (!spared.is_empty()).then_some(spared));
+        match self.retention_for.get(at) {
             Some(class) => both(dated.as_doc(), Some(class.members.uncollated())),
             None => dated,
-        })
+        }
+    }
+
+    /// [`Rule::expired`] at whatever time the server runs it, for a view. It leaves out [`Rule::expired_earlier`].
+    pub fn expired_by_server_clock(&self) -> Option<DocBuf> {
+        let reaches = |time, edge| doc! { "$expr": doc! { "$lte": array![time, edge] } };
+        let by_class = self.retentions().enumerate().filter_map(|(at, retention)| {
+            let Retention::For(span) = retention else { return None };
+            let dated = reaches(self.time_expression(), before_server_time(span));
+            Some(self.in_class(at, dated, |earlier| !retention.covers(earlier)))
+        });
+        let by_own = self.ttl_field.as_ref().map(|field| reaches(self.own_end(field), server_time()));
+        any(by_class.chain(by_own).chain(self.old_versions()))
+    }
+
+    /// A filter for the documents of `period` that have expired under earlier rules; none if it can have none.
+    pub fn expired_earlier(&self, period: &Period) -> Option<DocBuf> {
+        let by_floor = period.hidden_until.and_then(|edge| self.dated_until(edge));
+        let by_floor = by_floor.map(|dated| self.in_class(self.retention_for.len(), dated, |_| true));
+        let by_former =
+            period.former_rules.iter().filter_map(|FormerRule { rule, until }| rule.expired(rule.cutoff(*until)));
+        any(by_floor.into_iter().chain(by_former))
+    }
+
+    /// An expression for when a document expires by its own retention in `field`; infinity if it has none.
+    fn own_end(&self, field: &str) -> DocBuf {
+        let seconds = format!("${field}");
+        let millis = doc! { "$multiply": array![&seconds, 1000.0] };
+        let life = choose(is_number_from(&seconds, 0.0), millis, f64::INFINITY);
+        doc! { "$add": array![self.time_expression(), life] }
     }
 
     fn expired_by_own_retention(&self, now: Millis) -> Option<DocBuf> {
         let field = self.ttl_field.as_ref()?;
-        let seconds = format!("${field}");
-        let millis = doc! { "$multiply": array![&seconds, 1000.0] };
-        let life = choose(is_number_from(&seconds, 0.0), millis, f64::INFINITY);
-        let end = doc! { "$add": array![self.time_expression(), life] };
         let filter = doc! {
             field: doc! { "$gte": 0 },
             (&self.time_field): doc! { "$lte": self.time_format.last_value_at(now)? },
         };
-        Some(filter.with("$expr", doc! { "$lte": array![end, now] }))
+        Some(filter.with("$expr", doc! { "$lte": array![self.own_end(field), now] }))
     }
 
     pub fn old_versions(&self) -> Option<DocBuf> {

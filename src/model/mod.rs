@@ -35,8 +35,8 @@ pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_valida
 pub use format::Format;
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
-    Alteration, Announcement, Aside, CLOCK_MARGIN, Delay, DelayCause, GroupingPhase, Layout, Level, MoveHold, ProxyId,
-    RECORD_LIFE, Unroll, UnrollBatch,
+    Alteration, Announcement, Aside, CLOCK_MARGIN, Delay, DelayCause, GroupingPhase, Layout, Level, LiveView,
+    MOST_SEARCH_VIEWS, MoveHold, ProxyId, RECORD_LIFE, Unroll, UnrollBatch,
 };
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};

@@ -27,6 +27,9 @@ pub struct Rule {
     pub lineage: bool,
     pub ttl_field: Option<String>,
     pub archive: Option<Archive>,
+    /// The name of the live view for readers that cannot use the proxy. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub direct_view: Option<String>,
     pub follows: Follows,
 }
 
@@ -108,7 +111,7 @@ impl Rule {
 
     /// Whether it has a key that a proxy of 0.1.0 would erase.
     pub fn needs_format_2(&self) -> bool {
-        !self.retention_for.is_empty()
+        self.direct_view.is_some() || !self.retention_for.is_empty()
     }
 
     /// The period length that suits `retention`, or if that is forever, the longest class that expires.
@@ -177,6 +180,7 @@ impl fmt::Display for Rule {
             self.stamp.then(|| "stamped".into()),
             self.lineage.then(|| "with old versions".into()),
             (!self.lookup_keys.is_empty()).then(|| format!("looked up by {}", self.lookup_keys.join(" and "))),
+            self.direct_view.as_ref().map(|name| format!("with the direct view {name}")),
             self.archive.as_ref().map(|archive| format!("archived for {}", archive.retention)),
         ];
         further.iter().flatten().try_for_each(|term| write!(f, ", {term}"))

@@ -11,6 +11,7 @@ pub mod each_period;
 mod fuzz;
 pub mod group;
 mod insert;
+pub mod live_view;
 pub mod maintenance;
 pub mod moves;
 mod narrow;

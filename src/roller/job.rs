@@ -70,6 +70,7 @@ impl<'a> Job<'a> {
     }
 
     pub async fn release(self) -> Result<()> {
+        steps::Io::update_views(&self).await?;
         self.change(|layout| (layout.owner, layout.delay) = (None, None)).await?;
         self.catalog.announce().await.map(drop)
     }

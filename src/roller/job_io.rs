@@ -171,6 +171,10 @@ impl Io for Job<'_> {
         schema::conform(self).await
     }
 
+    async fn update_views(&self) -> Result<()> {
+        Box::pin(super::live_views::update(self)).await
+    }
+
     async fn unfreeze(&self) -> Result<()> {
         unroll::unfreeze(self, true).await
     }

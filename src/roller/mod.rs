@@ -11,6 +11,7 @@ mod collections;
 mod concurrently;
 mod job;
 mod job_io;
+mod live_views;
 mod measure;
 pub mod operator;
 mod periodic;

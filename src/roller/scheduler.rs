@@ -19,6 +19,7 @@ use crate::{
     catalog::Level,
     model::{DelayCause, Layout, Namespace, Slot},
     plan::maintenance::{Schedule, Step, has_reached, unfinished},
+    value::Doc,
 };
 
 /// This proxy's own state for one collection.
@@ -144,6 +145,24 @@ impl Roller {
         }
         scheduler.schedule.lock().roll_is_blocked = true;
         false
+    }
+
+    /// Asks for the live view that has `search`, and waits up to `limit` for the layout to change. Says whether there is
+    /// room for it.
+    pub async fn request_view(
+        self: &Arc<Self>,
+        namespace: &Namespace,
+        search: Doc<'_>,
+        limit: Duration,
+    ) -> Result<bool> {
+        let mut layout = self.rolling(namespace)?;
+        if !layout.lists_search(search) && layout.has_room_for_search() {
+            layout = self.catalog.change(namespace, |layout| layout.want_search_view(search)).await?;
+            self.catalog.announce().await?;
+        }
+        self.spawn_if_due(namespace);
+        self.catalog.changed(namespace, layout.version, limit).await;
+        Ok(layout.lists_search(search))
     }
 
     /// Whether the period of `slot` has been asked for.

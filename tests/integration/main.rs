@@ -24,6 +24,7 @@ mod history;
 mod key_filters;
 mod lifecycle;
 mod limits;
+mod live_views;
 mod managed;
 mod manual;
 mod metrics;

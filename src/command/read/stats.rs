@@ -20,19 +20,21 @@ pub async fn collection(call: &mut Call<'_>) -> Result<DocBuf> {
 /// `dbStats`, in which a rolling collection and each of its indexes count once.
 pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
     let snapshot = call.pin(Level::Read).await?.snapshot.clone();
-    let (mut collections, mut indexes) = (0, 0);
+    let (mut collections, mut indexes, mut views) = (0, 0, 0);
     for layout in snapshot.in_db(call.request().db) {
-        let hidden = layout.hidden_names().count() as i64;
+        let own_views = layout.view_names().count() as i64;
+        let hidden = layout.hidden_names().count() as i64 - own_views;
+        views += own_views;
         collections += hidden;
         // Receipts have only the index on `_id`.
         let receipts = i64::from(layout.grouping.receipts.is_some());
         indexes += (hidden - receipts) * layout.template.indexes().count() as i64 + receipts;
     }
-    if collections == 0 {
+    if collections + views == 0 {
         return Ok(Answer::Relay(None));
     }
     let mut stats = call.exchange.forward().await?.body().to_buf();
-    for (field, surplus) in [("collections", collections), ("indexes", indexes)] {
+    for (field, surplus) in [("collections", collections), ("indexes", indexes), ("views", views)] {
         stats = stats.as_doc().set(field, stats.as_doc().int(field).map(|count| (count - surplus).max(0)));
     }
     Ok(Answer::Body(stats))

@@ -8,8 +8,11 @@ mod gather;
 mod history;
 mod rows;
 mod sample;
+mod search_views;
 mod skip;
 mod top;
+
+use std::time::Instant;
 
 pub use self::batches::Batches;
 use self::cursors::CursorBatch;
@@ -26,7 +29,7 @@ use crate::{
         read::{Aggregation, Read, ReadPlan},
     },
     upstream::{Fault, LARGE},
-    value::{ArrayBuf, stages::end_in_output},
+    value::{ArrayBuf, Doc, DocBuf, stages::end_in_output},
     wire::{Code, Refusal},
 };
 
@@ -104,6 +107,42 @@ pub async fn run(call: &mut Call<'_>, read: &Read<'_>, first: &FirstBatch) -> Re
 /// Finds the rolling collections and views that a pipeline reads, and pins their layouts. There is at least one scope.
 /// If the collection that the pipeline runs on rolls, the first is its own.
 pub async fn pin_all(call: &mut Call<'_>, aggregation: &Aggregation, level: Level) -> Result<(Vec<Scope>, Sources)> {
+    let (stages, mut asked) = (aggregation.stages.as_doc(), None);
+    loop {
+        let (scopes, mut sources) = pin_sources(call, aggregation, level).await?;
+        check_view_collations(call, aggregation, &sources).await?;
+        if sources.searches(stages).next().is_some() {
+            sources.collation = Box::pin(search_views::collation(call, aggregation, &sources)).await?;
+        }
+        let Some((layout, search)) = sources.missing_view(stages, call.context()) else {
+            sources.statistics = nested_sums(call, &sources, stages).await?;
+            return Ok((scopes, sources));
+        };
+        drop(scopes);
+        Box::pin(search_views::request(call, layout, search.as_doc(), *asked.get_or_insert_with(Instant::now))).await?;
+    }
+}
+
+/// [`Sources::statistics`] for a request with these `stages`.
+async fn nested_sums(
+    call: &mut Call<'_>,
+    sources: &Sources,
+    stages: Doc<'_>,
+) -> Result<Vec<(String, DocBuf, ArrayBuf)>> {
+    let (wanted, mut sums): (Vec<_>, _) = (sources.pipelines(stages).flat_map(nested_statistics).collect(), Vec::new());
+    for (name, stage) in wanted {
+        if let Some(routing) = sources.rolling.get(name) {
+            sums.push((
+                name.to_owned(),
+                stage.to_buf(),
+                Box::pin(gather::statistics(call, &routing.layout, stage)).await?,
+            ));
+        }
+    }
+    Ok(sums)
+}
+
+async fn pin_sources(call: &mut Call<'_>, aggregation: &Aggregation, level: Level) -> Result<(Vec<Scope>, Sources)> {
     let (namespace, snapshot) = (call.namespace(), call.proxy.catalog.snapshot());
     let (mut sources, mut scopes) = (Sources::default(), Vec::new());
     let mut pending = named_in(aggregation.stages.as_doc());
@@ -124,16 +163,6 @@ pub async fn pin_all(call: &mut Call<'_>, aggregation: &Aggregation, level: Leve
     if scopes.is_empty() {
         let cause = "a collection or view that the pipeline reads has just been dropped";
         return Err(Code::QueryPlanKilled.refuse(cause).into());
-    }
-    check_view_collations(call, aggregation, &sources).await?;
-    let of_views = sources.views.values().map(|view| view.as_doc().array("pipeline"));
-    let pipelines: Vec<_> = of_views.chain([aggregation.stages.as_doc()]).collect();
-    let wanted: Vec<_> = pipelines.into_iter().flat_map(nested_statistics).collect();
-    for (name, stage) in wanted {
-        if let Some(routing) = sources.rolling.get(name) {
-            let rows = Box::pin(gather::statistics(call, &routing.layout, stage)).await?;
-            sources.statistics.push((name.to_owned(), stage.to_buf(), rows));
-        }
     }
     Ok((scopes, sources))
 }

@@ -4,6 +4,7 @@ mod announcement;
 mod changes;
 mod delay;
 mod grouping;
+mod live_views;
 mod unroll;
 
 use bson::{Uuid, oid::ObjectId};
@@ -14,6 +15,7 @@ pub use self::{
     announcement::{Announcement, Level, Settled},
     delay::{Delay, DelayCause},
     grouping::{GroupingPhase, RECORD_LIFE},
+    live_views::{LiveView, MOST_SEARCH_VIEWS},
     unroll::{Unroll, UnrollBatch},
 };
 use super::{
@@ -66,6 +68,9 @@ pub struct Layout {
     pub next_aside: Option<(String, ObjectId)>,
     /// The views that read it, directly or through other views, as `listCollections` gives them.
     pub views: Vec<DocBuf>,
+    /// The views that the proxies keep. From format 2 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub live_views: Vec<LiveView>,
     pub periods: Periods,
     #[serde(rename = "leftovers")]
     pub retired: Vec<Retired>,
@@ -153,6 +158,7 @@ impl Layout {
             rule,
             next_rule: None,
             views: Vec::new(),
+            live_views: Vec::new(),
             template,
             retired: Vec::new(),
             owner: None,
@@ -231,7 +237,8 @@ impl Layout {
         let aside = self.aside.iter().map(|aside| &aside.name).chain(self.next_aside.iter().map(|(name, _)| name));
         let names =
             self.periods.iter().map(|period| &period.name).chain(retired).chain(aside).chain(&self.grouping.receipts);
-        names.map(String::as_str).filter(|name| *name != self.namespace.collection())
+        let names = names.map(String::as_str).chain(self.view_names());
+        names.filter(|name| *name != self.namespace.collection())
     }
 
     /// The [`names::numbered`] that it has not given out.

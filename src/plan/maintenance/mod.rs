@@ -64,6 +64,8 @@ pub enum Step {
     CloseAside,
     /// Give the periods the base's options and indexes.
     Conform,
+    /// Make the live views like the layout. Every other step does that first too.
+    UpdateViews,
     /// Let requests go on after an unroll that was cut short.
     Unfreeze,
     /// Nothing is due, but the collection has an owner, who may be dead.
@@ -84,7 +86,12 @@ pub fn plan(layout: &Layout, requested: &Requested, clock: &Now) -> Plan {
         Some(step) => vec![step],
         None => {
             let due = layout.template.can_roll().then(|| due(layout, requested, clock, false));
-            due.into_iter().flatten().flatten().chain(layout.owner.map(|_| Step::Release)).collect()
+            due.into_iter()
+                .flatten()
+                .flatten()
+                .chain(update_views(layout))
+                .chain(layout.owner.map(|_| Step::Release))
+                .collect()
         }
     };
     Plan { steps, obstacles: Obstacle::all(layout, clock) }
@@ -95,7 +102,7 @@ pub fn plan(layout: &Layout, requested: &Requested, clock: &Now) -> Plan {
 pub fn beside_builds(layout: &Layout, requested: &Requested, clock: &Now) -> Vec<Step> {
     match unfinished(layout) {
         Some(Step::Conform) if layout.template.can_roll() => {
-            due(layout, requested, clock, true).into_iter().flatten().collect()
+            due(layout, requested, clock, true).into_iter().flatten().chain(update_views(layout)).collect()
         }
         step => step.into_iter().filter(|step| *step != Step::Conform).collect(),
     }
@@ -153,6 +160,10 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
         // A period that has been reviewed before comes after those that have not.
         reviews.min_by_key(|period| period.review_at).map(|period| Step::Review(period.name.clone())),
     ]
+}
+
+fn update_views(layout: &Layout) -> Option<Step> {
+    layout.has_outdated_views().then_some(Step::UpdateViews)
 }
 
 fn roll(layout: &Layout, requested: &Requested, clock: &Now) -> Option<Step> {

@@ -30,6 +30,8 @@ pub enum Obstacle {
     Delayed(DelayCause),
     #[error("Retired periods that wait for the archive: {0}.")]
     Archive(usize),
+    #[error("The view {name} is not kept up to date: {cause}.")]
+    View { name: String, cause: String },
 }
 
 impl Obstacle {
@@ -50,6 +52,10 @@ impl Obstacle {
             layout.altering.as_ref().map(|_| Obstacle::Altering),
             delay.map(|delay| delay.cause).or(is_read.then_some(DelayCause::Readers)).map(Obstacle::Delayed),
             (unarchived > 0).then_some(Obstacle::Archive(unarchived)),
+            layout
+                .live_views
+                .iter()
+                .find_map(|view| Some(Obstacle::View { name: view.name.clone(), cause: view.failure.clone()? })),
         ];
         all.into_iter().flatten().collect()
     }

@@ -3,6 +3,7 @@
 mod accumulator;
 mod distinct_scan;
 mod fold;
+mod graph;
 mod group;
 mod length;
 mod output;

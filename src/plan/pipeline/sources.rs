@@ -55,30 +55,31 @@ fn source_of(stage: Doc<'_>) -> Option<(&str, Doc<'_>)> {
 
 /// Every collection that `stages` read, at any depth.
 pub fn named_in(stages: Doc<'_>) -> Vec<&str> {
-    sources_in(stages).into_iter().map(|(name, _)| name).collect()
+    readers_in(stages).into_iter().filter_map(source_of).map(|(name, _)| name).collect()
 }
 
 /// Each `$collStats` or `$indexStats` that starts a pipeline within `stages`, with the collection that it describes.
 pub fn nested_statistics(stages: Doc<'_>) -> impl Iterator<Item = (&str, Doc<'_>)> {
-    let firsts = sources_in(stages).into_iter().filter_map(|(name, inner)| Some((name, inner.docs().next()?)));
+    let sources = readers_in(stages).into_iter().filter_map(source_of);
+    let firsts = sources.filter_map(|(name, inner)| Some((name, inner.docs().next()?)));
     firsts.filter(|(_, first)| pipeline::is_statistics(*first))
 }
 
-/// [`source_of`] each stage, at any depth.
-fn sources_in(stages: Doc<'_>) -> Vec<(&str, Doc<'_>)> {
-    let mut names = Vec::new();
+/// The stages that have a [`source_of`], at any depth.
+pub(super) fn readers_in(stages: Doc<'_>) -> Vec<Doc<'_>> {
+    let mut readers = Vec::new();
     let mut pending = vec![stages];
     while let Some(stages) = pending.pop() {
         for stage in stages.docs() {
-            if let Some((name, inner)) = source_of(stage) {
-                names.push((name, inner));
+            if let Some((_, inner)) = source_of(stage) {
+                readers.push(stage);
                 pending.push(inner);
             }
             pending
                 .extend(argument(Some(&stage), "$facet").into_iter().flat_map(Doc::values).filter_map(Value::as_array));
         }
     }
-    names
+    readers
 }
 
 /// The rolling collections and the views over them that one request reads, by name.
@@ -89,11 +90,18 @@ pub struct Sources {
     pub views: HashMap<String, DocBuf>,
     /// The rows of each of the [`nested_statistics`] of rolling collections: the collection, the stage and the sums.
     pub statistics: Vec<(String, DocBuf, ArrayBuf)>,
+    /// That under which the request runs, if it has [`Sources::searches`].
+    pub collation: Option<DocBuf>,
 }
 
 impl Sources {
     pub fn has(&self, name: &str) -> bool {
         self.rolling.contains_key(name) || self.views.contains_key(name)
+    }
+
+    /// `pipeline`, and those of the views.
+    pub fn pipelines<'s>(&'s self, pipeline: Doc<'s>) -> impl Iterator<Item = Doc<'s>> {
+        self.views.values().map(|view| view.as_doc().array("pipeline")).chain([pipeline])
     }
 
     /// The collection under all views of that name, and the stages that they put before a reader's.
@@ -142,6 +150,9 @@ impl Sources {
     }
 
     fn rewrite_reader(&self, stage: Doc, name: &str, inner: Doc, nesting: Nesting) -> Planned<Vec<DocBuf>> {
+        if let Some(options) = argument(Some(&stage), "$graphLookup") {
+            return Ok(vec![self.rewrite_search(options, nesting.context)?]);
+        }
         let (kind, spec) = parts(stage);
         let mut spec = spec.as_doc().unwrap_or(Doc::EMPTY).without(&["from", "coll", "pipeline"]);
         let (root, mut stages) = self.expand(name);
@@ -161,17 +172,7 @@ impl Sources {
             let from = doc! { key: (!collection.is_empty()).then_some(collection) };
             doc! { kind: from.and(spec.as_doc()).with("pipeline", stages) }
         };
-        let routing = self.rolling.get(root);
-        if kind == b"$graphLookup" {
-            let only = routing.filter(|routing| stages.is_empty() && routing.layout.periods.len() == 1);
-            let routing =
-                only.ok_or("$graphLookup from it; copy what the search needs to a plain collection with $out")?;
-            let (period, restriction) = (routing.layout.open(), spec.as_doc().doc("restrictSearchWithMatch"));
-            let live = routing.live(period, restriction.unwrap_or(Doc::EMPTY));
-            let spec = spec.as_doc().set("restrictSearchWithMatch", live);
-            return Ok(vec![doc! { kind: spec.with("from", &period.name) }]);
-        }
-        let Some(routing) = routing else { return Ok(vec![reading(root, stages)]) };
+        let Some(routing) = self.rolling.get(root) else { return Ok(vec![reading(root, stages)]) };
 
         if !nesting.context.can.has_unions() {
             return Err("a $lookup from it before Amazon DocumentDB 8.0.3; read it with a query of its own".into());

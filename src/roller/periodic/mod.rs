@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::Result;
 
-use super::{Roller, audit, schema};
+use super::{Roller, audit, live_views, schema};
 use crate::{
     catalog::BasesChecked,
     doc,
@@ -136,6 +136,7 @@ impl Pass {
         if !matches!(checked, Ok(true)) {
             self.checked.except.push((namespace.clone(), catalog.base_checked_at(layout).await?));
         }
+        log_failure("check the live views", live_views::check(roller, layout).await);
         if let Err(error) = checked.and(strays::check(roller, namespace, &mut self.counts).await) {
             tracing::debug!(%namespace, "cannot check the base: {error:#}");
         }

@@ -21,7 +21,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
     if !from.exists() && catalog.layout(to).is_some() {
         return Ok(());
     }
-    catalog.add(catalog.new_layout(to, &from.rule, from.template.clone()).await).await?;
+    catalog.add(catalog.new_layout(to, &from.rule.renamed(), from.template.clone()).await).await?;
     if catalog.has_mark(Mark::AppliedRule, &job.namespace).await? {
         catalog.set_mark(Mark::AppliedRule, to, true).await?;
     }
@@ -55,7 +55,8 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         layout.retired.extend(retired_base.map(|base| Retired { name, since, ..base.clone() }));
         // The archive under this name is the operator's, and no client's rename may shorten or end it.
         let archive = layout.rule.archive.take().or(from.coming_rule().archive.clone());
-        let archived = |rule: &Rule| Rule { archive: archive.clone(), ..rule.clone() };
+        let view = layout.rule.direct_view.take().or(from.coming_rule().renamed().direct_view);
+        let archived = |rule: &Rule| Rule { archive: archive.clone(), direct_view: view.clone(), ..rule.clone() };
         (layout.rule, layout.next_rule) = (archived(&from.rule), from.next_rule.as_ref().map(archived));
         (layout.paused, layout.mismatch) = (layout.paused || from.paused, from.mismatch.clone());
         layout.template = from.template.clone();

@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::{
     catalog::{Catalog, Level},
     model::Namespace,
-    plan::pipeline::named_in,
+    plan::{live_view::collection_of, pipeline::named_in},
     roller::{Collections, steps::ACKNOWLEDGEMENT_WAIT},
     value::{Doc, DocBuf},
 };
@@ -24,7 +24,8 @@ fn reading(namespace: &Namespace, views: &[DocBuf]) -> Vec<DocBuf> {
     let reads = |view: &DocBuf, read: &BTreeSet<String>| {
         let options = view.as_doc().doc("options").unwrap_or(Doc::EMPTY);
         let mut names = named_in(options.array("pipeline")).into_iter().chain(options.str("viewOn"));
-        names.any(|name| read.contains(name))
+        // A live view names the periods itself.
+        collection_of(options).is_none() && names.any(|name| read.contains(name))
     };
     while let Some(view) = views.iter().find(|view| !read.contains(&name(view)) && reads(view, &read)) {
         read.insert(name(view));

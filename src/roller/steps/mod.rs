@@ -87,6 +87,7 @@ pub trait Io {
     async fn audit(&self) -> Result<()>;
     async fn conform(&self) -> Result<()>;
     async fn unfreeze(&self) -> Result<()>;
+    async fn update_views(&self) -> Result<()>;
 }
 
 /// Takes the steps that are due, up to the first that fails, and gives the collection up.
@@ -129,6 +130,7 @@ pub fn delay_of(outcome: Result<()>) -> Result<Option<DelayCause>> {
 /// Fails with a [`DelayCause`] if something is in the step's way for now.
 pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
     tracing::debug!(namespace = %io.layout()?.namespace, ?step);
+    io.update_views().await?;
     match step {
         Step::Prepare(slot) => prepare(io, *slot).await,
         Step::Switch => roll::switch(io).await,
@@ -144,7 +146,7 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
         Step::CloseAside => close_aside(io).await?.then_some(()).ok_or(DelayCause::Transactions.into()),
         Step::Conform => io.conform().await,
         Step::Unfreeze => io.unfreeze().await,
-        Step::Release => Ok(()),
+        Step::UpdateViews | Step::Release => Ok(()),
     }
 }
 

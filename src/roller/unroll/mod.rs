@@ -201,6 +201,7 @@ impl Unroller<'_> {
             if layout.aside.is_none() && layout.next_aside.is_none() {
                 layout.unroll = Unroll::Done;
                 layout.views.clear();
+                layout.live_views.clear();
             }
         });
         let ended = ended.await?;

@@ -26,6 +26,7 @@ async fn split_by_period() {
                 Operation::Single(Statement::Write(Write { command, ..Write::default() }))
             }
             _ if step % 10 == 0 => Operation::Transaction { statements: vec![generator.aggregate()], commit: true },
+            _ if step % 20 == 1 => Operation::Single(generator.graph_lookup()),
             _ => Operation::Single(generator.aggregate()),
         };
         if let Err(mismatch) = pair.check(&operation).await {
@@ -63,6 +64,21 @@ impl Generator {
             command.insert("collation", self.dice.pick(&collations));
         }
         Statement::Aggregate { command, sorted }
+    }
+
+    /// Not for a transaction, which refuses it.
+    fn graph_lookup(&mut self) -> Statement {
+        let (from, to) = self.dice.pick(&[("n", "g"), ("tags", "s"), ("x", "n"), ("g", "_id")]);
+        let search = doc! {
+            "from": EVENTS, "startWith": format!("${from}"), "connectFromField": from, "connectToField": to,
+            "as": "found", "depthField": "depth", "maxDepth": self.dice.within(0..5),
+            "restrictSearchWithMatch": self.filter(),
+        };
+        let sums =
+            doc! { "found": { "$size": "$found" }, "depth": { "$sum": "$found.depth" }, "n": { "$sum": "$found.n" } };
+        let first = [doc! { "$sort": self.total_sort() }, doc! { "$limit": 4 }];
+        let pipeline = [first, [doc! { "$graphLookup": search }, doc! { "$project": sums }]].concat();
+        Statement::Aggregate { command: doc! { "aggregate": EVENTS, "pipeline": pipeline, "cursor": {} }, sorted: true }
     }
 
     /// Stages after which `_id` is still unique and the fields keep their types.

@@ -214,6 +214,11 @@ impl Io for SimulatedJob {
         unreachable!("nothing alters the collection")
     }
 
+    /// Its rules have no views.
+    async fn update_views(&self) -> Result<()> {
+        Ok(())
+    }
+
     async fn unfreeze(&self) -> Result<()> {
         unreachable!("nothing is unrolled")
     }
