@@ -123,7 +123,7 @@ impl Catalog {
             marks: Default::default(),
             settled: DashMap::new(),
         });
-        catalog.upstream.examine().await?;
+        catalog.upstream.examine(name).await?;
         catalog.upstream.read_clock().await?;
         catalog.choose_format().await?;
         catalog.choose_concerns().await;

@@ -3,6 +3,7 @@
 use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use futures_util::FutureExt;
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -19,6 +20,9 @@ use crate::{
     server::{Listeners, Presentation, Server},
     upstream::{Unsupported, Upstream, tls},
 };
+
+/// How long the start waits to learn that rolling is safe.
+const PROOF_WAIT: Duration = Duration::from_secs(1);
 
 async fn bind(key: &str, address: &str) -> Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}; change `{key}`"))
@@ -71,9 +75,12 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         roller = await_database(config, upstream.clone()) => roller?,
         () = &mut stop => return Ok(()),
     };
+    // A database that takes no writes holds the proof up. Reads are served meanwhile, and no roll can succeed.
+    let mut proof = std::pin::pin!(connect::prove(&roller.catalog).fuse());
+    tokio::time::timeout(PROOF_WAIT, &mut proof).await.unwrap_or(Ok(()))?;
     roller.catalog.begin_serving().await;
     let presentation = Presentation::new(config, address, &upstream.can().await.topology).map_err(BadConfig)?;
-    connect::with_lease(&roller.catalog, async {
+    let work = async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
         admin.set_ready(roller.clone());
@@ -105,6 +112,12 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
         }
         roller.quiesce().await;
         Ok(())
+    };
+    connect::with_lease(&roller.catalog, async {
+        tokio::select! {
+            outcome = work => outcome,
+            Err(unsafe_upstream) = proof => Err(unsafe_upstream),
+        }
     })
     .await
 }

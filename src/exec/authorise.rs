@@ -16,6 +16,10 @@ pub fn refused_document() -> DocBuf {
     doc! { "_id": array![] }
 }
 
+fn no_update(collection: &str) -> DocBuf {
+    doc! { "update": collection, "updates": array![doc! { "q": no_match(), "u": doc! {} }] }
+}
+
 impl Call<'_> {
     /// Has the database confirm that the user may run `harmless`, a command of the request's kind that changes
     /// nothing. `expected` are the errors that it gives to a user who may. It gets no field of the client's, which
@@ -24,6 +28,21 @@ impl Call<'_> {
         if self.proxy.catalog.upstream.is_anonymous {
             return Ok(());
         }
+        let (request, is_checked) = (self.request(), self.exchange.can().authorises_every_command());
+        let Some(collection) = request.target.as_str().filter(|_| !is_checked && !harmless.as_doc().has("find")) else {
+            return self.ask(harmless, expected).await;
+        };
+        // Such an engine does check the making of a collection, and an update of one that exists. A user who may write
+        // may do anything there.
+        let updates = request.message.documents("updates").unwrap_or_default();
+        if request.name == "insert" || updates.iter().chain([&request.body()]).any(|statement| statement.flag("upsert"))
+        {
+            self.ask(doc! { "insert": collection, "documents": array![refused_document()] }, &[]).await?;
+        }
+        self.ask(no_update(collection), &[]).await
+    }
+
+    async fn ask(&mut self, harmless: DocBuf, expected: &[i64]) -> Result<()> {
         let command = self.exchange.can().without_replication_wait(harmless).with("$db", self.exchange.db());
         let command = command.with("maxTimeMS", self.exchange.time_left()?.map(|left| left.as_millis() as i64 + 1));
         let on_secondary = self.exchange.link.member.is_secondary.then(|| doc! { "mode": "secondaryPreferred" });
@@ -67,9 +86,7 @@ impl Call<'_> {
             false if request.name == "delete" || request.body().flag("remove") || bulk_has("delete") => {
                 doc! { "delete": namespace.collection(), "deletes": array![doc! { "q": no_match(), "limit": 0 }] }
             }
-            false => {
-                doc! { "update": namespace.collection(), "updates": array![doc! { "q": no_match(), "u": doc! {} }] }
-            }
+            false => no_update(namespace.collection()),
         }
     }
 }

@@ -195,6 +195,11 @@ pub async fn routing(call: &Call<'_>, current: &Arc<Layout>, now: Millis) -> Res
             .transient()
     };
     let layout = pinned.ok_or_else(unknown)?.ok_or_else(|| conflict("it rolled since the transaction began"))?;
+    // Without a snapshot, the transaction would see documents move in ways that its layout does not allow for.
+    let is_outdated = || layout.open().name != current.open().name || layout.moves_since != current.moves_since;
+    if !call.exchange.can().has_snapshot_transactions() && is_outdated() {
+        return Err(conflict("it rolled, or documents began to move, since the transaction began").into());
+    }
     // The transaction itself may have changed times in a period whose zone bounded them when it began.
     let is_unbounded = current.periods.iter().any(|period| period.unbounded_since > Some(layout.version));
     let routing = Routing::new(layout, now);

@@ -14,6 +14,12 @@ fn validator() -> DocBuf {
     doc! { "$jsonSchema": doc! { "required": array![SIGN], "maxProperties": 0 } }
 }
 
+/// The same for an engine without those keywords. `{_id: {$exists: false}}` would not do: the open-source DocumentDB
+/// validates a document before it adds the `_id`.
+pub fn fence_as_filter() -> DocBuf {
+    doc! { SIGN: doc! { "$in": array![] } }
+}
+
 /// What stands for no validator where it is not known that an empty one lifts a fence.
 pub fn open_validator() -> DocBuf {
     doc! { "$jsonSchema": doc! { "bsonType": "object" } }
@@ -44,7 +50,7 @@ impl Fence {
 
 /// Whether a collection with these options is fenced.
 pub fn is_fence(options: Doc) -> bool {
-    options.doc("validator") == Some(validator().as_doc())
+    options.doc("validator").is_some_and(|own| own == validator().as_doc() || own == fence_as_filter().as_doc())
 }
 
 /// Whether a write failed on the fence, as opposed to the collection's own validator. If the error

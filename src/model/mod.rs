@@ -31,7 +31,7 @@ pub use class::{Class, FormerRule};
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use distance::Distance;
 pub use expiry::{Cutoff, OLD_VERSION};
-pub use fence::{Fence, SIGN as FENCE_SIGN, is_fence, is_fence_error, open_validator};
+pub use fence::{Fence, SIGN as FENCE_SIGN, fence_as_filter, is_fence, is_fence_error, open_validator};
 pub use format::Format;
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
@@ -43,7 +43,7 @@ pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use span::Span;
-pub use template::{Template, collation_or_simple};
+pub use template::{Template, VALIDATION, collation_or_simple};
 pub use transactions::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
 pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, TtlIndex, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};

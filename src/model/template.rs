@@ -36,6 +36,9 @@ pub fn collation_or_simple(collation: Option<Doc>) -> DocBuf {
     collation.map_or_else(|| doc! { "locale": "simple" }, Doc::to_buf)
 }
 
+/// The options of a collection that say how its documents are validated.
+pub const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
+
 fn validation_of(options: Doc) -> DocBuf {
     doc! {
         "validator": options.doc("validator").filter(|own| *own != open_validator().as_doc()).unwrap_or(Doc::EMPTY),
@@ -110,7 +113,6 @@ impl Template {
 
     /// The base's `options` without a fence, or the defaults that lifting one leaves spelt out.
     pub fn unfenced(&self, options: Doc) -> DocBuf {
-        const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
         if !is_fence(options) && validation_of(options) != self.validation() {
             return options.to_buf();
         }

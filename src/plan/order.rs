@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use crate::{
     doc,
-    value::{Doc, DocBuf, Value, compare, path},
+    value::{Doc, DocBuf, Tag, Value, compare, path},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -18,6 +18,8 @@ pub struct Order {
     collated: bool,
     /// The sort is on the documents' stored fields, which zones describe, and not on what earlier stages computed.
     pub(super) is_on_stored_fields: bool,
+    /// An empty array and `undefined` sort before null, and do not tie with it.
+    pub(super) has_undefined_first: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -51,7 +53,7 @@ impl Order {
         };
         let metadata = sort.values().any(|direction| direction.as_f64().is_none()).then_some("textScore");
         let fields = sort.iter().map(field).collect();
-        Order { fields, metadata, is_keyed: false, collated, is_on_stored_fields: true }
+        Order { fields, metadata, is_keyed: false, collated, is_on_stored_fields: true, has_undefined_first: true }
     }
 
     /// Nearest first, as `$near` gives its matches.
@@ -86,7 +88,10 @@ impl Order {
     /// One part of `key`, which is a row's [`Order::KEY`] if the order is keyed, and else the row.
     fn part<'a>(&self, key: Doc<'a>, at: usize) -> Value<'a> {
         match self.fields.get(at).filter(|_| !self.is_keyed) {
-            Some(field) => path::sort_key(key, &field.path, field.descending),
+            Some(field) => match path::sort_key(key, &field.path, field.descending) {
+                value if value.tag == Tag::Undefined && !self.has_undefined_first => Value::NULL,
+                value => value,
+            },
             None => key.values().nth(at).unwrap_or(Value::NULL),
         }
     }

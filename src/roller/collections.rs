@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    model::{DISABLED_TTL, Layout, TTL, Template, open_validator, stored_ttl},
+    model::{DISABLED_TTL, Layout, TTL, Template, VALIDATION, stored_ttl},
     plan::{
         Removal,
         audit::{Described, Listing},
@@ -99,10 +99,7 @@ impl<'a> Collections<'a> {
 
     /// Gives a collection these options, of which an empty validator lifts a fence.
     pub async fn modification(self, name: &str, options: Doc<'_>) -> DocBuf {
-        let is_open =
-            options.doc("validator").is_some_and(Doc::is_empty) && !self.upstream.can().await.takes_empty_validator();
-        doc! { "collMod": name }
-            .and(if is_open { options.set("validator", open_validator()) } else { options.to_buf() }.as_doc())
+        doc! { "collMod": name }.and(self.upstream.can().await.validation(options).as_doc())
     }
 
     /// Whether change streams are switched on for the collection by name, where they must be.
@@ -254,8 +251,16 @@ impl<'a> Collections<'a> {
     /// Makes a collection like `template`. As in [`Self::run_briefly`], the catalog waits for it.
     pub async fn create(self, name: &str, template: &Template) -> Result<Uuid> {
         let (options, can) = (template.options.as_doc(), self.upstream.can().await);
-        self.upstream.run(self.db, can.without_replication_wait(doc! { "create": name }.and(options))).await?;
-        let (made, ()) = tokio::try_join!(self.describe(name), self.index_new(name, template))?;
+        let only_validates = options.without(&VALIDATION).as_doc().is_empty();
+        let made =
+            if only_validates && template.secondary().next().is_some() && !can.indexes_empty_collections_at_once() {
+                self.index_new(name, template).await?;
+                self.run(doc! { "collMod": name }.and(options)).await?;
+                self.describe(name).await?
+            } else {
+                self.upstream.run(self.db, can.without_replication_wait(doc! { "create": name }.and(options))).await?;
+                tokio::try_join!(self.describe(name), self.index_new(name, template))?.0
+            };
         self.register(name, template).await?;
         made.and_then(|made| made.uuid).with_context(|| format!("{name} vanished as it was made"))
     }

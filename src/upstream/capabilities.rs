@@ -1,6 +1,9 @@
 //! What the upstream can do. The rest of the proxy asks this, and never for a product or version.
 
-use crate::value::{Doc, DocBuf};
+use crate::{
+    model::{fence_as_filter, is_fence, open_validator},
+    value::{Doc, DocBuf},
+};
 
 /// What a server is to a driver. A replica set has a name.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,30 +27,46 @@ impl DocumentDb {
     }
 }
 
+/// What probes have shown an engine to have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Probed {
+    pub unions: bool,
+    pub facets: bool,
+    pub change_streams: bool,
+    pub zero_counts: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Engine {
+    #[default]
+    MongoDb,
+    Amazon(DocumentDb),
+    /// Any other, such as the open-source DocumentDB. It is taken to lack whatever was not probed.
+    Other(Probed),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Capabilities {
     pub topology: Topology,
     pub(super) wire_version: i32,
-    pub(super) documentdb: Option<DocumentDb>,
+    pub(super) engine: Engine,
 }
 
-/// Defines the capabilities that every MongoDB has and that Amazon DocumentDB lacks.
-macro_rules! mongodb_only {
-    ($($(#[$doc:meta])* $name:ident,)*) => {
+/// Defines capabilities that the engines which match a pattern have, and the others lack.
+macro_rules! only_on {
+    ($engines:pat => $($(#[$doc:meta])* $name:ident,)*) => {
         $($(#[$doc])* pub fn $name(&self) -> bool {
-            self.documentdb.is_none()
+            matches!(self.engine, $engines)
         })*
     };
 }
 
 impl Capabilities {
-    mongodb_only! {
+    only_on! { Engine::MongoDb =>
         /// Whether `{$meta: "sortKey"}` gives the key by which the server sorted a row.
         has_sort_keys,
         /// Whether `{$meta: "recordId"}` gives a row's place in the order of storage.
         has_record_ids,
-        /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
-        has_facets,
         /// Whether its accumulators beyond sums and extremes are known to work as MongoDB's, also after a `$sort`.
         has_known_accumulators,
         /// Whether a collection can have Atlas Search indexes, which `listIndexes` does not show.
@@ -68,8 +87,6 @@ impl Capabilities {
         has_cheap_unions,
         /// Whether commands may be sent on a socket before the earlier ones have been answered.
         takes_pipelined_commands,
-        /// Whether `collMod` with an empty validator is known to remove the old one.
-        takes_empty_validator,
         /// Whether a `delete` is known to take a `hint`.
         takes_delete_hints,
         /// Whether a write takes `let`, with `$$NOW` in it.
@@ -84,8 +101,48 @@ impl Capabilities {
         filters_listings_by_type,
         /// Whether it has index filters, as `planCacheSetFilter` sets them.
         has_index_filters,
-        /// Whether change streams work without being switched on for each collection.
+    }
+
+    only_on! { Engine::MongoDb | Engine::Other(_) =>
+        /// Whether change streams, if it has them, work without being switched on for each collection.
         watches_all_collections,
+    }
+
+    only_on! { Engine::MongoDb | Engine::Other(Probed { facets: true, .. }) =>
+        /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
+        has_facets,
+    }
+
+    only_on! { Engine::Other(Probed { zero_counts: true, .. }) =>
+        /// Whether a `$count` of no documents gives a row with 0, where MongoDB gives none.
+        gives_zero_counts,
+    }
+
+    only_on! { Engine::MongoDb | Engine::Amazon(_) =>
+        /// Whether an empty array and `undefined` sort before null. On the open-source DocumentDB they tie with it.
+        sorts_undefined_first,
+        /// Whether a fence also refuses the writes that were waiting for the collection while it rose. The open-source
+        /// DocumentDB can read a collection's validator before it waits for the lock.
+        fences_waiting_writes,
+        /// Whether a transaction reads from one snapshot, and fails if it writes to what has changed since. On the
+        /// open-source DocumentDB each statement sees all that has been committed.
+        has_snapshot_transactions,
+        /// Whether a write error aborts its transaction, so that a commit may be sent before the replies are in.
+        aborts_on_write_errors,
+        /// Whether it checks the user's rights even for a command that turns out to have nothing to do.
+        authorises_every_command,
+        /// Whether `createIndexes` on an empty collection is quick. The open-source DocumentDB leaves it to a job that
+        /// runs every two seconds and waits for all open transactions, unless the command itself makes the collection.
+        indexes_empty_collections_at_once,
+    }
+
+    fn is_mongodb(&self) -> bool {
+        self.engine == Engine::MongoDb
+    }
+
+    /// Whether it is MongoDB's own router. Other engines only present themselves as one.
+    pub fn is_mongos(&self) -> bool {
+        self.is_router() && self.is_mongodb()
     }
 
     pub fn is_router(&self) -> bool {
@@ -100,12 +157,12 @@ impl Capabilities {
 
     /// Whether a read that sees a write also sees every earlier one, in whichever database.
     pub fn shows_writes_in_order(&self) -> bool {
-        self.has_one_write_history() && self.documentdb.is_none()
+        self.has_one_write_history() && self.is_mongodb()
     }
 
     /// Whether all writes go to one oplog, so that a rollback takes a write only together with all later ones.
     pub fn has_one_oplog(&self) -> bool {
-        self.documentdb.is_none() && matches!(self.topology, Topology::ReplicaSet(_))
+        self.is_mongodb() && matches!(self.topology, Topology::ReplicaSet(_))
     }
 
     /// Whether a read at `majority` waits until a majority has the collection's latest definition (before 7.0).
@@ -115,7 +172,7 @@ impl Capabilities {
 
     /// Whether `maxTimeMS` stops a command that waits for a collection's lock. A sharded cluster goes on with it.
     pub fn limits_lock_waits(&self) -> bool {
-        !self.is_router()
+        !self.is_mongos()
     }
 
     /// Whether a transaction can be sent with its commit, and then fails as a whole if its first command does. A router
@@ -125,7 +182,8 @@ impl Capabilities {
     }
 
     pub fn has_change_streams(&self) -> bool {
-        self.topology != Topology::Standalone
+        let lacks_them = matches!(self.engine, Engine::Other(Probed { change_streams: false, .. }));
+        self.topology != Topology::Standalone && !lacks_them
     }
 
     pub fn has_transactions(&self) -> bool {
@@ -134,7 +192,11 @@ impl Capabilities {
 
     /// Whether it has `$unionWith`, and `$lookup` with both a join and a pipeline.
     pub fn has_unions(&self) -> bool {
-        self.documentdb.is_none_or(|release| release.has_unions)
+        match self.engine {
+            Engine::MongoDb => true,
+            Engine::Amazon(release) => release.has_unions,
+            Engine::Other(probed) => probed.unions,
+        }
     }
 
     /// The most bytes in the name of a collection of `db`.
@@ -154,12 +216,12 @@ impl Capabilities {
 
     /// Whether a `find` can start at a record id, by `$_resumeAfter`.
     pub fn seeks_record_ids(&self) -> bool {
-        self.documentdb.is_none() && !self.is_router()
+        self.is_mongodb() && !self.is_router()
     }
 
     /// Whether an `update` statement can have a `sort` (8.0).
     pub fn has_sorted_updates(&self) -> bool {
-        self.documentdb.is_none() && self.wire_version >= 25
+        self.is_mongodb() && self.wire_version >= 25
     }
 
     /// Whether `w: ""` asks for no acknowledgement (5.0), where later servers look for a tag set of that name.
@@ -179,13 +241,13 @@ impl Capabilities {
 
     /// Whether the `bulkWrite` command exists (8.0).
     pub fn has_bulk_write(&self) -> bool {
-        self.documentdb.is_none() && self.wire_version >= 25
+        self.is_mongodb() && self.wire_version >= 25
     }
 
     /// Whether a shard's process aborts on a retryable insert of several documents, if the same
     /// transaction number has written to another collection (8.0).
     pub fn needs_session_per_insert_target(&self) -> bool {
-        self.is_router() && self.wire_version >= 25
+        self.is_mongos() && self.wire_version >= 25
     }
 
     /// Whether a duplicate key's error gives collation keys in hexadecimal, with the collation (6.0).
@@ -206,9 +268,21 @@ impl Capabilities {
         command.with("writeConcern", takes_one.then(|| crate::doc! { "w": 1 }))
     }
 
+    /// The validation `options` of a `create` or `collMod`, as this upstream takes them. Amazon DocumentDB is not known to
+    /// take an empty validator, and the open-source one lacks the fence's `$jsonSchema` keywords.
+    pub fn validation(&self, options: Doc) -> DocBuf {
+        match self.engine {
+            Engine::Amazon(_) if options.doc("validator").is_some_and(Doc::is_empty) => {
+                options.set("validator", open_validator())
+            }
+            Engine::Other(_) if is_fence(options) => options.set("validator", fence_as_filter()),
+            _ => options.to_buf(),
+        }
+    }
+
     /// Whether a command may name a collation. Amazon DocumentDB 5.0 refuses even the simple one.
     pub fn has_collations(&self) -> bool {
-        self.documentdb.is_none() || self.wire_version >= 25
+        !matches!(self.engine, Engine::Amazon(_)) || self.wire_version >= 25
     }
 
     /// `command` as this upstream takes it.
@@ -228,7 +302,7 @@ mod tests {
     impl Capabilities {
         /// MongoDB 7.0.
         pub fn mongodb(topology: Topology) -> Self {
-            Capabilities { topology, wire_version: 21, documentdb: None }
+            Capabilities { topology, wire_version: 21, engine: Engine::MongoDb }
         }
 
         pub fn replica_set() -> Self {
@@ -236,7 +310,26 @@ mod tests {
         }
 
         pub fn documentdb(engine: &str) -> Self {
-            Capabilities { documentdb: Some(DocumentDb::of_engine(engine)), ..Self::replica_set() }
+            Capabilities { engine: Engine::Amazon(DocumentDb::of_engine(engine)), ..Self::replica_set() }
+        }
+
+        pub fn open_source_documentdb() -> Self {
+            let engine = Engine::Other(Probed { unions: true, facets: true, change_streams: false, zero_counts: true });
+            Capabilities { engine, ..Self::mongodb(Topology::Router) }
+        }
+    }
+
+    #[test]
+    fn each_engine_gets_a_fence_that_is_known_again() {
+        let fence = crate::model::Fence::Full.options();
+        for (can, is_schema) in [
+            (Capabilities::replica_set(), true),
+            (Capabilities::documentdb("2.0.1"), true),
+            (Capabilities::open_source_documentdb(), false),
+        ] {
+            let options = can.validation(fence.as_doc());
+            assert!(is_fence(options.as_doc()), "{can:?}");
+            assert_eq!(options.as_doc().doc("validator").unwrap().has("$jsonSchema"), is_schema, "{can:?}");
         }
     }
 

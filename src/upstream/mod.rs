@@ -17,6 +17,8 @@ mod hits;
 mod link;
 mod login;
 mod pool;
+mod probe;
+mod proof;
 mod reads;
 mod replies;
 pub mod request;
@@ -29,7 +31,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use arc_swap::ArcSwap;
 use mongodb::{
     Client, ServerType,
@@ -49,25 +51,19 @@ pub use self::{
     exchange::{Exchange, Fault, accepted},
     link::{Link, Usage},
     pool::tag_sets,
+    probe::{Unsupported, with_cause},
     request::{Kind, Request},
     socket::{Received, Socket},
     transactions::Events,
 };
-use self::{backoff::Backoff, capabilities::DocumentDb, clock::Judge, elections::Elections, pool::Pool};
-use crate::{doc, value::Millis, wire::Code};
+use self::{backoff::Backoff, capabilities::Engine, clock::Judge, elections::Elections, pool::Pool};
+use crate::value::Millis;
 
 /// The field of a client's metadata by which the database's listings show that it came through a proxy.
 pub const VIA: &str = "mongoroll";
 
 /// How many of the proxy's own connections are for commands that go to many periods at once.
 pub const SPARE_CONNECTIONS: usize = 64;
-
-/// MongoDB 5.0.
-const OLDEST_WIRE_VERSION: i32 = 13;
-
-#[derive(Debug, thiserror::Error)]
-#[error("the upstream is older than MongoDB 5.0, which this version does not support")]
-pub struct Unsupported;
 
 /// One server of the deployment.
 #[derive(Clone, PartialEq, Eq)]
@@ -118,7 +114,7 @@ pub struct Upstream {
     pub elections: Arc<Elections>,
     tls: Option<tokio_rustls::TlsConnector>,
     clock: ArcSwap<Judge>,
-    documentdb: OnceLock<Option<DocumentDb>>,
+    engine: OnceLock<Engine>,
     pool: Pool,
     quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
     pub budget: Arc<Budget>,
@@ -160,7 +156,7 @@ impl Upstream {
             wire_version: OnceLock::new(),
             pool: Pool::new(options.credential.clone()),
             quickest_answers: Default::default(),
-            documentdb: OnceLock::new(),
+            engine: OnceLock::new(),
             budget: Arc::default(),
             is_direct: options.direct_connection == Some(true),
             client: Client::with_options(options)?,
@@ -195,35 +191,13 @@ impl Upstream {
         let is_wanted = |primary: &Option<Member>| primary.as_ref().is_some_and(&wanted);
         let found = self.primary.clone().wait_for(is_wanted).await.ok().and_then(|found| found.clone());
         let Some(mut primary) = found else { return std::future::pending().await };
-        primary.can.documentdb = self.documentdb.get().copied().flatten();
+        primary.can.engine = self.engine.get().copied().unwrap_or_default();
         primary.can.wire_version = self.wire_version.get().copied().unwrap_or(primary.can.wire_version);
         primary
     }
 
     pub async fn can(&self) -> Capabilities {
         self.primary().await.can
-    }
-
-    /// Finds out what the deployment is, and refuses one on which the promises would not hold.
-    pub async fn examine(&self) -> Result<()> {
-        let status = self.run("admin", doc! { "connectionStatus": 1 }).await?;
-        // A server that names nobody would make every client pass for the proxy's user.
-        let is_named = |user: &bytes::Bytes| self.is_anonymous || &user[..] != crate::value::Doc::EMPTY.bytes();
-        self.pool.user.get_or_init(|| link::user_in(status.as_doc()).filter(is_named).unwrap_or_default());
-        if self.is_load_balanced() {
-            let hello = self.run("admin", doc! { "hello": 1 }).await?;
-            self.wire_version.get_or_init(|| hello.as_doc().int("maxWireVersion").unwrap_or(0) as i32);
-        }
-        let engine = match self.run("admin", doc! { "getEngineVersion": 1 }).await {
-            Ok(reply) => reply.as_doc().str("engineVersion").map(DocumentDb::of_engine),
-            Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => None,
-            Err(error) => return Err(error),
-        };
-        self.documentdb.get_or_init(|| engine);
-        let primary = tokio::time::timeout(Duration::from_secs(5), self.primary()).await;
-        let primary = primary.context("no server in `upstream` takes writes; name the whole replica set")?;
-        ensure!(primary.can.wire_version >= OLDEST_WIRE_VERSION, Unsupported);
-        Ok(())
     }
 }
 
@@ -237,7 +211,8 @@ fn follow(found: &watch::Sender<Option<Member>>, elections: &Elections, event: &
             ServerType::Mongos | ServerType::LoadBalancer => Topology::Router,
             _ => return None,
         };
-        let can = Capabilities { topology, wire_version: server.max_wire_version().unwrap_or(0), documentdb: None };
+        let can =
+            Capabilities { topology, wire_version: server.max_wire_version().unwrap_or(0), engine: Engine::default() };
         Some(Member { address: server.address().clone(), is_secondary: false, can })
     });
     // Of several routers, the one in use stays for as long as it answers: its cursors and transactions are there.

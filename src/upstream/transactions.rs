@@ -69,7 +69,7 @@ impl Exchange<'_> {
             // Behind a router, only `snapshot` shows all shards at one instant, at which a document is in one period.
             // The time of the last reply keeps that instant from lying before what the request has read.
             let seen = self.replies.last.as_ref().and_then(|last| last.body().get("operationTime"));
-            let concern = match self.can().is_router() && session.int("txnNumber") < Some(OWN_TRANSACTIONS) {
+            let concern = match self.can().is_mongos() && session.int("txnNumber") < Some(OWN_TRANSACTIONS) {
                 true => doc! { "level": "snapshot", "afterClusterTime": seen },
                 false => doc! { "level": "local" },
             };

@@ -22,7 +22,15 @@ fn position(entry: Doc) -> usize {
 impl<'a> WriteReply<'a> {
     /// The documents inserted, matched, upserted or deleted.
     pub fn count(self) -> usize {
-        self.0.doc("lastErrorObject").unwrap_or(self.0).int("n").unwrap_or(0) as usize
+        self.stated_count().unwrap_or(0) as usize
+    }
+
+    fn stated_count(self) -> Option<i64> {
+        match self.0.doc("lastErrorObject") {
+            // The open-source DocumentDB does not count a match that a `findAndModify` has left as it was.
+            Some(_) if self.0.doc("value").is_some() => Some(1),
+            last => last.unwrap_or(self.0).int("n"),
+        }
     }
 
     pub fn modified(self) -> usize {
@@ -45,7 +53,7 @@ impl<'a> WriteReply<'a> {
     }
 
     pub fn matched_nothing(self) -> bool {
-        self.0.doc("lastErrorObject").unwrap_or(self.0).int("n") == Some(0) && self.errors().next().is_none()
+        self.stated_count() == Some(0) && self.errors().next().is_none()
     }
 
     /// The error of the whole command, or else of the first statement that failed.

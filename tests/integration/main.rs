@@ -15,6 +15,7 @@ mod delays;
 mod differential;
 mod documentdb;
 mod edges;
+mod engines;
 mod expiry;
 mod failover;
 mod gateway;

@@ -1,55 +1,36 @@
 //! A stand-in for a service that takes IAM logins, in front of a server without authentication. It knows one access key,
 //! and asks nobody else about it.
 
-use std::io;
-
 use mongoroll::doc;
 use mongoroll::value::{Doc, DocBuf, Tag, Value};
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
 
-use super::gateway::Message;
+use super::stand_in;
 
 pub const ACCESS_KEY: &str = "AKIDSTANDIN";
 pub const SESSION_TOKEN: &str = "token";
 
 /// Serves for as long as the runtime runs, and gives its address.
 pub async fn start(backend: &str) -> String {
-    let (listener, backend) = (TcpListener::bind("127.0.0.1:0").await.expect("bind"), backend.to_owned());
-    let address = listener.local_addr().expect("an address").to_string();
-    tokio::spawn(async move {
-        while let Ok((client, _)) = listener.accept().await {
-            tokio::spawn(serve(client, backend.clone()));
-        }
-    });
-    address
+    let mut is_logged_in = false;
+    stand_in::start(backend, move |command| answer(command.as_doc(), &mut is_logged_in)).await
 }
 
-async fn serve(mut client: TcpStream, backend: String) -> io::Result<()> {
-    let (mut backend, mut is_logged_in) = (TcpStream::connect(backend).await?, false);
-    loop {
-        let mut request = Message::read(&mut client).await?;
-        let body = request.body.clone();
-        let payload = body.as_doc().get("payload").and_then(|payload| Doc::at(&payload.bytes[5..]));
-        let reply = match (body.as_doc().first().map_or(&b""[..], |(name, _)| name), payload) {
-            (b"saslStart", Some(payload)) if body.as_doc().str("mechanism") == Some("MONGODB-AWS") => {
-                let nonce = binary(&[&payload.get("r").expect("a nonce").bytes[5..], &[7; 32]].concat());
-                step(doc! { "s": Value { tag: Tag::Binary, bytes: &nonce }, "h": "sts.invalid" }, false)
-            }
-            (b"saslContinue", Some(payload)) if is_signed(payload) => {
-                is_logged_in = true;
-                step(doc! {}, true)
-            }
-            (b"saslContinue", _) => doc! { "ok": 0.0, "code": 18, "errmsg": "Authentication failed." },
-            (name, _) if is_logged_in || matches!(name, b"hello" | b"isMaster" | b"ismaster") => {
-                request.body = body.as_doc().without(&["topologyVersion", "maxAwaitTimeMS"]);
-                backend.write_all(&request.encode()).await?;
-                Message::read(&mut backend).await?.body.as_doc().without(&["topologyVersion"])
-            }
-            _ => doc! { "ok": 0.0, "code": 13, "errmsg": "command requires authentication" },
-        };
-        client.write_all(&request.encode_reply(reply.as_doc())).await?;
-    }
+/// None for a command that goes on to the server.
+fn answer(body: Doc, is_logged_in: &mut bool) -> Option<DocBuf> {
+    let payload = body.get("payload").and_then(|payload| Doc::at(&payload.bytes[5..]));
+    Some(match (body.first().map_or(&b""[..], |(name, _)| name), payload) {
+        (b"saslStart", Some(payload)) if body.str("mechanism") == Some("MONGODB-AWS") => {
+            let nonce = binary(&[&payload.get("r").expect("a nonce").bytes[5..], &[7; 32]].concat());
+            step(doc! { "s": Value { tag: Tag::Binary, bytes: &nonce }, "h": "sts.invalid" }, false)
+        }
+        (b"saslContinue", Some(payload)) if is_signed(payload) => {
+            *is_logged_in = true;
+            step(doc! {}, true)
+        }
+        (b"saslContinue", _) => doc! { "ok": 0.0, "code": 18, "errmsg": "Authentication failed." },
+        (name, _) if *is_logged_in || matches!(name, b"hello" | b"isMaster" | b"ismaster") => return None,
+        _ => doc! { "ok": 0.0, "code": 13, "errmsg": "command requires authentication" },
+    })
 }
 
 fn is_signed(payload: Doc) -> bool {

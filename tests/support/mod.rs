@@ -10,6 +10,7 @@ mod metrics;
 mod process;
 mod proxy;
 pub mod relay;
+pub mod stand_in;
 pub mod store;
 mod upstream;
 mod wait;

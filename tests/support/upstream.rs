@@ -7,6 +7,7 @@ use std::process::Command;
 
 use bson::doc;
 use mongodb::Client;
+use mongodb::options::{ConnectionString, Credential};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
 use super::{Process, eventually, find_tool, free_port};
@@ -59,6 +60,8 @@ pub struct Upstream {
     members: Vec<Member>,
     /// The config server and the shards, if the one member is a mongos.
     behind: Vec<Member>,
+    /// The connection string of one that was not started here, and so has no members.
+    external: Option<String>,
 }
 
 impl Upstream {
@@ -78,7 +81,7 @@ impl Upstream {
         }
         let primary = if spec.members > 0 { initiate(SET_NAME, &members, spec.has_arbiter).await } else { &members[0] };
         let admin = primary.admin().await;
-        let upstream = Self { spec, members, behind };
+        let upstream = Self { spec, members, behind, external: None };
         if spec.auth {
             let root = doc! { "createUser": "root", "pwd": PASSWORD, "roles": ["root"] };
             admin.run_command(root).await.expect("create the first user");
@@ -88,6 +91,16 @@ impl Upstream {
             upstream.client().await.database("admin").run_command(add).await.expect("add a shard");
         }
         upstream
+    }
+
+    /// A deployment that runs already.
+    pub fn external(uri: String) -> Self {
+        Self { spec: Spec::STANDALONE, members: Vec::new(), behind: Vec::new(), external: Some(uri) }
+    }
+
+    /// The login in the connection string of an external deployment.
+    pub fn external_login(&self) -> Option<Credential> {
+        ConnectionString::parse(self.external.as_ref()?).expect("a valid connection string").credential
     }
 
     /// One more router of a sharded cluster, which takes a load balancer's connections on `port`.
@@ -122,6 +135,9 @@ impl Upstream {
 
     /// The connection string, as root where there is authentication.
     pub fn uri(&self) -> String {
+        if let Some(uri) = &self.external {
+            return uri.clone();
+        }
         let login = if self.spec.auth { format!("root:{PASSWORD}@") } else { String::new() };
         let hosts: Vec<_> = self.addresses().collect();
         let options = self.set_name().map(|name| format!("?replicaSet={name}"));

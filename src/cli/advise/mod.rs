@@ -41,13 +41,13 @@ pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     config.upstream.clone_from(&uri);
     let upstream = super::connect::upstream(&config).await?;
     upstream.read_clock().await.context("cannot connect")?;
-    upstream.examine().await?;
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;
     let mut databases = match crate::upstream::parse_address(&uri)?.default_database.filter(is_own) {
         Some(named) => vec![named],
         None => upstream.client().list_database_names().authorized_databases(true).await?,
     };
     databases.retain(is_own);
+    upstream.examine(databases.first().unwrap_or(&catalog)).await?;
     // A user who may not read the catalog still gets advice.
     let catalog = Catalog::open(upstream.clone(), &catalog, config.lease()).await;
     let snapshot = catalog.map(|catalog| catalog.snapshot()).unwrap_or_default();

@@ -6,7 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{connect::once_leased, operate::Consent};
+use super::{
+    connect::{once_leased, prove_if_possible},
+    operate::Consent,
+};
 use crate::{
     model::{Format, Retention, Rule},
     plan::{
@@ -53,6 +56,7 @@ fn ensure_usable(proposals: &[Proposal]) -> Result<()> {
 }
 
 pub async fn check(roller: &Roller) -> Result<()> {
+    prove_if_possible(&roller.catalog).await?;
     ensure_usable(&show(roller).await?)
 }
 

@@ -48,7 +48,9 @@ pub async fn check_rights(roller: &Roller) -> Result<()> {
     let status = upstream.run("admin", doc! { "connectionStatus": 1, "showPrivileges": true }).await?;
     let privileges =
         status.as_doc().doc("authInfo").and_then(|info| info.get("authenticatedUserPrivileges")?.as_array());
-    let Some(privileges) = privileges else { return Ok(()) };
+    // The open-source DocumentDB lists neither the user nor any privilege.
+    let is_told = status.as_doc().doc("authInfo").is_some_and(|info| !info.array("authenticatedUsers").is_empty());
+    let Some(privileges) = privileges.filter(|_| is_told) else { return Ok(()) };
     let (snapshot, rules) = (catalog.snapshot(), roller.rules.load());
     let listed = snapshot.layouts().map(|layout| layout.namespace.db().to_owned());
     let dbs: BTreeSet<_> = listed.chain(rules.databases()).collect();

@@ -28,7 +28,7 @@ pub async fn rename(call: &mut Call<'_>) -> Result<Answer> {
     }
     drop(pin);
     if !call.exchange.can().has_collection_uuids() {
-        return Err(unsupported("a rename on Amazon DocumentDB; run `mongoroll unroll` first").into());
+        return Err(unsupported("a rename on DocumentDB; run `mongoroll unroll` first").into());
     }
     // Collections that do not exist, so that only the user's rights are judged.
     let absent = |namespace: &Namespace| format!("{namespace}{}", bson::oid::ObjectId::new());

@@ -125,7 +125,8 @@ impl Attempt<'_, '_> {
     }
 
     fn check_writable(&self, period: &Period, must_not_meet_fence: bool) -> Attempted<()> {
-        let layout = self.cx.current;
+        let (layout, must_not_meet_fence) =
+            (self.cx.current, must_not_meet_fence || !self.cx.can.fences_waiting_writes());
         let now = if layout.version == self.cx.layout().version { Some(period) } else { layout.period(&period.name) };
         let meets_fence = |now: &Period| now.fenced || (layout.is_fencing() && !now.is_closed());
         match now {

@@ -55,6 +55,9 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
     /// it, as under overload, aborts nothing: the others are committed, and its reply says that it failed.
     pub async fn run_for_client(attempt: &'t mut Attempt<'w, 'a>, steps: &[Step<'_>]) -> Attempted<Option<Vec<Reply>>> {
         attempt.check_lease()?;
+        if !attempt.cx.can.aborts_on_write_errors() {
+            return Box::pin(Self::run_and_then_commit(attempt, steps)).await;
+        }
         let mut transaction = Self::new(attempt, Events::Shown);
         let (mut commands, role) = (transaction.commands(steps, true)?, transaction.attempt.progress.next_role());
         let exchange = &mut transaction.attempt.call.exchange;
@@ -67,6 +70,22 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
         }
         let commit = replies.remove(steps.len());
         Ok(transaction.has_committed_for_client(role, &commit).await?.then_some(replies))
+    }
+
+    /// [`Self::run_for_client`] for a server that would commit the other steps of one that has failed.
+    async fn run_and_then_commit(
+        attempt: &'t mut Attempt<'w, 'a>,
+        steps: &[Step<'_>],
+    ) -> Attempted<Option<Vec<Reply>>> {
+        let committed = async {
+            let mut transaction = Self::begin_all(attempt, Events::Shown, steps).await?;
+            let replies = std::mem::take(&mut transaction.replies);
+            transaction.commit().await.map(|()| replies)
+        };
+        match committed.await {
+            Err(Stop::Failed(_) | Stop::Retry(Retry::Backoff)) => Ok(None),
+            replies => replies.map(Some),
+        }
     }
 
     /// The reply to the last command.
@@ -147,13 +166,23 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
     async fn check(&mut self, period: Option<&Period>, reply: &Reply) -> Attempted<()> {
         let Some(error) = WriteReply(reply.body()).first_error() else { return Ok(()) };
         self.abort().await?;
+        let error = with_duplicate_code(error);
         let refusal = Refusal::of_write_error(error.as_doc().without(&["errorLabels"]).as_doc());
         Err(match error.as_doc() {
             error if period.is_some_and(|period| self.attempt.met_fence(period, error)) => self.attempt.blocked(period),
             // Another proxy took this one for dead, and ended its transaction.
             error if Code::Interrupted.is_in(error) && !self.attempt.has_lease() => Stop::AGAIN,
             error if error.has("errorLabels") && !refusal.is_retryable() => Stop::Retry(Retry::Backoff),
+            // The open-source DocumentDB gives it no label.
+            error if Code::WriteConflict.is_in(error) => Stop::Retry(Retry::Backoff),
             _ => Stop::of_read(refusal.into()),
         })
     }
+}
+
+/// In a transaction, the open-source DocumentDB gives the duplicate key of a `findAndModify` the code of a write conflict.
+fn with_duplicate_code(error: DocBuf) -> DocBuf {
+    let fields = error.as_doc();
+    let is_duplicate = fields.str("errmsg").is_some_and(|message| message.starts_with("Duplicate key violation"));
+    if is_duplicate { fields.without(&["codeName"]).as_doc().set("code", Code::DuplicateKey as i32) } else { error }
 }

@@ -25,6 +25,10 @@ pub async fn run_statements(
         [only] => vec![run_statement(&mut executor, only).await?],
         _ => Box::pin(run_bulk(&mut executor, statements, ordered, itemised)).await?,
     };
+    if !executor.call.exchange.can().aborts_on_write_errors() && outcomes.iter().any(|outcome| outcome.error.is_some())
+    {
+        executor.call.exchange.abort_transaction().await?;
+    }
     if defers_concern && executor.progress.writes > 1 && !request.in_transaction() {
         // A write that changes nothing waits for the write concern of all that the server has done.
         let entry = doc! { "q": no_match() };

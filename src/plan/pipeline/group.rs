@@ -49,7 +49,7 @@ impl Grouping {
                 let spec = spec.as_doc().filter(|spec| spec.iter().filter(|(name, _)| *name == b"_id").count() == 1)?;
                 (group(spec.get("_id")?, spec.without(&["_id"]).as_doc())?, None)
             }
-            b"$count" => {
+            b"$count" if !can.gives_zero_counts() => {
                 let (_, name) = counter(stage)?;
                 (group(Value::NULL, doc! { name: one }.as_doc())?, Some(removing(["_id"])))
             }

@@ -174,7 +174,7 @@ pub fn split(stages: &[Doc], collated: bool, can: &Capabilities) -> Result<Split
             branch.push(metadata.map(|key| doc! { "$addFields": doc! { (Order::KEY): doc! { "$meta": key } } }));
             return Ok(Split::Merge { branch, order, window: *window });
         }
-        [last] if sort.is_none() && picks.is_empty() => {
+        [last] if sort.is_none() && picks.is_empty() && !(can.gives_zero_counts() && last.has("$count")) => {
             if let Some(row) = counter(*last) {
                 let branch = outline.branch(false).with(doc! { "$count": "n" });
                 return Ok(Split::Count { branch, window: *window, row });

@@ -81,10 +81,13 @@ impl MergePlan {
         plan
     }
 
-    /// Lets periods be opened together, as far as `context` allows.
+    /// Lets periods be opened together, as far as `context` allows, and orders rows as its upstream does.
     pub(super) fn expecting(mut self, matches: Matches, routing: &Routing, context: Context) -> Self {
         if matches != Matches::One && self.periods.len() > 1 {
             self.union_width = self.scan.union_width(routing, context, UnionFor::Rows);
+        }
+        if let Some(order) = &mut self.order {
+            order.has_undefined_first = context.can.sorts_undefined_first();
         }
         MergePlan { matches, at_once: if context.can.has_cheap_cursors() { AT_ONCE } else { 1 }, ..self }
     }

@@ -126,8 +126,7 @@ impl<'a> Query<'a> {
         match self.sort() {
             _ if !is_spread => {}
             Some(sort) if !context.can.has_sort_keys() => {
-                let cause =
-                    "a sort on Amazon DocumentDB by a field of which the projection leaves a part; project all of it";
+                let cause = "a sort on DocumentDB by a field of which the projection leaves a part; project all of it";
                 (projection, hidden) = widened(self.projection, sort).ok_or(cause)?;
                 order = Some(Order::by_own_fields(sort, self.is_collated(routing)));
             }

@@ -19,9 +19,14 @@ pub struct KeyChanges<'a, 'd> {
 
 impl<'a, 'd> KeyChanges<'a, 'd> {
     /// Whether a batch can be tried out in a transaction of the proxy's own. Under `lineage`, each move leaves an old
-    /// version, so a document moves only once its own update is known to pass.
+    /// version, so a document moves only once its own update is known to pass. Without a snapshot, the moves of a batch
+    /// would undo a change made since they read a document.
     pub fn can_be_tried(cx: WriteContext) -> bool {
-        cx.can.has_transactions() && !cx.in_transaction && !cx.places_by_time() && !cx.layout().rule.lineage
+        cx.can.has_transactions()
+            && cx.can.has_snapshot_transactions()
+            && !cx.in_transaction
+            && !cx.places_by_time()
+            && !cx.layout().rule.lineage
     }
 
     /// The projection with which documents must be read, before and after.

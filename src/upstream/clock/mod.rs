@@ -61,7 +61,8 @@ impl Upstream {
         let asked = millis(uptime());
         let hello = self.run("admin", doc! { "hello": 1 }).await?;
         self.elections.note_hello(hello.as_doc());
-        let time = hello.as_doc().get("localTime").and_then(|time| TimeFormat::Date.read(time));
+        // The open-source DocumentDB gives a number.
+        let time = hello.as_doc().get("localTime").and_then(|time| TimeFormat::Date.read(time).or(time.as_int()));
         let upstream = time.context("the upstream does not tell its time")?;
         let host = jiff::Timestamp::now().as_millisecond();
         let reading = Reading { upstream, host, asked, answered: millis(uptime()) };

@@ -67,7 +67,7 @@ impl Generator {
             "tags": (0..dice.below(4)).map(|_| dice.pick(&WORDS)).collect::<Vec<_>>(),
         };
         if dice.percent(90) {
-            body.insert("v", values::any(dice));
+            body.insert("v", self.any_value());
         }
         if self.profile.constrained {
             body.insert("active", self.dice.percent(60));
@@ -78,6 +78,16 @@ impl Generator {
             }
         }
         body
+    }
+
+    /// A value for `v`. The open-source DocumentDB cannot index code with a scope.
+    pub fn any_value(&mut self) -> Bson {
+        loop {
+            let value = values::any(&mut self.dice);
+            if !self.profile.is_external() || !format!("{value:?}").contains("WithScope") {
+                return value;
+            }
+        }
     }
 
     pub fn time_value(&mut self) -> Bson {
@@ -121,6 +131,8 @@ impl Generator {
             "sparse" => scrambled(serial).into(),
             "multikey" => bson!([-self.serial(), serial]),
             "collated" => format!("{}{serial}", self.dice.pick(&["key", "KEY", "Key"])).into(),
+            // The unique indexes of the open-source DocumentDB take 1 and 1.0 for different keys.
+            _ if self.profile.is_external() => serial.into(),
             _ => values::any_numeric_type(serial, &mut self.dice),
         }
     }

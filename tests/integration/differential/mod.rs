@@ -9,6 +9,7 @@ mod cached;
 mod classes;
 mod compare;
 mod documents;
+mod external;
 mod filters;
 mod generator;
 mod key_filters;
@@ -41,6 +42,7 @@ async fn agrees_with_the_oracle(profile: Profile) {
     let mut generator = Generator::new(seed(), profile);
     let scene = profile.scene(&mut generator).await;
     compare(&scene, generator, &mut [Pair::new(&scene, profile).await]).await;
+    scene.clear_if_external(profile.server).await;
 }
 
 fn seed() -> u64 {

@@ -98,6 +98,12 @@ impl Client {
                 continue;
             }
             if self.statement(statement).await? {
+                // The open-source DocumentDB goes on after some errors. Through the proxy, any ends the transaction.
+                if self.profile.is_external() {
+                    self.oracle.abort().await;
+                    self.proxy.commit().await;
+                    return Ok(());
+                }
                 let (proxy, oracle) = (self.proxy.commit().await, self.oracle.commit().await);
                 // A mongos commits a transaction whose only statement it has refused by itself.
                 let is_void = matches!(self.profile.server, Server::Sharded) && oracle.code().is_none();
@@ -148,9 +154,9 @@ impl Client {
 
     fn is_documented_refusal(&self, reply: &Document) -> bool {
         let message = reply.text("errmsg").or(reply.text("writeErrors.0.errmsg")).unwrap_or_default();
-        matches!(self.profile.server, Server::DocumentDb(_))
+        matches!(self.profile.server, Server::DocumentDb(_) | Server::External)
             && reply.code() == Some(code::NOT_SUPPORTED)
-            && message.contains("Amazon DocumentDB")
+            && message.contains("DocumentDB")
     }
 
     /// Ends the oracle's transaction, if it has one, as a refusal has ended the proxy's.
@@ -204,8 +210,12 @@ impl Client {
     /// Runs a write on the oracle, compares the replies, and deletes what has expired.
     async fn settle(&mut self, reply: &Document, command: Document) -> Verdict {
         let (mut reply, mut expected) = (reply.clone(), self.oracle.run(command).await);
-        // A mongos counts those shards of a failed transaction that happened to answer first.
-        if matches!(self.profile.server, Server::Sharded) && self.oracle.in_transaction() && expected.code().is_some() {
+        // A mongos counts those shards of a failed transaction that happened to answer first, and the
+        // open-source DocumentDB goes on with an unordered batch there.
+        if matches!(self.profile.server, Server::Sharded | Server::External)
+            && self.oracle.in_transaction()
+            && expected.code().is_some()
+        {
             [reply, expected] =
                 [reply, expected].map(|reply| doc! { "code": reply.code(), "errorLabels": reply.list("errorLabels") });
         }

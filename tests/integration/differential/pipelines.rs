@@ -1,6 +1,6 @@
 //! Random pipelines. A stage that depends on the order of its input gets a sort without ties first.
 
-use bson::{Document, doc};
+use bson::{Bson, Document, bson, doc};
 
 use super::generator::Generator;
 use super::operation::{Operation, Statement, Write};
@@ -161,6 +161,12 @@ impl Generator {
     }
 
     fn bucket(&mut self) -> Vec<Document> {
+        // The open-source DocumentDB gives buckets in any order.
+        let order = self.profile.is_external().then(|| doc! { "$sort": { "_id": 1 } });
+        self.bucket_stages().into_iter().chain(order).collect()
+    }
+
+    fn bucket_stages(&mut self) -> Vec<Document> {
         let mut bucket = doc! { "groupBy": "$n", "boundaries": [0, 5, 10], "default": self.dice.pick(&[-1, 10]) };
         let is_sorted = self.dice.percent(30);
         let (outputs, settle) = self.outputs(is_sorted);
@@ -196,6 +202,8 @@ impl Generator {
         let ranked = doc! { "sortBy": self.total_sort(), "output": value };
         let ranked_n = doc! { "sortBy": self.total_sort(), "output": value, "n": n };
         let number = self.dice.pick(&["$x", "$n", "$s"]);
+        // The open-source DocumentDB merges null as a field without a name, at a place that depends on the order.
+        let nothing = if self.profile.is_external() { bson!({}) } else { Bson::Null };
         let mut choices = vec![
             doc! { "sum": { "$sum": number } },
             doc! { "long": { "$sum": { "$toLong": "$n" } } },
@@ -206,7 +214,7 @@ impl Generator {
             doc! { "size": { "$count": {} } },
             doc! { "deviation": { self.dice.pick(&["$stdDevPop", "$stdDevSamp"]): number } },
             doc! { "set": { "$addToSet": self.dice.pick(&["$s", "$x", "$tags", "$none"]) } },
-            doc! { "object": { "$mergeObjects": { "$cond": ["$g", { "a": 1 }, null] } } },
+            doc! { "object": { "$mergeObjects": { "$cond": ["$g", { "a": 1 }, nothing] } } },
             doc! { "extremes": { self.dice.pick(&["$minN", "$maxN"]): { "input": number, "n": n } } },
             doc! { "top": { self.dice.pick(&["$top", "$bottom"]): ranked } },
             doc! { "tops": { self.dice.pick(&["$topN", "$bottomN"]): ranked_n } },

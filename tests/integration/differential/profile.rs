@@ -72,17 +72,21 @@ impl Profile {
         self.classes.map_or(self.time.expired_documents(), Classes::expired_documents)
     }
 
+    pub fn is_external(self) -> bool {
+        matches!(self.server, Server::External)
+    }
+
     pub fn has_transactions(self) -> bool {
         !matches!(self.server, Server::Standalone)
     }
 
     pub fn retries_writes(self) -> bool {
-        self.has_transactions() && !matches!(self.server, Server::DocumentDb(_))
+        self.has_transactions() && !matches!(self.server, Server::DocumentDb(_) | Server::External)
     }
 
     /// Whether the oracle's errors are worded as the upstream's. A mongos adds to them, and the gateway takes from them.
     pub fn has_exact_errors(self) -> bool {
-        !matches!(self.server, Server::DocumentDb(_) | Server::Sharded)
+        !matches!(self.server, Server::DocumentDb(_) | Server::Sharded | Server::External)
     }
 
     /// Whether the upstream takes `statement` on a plain collection.
@@ -180,6 +184,9 @@ impl Profile {
                 .into_iter()
                 .for_each(|own| *own = bson!({ "$jsonSchema": { "properties": { "n": { "minimum": 0 } } } }));
             indexes.retain(|index| version.takes(&doc! { "createIndexes": EVENTS, "indexes": [index] }));
+        }
+        if self.is_external() {
+            indexes.retain(|index| !index.contains_key("collation"));
         }
         vec![create, doc! { "createIndexes": EVENTS, "indexes": indexes }]
     }

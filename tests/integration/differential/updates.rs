@@ -4,7 +4,7 @@ use bson::{Bson, Document, bson, doc};
 
 use super::documents::KEYS;
 use super::generator::Generator;
-use super::values::{self, WORDS};
+use super::values::WORDS;
 
 /// An update expression, with any options that it needs beside it.
 pub struct Change {
@@ -64,7 +64,7 @@ impl Generator {
     fn plain_change(&mut self) -> Change {
         let word = self.dice.pick(&WORDS);
         match self.dice.below(8) {
-            0 => bson!({ "$set": { "v": values::any(&mut self.dice) } }).into(),
+            0 => bson!({ "$set": { "v": self.any_value() } }).into(),
             1 => bson!({ "$unset": { "v": 1 } }).into(),
             2 => bson!({ "$addToSet": { "tags": word }, "$set": { "s": word } }).into(),
             3 => bson!({ "$pull": { "tags": word } }).into(),

@@ -3,8 +3,9 @@
 use std::time::{Duration, Instant};
 
 use bson::{Document, doc};
+use mongodb::options::Credential;
 
-use crate::fixture::{Reply, Wire, code, new_session_id};
+use crate::fixture::{Reply, Scene, Wire, code, new_session_id};
 
 /// Longer than any outage that a run causes.
 const GIVE_UP: Duration = Duration::from_secs(40);
@@ -16,6 +17,22 @@ pub struct Target {
     pub addresses: Vec<String>,
     pub database: String,
     pub retryable_writes: bool,
+    login: Option<Credential>,
+}
+
+impl Target {
+    pub fn new(scene: &Scene, addresses: Vec<String>) -> Self {
+        let (retryable_writes, login) = (scene.upstream.set_name().is_some(), scene.upstream.external_login());
+        Self { addresses, database: scene.name().into(), retryable_writes, login }
+    }
+
+    async fn connect(&self, proxy: usize) -> std::io::Result<Wire> {
+        let mut wire = Wire::connect(&self.addresses[proxy], &self.database).await?;
+        if let Some(login) = &self.login {
+            wire.log_in(login).await?;
+        }
+        Ok(wire)
+    }
 }
 
 pub struct Client {
@@ -90,7 +107,7 @@ impl Client {
     async fn attempt(&mut self, proxy: usize, command: Document) -> Option<Document> {
         let mut wire = match self.wires[proxy].take() {
             Some(wire) => wire,
-            None => Wire::connect(&self.target.addresses[proxy], &self.target.database).await.ok()?,
+            None => self.target.connect(proxy).await.ok()?,
         };
         let reply = wire.try_run(command).await.ok()?;
         self.wires[proxy] = Some(wire);

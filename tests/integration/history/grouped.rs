@@ -113,7 +113,7 @@ pub async fn run(server: Server, faults: &[Fault], sabotage: &str) -> Vec<String
     .await;
     let (mut fleet, history, seed) =
         (Fleet::start(&scene.config).await, History::default(), setting("HISTORY_SEED", 1));
-    let target = Target { addresses: fleet.addresses(), database: scene.name().into(), retryable_writes: true };
+    let target = Target::new(&scene, fleet.addresses());
     scene.app.insert(doc! {}).await.succeeded();
     let writers = (0..WRITERS).map(|at| history.write(&target, Dice::new(seed * 100 + at as u64)));
     let suffer = async {

@@ -46,6 +46,12 @@ async fn survives_pauses_on_a_standalone() {
     holds(Server::Standalone, &[Fault::PauseBeyondLease, Fault::Pause]).await;
 }
 
+#[tokio::test]
+#[ignore = "needs TEST_UPSTREAM"]
+async fn external_upstream_survives_pauses() {
+    holds(Server::External, &[Fault::PauseBeyondLease, Fault::Pause]).await;
+}
+
 #[cfg(not(feature = "sabotage"))]
 #[tokio::test]
 async fn plain_build_cannot_be_sabotaged() {

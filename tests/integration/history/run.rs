@@ -56,11 +56,7 @@ impl Plan {
         prepare(&scene).await;
         // The scene's own proxy stays as a fourth that serves nobody, as an idle sidecar does.
         let mut fleet = Fleet::start(&scene.config).await;
-        let target = Target {
-            addresses: fleet.addresses(),
-            database: scene.name().into(),
-            retryable_writes: scene.upstream.set_name().is_some(),
-        };
+        let target = Target::new(&scene, fleet.addresses());
 
         let over = Cell::new(false);
         let mut periods = BTreeSet::new();
@@ -77,6 +73,8 @@ impl Plan {
         let (outages, faults): (Vec<_>, _) = faults.into_iter().unzip();
         let history: Vec<_> = workers.into_iter().flat_map(|worker| worker.history).chain(outages).collect();
         let remaining = scene.periods().await.into_iter().collect();
+        drop(fleet);
+        scene.clear_if_external(self.server).await;
         Report { violations: check(&history), faults, periods_dropped: periods.difference(&remaining).count() }
     }
 

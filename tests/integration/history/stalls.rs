@@ -38,8 +38,7 @@ async fn clients_wait_neither_for_a_killed_proxy_nor_for_a_blocked_write() {
     holder.begin();
     holder.run(doc! { "update": EVENTS, "updates": [{ "q": &held, "u": &change }] }).await.succeeded();
 
-    let target =
-        Target { addresses: vec![scene.proxy.address().into()], database: scene.name().into(), retryable_writes: true };
+    let target = Target::new(&scene, vec![scene.proxy.address().into()]);
     let work = async |number| {
         let mut worker = Worker::new(Client::new(&target, 0, false), number, setting("HISTORY_SEED", 1));
         for _ in 0..STEPS {

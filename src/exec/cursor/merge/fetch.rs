@@ -110,8 +110,7 @@ impl Merge {
     async fn spare_cursors(&mut self, exchange: &mut Exchange<'_>, source: &mut Source) -> Result<(), Fault> {
         if self.plan.order.as_ref().is_some_and(|order| source.batch().docs().any(|row| order.cannot_compare(row))) {
             source.cursor.kill(exchange).await?;
-            let cause =
-                "mongoroll cannot merge periods by strings under a collation on Amazon DocumentDB; sort in a pipeline";
+            let cause = "mongoroll cannot merge periods by strings under a collation on DocumentDB; sort in a pipeline";
             return Err(Code::CommandNotSupported.refuse(cause).into());
         }
         if self.active.iter().filter(|source| source.has_cursor()).count() >= FEW_CURSORS {
