@@ -41,6 +41,7 @@ mod supervisor;
 mod task;
 
 pub use self::{
+    db::Scan,
     erase::{Erasure, Matches},
     expired::Expired,
     inventory::{Inventory, confirm_before_drop},

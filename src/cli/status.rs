@@ -87,6 +87,7 @@ fn tables(Status { now, format, proxies, collections }: &Status) -> String {
         lines.extend(collection.size.map(|size| {
             format!("Documents: {}. On disk: {}.", units::count(size.documents), units::bytes(size.disk_bytes))
         }));
+        lines.extend(collection.adjustments(now.0));
         lines.extend(collection.notices().iter().map(|notice| format!("! {}", tame(notice))));
         lines.extend([table(COLUMNS, collection.rows(now.0)), String::new()]);
     }

@@ -239,6 +239,10 @@ retention = "30d"
             ("retention_for = [{ match.n.'$ne' = 1, retention = '1d' }]", "$ne: 1 cannot be used"),
             ("retention_for = [{ match.a.b = 1, retention = '1d' }]", "cannot be compared with"),
             ("placement = 'time'\nretention_for = [{ match.n = 1, retention = '1d' }]", "`retention_for` cannot go"),
+            ("max_size = 'large'", "`max_size` must be a size"),
+            ("max_size = '50'", "`max_size` must be at least"),
+            ("max_size = '1GB'\nmax_periods = 20", "`max_size` needs a `max_periods`"),
+            ("max_size = '1GB'\nplacement = 'time'", "`max_size` cannot go"),
             ("ttl_field = 'ts'", "`ttl_field` names \"ts\""),
             ("stamp = true\ntime_format = 'object_id'", "`stamp` needs"),
         ] {

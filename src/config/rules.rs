@@ -3,11 +3,13 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
+use bytesize::ByteSize;
 use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
 use crate::{
     model::{Archive, Class, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names},
+    plan::sizing::PERIODS_IN_A_CAP,
     value::{ArrayBuf, Date, DocBuf, Matcher, TimeFormat, ValueBuf, path},
 };
 
@@ -25,6 +27,7 @@ struct Entry {
     db: Pattern,
     collection: Pattern,
     rule: Rule,
+    has_period: bool,
 }
 
 #[derive(Deserialize)]
@@ -38,6 +41,7 @@ struct Table {
     retention_for: Vec<ClassTable>,
     period: Option<Span>,
     max_periods: Option<usize>,
+    max_size: Option<String>,
     #[serde(default)]
     placement: Placement,
     name: Option<String>,
@@ -67,9 +71,18 @@ const MOST_CLASSES: usize = 32;
 impl Rules {
     /// The first rule that matches.
     pub fn find(&self, namespace: &Namespace) -> Option<&Rule> {
+        self.entry(namespace).map(|entry| &entry.rule)
+    }
+
+    /// Whether that rule is there, and says nothing of `period`.
+    pub fn leave_period_out(&self, namespace: &Namespace) -> bool {
+        self.entry(namespace).is_some_and(|entry| !entry.has_period)
+    }
+
+    fn entry(&self, namespace: &Namespace) -> Option<&Entry> {
         let matches =
             |entry: &&Entry| entry.db.matches(namespace.db()) && entry.collection.matches(namespace.collection());
-        self.0.iter().find(matches).map(|entry| &entry.rule).filter(|_| !namespace.is_internal())
+        self.0.iter().find(matches).filter(|_| !namespace.is_internal())
     }
 
     pub fn is_empty(&self) -> bool {
@@ -102,13 +115,19 @@ impl TryFrom<Table> for Entry {
             let namespace = Namespace::parse(&text).filter(|namespace| !namespace.is_internal());
             let namespace = namespace.context("`namespace` must be db.collection, and none of the server's own")?;
             ensure!(text.trim() == text, "`namespace` starts or ends with a space; remove it");
-            let rule = table.into_rule()?;
+            let (has_period, rule) = (table.period.is_some(), table.into_rule()?);
+            check_size(&rule)?;
             check_fields(&rule)?;
             check_pairs(&rule)?;
             check_periods(&rule, namespace.collection().contains('*'))?;
             rule.direct_view.iter().try_for_each(|name| check_view(name, &namespace))?;
             rule.archive.iter().try_for_each(Archive::check).map_err(Error::msg)?;
-            Ok(Entry { db: Pattern::new(namespace.db()), collection: Pattern::new(namespace.collection()), rule })
+            Ok(Entry {
+                db: Pattern::new(namespace.db()),
+                collection: Pattern::new(namespace.collection()),
+                rule,
+                has_period,
+            })
         };
         entry().map_err(|cause| anyhow!("in the rule for \"{text}\": {cause}"))
     }
@@ -146,6 +165,10 @@ impl Table {
     fn into_rule(self) -> Result<Rule> {
         let classes = self.retention_for.iter().map(ClassTable::to_class).collect::<Result<_>>();
         let retention_for = classes.map_err(|cause| anyhow!("in a `match` of `retention_for`: {cause}"))?;
+        let max_size = self
+            .max_size
+            .map(|text| text.parse::<ByteSize>().map_err(|_| anyhow!("`max_size` must be a size such as \"50GB\"")));
+        let max_size = max_size.transpose()?.map(|size| i64::try_from(size.as_u64()).unwrap_or(i64::MAX));
         let (retention, by_id) =
             (self.retention.unwrap_or(Retention::Forever), self.time_field.as_deref() == Some("_id"));
         let rule = Rule {
@@ -160,6 +183,7 @@ impl Table {
             retention_for,
             period: Span::Seconds(0),
             max_periods: self.max_periods.unwrap_or(1000),
+            max_size,
             placement: self.placement,
             name: self.name,
             split_by: self.split_by,
@@ -240,6 +264,20 @@ fn check_pairs(rule: &Rule) -> Result<()> {
         "a TTL index works only on dates, so this `time_format` needs both `time_field` and `retention`"
     );
     ensure!(rule.name.is_none() || !rule.follows.period, "`name` needs `period` or `retention`");
+    Ok(())
+}
+
+fn check_size(rule: &Rule) -> Result<()> {
+    let Some(max_size) = rule.max_size else { return Ok(()) };
+    // An empty period takes some tens of kB for each index.
+    ensure!(max_size >= 10_000_000, "`max_size` must be at least \"10MB\"");
+    ensure!(rule.closes_periods(), "`max_size` cannot go with `placement = \"time\"`, whose periods never close");
+    let needed = 2 * PERIODS_IN_A_CAP as usize;
+    ensure!(rule.max_periods >= needed, "`max_size` needs a `max_periods` of at least {needed}");
+    ensure!(
+        rule.follows.retention || !rule.keeps_forever(),
+        "`max_size` spares what never expires, which under `retention = \"forever\"` is everything; write \"100y\" instead"
+    );
     Ok(())
 }
 

@@ -230,6 +230,16 @@ impl Rule {
         }
     }
 
+    /// When `doc` expires by this rule, if it ever does.
+    pub fn end_of(&self, doc: Doc) -> Option<Millis> {
+        let time = self.time_of(doc)?;
+        match self.lifetime(doc) {
+            Lifetime::Own(millis) => millis.is_finite().then(|| time.saturating_add(millis.ceil() as Millis)),
+            Lifetime::Class(retention) => retention.end(time),
+            Lifetime::Default => self.retention.end(time),
+        }
+    }
+
     /// Whether [`Rule::expired`] does not match `doc`, which must have all of [`Rule::paths_at`].
     pub fn is_live(&self, doc: Doc, cutoff: Cutoff) -> bool {
         let is_in_time = |time: Millis| match self.lifetime(doc) {

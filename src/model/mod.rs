@@ -16,6 +16,7 @@ mod period;
 mod range_index;
 mod retired;
 mod rule;
+mod size;
 mod span;
 mod template;
 #[cfg(test)]
@@ -35,13 +36,14 @@ pub use fence::{Fence, SIGN as FENCE_SIGN, fence_as_filter, is_fence, is_fence_e
 pub use format::Format;
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
-    Alteration, Announcement, Aside, CLOCK_MARGIN, Delay, DelayCause, GroupingPhase, Layout, Level, LiveView,
-    MOST_SEARCH_VIEWS, MoveHold, ProxyId, RECORD_LIFE, Unroll, UnrollBatch,
+    Alteration, Announcement, Aside, CLOCK_MARGIN, Carry, Delay, DelayCause, END_OF_TIME, GroupingPhase, Layout, Level,
+    LiveView, MOST_SEARCH_VIEWS, MoveHold, Overflow, ProxyId, RECORD_LIFE, Trimming, Unroll, UnrollBatch,
 };
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
+pub use size::Size;
 pub use span::Span;
 pub use template::{Template, VALIDATION, collation_or_simple};
 pub use transactions::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};

@@ -88,7 +88,7 @@ impl Layout {
     fn name_templates(&self) -> impl Iterator<Item = String> {
         let lead = if self.rule.split_by.is_some() { "{collection}_{value}_p%Y%m%d" } else { "{collection}_p%Y%m%d" };
         let clocks = ["", "_%H%M", "_%H%M%S"];
-        let usual = clocks[[0, 0, 0, 0, 1, 1, 2][fields_for(self.rule.period)]];
+        let usual = clocks[[0, 0, 0, 0, 1, 1, 2][fields_for(self.period_length())]];
         let defaults = [usual].into_iter().chain(clocks).map(move |clock| [lead, clock].concat());
         self.rule.name.clone().into_iter().chain(defaults)
     }
@@ -102,7 +102,11 @@ impl Layout {
     pub fn period_name(&self, slot: Slot) -> String {
         let start = Timestamp::from_millisecond(slot.start).unwrap_or_default();
         let mut name = String::new();
-        for piece in pieces(&self.name_templates().next().unwrap_or_default()) {
+        // One that opens ahead of its time, as under `max_size`, is named for its second.
+        let is_off_grid = self.period_length().slot(slot.start).is_some_and(|cell| cell.start != slot.start);
+        let mut templates = self.name_templates();
+        let template = if is_off_grid && self.rule.name.is_none() { templates.last() } else { templates.next() };
+        for piece in pieces(&template.unwrap_or_default()) {
             match piece {
                 Piece::Text(text) => name += text,
                 Piece::Collection => name += &self.prefix,

@@ -55,6 +55,9 @@ pub struct Period {
     /// The same where one time cannot say it, because of classes or another time field. From format 2 on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_rules: Vec<FormerRule>,
+    /// From this time on, every document in it that would ever expire has expired, because of `max_size`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_early_at: Option<Millis>,
     pub zone: Option<Zone>,
     /// The last version that discarded the zone. A measurement that began before it is out of date.
     #[serde(rename = "disturbed")]
@@ -66,12 +69,19 @@ pub struct Period {
     pub automatic_filters: Vec<AutomaticFilter>,
     /// When to look again at a period that was due but could not be retired.
     pub review_at: Option<Millis>,
+    /// How often a carry of its survivors has failed. From format 2 on.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub failed_carries: i32,
     /// The last version at which an unroll took documents out of it.
     #[serde(rename = "drained")]
     pub last_unrolled: i64,
     /// Until when a write may arrive that a dead proxy sent while the period was open.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub late_writes_until: Option<Millis>,
+}
+
+fn is_zero(count: &i32) -> bool {
+    *count == 0
 }
 
 impl Period {
@@ -109,14 +119,14 @@ impl Period {
         self.state == State::Closed
     }
 
-    /// Whether documents have expired in it under an earlier rule.
+    /// Whether documents have expired in it under an earlier rule, or because of `max_size`.
     pub fn has_earlier_expiry(&self) -> bool {
-        self.hidden_until.is_some() || !self.former_rules.is_empty()
+        self.hidden_until.is_some() || !self.former_rules.is_empty() || self.expires_early_at.is_some()
     }
 
-    /// To be called once the documents that expired under earlier rules have been removed.
+    /// To be called once the documents that have expired in those ways have been removed.
     pub fn forget_earlier_expiry(&mut self) {
-        (self.hidden_until, self.former_rules) = (None, Vec::new());
+        (self.hidden_until, self.former_rules, self.expires_early_at) = (None, Vec::new(), None);
     }
 
     /// Whether a write to it must wait.

@@ -18,6 +18,9 @@ pub struct Rule {
     pub retention_for: Vec<Class>,
     pub period: Span,
     pub max_periods: usize,
+    /// The bytes of data and indexes on disk beyond which the oldest periods expire early. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_size: Option<i64>,
     pub placement: Placement,
     /// The template for the names of periods.
     pub name: Option<String>,
@@ -111,7 +114,7 @@ impl Rule {
 
     /// Whether it has a key that a proxy of 0.1.0 would erase.
     pub fn needs_format_2(&self) -> bool {
-        self.direct_view.is_some() || !self.retention_for.is_empty()
+        self.direct_view.is_some() || !self.retention_for.is_empty() || self.max_size.is_some()
     }
 
     /// The period length that suits `retention`, or if that is forever, the longest class that expires.
@@ -174,6 +177,7 @@ impl fmt::Display for Rule {
             .try_for_each(|class| write!(f, ", {} for {}", class.retention, class.members.source()))?;
         let further = [
             self.follows.retention.then(|| "following its TTL index".to_owned()),
+            self.max_size.map(|bytes| format!("within {}", bytesize::ByteSize(bytes.unsigned_abs()).display().si())),
             self.name.as_ref().map(|name| format!("named {name}")),
             self.split_by.as_ref().map(|split| format!("split by {}", split.field)),
             self.ttl_field.as_ref().map(|field| format!("unless {field} says otherwise")),

@@ -84,6 +84,7 @@ impl<'a> ReceiptLookup<'a> {
             let age = if layout.rule.stamp { (now - earliest_try).max(0) } else { 0 };
             let cutoff = Cutoff { now: now + age, edge: cutoff.edge.map(|edge| edge + age), ..cutoff };
             may_be_gone |= ended.is_some_and(|ended| earliest_try <= ended && now <= ended + RECORD_LIFE)
+                || layout.trimmed.is_some_and(|trimmed| earliest_try <= trimmed.written_until)
                 || !layout.rule.is_live(*doc, cutoff);
         }
         Some(if may_be_gone { ReceiptLookup::First(receipts) } else { ReceiptLookup::OnError(receipts) })
@@ -151,6 +152,17 @@ mod tests {
             let scene = scene(words, |layout| layout.format = Format::V1);
             assert_eq!(GroupPlan::new(scene.context(), &[made(0).as_doc()], true), expected, "{words}");
         }
+    }
+
+    #[test]
+    fn receipts_come_first_for_a_document_that_max_size_may_have_taken() {
+        let scene = scene("retryable", |layout| {
+            layout.edit("p1", |period| period.closed_at = Some(NOW - 20_000));
+            layout.trimming.surplus = vec!["p1".into()];
+            layout.expire_surplus(NOW + 500);
+        });
+        let lookups = [-15, -14].map(|seconds| ReceiptLookup::new(scene.context(), &[made(seconds).as_doc()]));
+        assert_eq!(lookups, [Some(First("r")), Some(OnError("r"))]);
     }
 
     #[test]

@@ -27,6 +27,7 @@ mod routing;
 pub mod rules;
 pub mod schema;
 mod search;
+pub mod sizing;
 mod stamp;
 mod statement;
 pub mod stream;

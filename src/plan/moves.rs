@@ -24,7 +24,10 @@ const FEWEST_MOVED: u64 = 16;
 /// Whether a document of `period` is to get a new time in place, provided that its times are unbounded.
 pub fn prefers_in_place(cx: WriteContext, period: &Period) -> bool {
     let rule = &cx.layout().rule;
-    let until = period.slot.and(period.closed_at).map(|closed| closed + IN_PLACE_PERIODS * rule.period.longest());
+    let until = period
+        .slot
+        .and(period.closed_at)
+        .map(|closed| closed + IN_PLACE_PERIODS * cx.layout().period_length().longest());
     // `lineage` needs the old versions that moves leave, and `lookup_keys` the filters that unbounded times cost.
     until.is_some_and(|until| cx.routing.now < until)
         && !rule.lineage
@@ -42,7 +45,7 @@ pub fn ends_moves(cx: WriteContext, period: &Period, doc: Doc) -> bool {
     let one_in = (zone.documents.unsigned_abs() / MOVED_SHARE).max(FEWEST_MOVED);
     let (rule, closed) = (&cx.layout().rule, period.closed_at.unwrap_or(0));
     // Times that lie far ahead, and are pushed further in place, would outlast the wait before a period is swept.
-    let latest = closed + (PATIENCE_IN_PERIODS - IN_PLACE_PERIODS) * rule.period.longest();
+    let latest = closed + (PATIENCE_IN_PERIODS - IN_PLACE_PERIODS) * cx.layout().period_length().longest();
     doc.bytes().len() >= COSTLY_TO_MOVE
         && prefers_in_place(cx, period)
         && rule.time_of(doc).is_none_or(|time| time < latest)
@@ -51,12 +54,21 @@ pub fn ends_moves(cx: WriteContext, period: &Period, doc: Doc) -> bool {
 
 /// Whether to put the retirement of `period` off, as of the retention `edge`, and not copy its `survivors`. Where
 /// documents move, these will soon have moved out or expired, and a move would copy each for a second time.
-pub fn outlasts_survivors(layout: &Layout, period: &Period, edge: Option<Millis>, survivors: &ArrayBuf) -> bool {
-    let (count, length) = (survivors.len(), layout.rule.period.longest());
-    let until = period.slot.and(period.closed_at).map(|closed| closed + (IN_PLACE_PERIODS + 2) * length);
+/// They are none if they are too many to have been read.
+pub fn outlasts_survivors(
+    layout: &Layout,
+    period: &Period,
+    edge: Option<Millis>,
+    survivors: Option<&ArrayBuf>,
+) -> bool {
+    let until = period
+        .slot
+        .and(period.closed_at)
+        .map(|closed| closed + (IN_PLACE_PERIODS + 2) * layout.period_length().longest());
+    let are_costly = |few: &ArrayBuf| few.len() as u64 > FEWEST_MOVED && few.size() >= few.len() * COSTLY_TO_MOVE;
     layout.moves_since.is_some()
         && edge.zip(until).is_some_and(|(edge, until)| edge < until)
-        && (count as u64 > FEWEST_MOVED && survivors.size() >= count * COSTLY_TO_MOVE)
+        && survivors.map_or(period.unbounded_since.is_some(), are_costly)
         && has_room_to_linger(layout)
 }
 
@@ -148,7 +160,7 @@ mod tests {
             let mut layout = layout("", Vec::new(), 3);
             layout.moves_since = moves.then_some(1);
             let survivors = (0..count).map(|id| doc! { "_id": id, "text": "x".repeat(size) }).collect();
-            let found = outlasts_survivors(&layout, &layout.periods[0], Some(noon(edge)), &survivors);
+            let found = outlasts_survivors(&layout, &layout.periods[0], Some(noon(edge)), Some(&survivors));
             assert_eq!(found, waits, "{moves} {count} {size} {edge}");
         }
     }

@@ -9,7 +9,7 @@ use crate::{
 
 /// The slot for a period of `time` and `part`. Where periods close, it is never before the open period's.
 pub fn slot_to_add(layout: &Layout, time: Millis, part: u16) -> Result<Slot> {
-    let slot = Slot { part, ..layout.rule.period.slot(time).context("that time is outside the calendar")? };
+    let slot = Slot { part, ..layout.period_length().slot(time).context("that time is outside the calendar")? };
     ensure!(layout.may_roll(), "no period was added: `max_periods` is reached, or an unroll has begun");
     match layout.periods.iter().find(|period| period.slot == Some(slot)) {
         _ if layout.rule.closes_periods() => Ok(layout.open().slot.map_or(slot, |open| open.max(slot))),

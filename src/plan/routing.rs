@@ -262,7 +262,7 @@ impl Routing {
                 && layout.rule.placement == Placement::Current
                 && (layout.may_roll() || layout.next().is_some())
         };
-        let slot = time.filter(rolls).and_then(|time| layout.rule.period.slot(time));
+        let slot = time.filter(rolls).and_then(|time| layout.period_length().slot(time));
         slot.map_or(TargetPeriod::Existing(open), TargetPeriod::New)
     }
 

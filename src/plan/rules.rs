@@ -54,8 +54,9 @@ impl Action {
             (None, _) => return if facts.has_data { Action::Adopt } else { Action::Start },
             (Some(old), _) => old,
         };
-        let keeps_data =
-            rule.covers(old) && (rule.stamp, rule.lineage, &rule.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
+        let keeps_data = rule.covers(old)
+            && rule.max_size.is_none_or(|new| old.max_size.is_some_and(|old| new >= old))
+            && (rule.stamp, rule.lineage, &rule.ttl_field) == (old.stamp, old.lineage, &old.ttl_field);
         // An archive can outlast all data, so it is at risk in an empty collection too.
         let archives = |old| rule.archive.as_ref().is_some_and(|archive| archive.keeps_all_of(old));
         match fixed_key(rule, old).filter(|_| facts.has_data) {
@@ -126,7 +127,8 @@ impl fmt::Display for Proposal {
             }
             _ => write!(f, "{namespace}: keep {rule}, from the first write"),
         }?;
-        if self.risks_data() { write!(f, "; {expiring} documents expire at once") } else { Ok(()) }
+        let beyond = if rule.max_size.is_some() { ", and then the oldest periods beyond `max_size`" } else { "" };
+        if self.risks_data() { write!(f, "; {expiring} documents expire at once{beyond}") } else { Ok(()) }
     }
 }
 
@@ -187,6 +189,7 @@ mod tests {
             ("retention = '60d'", true, data(), Action::Change),
             ("retention = '60d'", true, Facts { is_rule_applied: true, ..data() }, Action::Overrule),
             ("retention = '1d'", true, data(), Action::Shorten),
+            ("max_size = '1GB'", true, data(), Action::Shorten),
             ("retention = '1d'", true, Facts::default(), Action::Change),
             ("time_field = 'at'", true, Facts::default(), Action::Change),
         ] {

@@ -17,12 +17,18 @@ use super::{
     unroll,
 };
 use crate::{
+    array,
     catalog::Level,
     doc,
     model::{Cause, Cutoff, DelayCause, Layout, READER_GRACE, Retired, Rule, Template, Zone},
     plan::{audit::Described, maintenance::Now, schema::base::has_longer_ttl},
-    value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf},
+    value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf, path},
 };
+
+/// A sample of this size tells a share to within five in a hundred. The server draws it without a scan from 8,000 on.
+const SAMPLE: usize = 400;
+/// Without a change stream, a carry reads its periods once more while writes to them wait.
+const MOST_COMPARED: i64 = 1_000_000;
 
 /// How the server refuses to change a collection while it builds an index on it.
 const BUILDING: [i64; 2] = [12586, 12587];
@@ -127,6 +133,21 @@ impl Io for Job<'_> {
         survivors(self, name, cutoff, most).await
     }
 
+    async fn count(&self, name: &str) -> Result<i64> {
+        self.db()?.estimate(name).await
+    }
+
+    async fn sample(&self, name: &str, cutoff: Cutoff<'_>) -> Result<ArrayBuf> {
+        let fields = path::projection(self.layout()?.rule.paths_at(cutoff));
+        let stages = array![doc! { "$sample": doc! { "size": SAMPLE } }, doc! { "$project": fields }];
+        let sample = doc! { "aggregate": name, "pipeline": stages, "cursor": doc! { "batchSize": SAMPLE + 1 } };
+        Ok(self.db()?.rows(sample).await?.iter().collect())
+    }
+
+    async fn can_carry(&self, documents: i64) -> bool {
+        self.can.has_one_oplog() || documents <= MOST_COMPARED
+    }
+
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>> {
         let reply = self.db()?.run(doc! { "insert": name, "documents": documents }).await?;
         Ok(reply.as_doc().get("operationTime").map(ValueBuf::new))
@@ -136,8 +157,11 @@ impl Io for Job<'_> {
         // Old versions stay for as long as their times do.
         let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
         let Some(expired) = rule.expired(cutoff) else { return Ok((0, false)) };
-        let (found, is_complete) = aside::remove_expired(self, name, expired.as_doc(), Some(aside::BATCH)).await?;
-        Ok((found, found == aside::BATCH || !is_complete))
+        // Where no index leads past the live documents, each search reads them again, so it takes more at a time.
+        let documents = if rule.has_one_retention() { 0 } else { self.db()?.estimate(name).await? as usize };
+        let most = (documents / 100).clamp(aside::BATCH, 20 * aside::BATCH);
+        let (found, is_complete) = aside::remove_expired(self, name, expired.as_doc(), Some(most)).await?;
+        Ok((found, found == most || !is_complete))
     }
 
     async fn measure(&self, name: &str) -> Result<Zone> {

@@ -7,6 +7,7 @@ mod aside;
 mod audit;
 mod automatic_filters;
 mod builds;
+mod carry;
 mod collections;
 mod concurrently;
 mod job;
@@ -19,11 +20,15 @@ mod receipts;
 pub mod rules;
 mod scheduler;
 pub mod schema;
+mod sizing;
 mod steps;
 mod survivors;
 mod unroll;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::AtomicBool},
+    time::Duration,
+};
 
 use anyhow::{Context, Result};
 use dashmap::DashMap;
@@ -53,6 +58,8 @@ pub struct Roller {
     pub automatic_filters: AutomaticFilters,
     schedulers: DashMap<Namespace, Arc<Scheduler>>,
     jobs: Semaphore,
+    /// No older proxy was found at the last periodic check.
+    is_oldest: AtomicBool,
 }
 
 impl Roller {
@@ -63,6 +70,7 @@ impl Roller {
             automatic_filters: AutomaticFilters::default(),
             schedulers: DashMap::new(),
             jobs: Semaphore::new(CONCURRENT_JOBS),
+            is_oldest: true.into(),
         })
     }
 

@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, periodic, steps};
+use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, carry, periodic, sizing, steps};
 use crate::{
     catalog::Level,
     model::{DelayCause, Layout, Namespace, Slot},
@@ -53,7 +53,14 @@ impl Roller {
                 tokio::time::sleep(TICK).await;
             }
         };
-        tokio::join!(maintain, periodic::run(&self), self.catalog.load_filters(), automatic_filters::run(&self));
+        tokio::join!(
+            maintain,
+            periodic::run(&self),
+            self.catalog.load_filters(),
+            automatic_filters::run(&self),
+            carry::run(&self),
+            sizing::run(&self)
+        );
     }
 
     fn log_obstacles(&self, layout: &Layout) {

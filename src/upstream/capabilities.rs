@@ -209,6 +209,11 @@ impl Capabilities {
         self.has_collection_uuids() && self.wire_version >= 17
     }
 
+    /// Whether a write can be told which collection it is meant for (7.0).
+    pub fn writes_by_uuid(&self) -> bool {
+        self.shows_writes_in_order() && self.wire_version >= 21
+    }
+
     /// Whether `$group` has `$top` and `$bottom` (6.0).
     pub fn has_top_accumulators(&self) -> bool {
         self.has_known_accumulators() && self.wire_version >= 17

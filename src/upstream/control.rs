@@ -8,9 +8,9 @@ use mongodb::{ClientSession, action::Action};
 use super::{Backoff, Member, Upstream, request::without_defaults};
 use crate::{
     doc,
-    model::OWN_TRANSACTIONS,
+    model::{OWN_TRANSACTIONS, Size},
     value::{Doc, DocBuf},
-    wire::{Refusal, WriteReply},
+    wire::{Code, Refusal, WriteReply},
 };
 
 fn from_driver(raw: &RawDocumentBuf) -> DocBuf {
@@ -138,6 +138,20 @@ impl Upstream {
             }
         };
         Ok(cursor.with_type::<RawDocumentBuf>().map_ok(|row| from_driver(&row)).map_err(keep_reply))
+    }
+
+    /// By the `collStats` command, which mongos and DocumentDB also answer with one total.
+    pub async fn size_of(&self, db: &str, collection: &str) -> Result<Size> {
+        let stats = match self.run(db, doc! { "collStats": collection }).await {
+            Err(error) if refusal_of(&error).is_some_and(|error| Code::NamespaceNotFound.is_in(error)) => doc! {},
+            stats => stats?,
+        };
+        let figure = |name| stats.as_doc().get(name).and_then(|value| value.as_f64()).unwrap_or(0.0).max(0.0) as i64;
+        Ok(Size {
+            documents: figure("count"),
+            data_bytes: figure("size"),
+            disk_bytes: figure("storageSize") + figure("totalIndexSize"),
+        })
     }
 
     /// All that a cursor gives, for results known to be small.

@@ -193,7 +193,7 @@ impl Pair {
     }
 }
 
-async fn bill(mongod: &Mongod, work: impl Future<Output = ()>) -> Bill {
+pub(super) async fn bill(mongod: &Mongod, work: impl Future<Output = ()>) -> Bill {
     mongod.checkpoint().await;
     let since = mongod.oplog_end().await;
     let (clock, written) = (CpuClock::start(mongod.process()), written_bytes(mongod.process()));

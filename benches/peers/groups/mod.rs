@@ -14,6 +14,7 @@ mod periods;
 mod reads;
 mod roll;
 mod sessions;
+mod survivors;
 mod writes;
 
 use strum::{Display, EnumIter, IntoEnumIterator};
@@ -39,6 +40,7 @@ pub enum Group {
     Periods,
     Idle,
     Expiry,
+    Survivors,
     Sessions,
     Growth,
     Memory,
@@ -80,6 +82,7 @@ impl Group {
             Self::Periods => periods::run(selection, summary).await,
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,
+            Self::Survivors => survivors::run(summary).await,
             Self::Sessions => sessions::run(selection, summary).await,
             Self::Growth => driver::run_growth(selection, summary).await,
             Self::Memory => memory::run(selection).await,

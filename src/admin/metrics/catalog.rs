@@ -49,8 +49,8 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
     gauge("mongoroll_drop_overdue_seconds", "How long the most overdue period has waited to be dropped.", &|of| {
         Some(of.overdue_seconds)
     });
-    gauge("mongoroll_retention_seconds", "How long the rule keeps a document.", &|of| {
-        of.edge.map(|edge| edge.seconds_until(now))
+    gauge("mongoroll_retention_seconds", "How long the rule and max_size keep a document.", &|of| {
+        of.kept_since.or(of.edge).map(|edge| edge.seconds_until(now))
     });
     gauge("mongoroll_collection_age_seconds", "Time since the start of the oldest period.", &|of| {
         of.oldest.map(|oldest| oldest.seconds_until(now).max(0))

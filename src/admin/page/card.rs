@@ -37,6 +37,7 @@ pub fn card(collection: &Collection, now: Millis, is_alone: bool) -> Markup {
                 div {
                     h2 { (collection.namespace) }
                     p.quiet { "keeps " (collection.rule) }
+                    @for text in collection.adjustments(now) { p.quiet { (text.replace('`', "")) } }
                 }
                 dl {
                     @for (name, figure) in figures {

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::{Size, Sizes, Time, expiry::expires_at};
 use crate::{
-    model::{self, Contents, Layout, Namespace, Rule, State},
+    model::{self, Contents, Layout, Namespace, Rule, Span, State},
     plan::maintenance::{self, Now, Obstacle},
 };
 
@@ -19,6 +19,10 @@ pub struct Collection<'a> {
     pub size: Option<Size>,
     /// Times at or before this have expired.
     pub edge: Option<Time>,
+    /// Documents are kept only since this later time, because of `max_size`.
+    pub kept_since: Option<Time>,
+    /// The length of new periods, if the lifetimes that are written have made it differ from the rule's.
+    pub chosen_period: Option<Span>,
     /// The start of the oldest period.
     pub oldest: Option<Time>,
     pub next_drop: Option<Time>,
@@ -101,6 +105,8 @@ impl<'a> Collection<'a> {
             rule: &layout.rule,
             size: None,
             edge: layout.rule.retention.edge(now).map(Time),
+            kept_since: layout.kept_since(now).map(Time),
+            chosen_period: layout.chosen_period,
             oldest: periods.iter().filter_map(|period| period.start.or(period.earliest)).min(),
             next_drop: periods.iter().filter_map(|period| period.drop_at).min(),
             overdue_seconds: due.map_or(0, |due| due.seconds_until(now).max(0)),
@@ -120,7 +126,7 @@ impl<'a> Period<'a> {
     fn new(layout: &Layout, period: &'a model::Period) -> Self {
         let times = period.zone.as_ref().and_then(|zone| zone.times).filter(|_| period.unbounded_since.is_none());
         let (expiry, was_kept) = (expires_at(layout, period), period.review_at.is_some());
-        let is_survivors_period = period.slot.is_none() && !layout.is_base(period);
+        let is_survivors_period = layout.is_of_survivors(period);
         Period {
             name: &period.name,
             state: period.state(),

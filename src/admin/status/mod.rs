@@ -12,9 +12,10 @@ use serde::Serialize;
 pub use self::{
     collection::{Collection, Period},
     report::COLUMNS,
-    sizes::{Size, Sizes},
+    sizes::Sizes,
     units::Time,
 };
+pub use crate::model::Size;
 use crate::{catalog::Catalog, model::Format};
 
 /// A holder of a lease: a running proxy, or a subcommand that is changing the catalog.
@@ -30,7 +31,7 @@ pub fn format_notice(format: Format) -> Option<String> {
     (format < Format::NEWEST).then(|| {
         format!(
             "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it, \
-             and grouped retryable inserts, the cache, retention by class and automatic key filters are off. \
+             and grouped retryable inserts, the cache, retention by class, `max_size` and automatic key filters are off. \
              Once none is left, run `mongoroll apply --upgrade`."
         )
     })

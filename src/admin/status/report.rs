@@ -32,6 +32,15 @@ impl Collection<'_> {
         }
     }
 
+    /// How the collection is kept, where what is written has made that differ from its rule.
+    pub fn adjustments(&self, now: Millis) -> impl Iterator<Item = String> {
+        let kept = |since: Time| {
+            format!("The last {} fit `max_size`, and are kept.", units::duration(since.seconds_until(now).max(0)))
+        };
+        let chosen = |length| format!("New periods are {length} long, to suit the lifetimes that are written.");
+        self.kept_since.map(kept).into_iter().chain(self.chosen_period.map(chosen))
+    }
+
     /// What an operator should know, the gravest first.
     pub fn notices(&self) -> Vec<String> {
         let is_late = self.overdue_seconds > TOLERATED_DELAY_SECONDS && !self.is_halted();

@@ -2,7 +2,6 @@
 
 use std::{
     collections::HashMap,
-    iter::Sum,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -10,55 +9,16 @@ use std::{
 use anyhow::Result;
 use bson::Uuid;
 use dashmap::DashMap;
-use serde::Serialize;
 
 use super::collection::retired;
 use crate::{
-    doc,
-    model::{Layout, Namespace},
+    model::{Layout, Namespace, Size},
     upstream::{Upstream, refusal_of},
-    wire::Code,
 };
 
 /// The least times for which the size of an open and of a closed period is remembered.
 const OPEN_LIFE: Duration = Duration::from_secs(5);
 const CLOSED_LIFE: Duration = Duration::from_secs(600);
-
-/// What is stored, expired or not.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-pub struct Size {
-    pub documents: i64,
-    /// Uncompressed, without indexes.
-    pub data_bytes: i64,
-    /// With indexes.
-    pub disk_bytes: i64,
-}
-
-impl Size {
-    /// By the `collStats` command, which mongos and DocumentDB also answer with one total.
-    pub async fn measure(upstream: &Upstream, db: &str, collection: &str) -> Result<Self> {
-        let stats = match upstream.run(db, doc! { "collStats": collection }).await {
-            Err(error) if refusal_of(&error).is_some_and(|error| Code::NamespaceNotFound.is_in(error)) => doc! {},
-            stats => stats?,
-        };
-        let figure = |name| stats.as_doc().get(name).and_then(|value| value.as_f64()).unwrap_or(0.0).max(0.0) as i64;
-        Ok(Size {
-            documents: figure("count"),
-            data_bytes: figure("size"),
-            disk_bytes: figure("storageSize") + figure("totalIndexSize"),
-        })
-    }
-}
-
-impl Sum for Size {
-    fn sum<I: Iterator<Item = Size>>(sizes: I) -> Size {
-        sizes.fold(Size::default(), |a, b| Size {
-            documents: a.documents + b.documents,
-            data_bytes: a.data_bytes + b.data_bytes,
-            disk_bytes: a.disk_bytes + b.disk_bytes,
-        })
-    }
-}
 
 /// A collection that takes up room: a period or a retired collection.
 struct Part<'a> {
@@ -108,7 +68,7 @@ impl Sizes {
     pub async fn refresh(&self, upstream: &Upstream, layouts: &[Arc<Layout>], most: usize) -> Result<()> {
         let _turn = self.turn.lock().await;
         for part in self.stale(layouts, Instant::now()).into_iter().take(most) {
-            let size = match Size::measure(upstream, part.of.db(), part.name).await {
+            let size = match upstream.size_of(part.of.db(), part.name).await {
                 Err(error) if refusal_of(&error).is_some() => None,
                 size => Some(size?),
             };

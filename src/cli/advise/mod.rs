@@ -7,7 +7,6 @@ use anyhow::{Context, Result};
 
 use self::verdict::Candidate;
 use crate::{
-    admin::status::Size,
     array,
     catalog::{Catalog, Snapshot},
     config::Config,
@@ -89,7 +88,7 @@ async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) -> R
         ];
         let (size, times) = match rolling {
             Some(_) => (None, Vec::new()),
-            None => (Some(Size::measure(upstream, db, name).await?), sample(upstream, &namespace, field).await?),
+            None => (Some(upstream.size_of(db, name).await?), sample(upstream, &namespace, field).await?),
         };
         let obstacle = obstacle.into_iter().find_map(|(applies, cause)| applies.then_some(cause));
         found.push(Candidate { namespace, field: field.to_owned(), seconds, size, times, obstacle });

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bson::Uuid;
 
-use super::{Alteration, Layout, Unroll};
+use super::{Alteration, Layout, Trimming, Unroll};
 use crate::{
     model::{
         Cause, Contents, FormerRule, Period, Periods, Placement, Retention, Retired, Rule, Span, State, Template,
@@ -113,13 +113,24 @@ impl Layout {
         if rule.archive.is_none() {
             self.retired.iter_mut().for_each(|retired| retired.unarchived = false);
         }
-        self.rule = rule;
+        self.chosen_period.take_if(|_| rule.period != self.rule.period || !rule.closes_periods());
+        (self.rule, self.trimming) = (rule, Trimming::default());
         // The base's TTL index may now have to be disabled.
         self.alter();
     }
 
+    /// Gives new periods this `length`, or the rule's. Reviews that were put off for the old length come due again.
+    pub fn choose_period(&mut self, length: Option<Span>) {
+        self.chosen_period = length;
+        self.periods
+            .iter_mut()
+            .filter(|period| period.expires_early_at.is_none())
+            .for_each(|period| period.review_at = None);
+    }
+
     /// Marks the periods as having to follow the base.
     pub fn alter(&mut self) {
+        self.abandon_carry();
         let keep = self.template.index_names().map(str::to_owned).collect();
         self.altering.get_or_insert(Alteration::Change { keep });
     }
@@ -135,6 +146,7 @@ impl Layout {
 
     /// Leaves the base as the only period, and marks all others to be dropped at once.
     pub fn clear(&mut self) {
+        self.abandon_carry();
         let periods = std::mem::replace(&mut self.periods, Periods::of_base(&self.namespace));
         let since = self.version;
         self.retired.extend(periods.iter().map(|period| Retired::discarded(&period.name, period.uuid, since)));
@@ -142,7 +154,7 @@ impl Layout {
             self.retire(&aside.name, Some(aside.uuid), Contents::SetAside, None);
         }
         self.retired.extend(self.next_aside.take().map(|(name, _)| Retired::reserved(&name)));
-        self.wanted_roll = None;
+        (self.wanted_roll, self.trimming) = (None, Trimming::default());
         (self.mismatch, self.stray_at, self.unroll) = (None, None, Unroll::NotBegun);
         self.retired.retain(|retired| retired.name != self.namespace.collection());
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());

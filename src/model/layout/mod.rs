@@ -1,10 +1,12 @@
 //! A layout: one version of a rolling collection's entry in the catalog.
 
 mod announcement;
+mod carry;
 mod changes;
 mod delay;
 mod grouping;
 mod live_views;
+mod size_cap;
 mod unroll;
 
 use bson::{Uuid, oid::ObjectId};
@@ -13,13 +15,15 @@ use serde::{Deserialize, Serialize};
 use self::grouping::Grouping;
 pub use self::{
     announcement::{Announcement, Level, Settled},
+    carry::Carry,
     delay::{Delay, DelayCause},
     grouping::{GroupingPhase, RECORD_LIFE},
     live_views::{LiveView, MOST_SEARCH_VIEWS},
+    size_cap::{END_OF_TIME, Overflow, Trimmed, Trimming},
     unroll::{Unroll, UnrollBatch},
 };
 use super::{
-    Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, Slot, State, Template, names,
+    Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, Slot, Span, State, Template, names,
     range_index::RangeIndex,
 };
 use crate::value::{DocBuf, Millis, ValueBuf};
@@ -54,6 +58,13 @@ pub struct Layout {
     pub rule: Rule,
     /// A rule with a longer retention, which takes over at the next roll.
     pub next_rule: Option<Rule>,
+    /// The length of new periods, where the config leaves it to the lifetimes that are written. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chosen_period: Option<Span>,
+    #[serde(default, skip_serializing_if = "Trimming::is_default")]
+    pub trimming: Trimming,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trimmed: Option<Trimmed>,
     pub template: Template,
     /// What the names of periods start with: the collection's name, shortened if need be.
     #[serde(rename = "stem")]
@@ -92,6 +103,9 @@ pub struct Layout {
     /// Every write that began before `marks_since` has ended, so readers may cache what closed periods give.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_cached: bool,
+    /// The copying of many survivors that is under way. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub carry: Option<Carry>,
     /// The cluster time at which survivors were last copied. An earlier snapshot would not find them.
     pub carried_at: Option<ValueBuf>,
     /// The version at which a client last dropped the collection.
@@ -157,6 +171,9 @@ impl Layout {
             routing_version: 1,
             rule,
             next_rule: None,
+            chosen_period: None,
+            trimming: Trimming::default(),
+            trimmed: None,
             views: Vec::new(),
             live_views: Vec::new(),
             template,
@@ -168,6 +185,7 @@ impl Layout {
             move_holds: Vec::new(),
             marks_since: None,
             is_cached: false,
+            carry: None,
             carried_at: None,
             last_dropped: 0,
             paused: false,
@@ -226,6 +244,11 @@ impl Layout {
         period.name == self.namespace.collection()
     }
 
+    /// Whether `period` was made for the survivors of others.
+    pub fn is_of_survivors(&self, period: &Period) -> bool {
+        period.slot.is_none() && !self.is_base(period)
+    }
+
     /// Whether the base holds everything, so that the collection is a plain one but for expiry.
     pub fn is_base_only(&self) -> bool {
         matches!(&self.periods[..], [only] if self.is_base(only))
@@ -233,7 +256,8 @@ impl Layout {
 
     /// Every collection that belongs to this one and must not show, the base aside.
     pub fn hidden_names(&self) -> impl Iterator<Item = &str> {
-        let retired = self.retired.iter().map(|retired| &retired.name);
+        let retired =
+            self.retired.iter().map(|retired| &retired.name).chain(self.carry.iter().map(|carry| &carry.into.name));
         let aside = self.aside.iter().map(|aside| &aside.name).chain(self.next_aside.iter().map(|(name, _)| name));
         let names =
             self.periods.iter().map(|period| &period.name).chain(retired).chain(aside).chain(&self.grouping.receipts);
@@ -244,6 +268,11 @@ impl Layout {
     /// The [`names::numbered`] that it has not given out.
     pub fn unused_names<'a>(&'a self, prefix: &'a str) -> impl Iterator<Item = String> {
         names::numbered(prefix).filter(|name| self.hidden_names().all(|taken| taken != name))
+    }
+
+    /// The length of new periods.
+    pub fn period_length(&self) -> Span {
+        self.chosen_period.unwrap_or(self.rule.period)
     }
 
     /// The rule that is in force, or is about to be.
@@ -299,7 +328,9 @@ impl Layout {
 
     /// How many more collections `max_periods` allows.
     pub fn room(&self) -> usize {
-        self.rule.max_periods.saturating_sub(self.periods.len() + self.retired.len())
+        self.rule
+            .max_periods
+            .saturating_sub(self.periods.len() + self.retired.len() + usize::from(self.carry.is_some()))
     }
 
     /// Whether another period may be made. One stays spare, for the survivors of one being retired.
@@ -336,15 +367,18 @@ impl Layout {
 
     /// Whether `period` hides times that the rule alone would keep.
     pub fn hides_kept_times(&self, period: &Period, now: Millis) -> bool {
-        period.hidden_until > self.rule.retention.edge(now) || !period.former_rules.is_empty()
+        period.hidden_until > self.rule.retention.edge(now)
+            || !period.former_rules.is_empty()
+            || period.expires_early_at.is_some()
     }
 
     /// The paths whose update takes a document out of a closed period: the zone depends on them, or a former rule
-    /// could hide the updated document.
+    /// or early expiry could hide the updated document.
     pub fn moving_paths(&self) -> impl Iterator<Item = &str> {
         let former = self.index.former_paths.get_or_init(|| {
             let rules = self.periods.iter().flat_map(|period| &period.former_rules);
-            rules.flat_map(|former| former.rule.expiry_paths()).map(str::to_owned).collect()
+            let early = self.periods.iter().any(|period| period.expires_early_at.is_some()).then_some(&self.rule);
+            rules.map(|former| &former.rule).chain(early).flat_map(Rule::expiry_paths).map(str::to_owned).collect()
         });
         self.rule.zoned_paths().chain(former.iter().map(String::as_str))
     }
@@ -360,20 +394,21 @@ impl Layout {
             State::Open => end,
             State::Closed => {
                 let (times, closed_at) = (period.zone.as_ref()?.times, period.closed_at?);
-                if period.slot.is_none() && !self.is_base(period) {
+                if self.is_of_survivors(period) {
                     return times.map(|times| times.earliest).or(period.unbounded_since.map(|_| closed_at));
                 }
                 // A time far beyond the period's own is a survivor's, and is not waited for.
                 let latest = times.map(|times| times.latest).filter(|latest| {
-                    *latest <= closed_at + self.rule.period.longest() + self.rule.time_format.slack().1
+                    *latest <= closed_at + self.period_length().longest() + self.rule.time_format.slack().1
                 });
-                latest.or(end.map(|end| end.min(closed_at + self.rule.period.longest()))).or(Some(closed_at))
+                latest.or(end.map(|end| end.min(closed_at + self.period_length().longest()))).or(Some(closed_at))
             }
         }
     }
 
     /// What has expired in `period` at `now`.
     pub fn cutoff<'p>(&self, period: &'p Period, now: Millis) -> Cutoff<'p> {
+        let now = if period.expires_early_at.is_some_and(|at| at <= now) { END_OF_TIME } else { now };
         Cutoff { now, edge: self.rule.retention.edge(now).max(period.hidden_until), former: &period.former_rules }
     }
 }

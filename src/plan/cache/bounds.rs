@@ -108,7 +108,8 @@ impl<'a> Bounds<'a> {
 
     fn rounded_up(&self, start: Value) -> Option<ValueBuf> {
         let rule = &self.finder.layout.rule;
-        let (time, step) = (rule.time_format.place(start)?, (rule.period.longest() / STEPS_IN_A_PERIOD).max(1));
+        let (time, step) =
+            (rule.time_format.place(start)?, (self.finder.layout.period_length().longest() / STEPS_IN_A_PERIOD).max(1));
         let rounded = rule.time_format.last_value_at(time.checked_add(time.checked_neg()?.rem_euclid(step))?)?;
         let is_alike = self.finder.kind_of(rounded.as_value()) == self.finder.kind_of(start);
         (is_alike && compare(rounded.as_value(), start).is_gt()).then_some(rounded)

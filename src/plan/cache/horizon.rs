@@ -23,7 +23,7 @@ impl Horizon {
     /// None if the command that `period` gets does not depend on the time.
     pub fn of(routing: &Routing, period: &Period) -> Option<Self> {
         let layout = &routing.layout;
-        let length = (layout.rule.period.longest() / PART_OF_A_PERIOD).min(LONGEST);
+        let length = (layout.period_length().longest() / PART_OF_A_PERIOD).min(LONGEST);
         let horizon = || Horizon { from: routing.now, until: routing.now + length };
         (routing.expired(period) != layout.rule.old_versions()).then(horizon)
     }

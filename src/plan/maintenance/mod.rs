@@ -7,6 +7,7 @@
 //!            -> Review -> retired -> Drop
 //! ```
 
+mod forecast;
 mod obstacle;
 mod review;
 mod schedule;
@@ -17,8 +18,9 @@ mod tests;
 use std::collections::BTreeSet;
 
 pub use self::{
+    forecast::{Forecast, Verdict},
     obstacle::Obstacle,
-    review::{PATIENCE_IN_PERIODS, Review, may_be_emptied},
+    review::{PATIENCE_IN_PERIODS, Review, may_be_emptied, may_carry},
     schedule::Schedule,
     survivors::IndexEnds,
 };
@@ -59,6 +61,8 @@ pub enum Step {
     Measure(String),
     /// Look at what has expired in a period, and retire or sweep it.
     Review(String),
+    /// Set the moment at which the periods that are beyond `max_size` expire.
+    ExpireEarly,
     Drop(Retired),
     /// Retire the collection in which expired documents have been set aside.
     CloseAside,
@@ -129,7 +133,7 @@ pub fn unfinished(layout: &Layout) -> Option<Step> {
 }
 
 /// The most pressing step of each kind, the most pressing kind first.
-fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 6] {
+fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 7] {
     let (now, is_trusted) = (clock.now, clock.doubt.is_none());
     let is_in_use = |name: &str| is_building && name == layout.namespace.collection();
     // A period that is being restored or written to directly may still gain documents.
@@ -141,7 +145,7 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
     let droppable = droppable.filter(|retired| !(is_in_use(&retired.name) || (is_building && retired.is_reserved())));
     // A longer retention that waits for its roll already protects what it will keep.
     let destroys = is_trusted && layout.next_rule.is_none() && !layout.is_halted();
-    let aside_life = layout.rule.period.longest().min(ASIDE_LIFE);
+    let aside_life = layout.period_length().longest().min(ASIDE_LIFE);
     let may_review = destroys && !layout.is_unrolling();
     let reviews = layout
         .periods
@@ -157,6 +161,7 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
             .as_ref()
             .filter(|aside| destroys && !is_building && aside.opened + aside_life <= now)
             .map(|_| Step::CloseAside),
+        (may_review && !layout.trimming.surplus.is_empty()).then_some(Step::ExpireEarly),
         // A period that has been reviewed before comes after those that have not.
         reviews.min_by_key(|period| period.review_at).map(|period| Step::Review(period.name.clone())),
     ]
@@ -166,9 +171,15 @@ fn update_views(layout: &Layout) -> Option<Step> {
     layout.has_outdated_views().then_some(Step::UpdateViews)
 }
 
+/// The slot of a period that opens before the open one's has ended: the rest of that.
+fn early_slot(layout: &Layout, now: Millis) -> Option<Slot> {
+    let slot = layout.open().slot.or(layout.period_length().slot(now))?;
+    Some(if slot.holds(now) { Slot { start: now - now.rem_euclid(1000), ..slot } } else { slot })
+}
+
 fn roll(layout: &Layout, requested: &Requested, clock: &Now) -> Option<Step> {
     let (open, now) = (layout.open().slot, clock.now);
-    let never_ends = |open: Slot| open.end > now + 2 * layout.rule.period.longest() && clock.doubt.is_none();
+    let never_ends = |open: Slot| open.end > now + 2 * layout.period_length().longest() && clock.doubt.is_none();
     let slot = match &layout.next_rule {
         _ if layout.next().is_some() => return Some(Step::Switch),
         // That roll records what has expired so far.
@@ -176,9 +187,18 @@ fn roll(layout: &Layout, requested: &Requested, clock: &Now) -> Option<Step> {
         Some(rule) => open.or(rule.period.slot(now)),
         None if !layout.may_roll() => None,
         // No write would ask for a roll in time: a wrong clock dated the open period, or `period` was much longer.
-        None if open.is_some_and(never_ends) => layout.rule.period.slot(now),
+        None if open.is_some_and(never_ends) => layout.period_length().slot(now),
         None => {
-            requested.rolls.iter().chain(&layout.wanted_roll).filter(|slot| !has_reached(layout, **slot)).max().copied()
+            let is_full = layout.trimming.full.as_ref() == Some(&layout.open().name);
+            let early = is_full.then(|| early_slot(layout, now)).flatten();
+            requested
+                .rolls
+                .iter()
+                .chain(&layout.wanted_roll)
+                .filter(|slot| !has_reached(layout, **slot))
+                .max()
+                .copied()
+                .or(early)
         }
     };
     slot.map(Step::Prepare)

@@ -2,7 +2,7 @@
 
 use super::Now;
 use crate::{
-    model::{Contents, DelayCause, Layout, READER_GRACE},
+    model::{Contents, DelayCause, Layout, Overflow, READER_GRACE},
     value::Millis,
 };
 
@@ -28,6 +28,8 @@ pub enum Obstacle {
     Altering,
     #[error(transparent)]
     Delayed(DelayCause),
+    #[error(transparent)]
+    MaxSize(Overflow),
     #[error("Retired periods that wait for the archive: {0}.")]
     Archive(usize),
     #[error("The view {name} is not kept up to date: {cause}.")]
@@ -51,6 +53,7 @@ impl Obstacle {
             (!layout.has_room()).then_some(Obstacle::PeriodLimit),
             layout.altering.as_ref().map(|_| Obstacle::Altering),
             delay.map(|delay| delay.cause).or(is_read.then_some(DelayCause::Readers)).map(Obstacle::Delayed),
+            layout.trimming.overflow.map(Obstacle::MaxSize),
             (unarchived > 0).then_some(Obstacle::Archive(unarchived)),
             layout
                 .live_views

@@ -1,13 +1,15 @@
 //! When to look at what has expired in a period, and what may then be done with it.
 
 use crate::{
-    model::{CLOCK_MARGIN, Cutoff, Layout, Period, Retention, Slot},
+    model::{CLOCK_MARGIN, Cutoff, Format, Layout, Period, Retention, Slot},
     value::{DAY, Millis},
 };
 
 /// A period whose many survivors will have expired within this many period lengths is not swept.
 pub const PATIENCE_IN_PERIODS: Millis = 32;
-/// The longest pause between two reviews of a period that could not be retired.
+/// After so many failed carries, a period is swept.
+const CARRY_TRIES: i32 = 3;
+/// The usual pause between two reviews of a period that could not be retired.
 const REVIEW_PAUSE: Millis = 10 * 60_000;
 
 #[derive(Debug, PartialEq)]
@@ -17,11 +19,10 @@ pub enum Review {
     Close(Slot),
     /// The period cannot be retired, so delete its expired documents one by one.
     Sweep,
-    /// Retire it if all its documents have expired, and else sweep it. It is there to hold survivors.
+    /// Retire it if all its documents have expired, and else sweep it. Its survivors could go nowhere else.
     RetireIfExpired,
-    /// Retire it, and copy its survivors elsewhere if they are few. If they are many, sweep it, unless they will be few
-    /// at the time `worth_waiting_for`.
-    Retire { worth_waiting_for: Option<Millis> },
+    /// Retire it, wait, or sweep it, as its [`super::Forecast`] says. It need not wait beyond the time `patience`.
+    Retire { patience: Millis },
 }
 
 impl Review {
@@ -29,16 +30,18 @@ impl Review {
         let (rule, cutoff) = (&layout.rule, Review::cutoff(layout, period, now));
         let (closes, edge) = (rule.closes_periods(), first_edge(layout, period, now));
         if period.name == layout.open().name {
-            let slot = edge.and_then(|edge| rule.period.slot(edge)).filter(|_| closes && layout.has_room());
+            // Where the documents' own retentions have set the length of periods, the rule's says nothing of them.
+            let time = if has_short_own_retentions(layout) { Some(now) } else { edge };
+            let slot = time.and_then(|time| layout.period_length().slot(time)).filter(|_| closes && layout.has_room());
             return slot.map_or(Review::Sweep, Review::Close);
         }
-        let is_of_survivors = period.slot.is_none() && !layout.is_base(period);
-        let Some(edge) = edge.filter(|_| closes && !is_of_survivors && layout.room() > 0) else {
+        if !closes || layout.room() == 0 || (rule.keeps_forever() && !period.has_earlier_expiry()) {
             return Review::RetireIfExpired;
-        };
-        let patience = period.closed_at.map(|closed| closed + PATIENCE_IN_PERIODS * rule.period.longest());
-        let later = |patience| cutoff.now + patience - edge;
-        Review::Retire { worth_waiting_for: patience.filter(|patience| *patience > edge).map(later) }
+        }
+        // Clients may push the times of a dated period ever further, so its patience counts from when it came due.
+        let due = period.closed_at.map(|closed| closed + edge.map_or(0, |edge| cutoff.now - edge));
+        let since = due.filter(|_| !layout.is_of_survivors(period)).map_or(cutoff.now, |due| due.min(cutoff.now));
+        Review::Retire { patience: since + PATIENCE_IN_PERIODS * layout.period_length().longest() }
     }
 
     /// What has expired in `period` by every proxy's idea of the time.
@@ -49,8 +52,28 @@ impl Review {
     /// How long to wait for the next review, if this one leaves the period as it is.
     pub fn pause(&self, layout: &Layout) -> Millis {
         // A write that gives an empty open period something to expire also asks for a roll.
-        if matches!(self, Review::Close(_)) { DAY } else { layout.rule.period.longest().min(REVIEW_PAUSE) }
+        if matches!(self, Review::Close(_)) { DAY } else { layout.period_length().longest().min(REVIEW_PAUSE) }
     }
+
+    /// The pause until `time`, before which a forecast expects nothing more of `period` to expire. A review may read all of
+    /// the period, so the longer that has stayed, the longer the pause may be.
+    pub fn pause_until(&self, layout: &Layout, period: &Period, now: Millis, time: Option<Millis>) -> Millis {
+        let longest = self.pause(layout).max(age(period, now) / 4);
+        time.map_or(longest, |time| time.saturating_add(CLOCK_MARGIN).saturating_sub(now).clamp(1, longest))
+    }
+}
+
+fn has_short_own_retentions(layout: &Layout) -> bool {
+    layout.rule.ttl_field.is_some() && layout.period_length().longest() < layout.rule.period.longest()
+}
+
+fn age(period: &Period, now: Millis) -> Millis {
+    period.closed_at.map_or(0, |closed| (now - closed).max(0))
+}
+
+/// Whether the survivors of `period` may be copied by a [`crate::model::Carry`], if they are too many to copy at once.
+pub fn may_carry(layout: &Layout, period: &Period) -> bool {
+    layout.format >= Format::V2 && period.failed_carries < CARRY_TRIES
 }
 
 /// Times of `period` at or before this have expired in some class, by every proxy's idea of the time.
@@ -64,15 +87,20 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
     // A roll is under way or waits for a drop to make room, and will close it.
     let is_closing = layout.next().is_some() || !(layout.has_room() || layout.retired.is_empty());
     match period.review_at {
+        _ if layout.is_carried(period) || period.expires_early_at > Some(now - CLOCK_MARGIN) => false,
+        None if period.expires_early_at.is_some() => true,
+        // Its survivors may have to be carried too, and merged with those.
+        _ if layout.carry.is_some() && period.is_closed() && period.expires_early_at.is_none() => false,
         _ if period.is_next() || (is_empty && layout.is_base(period)) => false,
         _ if layout.rule.closes_periods() && period.is_open() && is_closing => false,
         // No pause is that long, so a wrong clock has set it.
-        Some(at) => at <= now || at > now + 2 * DAY,
+        Some(at) => at <= now || at > now + 2 * DAY + age(period, now),
         None => {
             let edge = first_edge(layout, period, now);
             // Where documents expire only by a retention of their own, no time says when to look.
             let has_ended = period.is_closed() || period.slot.is_none_or(|slot| slot.end <= now);
-            let is_timeless = edge.is_none() && layout.rule.ttl_field.is_some() && has_ended;
+            let is_timeless =
+                has_ended && ((edge.is_none() && layout.rule.ttl_field.is_some()) || has_short_own_retentions(layout));
             is_empty || is_timeless || layout.review_time(period).is_some_and(|time| Some(time) <= edge)
         }
     }

@@ -132,18 +132,16 @@ fn expired_open_period_is_closed_as_soon_as_there_is_room_and_else_swept() {
 }
 
 #[test]
-fn survivors_are_copied_only_out_of_a_dated_closed_period() {
+fn survivors_are_copied_only_out_of_a_closed_period() {
     let kind = |keys: &str, name: &str, today: i64| {
         let layout = layout(keys, Vec::new(), 3);
         match Review::of(&layout, layout.period(name).unwrap(), noon(today)) {
-            Review::Retire { worth_waiting_for } => {
-                format!("retire or wait for {:?}", worth_waiting_for.and_then(|at| layout.rule.retention.edge(at)))
-            }
+            Review::Retire { patience } => format!("wait until day {} at most", patience / DAY),
             other => format!("{other:?}"),
         }
     };
-    assert_eq!(kind("", "p0", 31), format!("retire or wait for Some({})", 33 * DAY));
-    assert_eq!(kind("", "p0", 70), "retire or wait for None");
+    assert_eq!([31, 70].map(|today| kind("", "p0", today)), ["wait until day 63 at most"; 2]);
+    assert_eq!(kind("retention_for = [{ match.n = 1, retention = '7d' }]", "p0", 9), "wait until day 40 at most");
     assert_eq!(kind("retention = 'forever'", "p0", 31), "RetireIfExpired");
     assert_eq!(kind("placement = 'time'", "p0", 31), "RetireIfExpired");
     assert_eq!(kind("placement = 'time'", "events", 31), "Sweep");

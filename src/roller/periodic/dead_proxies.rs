@@ -1,6 +1,9 @@
 //! Clearing up after proxies that died.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use anyhow::Result;
 
@@ -8,12 +11,12 @@ use crate::{
     array,
     catalog::Catalog,
     doc,
-    model::{Fence, Format, Period, SHOWN_TRANSACTIONS},
+    model::{Fence, Format, Layout, Period, SHOWN_TRANSACTIONS},
     roller::{Collections, Roller},
     value::ArrayBuf,
 };
 
-/// Removes the leases and holds of dead proxies. Says whether this proxy is the oldest of those that live and make
+/// Removes the leases, holds and carries of dead proxies. Says whether this proxy is the oldest of those that live and make
 /// the periodic checks.
 pub async fn clear_up(roller: &Arc<Roller>) -> Result<bool> {
     let catalog = &roller.catalog;
@@ -30,8 +33,20 @@ pub async fn clear_up(roller: &Arc<Roller>) -> Result<bool> {
             catalog.announce().await?;
         }
     }
+    for layout in snapshot.layouts() {
+        if layout.carry.as_ref().is_some_and(|carry| live.iter().all(|lease| lease.id != carry.proxy)) {
+            let abandon = |latest: &mut Layout| {
+                if latest.carry == layout.carry {
+                    latest.abandon_carry();
+                }
+            };
+            catalog.change(&layout.namespace, abandon).await?;
+            catalog.announce().await?;
+        }
+    }
     // One proxy is enough for this, and it is not needed where nothing has died and nothing moves.
     let is_first = live.iter().all(|lease| !lease.serves || lease.format < Format::V2 || lease.id >= catalog.id);
+    roller.is_oldest.store(is_first, Relaxed);
     let may_be_stuck = !dead.is_empty() || (is_first && snapshot.layouts().any(|layout| layout.moves_since.is_some()));
     if may_be_stuck && let Err(error) = abort_stuck_moves(catalog).await {
         tracing::debug!("moves that were cut short are left to time out: {error:#}");

@@ -4,6 +4,7 @@
 mod drop;
 mod fence;
 mod retire;
+mod review;
 mod roll;
 #[cfg(test)]
 mod simulation;
@@ -20,7 +21,7 @@ use parking_lot::Mutex;
 pub use self::{
     drop::{destroy, drop_retired, unlist},
     fence::{fence_on, lower_fence, raise_fence},
-    retire::{Survivors, close_aside, retire},
+    retire::{Survivors, close_aside, hold, replace, retire},
     roll::{create_reserved, prepare},
 };
 use crate::{
@@ -71,6 +72,12 @@ pub trait Io {
     async fn is_empty(&self, name: &str) -> Result<bool>;
     /// The documents that are live at `cutoff`, in their order. None if there are more than `most`, or too many bytes.
     async fn survivors(&self, name: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Option<ArrayBuf>>;
+    /// About how many documents a collection has.
+    async fn count(&self, name: &str) -> Result<i64>;
+    /// Some documents, drawn at random, with the fields that say when they expire.
+    async fn sample(&self, name: &str, cutoff: Cutoff<'_>) -> Result<ArrayBuf>;
+    /// Whether a carry from periods of so many documents could find out quickly enough what clients have changed.
+    async fn can_carry(&self, documents: i64) -> bool;
     /// Gives the cluster time of the insert.
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>>;
     /// Deletes one batch of expired documents. Gives how many it found, and whether there may be more.
@@ -141,7 +148,8 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
             _ => fence::lift(io, name).await,
         },
         Step::Measure(name) => roll::measure(io, name).await,
-        Step::Review(name) => retire::review(io, name).await,
+        Step::Review(name) => review::review(io, name).await,
+        Step::ExpireEarly => retire::expire_early(io).await,
         Step::Drop(retired) => drop_retired(io, retired).await,
         Step::CloseAside => close_aside(io).await?.then_some(()).ok_or(DelayCause::Transactions.into()),
         Step::Conform => io.conform().await,

@@ -78,7 +78,7 @@ pub(super) async fn unlist(job: &Job<'_>, name: &str) -> Result<()> {
         move_batch(job, name, &rest).await?;
     }
     if period.name != layout.open().name {
-        return delay_of(retire(job, period, Survivors::None).await).map(drop);
+        return delay_of(retire(job, &[period], Survivors::None).await).map(drop);
     }
     job.change(|layout| layout.edit(name, |period| period.fenced = true)).await?;
     let cutoff = layout.cutoff(period, job.catalog.upstream.now());

@@ -73,6 +73,9 @@ async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
     let refused = scene.gateway.iter().flat_map(Gateway::refusals).collect::<Vec<_>>();
     assert!(refused.is_empty(), "the proxy sent what Amazon DocumentDB refuses: {refused:?}");
     let holders = scene.holders(doc! {}).await;
+    if profile.classes == Some(classes::Classes::Retiring) {
+        return assert!(holders.iter().any(|name| name.contains("_pkept")), "no survivor was copied: {holders:?}");
+    }
     assert!(holders.len() >= 5, "the documents lie in too few periods to prove anything: {holders:?}");
 }
 

@@ -2,7 +2,6 @@
 
 use bson::{Bson, Document, doc};
 
-use super::classes::Classes;
 use super::generator::Generator;
 use super::operation::Write;
 use super::updates::Change;
@@ -210,8 +209,8 @@ impl Generator {
     ) -> Write {
         let mut statements: Vec<Bson> = Vec::new();
         for _ in 0..self.dice.within(1..most + 1) {
-            let has_classes = self.profile.classes.is_some() && name != "insert";
-            let changes_class = |last: &Bson| has_classes && Classes::may_expire_by(&last.to_string());
+            let changes_class =
+                |last: &Bson| self.profile.classes.is_some_and(|all| all.may_expire_by(name, &last.to_string()));
             if statements.last().is_some_and(|last| self.timeline.mentions_expired(last) || changes_class(last)) {
                 break;
             }

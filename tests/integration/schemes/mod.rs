@@ -3,8 +3,11 @@
 mod by_class;
 mod by_hand;
 mod by_name;
+mod by_size;
 mod lookups;
+mod many_survivors;
 mod per_document;
+mod short_lifetimes;
 mod time_formats;
 mod ttl_index;
 mod two_collections;

@@ -21,7 +21,7 @@ use crate::{
     model::{Cutoff, Layout, Retired, Template, Times, Zone},
     plan::{audit::Described, maintenance::Now},
     roller::steps::Io,
-    value::{ArrayBuf, DocBuf, Millis, ValueBuf},
+    value::{ArrayBuf, Date, DocBuf, Millis, TimeFormat, ValueBuf},
 };
 
 pub struct SimulatedJob {
@@ -167,13 +167,26 @@ impl Io for SimulatedJob {
 
     async fn survivors(&self, name: &str, cutoff: Cutoff<'_>, most: usize) -> Result<Option<ArrayBuf>> {
         let rows = |collection: &mut Collection, _| {
-            collection.live(cutoff).map(|(id, ts)| doc! { "_id": id, "ts": ts }).collect()
+            collection.live(cutoff).map(|(id, ts)| doc! { "_id": id, "ts": Date(ts) }).collect()
         };
         Ok(Some(self.on(name, rows).await?).filter(|rows: &ArrayBuf| rows.len() <= most))
     }
 
+    async fn count(&self, name: &str) -> Result<i64> {
+        self.on(name, |collection, _| collection.documents.len() as i64).await
+    }
+
+    async fn sample(&self, _: &str, _: Cutoff<'_>) -> Result<ArrayBuf> {
+        unreachable!("survivors are few")
+    }
+
+    async fn can_carry(&self, _: i64) -> bool {
+        false
+    }
+
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>> {
-        let rows = documents.as_doc().docs().filter_map(|row| row.int("_id").zip(row.int("ts")));
+        let rows =
+            documents.as_doc().docs().filter_map(|row| row.int("_id").zip(TimeFormat::Date.read(row.get("ts")?)));
         self.on(name, |collection, _| collection.documents.extend(rows)).await.map(|()| None)
     }
 
