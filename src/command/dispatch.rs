@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     catalog::Level,
-    exec::{Answer, Call, Result, transaction, unsupported},
+    exec::{Answer, Call, Result, transaction, unsupported, write::check_retryable},
     model::{Layout, Namespace},
     upstream::Kind,
 };
@@ -68,9 +68,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
     }
     call.check_wellformed()?;
     if request.is_retryable_write() && !call.exchange.can().has_statement_ids() {
-        let cause = "a retryable write on Amazon DocumentDB, where one write cannot be spread over periods; add \
-                     retryWrites=false to the connection string";
-        return Err(unsupported(cause).into());
+        Box::pin(check_retryable(call)).await?;
     }
     // Boxed where rare, so that a connection's task stays small.
     let body = match kind {

@@ -3,18 +3,13 @@
 use super::{Call, Result};
 use crate::{
     array, doc,
-    upstream::Fault,
+    upstream::{Fault, refused_document},
     value::{DocBuf, filter::no_match},
     wire::{Code, Refusal},
 };
 
 /// A command on this collection needs rights on the whole database, and waits for no collection's lock.
 pub(super) const NO_SUCH_COLLECTION: &str = "no such collection (mongoroll)";
-
-/// A document that the server authorises, and then always refuses to insert.
-pub fn refused_document() -> DocBuf {
-    doc! { "_id": array![] }
-}
 
 fn no_update(collection: &str) -> DocBuf {
     doc! { "update": collection, "updates": array![doc! { "q": no_match(), "u": doc! {} }] }

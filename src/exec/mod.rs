@@ -19,7 +19,6 @@ pub mod transaction;
 pub mod write;
 
 pub use self::{
-    authorise::refused_document,
     call::{Answer, Call},
     proxy::Proxy,
     refusal::{Result, UNSUPPORTED, unavailable, unsupported},

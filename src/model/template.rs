@@ -18,7 +18,7 @@ pub struct Template {
     indexes: Vec<DocBuf>,
     /// The `key` and `unique` with which the base is sharded, if it is.
     pub sharding: Option<DocBuf>,
-    /// Change streams are switched on for the base by name, as Amazon DocumentDB needs.
+    /// Change streams have been switched on for the base, as Amazon DocumentDB needs.
     pub is_watched: bool,
     #[serde(skip)]
     unique: OnceLock<Vec<UniqueIndex>>,

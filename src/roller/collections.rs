@@ -10,6 +10,7 @@ use crate::{
     plan::{
         Removal,
         audit::{Described, Listing},
+        pipeline,
         schema::command::with_accepted_ttls,
     },
     upstream::{Upstream, refusal_of},
@@ -19,6 +20,8 @@ use crate::{
 
 /// How long a command may wait for a collection's lock. Every writer queues behind it meanwhile.
 const LOCK_WAIT_MS: i32 = 100;
+/// How Amazon DocumentDB refuses a change stream that has not been switched on.
+const STREAMS_OFF: i64 = 136;
 
 #[derive(Clone, Copy)]
 pub struct Collections<'a> {
@@ -102,14 +105,21 @@ impl<'a> Collections<'a> {
         doc! { "collMod": name }.and(self.upstream.can().await.validation(options).as_doc())
     }
 
-    /// Whether change streams are switched on for the collection by name, where they must be.
+    /// Whether change streams have been switched on for the collection, or for all around it, where they must be. That
+    /// shows when one is opened. `$listChangeStreams` would need a right on the whole cluster.
     async fn is_watched(self, name: &str) -> Result<bool> {
         if self.upstream.can().await.watches_all_collections() {
             return Ok(false);
         }
-        let list = doc! { "aggregate": 1, "pipeline": array![doc! { "$listChangeStreams": 1 }], "cursor": doc! {} };
-        let is_own = |switch: Doc| switch.str("database") == Some(self.db) && switch.str("collection") == Some(name);
-        Ok(self.rows(list).await?.iter().map(DocBuf::as_doc).any(is_own))
+        let watch = pipeline::command(name, &array![doc! { "$changeStream": doc! {} }], 0);
+        let is_off = |refusal: Doc| {
+            refusal.int("code") == Some(STREAMS_OFF)
+                || refusal.str("errmsg").is_some_and(|message| message.contains("modifyChangeStreams"))
+        };
+        match self.upstream.stream(self.db, watch.with("readConcern", doc! { "level": "majority" })).await {
+            Err(error) if refusal_of(&error).is_some_and(is_off) => Ok(false),
+            opened => opened.map(|_| true),
+        }
     }
 
     /// Shards a collection, and switches its change streams, as `template` says.
@@ -121,7 +131,8 @@ impl<'a> Collections<'a> {
                 doc! { "shardCollection": format!("{}.{name}", self.db), "collation": doc! { "locale": "simple" } };
             self.upstream.run("admin", command.and(sharding.as_doc())).await?;
         }
-        if self.is_watched(name).await? != template.is_watched {
+        // A period gets a switch of its own even if its database has one, which may go while the base keeps its own.
+        if template.is_watched || self.is_watched(name).await? {
             let switch = doc! { "modifyChangeStreams": 1, "database": self.db, "collection": name, "enable": template.is_watched };
             self.upstream.run("admin", switch).await?;
         }

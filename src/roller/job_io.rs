@@ -224,5 +224,11 @@ async fn empty_base(job: &Job<'_>) -> Result<bool> {
     let template = schema::base_twin(job).await?;
     let (twin, _) = steps::create_reserved(job, &layout.helper_name("empty"), &template).await?;
     let from = base.sibling(&twin);
-    job.db()?.run_briefly(doc! { "renameCollection": from.as_str(), "to": base.as_str(), "dropTarget": true }).await
+    let rename = doc! { "renameCollection": from.as_str(), "to": base.as_str(), "dropTarget": true };
+    let is_replaced = job.db()?.run_briefly(rename).await?;
+    if is_replaced && template.is_watched {
+        // Amazon DocumentDB keeps the switch of change streams by name, and may have dropped it with the old base.
+        job.db()?.register(base.collection(), &template).await?;
+    }
+    Ok(is_replaced)
 }

@@ -17,13 +17,15 @@ pub enum Topology {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DocumentDb {
     has_unions: bool,
+    has_retryable_writes: bool,
 }
 
 impl DocumentDb {
     /// Reads the answer to `getEngineVersion`. Releases up to 8.0.1 give only an engine's number, below 5.
     pub fn of_engine(version: &str) -> Self {
         let release: Vec<u32> = version.split(['.', '+']).take(3).map_while(|number| number.parse().ok()).collect();
-        DocumentDb { has_unions: release[..] >= [8, 0, 3][..] }
+        let is_from = |first: [u32; 3]| release[..] >= first[..];
+        DocumentDb { has_unions: is_from([8, 0, 3]), has_retryable_writes: is_from([8, 0, 2]) }
     }
 }
 
@@ -202,6 +204,21 @@ impl Capabilities {
     /// The most bytes in the name of a collection of `db`.
     pub fn longest_name(&self, db: &str) -> usize {
         (if self.is_router() { 235_usize } else { 255 }).saturating_sub(db.len() + 1)
+    }
+
+    /// Whether an `updateMany` or `deleteMany` changes all its documents or none.
+    pub fn has_atomic_statements(&self) -> bool {
+        self.documentdb.is_some()
+    }
+
+    /// Whether a cursor's `maxTimeMS` starts again with each `getMore`.
+    pub fn limits_time_per_batch(&self) -> bool {
+        self.documentdb.is_some()
+    }
+
+    /// Whether it has retryable writes without `stmtIds`, so that a statement's position may do for its id.
+    pub fn may_record_by_position(&self) -> bool {
+        self.documentdb.is_some_and(|release| release.has_retryable_writes)
     }
 
     /// Whether `drop` can be told which collection it is meant for (6.0).

@@ -92,7 +92,12 @@ impl Upstream {
         self.run_in(db, without_defaults(command), None).await
     }
 
-    async fn run_in(&self, db: &str, command: DocBuf, mut session: Option<&mut ClientSession>) -> Result<DocBuf> {
+    pub(super) async fn run_in(
+        &self,
+        db: &str,
+        command: DocBuf,
+        mut session: Option<&mut ClientSession>,
+    ) -> Result<DocBuf> {
         let db = session.as_ref().map_or_else(|| self.client.database(db), |session| session.client().database(db));
         let command = RawDocumentBuf::from_bytes(command.as_doc().bytes().to_vec())?;
         let mut backoff = Backoff::default();

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::{
     Capabilities, Kind, Request,
     request::{is_inherited, without_defaults},
+    statement_ids::derived_session,
 };
 use crate::{
     doc,
@@ -124,9 +125,7 @@ impl Envelope<'_> {
             return None;
         }
         let (_, collection) = command.first().filter(|(name, _)| *name == b"insert" || role == Role::RetryLookup)?;
-        let session = self.request.session?.as_doc()?;
-        let parts = [session.get("id")?.bytes, collection.bytes, self.db.as_bytes()];
-        Some(session.set("id", bson::Uuid::from_bytes(xxhash_rust::xxh3::xxh3_128(&parts.concat()).to_le_bytes())))
+        derived_session(self.request.session?.as_doc()?, &[collection.bytes, self.db.as_bytes()])
     }
 }
 

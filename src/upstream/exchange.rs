@@ -44,6 +44,8 @@ pub struct Exchange<'a> {
     /// The read preference of the command that opened the cursor being read.
     pub read_preference: Option<DocBuf>,
     pub deadline: Option<Instant>,
+    /// The whole `maxTimeMS` of the request, or of the command that opened the cursor being read.
+    pub time_limit: Option<Duration>,
     pub replies: Replies,
     /// The last command was a write that failed as a whole, so the server has labelled its error.
     pub write_failed: bool,
@@ -62,13 +64,15 @@ pub struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     pub fn new(link: &'a mut Link, request: &'a Request<'a>) -> Self {
         let limit = request.max_time.and_then(Value::as_int).filter(|millis| (1..=i32::MAX.into()).contains(millis));
+        let time_limit = limit.map(|millis| Duration::from_millis(millis.unsigned_abs()));
         Exchange {
             link,
             request,
             namespace: None,
             read_concern: request.read_concern.map(ValueBuf::new),
             read_preference: None,
-            deadline: limit.map(|millis| Instant::now() + Duration::from_millis(millis.unsigned_abs())),
+            deadline: time_limit.map(|limit| Instant::now() + limit),
+            time_limit,
             replies: Replies::default(),
             write_failed: false,
             abort_was_refused: false,
@@ -111,7 +115,24 @@ impl<'a> Exchange<'a> {
 
     /// Sends a command, and gives whatever comes back.
     pub async fn send(&mut self, role: Role, command: DocBuf, docs: Attached<'_>) -> Result<Reply, Fault> {
-        let command = self.enclose(role, command)?;
+        if self.lacks_statement_ids(role) {
+            return Box::pin(self.send_by_position(role, command, docs)).await;
+        }
+        self.send_as(role, command, docs, None).await
+    }
+
+    /// Sends a command as it is, in another `session` than the client's if one is given.
+    pub(super) async fn send_as(
+        &mut self,
+        role: Role,
+        command: DocBuf,
+        docs: Attached<'_>,
+        session: Option<DocBuf>,
+    ) -> Result<Reply, Fault> {
+        let mut command = self.enclose(role, command)?;
+        if let Some(session) = session {
+            command = command.as_doc().set("lsid", session);
+        }
         let reply = self.link.run(command.as_doc(), docs).await?;
         Ok(self.conclude(role, command.as_doc(), docs, reply).await?)
     }
@@ -125,6 +146,13 @@ impl<'a> Exchange<'a> {
     /// refuses for overload is repeated after the others have run. If it refuses the one that starts the client's
     /// transaction, that is the only reply.
     pub async fn send_all(&mut self, commands: Vec<(Role, DocBuf, Attached<'_>)>) -> Result<Vec<Reply>, Fault> {
+        if commands.iter().any(|(role, ..)| self.lacks_statement_ids(*role)) {
+            let mut replies = Vec::new();
+            for (role, command, docs) in commands {
+                replies.push(Box::pin(self.send(role, command, docs)).await?);
+            }
+            return Ok(replies);
+        }
         self.send_each(commands, |reply| reply).await
     }
 
@@ -216,8 +244,15 @@ impl<'a> Exchange<'a> {
             db: self.db(),
             read_concern: self.read_concern.as_ref(),
             read_preference: anywhere.as_ref().or(self.read_preference.as_ref()).filter(|_| lacks_preference),
-            // A cursor must be closed although the time has run out.
-            time_left: if role == Role::Cursor { None } else { self.time_left()? },
+            time_left: match role {
+                // A cursor must be closed although the time has run out.
+                Role::Cursor => None,
+                // Each later batch of this cursor will have the limit that it is opened with.
+                Role::Read if self.can().limits_time_per_batch() && self.opens_clients_cursor(command.as_doc()) => {
+                    self.time_left()?.and(self.time_limit)
+                }
+                _ => self.time_left()?,
+            },
             has_started: self.has_started,
         };
         let mut command = envelope.around(role, command);
@@ -226,6 +261,10 @@ impl<'a> Exchange<'a> {
         }
         self.has_started |= role != Role::NoSession;
         Ok(command)
+    }
+
+    fn opens_clients_cursor(&self, command: Doc) -> bool {
+        !self.request.kind.is_write() && command.first().is_some_and(|(name, _)| matches!(name, b"find" | b"aggregate"))
     }
 
     /// Takes in the reply to `command`. An overloaded server admits or refuses a request as a whole, so once it has

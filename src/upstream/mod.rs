@@ -22,7 +22,9 @@ mod proof;
 mod reads;
 mod replies;
 pub mod request;
+mod retry_proof;
 mod socket;
+mod statement_ids;
 pub mod tls;
 mod transactions;
 
@@ -54,6 +56,7 @@ pub use self::{
     probe::{Unsupported, with_cause},
     request::{Kind, Request},
     socket::{Received, Socket},
+    statement_ids::refused_document,
     transactions::Events,
 };
 use self::{backoff::Backoff, capabilities::Engine, clock::Judge, elections::Elections, pool::Pool};
@@ -118,6 +121,7 @@ pub struct Upstream {
     pool: Pool,
     quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
     pub budget: Arc<Budget>,
+    retry_proof: retry_proof::RetryProof,
     /// The session of [`Upstream::run_without_events`], and its last transaction's number.
     eventless_session: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
     /// The proxy has no credentials, so it has no right that a client lacks.
@@ -158,6 +162,7 @@ impl Upstream {
             quickest_answers: Default::default(),
             engine: OnceLock::new(),
             budget: Arc::default(),
+            retry_proof: Default::default(),
             is_direct: options.direct_connection == Some(true),
             client: Client::with_options(options)?,
             primary,

@@ -140,6 +140,17 @@ async fn transaction_has_no_cursors_and_no_missing_collections() {
 }
 
 #[tokio::test]
+async fn update_of_many_changes_all_or_none() {
+    let (_gateway, database) = start(Version::V5_0, "atomic").await;
+    database.ok(doc! { "insert": EVENTS, "documents": [{ "_id": 0, "n": 0 }, { "_id": 1, "n": "one" }] }).await;
+    let count_up = |filter: Document| doc! { "q": filter, "u": { "$inc": { "n": 1 } }, "multi": true };
+    let reply =
+        database.reply(doc! { "update": EVENTS, "updates": [count_up(doc! { "_id": 0 }), count_up(doc! {})] }).await;
+    assert_eq!((reply.number("n"), reply.number("writeErrors.0.index")), (Some(1), Some(1)));
+    assert_eq!(database.ids(doc! { "n": 1 }).await, [0]);
+}
+
+#[tokio::test]
 async fn stream_has_only_the_events_of_collections_that_were_switched_on() {
     let (_gateway, database) = start(Version::V5_0, "streams").await;
     let admin = database.client().database("admin");

@@ -14,7 +14,8 @@ use crate::{
 };
 
 const ON_CATALOG: [&str; 5] = ["find", "insert", "update", "remove", "createCollection"];
-const ON_DATA: [&str; 11] = [
+/// They allow a rename too. Amazon DocumentDB has no `renameCollectionSameDB`, which would be the other way.
+const ON_DATA: [&str; 10] = [
     "find",
     "insert",
     "remove",
@@ -25,7 +26,6 @@ const ON_DATA: [&str; 11] = [
     "dropIndex",
     "collMod",
     "dropCollection",
-    "renameCollectionSameDB",
 ];
 
 /// Whether one of `privileges` allows `action` on every collection of `db`.

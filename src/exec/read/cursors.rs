@@ -1,6 +1,6 @@
 //! Keeping a cursor between batches, and reading its next batch.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use crate::{
     catalog::Level,
@@ -10,7 +10,7 @@ use crate::{
         lag, stream,
     },
     model::Namespace,
-    upstream::Fault,
+    upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf, Value, ValueBuf},
     wire::Code,
 };
@@ -31,6 +31,12 @@ pub fn transaction_of(call: &Call) -> Option<i64> {
     call.request().txn_number.and_then(Value::as_int).filter(|_| call.request().in_transaction())
 }
 
+/// The time that the next batch of the request's cursor may take.
+fn next_budget(exchange: &Exchange) -> Option<Duration> {
+    let left = exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    if exchange.can().limits_time_per_batch() { left.and(exchange.time_limit) } else { left }
+}
+
 /// Gives `batch` a cursor, which keeps `rows` and the pins of `scopes` for the client's `getMore`s.
 pub async fn keep(call: &mut Call<'_>, batch: CursorBatch, mut rows: Rows, scopes: Vec<Scope>) -> Result<CursorBatch> {
     if call.proxy.cursors.count() >= MAX_CURSORS {
@@ -49,7 +55,7 @@ pub async fn keep(call: &mut Call<'_>, batch: CursorBatch, mut rows: Rows, scope
         transaction: transaction_of(call),
         read_concern: call.exchange.read_concern.clone(),
         read_preference: call.request().read_preference.map(Doc::to_buf),
-        budget: call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now())),
+        budget: next_budget(&call.exchange),
         never_times_out: call.request().body().flag("noCursorTimeout"),
     };
     Ok(CursorBatch { cursor: call.proxy.cursors.add(call.exchange.link.user().await?, cursor), ..batch })
@@ -60,9 +66,10 @@ pub async fn more(call: &mut Call<'_>, mut id: i64, mut cursor: IdleCursor, size
     cursor.client = call.exchange.link.client;
     call.exchange.read_concern = cursor.read_concern.clone();
     call.exchange.read_preference = cursor.read_preference.clone();
+    call.exchange.time_limit = cursor.budget;
     call.exchange.deadline = cursor.budget.map(|budget| Instant::now() + budget);
     let rows = next_rows(call, &mut cursor, size).await;
-    cursor.budget = call.exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+    cursor.budget = next_budget(&call.exchange);
     let namespace = cursor.namespace.clone();
     let resume_token = rows.as_ref().ok().and_then(|rows| cursor.rows.resume_token(rows));
     let has_ended = rows.as_ref().map_or_else(|fault| !is_repeatable(fault), |_| cursor.rows.is_done());

@@ -9,10 +9,10 @@ use super::{
 };
 use crate::{
     doc,
-    exec::{Call, Result, refused_document},
+    exec::{Call, Result},
     model::Period,
     plan::{InsertPlan, group::ReceiptLookup, independent_prefix, numbering, retry_record},
-    upstream::{Role, accepted},
+    upstream::{Role, accepted, refused_document},
     value::{Doc, DocBuf},
     wire::{BatchResult, Code, Refusal, WriteReply},
 };

@@ -1,7 +1,7 @@
 //! The first step of an update, delete or `findAndModify`: finding its documents by the method that its plan gives.
 
 use super::{Attempt, Attempted, Outcome, Stop, WriteStep, apply, document, first_match};
-use super::{many::ManyWrite, pages::Page, removal::Erasure};
+use super::{atomic::Matches, atomic::matches_in, many::ManyWrite, pages::Page, removal::Erasure};
 use crate::{
     model::Period,
     plan::{Method, Statement, UpdatePlan, many::Sending, named_id, seeding},
@@ -14,6 +14,8 @@ pub enum Begun {
     /// It has deleted the document whose `_id` this filter names, and its old versions must go too.
     Deleted(Outcome, DocBuf),
     ById(Page),
+    /// Nothing has been written, and it must run in a transaction.
+    NeedsTransaction,
 }
 
 impl WriteStep for Statement<'_> {
@@ -28,7 +30,7 @@ impl WriteStep for Statement<'_> {
             return Ok(Begun::Done(outcome));
         }
         let mut erasure = plan.erases_expired.then(|| Erasure::of(self));
-        if let Some(erasure) = erasure.take_if(|_| plan.method == Method::ById) {
+        if let Some(erasure) = erasure.take_if(|_| matches!(plan.method, Method::ById | Method::Atomic { .. })) {
             Box::pin(erasure.run(attempt)).await?;
         }
         let mut finder = Finder { attempt, statement: self, writes_time: plan.writes.time };
@@ -38,6 +40,9 @@ impl WriteStep for Statement<'_> {
             }
             Method::EachPeriod { periods, holds_moves, sending } => {
                 return Box::pin(finder.each_period(periods, holds_moves, sending, erasure)).await;
+            }
+            Method::Atomic { periods, is_one_command } => {
+                return Box::pin(finder.all_or_none(periods, is_one_command)).await;
             }
             Method::Locate => return Box::pin(finder.locate(plan.erases_versions)).await,
             Method::ById => match Box::pin(Page::first(finder.attempt, finder.statement)).await? {
@@ -86,6 +91,18 @@ impl<'w> Finder<'_, 'w, '_> {
         match write.run(periods, sending, erasure).await? {
             Begun::Done(total) if statement.upsert && !total.is_final() => self.match_nothing().await.map(Begun::Done),
             begun => Ok(begun),
+        }
+    }
+
+    async fn all_or_none(&mut self, periods: Vec<&'w Period>, is_one_command: bool) -> Attempted<Begun> {
+        let moves = self.attempt.cx.routing.moves_among(&periods);
+        match matches_in(self.attempt, self.statement, &periods).await? {
+            Matches::None => self.match_nothing().await.map(Begun::Done),
+            // A document that moved out of a closed period just before the command would escape it.
+            Matches::OnlyIn(period) if is_one_command && !(moves && period.is_closed()) => {
+                self.each_period(vec![period], false, Sending::InTurn, None).await
+            }
+            _ => Ok(Begun::NeedsTransaction),
         }
     }
 

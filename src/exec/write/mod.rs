@@ -5,6 +5,7 @@
 //! out with no pin held, and the step is attempted again.
 
 mod apply;
+mod atomic;
 mod attempt;
 mod bulk;
 mod by_ids;
@@ -25,6 +26,7 @@ mod pages;
 mod receipts;
 mod removal;
 mod repair;
+mod retryable;
 mod search;
 mod snapshot;
 mod statements;
@@ -43,5 +45,6 @@ pub use self::{
     executor::Executor,
     group::InsertGroups,
     insert::Inserts,
+    retryable::check_retryable,
     statements::{run_statement, run_statements},
 };

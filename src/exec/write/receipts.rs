@@ -3,13 +3,13 @@
 use super::{Attempt, Attempted, Stop, find};
 use crate::{
     doc,
-    exec::refused_document,
     model::{Format, GroupingPhase},
     plan::{
         Statement,
         receipt::{Verdict, WriteId},
     },
     sabotage,
+    upstream::refused_document,
     upstream::{Fault, Request, Role, accepted},
     value::DocBuf,
     wire::Code,

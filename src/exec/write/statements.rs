@@ -1,7 +1,7 @@
 //! The statements of an `update`, `delete` or `findAndModify`: alone by their plans, or as a bulk.
 
 use super::{Executor, Outcome, Stop, relay_statement};
-use super::{bulk::run_bulk, by_ids::by_ids, by_ids::erase_versions, matches::Begun};
+use super::{atomic::in_transaction, bulk::run_bulk, by_ids::by_ids, by_ids::erase_versions, matches::Begun};
 use crate::{
     array, doc,
     exec::{Call, Result},
@@ -50,6 +50,7 @@ pub async fn run_statement(executor: &mut Executor<'_, '_>, statement: &Statemen
         Ok(Begun::Done(outcome)) => Ok(outcome),
         Ok(Begun::Deleted(outcome, id)) => Box::pin(erase_versions(executor, id)).await.map(|()| outcome),
         Ok(Begun::ById(page)) => Box::pin(by_ids(executor, statement, page)).await,
+        Ok(Begun::NeedsTransaction) => in_transaction(executor, statement).await,
         Err(failure) => Err(failure),
     };
     let outcome = match ended {

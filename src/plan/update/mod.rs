@@ -43,6 +43,9 @@ pub enum Method<'a> {
     EachPeriod { periods: Vec<&'a Period>, holds_moves: bool, sending: Sending },
     /// Read the `_id`s of the matches, and go through them in batches.
     ById,
+    /// Write all matches in these periods or none, as the server does with one statement. That takes a transaction,
+    /// unless one period has them all and the statement `is_one_command` there.
+    Atomic { periods: Vec<&'a Period>, is_one_command: bool },
 }
 
 /// What follows when no period had a match.
@@ -72,7 +75,10 @@ impl<'a> UpdatePlan<'a> {
             let may_meet_expired_key = writes.keys && periods.iter().any(|period| routing.expired(period).is_some());
             // An update must not meet a document twice. A transaction's snapshot holds every document still.
             let holds_moves = !statement.is_delete() && routing.moves_among(&periods) && !cx.in_transaction;
-            if must_read || may_meet_expired_key {
+            let is_one_command = !must_read && !may_meet_expired_key;
+            if cx.can.has_atomic_statements() && !cx.in_transaction && (periods.len() > 1 || !is_one_command) {
+                Method::Atomic { periods, is_one_command }
+            } else if !is_one_command {
                 Method::ById
             } else {
                 Method::EachPeriod {

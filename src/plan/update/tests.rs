@@ -59,11 +59,18 @@ fn statement_takes_the_cheapest_method_that_is_right() {
         ("key", update(any(), inc("k")).and(multi), "ById"),
         ("key expired", update(any(), inc("k")).and(multi), "ById"),
         ("lineage", doc! { "q": any(), "limit": 0 }, "ById"),
+        ("documentdb", doc! { "q": any(), "limit": 0 }, "all or none of p0 p1 p2, true"),
+        ("documentdb key", update(id(500), inc("k")).and(multi), "all or none of p2, false"),
+        ("documentdb", update(id(500), inc("n")).and(multi), "each of p2, false"),
+        ("documentdb transaction", update(any(), inc("n")).and(multi), "each of p0 p1 p2, false"),
     ] {
         let scene = Scene::new(words);
         let method = match UpdatePlan::new(scene.context(), &parse(&entry)).method {
             Method::FirstMatch(periods, on_miss) => format!("{}, {on_miss:?}", names(&periods)),
             Method::EachPeriod { periods, holds_moves, .. } => format!("each of {}, {holds_moves}", names(&periods)),
+            Method::Atomic { periods, is_one_command } => {
+                format!("all or none of {}, {is_one_command}", names(&periods))
+            }
             other => format!("{other:?}"),
         };
         assert_eq!(method, expected, "{words} {entry:?}");
@@ -97,8 +104,7 @@ fn write_of_many_goes_to_all_periods_at_once_wherever_it_ends_as_on_one_collecti
         ("sharded", &count, Sending::InTurn),
         ("sharded", &flag, Sending::Pipelined),
         ("sharded moves", &count, required),
-        ("documentdb", &flag, Sending::InTurn),
-        ("documentdb moves", &flag, required),
+        ("documentdb transaction", &flag, Sending::InTurn),
     ] {
         let scene = Scene::new(words);
         let Method::EachPeriod { sending, .. } = UpdatePlan::new(scene.context(), &parse(entry)).method else {

@@ -16,7 +16,7 @@ use crate::{
 pub const MOST_DUPLICATES: usize = 20;
 const BATCH: usize = 10_000;
 /// How many periods one command reads.
-const UNITED: usize = 100;
+const UNITED: usize = 40;
 
 /// The server's errors for the first live documents that share a key of one of the unique indexes that `is_meant`.
 ///

@@ -51,6 +51,8 @@ impl Pair {
 struct Client {
     proxy: Session,
     oracle: Session,
+    /// The oracle's database through the gateway, if there is one, where an `updateMany` or `deleteMany` is atomic.
+    atomic_oracle: Option<Database>,
     namespace: String,
     profile: Profile,
 }
@@ -64,7 +66,12 @@ struct Sent {
 
 impl Client {
     async fn new(app: &Database, scene: &Scene, profile: Profile) -> Self {
+        let atomic_oracle = match &scene.gateway {
+            Some(gateway) => Some(gateway.client().await.database(oracle(scene).name())),
+            None => None,
+        };
         Self {
+            atomic_oracle,
             proxy: app.session().await,
             oracle: oracle(scene).session().await,
             namespace: scene.namespace(),
@@ -209,7 +216,11 @@ impl Client {
 
     /// Runs a write on the oracle, compares the replies, and deletes what has expired.
     async fn settle(&mut self, reply: &Document, command: Document) -> Verdict {
-        let (mut reply, mut expected) = (reply.clone(), self.oracle.run(command).await);
+        let is_alone = !self.oracle.in_transaction() && !command.contains_key("txnNumber");
+        let (mut reply, mut expected) = match self.atomic_oracle.as_ref().filter(|_| is_alone) {
+            Some(atomic) => (reply.clone(), atomic.reply(command).await),
+            None => (reply.clone(), self.oracle.run(command).await),
+        };
         // A mongos counts those shards of a failed transaction that happened to answer first, and the
         // open-source DocumentDB goes on with an unordered batch there.
         if matches!(self.profile.server, Server::Sharded | Server::External)

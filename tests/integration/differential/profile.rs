@@ -9,6 +9,7 @@ use super::operation::Statement;
 use crate::fixture::{
     Commands, DAY, EVENTS, HOUR, HOURLY, Reply, SECOND, Scene, Server, expiring_after, from_now, object_id,
 };
+use crate::support::gateway::Version;
 
 pub const ORACLE_SUFFIX: &str = "_oracle";
 
@@ -81,7 +82,8 @@ impl Profile {
     }
 
     pub fn retries_writes(self) -> bool {
-        self.has_transactions() && !matches!(self.server, Server::DocumentDb(_) | Server::External)
+        let has_none = matches!(self.server, Server::DocumentDb(version) if version < Version::V8_0_3);
+        self.has_transactions() && !has_none && !matches!(self.server, Server::External)
     }
 
     /// Whether the oracle's errors are worded as the upstream's. A mongos adds to them, and the gateway takes from them.

@@ -4,7 +4,7 @@ use bson::{DateTime, Document, doc};
 use futures_util::StreamExt;
 
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Twins, hours_ago};
-use crate::support::{eventually, gateway::Version, in_time};
+use crate::support::{eventually, in_time};
 
 fn update_many(filter: Document, update: Document) -> Document {
     doc! { "update": EVENTS, "updates": [{ "q": filter, "u": update, "multi": true }] }
@@ -63,7 +63,6 @@ async fn error_stops_it_at_the_same_document_on_a_standalone() {
 #[ignore = "runs from tests/full"]
 async fn error_stops_it_at_the_same_document_on_other_backends() {
     error_stops_it_at_the_same_document(Server::Sharded).await;
-    error_stops_it_at_the_same_document(Server::DocumentDb(Version::V5_0)).await;
 }
 
 /// A hold on moves would change the layout, and would wait for the write that is waiting.

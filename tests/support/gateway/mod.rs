@@ -5,6 +5,7 @@
 //! silent, the reading taken is marked "assumed". Queries are still evaluated by `mongod`, so result
 //! order, locking, plans, resume tokens and the BSON types that can be stored are MongoDB's.
 
+mod atomic;
 mod commands;
 mod connection;
 mod frame;
@@ -12,13 +13,17 @@ mod pipelines;
 mod quotas;
 mod refusal;
 mod replies;
+mod roles;
 mod streams;
 mod tables;
+mod time_limits;
 
 pub use self::frame::Message;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use mongodb::Client;
 use parking_lot::Mutex;
@@ -39,18 +44,38 @@ impl Version {
     }
 }
 
-/// What all connections to one gateway share.
-struct Instance {
+/// What a test can choose.
+#[derive(Clone, Copy, Default)]
+pub struct Behaviour {
+    /// How long each `find` and `getMore` that has a `comment` takes at least.
+    pub read_time: Duration,
+    /// A retryable write that matches nothing is on record too. The guide does not say whether it is.
+    pub records_misses: bool,
+}
+
+/// What all instances of one gateway share.
+struct Cluster {
     version: Version,
-    address: String,
+    /// The address of each instance, by that of its `mongod`.
+    addresses: HashMap<String, String>,
+    behaviour: Mutex<Behaviour>,
+    switches: Mutex<streams::Switches>,
+    time_limits: Mutex<time_limits::TimeLimits>,
+    /// The replies to retryable writes that have matched nothing, by session and number.
+    misses: Mutex<HashMap<Vec<u8>, mongoroll::value::DocBuf>>,
+    refusals: Mutex<Vec<Refusal>>,
+}
+
+/// What stands in front of one member of the replica set.
+struct Instance {
+    cluster: Arc<Cluster>,
     backend: String,
     quotas: Mutex<quotas::Quotas>,
-    switches: Mutex<streams::Switches>,
-    refusals: Mutex<Vec<Refusal>>,
 }
 
 /// A running gateway. It has its own thread, so tests on different runtimes can share it.
 pub struct Gateway {
+    /// That of the first member.
     instance: Arc<Instance>,
     uri: String,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
@@ -58,26 +83,41 @@ pub struct Gateway {
 
 impl Gateway {
     pub fn start(upstream: &Upstream, version: Version) -> Self {
-        assert_eq!(upstream.spec().members, 1, "the gateway needs a replica set of one member");
-        let listener = std::net::TcpListener::bind("127.0.0.1:0").expect("a free port");
-        listener.set_nonblocking(true).expect("a non-blocking listener");
-        let instance = Arc::new(Instance {
+        let set = upstream.set_name().expect("the gateway needs a replica set");
+        let listen = |backend: &str| {
+            let listener = std::net::TcpListener::bind("127.0.0.1:0").expect("a free port");
+            listener.set_nonblocking(true).expect("a non-blocking listener");
+            (backend.to_owned(), listener.local_addr().expect("the listener's address").to_string(), listener)
+        };
+        let members: Vec<_> = upstream.addresses().map(listen).collect();
+        let login = if upstream.spec().auth { format!("root:{}@", super::PASSWORD) } else { String::new() };
+        let uri = format!("mongodb://{login}{}/?replicaSet={set}&retryWrites=false", members[0].1);
+        let cluster = Arc::new(Cluster {
             version,
-            address: listener.local_addr().expect("the listener's address").to_string(),
-            backend: upstream.address().into(),
-            quotas: Mutex::default(),
+            addresses: members.iter().map(|(backend, own, _)| (backend.clone(), own.clone())).collect(),
+            behaviour: Mutex::default(),
             switches: Mutex::default(),
+            time_limits: Mutex::default(),
+            misses: Mutex::default(),
             refusals: Mutex::default(),
         });
-        let uri = upstream.uri().replace(&instance.backend, &instance.address) + "&retryWrites=false";
-        let serving = serve(listener, instance.clone(), upstream.uri());
-        let (stop, stopped) = oneshot::channel();
-        let thread = thread::spawn(|| {
+        let instance = |(backend, _, listener)| {
+            (listener, Arc::new(Instance { cluster: cluster.clone(), backend, quotas: Mutex::default() }))
+        };
+        let instances: Vec<_> = members.into_iter().map(instance).collect();
+        let (instance, direct, (stop, stopped)) = (instances[0].1.clone(), upstream.uri(), oneshot::channel());
+        let thread = thread::spawn(move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().expect("a runtime");
-            runtime.spawn(serving);
+            for (listener, instance) in instances {
+                runtime.spawn(serve(listener, instance, direct.clone()));
+            }
             runtime.block_on(stopped).ok();
         });
         Self { instance, uri, running: Some((stop, thread)) }
+    }
+
+    pub fn behave(&self, behaviour: Behaviour) {
+        *self.instance.cluster.behaviour.lock() = behaviour;
     }
 
     /// The connection string, as root where there is authentication.
@@ -85,9 +125,9 @@ impl Gateway {
         &self.uri
     }
 
-    /// `host:port` of the listener.
+    /// `host:port` of the first instance.
     pub fn address(&self) -> &str {
-        &self.instance.address
+        &self.instance.cluster.addresses[&self.instance.backend]
     }
 
     /// A client with every right.
@@ -95,9 +135,10 @@ impl Gateway {
         Client::with_uri_str(&self.uri).await.expect("a valid connection string")
     }
 
-    /// All that the gateway has refused, oldest first. Errors from `mongod` are not among them.
+    /// All that the gateway has refused, oldest first. Errors from `mongod` are not among them, nor is a change stream
+    /// that is switched off.
     pub fn refusals(&self) -> Vec<Refusal> {
-        self.instance.refusals.lock().clone()
+        self.instance.cluster.refusals.lock().clone()
     }
 
     pub fn open_cursors(&self) -> usize {

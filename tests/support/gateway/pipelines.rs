@@ -50,6 +50,15 @@ fn check_stage(version: Version, stage: &str, argument: Value) -> Verdict {
     }
 }
 
+/// Whether `filter` has only conditions for which the first query planner uses no index.
+pub fn only_negates(filter: Doc) -> bool {
+    let negates = |(name, condition): (&str, Value)| {
+        let mut operators = inside(condition).map(|(operator, _)| operator).peekable();
+        name == "$nor" || (operators.peek().is_some() && operators.all(|name| lists(tables::NEGATIONS, name)))
+    };
+    !filter.is_empty() && fields(filter).all(negates)
+}
+
 pub fn check_filter(version: Version, filter: Value) -> Verdict {
     inside(filter).try_for_each(|(name, operand)| match name {
         "$eq" | "$ne" | "$gt" | "$gte" | "$lt" | "$lte" | "$in" | "$nin" | "$jsonSchema" | "$comment" => Ok(()),

@@ -22,6 +22,7 @@ pub enum Objection {
     Expression(String),
     RetryableWrite,
     StreamsOff,
+    Unauthorized,
     IndexBuild,
     /// The code is assumed.
     TooManyCursors,
@@ -40,6 +41,7 @@ impl Objection {
             Self::Expression(name) => (305, format!("Aggregation project operator not supported: '{name}'")),
             Self::RetryableWrite => (301, "Retryable writes are not supported".into()),
             Self::StreamsOff => (136, "modifyChangeStreams has not been run for this namespace".into()),
+            Self::Unauthorized => (13, "Authorization failure".into()),
             Self::IndexBuild => (40333, "Existing index build in progress on the same collection.".into()),
             Self::TooManyCursors => (2, "Cannot open a new cursor since too many cursors are already opened".into()),
         };

@@ -1,6 +1,6 @@
 //! Giving `mongod`'s replies the shape of DocumentDB's.
 
-use mongoroll::value::{ArrayBuf, Doc, DocBuf};
+use mongoroll::value::{ArrayBuf, Doc, DocBuf, Value};
 use mongoroll::{array, doc};
 
 use super::Instance;
@@ -19,13 +19,15 @@ pub fn reshape(instance: &Instance, command: Command, reply: Doc) -> DocBuf {
     if let Some(error) = reply.doc("writeConcernError") {
         plain = plain.as_doc().set("writeConcernError", self::plain(error));
     }
-    let (reply, identity) = (plain.as_doc(), instance.version.identity());
+    let (reply, identity) = (plain.as_doc(), instance.cluster.version.identity());
     let status = || reply.only(&["ok", "operationTime"]);
     match command.name {
         _ if !reply.flag("ok") => plain,
         _ if command.is_hello() => {
-            let own = &instance.address;
-            let members = doc! { "hosts": array![own], "primary": own, "me": own };
+            let own = |member: Value| instance.cluster.addresses.get(member.as_str()?);
+            let hosts: ArrayBuf = reply.array("hosts").values().filter_map(own).collect();
+            let [primary, me] = ["primary", "me"].map(|field| reply.get(field).and_then(own));
+            let members = doc! { "hosts": hosts, "primary": primary, "me": me };
             let rest = reply.without(&["hosts", "primary", "me"]).as_doc().without(WITHHELD_FROM_HELLO);
             members.and(rest.as_doc()).as_doc().set("maxWireVersion", identity.wire_version)
         }

@@ -52,10 +52,8 @@ impl Switches {
     /// What `mongod` runs in place of a command that concerns change streams.
     pub fn translate(&self, command: Command) -> Option<DocBuf> {
         if command.name == "modifyChangeStreams" {
-            // It needs a right on the whole cluster, and its reply tells the time.
-            return Some(doc! {
-                "listDatabases": 1, "nameOnly": true, "authorizedDatabases": false, "$db": command.database,
-            });
+            // Its reply tells the time.
+            return Some(doc! { "ping": 1, "$db": command.database });
         }
         let mut pipeline = if let Some(options) = command.first_stage("$changeStream") {
             let withheld: ArrayBuf = WITHHELD_FROM_EVENTS.iter().collect();
@@ -81,6 +79,11 @@ impl Switches {
                 return answer.only(&["ok", "operationTime"]);
             }
             "drop" => self.turn(scope(Some(command.database), command.target.as_str()), false, answer),
+            // Assumed: a collection that is replaced loses its switch, as one that is dropped does.
+            "renameCollection" => {
+                let (database, collection) = body.str("to").and_then(|to| to.split_once('.')).unzip();
+                self.turn(scope(database, collection), false, answer);
+            }
             "aggregate" if command.first_stage("$changeStream").is_some() => {
                 self.streams.extend(answer.doc("cursor").and_then(|cursor| cursor.int("id")));
                 return self.recorded(answer);

@@ -118,6 +118,8 @@ pub const STREAM_OPTIONS: Names = "fullDocument resumeAfter startAtOperationTime
 pub const QUERY_OPERATORS: Table =
     &[(Some(V8_0_3), "$sampleRate"), (None, "$where $box $center $centerSphere $polygon $uniqueDocs")];
 
+pub const NEGATIONS: Names = "$not $ne $nin $exists";
+
 /// The expression operators and accumulators that some version lacks.
 pub const EXPRESSIONS: Table = &[
     (Some(V8_0), "$dateTrunc $pow $rand"),
