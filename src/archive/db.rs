@@ -27,6 +27,8 @@ use crate::{
 const BATCH_BYTES: usize = 2 << 20;
 /// From how many documents the typical size is estimated.
 const SAMPLE: usize = 32;
+/// A document has no sort key, as with ambiguous field names in an array.
+const NO_SORT_KEY: [i32; 2] = [2, 16746];
 
 /// The driver's error without the server's whole reply, which may hold documents.
 pub fn driver_error(error: mongodb::error::Error) -> anyhow::Error {
@@ -123,9 +125,17 @@ impl Scan {
         Ok(Scan { cursor, bytes_per_second: None, due: Instant::now() })
     }
 
-    /// Reads a whole collection, or what `filter` matches of it, as a majority has it.
-    pub async fn whole(db: &Database, name: &str, filter: Doc<'_>, mb_per_second: Option<NonZeroU32>) -> Result<Self> {
+    /// Reads a whole collection, or what `filter` matches of it, as a majority has it. It is sorted by the field `order`
+    /// if the server can do that.
+    pub async fn whole(
+        db: &Database,
+        name: &str,
+        filter: Doc<'_>,
+        order: Option<&str>,
+        mb_per_second: Option<NonZeroU32>,
+    ) -> Result<Self> {
         let natural = (!filter.is_empty()).then(|| doc! { "$natural": 1 });
+        let sorted = order.map(|field| find(name, filter).with("sort", doc! { field: 1 }).with("allowDiskUse", true));
         let find = find(name, filter).with("hint", natural);
         let mut sampling =
             Self::open(db, find.clone().with("limit", SAMPLE).with("singleBatch", true), 1, None).await?;
@@ -134,7 +144,15 @@ impl Scan {
         // Under a cap, small batches keep the load even.
         let bytes = bytes_per_second.map_or(BATCH_BYTES, |rate| BATCH_BYTES.min(rate as usize / 4));
         let batch_size = (bytes / typical).max(1);
-        Ok(Scan { bytes_per_second, ..Self::open(db, find.with("batchSize", batch_size), batch_size, None).await? })
+        let open = async |find: DocBuf| Self::open(db, find.with("batchSize", batch_size), batch_size, None).await;
+        let scan = match sorted {
+            None => open(find).await,
+            Some(sorted) => match open(sorted).await {
+                Err(error) if code_of(&error).is_some_and(|code| NO_SORT_KEY.contains(&code)) => open(find).await,
+                outcome => outcome,
+            },
+        };
+        Ok(Scan { bytes_per_second, ..scan? })
     }
 
     /// Reads the few documents that `filter` picks by `_id`.

@@ -14,7 +14,7 @@
 //! | `restore` | copies archives into a collection |
 //! | `task` | which proxy runs a task, and how far the task has come |
 //! | `archiver` | what one collection's tasks share: its layout, its store and its metrics |
-//! | `dump` | one archive: its manifest, writing it, and reading it back |
+//! | `dump` | one archive: its manifest, writing it, reading it back, and its Parquet copy |
 //! | `store` | the bucket or directory, its keys, and whether it is the right one |
 //! | `filter` | has the server evaluate a filter on archived documents |
 //! | `expired` | where expired documents wait in the database |

@@ -3,7 +3,7 @@
 //! Each attempt has a folder of its own, which the task's record names. The next holder of the lock deletes the
 //! folder of an attempt that did not finish, once it has made sure that the attempt never will.
 
-use std::time::Duration;
+use std::{num::NonZeroU32, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use bson::Uuid;
@@ -22,6 +22,9 @@ use crate::{
     catalog::Level,
     model::{Archive, Layout, Retired},
 };
+
+/// How fast the base is read unless the rule says otherwise. An adopted one can hold years of data.
+const BASE_MB_PER_S: u32 = 50;
 
 #[derive(Serialize, Deserialize)]
 pub struct Attempt {
@@ -78,7 +81,7 @@ async fn discard(archiver: &Archiver, store: &Store, id: &str) -> Result<()> {
     Inventory::of(&archiver.catalog).remove(id).await?;
     let folder = keys::archive(&archiver.namespace, id);
     owner::forget_writes(&archiver.catalog, [&keys::within(&folder, keys::MANIFEST)]).await?;
-    dump::discard(store, &folder).await
+    dump::discard(store, &archiver.namespace, id).await
 }
 
 /// Deletes what the last holder of the lock left of an attempt, unless that became a finished archive.
@@ -180,6 +183,9 @@ impl PeriodDump<'_> {
             return Err(error);
         }
         let mut manifest = writer.finish().await?;
+        if self.archive.parquet && manifest.documents() > 0 {
+            dump::add_parquet(store, &mut manifest).await?;
+        }
         dump::verify(store, &manifest).await?;
         // Behind the fence documents can only be deleted, so the same number means the same documents.
         let count = count_expired(&catalog.upstream, namespace, retired).await?;
@@ -200,7 +206,11 @@ impl PeriodDump<'_> {
 
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
         let (db, expired) = (self.archiver.db(), expired_in(self.retired));
-        let mut scan = Scan::whole(&db, &self.retired.name, expired.filter(), self.archive.max_mb_per_s).await?;
+        // The Parquet copy is made from the dump, and its rows are to be in the order of time.
+        let by_time = self.archive.parquet.then(|| expired.path_to(&self.layout.rule.time_field));
+        let (name, is_base) = (&self.retired.name, self.retired.name == self.layout.namespace.collection());
+        let cap = self.archive.max_mb_per_s.or(NonZeroU32::new(BASE_MB_PER_S).filter(|_| is_base));
+        let mut scan = Scan::whole(&db, name, expired.filter(), by_time.as_deref(), cap).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
             let docs = batch.docs().map(|row| expired.document(row));

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{
     archiver::{Archiver, IDLE},
-    dump,
+    dump::{self, ParquetKeys},
     inventory::Inventory,
     store::{Store, keys, owner},
     stream,
@@ -69,6 +69,7 @@ impl Pruning<'_> {
     async fn archives(&self) -> Result<()> {
         let (store, namespace, mut outcome) = (self.store().await?, &self.archiver.namespace, Ok(()));
         Inventory::of(&self.archiver.catalog).remove_until(namespace, self.edge).await?;
+        let mut parquet = None;
         for folder in store.folders(&keys::archives(namespace)).await? {
             if folder.filename().and_then(keys::time_of_id).is_none_or(|begun| begun > self.edge) {
                 continue;
@@ -76,7 +77,11 @@ impl Pruning<'_> {
             match dump::manifest_in(&store, &folder).await {
                 Ok(Some(manifest)) if manifest.written.as_millisecond() <= self.edge => {
                     owner::forget_writes(&self.archiver.catalog, [&manifest.key(keys::MANIFEST)]).await?;
-                    dump::remove(&self.store().await?, &manifest).await?;
+                    let parquet = match &parquet {
+                        Some(listed) => listed,
+                        None => parquet.insert(ParquetKeys::list(&store, namespace).await?),
+                    };
+                    dump::remove(&self.store().await?, &manifest, parquet).await?;
                     tracing::info!(%namespace, archive = manifest.id, "removed an archive past its retention");
                 }
                 // An archive whose manifest cannot be read stays, and the others are still pruned.

@@ -97,7 +97,7 @@ impl<'a> Restore<'a> {
         if done == manifest.documents() {
             return Ok(());
         }
-        dump::verify(self.store, manifest).await?;
+        dump::verify_volumes(self.store, manifest).await?;
         let (collation, mut read) = (dump::read_collation(self.store, manifest).await?, 0);
         let insert = async |batch: Vec<DocBuf>| {
             let fresh = batch.get(done.saturating_sub(read) as usize..).unwrap_or_default();

@@ -19,6 +19,9 @@ pub struct Archive {
     pub stream: bool,
     #[serde(default = "stream_interval")]
     pub stream_interval: Span,
+    /// Each archive also gets a Parquet copy. Version 0.1.0 refuses a layout that has this key.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub parquet: bool,
     /// Caps the reading of whole periods.
     pub max_mb_per_s: Option<NonZeroU32>,
 }

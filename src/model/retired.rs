@@ -104,6 +104,11 @@ impl Contents {
         row.doc(Self::SET_ASIDE).filter(|_| *self == Contents::SetAside).unwrap_or(row)
     }
 
+    /// The path in such a row to a `field` of its document.
+    pub fn path_to(&self, field: &str) -> String {
+        if *self == Contents::SetAside { format!("{}.{field}", Self::SET_ASIDE) } else { field.to_owned() }
+    }
+
     /// The rows that set the first of `docs` aside: as many as one command can safely hold.
     pub fn set_aside<'a>(docs: impl Iterator<Item = Doc<'a>>) -> ArrayBuf {
         let mut rows = ArrayBuf::default();

@@ -114,7 +114,8 @@ impl Rule {
 
     /// Whether it has a key that a proxy of 0.1.0 would erase.
     pub fn needs_format_2(&self) -> bool {
-        self.direct_view.is_some() || !self.retention_for.is_empty() || self.max_size.is_some()
+        let has_parquet = self.archive.as_ref().is_some_and(|archive| archive.parquet);
+        has_parquet || self.direct_view.is_some() || !self.retention_for.is_empty() || self.max_size.is_some()
     }
 
     /// The period length that suits `retention`, or if that is forever, the longest class that expires.

@@ -1,5 +1,7 @@
 //! The manifest: what an archive holds. It is written last, so an archive without one is unfinished.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use object_store::path::Path;
 use serde::{Deserialize, Serialize};
@@ -25,6 +27,27 @@ pub struct Manifest {
     pub earliest_ms: Option<Millis>,
     pub latest_ms: Option<Millis>,
     pub volumes: Vec<Volume>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parquet: Option<Parquet>,
+}
+
+/// The same documents for query engines.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Parquet {
+    pub files: Vec<ParquetFile>,
+    /// A hash of the files' schema.
+    pub schema: String,
+    pub types: ColumnTypes,
+}
+
+/// The type of each column of this and earlier archives, by a hash of its path, since a field's name can be personal data.
+pub type ColumnTypes = BTreeMap<String, String>;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ParquetFile {
+    pub rows: u64,
+    #[serde(flatten)]
+    pub file: File,
 }
 
 /// A directory that `mongorestore` reads.
@@ -39,7 +62,7 @@ pub struct Volume {
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct File {
-    /// In the archive's folder.
+    /// In the archive's folder, or for a Parquet file in the collection's folder of those.
     pub key: String,
     pub bytes: u64,
     pub sha256: String,
@@ -95,6 +118,7 @@ impl Manifest {
             earliest_ms: None,
             latest_ms: None,
             volumes: Vec::new(),
+            parquet: None,
         }
     }
 
@@ -111,12 +135,24 @@ impl Manifest {
         self.volumes.iter().map(|volume| volume.documents).sum()
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &File> {
-        self.volumes.iter().flat_map(|volume| [&volume.data, &volume.metadata])
+    pub fn parquet_key(&self, file: &str) -> Path {
+        keys::within(&keys::parquet(&self.namespace), file)
+    }
+
+    /// Each file of the Parquet copy, with its key in the store.
+    pub fn parquet_files(&self) -> impl Iterator<Item = (Path, &File)> {
+        let files = self.parquet.iter().flat_map(|parquet| &parquet.files);
+        files.map(|ParquetFile { file, .. }| (self.parquet_key(&file.key), file))
+    }
+
+    /// Each file that it lists, with its key in the store.
+    pub fn files(&self) -> impl Iterator<Item = (Path, &File)> {
+        let files = self.volumes.iter().flat_map(|volume| [&volume.data, &volume.metadata]);
+        files.map(|file| (self.key(&file.key), file)).chain(self.parquet_files())
     }
 
     /// The earliest time that a document states. The manifest has its own time field, since it outlives the rule.
-    fn time_of(&self, doc: Doc) -> Option<Millis> {
+    pub(super) fn time_of(&self, doc: Doc) -> Option<Millis> {
         let mut earliest = None;
         path::visit(doc, self.time_field.as_bytes(), &mut |value| {
             earliest = earliest.into_iter().chain(self.time_format.meant(value)).min()

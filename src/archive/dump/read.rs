@@ -34,6 +34,20 @@ fn damaged(key: &Path, how: impl std::fmt::Display) -> StoreError {
 
 /// Reads all of an archive, and fails unless it is as its manifest says.
 pub async fn verify(store: &Store, manifest: &Manifest) -> Result<()> {
+    verify_volumes(store, manifest).await?;
+    verify_parquet(store, manifest).await
+}
+
+pub(super) async fn verify_parquet(store: &Store, manifest: &Manifest) -> Result<()> {
+    for (key, file) in manifest.parquet_files() {
+        let stored = download(store, &key, None).await?;
+        ensure!(stored.into_file(file.key.clone()) == *file, damaged(&key, "its checksum differs"));
+    }
+    Ok(())
+}
+
+/// [`verify`] for all that a restore reads.
+pub async fn verify_volumes(store: &Store, manifest: &Manifest) -> Result<()> {
     for volume in &manifest.volumes {
         verify_volume(store, manifest, volume).await?;
     }
@@ -64,10 +78,12 @@ pub async fn read_volume(
     volume: &Volume,
     mut each: impl AsyncFnMut(Vec<DocBuf>) -> Result<()>,
 ) -> Result<()> {
-    let (sender, mut batches) = mpsc::channel(1);
+    let (sender, mut batches) = mpsc::channel::<Vec<DocBuf>>(1);
     let taking = async {
         while let Some(batch) = batches.recv().await {
-            each(batch).await?;
+            if !batch.is_empty() {
+                each(batch).await?;
+            }
         }
         Ok(())
     };
@@ -104,14 +120,14 @@ pub(super) async fn metadata_file(
 async fn unpack(store: &Store, manifest: &Manifest, volume: &Volume, out: Option<Batches>) -> Result<()> {
     let (key, (sender, ranges)) = (manifest.key(&volume.data.key), mpsc::channel(1));
     let unpacking = tokio::task::spawn_blocking(|| split(Download { ranges, current: Bytes::new() }, out));
-    let stored = download(store, &key, sender).await?;
+    let stored = download(store, &key, Some(sender)).await?;
     let counts = unpacking.await?.map_err(|error| damaged(&key, error))?;
     ensure!(stored.into_file(volume.data.key.clone()) == volume.data, damaged(&key, "its checksum differs"));
     ensure!(counts == (volume.documents, volume.bson_bytes), damaged(&key, "its count of documents differs"));
     Ok(())
 }
 
-async fn download(store: &Store, key: &Path, sender: mpsc::Sender<Bytes>) -> Result<Checksum> {
+async fn download(store: &Store, key: &Path, sender: Option<mpsc::Sender<Bytes>>) -> Result<Checksum> {
     let size = store.size(key).await?.ok_or_else(|| damaged(key, "it is missing"))?;
     let fetch = |start: u64| {
         let (objects, key) = (store.objects.clone(), key.clone());
@@ -122,7 +138,9 @@ async fn download(store: &Store, key: &Path, sender: mpsc::Sender<Bytes>) -> Res
     while let Some(range) = ranges.next().await {
         let range = range?.map_err(store_error)?;
         checksum.add(&range);
-        if sender.send(range).await.is_err() {
+        if let Some(sender) = &sender
+            && sender.send(range).await.is_err()
+        {
             break;
         }
     }
@@ -170,6 +188,14 @@ fn split(file: Download, out: Option<Batches>) -> io::Result<(u64, u64)> {
         Read::chain(head.as_slice(), &mut file).read_exact(&mut bytes)?;
         batch.push(Doc::at(&bytes).ok_or_else(malformed)?.to_buf());
         batch_bytes += length;
+        if length > BATCH_BYTES {
+            bytes = Vec::new();
+            mimalloc::collect(true);
+            // No more is read until the receiver is done with a large document. It then takes the first of these
+            // empty batches, which makes room for the second.
+            [std::mem::take(&mut batch), Vec::new(), Vec::new()].into_iter().try_for_each(send)?;
+            batch_bytes = 0;
+        }
     }
     send(batch).map(|()| counts)
 }

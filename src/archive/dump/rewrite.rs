@@ -3,11 +3,14 @@
 //! The new files get new names, and one write of the manifest puts them in the place of the old. So the archive is
 //! whole at every moment.
 
+use std::collections::HashSet;
+
 use anyhow::{Result, ensure};
 
 use super::{
     manifest::Manifest,
-    read::{metadata_file, read_volume, verify_volume},
+    parquet,
+    read::{metadata_file, read_volume, verify_parquet, verify_volume},
     write::Writer,
 };
 use crate::{archive::store::Store, value::DocBuf};
@@ -15,10 +18,10 @@ use crate::{archive::store::Store, value::DocBuf};
 /// For each volume, the positions of some of its documents, in order.
 pub type Positions = Vec<Vec<u64>>;
 
-/// Writes anew, without the documents at `unwanted`, each volume that has some, and checks it. Gives the manifest,
+/// Writes anew, without the documents at `unwanted`, each volume and Parquet file that has some, and checks them. Gives the manifest,
 /// which is not stored yet. Tells `advance` of the documents read.
 pub async fn without(store: &Store, old: &Manifest, unwanted: &Positions, advance: impl Fn(u64)) -> Result<Manifest> {
-    let mut new = old.clone();
+    let (mut new, mut partitions) = (old.clone(), HashSet::new());
     new.volumes.clear();
     if unwanted.iter().all(|positions| !positions.is_empty()) {
         (new.earliest_ms, new.latest_ms) = (None, None);
@@ -33,8 +36,10 @@ pub async fn without(store: &Store, old: &Manifest, unwanted: &Positions, advanc
         let mut writer = Writer::revising(store, new, metadata_file(store, old, volume).await?);
         let mut read = 0;
         let copy = async |batch: Vec<DocBuf>| {
-            let kept = batch.iter().zip(read..).filter(|(_, position)| positions.binary_search(position).is_err());
-            writer.write(kept.map(|(doc, _)| doc.as_doc())).await?;
+            let numbered = batch.iter().map(DocBuf::as_doc).zip(read..);
+            let (gone, kept): (Vec<_>, Vec<_>) = numbered.partition(|(_, at)| positions.binary_search(at).is_ok());
+            partitions.extend(gone.into_iter().map(|(doc, _)| parquet::partition_of(old, doc)));
+            writer.write(kept.into_iter().map(|(doc, _)| doc)).await?;
             read += batch.len() as u64;
             advance(batch.len() as u64);
             Ok(())
@@ -50,5 +55,9 @@ pub async fn without(store: &Store, old: &Manifest, unwanted: &Positions, advanc
     }
     let removed: usize = unwanted.iter().map(Vec::len).sum();
     ensure!(new.documents() + removed as u64 == old.documents(), "the new volumes lack documents that must stay");
+    if let Some(copy) = &old.parquet {
+        new.parquet = Some(parquet::rewrite(store, &new, copy, partitions).await?);
+        verify_parquet(store, &new).await?;
+    }
     Ok(new)
 }

@@ -10,14 +10,15 @@ use bson::oid::ObjectId;
 use bytes::Bytes;
 use flate2::write::GzEncoder;
 use futures_util::{StreamExt, stream};
-use object_store::buffered::BufWriter;
-use tokio::io::AsyncWriteExt;
 
-use super::manifest::{Checksum, Manifest, Volume};
+use super::{
+    manifest::{Checksum, Manifest, Volume},
+    upload::{LARGEST_FILE, Upload},
+};
 use crate::{
     archive::{
         json::Json,
-        store::{COMPRESSION, Store, keys, store_error},
+        store::{COMPRESSION, Store, keys},
     },
     doc,
     model::Layout,
@@ -26,13 +27,9 @@ use crate::{
 
 const MEMBER_BYTES: usize = 512 << 10;
 const MOST_THREADS: usize = 4;
-/// S3 takes 10,000 parts for an object, of 5 MiB or more.
-const PART_BYTES: usize = 5 << 20;
-const VOLUME_BYTES: u64 = 9_990 * PART_BYTES as u64;
 
-struct OpenVolume {
-    upload: BufWriter,
-    stored: Checksum,
+struct OpenVolume<'a> {
+    upload: Upload<'a>,
     documents: u64,
     bson_bytes: u64,
 }
@@ -46,7 +43,7 @@ pub struct Writer<'a> {
     /// A volume that has reached this size takes no further batch.
     volume_bytes: u64,
     threads: usize,
-    open: Option<OpenVolume>,
+    open: Option<OpenVolume<'a>>,
 }
 
 /// `slices` laid end to end, and cut into the pieces that members are made of.
@@ -88,7 +85,7 @@ pub fn encode_metadata(layout: &Layout) -> Result<Bytes> {
 impl<'a> Writer<'a> {
     pub fn new(store: &'a Store, manifest: Manifest, metadata: Bytes) -> Self {
         let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
-        Writer { store, manifest, metadata, revision: None, volume_bytes: VOLUME_BYTES, threads, open: None }
+        Writer { store, manifest, metadata, revision: None, volume_bytes: LARGEST_FILE, threads, open: None }
     }
 
     /// Adds volumes to `manifest` under names that no earlier version of the archive has used.
@@ -107,8 +104,7 @@ impl<'a> Writer<'a> {
         }
         let key = self.manifest.key(&self.keys()[0]);
         let volume = self.open.get_or_insert_with(|| OpenVolume {
-            upload: BufWriter::with_capacity(self.store.objects.clone(), key, PART_BYTES).with_max_concurrency(2),
-            stored: Checksum::default(),
+            upload: Upload::new(self.store, key),
             documents: 0,
             bson_bytes: 0,
         });
@@ -122,24 +118,19 @@ impl<'a> Writer<'a> {
             .map(|piece| tokio::task::spawn_blocking(move || compress(&piece)))
             .buffered(self.threads);
         while let Some(member) = members.next().await {
-            let member = member??;
-            volume.stored.add(&member);
-            self.store.written.increment(member.len() as u64);
-            self.store.ensure_mounted().await?;
-            volume.upload.put(member).await.map_err(store_error)?;
+            volume.upload.put(member??).await?;
         }
         drop(members);
-        if volume.stored.bytes >= self.volume_bytes { self.close_volume().await } else { Ok(()) }
+        if volume.upload.size() >= self.volume_bytes { self.close_volume().await } else { Ok(()) }
     }
 
     async fn close_volume(&mut self) -> Result<()> {
-        let Some(OpenVolume { mut upload, stored, documents, bson_bytes }) = self.open.take() else { return Ok(()) };
-        self.store.ensure_mounted().await?;
-        upload.shutdown().await.map_err(store_error)?;
+        let Some(OpenVolume { upload, documents, bson_bytes }) = self.open.take() else { return Ok(()) };
         let [data, metadata] = self.keys();
+        let data = upload.finish(data).await?;
         self.store.put(&self.manifest.key(&metadata), self.metadata.clone()).await?;
         let metadata = Checksum::of(&self.metadata).into_file(metadata);
-        self.manifest.volumes.push(Volume { documents, bson_bytes, data: stored.into_file(data), metadata });
+        self.manifest.volumes.push(Volume { documents, bson_bytes, data, metadata });
         Ok(())
     }
 
@@ -150,8 +141,8 @@ impl<'a> Writer<'a> {
 
     /// Tells the store to forget the parts of an upload that will not be finished.
     pub async fn abort(self) {
-        if let Some(mut volume) = self.open {
-            volume.upload.abort().await.ok();
+        if let Some(volume) = self.open {
+            volume.upload.abort().await;
         }
     }
 }

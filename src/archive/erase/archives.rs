@@ -5,7 +5,7 @@ use anyhow::{Context, Error, Result, anyhow, ensure};
 use crate::{
     archive::{
         archiver::Archiver,
-        dump::{self, Manifest, Positions},
+        dump::{self, Manifest, ParquetKeys, Positions},
         filter::Filter,
         inventory::Inventory,
         period::Lock,
@@ -79,19 +79,20 @@ impl Archives<'_> {
     pub async fn erase(&self, archives: &[Searched]) -> Result<()> {
         let (matching, others): (Vec<_>, Vec<_>) = archives.iter().partition(|archive| archive.matches() > 0);
         self.progress.begin("Rewriting archives", matching.iter().map(|archive| archive.manifest.documents()).sum());
+        let parquet = ParquetKeys::list(self.store, &self.archiver.namespace).await?;
         for archive in matching {
-            self.rewrite(archive)
+            self.rewrite(archive, &parquet)
                 .await
                 .with_context(|| format!("cannot rewrite the archive {}", archive.manifest.id))?;
         }
         // An erasure that was cut short may have replaced a manifest, and left the files that held the matches.
         for archive in others {
-            self.remove_unlisted(&archive.manifest).await?;
+            self.remove_unlisted(&archive.manifest, &parquet).await?;
         }
-        Ok(())
+        self.store.remove_partial_files(&keys::parquet(&self.archiver.namespace)).await
     }
 
-    async fn rewrite(&self, Searched { manifest: old, positions }: &Searched) -> Result<()> {
+    async fn rewrite(&self, Searched { manifest: old, positions }: &Searched, parquet: &ParquetKeys) -> Result<()> {
         let (store, catalog) = (self.store, &self.archiver.catalog);
         let (inventory, key) = (Inventory::of(catalog), old.key(keys::MANIFEST));
         let new = dump::without(store, old, positions, |read| self.progress.advance(read)).await?;
@@ -101,13 +102,13 @@ impl Archives<'_> {
         dump::republish(store, &new).await?;
         let identity = owner::confirm_write(store, catalog, &key).await?;
         inventory.add(&new, &identity, None).await?;
-        self.remove_unlisted(&new).await
+        self.remove_unlisted(&new, parquet).await
     }
 
     /// Deletes the files that `manifest` does not list, and the whole archive if it has no documents left.
-    async fn remove_unlisted(&self, manifest: &Manifest) -> Result<()> {
+    async fn remove_unlisted(&self, manifest: &Manifest, parquet: &ParquetKeys) -> Result<()> {
         let (store, catalog) = (self.store, &self.archiver.catalog);
-        let unlisted = dump::unlisted(store, manifest).await?;
+        let unlisted = dump::unlisted(store, manifest, parquet).await?;
         if !unlisted.is_empty() {
             // Had this process been paused, the files could be those of another erasure.
             self.lock.confirm().await?;
@@ -121,7 +122,7 @@ impl Archives<'_> {
         if manifest.documents() == 0 {
             Inventory::of(catalog).remove(&manifest.id).await?;
             owner::forget_writes(catalog, [&manifest.key(keys::MANIFEST)]).await?;
-            dump::remove(store, manifest).await?;
+            dump::remove(store, manifest, parquet).await?;
         }
         Ok(())
     }

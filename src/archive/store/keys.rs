@@ -15,6 +15,7 @@ use crate::{
 pub const OWNER: &str = "owner.json";
 pub const MANIFEST: &str = "manifest.json";
 pub const PERIODS: &str = "periods";
+const PARQUET: &str = "parquet";
 const CHANGES: &str = "changes";
 /// How many folders of a key, as in `periods/db/collection`, stay when their objects have gone.
 pub const SHARED_DEPTH: usize = 3;
@@ -93,13 +94,39 @@ pub fn time_of_id(id: &str) -> Option<Millis> {
     Some(Offset::UTC.to_timestamp(DateTime::strptime(STAMP, stamp).ok()?).ok()?.as_millisecond())
 }
 
+/// The folder of a collection's Parquet copies.
+pub fn parquet(namespace: &Namespace) -> Path {
+    within(&PARQUET.into(), &name_of(namespace))
+}
+
+/// The folder for the day that holds `time`, as Hive names a partition.
+pub fn partition(time: Option<Millis>) -> String {
+    format!("date={}", time.map_or("__HIVE_DEFAULT_PARTITION__".into(), |time| format(time, "%F")))
+}
+
+/// A new file of the archive `id`, within [`parquet`].
+pub fn new_parquet_file(partition: &str, id: &str) -> String {
+    format!("{partition}/{id}-{}.parquet", ObjectId::new())
+}
+
+/// The id of a Parquet file's archive; none for a key that [`new_parquet_file`] did not make.
+pub fn archive_of_parquet_file(key: &Path) -> Option<&str> {
+    let (id, unique) = key.filename()?.strip_suffix(".parquet")?.rsplit_once('-')?;
+    (is_in_a_partition(key) && ObjectId::parse_str(unique).is_ok()).then_some(id)
+}
+
+fn is_in_a_partition(key: &Path) -> bool {
+    let is_partition = |folder: Path| folder.filename().is_some_and(|name| name.starts_with("date="));
+    key.parts_count() == SHARED_DEPTH + 2 && key.parent().is_some_and(is_partition)
+}
+
 pub fn changes(namespace: &Namespace) -> Path {
     within(&CHANGES.into(), &name_of(namespace))
 }
 
 /// A new file for the changes of the day that holds `time`.
 pub fn new_change_file(namespace: &Namespace, time: Millis, generation: Millis, now: Millis) -> Path {
-    within(&changes(namespace), &format!("date={}/{}", format(time, "%F"), change_file_name(generation, now)))
+    within(&changes(namespace), &format!("{}/{}", partition(Some(time)), change_file_name(generation, now)))
 }
 
 /// A new key beside that of a change file, for which [`read_change_file`] gives the same.
@@ -120,8 +147,7 @@ pub fn erasure_plan(namespace: &Namespace) -> Path {
 /// When a change file was written, and its generation; none for a key that [`new_change_file`] did not make.
 pub fn read_change_file(key: &Path) -> Option<(Millis, Millis)> {
     let (id, generation) = key.filename()?.strip_suffix(".jsonl.gz")?.rsplit_once('-')?;
-    let is_in_place = key.parts_count() == SHARED_DEPTH + 2 && key.parent()?.filename()?.starts_with("date=");
-    is_in_place.then_some((time_of_id(id)?, generation.parse().ok()?))
+    is_in_a_partition(key).then_some((time_of_id(id)?, generation.parse().ok()?))
 }
 
 #[cfg(test)]

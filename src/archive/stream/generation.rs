@@ -98,7 +98,7 @@ async fn advance(archiver: &Archiver, archive: &Archive, lock: &mut TaskLock<Sna
 
 async fn copy(archiver: &Archiver, archive: &Archive, visit: &Visit, generation: Millis) -> Result<()> {
     let (db, live) = (archiver.db(), visit.live(archiver, Doc::EMPTY));
-    let mut scan = Scan::whole(&db, &visit.period.name, live.as_doc(), archive.max_mb_per_s).await?;
+    let mut scan = Scan::whole(&db, &visit.period.name, live.as_doc(), None, archive.max_mb_per_s).await?;
     let mut files = Files::new(archiver, &archive.url, generation);
     while let Some(batch) = scan.next().await? {
         let now = archiver.now();

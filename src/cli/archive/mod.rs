@@ -181,7 +181,7 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
         let row = |manifest: &Manifest| {
             let Manifest { namespace, id, period, earliest_ms, latest_ms, .. } = manifest;
             let [earliest, latest] = [earliest_ms, latest_ms].map(|time| time.map(instant).unwrap_or_default());
-            let size = HumanBytes(manifest.files().map(|file| file.bytes).sum()).to_string();
+            let size = HumanBytes(manifest.files().map(|(_, file)| file.bytes).sum()).to_string();
             let documents = manifest.documents().to_string();
             [namespace.to_string(), id.clone(), period.clone(), documents, size, earliest, latest]
         };

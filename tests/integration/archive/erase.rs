@@ -7,8 +7,9 @@ use std::process::Output;
 
 use bson::{Bson, Document, doc};
 use futures_util::TryStreamExt;
+use serde_json::json;
 
-use super::site::{Site, assert_fails, files, holds, noise, succeeded, url_of};
+use super::site::{Site, assert_fails, duckdb, files, holds, noise, succeeded, url_of};
 use crate::fixture::{Commands, EVENTS, HOURLY, Reply, SHORT_LEASE, Server, expired};
 use crate::support::gateway::Version;
 use crate::support::store::{Bucket, Fault};
@@ -17,7 +18,7 @@ use crate::support::{Process, Signal, eventually};
 const ANN: &str = "ann@example.com";
 const BY_ADDRESS: &str = r#"{"email": "ann@example.com"}"#;
 /// The stream lags, so that an erasure must have it store the latest changes first.
-const STREAMING: &str = ", stream = true, stream_interval = '8s'";
+const EVERYTHING: &str = ", stream = true, stream_interval = '8s', parquet = true";
 
 /// The content of each object, by its key.
 type Objects = BTreeMap<String, Vec<u8>>;
@@ -43,15 +44,6 @@ async fn erase(site: &Site, filter: &str, more: &[&str]) -> Output {
     site.config.run(&[&["archive", "erase", &site.namespace(), "--filter", filter], more].concat()).await
 }
 
-/// Has the proxy archive `documents`, which must have one time, as a period of their own.
-async fn archive(site: &Site, documents: &[Document]) {
-    site.store_apart(documents).await;
-    let period = site.home(documents[0].get("_id").unwrap()).await;
-    site.roll().await;
-    site.operate(&format!("period drop NS {period} --yes")).await;
-    eventually("the period is dropped", async || !site.periods().await.contains(&period)).await;
-}
-
 /// Stores three archives: with some of Ann's documents, with none, and with nothing else. Gives the others' documents.
 async fn three_archives(site: &Site) -> Vec<Document> {
     site.app.insert(doc! { "_id": "first" }).await.succeeded();
@@ -64,7 +56,7 @@ async fn three_archives(site: &Site) -> Vec<Document> {
             let (email, name) = if is_anns(id) { (ANN, "Ann Secret") } else { ("bob@example.com", "Bob") };
             doc! { "_id": id, "ts": ts, "email": email, "name": name, "odd": &odd }
         };
-        archive(site, &ids.clone().map(document).collect::<Vec<_>>()).await;
+        site.archive(&ids.clone().map(document).collect::<Vec<_>>()).await;
         others.extend(ids.filter(|id| !is_anns(*id)).map(document));
     }
     others
@@ -84,6 +76,12 @@ async fn assert_erased(site: &Site, objects: &Objects, others: &[Document]) {
     for id in others.iter().map(|other| other.number("_id").unwrap()) {
         assert!(!holders(objects, &format!(r#""document":{{"_id":{id},"#)).is_empty(), "the change of {id} is lost");
     }
+    let copies = tempfile::tempdir().unwrap();
+    for (at, (_, bytes)) in objects.iter().filter(|(key, _)| key.starts_with("parquet/")).enumerate() {
+        fs::write(copies.path().join(format!("{at}.parquet")), bytes).unwrap();
+    }
+    let counts = duckdb(&format!("SELECT name, count(*) AS n FROM '{}/*' GROUP BY ALL", copies.path().display()));
+    assert_eq!(counts, json!([{ "name": "Bob", "n": others.len() }]));
     assert!(site.operate("archive verify NS").await.contains("Archives verified: 2."));
     site.assert_archived(others).await;
 }
@@ -91,7 +89,7 @@ async fn assert_erased(site: &Site, objects: &Objects, others: &[Document]) {
 #[tokio::test]
 async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
     let directory = tempfile::tempdir().unwrap();
-    let site = Site::new(Server::Authenticated, HOURLY, &url_of(directory.path()), STREAMING, |config| config).await;
+    let site = Site::new(Server::Authenticated, HOURLY, &url_of(directory.path()), EVERYTHING, |config| config).await;
     let others = three_archives(&site).await;
     let said =
         succeeded(site.restore("anns", &["--filter", r#"{"email": {"$regex": "^ann"}, "_id": {"$ne": 13}}"#]).await);
@@ -120,8 +118,8 @@ async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
     assert!(said.contains("Erased 5 archived") && said.contains("1 documents that match have not expired"), "{said}");
     let after = in_directory(directory.path());
     assert_erased(&site, &after, &others).await;
-    let kept = before.iter().filter(|(key, bytes)| key.starts_with("periods/") && after.get(*key) == Some(bytes));
-    assert_eq!(kept.count(), 3, "just the archive without a match stays as it was");
+    let kept = before.iter().filter(|(key, bytes)| !key.starts_with("changes/") && after.get(*key) == Some(bytes));
+    assert_eq!(kept.count(), 4, "just the archive without a match stays as it was");
     let on_disk = doc! { "$or": [{ "email": ANN }, { "document.email": ANN }], "_id": { "$ne": 300 } };
     assert_eq!(site.holders(on_disk).await, [""; 0]);
     assert!(site.is_stored(201).await && site.is_stored(300).await);
@@ -134,7 +132,7 @@ async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
 async fn erasure_in_s3_can_be_killed_at_any_write() {
     let bucket = Bucket::new().await;
     let reach = |config| bucket.reach(config).set("lease", SHORT_LEASE);
-    let site = Site::new(Server::ReplicaSet, HOURLY, &bucket.url, STREAMING, reach).await;
+    let site = Site::new(Server::ReplicaSet, HOURLY, &bucket.url, EVERYTHING, reach).await;
     let others = three_archives(&site).await;
     // Its lines are in two files, and only those of the first match.
     site.app.insert(doc! { "_id": 101, "email": ANN }).await.succeeded();
@@ -143,7 +141,15 @@ async fn erasure_in_s3_can_be_killed_at_any_write() {
     short_lived_document(&site).await;
 
     let deletion = ("POST", "?delete");
-    let writes = [("PUT", ".bson.gz"), ("PUT", "manifest.json"), deletion, ("PUT", "erasure.json"), deletion, deletion];
+    let writes = [
+        ("PUT", ".bson.gz"),
+        ("PUT", ".parquet"),
+        ("PUT", "manifest.json"),
+        deletion,
+        ("PUT", "erasure.json"),
+        deletion,
+        deletion,
+    ];
     for request in writes {
         bucket.set(Fault::Hold(request));
         let (mut command, dir) =
@@ -187,7 +193,7 @@ async fn erasure_waits_for_an_archive_that_is_being_written() {
 #[ignore = "slow"]
 async fn damaged_archive_is_named_and_the_others_are_erased_from() {
     let directory = tempfile::tempdir().unwrap();
-    let site = Site::new(Server::ReplicaSet, HOURLY, &url_of(directory.path()), STREAMING, |config| config).await;
+    let site = Site::new(Server::ReplicaSet, HOURLY, &url_of(directory.path()), EVERYTHING, |config| config).await;
     three_archives(&site).await;
     let damaged = files(directory.path(), ".bson.gz").remove(1);
     fs::write(&damaged, "rot").unwrap();
@@ -204,14 +210,14 @@ async fn damaged_archive_is_named_and_the_others_are_erased_from() {
 async fn filter_has_the_collation_and_takes_the_largest_documents_on_every_kind_of_server() {
     for server in [Server::Standalone, Server::Sharded, Server::DocumentDb(Version::V8_0)] {
         let directory = tempfile::tempdir().unwrap();
-        let site = Site::new(server, HOURLY, &url_of(directory.path()), "", |config| config).await;
+        let site = Site::new(server, HOURLY, &url_of(directory.path()), ", parquet = true", |config| config).await;
         site.app.ok(doc! { "create": EVENTS, "collation": { "locale": "en", "strength": 2 } }).await;
         let ts = site.next_hour();
         let documents = [
             doc! { "_id": 0, "ts": ts, "email": "bob" },
             doc! { "_id": 1, "ts": ts, "email": ANN.to_uppercase(), "noise": noise(16_700_000) },
         ];
-        archive(&site, &documents).await;
+        site.archive(&documents).await;
 
         succeeded(site.restore("anns", &["--filter", BY_ADDRESS]).await);
         site.assert_holds("anns", &documents[1..]).await;

@@ -1,17 +1,20 @@
-//! The speed and the memory of writing an archive. `tests/outside/archive/run` runs these on a release build.
+//! The speed and the memory of writing an archive, and the speed of querying its Parquet copy.
+//! `tests/outside/archive/run` runs these on a release build.
 
 use std::fs;
 use std::process::Command;
 use std::time::Instant;
 
-use bson::{DateTime, RawDocumentBuf, oid::ObjectId, rawdoc};
+use bson::{Binary, DateTime, RawDocumentBuf, doc, oid::ObjectId, rawdoc, spec::BinarySubtype};
 
-use super::site::{Site, begun, files, noise, succeeded, url_of, written};
-use crate::fixture::{EVENTS, HOURLY, Scene, Server, expired, setting};
+use super::site::{Site, begun, duckdb, files, noise, succeeded, url_of, written};
+use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, expired, setting};
 use crate::support::store::{Bucket, Fault};
 use crate::support::{Config, Spec, eventually_within, find_tool};
 
 const HOUR: std::time::Duration = std::time::Duration::from_secs(3600);
+
+const PARQUET: &str = ", parquet = true";
 
 /// That of the largest period, as BSON.
 fn megabytes() -> usize {
@@ -41,22 +44,28 @@ fn event(time: DateTime) -> RawDocumentBuf {
     }
 }
 
+fn count_for(megabytes: usize, make: impl Fn(DateTime) -> RawDocumentBuf) -> usize {
+    (megabytes * 1_000_000).div_ceil(make(expired()).as_bytes().len())
+}
+
 /// An adopted collection whose documents have all expired, and which waits for a store that is not there yet.
+/// `keys` are as for [`Site::new`].
 async fn waiting(
     url: &str,
+    keys: &str,
     reach: impl FnOnce(Config) -> Config,
-    megabytes: usize,
+    count: usize,
     make: impl Fn(DateTime) -> RawDocumentBuf,
 ) -> Site {
-    let mut scene = Scene::without_rules(Server::Private(Spec { cache_gb: 2.0, ..Spec::STANDALONE })).await;
+    let mut scene = Scene::without_rules(Server::Private(Spec { cache_gb: 4.0, ..Spec::STANDALONE })).await;
     let size = make(expired()).as_bytes().len();
     let per_batch = (4_000_000 / size).max(1);
-    for batch in 0..(megabytes * 1_000_000).div_ceil(size * per_batch) {
-        let time = |n| expired().saturating_add_millis((batch * per_batch + n) as i64);
-        let documents: Vec<_> = (0..per_batch).map(|n| make(time(n))).collect();
+    for first in (0..count).step_by(per_batch) {
+        let time = |n| expired().saturating_add_millis(n as i64);
+        let documents: Vec<_> = (first..count.min(first + per_batch)).map(|n| make(time(n))).collect();
         scene.direct.collection::<RawDocumentBuf>(EVENTS).insert_many(documents).await.unwrap();
     }
-    let archive = format!("{{ url = '{url}' }}");
+    let archive = format!("{{ url = '{url}', max_mb_per_s = 100000{keys} }}");
     let config = reach(scene.config_with(&[HOURLY, &[("archive", &archive)]].concat()).set("lease", "10s"));
     config.run_ok(&["apply", "--yes"]).await;
     scene.replace_proxy(config).await;
@@ -80,7 +89,7 @@ async fn until_archived(site: &Site) -> serde_json::Value {
 async fn writing_is_twice_as_fast_as_mongodump() {
     let scratch = tempfile::tempdir().unwrap();
     let (store, dump) = (scratch.path().join("store"), scratch.path().join("dump"));
-    let site = waiting(&url_of(&store), |config| config, megabytes() / 5, event).await;
+    let site = waiting(&url_of(&store), "", |config| config, count_for(megabytes() / 5, event), event).await;
     let mut mongodump = Command::new(find_tool("mongodump", None));
     mongodump.args(["--uri", &site.upstream.uri(), "--db", site.name(), "--collection", EVENTS, "--gzip", "--out"]);
     mongodump.arg(&dump);
@@ -105,10 +114,11 @@ async fn writing_is_twice_as_fast_as_mongodump() {
     assert!(cfg!(debug_assertions) || theirs / ours >= 2.0);
 }
 
-async fn assert_little_memory(megabytes: usize, make: impl Fn(DateTime) -> RawDocumentBuf) {
+/// The proxy's peak memory in megabytes, once it has archived so much.
+async fn peak_memory(keys: &str, megabytes: usize, make: impl Fn(DateTime) -> RawDocumentBuf) -> f64 {
     let bucket = Bucket::new().await;
     bucket.set(Fault::Down);
-    let site = waiting(&bucket.url, |config| bucket.reach(config), megabytes, make).await;
+    let site = waiting(&bucket.url, keys, |config| bucket.reach(config), count_for(megabytes, &make), make).await;
     let peak = || {
         let status = fs::read_to_string(format!("/proc/{}/status", site.proxy.process().id())).unwrap();
         let peak = status.split("VmHWM:").nth(1).and_then(|rest| rest.split_whitespace().next()?.parse::<f64>().ok());
@@ -117,19 +127,84 @@ async fn assert_little_memory(megabytes: usize, make: impl Fn(DateTime) -> RawDo
     let before = peak();
     bucket.set(None);
     let (volume, peak) = (&until_archived(&site).await["volumes"][0], peak());
-    println!("{} documents, {} bytes of BSON, to S3", volume["documents"], volume["bson_bytes"]);
+    println!("{} documents, {} bytes of BSON, to S3{keys}", volume["documents"], volume["bson_bytes"]);
     println!("the proxy's peak memory: {before:.0} MB before, {peak:.0} MB after");
-    assert!(cfg!(debug_assertions) || peak < 100.0);
+    peak
+}
+
+fn largest(time: DateTime) -> RawDocumentBuf {
+    rawdoc! { "ts": time, "noise": noise(16_000_000) }
 }
 
 #[tokio::test]
 #[ignore = "a measurement"]
 async fn memory_stays_under_100_mb_for_a_large_period() {
-    assert_little_memory(megabytes(), event).await;
+    assert!(peak_memory("", megabytes(), event).await < 100.0 || cfg!(debug_assertions));
 }
 
 #[tokio::test]
 #[ignore = "a measurement"]
 async fn memory_stays_under_100_mb_for_the_largest_documents() {
-    assert_little_memory(megabytes() / 5, |time| rawdoc! { "ts": time, "noise": noise(16_000_000) }).await;
+    assert!(peak_memory("", megabytes() / 5, largest).await < 100.0 || cfg!(debug_assertions));
+}
+
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn parquet_takes_under_150_mb_for_a_large_period() {
+    assert!(peak_memory(PARQUET, megabytes(), event).await < 150.0 || cfg!(debug_assertions));
+}
+
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn parquet_takes_under_150_mb_for_the_largest_documents() {
+    assert!(peak_memory(PARQUET, megabytes() / 5, largest).await < 150.0 || cfg!(debug_assertions));
+    // A subtype without a column goes to the JSON column, a third larger.
+    let untyped =
+        |time| rawdoc! { "ts": time, "noise": Binary { subtype: BinarySubtype::Encrypted, ..noise(16_000_000) } };
+    assert!(peak_memory(PARQUET, megabytes() / 5, untyped).await < 150.0 || cfg!(debug_assertions));
+}
+
+/// The seconds of the quickest of three runs, and its result.
+async fn best_of_three<T>(run: impl AsyncFn() -> T) -> (f64, T) {
+    let mut runs = Vec::new();
+    for _ in 0..3 {
+        let started = Instant::now();
+        let result = run().await;
+        runs.push((started.elapsed().as_secs_f64(), result));
+    }
+    runs.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).unwrap()
+}
+
+#[tokio::test]
+#[ignore = "a measurement"]
+async fn parquet_is_smaller_than_the_dump_and_duckdb_groups_it_20_times_as_fast() {
+    let (scratch, events) = (tempfile::tempdir().unwrap(), setting("ARCHIVE_EVENTS", 5_000_000) as usize);
+    let store = scratch.path().join("store");
+    let site = waiting(&url_of(&store), PARQUET, |config| config, events, event).await;
+    // The adopted collection is a plain one to a direct client, and waits for the store.
+    let group = doc! { "_id": { "service": "$service", "level": "$level" }, "n": { "$sum": 1 }, "millis": { "$avg": "$millis" } };
+    let aggregate =
+        doc! { "aggregate": EVENTS, "pipeline": [{ "$group": group }, { "$sort": { "_id": 1 } }], "cursor": {} };
+    let (theirs, groups) = best_of_three(async || site.direct.rows(aggregate.clone()).await).await;
+
+    fs::create_dir(&store).unwrap();
+    let manifest = until_archived(&site).await;
+    let copies = format!("read_parquet('{}/parquet/*/*/*/*.parquet', union_by_name = true)", store.display());
+    let query = format!("SELECT service, level, count(*) AS n, avg(millis) FROM {copies} GROUP BY ALL ORDER BY ALL");
+    let (whole, rows) = best_of_three(async || duckdb(&query)).await;
+    // The server is running already, so DuckDB's start does not count either.
+    let ours = whole - best_of_three(async || duckdb("SELECT 1")).await.0;
+
+    let counts: Vec<_> = rows.as_array().unwrap().iter().map(|row| row["n"].as_i64()).collect();
+    assert_eq!(counts, groups.iter().map(|group| group.number("n")).collect::<Vec<_>>());
+    let size = |ending| files(&store, ending).iter().map(|file| file.metadata().unwrap().len()).sum::<u64>();
+    let seconds = written(&manifest).duration_since(begun(&manifest)).as_secs_f64();
+    println!("{events} events, archived with a Parquet copy in {seconds:.1} s");
+    println!("the dump: {} bytes; the Parquet copy: {} bytes", size(".bson.gz"), size(".parquet"));
+    println!(
+        "$group: {theirs:.3} s; DuckDB: {ours:.3} s ({:.1} times as fast), and {whole:.3} s with its start",
+        theirs / ours
+    );
+    assert!(size(".parquet") < size(".bson.gz"));
+    assert!(events < 5_000_000 || theirs / ours >= 20.0);
 }

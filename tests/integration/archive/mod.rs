@@ -6,6 +6,7 @@ mod format;
 mod identity;
 mod measure;
 mod ownership;
+mod parquet;
 mod restore;
 mod site;
 mod stream;

@@ -4,7 +4,7 @@ use std::fs;
 use std::io::Read;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::process::Output;
+use std::process::{Command, Output};
 
 use bson::{Document, RawDocumentBuf, doc};
 use flate2::read::MultiGzDecoder;
@@ -16,7 +16,7 @@ use tempfile::TempDir;
 
 use crate::fixture::{Commands, EVENTS, Reply, SHORT_LEASE, Scene, Server, expiring_after, from_now};
 use crate::support::store::Bucket;
-use crate::support::{Config, eventually};
+use crate::support::{Config, eventually, find_tool};
 
 pub struct Site {
     pub scene: Scene,
@@ -75,6 +75,15 @@ impl Site {
 
     pub async fn write_ids(&self, ids: std::ops::Range<i32>) -> Vec<Document> {
         self.write(ids.map(|id| doc! { "_id": id })).await
+    }
+
+    /// Has the proxy archive `documents` as a period of their own. The first must call for a roll, and no other.
+    pub async fn archive(&self, documents: &[Document]) {
+        self.store_apart(documents).await;
+        let period = self.home(documents[0].get("_id").unwrap()).await;
+        self.roll().await;
+        self.operate(&format!("period drop NS {period} --yes")).await;
+        eventually("the period is dropped", async || !self.periods().await.contains(&period)).await;
     }
 
     pub async fn is_stored(&self, id: i32) -> bool {
@@ -177,6 +186,15 @@ pub fn files(directory: &Path, ending: &str) -> Vec<PathBuf> {
     found.retain(|path| path.to_string_lossy().ends_with(ending));
     found.sort();
     found
+}
+
+/// The rows of a query.
+#[track_caller]
+pub fn duckdb(query: &str) -> Value {
+    let script = format!("SET autoinstall_known_extensions = false; {query}");
+    let mut duckdb = Command::new(find_tool("duckdb", None));
+    let printed = succeeded(duckdb.args(["-init", "/dev/null", "-json", "-c", &script]).output().unwrap());
+    serde_json::from_str(&printed).unwrap()
 }
 
 /// Whether an object of a store has `text` in it, once it is decompressed.

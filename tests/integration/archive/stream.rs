@@ -21,7 +21,7 @@ const STREAMING: &str = ", stream = true, stream_interval = '1s'";
 /// Each live document's `_id` and `n`, by the manual's query; none while the files cannot be read.
 fn rebuild(duckdb: &Path, changes: &Path) -> Option<BTreeSet<(i64, i64)>> {
     let manual = include_str!("../../../docs/archive.md");
-    let query = manual.split("```sql\n").nth(1).unwrap().split(";\n```").next().unwrap();
+    let query = manual[manual.find("WITH lines AS").unwrap()..].split(";\n```").next().unwrap();
     let query = query.replace("s3://bucket/prefix/changes/app/events", changes.to_str().unwrap());
     let script = format!("SET autoinstall_known_extensions = false; SELECT document FROM ({query})");
     let mut duckdb = Command::new(duckdb);
