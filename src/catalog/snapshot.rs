@@ -40,7 +40,7 @@ impl Snapshot {
         self.entries.get(namespace)
     }
 
-    pub(super) fn entries(&self) -> impl Iterator<Item = &Arc<Layout>> {
+    pub fn entries(&self) -> impl Iterator<Item = &Arc<Layout>> {
         self.entries.values()
     }
 

@@ -11,11 +11,15 @@ use crate::{
     doc,
     exec::{
         Call, Result,
-        cursor::{Rows, Watched, dry_run},
+        cursor::{Rows, dry_run},
         stream, unsupported,
     },
-    model::Namespace,
-    plan::{pipeline, read::Aggregation, stream::StreamPlan},
+    model::{Namespace, Watched},
+    plan::{
+        pipeline,
+        read::Aggregation,
+        stream::{StreamPlan, resumes},
+    },
     value::Doc,
     wire::Code,
 };
@@ -29,7 +33,8 @@ pub async fn open(call: &mut Call<'_>, options: Doc<'_>) -> Result<Answer> {
         None if options.flag("allChangesForCluster") => Watched::Cluster,
         None => Watched::Database(request.db.to_owned()),
     };
-    if !covers_rolling(call, &watched).await? {
+    let is_served = covers_rolling(call, &watched).await? || (resumes(options) && covers_unrolled(call, &watched));
+    if !is_served {
         let reply = call.exchange.forward().await?;
         if let Some(id) = reply.body().doc("cursor").and_then(|cursor| cursor.int("id")) {
             call.proxy.relayed_streams.add(id, watched);
@@ -44,7 +49,7 @@ pub async fn open(call: &mut Call<'_>, options: Doc<'_>) -> Result<Answer> {
         Watched::Cluster => Some(doc! { "$match": doc! { "ns.db": doc! { "$ne": call.proxy.catalog.name() } } }),
     };
     let plan = StreamPlan::new(aggregation, narrowing).map_err(unsupported)?;
-    let rows = Rows::Stream(Box::new(stream::open(call, plan, options, first.size).await?));
+    let rows = Rows::Stream(Box::new(stream::open(call, watched, plan, options, first.size).await?));
     let namespace = Namespace::new(request.db, request.target.as_str().unwrap_or("$cmd.aggregate"));
     cursors::open_unpinned(call, namespace, rows).await.map(Answer::Body)
 }
@@ -73,6 +78,12 @@ async fn covers_rolling(call: &Call<'_>, watched: &Watched) -> Result<bool> {
         Watched::Database(db) => snapshot.in_db(db).next().is_some() || roller.rules.load().reach(db),
         Watched::Cluster => snapshot.layouts().next().is_some() || !roller.rules.load().is_empty(),
     })
+}
+
+/// Whether `watched` has a collection that was watched while it rolled, whose periods' events may lie ahead of a stream
+/// that resumes.
+fn covers_unrolled(call: &Call<'_>, watched: &Watched) -> bool {
+    call.proxy.catalog.snapshot().entries().any(|entry| entry.watch.is_some() && watched.covers(&entry.namespace))
 }
 
 /// A `getMore` of a cursor that the proxy does not hold. If it is a stream whose collection has

@@ -4,17 +4,18 @@ use std::time::{Duration, Instant};
 
 use super::{
     Call, Result,
-    cursor::{BackendCursor, Stream, cursor_id_in, drain, is_repeatable, stages_for},
+    cursor::{BackendCursor, Received, Stream, cursor_id_in, drain, is_repeatable, stages_for},
     lookup::look_up,
 };
 use crate::{
     array,
     catalog::Level,
     doc,
-    model::{Namespace, collation_or_simple},
+    model::{Namespace, Watched, collation_or_simple},
     plan::{
+        expansion::Deletes,
         pipeline,
-        stream::{self, Delivery, StreamPlan, start_of},
+        stream::{self, Delivery, StreamPlan, start_of, within_batch},
     },
     upstream::{Fault, Role},
     value::{ArrayBuf, Doc, DocBuf, Value},
@@ -31,13 +32,21 @@ pub async fn narrowing(call: &Call<'_>, namespace: &Namespace) -> Option<DocBuf>
 }
 
 /// Opens a stream where the client's `$changeStream` options say.
-pub async fn open(call: &mut Call<'_>, plan: StreamPlan, options: Doc<'_>, size: usize) -> Result<Stream> {
+pub async fn open(
+    call: &mut Call<'_>,
+    watched: Watched,
+    plan: StreamPlan,
+    options: Doc<'_>,
+    size: usize,
+) -> Result<Stream> {
     let (start, invalidate) = start_of(options)?;
     // A stream that has only its `invalidate` left is opened too, so that the server authorises it.
     let reply = call.exchange.run(Role::Read, plan.command(start, size)).await?;
     let cursor = BackendCursor { id: cursor_id_in(&reply), collection: "$cmd.aggregate".into() };
-    let mut stream = Stream { plan, cursor, ..Stream::default() };
+    let mut stream = Stream { plan, watched, cursor, within_batch: within_batch(options), ..Stream::default() };
     let opened = async {
+        // Only now has the database authorised the user.
+        call.in_time(tokio::spawn(start_delete_events(call, &stream.watched))).await?.ok();
         match invalidate {
             Some(last) => end(call, &mut stream, &[last]).await?,
             None => drop(queue_events(call, &mut stream, &reply).await?),
@@ -50,16 +59,33 @@ pub async fn open(call: &mut Call<'_>, plan: StreamPlan, options: Doc<'_>, size:
     }
 }
 
+/// Has what `watched` covers give delete events from now on. A stream goes on if the catalog takes no writes, and tries
+/// again with each `getMore`.
+fn start_delete_events(call: &Call, watched: &Watched) -> impl Future<Output = ()> + use<> {
+    let (catalog, watched) = (call.proxy.catalog.clone(), watched.clone());
+    async move {
+        if let Err(error) = catalog.watch(&watched, 2 * catalog.lease_length()).await {
+            tracing::debug!("cannot yet start delete events for a change stream: {error:#}");
+        }
+    }
+}
+
 /// Waits for the next events, unless some are ready.
 pub async fn advance(call: &mut Call<'_>, stream: &mut Stream, size: usize) -> Result<()> {
     let (started, max_time) = (Instant::now(), call.request().max_time);
     let patience = Duration::from_millis(max_time.and_then(Value::as_int).unwrap_or(1000).unsigned_abs());
+    if call.proxy.catalog.term().is_some() && !call.proxy.catalog.lacking_delete_events(&stream.watched).is_empty() {
+        tokio::spawn(start_delete_events(call, &stream.watched));
+    }
     catch_up(call, stream).await.map_err(resumable)?;
-    while stream.ready.is_empty() && stream.cursor.id != 0 {
-        let command = stream.cursor.get_more((size != usize::MAX).then_some(size));
-        let time_left = max_time.map(|_| patience.saturating_sub(started.elapsed()).as_millis() as i64 + 1);
-        let reply = call.exchange.run(Role::Cursor, command.with("maxTimeMS", time_left)).await?;
-        let had_events = queue_events(call, stream, &reply).await.map_err(resumable)?;
+    while stream.ready.is_empty() && (stream.cursor.id != 0 || !stream.received.is_empty()) {
+        let mut had_events = !stream.received.is_empty();
+        if !had_events {
+            let command = stream.cursor.get_more((size != usize::MAX).then_some(size));
+            let time_left = max_time.map(|_| patience.saturating_sub(started.elapsed()).as_millis() as i64 + 1);
+            let reply = call.exchange.run(Role::Cursor, command.with("maxTimeMS", time_left)).await?;
+            had_events = queue_events(call, stream, &reply).await.map_err(resumable)?;
+        }
         catch_up(call, stream).await.map_err(resumable)?;
         // Events that were all left out are no reason to answer early.
         if !had_events || started.elapsed() > patience {
@@ -83,7 +109,6 @@ async fn queue_events(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -
     let cursor = reply.body().doc("cursor").unwrap_or(Doc::EMPTY);
     let batch = cursor.get("firstBatch").or(cursor.get("nextBatch")).and_then(Value::as_array).unwrap_or(Doc::EMPTY);
     stream.cursor.id = cursor_id_in(reply);
-    stream.resume_token = cursor.doc("postBatchResumeToken").map(Doc::to_buf);
     let snapshot = call.pin_catalog(None, Level::Read).await?.snapshot.clone();
     if let Some(collection) = &stream.plan.collection {
         let wanted = narrowing(call, &Namespace::new(call.request().db, collection)).await;
@@ -92,26 +117,62 @@ async fn queue_events(call: &mut Call<'_>, stream: &mut Stream, reply: &Reply) -
             return Err(Code::CursorNotFound.refuse(cause).into());
         }
     }
-    let logical = |event| stream::logical(event, |db, name| snapshot.logical_name(db, name));
-    for event in batch.docs().filter_map(logical) {
-        match stream.plan.delivery(event) {
+    let owner = |db: &str, name: &str| snapshot.logical_name(db, name);
+    for event in batch.docs() {
+        if let Some(mut deletes) =
+            Deletes::of(event, owner).filter(|deletes| stream.plan.covers(deletes.header.as_doc()))
+        {
+            stream.within_batch.take_if(|place| deletes.resume(place));
+            stream.received.push_back(Received::Deletes(deletes));
+        }
+        match stream::logical(event, owner).map_or(Delivery::Skip, |event| stream.plan.delivery(event)) {
             Delivery::Skip => {}
-            Delivery::Give(event) => stream.before_lookup.push_back(event),
+            Delivery::Give(event) => stream.received.push_back(Received::Event(event)),
             Delivery::End(last) => return end(call, stream, &last).await.map(|()| true),
             Delivery::Restart(token) => stream.restart_after = Some(token),
         }
     }
+    let token = cursor.doc("postBatchResumeToken");
+    stream.within_batch.take_if(|place| token.is_some_and(|token| place.is_before(token)));
+    let position = stream.within_batch.as_ref().map(|place| place.token.as_doc()).or(token);
+    stream.received.push_back(Received::Position(position.map(Doc::to_buf)));
     Ok(!batch.is_empty())
 }
 
 async fn end(call: &mut Call<'_>, stream: &mut Stream, last_events: &[DocBuf]) -> Result<()> {
-    stream.resume_token = last_events.last().and_then(|event| event.as_doc().doc("_id")).map(Doc::to_buf);
-    stream.before_lookup.extend(last_events.iter().cloned());
+    let position = last_events.last().and_then(|event| event.as_doc().doc("_id")).map(Doc::to_buf);
+    stream.received.extend(last_events.iter().cloned().map(Received::Event).chain([Received::Position(position)]));
     stream.cursor.kill(&mut call.exchange).await
 }
 
-/// Makes all queued events ready for the client.
+/// Queues what has been received, up to and including the next batch of delete events.
+fn take_received(stream: &mut Stream) -> Result<()> {
+    while let Some(next) = stream.received.pop_front() {
+        match next {
+            Received::Event(event) => stream.before_lookup.push_back(event),
+            Received::Position(token) => stream.resume_token = token,
+            Received::Deletes(_) if stream.plan.pre_images() == Some("required") => {
+                let cause = "Change stream was configured to require a pre-image for all update, delete and replace \
+                             events, but the pre-image was not found for the delete of an expired document";
+                return Err(Code::NoMatchingDocument.refuse(cause).into());
+            }
+            Received::Deletes(deletes) => {
+                stream.before_lookup.extend(deletes.events(stream.plan.pre_images().is_some()));
+                if let Some(last) = stream.before_lookup.back() {
+                    stream.resume_token = last.as_doc().doc("_id").map(Doc::to_buf);
+                    break;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Makes the next events ready for the client, once it has had those before them.
 async fn catch_up(call: &mut Call<'_>, stream: &mut Stream) -> Result<()> {
+    if stream.ready.is_empty() {
+        take_received(stream)?;
+    }
     // Lookups and stages run on other collections than the stream's own.
     let own = call.exchange.namespace.take();
     let done = work_through_queues(call, stream).await;

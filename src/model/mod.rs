@@ -36,8 +36,9 @@ pub use fence::{Fence, SIGN as FENCE_SIGN, fence_as_filter, is_fence, is_fence_e
 pub use format::Format;
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
-    Alteration, Announcement, Aside, CLOCK_MARGIN, Carry, Delay, DelayCause, END_OF_TIME, GroupingPhase, Layout, Level,
-    LiveView, MOST_SEARCH_VIEWS, MoveHold, Overflow, ProxyId, RECORD_LIFE, Trimming, Unroll, UnrollBatch,
+    Alteration, Announcement, Aside, BatchRun, CLOCK_MARGIN, Carry, Delay, DelayCause, END_OF_TIME, GroupingPhase,
+    Layout, Level, LiveView, MOST_SEARCH_VIEWS, MoveHold, Overflow, ProxyId, RECORD_LIFE, Trimming, Unroll,
+    UnrollBatch, Watched,
 };
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
@@ -46,7 +47,7 @@ pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use size::Size;
 pub use span::Span;
 pub use template::{Template, VALIDATION, collation_or_simple};
-pub use transactions::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
+pub use transactions::{EXPIRY_TRANSACTIONS, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
 pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, TtlIndex, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};
 pub use zone::{Range, Times, Zone};

@@ -181,7 +181,8 @@ pub fn split_period_name(name: &str) -> Option<(&str, &str)> {
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
     let mut parts = suffix.split('_');
     let kind = parts.next().filter(|kind| {
-        matches!(*kind, "kept" | "keys" | "empty" | "aside" | "receipts") || (kind.len() == 8 && is_number(kind))
+        matches!(*kind, "kept" | "keys" | "empty" | "aside" | "receipts" | "expired")
+            || (kind.len() == 8 && is_number(kind))
     })?;
     parts.all(is_number).then_some((stem, kind))
 }

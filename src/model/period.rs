@@ -6,7 +6,7 @@ use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
 use super::{AutomaticFilter, FormerRule, Namespace, Placement, Zone};
-use crate::value::Millis;
+use crate::value::{DocBuf, Millis};
 
 /// The stretch of time that a period is named for, `start` included.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -78,6 +78,9 @@ pub struct Period {
     /// Until when a write may arrive that a dead proxy sent while the period was open.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub late_writes_until: Option<Millis>,
+    /// A filter for its expired documents that need no further delete event.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reported: Option<DocBuf>,
 }
 
 fn is_zero(count: &i32) -> bool {

@@ -6,3 +6,5 @@ pub const OWN_TRANSACTIONS: i64 = 0x6d72_6f6c << 32;
 /// Those in which it makes a client's write are numbered from here, up to [`OWN_TRANSACTIONS`]. Streams show their events
 /// as those of a write outside any transaction.
 pub const SHOWN_TRANSACTIONS: i64 = 0x6d00_0000 << 32;
+/// The last part of that range is for those that remove expired documents with a delete event. The archive leaves them out.
+pub const EXPIRY_TRANSACTIONS: i64 = 0x6d40_0000 << 32;

@@ -6,7 +6,9 @@ mod bulk_write;
 pub mod cache;
 mod change;
 mod context;
+pub mod delete_events;
 pub mod each_period;
+pub mod expansion;
 #[cfg(test)]
 mod fuzz;
 pub mod group;

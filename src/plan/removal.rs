@@ -1,11 +1,11 @@
 //! The commands that remove documents which have been read, and the searches by which a delete finds what no client
 //! can see: expired documents that are still on disk, and old versions.
 
-use super::{Planned, Selector, WriteContext, statement::can_go_by_id, uses_operator};
+use super::{Planned, Selector, WriteContext, delete_events, statement::can_go_by_id, uses_operator};
 use crate::{
     array, doc,
     model::{Contents, Period},
-    upstream::Capabilities,
+    upstream::{Capabilities, Events},
     value::filter::{both, by_ids},
     value::{ArrayBuf, Doc, DocBuf, Value},
 };
@@ -76,6 +76,7 @@ pub struct ErasurePlan<'a> {
     pub search: DocBuf,
     /// What must still be true of a row when it is deleted.
     pub guard: DocBuf,
+    pub events: Events,
 }
 
 /// The `_id` of the document that a row of [`ErasurePlan::search`] stands for.
@@ -96,22 +97,25 @@ impl<'a> ErasurePlan<'a> {
         let batch = if cx.in_transaction { i32::MAX as usize } else { ERASURE_BATCH };
         // The delete goes by the `_id` index, which these would rule out. No client can change a hidden document.
         let can_repeat = can_go_by_id(filter, options);
-        let find = |collection: &'a str, period, expired: Option<Doc>| {
+        let find = |collection: &'a str, period, expired: Option<Doc>, events| {
             let find = doc! { "find": collection, "filter": both(filter, expired), "projection": doc! { "_id": 1 } };
             let guard = both(if can_repeat { filter } else { Doc::EMPTY }, expired);
-            ErasurePlan { collection, period, search: find.with("batchSize", batch).and(options), guard }
+            ErasurePlan { collection, period, search: find.with("batchSize", batch).and(options), guard, events }
         };
         let (selector, open) = (Selector::new(cx.layout(), filter, options.doc("collation")), cx.layout().open());
         let mut plans = Vec::new();
         for period in cx.layout().periods.iter().filter(|period| selector.reaches(cx.routing, period)) {
-            plans.extend(cx.routing.expired(period).map(|expired| find(&period.name, period, Some(expired.as_doc()))));
+            let Some(expired) = cx.routing.expired(period) else { continue };
+            for (part, events) in delete_events::split(cx.current, &period.name, expired.as_doc()) {
+                plans.push(find(&period.name, period, Some(part.as_doc()), events));
+            }
         }
         // Retired collections wait to be archived or dropped, and also hold copies of survivors.
         let mut asides: Vec<_> = cx.current.aside.iter().map(|aside| &aside.name).collect();
         for retired in cx.current.retired.iter().filter(|retired| cx.layout().period(&retired.name).is_none()) {
             match retired.contents {
                 Some(Contents::SetAside) => asides.push(&retired.name),
-                Some(_) => plans.push(find(&retired.name, open, None)),
+                Some(_) => plans.push(find(&retired.name, open, None, Events::Hidden)),
                 None => {}
             }
         }
@@ -127,7 +131,8 @@ impl<'a> ErasurePlan<'a> {
             ];
             let options = options.set("collation", options.doc("collation").or(cx.current.template.collation()));
             let search = doc! { "aggregate": collection, "pipeline": stages, "cursor": doc! { "batchSize": batch } };
-            plans.push(ErasurePlan { collection, period: open, search: search.and(options.as_doc()), guard: doc! {} });
+            let search = search.and(options.as_doc());
+            plans.push(ErasurePlan { collection, period: open, search, guard: doc! {}, events: Events::Hidden });
         }
         Ok(plans)
     }

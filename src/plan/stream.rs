@@ -3,10 +3,15 @@
 //! The server gives the raw events of the whole database, or cluster, which outlives every period. The proxy makes
 //! them logical, and the server then runs the client's own stages on each batch.
 
-use super::{Planned, pipeline, read::Aggregation};
+use super::{
+    Planned,
+    expansion::{WithinBatch, time_of_token},
+    pipeline,
+    read::Aggregation,
+};
 use crate::{
     array, doc,
-    model::{Layout, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS, is_fence, names},
+    model::{EXPIRY_TRANSACTIONS, Layout, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS, is_fence, names},
     value::{ArrayBuf, Doc, DocBuf, Tag, Value},
     wire::{Code, Refusal},
 };
@@ -16,8 +21,8 @@ const RESUMED_AFTER_END: &str =
     "Attempting to resume a change stream using 'resumeAfter' is not allowed from an invalidate notification";
 const START_OPTIONS: [&str; 3] = ["resumeAfter", "startAfter", "startAtOperationTime"];
 const IMAGE_OPTIONS: [&str; 2] = ["fullDocument", "fullDocumentBeforeChange"];
-/// Matches the name of any collection of receipts, also of one that is made after the stream has opened.
-const RECEIPTS: &str = r"_preceipts(_\d+)*\z";
+/// Matches the name of any collection of receipts or of batches, also of one that is made after the stream has opened.
+const WITHOUT_IMAGES: &str = r"_p(receipts|expired)(_\d+)*\z";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct StreamPlan {
@@ -48,9 +53,10 @@ impl StreamPlan {
     pub fn new(aggregation: Aggregation, narrowing: Option<DocBuf>) -> Planned<Self> {
         let (mut stages, mut server_stages) = (aggregation.stages.as_doc().docs(), array![narrowing]);
         let options = stages.next().and_then(|stage| stage.doc("$changeStream")).unwrap_or(Doc::EMPTY);
-        // Receipts have no pre- and post-images, and the server ends the stream at an event that lacks a required one.
+        // Receipts and batches have no pre- and post-images, and the server ends the stream at an event that lacks a required one.
         if IMAGE_OPTIONS.iter().any(|option| options.str(option) == Some("required")) {
-            server_stages.push(doc! { "$match": doc! { "ns.coll": doc! { "$not": doc! { "$regex": RECEIPTS } } } });
+            let is_other = doc! { "ns.coll": doc! { "$not": doc! { "$regex": WITHOUT_IMAGES } } };
+            server_stages.push(doc! { "$match": doc! { "$or": array![is_other, doc! { "operationType": "insert" }] } });
         }
         if stages.clone().any(|stage| stage.has("$changeStreamSplitLargeEvent")) {
             if stages.clone().count() > 1 {
@@ -72,17 +78,28 @@ impl StreamPlan {
     }
 
     pub fn delivery(&self, event: DocBuf) -> Delivery {
-        let Some(watched) = &self.collection else { return Delivery::Give(event) };
+        if self.collection.is_none() {
+            return Delivery::Give(event);
+        }
         let (fields, token) = (event.as_doc(), event.as_doc().doc("_id").unwrap_or(Doc::EMPTY));
         let last_events = || [fields.set("_id", Mark::Last.put_on(token)), invalidate(token, fields.get("wallTime"))];
-        let names_it = |key: &&str| fields.doc(key).is_some_and(|ns| ns.str("coll") == Some(watched));
         match fields.str("operationType").unwrap_or_default() {
-            // The server's filter goes by patterns, which another collection's name can fit.
-            _ if fields.has("ns") && !["ns", "to"].iter().any(names_it) => Delivery::Skip,
+            _ if !self.covers(fields) => Delivery::Skip,
             "drop" | "rename" => Delivery::End(last_events()),
             "invalidate" => Delivery::Restart(token.to_buf()),
             _ => Delivery::Give(event),
         }
+    }
+
+    /// The server's filter goes by patterns, which another collection's name can fit.
+    pub fn covers(&self, event: Doc) -> bool {
+        let names_it = |key: &&str| event.doc(key).and_then(|ns| ns.str("coll")) == self.collection.as_deref();
+        self.collection.is_none() || !event.has("ns") || ["ns", "to"].iter().any(names_it)
+    }
+
+    /// How the client asks for pre-images, if it does.
+    pub fn pre_images(&self) -> Option<&str> {
+        self.options.as_doc().str("fullDocumentBeforeChange").filter(|how| *how != "off")
     }
 
     pub fn looks_up(&self, event: Doc) -> bool {
@@ -91,10 +108,23 @@ impl StreamPlan {
     }
 }
 
+/// Whether `$changeStream` with these options starts anywhere but in the present.
+pub fn resumes(options: Doc) -> bool {
+    START_OPTIONS.iter().any(|option| options.has(option))
+}
+
+/// The client's place within a batch of delete events, if it resumes from one of those. The server refuses several
+/// places to start, and so still gets them.
+pub fn within_batch(options: Doc) -> Option<WithinBatch> {
+    let start = options.only(&START_OPTIONS);
+    let token = options.doc("resumeAfter").or(options.doc("startAfter"))?;
+    WithinBatch::of(token).filter(|_| start.as_doc().iter().count() == 1)
+}
+
 /// Where the server's stream starts, given the client's `$changeStream` options. If the client resumes just after its
 /// collection was dropped or renamed, this also gives the `invalidate` that is all there is left to deliver.
 pub fn start_of(options: Doc) -> Result<(DocBuf, Option<DocBuf>), Refusal> {
-    let start = options.only(&START_OPTIONS);
+    let start = within_batch(options).map_or_else(|| options.only(&START_OPTIONS), |place| place.start());
     let marked = START_OPTIONS.into_iter().find_map(|key| Some((key, Mark::take_off(options.doc(key)?)?)));
     let Some((key, (mark, token))) = marked else { return Ok((start, None)) };
     if key == "resumeAfter" && mark == Mark::Invalidate {
@@ -106,11 +136,17 @@ pub fn start_of(options: Doc) -> Result<(DocBuf, Option<DocBuf>), Refusal> {
 /// The stage that narrows a database's stream to one collection and all periods it will ever have.
 pub fn narrowing(layout: &Layout) -> DocBuf {
     let collection = layout.namespace.collection();
-    let pattern = format!(r"^({}|{})\z", names::escaped(collection), layout.names_pattern());
+    let [base, batches] = [collection, &layout.helper_name("expired")].map(names::escaped);
+    let pattern = format!(r"^({base}|{batches}(_\d+)*|{})\z", layout.names_pattern());
     let named = doc! { "ns.coll": doc! { "$regex": pattern } };
     // A range keeps the server from rewriting the stage as an expression on the oplog, which is four times as slow.
     let renamed = doc! { "to.coll": doc! { "$gte": collection, "$lte": collection } };
     doc! { "$match": doc! { "$or": array![named, renamed, doc! { "operationType": "invalidate" }] } }
+}
+
+/// Whether `event` is the delete of a document that had expired.
+pub fn is_of_expiry(event: Doc) -> bool {
+    matches!(event.int("txnNumber"), Some(EXPIRY_TRANSACTIONS..OWN_TRANSACTIONS))
 }
 
 /// The event as the application sees it; none if maintenance made it. `owner` gives the rolling
@@ -132,7 +168,7 @@ pub fn logical<'a>(event: Doc, owner: impl Fn(&str, &str) -> Option<&'a str>) ->
         return (!is_fencing).then(|| event.to_buf());
     };
     let is_the_applications = match (names::split_period_name(name).unwrap_or_default().1, operation) {
-        ("keys" | "empty" | "aside" | "receipts", _) | ("kept", "insert") => false,
+        ("keys" | "empty" | "aside" | "receipts" | "expired", _) | ("kept", "insert") => false,
         // As on a plain collection, this rename is all that a stream of the target hears of an `$out`.
         (_, "rename") if name.starts_with(names::OUTPUT_PREFIX) => return Some(event.to_buf()),
         _ => matches!(operation, "insert" | "update" | "replace" | "delete"),
@@ -168,8 +204,7 @@ impl Mark {
 
 /// The `invalidate` that follows the event with the server's `token`.
 fn invalidate(token: Doc, wall_time: Option<Value>) -> DocBuf {
-    // A token starts with a type byte and the event's cluster time.
-    let time = token.str("_data").and_then(|data| u64::from_str_radix(data.get(2..18)?, 16).ok()).unwrap_or(0);
+    let time = time_of_token(token).unwrap_or(0);
     doc! {
         "_id": Mark::Invalidate.put_on(token),
         "operationType": "invalidate",

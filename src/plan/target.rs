@@ -114,7 +114,8 @@ pub(super) mod testing {
 
     impl Scene {
         /// `words` may hold `key` for a unique index on `k`, `time`, `lineage`, `sharded`, `moves`, `standalone`,
-        /// `documentdb`, `retryable`, `transaction`, `limited` in time, and `tomorrow` or `expired` for a later time.
+        /// `documentdb`, `retryable`, `transaction`, `limited` in time, `watched`, and
+        /// `tomorrow` or `expired` for a later time.
         pub fn new(words: &str) -> Self {
             let has = |word| words.split(' ').any(|given| given == word);
             let keys = if has("time") { "placement = 'time'".into() } else { format!("lineage = {}", has("lineage")) };
@@ -122,6 +123,9 @@ pub(super) mod testing {
             let mut layout = layout(&keys, index.into_iter().collect(), 3);
             layout.moves_since = has("moves").then_some(1);
             layout.template.sharding = has("sharded").then(|| doc! { "key": doc! { "_id": "hashed" } });
+            if has("watched") {
+                layout.announce_watch();
+            }
             let day = [("tomorrow", 3), ("expired", 32)].iter().find(|(word, _)| has(word)).map_or(2, |(_, day)| *day);
             let can = match () {
                 _ if has("standalone") => Capabilities::mongodb(Topology::Standalone),

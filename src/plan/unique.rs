@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use super::{Routing, WriteContext};
 use crate::{
     model::{Key, Period, UniqueIndex, hash_key},
-    value::{Doc, Tag, Value, compare},
+    value::{Doc, Tag, TimeFormat, Value, compare},
 };
 
 /// A key, and the position of the document that wants it.
@@ -100,7 +100,21 @@ pub fn probes_for<'a, 'd>(cx: WriteContext<'a>, docs: &[Doc<'d>], target: &'a Pe
         Some(near) => unguarded(cx, near.into_iter(), target).collect(),
         None => unguarded(cx, cx.layout().periods.iter(), target).collect(),
     };
-    probes_in(routing, docs, &periods)
+    let mut probes = probes_in(routing, docs, &periods);
+    // An ObjectId from within the retention is taken to be new, which spares a log the round trip.
+    let is_new = |id: Value| TimeFormat::ObjectId.read(id).is_some_and(|made| Some(made) > routing.edge);
+    if evicts_by_time(cx) && !ids().all(is_new) {
+        let expiring = |period: &&Period| period.name != target.name && routing.expired(period).is_some();
+        let expiring: Vec<_> = cx.layout().periods.iter().filter(expiring).collect();
+        probes.extend(IndexProbe::new(routing, 0, docs, &expiring));
+    }
+    probes
+}
+
+/// Under `placement = "time"` no key is probed for, except that the delete event of an expired `_id` must come before
+/// its reuse.
+pub(super) fn evicts_by_time(cx: WriteContext) -> bool {
+    cx.places_by_time() && cx.current.watch.is_some()
 }
 
 /// The probes for a document that a transaction has written already, so that the index of its period has passed it.
@@ -122,7 +136,9 @@ fn unguarded<'a>(
     target: &'a Period,
 ) -> impl Iterator<Item = &'a Period> {
     let is_on = !cx.places_by_time() && cx.probes_keys;
-    let closed = periods.filter(move |period| is_on && period.is_closed() && cx.routing.may_hold_live(period));
+    // The delete event of an expired holder must come before the write, wherever that holder is.
+    let matters = move |period: &Period| cx.current.watch.is_some() || cx.routing.may_hold_live(period);
+    let closed = periods.filter(move |period| is_on && period.is_closed() && matters(period));
     closed.chain((cx.in_transaction && cx.routing.expired(target).is_some()).then_some(target))
 }
 
@@ -135,7 +151,7 @@ mod tests {
     fn period_is_probed_only_for_the_keys_that_its_zone_allows() {
         let id = |id: i32| doc! { "_id": id };
         // Each probe is the index's position, the period, and the documents whose keys are asked for.
-        let cases: [(&str, Vec<DocBuf>, &[&str]); 8] = [
+        let cases: [(&str, Vec<DocBuf>, &[&str]); 12] = [
             ("", vec![id(500)], &[]),
             ("", vec![doc! { "n": 1 }], &[]),
             ("", vec![id(150), id(500), id(7), id(5)], &["0 p0 [3, 2]", "0 p1 [0]"]),
@@ -144,6 +160,10 @@ mod tests {
             ("key expired", vec![id(5).with("k", 1)], &[]),
             ("key time", vec![id(5).with("k", 1)], &[]),
             ("transaction", vec![id(500)], &["0 p2 [0]"]),
+            ("expired watched", vec![id(5), id(500)], &["0 p0 [0]"]),
+            ("key time expired watched", vec![id(5).with("k", 1)], &["0 events [0]", "0 p0 [0]", "0 p1 [0]"]),
+            ("time watched", vec![id(5)], &["0 events [0]"]),
+            ("time watched", vec![doc! { "_id": bson::oid::ObjectId::from_bytes([0x60; 12]) }], &[]),
         ];
         for (words, docs, expected) in cases {
             let (scene, docs) = (Scene::new(words), docs.iter().map(DocBuf::as_doc).collect::<Vec<_>>());

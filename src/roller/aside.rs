@@ -9,8 +9,9 @@ use crate::{
     catalog::{Catalog, Marked},
     doc,
     model::{Aside, Layout, Namespace},
-    plan::Removal,
-    value::{Doc, DocBuf},
+    plan::{Removal, Routing, delete_events, probes_in},
+    upstream::Events,
+    value::{Doc, DocBuf, compare, filter::by_ids},
     wire::{Code, MAX_DOCUMENT},
 };
 
@@ -82,13 +83,31 @@ async fn open(job: &Job<'_>) -> Result<String> {
     open_aside(job.catalog, &job.namespace).await
 }
 
-/// Removes the documents that match `expired`, or the first `most`, with no change events. Gives how many it
-/// found, and whether all of those went.
+/// Removes the documents that match `expired`, or the first `most`. Only those that are due a delete event give one.
+/// Gives how many it found, and whether all of those went.
 pub(super) async fn remove_expired(
     job: &Job<'_>,
     name: &str,
     expired: Doc<'_>,
     most: Option<usize>,
+) -> Result<(usize, bool)> {
+    let (mut found, mut is_complete) = (0, true);
+    for (part, events) in delete_events::split(&*job.layout()?, name, expired) {
+        if most != Some(found) {
+            let removed = remove_matching(job, name, part.as_doc(), most.map(|most| most - found), events).await?;
+            (found, is_complete) = (found + removed.0, is_complete && removed.1);
+        }
+    }
+    Ok((found, is_complete))
+}
+
+/// [`remove_expired`] for documents that all give the same `events`.
+pub(super) async fn remove_matching(
+    job: &Job<'_>,
+    name: &str,
+    expired: Doc<'_>,
+    most: Option<usize>,
+    events: Events,
 ) -> Result<(usize, bool)> {
     let sets_aside = must_set_aside(job)?;
     let only_id = (!sets_aside).then(|| doc! { "_id": 1 });
@@ -105,13 +124,55 @@ pub(super) async fn remove_expired(
             batch.push(row);
             next = rows.try_next().await?;
         }
-        is_complete &= remove_batch(job, name, expired, &batch, sets_aside).await?;
         found += batch.len();
+        let replaced = if events == Events::Expiry { take_replaced(job, name, &mut batch).await? } else { Vec::new() };
+        let mut parts = vec![(&replaced[..], Events::Hidden), (&batch[..], events)];
+        while let Some((rows, events)) = parts.pop() {
+            match remove_batch(job, name, expired, rows, sets_aside, events).await {
+                // Writes that keep taking single keys must not hold the events of all others back.
+                Err(error) if events == Events::Expiry && failed_with(&error, Code::WriteConflict) => {
+                    match rows.len() {
+                        1 => is_complete = false,
+                        length => parts.extend(rows.chunks(length.div_ceil(2)).map(|half| (half, events))),
+                    }
+                }
+                removed => is_complete &= removed?,
+            }
+        }
     }
     Ok((found, is_complete))
 }
 
-async fn remove_batch(job: &Job<'_>, name: &str, expired: Doc<'_>, rows: &[DocBuf], sets_aside: bool) -> Result<bool> {
+/// Takes those out of `rows` of the period `name` whose `_id` a live document of another period has, as it can in one that
+/// was attached, or under `placement = "time"`. Their event would take that document from a mirror.
+async fn take_replaced(job: &Job<'_>, name: &str, rows: &mut Vec<DocBuf>) -> Result<Vec<DocBuf>> {
+    let (routing, mut live) = (Routing::new(job.layout()?, job.catalog.upstream.now()), Vec::new());
+    let others = routing.layout.periods.iter().filter(|other| other.name != name && routing.may_hold_live(other));
+    let (others, docs): (Vec<_>, Vec<_>) = (others.collect(), rows.iter().map(DocBuf::as_doc).collect());
+    for probe in probes_in(&routing, &docs, &others).iter().filter(|probe| probe.index_at == 0) {
+        for (period, claims) in probe.asks() {
+            let filter = routing.live(period, by_ids(claims.iter().map(|(_, at)| docs[*at])).as_doc());
+            let find = doc! { "find": &period.name, "filter": filter, "projection": doc! { "_id": 1 } };
+            live.extend(job.db()?.rows(find).await?);
+        }
+    }
+    let has_id_of = |row: &DocBuf, other: &DocBuf| {
+        row.as_doc().get("_id").zip(other.as_doc().get("_id")).is_some_and(|(a, b)| compare(a, b).is_eq())
+    };
+    Ok(rows.extract_if(.., |row| live.iter().any(|other| has_id_of(row, other))).collect())
+}
+
+async fn remove_batch(
+    job: &Job<'_>,
+    name: &str,
+    expired: Doc<'_>,
+    rows: &[DocBuf],
+    sets_aside: bool,
+    events: Events,
+) -> Result<bool> {
+    if rows.is_empty() {
+        return Ok(true);
+    }
     ensure!(sets_aside || !must_set_aside(job)?, "destruction was stopped meanwhile");
     let docs = rows.iter().map(DocBuf::as_doc);
     let removal = match sets_aside {
@@ -120,8 +181,12 @@ async fn remove_batch(job: &Job<'_>, name: &str, expired: Doc<'_>, rows: &[DocBu
     };
     let set_aside = removal.copies.unwrap_or(0);
     let marks = job.catalog.mark_for_maintenance(&*job.layout()?, name).await?;
-    let is_done = job.db()?.remove(removal).await?;
-    marks.into_iter().for_each(Marked::end);
+    let is_done = job.db()?.remove_with(events, removal).await;
+    // The server has aborted a transaction that it refuses.
+    if is_done.as_ref().err().is_none_or(|error| failed_with(error, Code::WriteConflict)) {
+        marks.into_iter().for_each(Marked::end);
+    }
+    let is_done = is_done?;
     if is_done {
         metrics::counter!("mongoroll_set_aside_documents_total").increment(set_aside as u64);
         metrics::counter!("mongoroll_swept_documents_total").increment(rows.len() as u64);

@@ -13,7 +13,7 @@ use crate::{
         pipeline,
         schema::command::with_accepted_ttls,
     },
-    upstream::{Upstream, refusal_of},
+    upstream::{Events, Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
 };
@@ -57,7 +57,16 @@ impl<'a> Collections<'a> {
 
     /// Removes with no change events. Says whether it was done: it is not if a document has changed or gone.
     pub async fn remove(self, removal: Removal) -> Result<bool> {
-        self.upstream.run_without_events(self.db, removal.commands(&self.upstream.can().await), removal.copies).await
+        self.remove_with(Events::Hidden, removal).await
+    }
+
+    pub async fn remove_with(self, events: Events, removal: Removal) -> Result<bool> {
+        self.transact(events, removal.commands(&self.upstream.can().await), removal.copies).await
+    }
+
+    /// See [`Upstream::transact`].
+    pub async fn transact(self, events: Events, commands: Vec<DocBuf>, expected: Option<usize>) -> Result<bool> {
+        self.upstream.transact(self.db, events, commands, expected).await
     }
 
     /// Runs a command that needs a collection to itself. Says whether it got it in time.

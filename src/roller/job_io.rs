@@ -11,7 +11,7 @@ use bson::Uuid;
 use super::{
     Job, aside, audit,
     collections::code_of,
-    measure, schema,
+    delete_events, measure, schema,
     steps::{self, Io},
     survivors::survivors,
     unroll,
@@ -201,6 +201,22 @@ impl Io for Job<'_> {
 
     async fn unfreeze(&self) -> Result<()> {
         unroll::unfreeze(self, true).await
+    }
+
+    async fn send_delete_events(&self) -> Result<()> {
+        delete_events::send_due(self).await
+    }
+
+    async fn give_up_batches(&self) -> Result<()> {
+        delete_events::give_up(self).await
+    }
+
+    async fn catch_up_events(&self, name: &str) -> Result<()> {
+        delete_events::catch_up(self, name).await
+    }
+
+    async fn finish_events(&self, name: &str, leaving: DocBuf) -> Result<()> {
+        delete_events::finish(self, name, leaving.as_doc()).await
     }
 }
 

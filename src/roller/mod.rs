@@ -10,6 +10,7 @@ mod builds;
 mod carry;
 mod collections;
 mod concurrently;
+mod delete_events;
 mod job;
 mod job_io;
 mod live_views;

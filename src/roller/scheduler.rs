@@ -14,7 +14,7 @@ use anyhow::{Result, anyhow};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
 
-use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, carry, periodic, sizing, steps};
+use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, carry, delete_events, periodic, sizing, steps};
 use crate::{
     catalog::Level,
     model::{DelayCause, Layout, Namespace, Slot},
@@ -59,7 +59,8 @@ impl Roller {
             self.catalog.load_filters(),
             automatic_filters::run(&self),
             carry::run(&self),
-            sizing::run(&self)
+            sizing::run(&self),
+            delete_events::run(&self)
         );
     }
 
@@ -184,6 +185,12 @@ impl Roller {
             self.scheduler(namespace).schedule.lock().requested(&layout).fenced.insert(period.to_owned());
             self.spawn_if_due(namespace);
         }
+    }
+
+    /// Reports that documents of `layout` are due their delete event.
+    pub(super) fn request_delete_events(self: &Arc<Self>, layout: &Layout) {
+        self.scheduler(&layout.namespace).schedule.lock().requested(layout).delete_events = layout.events_checked_at();
+        self.spawn_if_due(&layout.namespace);
     }
 
     /// Takes `namespace` for a change by a client or an operator, with nothing left half done.

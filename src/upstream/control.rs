@@ -5,10 +5,10 @@ use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 use mongodb::{ClientSession, action::Action};
 
-use super::{Backoff, Member, Upstream, request::without_defaults};
+use super::{Backoff, Events, Member, Upstream, request::without_defaults};
 use crate::{
     doc,
-    model::{OWN_TRANSACTIONS, Size},
+    model::Size,
     value::{Doc, DocBuf},
     wire::{Code, Refusal, WriteReply},
 };
@@ -55,9 +55,15 @@ impl Upstream {
         fail_on_write_error(self.attempt(db, command).await?)
     }
 
-    /// Runs writes in one transaction, whose events a proxy leaves out of change streams, or one by one on a standalone
+    /// Runs writes in one transaction, of which change streams show `events`, or one by one on a standalone
     /// server. The transaction is aborted if the last write's `n` is not as `expected`. Says whether it committed.
-    pub async fn run_without_events(&self, db: &str, commands: Vec<DocBuf>, expected: Option<usize>) -> Result<bool> {
+    pub async fn transact(
+        &self,
+        db: &str,
+        events: Events,
+        commands: Vec<DocBuf>,
+        expected: Option<usize>,
+    ) -> Result<bool> {
         if !self.can().await.has_transactions() {
             for command in commands {
                 self.run(db, command).await?;
@@ -66,12 +72,12 @@ impl Upstream {
         }
         // Proxies know these transactions by their number, which the driver does not let one choose. So the fields are
         // written by hand, in a session that the driver uses for nothing else.
-        let mut slot = self.eventless_session.lock().await;
-        let (session, number) = match &mut *slot {
+        let mut sessions = self.own_sessions.lock().await;
+        let (session, number) = match &mut sessions[events as usize] {
             Some(started) => started,
             none => none.insert((
                 self.one_socket.as_ref().unwrap_or(&self.client).start_session().causal_consistency(false).await?,
-                OWN_TRANSACTIONS,
+                events.first_number(),
             )),
         };
         *number += 1;

@@ -122,8 +122,8 @@ pub struct Upstream {
     quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
     pub budget: Arc<Budget>,
     retry_proof: retry_proof::RetryProof,
-    /// The session of [`Upstream::run_without_events`], and its last transaction's number.
-    eventless_session: tokio::sync::Mutex<Option<(mongodb::ClientSession, i64)>>,
+    /// The sessions of [`Upstream::transact`] by [`Events`], each with its last transaction's number.
+    own_sessions: tokio::sync::Mutex<[Option<(mongodb::ClientSession, i64)>; 3]>,
     /// The proxy has no credentials, so it has no right that a client lacks.
     pub is_anonymous: bool,
     /// The connection string allows only the one server that it names.
@@ -169,7 +169,7 @@ impl Upstream {
             elections,
             tls,
             clock: ArcSwap::from_pointee(Judge::new(max_clock_skew.as_millis() as Millis)),
-            eventless_session: Default::default(),
+            own_sessions: Default::default(),
             is_anonymous,
         })
     }

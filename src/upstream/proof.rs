@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use bson::oid::ObjectId;
 use futures_util::future::try_join;
 
-use super::{Unsupported, Upstream, probe::is_lacking, refusal_of, with_cause};
+use super::{Events, Unsupported, Upstream, probe::is_lacking, refusal_of, with_cause};
 use crate::{
     array, doc,
     model::Fence,
@@ -68,7 +68,7 @@ impl Upstream {
         self.run(db, doc! { "create": name }).await?;
         // It is aborted since it inserts another number of documents than is expected.
         let insert = doc! { "insert": name, "documents": array![Doc::EMPTY] };
-        match self.run_without_events(db, vec![insert], Some(2)).await {
+        match self.transact(db, Events::Hidden, vec![insert], Some(2)).await {
             Err(error) if !is_lacking(&error) => Err(error),
             _ => Ok(self.rows(db, doc! { "find": name }).await?.is_empty()),
         }

@@ -7,25 +7,37 @@ use bson::Uuid;
 use super::{Exchange, Fault, Role, request::API_FIELDS};
 use crate::{
     doc,
-    model::{OWN_TRANSACTIONS, SHOWN_TRANSACTIONS},
+    model::{EXPIRY_TRANSACTIONS, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS},
     value::{Doc, DocBuf},
     wire::{Attached, Refusal, Reply, was_not_run},
 };
 
 /// What change streams make of the events of one of the proxy's own transactions.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Events {
     /// They are left out, since no client can see a change.
     Hidden,
     /// They show as those of a write outside any transaction, which is what the client has sent.
     Shown,
+    /// They show as the deletes of a TTL index.
+    Expiry,
 }
 
-/// The sessions of one socket's own transactions. Numbers must rise within a session, so each range has one.
+impl Events {
+    /// Where the numbers of such transactions start. Numbers must rise within a session, so each kind has its own.
+    pub(super) fn first_number(self) -> i64 {
+        match self {
+            Events::Hidden => OWN_TRANSACTIONS,
+            Events::Shown => SHOWN_TRANSACTIONS,
+            Events::Expiry => EXPIRY_TRANSACTIONS,
+        }
+    }
+}
+
+/// The sessions of one socket's own transactions, by [`Events`].
 #[derive(Default)]
 pub(super) struct OwnSessions {
-    hidden: Uuid,
-    shown: Uuid,
+    ids: [Uuid; 3],
     transactions: i64,
 }
 
@@ -50,13 +62,10 @@ impl Exchange<'_> {
     pub fn new_own_transaction(&mut self, events: Events) -> DocBuf {
         let sessions = &mut self.link.own_sessions;
         sessions.transactions += 1;
-        let (id, first, inherited) = match events {
-            Events::Hidden => (sessions.hidden, OWN_TRANSACTIONS, DocBuf::new()),
-            Events::Shown => (
-                sessions.shown,
-                SHOWN_TRANSACTIONS,
-                self.request.body().only(&[&API_FIELDS[..], &["comment"]].concat()),
-            ),
+        let (id, first) = (sessions.ids[events as usize], events.first_number());
+        let inherited = match events {
+            Events::Hidden | Events::Expiry => DocBuf::new(),
+            Events::Shown => self.request.body().only(&[&API_FIELDS[..], &["comment"]].concat()),
         };
         let session = doc! { "lsid": doc! { "id": id }, "txnNumber": first + sessions.transactions };
         session.with("autocommit", false).and(inherited.as_doc())

@@ -18,6 +18,7 @@ pub enum Code {
     NamespaceNotFound = 26,
     IndexNotFound = 27,
     CursorNotFound = 43,
+    NoMatchingDocument = 47,
     NamespaceExists = 48,
     MaxTimeMSExpired = 50,
     CommandNotFound = 59,

@@ -12,6 +12,7 @@ mod cache;
 mod cli;
 mod clocks;
 mod delays;
+mod delete_events;
 mod differential;
 mod documentdb;
 mod edges;

@@ -1,60 +1,8 @@
 //! Change streams show the logical collection, and nothing of its maintenance.
 
-use bson::{DateTime, Document, doc};
-use mongodb::Database;
+use bson::doc;
 
-use crate::fixture::{Commands, DAY, EVENTS, Reply, Scene, Server, Session, code, expiring_after, from_now, hours_ago};
-use crate::support::eventually;
-
-struct Stream {
-    session: Session,
-    id: i64,
-    collection: String,
-    token: Document,
-}
-
-impl Stream {
-    async fn open(db: &Database, target: impl Into<bson::Bson>, options: Document, stages: &[Document]) -> Self {
-        let mut session = db.session().await;
-        let pipeline = [&[doc! { "$changeStream": options }], stages].concat();
-        let reply = session
-            .run(doc! { "aggregate": target.into(), "pipeline": pipeline, "cursor": { "batchSize": 0 } })
-            .await
-            .succeeded();
-        let collection = reply.text("cursor.ns").unwrap().split_once('.').unwrap().1.to_owned();
-        Self { session, id: reply.number("cursor.id").unwrap(), collection, token: doc! {} }
-    }
-
-    async fn more(&mut self) -> Document {
-        self.session.run(doc! { "getMore": self.id, "collection": &self.collection, "maxTimeMS": 100 }).await
-    }
-
-    /// The events up to and including the one that `is_last` picks.
-    async fn until(&mut self, is_last: impl Fn(&Document) -> bool) -> Vec<Document> {
-        let mut events = Vec::new();
-        eventually("the last event has come", async || {
-            let reply = self.more().await.succeeded();
-            self.id = reply.number("cursor.id").unwrap();
-            self.token = reply.get_document("cursor").unwrap().get_document("postBatchResumeToken").unwrap().clone();
-            events.extend(reply.batch());
-            events.iter().any(&is_last)
-        })
-        .await;
-        events
-    }
-
-    async fn until_id(&mut self, id: i64) -> Vec<Document> {
-        self.until(|event| event.number("documentKey._id") == Some(id)).await
-    }
-}
-
-fn outline(events: &[Document]) -> Vec<String> {
-    let line = |event: &Document| {
-        let id = event.number("documentKey._id").map(|id| format!(" {id}")).unwrap_or_default();
-        format!("{} {}{id}", event.text("operationType").unwrap(), event.text("ns.coll").unwrap_or("-"))
-    };
-    events.iter().map(line).collect()
-}
+use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Stream, code, hours_ago, outline};
 
 #[tokio::test]
 async fn rolls_and_moves_show_only_as_the_applications_writes() {
@@ -112,24 +60,6 @@ async fn stream_resumes_after_a_roll_and_a_restart() {
         let mut resumed = Stream::open(&scene.app, EVENTS, doc! { "resumeAfter": token }, &odd).await;
         assert_eq!(outline(&resumed.until_id(3).await), expected);
     }
-}
-
-#[tokio::test]
-async fn expiry_makes_no_events() {
-    let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("2s")).await;
-    let mut stream = Stream::open(&scene.app, 1, doc! {}, &[]).await;
-    // The second is carried when its period goes, and is swept from there later.
-    for (id, time) in [(0, DateTime::now()), (1, from_now(5000)), (2, from_now(DAY))] {
-        scene.app.insert(doc! { "_id": id, "ts": time }).await.succeeded();
-    }
-    eventually("both have left the disk", async || scene.holders(doc! { "_id": { "$lt": 2 } }).await.is_empty()).await;
-    scene.app.insert(doc! { "_id": 9 }).await.succeeded();
-
-    assert!(scene.proxy.metrics().await.total("mongoroll_swept_documents_total") > 0.0);
-    assert_eq!(
-        outline(&stream.until_id(9).await),
-        ["insert events 0", "insert events 1", "insert events 2", "insert events 9"]
-    );
 }
 
 #[tokio::test]

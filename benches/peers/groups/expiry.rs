@@ -8,13 +8,17 @@
 //!
 //! An automatic key filter is built only where live documents are looked up, so it is billed on
 //! another mongod, and added to the cost of the same documents with ObjectIds.
+//!
+//! Delete events are billed on one more, on which a change stream has been opened. The stream is read only after the
+//! bill, since the TTL index's bill has no reader either.
 
 use std::time::Duration;
 
-use bson::doc;
-use futures_util::future::join_all;
+use bson::{Document, doc};
+use futures_util::{StreamExt, TryStreamExt, future::join_all};
+use mongodb::{Client, change_stream::event::OperationType};
 
-use crate::command::Command;
+use crate::command::{Command, DATABASE};
 use crate::dataset::{DAY, Dataset, Shape};
 use crate::hops::Server;
 use crate::lab::Lab;
@@ -31,6 +35,7 @@ const DOCUMENTS: u64 = 1_000_000;
 const PATIENCE: Duration = Duration::from_secs(900);
 const WITH_OBJECT_IDS: &str = "Expiry with ObjectIds";
 const WITH_LOOKUPS: &str = "Expiry with an automatic key filter";
+const WITH_EVENTS: &str = "Expiry with delete events";
 /// A period gets its filter after one lookup for so many documents.
 const DOCUMENTS_PER_LOOKUP: u64 = 500;
 const MEASURES: [&str; 3] = ["server CPU", "oplog", "disk writes"];
@@ -47,10 +52,11 @@ struct Pair {
 
 pub async fn run(selection: &Selection, summary: &Summary) {
     let rows = [(WITH_OBJECT_IDS, Shape::Event, 0.001), ("Expiry with random ids", Shape::Message, 0.02)];
-    let with_lookups = selection.wants(WITH_LOOKUPS);
-    let is_wanted = |work| selection.wants(work) || (with_lookups && work == WITH_OBJECT_IDS);
+    let [with_lookups, with_events] = [WITH_LOOKUPS, WITH_EVENTS].map(|work| selection.wants(work));
+    let is_wanted = |work| selection.wants(work) || ((with_lookups || with_events) && work == WITH_OBJECT_IDS);
     let rows: Vec<_> = rows.into_iter().filter(|row| is_wanted(row.0)).collect();
     let filter = if with_lookups { Some(build_automatic_filters().await) } else { None };
+    let events = if with_events { Some(expire_with_events().await) } else { None };
     let pairs = join_all(rows.iter().map(|row| Pair::start(row.1))).await;
     let loads = pairs.iter().flat_map(|pair| pair.peers().map(|peer| (&pair.dataset, peer)));
     in_parallel(loads, |(dataset, peer)| dataset.load(&peer));
@@ -87,6 +93,13 @@ pub async fn run(selection: &Selection, summary: &Summary) {
             judge(summary, WITH_LOOKUPS, total, ttl, 0.05);
             summary.judge(WITH_LOOKUPS, "bytes of the proxy's memory for a key", bytes_per_key, Target::AtMost(2.5));
         }
+        if let Some(watched) = events.filter(|_| work == WITH_OBJECT_IDS) {
+            table.row(&format!("{WITH_EVENTS}: mongoroll"), &watched);
+            for (at, share) in [0.1, 1.0 / 3.0].into_iter().enumerate() {
+                let measure = format!("{} ÷ a TTL index's", MEASURES[at]);
+                summary.judge(WITH_EVENTS, &measure, watched[at] / ttl[at], Target::AtMost(share));
+            }
+        }
     }
 }
 
@@ -122,9 +135,41 @@ async fn build_automatic_filters() -> (Bill, f64) {
     (bill(&lab.mongod, build).await, lab.proxy.metric("key_filter_bytes").await / dataset.len() as f64)
 }
 
+fn expired_period(shape: Shape) -> Dataset {
+    Dataset::new("events", shape, DOCUMENTS).over(1, DAY).ended(3 * DAY)
+}
+
+/// Inserts a fresh document, and waits until the period that this closes has been dropped.
+async fn roll_and_drop(lab: &Lab, dataset: &Dataset) {
+    let peer = lab.rolling(dataset);
+    peer.connect().run(Command::insert(&peer.collection, dataset.new_documents(1)));
+    let dropped = async || lab.proxy.metric("periods_dropped_total").await > 0.0;
+    eventually_within(PATIENCE, "the period is dropped", dropped).await;
+}
+
+/// The bill for a period of a watched collection. Panics unless the stream then has an event for each document.
+async fn expire_with_events() -> Bill {
+    let dataset = expired_period(Shape::Event);
+    let lab = Lab::start(&[&dataset]).await;
+    lab.load_rolling(&dataset).await;
+    lab.mongod.settle(&[lab.proxy.process()]).await;
+    let uri = format!("mongodb://{}/?directConnection=true", lab.proxy.server.address);
+    let client = Client::with_uri_str(uri).await.expect("a valid connection string");
+    let stream = client.database(DATABASE).collection::<Document>(&dataset.rolling_name()).watch().await;
+    let stream = stream.expect("open a change stream");
+    let bill = bill(&lab.mongod, roll_and_drop(&lab, &dataset)).await;
+
+    let events = stream.take(dataset.len() as usize + 1);
+    let deletes = events
+        .try_fold(0, async |deletes, event| Ok(deletes + u64::from(event.operation_type == OperationType::Delete)));
+    let deletes = tokio::time::timeout(PATIENCE, deletes).await.expect("all events").expect("read the stream");
+    assert_eq!(deletes, dataset.len(), "delete events");
+    bill
+}
+
 impl Pair {
     async fn start(shape: Shape) -> Self {
-        let dataset = Dataset::new("events", shape, DOCUMENTS).over(1, DAY).ended(3 * DAY);
+        let dataset = expired_period(shape);
         let rules = [&dataset];
         let (lab, ttl) = tokio::join!(Lab::start(&rules), Mongod::start(SPEC));
         ttl.expire_every_second().await;
@@ -140,13 +185,8 @@ impl Pair {
     }
 
     async fn expire_by_proxy(&self) -> Bill {
-        let ([peer, _], Lab { mongod, proxy, .. }) = (self.peers(), &self.lab);
-        let expire = async {
-            self.insert_fresh(&peer);
-            let dropped = async || proxy.metric("periods_dropped_total").await > 0.0;
-            eventually_within(PATIENCE, "the period is dropped", dropped).await;
-        };
-        let bill = self.checked_bill(mongod, expire).await;
+        let mongod = &self.lab.mongod;
+        let bill = self.checked_bill(mongod, roll_and_drop(&self.lab, &self.dataset)).await;
         let filters = doc! { "op": "i", "ns": "mongoroll.filters" };
         let built = mongod.oplog().count_documents(filters).await.expect("read the oplog") > 0;
         assert_eq!(built, self.dataset.shape == Shape::Message, "whether a key filter was built");

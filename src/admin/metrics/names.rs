@@ -5,6 +5,7 @@ use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gau
 /// Those without labels, which show as zero from the start. A name that ends in `_total` is a counter's.
 const PLAIN: &[(&str, &str)] = &[
     ("mongoroll_backend_commands_total", "Commands sent to the database for clients."),
+    ("mongoroll_batched_delete_events_total", "Expired documents reported to change streams without being deleted."),
     ("mongoroll_buffered_bytes", "Memory held by the batches of open cursors."),
     ("mongoroll_cache_bytes", "Memory held by the cache of closed periods' results."),
     ("mongoroll_cache_hits_total", "Results of closed periods that came from the cache."),

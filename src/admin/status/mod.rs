@@ -31,7 +31,8 @@ pub fn format_notice(format: Format) -> Option<String> {
     (format < Format::NEWEST).then(|| {
         format!(
             "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it, \
-             and grouped retryable inserts, the cache, retention by class, `max_size` and automatic key filters are off. \
+             and grouped retryable inserts, the cache, automatic key filters, delete events for expiry, retention by \
+             class, `max_size`, `direct_view` and Parquet copies are off. \
              Once none is left, run `mongoroll apply --upgrade`."
         )
     })

@@ -9,10 +9,10 @@ use crate::{
         expired::{Expired, count_rows},
         filter::Filter,
     },
-    catalog::Marked,
+    catalog::{Level, Marked},
     doc,
     model::{Contents, Layout},
-    plan::{ERASURE_BATCH, Removal, Routing},
+    plan::{ERASURE_BATCH, Removal, Routing, delete_events},
     upstream::refusal_of,
     value::{Doc, DocBuf, filter::both},
     wire::Code,
@@ -107,15 +107,25 @@ impl Database<'_> {
         Ok(())
     }
 
-    /// Deletes those of `rows` that match `guard`, with no change events. Gives the number of rows.
+    /// Deletes those of `rows` that match `guard`, and gives the number of rows. Only a document that is still due its
+    /// delete event gives one.
     async fn remove(&self, layout: &Layout, name: &str, rows: Vec<Doc<'_>>, guard: Doc<'_>) -> Result<u64> {
-        if !rows.is_empty() {
-            let (upstream, removal) =
-                (self.filter.upstream, Removal::new(name, rows.iter().copied(), guard, Doc::EMPTY));
-            let marks = self.archiver.catalog.mark_for_maintenance(layout, name).await?;
-            upstream.run_without_events(layout.namespace.db(), removal.commands(&upstream.can().await), None).await?;
-            marks.into_iter().for_each(Marked::end);
+        if rows.is_empty() {
+            return Ok(0);
         }
+        // The pin keeps a batch of delete events from beginning meanwhile.
+        let (catalog, upstream) = (&self.archiver.catalog, self.filter.upstream);
+        let pin = catalog.pin(Some(&layout.namespace), Level::Write).await?;
+        let latest = pin.snapshot.layout(&layout.namespace).map_or(layout, |latest| &**latest);
+        if latest.is_batching(name) {
+            bail!(Code::WriteConflict.refuse("delete events are being written"));
+        }
+        let marks = catalog.mark_for_maintenance(layout, name).await?;
+        for (guard, events) in delete_events::split(latest, name, guard) {
+            let removal = Removal::new(name, rows.iter().copied(), guard.as_doc(), Doc::EMPTY);
+            upstream.transact(layout.namespace.db(), events, removal.commands(&upstream.can().await), None).await?;
+        }
+        marks.into_iter().for_each(Marked::end);
         Ok(rows.len() as u64)
     }
 }

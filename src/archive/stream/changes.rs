@@ -158,7 +158,9 @@ impl Pass<'_> {
     /// second value is the `$changeStream` option that goes on after that event.
     fn rows(&self, batch: &Batch, snapshot: &Snapshot, reached: Millis) -> (Vec<Row>, Option<DocBuf>) {
         let (mut rows, owner) = (Vec::new(), |db: &str, name: &str| snapshot.logical_name(db, name));
-        for event in batch.docs().filter_map(|event| stream::logical(event, owner)) {
+        // The archive keeps what has expired, whether or not somebody watches the collection.
+        let changes = batch.docs().filter(|event| !stream::is_of_expiry(*event));
+        for event in changes.filter_map(|event| stream::logical(event, owner)) {
             let (fields, token) = (event.as_doc(), event.as_doc().get("_id"));
             // Somebody else's collection may be named like a period.
             let is_ours =

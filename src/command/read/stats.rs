@@ -26,9 +26,9 @@ pub async fn database(call: &mut Call<'_>) -> Result<Answer> {
         let hidden = layout.hidden_names().count() as i64 - own_views;
         views += own_views;
         collections += hidden;
-        // Receipts have only the index on `_id`.
-        let receipts = i64::from(layout.grouping.receipts.is_some());
-        indexes += (hidden - receipts) * layout.template.indexes().count() as i64 + receipts;
+        // Receipts and batches of delete events have only the index on `_id`.
+        let bare = layout.grouping.receipts.iter().chain(layout.batches()).count() as i64;
+        indexes += (hidden - bare) * layout.template.indexes().count() as i64 + bare;
     }
     if collections + views == 0 {
         return Ok(Answer::Relay(None));

@@ -13,10 +13,14 @@ pub use self::{
     merge::Merge,
     on_rows::{on_rows, stages_for},
     source::{BackendCursor, drain, dry_run},
-    table::{Cursors, IdleCursor, RelayedStreams, Watched},
+    table::{Cursors, IdleCursor, RelayedStreams},
 };
 use crate::{
-    plan::stream::StreamPlan,
+    model::Watched,
+    plan::{
+        expansion::{Deletes, WithinBatch},
+        stream::StreamPlan,
+    },
     upstream::{Exchange, Fault},
     value::{ArrayBuf, Doc, DocBuf},
 };
@@ -28,11 +32,24 @@ pub enum Rows {
     Stream(Box<Stream>),
 }
 
+/// What a change stream has made of a part of the server's reply.
+pub enum Received {
+    Event(DocBuf),
+    Deletes(Deletes),
+    /// Where to resume once all that precedes this has been given.
+    Position(Option<DocBuf>),
+}
+
 /// The state of a change stream between two batches.
 #[derive(Default)]
 pub struct Stream {
     pub plan: StreamPlan,
+    pub watched: Watched,
     pub cursor: BackendCursor,
+    /// Set until the server's stream has come to the batch of delete events within which the client resumes.
+    pub within_batch: Option<WithinBatch>,
+    /// One reply can stand for a million delete events, so they are expanded only as the client reads on.
+    pub received: VecDeque<Received>,
     /// An event passes through these three queues, and leaves one only when its command has succeeded. So a
     /// `getMore` that is refused halfway can be repeated.
     pub before_lookup: VecDeque<DocBuf>,
@@ -63,7 +80,7 @@ impl Rows {
         match self {
             Rows::Merged(merge) => merge.is_done(),
             Rows::Ready(rows) => rows.is_empty(),
-            Rows::Stream(stream) => stream.cursor.id == 0 && stream.ready.is_empty(),
+            Rows::Stream(stream) => stream.cursor.id == 0 && stream.ready.is_empty() && stream.received.is_empty(),
         }
     }
 

@@ -11,7 +11,7 @@ use dashmap::DashMap;
 use super::Rows;
 use crate::{
     catalog::Pin,
-    model::{Layout, Namespace},
+    model::{Layout, Namespace, Watched},
     upstream::Charge,
     value::{DocBuf, ValueBuf},
     wire::{Code, Refusal},
@@ -118,14 +118,6 @@ impl Cursors {
             _ => entry.used.elapsed() < IDLE_IN_SESSION,
         });
     }
-}
-
-/// What a stream watches.
-#[derive(Clone)]
-pub enum Watched {
-    Collection(Namespace),
-    Database(String),
-    Cluster,
 }
 
 /// The change streams that cover no rolling collection yet and so pass through, by cursor id, with their last use.

@@ -106,7 +106,7 @@ impl<'t, 'w, 'a> OwnTransaction<'t, 'w, 'a> {
             return self.abort().await.and(Err(Stop::AGAIN));
         }
         let (role, exchange) = (self.attempt.progress.next_role(), &mut self.attempt.call.exchange);
-        if self.events == Events::Hidden {
+        if self.events != Events::Shown {
             let reply = exchange.end_own(self.session.as_doc(), "commitTransaction").await?;
             return self.check(None, &reply).await;
         }

@@ -1,5 +1,5 @@
-//! Removing what no client can see, uncounted and without change events: an erasure removes what matches a delete, and
-//! an eviction the expired holders of a unique key that a write wants.
+//! Removing what no client can see, uncounted: an erasure removes what matches a delete, and an eviction the expired
+//! holders of a unique key that a write wants. Only a document that is still due its delete event gives one.
 
 use super::{Attempt, Attempted, MOST_TRIES, Retry, Stop, WriteStep};
 use super::{find, own_transaction::OwnTransaction, pages::matching_ids, search::has_no_rows, search::read_all};
@@ -7,8 +7,9 @@ use crate::{
     array, doc,
     exec::{cursor::Source, transaction},
     model::{Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
+    plan::delete_events::{leaves_transaction, split},
     plan::{ERASURE_BATCH, ErasurePlan, Removal, Statement, owner_of, read::Query},
-    upstream::{Role, backend_concern},
+    upstream::{Events, Role, backend_concern},
     value::filter::{among_ids, both, no_match},
     value::{Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
@@ -75,6 +76,7 @@ impl<'e> Erasure<'e> {
 
 async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, source: &mut Source) -> Attempted<usize> {
     let (variables, mut erased) = (plan.search.as_doc().doc("let").unwrap_or(Doc::EMPTY), 0);
+    let within = attempt.cx.in_transaction && !leaves_transaction(attempt.cx.current, plan.events);
     loop {
         for chunk in source.batch().docs().collect::<Vec<_>>().chunks(ERASURE_BATCH) {
             let mut rows = chunk.to_vec();
@@ -86,7 +88,7 @@ async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, sourc
             }
             if !rows.is_empty() {
                 let removal = Removal::new(plan.collection, rows.into_iter(), plan.guard.as_doc(), variables);
-                erased += remove(attempt, plan.period, removal, attempt.cx.in_transaction).await?;
+                erased += remove(attempt, plan.period, removal, plan.events, within).await?;
             }
         }
         if !source.is_open() {
@@ -108,9 +110,17 @@ pub struct Eviction<'e> {
 impl Eviction<'_> {
     /// Says whether there were any.
     pub async fn run(&self, attempt: &mut Attempt<'_, '_>) -> Attempted<bool> {
-        let (routing, current, name) = (attempt.cx.routing, attempt.cx.current, &self.period.name);
-        let Some(expired) = routing.expired(self.period) else { return Ok(false) };
-        let sets_aside = attempt.cx.sets_aside();
+        let Some(expired) = attempt.cx.routing.expired(self.period) else { return Ok(false) };
+        let mut any = false;
+        for (part, events) in split(attempt.cx.current, &self.period.name, expired.as_doc()) {
+            any |= self.remove_matching(attempt, part, events).await?;
+        }
+        Ok(any)
+    }
+
+    async fn remove_matching(&self, attempt: &mut Attempt<'_, '_>, expired: DocBuf, events: Events) -> Attempted<bool> {
+        let (current, name, sets_aside) = (attempt.cx.current, &self.period.name, attempt.cx.sets_aside());
+        let within = self.within && !leaves_transaction(current, events);
         let search = doc! {
             "find": name,
             "filter": both(self.holders.as_doc(), Some(expired.as_doc())),
@@ -119,7 +129,7 @@ impl Eviction<'_> {
             "batchSize": ERASURE_BATCH,
             "singleBatch": true,
         };
-        let (role, mut any, mut misses) = (if self.within { Role::Read } else { Role::NoSession }, false, 0);
+        let (role, mut any, mut misses) = (if within { Role::Read } else { Role::NoSession }, false, 0);
         while misses < MOST_TRIES {
             let found = attempt.call.exchange.run(role, search.clone()).await.map_err(Stop::of_read)?;
             let rows = found.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch");
@@ -129,7 +139,7 @@ impl Eviction<'_> {
                 Some(aside) => Removal::to_aside(name, rows.docs(), &aside.name),
                 None => return Err(Stop::Retry(Retry::OpenAside)),
             };
-            let removed = remove(attempt, self.period, removal, self.within).await?;
+            let removed = remove(attempt, self.period, removal, events, within).await?;
             if sets_aside {
                 metrics::counter!("mongoroll_set_aside_documents_total").increment(removed as u64);
             }
@@ -179,10 +189,21 @@ fn holders_named(error: Doc) -> Option<DocBuf> {
 
 /// Removes `rows` from `period`: `within` the client's transaction, or else in one of the proxy's own where there are
 /// such. Gives how many documents went: none if another writer has set one of them aside first.
-async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, within: bool) -> Attempted<usize> {
+async fn remove(
+    attempt: &mut Attempt<'_, '_>,
+    period: &Period,
+    rows: Removal,
+    events: Events,
+    within: bool,
+) -> Attempted<usize> {
+    if events == Events::Expiry && attempt.cx.current.is_batching(&period.name) {
+        return Err(attempt.blocked(None));
+    }
+    attempt.admit(period, false).await?;
     let mut commands = rows.commands(attempt.cx.can).into_iter();
     if attempt.cx.can.has_transactions() && !within {
-        let mut transaction = OwnTransaction::begin(attempt, period, commands.next().unwrap_or_default()).await?;
+        let first = [(period, commands.next().unwrap_or_default(), None)];
+        let mut transaction = OwnTransaction::begin_all(attempt, events, &first).await?;
         for command in commands {
             transaction = transaction.write(period, command, None).await?;
         }
@@ -192,7 +213,6 @@ async fn remove(attempt: &mut Attempt<'_, '_>, period: &Period, rows: Removal, w
             false => transaction.abort().await.map(|()| 0),
         };
     }
-    attempt.admit(period, false).await?;
     let (role, mut removed) = (if within { Role::Write } else { Role::NoSession }, 0);
     for command in commands {
         attempt.check_lease()?;

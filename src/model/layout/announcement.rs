@@ -55,6 +55,8 @@ pub enum Announcement {
     EndOfGroups,
     /// Documents may be deleted from the time `at` on. It is made only if the phase is still the one that it is `from`.
     Deletes { from: GroupingPhase, at: Millis },
+    /// Expired documents get delete events, so none may stay beside a new document with its `_id`. A stream makes this one.
+    Watch,
 }
 
 impl Announcement {
@@ -63,6 +65,7 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since,
             Announcement::Marks => layout.marks_since,
+            Announcement::Watch => layout.watch.as_ref().map(|watch| watch.since),
             Announcement::UnboundTimes(names) => {
                 let mut periods = names.iter().filter_map(|name| layout.period(name));
                 periods.try_fold(0, |latest, period| Some(period.unbounded_since?.max(latest)))
@@ -90,6 +93,7 @@ impl Announcement {
         match self {
             Announcement::Moves => layout.moves_since = Some(version),
             Announcement::Marks => return layout.marks_since = Some(version),
+            Announcement::Watch => return layout.announce_watch(),
             Announcement::UnboundTimes(names) => {
                 for name in names {
                     layout.edit(name, |period| period.unbounded_since = period.unbounded_since.or(Some(version)));
@@ -108,7 +112,7 @@ impl Announcement {
     /// The work from before it that must have ended before the write is made.
     pub fn level(&self) -> Level {
         match self {
-            Announcement::Moves => Level::Write,
+            Announcement::Moves | Announcement::Watch => Level::Write,
             // A transaction's writes take effect when it commits.
             Announcement::Marks => Level::Read,
             Announcement::UnboundTimes(_) | Announcement::WithdrawFilters(_) => Level::Seen,

@@ -50,7 +50,8 @@ impl Layout {
 
     /// Lists a collection that has documents already, where its slot belongs, and closed if periods close.
     pub fn list(&mut self, period: Period, now: Millis) {
-        let period = if self.rule.placement == Placement::Time { period } else { period.closed(now) };
+        let mut period = if self.rule.placement == Placement::Time { period } else { period.closed(now) };
+        period.reported = self.expired_unwatched(&period, now).filter(|_| self.has_delete_events());
         let at = self.periods.iter().take_while(|other| other.slot <= period.slot).count();
         self.edit_periods(|periods| periods.insert(at, period));
         self.invalidate_reads();
@@ -160,6 +161,7 @@ impl Layout {
         self.rule = self.next_rule.take().unwrap_or_else(|| self.rule.clone());
         (self.template, self.moves_since, self.last_dropped) = (Template::default(), None, self.version);
         self.grouping.start_afresh();
+        self.discard_batches();
         self.invalidate_reads();
     }
 

@@ -8,11 +8,11 @@ mod grouping;
 mod live_views;
 mod size_cap;
 mod unroll;
+mod watch;
 
 use bson::{Uuid, oid::ObjectId};
 use serde::{Deserialize, Serialize};
 
-use self::grouping::Grouping;
 pub use self::{
     announcement::{Announcement, Level, Settled},
     carry::Carry,
@@ -21,7 +21,9 @@ pub use self::{
     live_views::{LiveView, MOST_SEARCH_VIEWS},
     size_cap::{END_OF_TIME, Overflow, Trimmed, Trimming},
     unroll::{Unroll, UnrollBatch},
+    watch::{BatchRun, Watched},
 };
+use self::{grouping::Grouping, watch::Watch};
 use super::{
     Cutoff, Format, Namespace, Period, Periods, Placement, Retired, Rule, Slot, Span, State, Template, names,
     range_index::RangeIndex,
@@ -121,6 +123,9 @@ pub struct Layout {
     pub delay: Option<Delay>,
     #[serde(default, skip_serializing_if = "Grouping::is_default")]
     pub grouping: Grouping,
+    /// Set once a change stream has covered the collection. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub watch: Option<Watch>,
     #[serde(flatten)]
     pub unroll: Unroll,
     #[serde(skip)]
@@ -193,6 +198,7 @@ impl Layout {
             stray_at: None,
             delay: None,
             grouping: Grouping::default(),
+            watch: None,
             unroll: Unroll::NotBegun,
             index: RangeIndex::default(),
         }
@@ -261,7 +267,7 @@ impl Layout {
         let aside = self.aside.iter().map(|aside| &aside.name).chain(self.next_aside.iter().map(|(name, _)| name));
         let names =
             self.periods.iter().map(|period| &period.name).chain(retired).chain(aside).chain(&self.grouping.receipts);
-        let names = names.map(String::as_str).chain(self.view_names());
+        let names = names.chain(self.batches()).map(String::as_str).chain(self.view_names());
         names.filter(|name| *name != self.namespace.collection())
     }
 

@@ -46,6 +46,8 @@ pub struct Requested {
     pub rolls: BTreeSet<Slot>,
     /// Periods that have a fence of which the layout says nothing.
     pub fenced: BTreeSet<String>,
+    /// The [`Layout::events_checked_at`] under which documents were found to be due their delete event.
+    pub delete_events: Option<Millis>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -59,6 +61,10 @@ pub enum Step {
     /// Lift a fence of which the layout says nothing, as a restored dump can have.
     LiftUnlisted(String),
     Measure(String),
+    /// Give change streams the delete events of what has expired.
+    SendDeleteEvents,
+    /// End a run of batches of such events that was cut short.
+    GiveUpBatches,
     /// Look at what has expired in a period, and retire or sweep it.
     Review(String),
     /// Set the moment at which the periods that are beyond `max_size` expire.
@@ -129,11 +135,19 @@ pub fn unfinished(layout: &Layout) -> Option<Step> {
         return Some(Step::Switch);
     }
     let blocked = layout.periods.iter().find(|period| period.is_blocked());
-    blocked.map(|period| Step::Lift(period.name.clone())).or(layout.altering.as_ref().map(|_| Step::Conform))
+    (blocked.map(|period| Step::Lift(period.name.clone())))
+        .or(layout.unfinished_batches().map(|_| Step::GiveUpBatches))
+        .or(layout.altering.as_ref().map(|_| Step::Conform))
+}
+
+/// Whether expired documents may be destroyed, or reported as deleted. A longer retention that waits for its roll
+/// already protects what it will keep.
+pub fn may_destroy(layout: &Layout, clock: &Now) -> bool {
+    clock.doubt.is_none() && layout.next_rule.is_none() && !layout.is_halted()
 }
 
 /// The most pressing step of each kind, the most pressing kind first.
-fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 7] {
+fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 8] {
     let (now, is_trusted) = (clock.now, clock.doubt.is_none());
     let is_in_use = |name: &str| is_building && name == layout.namespace.collection();
     // A period that is being restored or written to directly may still gain documents.
@@ -143,8 +157,8 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
     let droppable =
         layout.retired.iter().filter(|retired| layout.may_drop(retired) && (is_trusted || !retired.has_expired()));
     let droppable = droppable.filter(|retired| !(is_in_use(&retired.name) || (is_building && retired.is_reserved())));
-    // A longer retention that waits for its roll already protects what it will keep.
-    let destroys = is_trusted && layout.next_rule.is_none() && !layout.is_halted();
+    let destroys = may_destroy(layout, clock);
+    let has_events = requested.delete_events.is_some() && requested.delete_events == layout.events_checked_at();
     let aside_life = layout.period_length().longest().min(ASIDE_LIFE);
     let may_review = destroys && !layout.is_unrolling();
     let reviews = layout
@@ -155,6 +169,7 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
         requested.fenced.iter().find(|name| !is_in_use(name)).cloned().map(Step::LiftUnlisted),
         unmeasured.map(|period| Step::Measure(period.name.clone())),
         roll(layout, requested, clock).filter(|_| !layout.closing().is_some_and(|open| is_in_use(&open.name))),
+        (has_events && destroys).then_some(Step::SendDeleteEvents),
         droppable.min_by_key(|retired| retired.cause).cloned().map(Step::Drop),
         layout
             .aside

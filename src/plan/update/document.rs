@@ -4,7 +4,11 @@
 use crate::{
     array, doc,
     model::{Period, UniqueIndex},
-    plan::{Change, Statement, WriteContext, probes_for, target::Target, unique::may_probe},
+    plan::{
+        Change, Statement, WriteContext, probes_for,
+        target::Target,
+        unique::{evicts_by_time, may_probe},
+    },
     value::{ArrayBuf, Doc, DocBuf, path},
 };
 
@@ -113,11 +117,12 @@ impl<'a> UpsertPlan<'a> {
             // A computed time counts as the present. Under `placement = "time"` the base takes it, whatever it is.
             None => cx.routing.target_at((!cx.places_by_time()).then_some(cx.routing.now)),
         });
-        let prediction =
-            may_probe(cx, target.period).then(|| key_paths(cx)).map(|paths| match statement.upserted(&paths) {
+        let prediction = (may_probe(cx, target.period) || evicts_by_time(cx)).then(|| key_paths(cx)).map(|paths| {
+            match statement.upserted(&paths) {
                 Some(after) => Prediction::Literal { after, guard: Doc::EMPTY.to_buf() },
                 None => Prediction::by_running(cx, statement, &paths),
-            });
+            }
+        });
         UpsertPlan { target, prediction: prediction.unwrap_or(Prediction::Unneeded) }
     }
 

@@ -12,7 +12,7 @@ use crate::{
     catalog::{Catalog, Level, Pin},
     doc,
     model::{Carry, Layout, Namespace, Period},
-    upstream::ElectedPrimary,
+    upstream::{ElectedPrimary, Events},
     value::{
         ArrayBuf, Doc, DocBuf, ValueBuf,
         filter::{both, by_id, by_ids},
@@ -141,6 +141,6 @@ impl<'a> Copier<'a> {
             return Ok(());
         }
         let (command, _pin) = (self.write(command).await.with(list, statements), self.pin().await?);
-        self.catalog.upstream.run_without_events(self.namespace.db(), vec![command], None).await.map(drop)
+        self.catalog.upstream.transact(self.namespace.db(), Events::Hidden, vec![command], None).await.map(drop)
     }
 }

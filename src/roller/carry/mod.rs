@@ -76,11 +76,17 @@ async fn swap_patiently(job: &Job<'_>, copier: &Copier<'_>, changes: &mut Change
 async fn swap(job: &Job<'_>, copier: &Copier<'_>, changes: &mut Changes) -> Result<()> {
     // A longer TTL on the base may have saved what had expired. Taking that in abandons the carry.
     job.follow_direct_changes().await?;
+    for name in &copier.carry.from {
+        job.catch_up_events(name).await?;
+    }
     let layout = job.layout()?;
     let leaving = copier.sources(&layout)?;
     steps::hold(job, &leaving).await?;
     let caught_up = tokio::time::timeout(LONGEST_HOLD, changes.catch_up(copier)).await;
     caught_up.context("too much had changed to copy it while writes wait")??;
+    for period in &leaving {
+        steps::finish_events(job, period, copier.carry.at).await?;
+    }
     // Its zone is measured afterwards, since that can take long.
     let kept = copier.carry.into.clone().closed(job.clock().now);
     let copied_at = copier.cluster_time().await?;

@@ -75,9 +75,15 @@ async fn list(roller: &Roller, Proposal { namespace, rule, action, .. }: &Propos
     let is_first = catalog.snapshot().layouts().next().is_none();
     let record = async { if is_first { catalog.record_bases_checked(&checked).await } else { Ok(()) } };
     let template = roller.collections(namespace).template(namespace.collection());
-    let ((), template, paused, views) =
-        tokio::try_join!(record, template, catalog.pauses_all(), schema::views_reading(catalog, namespace))?;
+    let (paused, views) = (catalog.pauses_all(), schema::views_reading(catalog, namespace));
+    let ((), template, paused, views, is_watched) =
+        tokio::try_join!(record, template, paused, views, catalog.is_watched(namespace))?;
     let mut layout = Layout { paused, ..catalog.new_layout(namespace, rule, template.unwrap_or_default()).await };
+    if is_watched && layout.lacks_delete_events() {
+        // No write precedes the first layout, so there is nothing to wait for.
+        layout.announce_watch();
+        layout.start_delete_events(catalog.upstream.now());
+    }
     if *action == Action::Recover
         && let Some(found) = audit::corrected(catalog, &layout).await?
     {

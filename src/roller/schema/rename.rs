@@ -46,6 +46,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         let mut period = period.clone();
         (period.name, period.zone, period.zone_reset) = (name, None, 0);
         period.automatic_filters.clear();
+        period.reported = None;
         period.unbounded_since = period.unbounded_since.map(|_| target.version);
         periods.push(period);
     }
@@ -61,6 +62,10 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         (layout.paused, layout.mismatch) = (layout.paused || from.paused, from.mismatch.clone());
         layout.template = from.template.clone();
         layout.edit_periods(|own| own.clone_from(&periods));
+        if layout.watch.is_some() {
+            // These periods may be from a collection that nobody watched.
+            layout.announce_watch();
+        }
         layout.invalidate_reads();
     });
     catalog.settle(to, renamed.await?.version, Level::Seen, Duration::MAX).await?;

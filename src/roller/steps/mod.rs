@@ -21,7 +21,7 @@ use parking_lot::Mutex;
 pub use self::{
     drop::{destroy, drop_retired, unlist},
     fence::{fence_on, lower_fence, raise_fence},
-    retire::{Survivors, close_aside, hold, replace, retire},
+    retire::{Survivors, close_aside, finish_events, hold, replace, retire},
     roll::{create_reserved, prepare},
 };
 use crate::{
@@ -95,6 +95,13 @@ pub trait Io {
     async fn conform(&self) -> Result<()>;
     async fn unfreeze(&self) -> Result<()>;
     async fn update_views(&self) -> Result<()>;
+
+    async fn send_delete_events(&self) -> Result<()>;
+    async fn give_up_batches(&self) -> Result<()>;
+    /// Sends the delete events that are due in one period, if the collection is watched.
+    async fn catch_up_events(&self, name: &str) -> Result<()>;
+    /// Deletes the documents of a fenced period that match `leaving` and are still due their event.
+    async fn finish_events(&self, name: &str, leaving: DocBuf) -> Result<()>;
 }
 
 /// Takes the steps that are due, up to the first that fails, and gives the collection up.
@@ -148,6 +155,8 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
             _ => fence::lift(io, name).await,
         },
         Step::Measure(name) => roll::measure(io, name).await,
+        Step::SendDeleteEvents => io.send_delete_events().await,
+        Step::GiveUpBatches => io.give_up_batches().await,
         Step::Review(name) => review::review(io, name).await,
         Step::ExpireEarly => retire::expire_early(io).await,
         Step::Drop(retired) => drop_retired(io, retired).await,

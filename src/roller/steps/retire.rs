@@ -6,7 +6,7 @@ use super::{BRIEF_WAIT, Io, acknowledged, fence::raise_fence, replicated, roll};
 use crate::{
     doc,
     model::{CLOCK_MARGIN, Contents, DelayCause, Layout, Level, Period, READER_GRACE},
-    value::{Millis, ValueBuf, filter::no_match},
+    value::{DocBuf, Millis, ValueBuf, filter::no_match},
 };
 
 /// More survivors than this are not worth holding writes back for.
@@ -28,6 +28,12 @@ pub enum Survivors {
 /// Takes the `leaving` periods, which follow each other, out of the layout. If that is given up half way,
 /// [`super::Step::Lift`] undoes the rest.
 pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Result<()> {
+    for period in leaving {
+        if fate == Survivors::Dropped {
+            hide_for_events(io, period).await?;
+        }
+        io.catch_up_events(&period.name).await?;
+    }
     let (layout, copies_survivors) = (io.layout()?, fate == Survivors::Copied);
     // What an unroll has left behind has expired by its own clock, and nobody can see it again.
     let now = io.clock().now - if layout.is_unrolling() { 0 } else { CLOCK_MARGIN };
@@ -37,10 +43,15 @@ pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Resul
     }
     let (mut kept, mut copied_at) = (if copies_survivors { Some(create_for_survivors(io).await?) } else { None }, None);
     hold(io, leaving).await?;
-    for period in leaving.iter().filter(|_| fate != Survivors::Dropped) {
+    for period in leaving {
+        if fate == Survivors::Dropped {
+            io.finish_events(&period.name, DocBuf::new()).await?;
+            continue;
+        }
         // More than before: a write that was still in flight has given documents a later time.
         let survivors = io.survivors(&period.name, layout.cutoff(period, now), if copies_survivors { FEW } else { 0 });
         let survivors = survivors.await?.ok_or(DelayCause::SlowProxy)?;
+        finish_events(io, period, now).await?;
         if let Some(kept) = kept.as_ref().filter(|_| !survivors.is_empty()) {
             metrics::counter!("mongoroll_carried_documents_total").increment(survivors.len() as u64);
             copied_at = io.insert(&kept.name, survivors).await?;
@@ -50,6 +61,28 @@ pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Resul
         kept.zone = Some(io.measure(&kept.name).await?);
     }
     replace(io, leaving, now, kept.map(|kept| (kept, copied_at))).await
+}
+
+/// Hides the documents of a period that an operator drops, since only those that are hidden for good can be reported in
+/// batches.
+async fn hide_for_events(io: &impl Io, period: &Period) -> Result<()> {
+    let layout = io.layout()?;
+    if layout.has_delete_events() && layout.rule.retention_for.is_empty() {
+        let latest = period.zone.as_ref().and_then(|zone| zone.times).map(|times| times.latest);
+        let hide = |period: &mut Period| period.hidden_until = period.hidden_until.max(latest);
+        io.change(|layout| layout.edit(&period.name, hide)).await?;
+    }
+    Ok(())
+}
+
+/// Gives the last delete events of a period that is held, for what had expired at the time `at`.
+pub async fn finish_events(io: &impl Io, period: &Period, at: Millis) -> Result<()> {
+    let layout = io.layout()?;
+    let period = layout.period(&period.name).unwrap_or(period);
+    match layout.rule.expired(layout.cutoff(period, at)) {
+        Some(expired) => io.finish_events(&period.name, expired).await,
+        None => Ok(()),
+    }
 }
 
 fn is_among(periods: &[&Period], period: &Period) -> bool {

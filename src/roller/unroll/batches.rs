@@ -13,6 +13,7 @@ use crate::{
     roller::{
         Job, aside,
         collections::failed_with,
+        delete_events,
         steps::{Survivors, delay_of, raise_fence, retire},
         survivors::survivors,
     },
@@ -83,6 +84,7 @@ pub(super) async fn unlist(job: &Job<'_>, name: &str) -> Result<()> {
     job.change(|layout| layout.edit(name, |period| period.fenced = true)).await?;
     let cutoff = layout.cutoff(period, job.catalog.upstream.now());
     if raise_fence(job, name).await? && survivors(job, name, cutoff, 0).await?.is_some() {
+        delete_events::finish(job, name, Doc::EMPTY).await?;
         job.change(|layout| {
             layout.edit_periods(Vec::clear);
             layout.retire(name, period.uuid, Contents::All, None);

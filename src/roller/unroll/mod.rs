@@ -180,6 +180,9 @@ impl Unroller<'_> {
             if job.layout()?.grouping.receipts.is_some() {
                 job.change(Layout::discard_receipts).await?;
             }
+            if job.layout()?.batches().is_some() {
+                job.change(Layout::discard_batches).await?;
+            }
             if steps::close_aside(&job).await? && job.layout()?.retired.is_empty() {
                 break job;
             }

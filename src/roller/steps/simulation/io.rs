@@ -235,4 +235,20 @@ impl Io for SimulatedJob {
     async fn unfreeze(&self) -> Result<()> {
         unreachable!("nothing is unrolled")
     }
+
+    async fn send_delete_events(&self) -> Result<()> {
+        unreachable!("nothing watches the collection")
+    }
+
+    async fn give_up_batches(&self) -> Result<()> {
+        unreachable!("nothing watches the collection")
+    }
+
+    async fn catch_up_events(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    async fn finish_events(&self, _: &str, _: DocBuf) -> Result<()> {
+        Ok(())
+    }
 }
