@@ -138,6 +138,13 @@ impl Capabilities {
         indexes_empty_collections_at_once,
     }
 
+    only_on! { Engine::Amazon(_) =>
+        /// Whether an `updateMany` or `deleteMany` changes all its documents or none.
+        has_atomic_statements,
+        /// Whether a cursor's `maxTimeMS` starts again with each `getMore`.
+        limits_time_per_batch,
+    }
+
     fn is_mongodb(&self) -> bool {
         self.engine == Engine::MongoDb
     }
@@ -206,19 +213,9 @@ impl Capabilities {
         (if self.is_router() { 235_usize } else { 255 }).saturating_sub(db.len() + 1)
     }
 
-    /// Whether an `updateMany` or `deleteMany` changes all its documents or none.
-    pub fn has_atomic_statements(&self) -> bool {
-        self.documentdb.is_some()
-    }
-
-    /// Whether a cursor's `maxTimeMS` starts again with each `getMore`.
-    pub fn limits_time_per_batch(&self) -> bool {
-        self.documentdb.is_some()
-    }
-
     /// Whether it has retryable writes without `stmtIds`, so that a statement's position may do for its id.
     pub fn may_record_by_position(&self) -> bool {
-        self.documentdb.is_some_and(|release| release.has_retryable_writes)
+        matches!(self.engine, Engine::Amazon(release) if release.has_retryable_writes)
     }
 
     /// Whether `drop` can be told which collection it is meant for (6.0).

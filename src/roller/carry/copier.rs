@@ -92,7 +92,7 @@ impl<'a> Copier<'a> {
         let (insert, mut copied) = (self.write("insert").await, 0);
         for (name, filter) in self.survivors()? {
             let mut scan =
-                Scan::whole(&self.database(), &name, filter.as_doc(), NonZeroU32::new(MB_PER_SECOND)).await?;
+                Scan::whole(&self.database(), &name, filter.as_doc(), None, NonZeroU32::new(MB_PER_SECOND)).await?;
             while let Some(batch) = scan.next().await? {
                 for docs in batch.docs().collect::<Vec<_>>().chunks(BATCH) {
                     let _pin = self.pin().await?;
