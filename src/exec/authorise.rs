@@ -74,7 +74,10 @@ impl Call<'_> {
     /// A write of the request's kind that changes nothing.
     pub(super) fn harmless_write(&self) -> DocBuf {
         let (namespace, request) = (self.namespace(), self.request());
-        let bulk_has = |kind| request.message.documents("ops").is_some_and(|ops| ops.iter().any(|op| op.has(kind)));
+        // The user of a `bulkWrite` can have other rights on each of its collections.
+        let [ops, targets] = ["ops", "nsInfo"].map(|list| request.message.documents(list).unwrap_or_default());
+        let is_here = |at: i64| targets.get(at as usize).and_then(|info| info.str("ns")) == Some(namespace.as_str());
+        let bulk_has = |kind| ops.iter().any(|op| op.int(kind).is_some_and(is_here));
         match (request.name == "insert" || bulk_has("insert")) && self.exchange.can().has_exact_errors() {
             true => doc! { "insert": namespace.collection(), "documents": array![refused_document()] },
             // A user who may delete need not be allowed to update.

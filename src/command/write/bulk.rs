@@ -121,7 +121,10 @@ pub async fn bulk(call: &mut Call<'_>) -> Result<Answer> {
         "nDeleted": count(Some(Form::Delete), false),
     };
     let reply = cursors::open_unpinned(call, Namespace::new("admin", "$cmd.bulkWrite"), Rows::Ready(rows.into()));
-    Ok(Answer::Body(reply.await?.and(counts.as_doc())))
+    let reply = reply.await?.and(counts.as_doc());
+    // The rest of a long wait for the write concern follows in a write to this collection.
+    call.exchange.namespace = operations.first().map(|operation| operation.namespace.clone());
+    Ok(Answer::Body(reply))
 }
 
 /// Unlike `update`, this command says where an update that it could parse has failed.

@@ -63,7 +63,7 @@ fn dry_run_names_no_collection_that_can_exist_and_has_no_output() {
         (in_transaction, insert().as_doc().set("insert", "c~").with("ordered", 1)),
         (
             pipeline(doc! { "$out": "d" }),
-            doc! { "aggregate": "c~", "pipeline": array![], "cursor": doc! { "batchSize": 0 } },
+            doc! { "aggregate": "c~", "pipeline": array![doc! { "$limit": 1 }], "cursor": doc! { "batchSize": 0 } },
         ),
         (
             doc! { "bulkWrite": 1, "nsInfo": array![Value::NULL, doc! { "ns": "d.c", "ns": "d.e" }] },

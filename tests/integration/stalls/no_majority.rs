@@ -7,7 +7,8 @@ use super::{ENDLESS_LEASE, ends, index_builds::have_index, roll, scene, stored_l
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, code};
 use crate::support::{Process, Signal, Spec, eventually};
 
-const WITH_ARBITER: Server = Server::Private(Spec { has_arbiter: true, cache_gb: 0.25, ..Spec::replica_set(3) });
+const SET: Spec = Spec { has_arbiter: true, cache_gb: 0.25, ..Spec::replica_set(3) };
+const WITH_ARBITER: Server = Server::Private(SET);
 
 /// The primary and the secondary, each with its address.
 async fn members(scene: &Scene) -> [(&str, &Process); 2] {
@@ -75,6 +76,24 @@ async fn requests_and_rolls_wait_for_no_write_concern_but_their_own() {
     secondary.signal(Signal::CONT);
     waiting.await.succeeded();
     scene.settled().await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn bulk_write_of_an_ordinary_user_waits_out_its_write_concern() {
+    let scene = scene(Server::Private(Spec { auth: true, version: Some("8.0.23"), ..SET }), ENDLESS_LEASE, &[]).await;
+    let [_, (_, secondary)] = members(&scene).await;
+    scene.fill(1).await;
+    secondary.signal(Signal::STOP);
+
+    let ops = [doc! { "update": 0, "filter": { "_id": 0 }, "updateMods": { "$set": { "n": 1 } } }];
+    let (names, concern) = ([doc! { "ns": scene.namespace() }], doc! { "w": "majority", "wtimeout": 700 });
+    let bulk = doc! { "bulkWrite": 1, "ops": ops.to_vec(), "nsInfo": names.to_vec(), "writeConcern": concern };
+    let reply = scene.app.client().database("admin").reply(bulk).await;
+
+    assert_eq!(reply.at("writeConcernError.errInfo.wtimeout"), Some(&true.into()), "{reply}");
+    assert_eq!(reply.number("nModified"), Some(1));
+    secondary.signal(Signal::CONT);
 }
 
 #[tokio::test]
