@@ -64,7 +64,8 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     let explained: Vec<_> = newest_first.filter(|at| kept.contains(at)).take(MOST_PLANS).collect();
     let mut commands = Vec::new();
     for period in routing.periods(&explained) {
-        let statement = statement.set(key, routing.live(period, filter));
+        let bounded = cached_part(&plan).and_then(|parts| parts.scan.distinct_within_bounds(routing, period));
+        let statement = statement.set(key, bounded.unwrap_or_else(|| routing.live(period, filter)));
         let command = list.map_or_else(|| statement.clone(), |list| inner.set(list, array![&statement]));
         commands.push(doc! { "explain": command.as_doc().set(name, &period.name) }.and(options.as_doc()));
     }

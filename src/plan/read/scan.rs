@@ -76,8 +76,8 @@ impl Scan {
             }
             Selection::Size => command.with("count", &period.name).with("query", Doc::EMPTY),
             Selection::Distinct(filter) => {
-                let query = self.distinct_within_bounds(routing, period, filter.as_doc());
-                command.with("distinct", &period.name).with("query", query.unwrap_or_else(|| live(filter)))
+                let query = self.distinct_within_bounds(routing, period).unwrap_or_else(|| live(filter));
+                command.with("distinct", &period.name).with("query", query)
             }
             Selection::Pipeline(stages) => {
                 pipeline::command(&period.name, &pipeline::on_live(routing, period, stages.as_doc()), batch)
@@ -88,8 +88,9 @@ impl Scan {
     }
 
     /// The filter of a `distinct` that an index's bounds could decide, but for the condition that hides what has expired.
-    fn distinct_within_bounds(&self, routing: &Routing, period: &Period, filter: Doc) -> Option<DocBuf> {
-        let key = self.arguments.as_doc().str("key")?.as_bytes();
+    pub fn distinct_within_bounds(&self, routing: &Routing, period: &Period) -> Option<DocBuf> {
+        let Selection::Distinct(filter) = &self.selection else { return None };
+        let (filter, key) = (filter.as_doc(), self.arguments.as_doc().str("key")?.as_bytes());
         let is_bounded =
             filter.iter().all(|(path, _)| path == key || path == routing.layout.rule.time_field.as_bytes());
         routing.expired(period).filter(|_| is_bounded)?;

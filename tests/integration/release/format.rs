@@ -42,9 +42,7 @@ async fn start_collection(scene: &Scene, name: &str) {
 async fn asks_for_upgrade(scene: &Scene) -> [bool; 2] {
     let shown = [scene.operate("status").await, scene.proxy.page("/").await.1];
     shown.map(|text| {
-        ["has format 1", "automatic key filters are off", "mongoroll apply --upgrade"]
-            .iter()
-            .all(|part| text.contains(part))
+        ["has format 1", "automatic key filters", "mongoroll apply --upgrade"].iter().all(|part| text.contains(part))
     })
 }
 

@@ -87,9 +87,9 @@ async fn bulk_write_of_an_ordinary_user_waits_out_its_write_concern() {
     secondary.signal(Signal::STOP);
 
     let ops = [doc! { "update": 0, "filter": { "_id": 0 }, "updateMods": { "$set": { "n": 1 } } }];
-    let (names, concern) = ([doc! { "ns": scene.namespace() }], doc! { "w": "majority", "wtimeout": 700 });
-    let bulk = doc! { "bulkWrite": 1, "ops": ops.to_vec(), "nsInfo": names.to_vec(), "writeConcern": concern };
-    let reply = scene.app.client().database("admin").reply(bulk).await;
+    let concern = doc! { "w": "majority", "wtimeout": 700 };
+    let bulk = doc! { "bulkWrite": 1, "ops": ops.to_vec(), "nsInfo": [EVENTS], "writeConcern": concern };
+    let reply = scene.app.reply(bulk).await;
 
     assert_eq!(reply.at("writeConcernError.errInfo.wtimeout"), Some(&true.into()), "{reply}");
     assert_eq!(reply.number("nModified"), Some(1));
