@@ -42,14 +42,14 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: Rolls or drops keep failing. The proxies' logs have the cause.
+          summary: Rolls or drops keep failing. `mongoroll status` has the cause.
 
       - alert: MongorollChangesWaiting
         expr: max by (job) (mongoroll_changes_waiting) > 0
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: A rule is not in force. Run `mongoroll check`, and then `mongoroll apply`.
+          summary: A rule is not in force. `mongoroll status` says which, and what `mongoroll apply` would expire.
 
   - name: mongoroll-collections
     rules:
@@ -67,7 +67,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }} keeps expired data on disk. See `mongoroll status` and the proxies' logs."
+          summary: "{{ $labels.namespace }} keeps expired data on disk. `mongoroll status` says why."
 
       - alert: MongorollPaused
         expr: max by (job, namespace) (mongoroll_paused) == 1
@@ -81,7 +81,33 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.namespace }} has stopped rolling. Raise max_periods or lengthen period."
+          summary: "{{ $labels.namespace }} has stopped rolling at max_periods. `mongoroll status` has the way out."
+
+      - alert: MongorollUndatedDocuments
+        expr: max by (job, namespace) (mongoroll_collection_undated_ratio)
+          and on (job, namespace) mongoroll_obstacle{cause="undated"}
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the documents in {{ $labels.namespace }} have no readable time, and will
+            never expire. Check the rule's time_field and time_format.
+
+      # The causes that have no alert of their own.
+      - alert: MongorollObstacle
+        expr: >
+          max by (job, namespace, cause) (mongoroll_obstacle{cause!~"archive|archive_failure|archive_gap|doubtful_clock|failure|needs_apply|needs_repair|overdue|paused|period_limit|stray_writes|undated"})
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }} has been held up for an hour ({{ $labels.cause }}). `mongoroll status` has the way out."
+
+      - alert: MongorollSchemaConflict
+        expr: max by (job, namespace) (mongoroll_schema_conflicts) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A direct change of {{ $labels.namespace }} could not be applied. `mongoroll status` has the way out."
 
       # These counters appear with their first count, which increase() alone would miss.
       - alert: MongorollStrayWrites
@@ -116,7 +142,7 @@ groups:
         for: 2h
         labels: {severity: warning}
         annotations:
-          summary: "Archiving {{ $labels.namespace }} has failed again and again for two hours. The log has the cause."
+          summary: "Archiving {{ $labels.namespace }} has failed again and again for two hours. `mongoroll status` has the cause."
 
       - alert: MongorollArchiveBehind
         expr: max by (job, namespace) (mongoroll_archive_lag_seconds) > 6 * 3600

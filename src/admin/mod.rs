@@ -1,7 +1,9 @@
-//! The metrics port: `/metrics`, `/live`, `/ready` and the status page at `/`.
+//! What tells operators how things stand: `/metrics`, `/live`, `/ready`, the status page at `/`, and notices in the log.
 
+mod log;
 mod metrics;
 mod page;
+mod running;
 pub mod status;
 mod survey;
 
@@ -17,32 +19,28 @@ use axum::{
 };
 use tokio::net::TcpListener;
 
-use self::{metrics::Recorder, status::Sizes, survey::Survey};
+use self::{metrics::Recorder, running::Running};
 use crate::roller::Roller;
 
-/// The page is one document with no script, whatever the names in it.
-const PAGE_POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; form-action 'self'";
 const NOT_READY: (StatusCode, &str) = (StatusCode::SERVICE_UNAVAILABLE, "waiting for the database\n");
 
 pub struct Admin {
     recorder: Arc<Recorder>,
-    sizes: Sizes,
-    survey: Survey,
     /// Set once the catalog has been read.
-    roller: OnceLock<Arc<Roller>>,
+    running: OnceLock<Arc<Running>>,
 }
 
 impl Admin {
     /// Installs the process's metrics recorder.
     pub fn install() -> Result<Arc<Self>> {
-        let (sizes, survey, roller) = Default::default();
-        Ok(Arc::new(Admin { recorder: metrics::install()?, sizes, survey, roller }))
+        Ok(Arc::new(Admin { recorder: metrics::install()?, running: OnceLock::new() }))
     }
 
-    pub fn set_ready(self: &Arc<Self>, roller: Arc<Roller>) {
-        let (admin, catalog) = (self.clone(), roller.catalog.clone());
-        if self.roller.set(roller).is_ok() {
-            tokio::spawn(async move { admin.survey.run(&catalog, &admin.sizes).await });
+    /// `connection_string` is the one by which clients reach this proxy.
+    pub fn set_ready(&self, roller: Arc<Roller>, connection_string: String) {
+        let running = Arc::new(Running::new(roller, connection_string));
+        if self.running.set(running.clone()).is_ok() {
+            tokio::spawn(async move { tokio::join!(running.keep_report(), survey::run(&running), log::run(&running)) });
         }
     }
 
@@ -58,23 +56,21 @@ impl Admin {
 
 /// A sidecar's readiness decides its pod's, so neither a lost lease nor a lost database ends it.
 async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    if admin.roller.get().is_some() { (StatusCode::OK, "ready\n") } else { NOT_READY }
+    if admin.running.get().is_some() { (StatusCode::OK, "ready\n") } else { NOT_READY }
 }
 
 async fn scrape(State(admin): State<Arc<Admin>>) -> Response {
-    let findings = admin.survey.latest();
-    let text =
-        render_blocking(move || metrics::render(&admin.recorder, admin.roller.get().map(Arc::as_ref), &findings)).await;
+    admin.running.get().inspect(|running| running.survey_wanted.notify_one());
+    let text = render_blocking(move || metrics::render(&admin.recorder, admin.running.get().map(Arc::as_ref))).await;
     text.map(|text| ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)).into_response()
 }
 
 async fn page(State(admin): State<Arc<Admin>>, uri: Uri) -> Response {
-    let Some(roller) = admin.roller.get() else { return NOT_READY.into_response() };
-    let mut query = url::form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
-    let search = query.find(|(name, _)| name == "q").map(|(_, search)| search.into_owned()).unwrap_or_default();
-    let page = page::Page::gather(roller, &admin.sizes, search).await;
-    let html = render_blocking(move || page.render(&admin.sizes).into_string()).await;
-    let headers = [(header::CONTENT_SECURITY_POLICY, PAGE_POLICY), (header::CACHE_CONTROL, "no-store")];
+    let Some(running) = admin.running.get() else { return ([(header::REFRESH, "2")], NOT_READY).into_response() };
+    running.survey_wanted.notify_one();
+    let page = page::Page::gather(running, page::Query::parse(uri.query().unwrap_or_default())).await;
+    let html = render_blocking(move || page.render().into_string()).await;
+    let headers = [(header::CONTENT_SECURITY_POLICY, page::POLICY.as_str()), (header::CACHE_CONTROL, "no-store")];
     html.map(|html| (headers, Html(html))).into_response()
 }
 

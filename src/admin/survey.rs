@@ -1,62 +1,45 @@
-//! The figures in a scrape that only the database knows. A scrape takes the last ones and asks for
-//! new ones, so it never waits, and a proxy that nobody scrapes asks nothing.
+//! Reading what only the database knows, for the metrics and the log. A scrape takes the last findings and asks for
+//! new ones, so it never waits.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
-use arc_swap::ArcSwap;
-use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
 
-use super::status::{Size, Sizes};
-use crate::{
-    catalog::Catalog,
-    model::{Namespace, SchemaConflicts},
+use super::{
+    running::{Findings, Running},
+    status::{Overview, Pace},
 };
+use crate::roller::rules::recheck_waiting;
 
-const PAUSE: Duration = Duration::from_secs(5);
+const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
+/// How much longer it waits while nobody scrapes the proxy or looks at its page. The log still needs the findings.
+const UNWANTED_PAUSE: Duration = Duration::from_secs(15);
 /// How many periods one round measures, which paces the first pass over a large catalog.
-const PERIODS_PER_ROUND: usize = 250;
+const WANTED: Pace = Pace::Background(250);
+const UNWANTED: Pace = Pace::Background(50);
 
-#[derive(Default)]
-pub struct Findings {
-    pub proxies: Option<usize>,
-    /// Empty on all but the oldest live proxy, so that fifty proxies cost the database no more than one.
-    pub sizes: HashMap<Namespace, Size>,
-    pub conflicts: HashMap<Namespace, SchemaConflicts>,
-}
-
-#[derive(Default)]
-pub struct Survey {
-    findings: ArcSwap<Findings>,
-    wanted: Notify,
-}
-
-impl Survey {
-    pub fn latest(&self) -> Arc<Findings> {
-        self.wanted.notify_one();
-        self.findings.load_full()
-    }
-
-    pub async fn run(&self, catalog: &Catalog, sizes: &Sizes) {
-        loop {
-            self.wanted.notified().await;
-            let findings = find_out(catalog, sizes).await.unwrap_or_else(|error| {
-                tracing::debug!("cannot measure the collections: {error:#}");
-                Findings::default()
-            });
-            self.findings.store(Arc::new(findings));
-            tokio::time::sleep(PAUSE).await;
+pub async fn run(running: &Running) {
+    loop {
+        let is_wanted = timeout(UNWANTED_PAUSE, running.survey_wanted.notified()).await.is_ok();
+        if let Err(error) = recheck_waiting(&running.roller).await {
+            tracing::debug!("cannot check the rules that wait: {error:#}");
         }
+        let findings = find_out(running, if is_wanted { WANTED } else { UNWANTED }).await;
+        running.set_findings(findings.unwrap_or_else(|error| {
+            tracing::debug!("cannot measure the collections: {error:#}");
+            Findings::default()
+        }));
+        sleep(SHORTEST_PAUSE).await;
     }
 }
 
-async fn find_out(catalog: &Catalog, sizes: &Sizes) -> Result<Findings> {
-    let proxies = catalog.live_proxies().await?;
-    let mut layouts = Vec::new();
-    if proxies.iter().all(|id| *id >= catalog.id) {
-        layouts.extend(catalog.snapshot().layouts().cloned());
-        sizes.refresh(&catalog.upstream, &layouts, PERIODS_PER_ROUND).await?;
+async fn find_out(running: &Running, pace: Pace) -> Result<Findings> {
+    let (catalog, overview) = (&running.roller.catalog, Overview::read(&running.roller).await?);
+    let measures = overview.proxies.iter().all(|proxy| proxy.id >= catalog.id);
+    if measures {
+        let layouts: Vec<_> = catalog.snapshot().layouts().cloned().collect();
+        running.sizes.refresh(&catalog.upstream, &layouts, pace).await?;
     }
-    let totals = layouts.iter().filter_map(|layout| Some((layout.namespace.clone(), sizes.total(layout)?)));
-    Ok(Findings { proxies: Some(proxies.len()), sizes: totals.collect(), conflicts: catalog.schema_conflicts().await? })
+    Ok(Findings { overview: Some(overview), measures })
 }

@@ -16,7 +16,7 @@ use tokio::sync::{Mutex, Semaphore};
 use super::store::{Store, StoreError, owner};
 use crate::{
     catalog::Catalog,
-    model::{Alteration, Archive, Layout, Namespace},
+    model::{Alteration, Archive, FailureKind, Layout, Namespace},
     value::Millis,
 };
 
@@ -75,6 +75,11 @@ impl Archiver {
 
     pub fn db(&self) -> Database {
         self.catalog.upstream.client().database(self.namespace.db())
+    }
+
+    /// Tells operators of something that has not reached the archive, and never will.
+    pub fn note_gap(&self, cause: &str) {
+        self.catalog.failures.note(&self.namespace, FailureKind::ArchiveGap, cause);
     }
 
     pub fn now(&self) -> Millis {

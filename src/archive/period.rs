@@ -126,6 +126,10 @@ impl PeriodDump<'_> {
         let Some(uuid) = self.uuid(&retired.name).await? else {
             if self.allow_drop(lock).await? {
                 archiver.failures.increment(1);
+                archiver.note_gap(&format!(
+                    "somebody dropped {} before it was archived; restore it from a backup",
+                    retired.name
+                ));
                 tracing::error!(%namespace, period = retired.name, "not archived: somebody has dropped it");
             }
             return Ok(());

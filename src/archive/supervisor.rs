@@ -20,7 +20,11 @@ use super::{
     stream,
     task::Task,
 };
-use crate::{catalog::Catalog, model::Layout, value::Millis};
+use crate::{
+    catalog::Catalog,
+    model::{FailureKind, Layout},
+    value::Millis,
+};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(600);
 
@@ -66,6 +70,7 @@ async fn supervise(catalog: Arc<Catalog>) {
 }
 
 struct Failure {
+    message: String,
     /// The message without the ids and times that differ from try to try, so that a repeat is not logged again.
     gist: String,
     is_store_error: bool,
@@ -120,9 +125,14 @@ impl Supervisor {
                 tracing::warn!(%namespace, duty, "archiving failed and will be tried again: {message}");
             }
             self.archiver.failures.increment(1);
-            outcomes.insert(task, Some(Failure { gist, is_store_error: error.is::<StoreError>() }));
+            outcomes.insert(task, Some(Failure { message, gist, is_store_error: error.is::<StoreError>() }));
         } else if last.is_some() {
             tracing::info!(%namespace, duty, "archiving works again");
+        }
+        let failures = &self.archiver.catalog.failures;
+        match Task::iter().find_map(|task| outcomes.get(&task)?.as_ref()) {
+            Some(failure) => failures.note(namespace, FailureKind::Archive, &failure.message),
+            None => failures.clear(namespace, FailureKind::Archive),
         }
     }
 

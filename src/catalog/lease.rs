@@ -149,7 +149,7 @@ impl Lease {
 impl Catalog {
     pub async fn leases(&self) -> Result<Vec<LeaseRecord>> {
         let (asked, clocks) = (uptime(), WallClocks { upstream: self.upstream.now(), host: host_time() });
-        let mut leases = find_all(self.unreplicated("leases").find(doc! {})).await?;
+        let mut leases = find_all(self.unreplicated("leases").find(doc! {}).projection(doc! { "report": 0 })).await?;
         let clocks = self.upstream.clock_doubt().is_none().then_some(clocks);
         self.lease.others.lock().judge(&mut leases, asked, uptime(), clocks);
         Ok(leases)

@@ -15,6 +15,7 @@ mod marks;
 mod member;
 mod pin;
 mod records;
+mod reports;
 mod settle;
 mod signals;
 mod snapshot;
@@ -69,6 +70,7 @@ pub struct Catalog {
     pub upstream: Arc<Upstream>,
     /// This process, as the leases and the owners of layouts name it.
     pub id: ProxyId,
+    pub failures: reports::Failures,
     db: Store,
     snapshot: ArcSwap<Snapshot>,
     /// Notified whenever the snapshot gains a layout or a later version of one.
@@ -110,6 +112,7 @@ impl Catalog {
             db: Store::new(upstream.client(), name),
             upstream,
             id: ProxyId::new(),
+            failures: Default::default(),
             snapshot: ArcSwap::default(),
             installed: watch::Sender::new(()),
             epoch: AtomicI64::new(0),

@@ -83,9 +83,9 @@ pub async fn serve(path: &Path, config: &Config) -> Result<()> {
     let work = async {
         // Reads are served without a lease too, as when the database takes no writes.
         tokio::time::timeout(Duration::from_secs(3), tokio::spawn(reconcile(roller.clone()))).await.ok();
-        admin.set_ready(roller.clone());
         let (uri, site) =
             (presentation.connection_string(upstream.is_load_balanced()), format!("http://{metrics_address}"));
+        admin.set_ready(roller.clone(), uri.clone());
         println!("Connect with {uri}\nStatus at {site}/\nMetrics at {site}/metrics");
         let listeners = Listeners { primary: listener, members };
         let (server, serving) = Server::start(

@@ -8,7 +8,9 @@ use serde::Deserialize;
 use wildmatch::WildMatchPattern;
 
 use crate::{
-    model::{Archive, Class, Follows, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names},
+    model::{
+        Archive, Class, Follows, LoadedRule, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names,
+    },
     plan::sizing::PERIODS_IN_A_CAP,
     value::{ArrayBuf, Date, DocBuf, Matcher, TimeFormat, ValueBuf, path},
 };
@@ -97,6 +99,26 @@ impl Rules {
     /// The databases that rules name without a wildcard.
     pub fn databases(&self) -> impl Iterator<Item = String> {
         self.0.iter().map(|entry| entry.db.pattern()).filter(|db| !db.contains('*'))
+    }
+
+    /// Each rule in words, with the number of the `rolling` collections that it matches.
+    pub fn describe(&self, rolling: &HashSet<&Namespace>) -> Vec<LoadedRule> {
+        let describe = |Entry { db, collection, rule, .. }: &Entry| {
+            let name = Namespace::new(&db.pattern(), &collection.pattern());
+            let matches = |other: &&&Namespace| db.matches(other.db()) && collection.matches(other.collection());
+            let collections = match name.as_str().contains('*') {
+                true => rolling.iter().filter(matches).count(),
+                false => rolling.contains(&name).into(),
+            };
+            let keeps = match (rule.follows.retention, rule.follows.field) {
+                (true, true) => "what its TTL index keeps".to_owned(),
+                (true, false) => format!("what its TTL index on {} keeps", rule.time_field),
+                (false, true) => format!("{} by the field of its TTL index", rule.retention),
+                (false, false) => rule.to_string(),
+            };
+            LoadedRule { namespace: name.to_string(), keeps, collections }
+        };
+        self.0.iter().map(describe).collect()
     }
 
     /// The namespaces that rules name without a wildcard.

@@ -14,6 +14,7 @@ pub mod names;
 mod namespace;
 mod period;
 mod range_index;
+mod report;
 mod retired;
 mod rule;
 mod size;
@@ -42,6 +43,7 @@ pub use layout::{
 };
 pub use namespace::Namespace;
 pub use period::{Period, Periods, Slot, State};
+pub use report::{Failure, FailureKind, LoadedRule, ProxyReport, WaitReason, WaitingRule};
 pub use retired::{Cause, Contents, READER_GRACE, Retired};
 pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use size::Size;

@@ -53,7 +53,7 @@ impl Job<'_> {
             let maintain = async {
                 while tokio::time::timeout(POLL, done.cancelled()).await.is_err() {
                     if let Err(error) = self.take_due_steps(&done).await {
-                        super::scheduler::report_failure(&self.namespace, &error);
+                        super::scheduler::report_failure(self.catalog, &self.namespace, &error);
                         tokio::time::timeout(10 * POLL, done.cancelled()).await.ok();
                     }
                 }

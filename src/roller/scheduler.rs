@@ -16,8 +16,8 @@ use parking_lot::Mutex;
 
 use super::{CONCURRENT_JOBS, Job, Roller, TICK, automatic_filters, carry, delete_events, periodic, sizing, steps};
 use crate::{
-    catalog::Level,
-    model::{DelayCause, Layout, Namespace, Slot},
+    catalog::{Catalog, Level},
+    model::{DelayCause, FailureKind, Layout, Namespace, Slot},
     plan::maintenance::{Schedule, Step, has_reached, unfinished},
     value::Doc,
 };
@@ -32,7 +32,8 @@ pub(super) struct Scheduler {
     pub schedule: Mutex<Schedule>,
 }
 
-pub(super) fn report_failure(namespace: &Namespace, error: &anyhow::Error) {
+pub(super) fn report_failure(catalog: &Catalog, namespace: &Namespace, error: &anyhow::Error) {
+    catalog.failures.note(namespace, FailureKind::Maintenance, &format!("{error:#}"));
     metrics::counter!("mongoroll_maintenance_failures_total").increment(1);
     tracing::warn!(%namespace, "maintenance failed and will be tried again: {error:#}");
 }
@@ -48,7 +49,6 @@ impl Roller {
             loop {
                 for layout in self.catalog.snapshot().layouts() {
                     self.spawn_if_due(&layout.namespace);
-                    self.log_obstacles(layout);
                 }
                 tokio::time::sleep(TICK).await;
             }
@@ -62,13 +62,6 @@ impl Roller {
             sizing::run(&self),
             delete_events::run(&self)
         );
-    }
-
-    fn log_obstacles(&self, layout: &Layout) {
-        let scheduler = self.scheduler(&layout.namespace);
-        for obstacle in scheduler.schedule.lock().take_due_for_log(layout, &self.catalog.clock(), Instant::now()) {
-            tracing::warn!(namespace = %layout.namespace, "{obstacle}");
-        }
     }
 
     /// Lets the jobs in progress end, so that other proxies need not finish them, and starts no more.
@@ -89,7 +82,7 @@ impl Roller {
             // A panic must not leave the collection without maintenance for good.
             let work = AssertUnwindSafe(roller.run_due(&namespace)).catch_unwind().await;
             if let Err(error) = work.unwrap_or_else(|_| Err(anyhow!("it panicked"))) {
-                report_failure(&namespace, &error);
+                report_failure(&roller.catalog, &namespace, &error);
             }
             scheduler.has_task.store(false, Relaxed);
         });

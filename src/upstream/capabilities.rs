@@ -85,6 +85,8 @@ impl Capabilities {
         has_cheap_cursors,
         /// Whether `count` without a filter reads no documents.
         has_cheap_counts,
+        /// Whether a small `$sample` is known to read only the documents that it gives.
+        has_cheap_samples,
         /// Whether a `$unionWith` is known to cost less than a command for each period.
         has_cheap_unions,
         /// Whether commands may be sent on a socket before the earlier ones have been answered.

@@ -141,7 +141,7 @@ async fn examined_by_a_drop(server: Server, survivors: &[Document]) -> i64 {
 
     let stored = scene.app.rows(doc! { "find": EVENTS, "hint": { "$natural": 1 } }).await;
     assert_eq!(stored[..stored.len() - 1], *survivors);
-    let by_proxy = doc! { "command.find": &period };
+    let by_proxy = doc! { "command.find": &period, "command.comment": { "$ne": "mongoroll sample" } };
     let profile = scene.direct.rows(doc! { "find": "system.profile", "filter": by_proxy }).await;
     assert!(profile.iter().all(|entry| entry.text("planSummary") != Some("COLLSCAN")), "{profile:?}");
     profile.iter().filter_map(|entry| entry.number("docsExamined").max(entry.number("keysExamined"))).sum()

@@ -33,6 +33,7 @@ mod metrics;
 mod monitoring;
 mod moves;
 mod names;
+mod obstacles;
 mod odd_reads;
 mod operating;
 mod overload;

@@ -67,6 +67,17 @@ fn recorded() -> BTreeSet<String> {
 }
 
 #[test]
+fn every_alert_has_its_cause_and_mend_in_the_manual() {
+    let [(_, alerts), (_, manual)] =
+        ["deploy/monitoring/alerts.yml", "docs/monitoring.md"].map(|path| read(&[path]).remove(0));
+    let defined: BTreeSet<_> = alerts.lines().filter_map(|line| line.trim().strip_prefix("- alert: ")).collect();
+    let rows = manual.lines().filter_map(|line| Some(line.strip_prefix("| `")?.split_once('`')?.0));
+
+    assert!(defined.contains("MongorollDown"));
+    assert_eq!(rows.filter(|name| name.starts_with("Mongoroll")).collect::<BTreeSet<_>>(), defined);
+}
+
+#[test]
 fn every_metric_is_described_and_documented_and_no_other_is_used() {
     let (described, recorded) = (metrics_in(&["src/admin/metrics"]), recorded());
 

@@ -1,29 +1,34 @@
 //! Gauges of the catalog. They are written afresh for each scrape, so none outlives its collection.
 
 use super::text;
-use crate::{
-    admin::{status::Collection, survey::Findings},
-    catalog::Catalog,
-};
+use crate::admin::{running::Running, status::Collection};
 
-pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
-    if let Some(proxies) = findings.proxies {
+pub fn write(out: &mut String, running: &Running) {
+    let (catalog, findings, overview) = (&running.roller.catalog, running.findings(), running.last_overview());
+    if let Some(read) = &findings.overview {
         text::family(out, "mongoroll_proxies", "gauge", "Proxies that have a lease on the catalog.");
-        text::sample(out, "mongoroll_proxies", [], proxies);
+        text::sample(out, "mongoroll_proxies", [], read.proxies.len());
     }
     let (snapshot, clock) = (catalog.snapshot(), catalog.clock());
     let now = clock.now;
-    let collections: Vec<_> = snapshot.layouts().map(|layout| Collection::unmeasured(layout, &clock)).collect();
-    let meaning = "1 for each cause that keeps a collection from rolling or expiring.";
+    let collections: Vec<_> =
+        snapshot.layouts().map(|layout| Collection::new(layout, &clock, running.surveyed_sizes(), &overview)).collect();
+    let meaning = "1 for each cause that keeps a collection from rolling, expiring or being archived.";
     text::family(out, "mongoroll_obstacle", "gauge", meaning);
+    let mut obstacle = |namespace: &str, cause| {
+        text::sample(out, "mongoroll_obstacle", [("namespace", namespace), ("cause", cause)], 1);
+    };
     for Collection { namespace, obstacles, .. } in &collections {
-        for obstacle in obstacles {
-            text::sample(
-                out,
-                "mongoroll_obstacle",
-                [("namespace", namespace.as_str()), ("cause", obstacle.label())],
-                1,
-            );
+        obstacles.iter().for_each(|notice| obstacle(namespace.as_str(), notice.cause));
+    }
+    for waiting in running.roller.rules.waiting() {
+        obstacle(waiting.namespace.as_str(), if waiting.needs_apply() { "needs_apply" } else { "rule_refused" });
+    }
+    let undated = "mongoroll_collection_undated_ratio";
+    text::family(out, undated, "gauge", "The share of documents that have no readable time, and so never expire.");
+    for collection in &collections {
+        if let Some(found) = collection.undated {
+            text::sample(out, undated, [("namespace", collection.namespace.as_str())], found.count.share());
         }
     }
     let mut gauge = |name: &str, meaning: &str, read: &dyn Fn(&Collection) -> Option<i64>| {
@@ -34,7 +39,6 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
             }
         }
     };
-    let size = |of: &Collection| findings.sizes.get(of.namespace);
     gauge("mongoroll_periods", "Periods of a rolling collection.", &|of| Some(of.periods.len() as i64));
     gauge("mongoroll_period_limit_reached", "1 while max_periods keeps a collection from rolling.", &|of| {
         Some(of.period_limit_reached.into())
@@ -44,7 +48,7 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
         Some(of.needs_repair.is_some().into())
     });
     gauge("mongoroll_schema_conflicts", "Changes made on a direct connection that could not be applied.", &|of| {
-        Some(findings.conflicts.get(of.namespace).map_or(0, |conflicts| conflicts.notices().len() as i64))
+        Some(overview.conflicts.get(of.namespace).map_or(0, |conflicts| conflicts.notices().len() as i64))
     });
     gauge("mongoroll_drop_overdue_seconds", "How long the most overdue period has waited to be dropped.", &|of| {
         Some(of.overdue_seconds)
@@ -55,7 +59,13 @@ pub fn write(out: &mut String, catalog: &Catalog, findings: &Findings) {
     gauge("mongoroll_collection_age_seconds", "Time since the start of the oldest period.", &|of| {
         of.oldest.map(|oldest| oldest.seconds_until(now).max(0))
     });
-    gauge("mongoroll_collection_documents", "Documents stored, expired or not.", &|of| Some(size(of)?.documents));
-    gauge("mongoroll_collection_data_bytes", "Their size, uncompressed.", &|of| Some(size(of)?.data_bytes));
-    gauge("mongoroll_collection_disk_bytes", "Storage used by periods and indexes.", &|of| Some(size(of)?.disk_bytes));
+    gauge("mongoroll_collection_documents", "Documents stored, expired or not.", &|of| Some(of.size?.documents));
+    gauge("mongoroll_collection_data_bytes", "Their size, uncompressed.", &|of| Some(of.size?.data_bytes));
+    gauge("mongoroll_collection_disk_bytes", "Storage used by periods and indexes.", &|of| Some(of.size?.disk_bytes));
+    gauge("mongoroll_next_drop_disk_bytes", "Storage that the next drop frees.", &|of| {
+        of.size.and(of.next_drop_disk_bytes)
+    });
+    gauge("mongoroll_size_age_seconds", "The age of the oldest figure in a collection's sizes.", &|of| {
+        of.size.and(of.measured_at).map(|measured| measured.seconds_until(now))
+    });
 }

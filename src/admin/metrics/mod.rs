@@ -11,8 +11,7 @@ use anyhow::Result;
 use metrics::gauge;
 
 pub use self::recorder::Recorder;
-use super::survey::Findings;
-use crate::roller::Roller;
+use super::running::Running;
 
 /// Makes the process's recorder.
 pub fn install() -> Result<Arc<Recorder>> {
@@ -23,14 +22,15 @@ pub fn install() -> Result<Arc<Recorder>> {
     Ok(recorder)
 }
 
-/// `roller` is none until the catalog has been read.
-pub fn render(recorder: &Recorder, roller: Option<&Roller>, findings: &Findings) -> String {
+/// `running` is none until the catalog has been read.
+pub fn render(recorder: &Recorder, running: Option<&Running>) -> String {
     let mut text = String::new();
-    if let Some(roller) = roller {
+    if let Some(running @ Running { roller, .. }) = running {
+        let waiting = roller.rules.waiting().iter().filter(|waiting| waiting.needs_apply()).count();
         gauge!("mongoroll_lease_held").set(u8::from(roller.catalog.term().is_some()));
         gauge!("mongoroll_clock_in_doubt").set(u8::from(roller.catalog.upstream.clock_doubt().is_some()));
-        gauge!("mongoroll_changes_waiting").set(roller.rules.waiting() as f64);
-        catalog::write(&mut text, &roller.catalog, findings);
+        gauge!("mongoroll_changes_waiting").set(waiting as f64);
+        catalog::write(&mut text, running);
     }
     recorder.write(&mut text);
     text

@@ -18,6 +18,11 @@ const TALLEST: f64 = 80.0;
 const ROW: f64 = 22.0;
 /// The least width, in percent, that has room for a size.
 const LABELLED: f64 = 6.0;
+/// The most dates that fit along the axis on a phone.
+const NARROW_TICKS: usize = 3;
+/// The least distance, in percent, at which the labels of the retention edge and of now both fit; and on a phone.
+const MARKS_APART: f64 = 18.0;
+const NARROW_MARKS_APART: f64 = 50.0;
 
 #[derive(Clone, Copy)]
 struct Axis {
@@ -65,61 +70,65 @@ pub fn timeline(collection: &Collection, now: Millis) -> Markup {
     let rows: Vec<_> = undated.filter_map(|period| Some((period, period.earliest?, period.latest?))).collect();
     let bottom = FLOOR + ROW * rows.len() as f64;
     let (now_x, edge_x) = (axis.at(Time(now)), collection.edge.map(|edge| axis.at(edge)));
+    let (bars, sizes) = bars(collection, axis);
+    let gap = edge_x.map_or(100.0, |x| now_x - x);
+    let ticks: Vec<_> = axis.ticks().collect();
+    let step = ticks.len().div_ceil(NARROW_TICKS).max(1);
     html! {
         svg width="100%" height=(bottom + 24.0) role="img" aria-label="The periods along a time line" {
-            (bars(collection, axis))
+            (bars)
             @for (row, (period, from, to)) in rows.into_iter().enumerate() {
                 @let (x, y) = (axis.at(from).min(99.5), FLOOR + ROW * row as f64 + 4.0);
                 (bar(collection, period, [x, (axis.at(to) - x).max(0.5)], [y, ROW - 4.0]))
-                text.lane x=(percent(x.min(75.0))) dx="6" y=(y + 13.0) { (caption(period)) }
+                text.lane x="0" dx="6" y=(y + 13.0) { (caption(period)) }
             }
             line.axis x1="0" x2="100%" y1=(bottom) y2=(bottom) {}
-            @for (x, label) in axis.ticks() {
+            @for (at, (x, label)) in ticks.iter().enumerate() {
+                @let x = *x;
                 line.axis x1=(percent(x)) x2=(percent(x)) y1=(bottom) y2=(bottom + 5.0) {}
-                text x=(percent(x)) y=(bottom + 19.0) text-anchor="middle" { (label) }
+                text.tick.wide-only[at % step != step / 2 || !(10.0..90.0).contains(&x)] x=(percent(x)) y=(bottom + 19.0) text-anchor="middle" { (label) }
             }
             @if let Some(x) = edge_x {
                 rect.expired x="0" width=(percent(x)) y=(MARKS + 4.0) height=(bottom - MARKS - 4.0) {
                     title { "Expired: hidden at once, and dropped with its period" }
                 }
-                (mark("edge", "retention edge", x, bottom))
+                (mark("edge", "retention edge", false, x, bottom))
             }
-            // Two labels this close would overlap.
-            (mark("now", if edge_x.is_some_and(|x| now_x - x < 15.0) { "" } else { "now" }, now_x, bottom))
+            (mark("now", if gap < MARKS_APART { "" } else { "now" }, gap < NARROW_MARKS_APART, now_x, bottom))
+            (sizes)
         }
     }
 }
 
-/// Periods of one stretch of time, as `split_by` makes them, are stacked.
-fn bars(collection: &Collection, axis: Axis) -> Markup {
+/// Periods of one stretch of time, as `split_by` makes them, are stacked. The labels come apart, to be drawn on top of all else.
+fn bars(collection: &Collection, axis: Axis) -> (Markup, Markup) {
     let dated = || collection.periods.iter().filter_map(|period| Some((period, period.start?, period.end?)));
     let bytes = |period: &Period| period.size.map_or(0, |size| size.data_bytes);
     let mut totals: HashMap<Millis, i64> = HashMap::new();
     dated().for_each(|(period, start, _)| *totals.entry(start.0).or_default() += bytes(period));
     let scale = TALLEST / totals.values().copied().max().unwrap_or(0).max(1) as f64;
     let mut tops: HashMap<Millis, f64> = HashMap::new();
-    let mut drawn = Vec::new();
+    let (mut bars, mut labels) = (Vec::new(), Vec::new());
     for (period, start, end) in dated() {
         let (height, top) = ((bytes(period) as f64 * scale).max(3.0), tops.entry(start.0).or_insert(FLOOR));
         let (x, width, total) = (axis.at(start), axis.at(end) - axis.at(start), totals[&start.0]);
         let is_labelled = *top == FLOOR && width >= LABELLED && period.size.is_some();
         *top -= height;
-        drawn.push(html! {
-            (bar(collection, period, [x + width * 0.03, width * 0.94], [*top, height]))
+        bars.push(bar(collection, period, [x + width * 0.03, width * 0.94], [*top, height]));
+        labels.push(html! {
             @if is_labelled {
-                text.size x=(percent(x + width / 2.0)) y=(FLOOR - (total as f64 * scale).max(3.0) - 5.0)
+                text.size.wide-only x=(percent(x + width / 2.0)) y=(FLOOR - (total as f64 * scale).max(3.0) - 5.0)
                     text-anchor="middle" { (units::bytes(total)) }
             }
         });
     }
-    html! { @for markup in drawn { (markup) } }
+    (html! { @for bar in bars { (bar) } }, html! { @for label in labels { (label) } })
 }
 
 fn bar(collection: &Collection, period: &Period, [x, width]: [f64; 2], [y, height]: [f64; 2]) -> Markup {
     let state: &str = period.state.into();
-    let goes_next = period.drop_at.is_some() && period.drop_at == collection.next_drop;
     html! {
-        rect.period.(state).doomed[goes_next] x=(percent(x)) width=(percent(width))
+        rect.period.(state).doomed[collection.goes_next(period)] x=(percent(x)) width=(percent(width))
             y=(format!("{y:.1}")) height=(format!("{height:.1}")) rx="2" { title { (caption(period)) } }
     }
 }
@@ -130,12 +139,12 @@ fn caption(period: &Period) -> String {
     format!("{}: {}{}", period.name, <&str>::from(period.state), period.size.map(amounts).unwrap_or_default())
 }
 
-fn mark(class: &str, label: &str, x: f64, bottom: f64) -> Markup {
-    let (anchor, offset) = if x < 80.0 { ("start", 6) } else { ("end", -6) };
+fn mark(class: &str, label: &str, is_wide_only: bool, x: f64, bottom: f64) -> Markup {
+    let (anchor, offset) = if x < 60.0 { ("start", 6) } else { ("end", -6) };
     html! {
         g.mark.(class) {
             line x1=(percent(x)) x2=(percent(x)) y1="4" y2=(bottom) {}
-            text x=(percent(x)) dx=(offset) y=(MARKS - 2.0) text-anchor=(anchor) { (label) }
+            text.wide-only[is_wide_only] x=(percent(x)) dx=(offset) y=(MARKS - 2.0) text-anchor=(anchor) { (label) }
         }
     }
 }

@@ -1,13 +1,11 @@
 //! One rolling collection's status, read from its layout. Pure.
 
-use std::collections::HashMap;
-
 use serde::Serialize;
 
-use super::{Size, Sizes, Time, expiry::expires_at};
+use super::{Notice, Overview, Size, Sizes, Time, Undated, expiry::expires_at, notices};
 use crate::{
     model::{self, Contents, Layout, Namespace, Rule, Span, State},
-    plan::maintenance::{self, Now, Obstacle},
+    plan::maintenance::Now,
 };
 
 #[derive(Serialize)]
@@ -17,6 +15,9 @@ pub struct Collection<'a> {
     pub rule: &'a Rule,
     #[serde(flatten)]
     pub size: Option<Size>,
+    /// When the oldest of the figures in `size` was read.
+    pub measured_at: Option<Time>,
+    pub undated: Option<Undated>,
     /// Times at or before this have expired.
     pub edge: Option<Time>,
     /// Documents are kept only since this later time, because of `max_size`.
@@ -25,14 +26,18 @@ pub struct Collection<'a> {
     pub chosen_period: Option<Span>,
     /// The start of the oldest period.
     pub oldest: Option<Time>,
+    /// When the next period will have expired.
     pub next_drop: Option<Time>,
+    /// What the next drop frees: the retired collections if there are some, and else the periods of `next_drop`.
+    pub next_drop_disk_bytes: Option<i64>,
     pub overdue_seconds: i64,
     pub paused: bool,
     pub needs_repair: Option<&'a str>,
     pub unrolling: bool,
     pub period_limit_reached: bool,
-    #[serde(serialize_with = "in_words")]
-    pub obstacles: Vec<Obstacle>,
+    /// The gravest first.
+    #[serde(serialize_with = "by_cause")]
+    pub obstacles: Vec<Notice>,
     /// Changes of its definition or its config that are not in force, each with the way out.
     pub conflicts: Vec<String>,
     pub periods: Vec<Period<'a>>,
@@ -68,8 +73,8 @@ pub struct Retired<'a> {
     pub was_set_aside: bool,
 }
 
-fn in_words<S: serde::Serializer>(obstacles: &[Obstacle], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(obstacles.iter().map(|obstacle| (obstacle.label(), obstacle.to_string())))
+fn by_cause<S: serde::Serializer>(notices: &[Notice], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(notices.iter().map(|notice| (notice.cause, &notice.text)))
 }
 
 pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = Retired<'_>> {
@@ -83,16 +88,31 @@ pub(super) fn retired(layout: &Layout) -> impl Iterator<Item = Retired<'_>> {
 }
 
 impl<'a> Collection<'a> {
-    /// `conflicts` are those of all collections.
-    pub fn new(layout: &'a Layout, clock: &Now, sizes: &Sizes, conflicts: &HashMap<Namespace, Vec<String>>) -> Self {
-        let conflicts = conflicts.get(&layout.namespace).cloned().unwrap_or_default();
-        let mut collection = Collection { size: sizes.total(layout), conflicts, ..Self::unmeasured(layout, clock) };
-        collection.periods.iter_mut().for_each(|period| period.size = sizes.of(&layout.namespace, period.name));
-        collection.retired.iter_mut().for_each(|retired| retired.size = sizes.of(&layout.namespace, retired.name));
+    pub fn new(layout: &'a Layout, clock: &Now, sizes: &Sizes, overview: &Overview) -> Self {
+        let (namespace, mut collection) = (&layout.namespace, Self::unmeasured(layout, clock));
+        collection.periods.iter_mut().for_each(|period| period.size = sizes.of(namespace, period.name));
+        collection.retired.iter_mut().for_each(|retired| retired.size = sizes.of(namespace, retired.name));
+        collection.size = sizes.total(layout);
+        collection.measured_at = sizes.age(layout).map(|age| Time(clock.now - age.as_millis() as i64));
+        collection.undated = sizes.undated(layout);
+        collection.next_drop_disk_bytes = collection.size_of_next_drop().map(|size| size.disk_bytes);
+        collection.conflicts = overview.conflicts_of(namespace);
+        collection.obstacles = notices::of(layout, clock, &collection, overview);
         collection
     }
 
-    pub fn unmeasured(layout: &'a Layout, clock: &Now) -> Self {
+    pub fn goes_next(&self, period: &Period) -> bool {
+        self.retired.is_empty() && period.drop_at.is_some() && period.drop_at == self.next_drop
+    }
+
+    fn size_of_next_drop(&self) -> Option<Size> {
+        let periods = self.periods.iter().filter(|period| self.goes_next(period)).map(|period| period.size);
+        let mut sizes = self.retired.iter().map(|retired| retired.size).chain(periods).peekable();
+        sizes.peek()?;
+        sizes.sum()
+    }
+
+    fn unmeasured(layout: &'a Layout, clock: &Now) -> Self {
         let now = clock.now;
         let periods: Vec<_> = layout.periods.iter().map(|period| Period::new(layout, period)).collect();
         // A period that was reviewed and kept for its survivors is overdue only if its next review is.
@@ -104,6 +124,9 @@ impl<'a> Collection<'a> {
             namespace: &layout.namespace,
             rule: &layout.rule,
             size: None,
+            measured_at: None,
+            undated: None,
+            next_drop_disk_bytes: None,
             edge: layout.rule.retention.edge(now).map(Time),
             kept_since: layout.kept_since(now).map(Time),
             chosen_period: layout.chosen_period,
@@ -114,7 +137,7 @@ impl<'a> Collection<'a> {
             needs_repair: layout.mismatch.as_deref(),
             unrolling: layout.is_unrolling(),
             period_limit_reached: !layout.has_room(),
-            obstacles: maintenance::plan(layout, &Default::default(), clock).obstacles,
+            obstacles: Vec::new(),
             conflicts: Vec::new(),
             retired: retired(layout).collect(),
             periods,

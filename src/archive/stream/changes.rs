@@ -144,6 +144,7 @@ impl Pass<'_> {
     async fn restart_after_gap(&mut self, error: &anyhow::Error) -> Result<()> {
         self.begin_now().await?;
         self.archiver.gaps.increment(1);
+        self.archiver.note_gap("its stream of changes could not resume; enlarge the oplog, or keep a proxy running");
         // Only the code is logged, since the server's message can quote an `_id`.
         tracing::error!(
             namespace = %self.archiver.namespace,

@@ -15,13 +15,22 @@ const DRAIN_CYCLE: Millis = 64 * FIRST_DRAIN;
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum DelayCause {
-    #[error("Rolls and drops wait for open transactions. New ones are held back until those have ended.")]
+    #[error(
+        "Rolls and drops wait for open transactions. New ones are held back until those have ended. \
+         `db.currentOp()` lists them."
+    )]
     Transactions,
-    #[error("Rolls and drops wait for a write that does not end, or for a proxy that does not answer.")]
+    #[error(
+        "Rolls and drops wait for a write that does not end, or for a proxy that does not answer. \
+         `db.currentOp()` shows such a write; restart such a proxy."
+    )]
     SlowProxy,
     #[error("A drop waits for a cursor or a transaction that still reads the period, for ten minutes at most.")]
     Readers,
-    #[error("Rolls wait until the last writes of a proxy that died can no longer arrive, which takes 30 leases.")]
+    #[error(
+        "Rolls wait until the last writes of a proxy that died can no longer arrive, which takes 30 leases. \
+         They then go on by themselves."
+    )]
     LateWrites,
     #[error("Expiry drops nothing while no majority of the replica set takes writes. Bring a secondary back.")]
     NoMajority,

@@ -23,14 +23,35 @@ pub enum Obstacle {
     #[error("`max_periods` is reached. Raise it or lengthen `period`.")]
     PeriodLimit,
     #[error(
-        "Indexes or options are being changed. Until that ends, the original collection is neither closed nor emptied."
+        "No new period is made: {0} expired ones wait to be dropped, and count towards `max_periods`. Remove what \
+         holds them back, and rolling goes on."
+    )]
+    #[strum(serialize = "period_limit")]
+    FullOfRetired(usize),
+    #[error(
+        "It does not roll, since its name now belongs to a view, or to a capped, time-series or encrypted \
+         collection. Drop or rename that."
+    )]
+    CannotRoll,
+    #[error(
+        "An index build, or another change of indexes or options, is under way. Until it ends, the original collection \
+         is neither closed nor emptied. `db.currentOp()` shows what a build waits for, and `dropIndexes` on a direct \
+         connection aborts it."
     )]
     Altering,
+    #[error(
+        "A client writes around the proxy, so the original collection is not emptied until ten minutes after its last \
+         write. Point that client at the proxy."
+    )]
+    StrayWrites,
     #[error(transparent)]
     Delayed(DelayCause),
     #[error(transparent)]
     MaxSize(Overflow),
-    #[error("Retired periods that wait for the archive: {0}.")]
+    #[error(
+        "Expired periods that wait for the archive: {0}. Each is dropped once its archive is written and verified, \
+         which needs the store and a majority of the replica set."
+    )]
     Archive(usize),
     #[error("The view {name} is not kept up to date: {cause}.")]
     View { name: String, cause: String },
@@ -45,13 +66,21 @@ impl Obstacle {
             droppable.filter_map(|retired| retired.grace_until()).any(|end| end - READER_GRACE + ORDINARY_WAIT < now);
         let periods = layout.retired.iter().filter(|retired| retired.contents != Some(Contents::SetAside));
         let unarchived = periods.filter(|retired| retired.unarchived).count();
+        let at_limit = match layout.retired.iter().filter(|retired| !retired.is_reserved()).count() {
+            waiting if waiting > 0 && layout.periods.len() + 1 < layout.rule.max_periods => {
+                Obstacle::FullOfRetired(waiting)
+            }
+            _ => Obstacle::PeriodLimit,
+        };
         let all = [
             layout.mismatch.clone().map(Obstacle::NeedsRepair),
             clock.doubt.clone().map(Obstacle::DoubtfulClock),
             layout.paused.then_some(Obstacle::Paused),
             layout.is_unrolling().then_some(Obstacle::Unrolling),
-            (!layout.has_room()).then_some(Obstacle::PeriodLimit),
+            (!layout.has_room()).then_some(at_limit),
+            (!layout.template.can_roll()).then_some(Obstacle::CannotRoll),
             layout.altering.as_ref().map(|_| Obstacle::Altering),
+            (layout.base_gains(now) && !layout.is_unrolling()).then_some(Obstacle::StrayWrites),
             delay.map(|delay| delay.cause).or(is_read.then_some(DelayCause::Readers)).map(Obstacle::Delayed),
             layout.trimming.overflow.map(Obstacle::MaxSize),
             (unarchived > 0).then_some(Obstacle::Archive(unarchived)),

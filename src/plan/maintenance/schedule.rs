@@ -5,15 +5,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Now, Obstacle, Requested, Step, beside_builds, has_reached, plan, unfinished};
+use super::{Now, Requested, Step, beside_builds, has_reached, plan, unfinished};
 use crate::model::{DelayCause, Layout, Placement, ProxyId, Slot};
 
 /// The pause before a step is tried again. It doubles four times at most.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// How long a write waits for a roll that is slow but not known to be blocked.
 const ROLL_PATIENCE: Duration = Duration::from_secs(5);
-/// How long an obstacle stands before it is worth a line in the log.
-const LOGGED_AFTER: Duration = Duration::from_secs(10);
 
 /// A kind of step that did not get through.
 struct DelayedStep {
@@ -33,8 +31,6 @@ pub struct Schedule {
     /// How many steps of expiry go before the next roll, so that rolls in a row cannot starve it.
     owed_to_expiry: u8,
     delayed_steps: Vec<DelayedStep>,
-    /// The label of each obstacle that stands, and when to log it unless that has been done.
-    obstacles: Vec<(&'static str, Option<Instant>)>,
 }
 
 impl Schedule {
@@ -134,17 +130,5 @@ impl Schedule {
     pub fn delay(&self) -> Option<DelayCause> {
         let causes = self.delayed_steps.iter().map(|delayed| delayed.cause);
         causes.filter(|cause| *cause != DelayCause::Readers).min_by_key(|cause| *cause != DelayCause::Transactions)
-    }
-
-    /// Of the obstacles that stand now, those that have just stood for long enough to be logged.
-    pub fn take_due_for_log(&mut self, layout: &Layout, clock: &Now, at: Instant) -> Vec<Obstacle> {
-        let (mut standing, known) = (Obstacle::all(layout, clock), std::mem::take(&mut self.obstacles));
-        standing.retain(|obstacle| {
-            let label = obstacle.label();
-            let due = known.iter().find(|(other, _)| *other == label).map_or(Some(at + LOGGED_AFTER), |(_, due)| *due);
-            self.obstacles.push((label, due.filter(|due| *due > at)));
-            due.is_some_and(|due| due <= at)
-        });
-        standing
     }
 }

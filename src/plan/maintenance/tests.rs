@@ -176,12 +176,13 @@ fn step_that_was_delayed_lets_others_go_first_until_its_pause_has_passed() {
 }
 
 #[test]
-fn obstacle_is_logged_once_and_only_if_it_lasts() {
-    let (layout, start, mut schedule) =
-        (three_days(|layout| layout.paused = true), Instant::now(), Schedule::default());
-    let logged = [0, 9, 10, 11]
-        .map(|seconds| schedule.take_due_for_log(&layout, &at(0), start + Duration::from_secs(seconds)).len());
-    assert_eq!(logged, [0, 0, 1, 0]);
+fn limit_of_periods_is_blamed_on_retired_ones_only_if_dropping_them_makes_room() {
+    let obstacles = |max_periods| {
+        let mut layout = three_days(|layout| layout.retire("old", None, Contents::All, None));
+        layout.rule.max_periods = max_periods;
+        plan(&layout, &Requested::default(), &at(noon(2))).obstacles
+    };
+    assert_eq!([4, 5, 6].map(obstacles), [vec![Obstacle::PeriodLimit], vec![Obstacle::FullOfRetired(1)], vec![]]);
 }
 
 #[test]

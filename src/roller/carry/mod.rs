@@ -42,7 +42,7 @@ pub(super) async fn run(roller: &Roller) {
             if let Err(error) = complete(roller, &namespace, &carry).await
                 && let Err(error) = abandon(roller, &namespace, &carry, &error, started.elapsed()).await
             {
-                report_failure(&namespace, &error);
+                report_failure(catalog, &namespace, &error);
             }
         }
     }
@@ -106,6 +106,7 @@ async fn abandon(
     let has_failed = catalog.layout(namespace).is_some_and(|layout| layout.sources_of(carry).is_some());
     if has_failed {
         report_failure(
+            catalog,
             namespace,
             &anyhow::anyhow!("cannot carry the survivors of {}: {error:#}", carry.from.join(", ")),
         );

@@ -2,6 +2,7 @@
 
 mod apply;
 mod propose;
+mod waiting;
 
 use std::{
     collections::HashMap,
@@ -16,12 +17,13 @@ use dashmap::DashMap;
 pub use self::{
     apply::{apply, reconcile, start},
     propose::{proposals, propose},
+    waiting::{find_waiting, recheck_waiting},
 };
 use crate::{
     catalog::{Catalog, Mark},
     config::Rules,
-    model::{Namespace, Rule},
-    plan::rules::{Proposal, differing_rule},
+    model::{Namespace, Rule, WaitingRule},
+    plan::rules::differing_rule,
 };
 
 /// How long a collection that could not start by itself is served as it is before the next try.
@@ -33,8 +35,8 @@ pub struct Configured {
     rules: ArcSwap<Rules>,
     /// Collections that match a rule but could not start by themselves, and when that was found.
     declined: DashMap<Namespace, Instant>,
-    /// Rules that wait for `apply`.
-    waiting: DashMap<Namespace, Rule>,
+    /// Rules that are not in force, and when that was last checked.
+    waiting: DashMap<Namespace, (WaitingRule, Instant)>,
 }
 
 impl Configured {
@@ -73,33 +75,16 @@ impl Configured {
         self.declined.retain(|declined, _| !is_meant(declined));
     }
 
-    /// Says that `proposal` is left undone.
-    fn report(&self, proposal: Proposal) {
-        tracing::warn!("{}", proposal.warning());
-        if proposal.needs_apply() {
-            self.waiting.insert(proposal.namespace, proposal.rule);
-        }
-    }
-
-    /// How many of the changes that were reported as needing `apply` have not been made.
-    pub fn waiting(&self) -> usize {
-        self.waiting.retain(|namespace, rule| self.catalog.layout(namespace).is_none_or(|layout| layout.rule != *rule));
-        self.waiting.len()
-    }
-
-    /// What an operator should know of each collection's definition: conflicts, and a config that `apply` overrules.
-    pub async fn notices(&self) -> Result<HashMap<Namespace, Vec<String>>> {
-        let conflicts = self.catalog.schema_conflicts().await?.into_iter();
-        let mut notices: HashMap<_, _> = conflicts.map(|(namespace, found)| (namespace, found.notices())).collect();
+    /// The collections whose rule `apply` has set, and for which this config asks for another.
+    pub async fn overruled(&self) -> Result<HashMap<Namespace, Rule>> {
+        let mut overruled = HashMap::new();
         for layout in self.catalog.snapshot().layouts() {
             if let Some(wanted) = self.rule_for(&layout.namespace).and_then(|rule| differing_rule(&rule, layout))
                 && self.catalog.has_mark(Mark::AppliedRule, &layout.namespace).await?
             {
-                notices.entry(layout.namespace.clone()).or_default().push(format!(
-                    "The config asks to keep {wanted}. The rule that `mongoroll apply` set stays until it is run again."
-                ));
+                overruled.insert(layout.namespace.clone(), wanted);
             }
         }
-        Ok(notices)
+        Ok(overruled)
     }
 }

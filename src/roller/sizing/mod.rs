@@ -13,7 +13,7 @@ use std::{
 
 use self::{disk::Disk, lifetimes::Arrivals};
 use super::Roller;
-use crate::model::Namespace;
+use crate::model::{FailureKind, Namespace};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 /// However many collections there are, watching takes no more than one part in this many of the time.
@@ -39,7 +39,8 @@ pub(super) async fn run(roller: &Roller) {
                 outcome = disks.entry(namespace.clone()).or_default().watch(roller, layout, cap).await.and(outcome);
             }
             if let Err(error) = outcome {
-                tracing::debug!(%namespace, "cannot measure the periods: {error:#}");
+                let cause = format!("cannot measure the periods: {error:#}");
+                roller.catalog.failures.note(namespace, FailureKind::Maintenance, &cause);
             }
         }
         took = started.elapsed();

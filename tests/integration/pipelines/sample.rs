@@ -38,7 +38,8 @@ async fn sample_is_uniform_over_the_live_documents() {
 
     scene.direct.ok(doc! { "profile": 2 }).await;
     scene.app.rows(command).await;
-    let profile = scene.direct.rows(doc! { "find": "system.profile" }).await;
+    let by_client = doc! { "command.comment": { "$ne": "mongoroll sample" } };
+    let profile = scene.direct.rows(doc! { "find": "system.profile", "filter": by_client }).await;
     let examined: i64 = profile.iter().filter_map(|entry: &Document| entry.number("docsExamined")).sum();
     assert!((50..1000).contains(&examined), "{examined} documents were read");
 }

@@ -21,6 +21,10 @@ tests:
       - {series: 'mongoroll_drop_overdue_seconds{job="j", namespace="a.b"}', values: 0+60x130}
       - {series: 'mongoroll_drop_overdue_seconds{job="j", namespace="a.c"}', values: 600x130}
       - {series: 'mongoroll_period_limit_reached{job="j", namespace="a.b"}', values: 1x8 0x120}
+      - {series: 'mongoroll_obstacle{job="j", namespace="a.b", cause="paused"}', values: 1x130}
+      - {series: 'mongoroll_obstacle{job="j", namespace="a.b", cause="altering"}', values: 1x45 stale}
+      - {series: 'mongoroll_collection_undated_ratio{job="j", namespace="a.b"}', values: 0.05x130}
+      - {series: 'mongoroll_schema_conflicts{job="j", namespace="a.b"}', values: 1x8 0x120}
       - {series: 'mongoroll_stray_documents_total{job="j", namespace="a.b"}', values: 0x130}
       - {series: 'mongoroll_archive_stream_gaps_total{job="j", namespace="a.b"}', values: 0x130}
       - {series: 'mongoroll_archive_store_up{job="j", namespace="a.b"}', values: 0x8 1x120}
@@ -61,6 +65,11 @@ tests:
       - {series: 'mongoroll_paused{namespace="a.restored"}', values: 0x300}
       - {series: 'mongoroll_paused{namespace="a.paused"}', values: 1x300}
       - {series: 'mongoroll_period_limit_reached{namespace="a.full"}', values: 1x300}
+      - {series: 'mongoroll_collection_undated_ratio{instance="1", namespace="a.undated"}', values: 0.5x300}
+      - {series: 'mongoroll_obstacle{instance="1", namespace="a.undated", cause="undated"}', values: 1x300}
+      - {series: 'mongoroll_obstacle{instance="1", namespace="a.held", cause="index_build"}', values: 1x300}
+      - {series: 'mongoroll_obstacle{instance="2", namespace="a.held", cause="index_build"}', values: 1x300}
+      - {series: 'mongoroll_schema_conflicts{namespace="a.changed"}', values: 1x300}
       - {series: 'mongoroll_archive_store_up{namespace="a.kept"}', values: 0x300}
       - {series: 'mongoroll_archive_failures_total{namespace="a.kept"}', values: 0+1x300}
       - {series: 'mongoroll_archive_lag_seconds{namespace="a.kept"}', values: 0+300x300}
@@ -73,6 +82,9 @@ tests:
           - {labels: '{alertname="MongorollNeedsRepair", namespace="a.restored"}', value: 1}
           - {labels: '{alertname="MongorollPaused", namespace="a.paused"}', value: 1}
           - {labels: '{alertname="MongorollPeriodLimitReached", namespace="a.full"}', value: 1}
+          - {labels: '{alertname="MongorollUndatedDocuments", namespace="a.undated"}', value: 1}
+          - {labels: '{alertname="MongorollObstacle", namespace="a.held"}', value: 1}
+          - {labels: '{alertname="MongorollSchemaConflict", namespace="a.changed"}', value: 1}
           - {labels: '{alertname="MongorollArchiveStoreDown", namespace="a.kept"}', value: 1}
           - {labels: '{alertname="MongorollArchiveFailing", namespace="a.kept"}', value: 1}
           - {labels: '{alertname="MongorollArchiveBehind", namespace="a.kept"}', value: 1}

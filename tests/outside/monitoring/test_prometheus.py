@@ -22,8 +22,8 @@ DEPLOY = Path(__file__).parents[3] / "deploy"
 DASHBOARD = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in DASHBOARD["panels"] for target in panel.get("targets", [])]
 PROXIES = [os.environ["METRICS_URL"], os.environ["OTHER_METRICS_URL"]]
-# These have no series until there is an archive, or a write around the proxy.
-MAY_BE_EMPTY = re.compile("mongoroll_(archive|stray)_")
+# These have no series until there is an archive, a write around the proxy, or another obstacle.
+MAY_BE_EMPTY = re.compile("mongoroll_(archive_|stray_|obstacle)")
 
 Api = Callable[..., Any]
 

@@ -1,7 +1,7 @@
 //! A collection's status in words, for the terminal and the page alike. Pure.
 
-use super::{Collection, Size, Time, units};
-use crate::{plan::maintenance::Obstacle, value::Millis};
+use super::{Collection, Notice, Size, Time, units};
+use crate::value::Millis;
 
 /// The headings of [`Collection::rows`], and whether each column holds amounts.
 pub const COLUMNS: [(&str, bool); 8] = [
@@ -15,39 +15,53 @@ pub const COLUMNS: [(&str, bool); 8] = [
     ("drop", false),
 ];
 
-/// A drop takes a moment, and a dead proxy's lease can hold it up. A longer delay than this gets a notice.
-const TOLERATED_DELAY_SECONDS: i64 = 60;
-
 impl Collection<'_> {
     fn is_halted(&self) -> bool {
-        self.obstacles.iter().any(Obstacle::halts_expiry)
+        self.obstacles.iter().any(|notice| notice.halts_drops)
     }
 
     /// When a drop that is due at `time` will happen.
-    pub fn drop_in_words(&self, time: Time, now: Millis) -> String {
-        match time.0 <= now {
+    fn drop_in_words(&self, time: Time, now: Millis) -> String {
+        match time.seconds_until(now) {
             _ if self.is_halted() => "held back".into(),
-            true => format!("due {}", time.relative_to(now)),
-            false => time.relative_to(now),
+            1.. => format!("due {}", time.relative_to(now)),
+            _ => time.relative_to(now),
         }
     }
 
-    /// How the collection is kept, where what is written has made that differ from its rule.
-    pub fn adjustments(&self, now: Millis) -> impl Iterator<Item = String> {
+    fn retired_drop_in_words(&self, waits_for_archive: bool) -> String {
+        let words = match waits_for_archive {
+            _ if self.is_halted() => "held back",
+            true => "once archived",
+            false => "once nothing uses it",
+        };
+        words.into()
+    }
+
+    /// When disk space is next freed.
+    pub fn next_drop_in_words(&self, now: Millis) -> Option<String> {
+        match &self.retired[..] {
+            [] => self.next_drop.map(|time| self.drop_in_words(time, now)),
+            all => Some(self.retired_drop_in_words(all.iter().all(|retired| retired.waits_for_archive))),
+        }
+    }
+
+    /// What is worth knowing and needs no mending: where what is written makes the collection differ from its rule.
+    pub fn remarks(&self, now: Millis) -> impl Iterator<Item = String> {
+        let is_noticed = self.obstacles.iter().any(|notice| notice.cause == Notice::UNDATED);
+        let undated = self.undated.filter(|undated| undated.count.documents > 0 && !is_noticed);
+        let undated = undated.map(|undated| undated.in_words(&self.rule.time_field));
         let kept = |since: Time| {
             format!("The last {} fit `max_size`, and are kept.", units::duration(since.seconds_until(now).max(0)))
         };
         let chosen = |length| format!("New periods are {length} long, to suit the lifetimes that are written.");
-        self.kept_since.map(kept).into_iter().chain(self.chosen_period.map(chosen))
+        self.kept_since.map(kept).into_iter().chain(self.chosen_period.map(chosen)).chain(undated)
     }
 
     /// What an operator should know, the gravest first.
-    pub fn notices(&self) -> Vec<String> {
-        let is_late = self.overdue_seconds > TOLERATED_DELAY_SECONDS && !self.is_halted();
-        let overdue = is_late.then(|| {
-            format!("A drop is {} overdue. See that a proxy runs, and its log.", units::duration(self.overdue_seconds))
-        });
-        self.obstacles.iter().map(Obstacle::to_string).chain(overdue).chain(self.conflicts.clone()).collect()
+    pub fn notices(&self) -> impl Iterator<Item = Notice> {
+        let conflicts = self.conflicts.iter().map(|text| Notice::new("conflict", text.clone()));
+        self.obstacles.iter().cloned().chain(conflicts)
     }
 
     /// A row for each retired collection and period, oldest first.
@@ -61,13 +75,8 @@ impl Collection<'_> {
             [name.to_owned(), state.to_owned(), documents, data, disk, from, to, drop]
         };
         let retired = self.retired.iter().map(|retired| {
-            let drop = match (self.is_halted(), retired.waits_for_archive) {
-                (true, _) => "held back",
-                (_, true) => "once archived",
-                _ => "once nothing uses it",
-            };
             let state = if retired.was_set_aside { "set aside" } else { "retired" };
-            row(retired.name, state, retired.size, [None; 2], drop.into())
+            row(retired.name, state, retired.size, [None; 2], self.retired_drop_in_words(retired.waits_for_archive))
         });
         let periods = self.periods.iter().map(|period| {
             let drop = match period.drop_at {
