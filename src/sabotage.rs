@@ -1,4 +1,5 @@
-//! Lets a test take out one safeguard, to show that the history checker notices its absence.
+//! Lets a test take out one safeguard, to show that the history checker notices its absence, or one shortcut, so
+//! that little data takes the long way.
 //! Only a build with the cargo feature `sabotage` obeys.
 
 use std::sync::LazyLock;

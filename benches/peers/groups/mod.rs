@@ -82,7 +82,7 @@ impl Group {
             Self::Periods => periods::run(selection, summary).await,
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,
-            Self::Survivors => survivors::run(summary).await,
+            Self::Survivors => survivors::run(selection, summary).await,
             Self::Sessions => sessions::run(selection, summary).await,
             Self::Growth => driver::run_growth(selection, summary).await,
             Self::Memory => memory::run(selection).await,

@@ -12,6 +12,7 @@ use crate::lab::Lab;
 use crate::measure::in_parallel;
 use crate::mongod::{Mongod, SPEC};
 use crate::report::Table;
+use crate::selection::Selection;
 use crate::summary::{Summary, Target};
 use crate::support::eventually_within;
 
@@ -19,7 +20,10 @@ const DOCUMENTS: u64 = 1_000_000;
 const PATIENCE: Duration = Duration::from_secs(900);
 const WORK: &str = "Expiry with 5% survivors";
 
-pub async fn run(summary: &Summary) {
+pub async fn run(selection: &Selection, summary: &Summary) {
+    if !selection.wants(WORK) {
+        return;
+    }
     let dataset = Dataset::new("events", Shape::Event, DOCUMENTS).over(1, DAY).ended(3 * DAY);
     // Users are the even numbers, each once, scattered over the period.
     let survivors = dataset.len() / 20;
@@ -49,7 +53,7 @@ pub async fn run(summary: &Summary) {
 
     let by_proxy = bill(&lab.mongod, async {
         rolling.connect().run(Command::insert(&rolling.collection, dataset.new_documents(1)));
-        lab.config.run_ok(&["resume"]).await;
+        lab.config.run_ok(&["resume", "--yes"]).await;
         let dropped = async || lab.proxy.metric("periods_dropped_total").await > 0.0;
         eventually_within(PATIENCE, "the period is dropped", dropped).await;
     })

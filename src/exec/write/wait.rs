@@ -132,7 +132,13 @@ impl Waits {
                 self.since = None;
             }
             Retry::UnhideTimes(name) => purge_hidden_times(roller, &namespace, &name).await.map_err(unavailable)?,
-            Retry::OpenAside => drop(roller.open_aside(&namespace).await.map_err(unavailable)?),
+            Retry::OpenAside => {
+                roller.open_aside(&namespace).await.map_err(unavailable)?;
+                // Its snapshot lacks the new collection, so the server would fail it at the commit.
+                if has_transaction_begun {
+                    return Err(transaction::conflict("an expired document had to be set aside first").into());
+                }
+            }
             Retry::Announce(announcement) => {
                 let limit = if has_transaction_begun { patience.min(TRANSACTION_PATIENCE) } else { patience };
                 let is_known = catalog.make_known(&namespace, &announcement, limit).await.map_err(unavailable)?;

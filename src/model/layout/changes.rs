@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use bson::Uuid;
 
-use super::{Alteration, Layout, Trimming, Unroll};
+use super::{Alteration, END_OF_TIME, Layout, Trimming, Unroll};
 use crate::{
     model::{
         Cause, Contents, FormerRule, Period, Periods, Placement, Retention, Retired, Rule, Span, State, Template,
@@ -89,10 +89,12 @@ impl Layout {
         let (edge, by_time) = (self.rule.retention.edge(now), self.rule.placement == Placement::Time);
         let takes_late_documents = |period: &Period| if by_time { period.slot.is_none() } else { period.is_next() };
         for period in self.periods.iter_mut().filter(|period| !takes_late_documents(period)) {
-            if self.rule.retention_for.is_empty() {
+            // What has expired early would come back if the new rule kept it for ever.
+            let until = if period.expires_early_at.is_some() { END_OF_TIME } else { now };
+            if self.rule.retention_for.is_empty() && until == now {
                 period.hidden_until = period.hidden_until.max(edge);
             } else {
-                period.former_rules.push(FormerRule { rule: self.rule.for_expiry_alone(), until: now });
+                period.former_rules.push(FormerRule { rule: self.rule.for_expiry_alone(), until });
             }
         }
         self.take_rule(rule);

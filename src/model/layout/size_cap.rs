@@ -83,7 +83,7 @@ impl Layout {
 mod tests {
     use crate::{
         doc,
-        model::testing::{layout, noon},
+        model::testing::{layout, noon, rule},
         value::{DAY, Date},
     };
 
@@ -109,5 +109,22 @@ mod tests {
             assert_eq!(verdicts, [true, *survives, true], "{doc:?}");
         }
         assert_eq!(layout.kept_since(moment), Some(DAY - 1));
+    }
+
+    #[test]
+    fn rule_that_keeps_for_ever_brings_back_nothing_that_has_expired_early() {
+        let (mut layout, now, doc) = (layout("max_size = '1GB'", Vec::new(), 3), noon(2), doc! { "ts": Date(noon(0)) });
+        layout.trimming.surplus = vec!["p0".into()];
+        layout.expire_surplus(now);
+        for keys in ["retention = 'forever'", "retention = '10d'", "retention = 'forever'"] {
+            let new = rule(keys);
+            if layout.rule.covers(&new) {
+                layout.take_rule(new)
+            } else {
+                layout.lengthen(new, now)
+            }
+            let is_live = |at: usize| layout.rule.is_live(doc.as_doc(), layout.cutoff(&layout.periods[at], now));
+            assert_eq!([0, 1].map(is_live), [false, true], "{keys}");
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! When to look at what has expired in a period, and what may then be done with it.
 
 use crate::{
-    model::{CLOCK_MARGIN, Cutoff, Format, Layout, Period, Retention, Slot},
+    model::{CLOCK_MARGIN, Cutoff, Format, FormerRule, Layout, Period, Retention, Slot},
     value::{DAY, Millis},
 };
 
@@ -89,8 +89,6 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
     match period.review_at {
         _ if layout.is_carried(period) || period.expires_early_at > Some(now - CLOCK_MARGIN) => false,
         None if period.expires_early_at.is_some() => true,
-        // Its survivors may have to be carried too, and merged with those.
-        _ if layout.carry.is_some() && period.is_closed() && period.expires_early_at.is_none() => false,
         _ if period.is_next() || (is_empty && layout.is_base(period)) => false,
         _ if layout.rule.closes_periods() && period.is_open() && is_closing => false,
         // No pause is that long, so a wrong clock has set it.
@@ -101,9 +99,21 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
             let has_ended = period.is_closed() || period.slot.is_none_or(|slot| slot.end <= now);
             let is_timeless =
                 has_ended && ((edge.is_none() && layout.rule.ttl_field.is_some()) || has_short_own_retentions(layout));
-            is_empty || is_timeless || layout.review_time(period).is_some_and(|time| Some(time) <= edge)
+            let has_expired = layout.review_time(period).is_some_and(|time| Some(time) <= edge);
+            is_empty || is_timeless || has_expired || had_expired_formerly(layout, period)
         }
     }
+}
+
+/// Whether the times of `period` had expired in some class of a former rule. The present rule may never reach them.
+fn had_expired_formerly(layout: &Layout, period: &Period) -> bool {
+    let Some(own_time) = layout.review_time(period).filter(|_| period.is_closed()) else { return false };
+    period.former_rules.iter().any(|FormerRule { rule, until }| {
+        // The zone knows only the present time field. The slot was chosen by the former one.
+        let by_slot = period.slot.map(|slot| slot.end).or(period.closed_at);
+        let time = by_slot.filter(|_| rule.time_field != layout.rule.time_field).unwrap_or(own_time);
+        Some(time) <= rule.edge_of_any(*until)
+    })
 }
 
 /// Whether no review of `period` will ever come due, so that it must be checked for having been emptied by clients.

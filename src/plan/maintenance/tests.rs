@@ -2,7 +2,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::{
-    model::{Contents, Delay, DelayCause, ProxyId, Span, testing::*},
+    model::{Carry, Contents, Delay, DelayCause, ProxyId, Span, testing::*},
     value::DAY,
 };
 
@@ -211,4 +211,23 @@ fn roll_is_passed_on_once_to_a_proxy_that_builds_indexes() {
     layout.wanted_roll = schedule.roll_to_pass_on(&layout);
     assert_eq!(schedule.roll_to_pass_on(&layout), None);
     assert_eq!(beside_builds(&layout, &Requested::default(), &at(noon(3))), [Step::Prepare(day(3))]);
+}
+
+#[test]
+fn other_periods_expire_while_one_is_carried() {
+    let layout = three_days(|layout| {
+        let into = Period::new("kept".into(), None, None);
+        layout.carry = Some(Carry { proxy: ProxyId::new(), from: vec!["p0".into()], into, at: noon(31) });
+    });
+    assert_eq!(plan(&layout, &Requested::default(), &at(noon(32))).steps, [Step::Review("p1".into())]);
+}
+
+#[test]
+fn period_that_had_expired_under_former_classes_is_reviewed_under_a_rule_that_keeps_all() {
+    for (day, expected) in [(7, vec![]), (8, vec![Step::Review("p0".into())])] {
+        let mut layout = layout("retention_for = [{ match.n = 1, retention = '7d' }]", Vec::new(), 3);
+        layout.lengthen(rule("retention = 'forever'"), noon(day));
+        layout.altering = None;
+        assert_eq!(plan(&layout, &Requested::default(), &at(noon(99))).steps, expected);
+    }
 }

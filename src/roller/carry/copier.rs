@@ -1,17 +1,19 @@
 //! Copying survivors from the periods of a carry to its new period.
 
-use std::{collections::HashSet, num::NonZeroU32};
+use std::{num::NonZeroU32, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
 use mongodb::Database;
 
+use super::changes::Changes;
 use crate::{
     archive::Scan,
     array,
     catalog::{Catalog, Level, Pin},
     doc,
     model::{Carry, Layout, Namespace, Period},
+    roller::{Collections, TICK},
     upstream::{ElectedPrimary, Events},
     value::{
         ArrayBuf, Doc, DocBuf, ValueBuf,
@@ -52,9 +54,17 @@ impl<'a> Copier<'a> {
         layout.sources_of(self.carry).context("the collection has changed")
     }
 
+    pub fn ensure_going_on(&self) -> Result<()> {
+        self.sources(&*self.layout()?).map(drop)
+    }
+
+    fn layout(&self) -> Result<Arc<Layout>> {
+        self.catalog.layout(self.namespace).context("the collection no longer rolls")
+    }
+
     /// The name of each period, and a filter for its survivors.
     pub fn survivors(&self) -> Result<Vec<(String, DocBuf)>> {
-        let layout = self.catalog.layout(self.namespace).context("the collection no longer rolls")?;
+        let layout = self.layout()?;
         let filter = |period| {
             doc! { "$nor": layout.rule.expired(layout.cutoff(period, self.carry.at)).map(|expired| array![expired]) }
         };
@@ -67,13 +77,23 @@ impl<'a> Copier<'a> {
         Ok(reply.as_doc().get("operationTime").map(ValueBuf::new))
     }
 
+    /// Secondaries that lag slow the carry down, and do not end it.
     pub async fn await_majority(&self) -> Result<()> {
-        ensure!(self.catalog.await_majority().await?, "no majority takes writes");
+        while !self.catalog.await_majority().await? {
+            self.ensure_going_on()?;
+            tokio::time::sleep(TICK).await;
+        }
         Ok(())
     }
 
+    /// A count with no filter would be an estimate.
+    pub async fn count_copies(&self) -> Result<i64> {
+        let (db, all) = (Collections::new(&self.catalog.upstream, self.namespace.db()), doc! { "$exists": true });
+        db.count(&self.carry.into.name, doc! { "_id": all }.as_doc()).await
+    }
+
     /// Keeps the new period from being dropped. A write that came after the drop would make it again.
-    async fn pin(&self) -> Result<Pin> {
+    fn pin(&self) -> Result<Pin> {
         let pin = self.catalog.pin_if_leased(Some(self.namespace), Level::Write).context("the lease has lapsed")?;
         self.sources(pin.snapshot.layout(self.namespace).context("the collection no longer rolls")?)?;
         Ok(pin)
@@ -85,8 +105,8 @@ impl<'a> Copier<'a> {
         doc! { command: &self.carry.into.name, "collectionUUID": self.carry.into.uuid.filter(|_| by_uuid) }
     }
 
-    /// Copies every survivor in the order of storage, and shows it to `each`. Gives their number.
-    pub async fn copy_all(&self, mut each: impl FnMut(Doc)) -> Result<u64> {
+    /// Copies every survivor in the order of storage, and tells `changes` of it. Gives their number.
+    pub async fn copy_all(&self, changes: &mut Changes) -> Result<u64> {
         // The scan reads what a majority has.
         self.await_majority().await?;
         let (insert, mut copied) = (self.write("insert").await, 0);
@@ -95,10 +115,11 @@ impl<'a> Copier<'a> {
                 Scan::whole(&self.database(), &name, filter.as_doc(), None, NonZeroU32::new(MB_PER_SECOND)).await?;
             while let Some(batch) = scan.next().await? {
                 for docs in batch.docs().collect::<Vec<_>>().chunks(BATCH) {
-                    let _pin = self.pin().await?;
+                    let pin = self.pin()?;
                     let insert = insert.clone().with("documents", docs.iter().collect::<ArrayBuf>());
                     self.catalog.upstream.run_durably(self.namespace.db(), insert).await?;
-                    docs.iter().copied().for_each(&mut each);
+                    drop(pin);
+                    changes.note_copied(self, docs).await?;
                     copied += docs.len() as u64;
                 }
             }
@@ -109,11 +130,8 @@ impl<'a> Copier<'a> {
     /// Makes the copies of the documents that have these `ids` like the originals, each in its place.
     pub async fn copy_again(&self, ids: &[DocBuf]) -> Result<()> {
         for ids in ids.chunks(BATCH) {
-            let (wanted, mut found) = (by_ids(ids.iter().map(DocBuf::as_doc)), HashSet::new());
-            let (template, mut updates) = (
-                self.catalog.layout(self.namespace).map(|layout| layout.template.clone()).unwrap_or_default(),
-                ArrayBuf::default(),
-            );
+            let (layout, wanted) = (self.layout()?, by_ids(ids.iter().map(DocBuf::as_doc)));
+            let (mut found, mut updates) = (Vec::new(), ArrayBuf::default());
             for (name, filter) in self.survivors()? {
                 let find = doc! { "find": name, "filter": both(wanted.as_doc(), Some(filter.as_doc())), "hint": doc! { "_id": 1 } };
                 let mut docs = std::pin::pin!(self.catalog.upstream.stream(self.namespace.db(), find).await?);
@@ -121,17 +139,17 @@ impl<'a> Copier<'a> {
                     if updates.size() + doc.size() > MAX_DOCUMENT / 4 {
                         self.change("update", "updates", std::mem::take(&mut updates)).await?;
                     }
-                    let shard = template.shard_of(doc.as_doc()).as_doc().without(&["_id"]);
+                    let shard = layout.template.shard_of(doc.as_doc()).as_doc().without(&["_id"]);
                     updates.push(
                         doc! { "q": shard.and(by_id(doc.as_doc().get("_id")).as_doc()), "u": &doc, "upsert": true },
                     );
-                    found.insert(id_of(doc.as_doc()).as_doc().bytes().to_vec());
+                    found.push(id_of(doc.as_doc()));
                 }
             }
             self.change("update", "updates", updates).await?;
-            let gone: Vec<_> = ids.iter().map(DocBuf::as_doc).filter(|id| !found.contains(id.bytes())).collect();
-            let delete = (!gone.is_empty()).then(|| doc! { "q": by_ids(gone.into_iter()), "limit": 0 });
-            self.change("delete", "deletes", array![delete]).await?;
+            // Only the server knows which `_id`s are equal, such as 1 and 1.0, or two strings under a collation.
+            let gone = wanted.with("$nor", array![by_ids(found.iter().map(DocBuf::as_doc))]);
+            self.change("delete", "deletes", array![doc! { "q": gone, "limit": 0 }]).await?;
         }
         Ok(())
     }
@@ -140,7 +158,7 @@ impl<'a> Copier<'a> {
         if statements.is_empty() {
             return Ok(());
         }
-        let (command, _pin) = (self.write(command).await.with(list, statements), self.pin().await?);
+        let (command, _pin) = (self.write(command).await.with(list, statements), self.pin()?);
         self.catalog.upstream.transact(self.namespace.db(), Events::Hidden, vec![command], None).await.map(drop)
     }
 }

@@ -8,7 +8,7 @@ mod copier;
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 
 use self::{changes::Changes, copier::Copier};
 use super::{
@@ -18,6 +18,7 @@ use super::{
 };
 use crate::{
     model::{Carry, Layout, Namespace},
+    plan::maintenance::may_destroy,
     value::Millis,
 };
 
@@ -50,8 +51,10 @@ pub(super) async fn run(roller: &Roller) {
 
 async fn complete(roller: &Roller, namespace: &Namespace, carry: &Carry) -> Result<()> {
     let copier = Copier::new(&roller.catalog, namespace, carry).await;
+    // A carry is seen again if its end could not be stored, or was rolled back. Nobody has followed its old copies.
+    ensure!(copier.count_copies().await? == 0, "it was begun before");
     let mut changes = Changes::from_now(&copier).await?;
-    let copied = copier.copy_all(|doc| changes.note_copied(doc)).await?;
+    let copied = copier.copy_all(&mut changes).await?;
     changes.draw_near(&copier).await?;
 
     let job = roller.take(namespace).await?;
@@ -79,13 +82,19 @@ async fn swap(job: &Job<'_>, copier: &Copier<'_>, changes: &mut Changes) -> Resu
     for name in &copier.carry.from {
         job.catch_up_events(name).await?;
     }
-    let layout = job.layout()?;
+    changes.draw_near(copier).await?;
+    let (layout, clock) = (job.layout()?, job.clock());
     let leaving = copier.sources(&layout)?;
+    ensure!(may_destroy(&layout, &clock) && copier.carry.at <= clock.now, "the upstream's clock has jumped");
     steps::hold(job, &leaving).await?;
     let caught_up = tokio::time::timeout(LONGEST_HOLD, changes.catch_up(copier)).await;
     caught_up.context("too much had changed to copy it while writes wait")??;
     for period in &leaving {
         steps::finish_events(job, period, copier.carry.at).await?;
+    }
+    for period in leaving.iter().copied().chain([&copier.carry.into]).filter(|period| !layout.is_base(period)) {
+        let found = job.describe(&period.name).await?.and_then(|found| found.uuid);
+        ensure!(found == period.uuid, "{} has been dropped or replaced on a direct connection", period.name);
     }
     // Its zone is measured afterwards, since that can take long.
     let kept = copier.carry.into.clone().closed(job.clock().now);

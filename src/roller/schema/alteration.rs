@@ -8,11 +8,14 @@ use super::{base, client::ClientChange, periods, rename};
 use crate::{
     model::{Alteration, Layout, Namespace, Period},
     roller::{
-        Job, Roller, concurrently, purge,
+        Job, Roller, TICK, concurrently, purge,
         steps::{delay_of, destroy, drop_retired, raise_fence, unlist},
     },
     wire::Refusal,
 };
+
+/// In how many milliseconds a period is usually retired once it has expired early.
+const RETIRED_WITHIN: u64 = 2000;
 
 /// Finishes the layout's alteration, for which no client waits.
 pub async fn conform(job: &Job<'_>) -> Result<()> {
@@ -63,9 +66,21 @@ pub async fn catch_up(job: &Job<'_>) -> Result<()> {
 
 /// Deletes the documents that `period` hides from an earlier, shorter retention, so that its times may change in place.
 pub async fn purge_hidden_times(roller: &Roller, namespace: &Namespace, period: &str) -> Result<()> {
-    let job = roller.take(namespace).await?;
+    let job = loop {
+        let job = roller.take(namespace).await?;
+        // A purge before the moment of an early expiry would miss those documents, and they would then come back. Just
+        // after that moment the period is retired, which costs far less than a purge.
+        let moment = job.layout()?.period(period).and_then(|period| period.expires_early_at);
+        if moment.is_none_or(|moment| moment.abs_diff(roller.catalog.upstream.now()) > RETIRED_WITHIN) {
+            break job;
+        }
+        job.release().await?;
+        tokio::time::sleep(2 * TICK).await;
+    };
     catch_up(&job).await?;
-    purge(&job, period).await?;
+    if job.layout()?.period(period).is_some() {
+        purge(&job, period).await?;
+    }
     job.change(|layout| {
         let version = layout.version;
         layout.edit(period, Period::forget_earlier_expiry);

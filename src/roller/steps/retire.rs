@@ -41,7 +41,11 @@ pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Resul
     if copies_survivors && !io.follow_direct_changes().await? {
         return Ok(());
     }
-    let (mut kept, mut copied_at) = (if copies_survivors { Some(create_for_survivors(io).await?) } else { None }, None);
+    let mut kept = match copies_survivors {
+        true => Some(create_for_survivors(io, &layout.helper_name("kept")).await?),
+        false => None,
+    };
+    let mut copied_at = None;
     hold(io, leaving).await?;
     for period in leaving {
         if fate == Survivors::Dropped {
@@ -182,9 +186,8 @@ pub async fn close_aside(io: &impl Io) -> Result<bool> {
 }
 
 /// A period for survivors, not yet listed. It validates nothing for now, since they may be older than the validator.
-pub(super) async fn create_for_survivors(io: &impl Io) -> Result<Period> {
-    let layout = io.layout()?;
-    let (name, uuid) = roll::create_reserved(io, &layout.helper_name("kept"), &layout.period_template()).await?;
+pub(super) async fn create_for_survivors(io: &impl Io, prefix: &str) -> Result<Period> {
+    let (name, uuid) = roll::create_reserved(io, prefix, &io.layout()?.period_template()).await?;
     ensure!(io.set_validation(&name, doc! { "validationLevel": "off" }).await?, DelayCause::Transactions);
     Ok(Period::new(name, Some(uuid), None).closed(io.clock().now))
 }

@@ -13,14 +13,17 @@ use crate::{
         maintenance::{Forecast, Review, Verdict, may_carry},
         moves::outlasts_survivors,
     },
+    sabotage,
     value::Millis,
     wire::Refusal,
 };
 
 /// The shortest pause between two batches of a sweep. Each document beyond a thousand adds a millisecond.
 const SWEEP_PAUSE: Millis = 1000;
-/// The pause of a period that waits for the carry of others to end.
+/// The shortest pause of a period that waits for the carry of others to end. It grows as that carry goes on.
 const CARRY_PAUSE: Millis = 2000;
+/// A period of so few survivors is copied along with any others, unless that takes a carry.
+const ALWAYS_MERGED: i64 = 1000;
 /// The longest pause after a review that failed, short enough to keep the alert on failures firing.
 const FAILURE_PAUSE: Millis = 60_000;
 
@@ -62,7 +65,7 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
         Review::RetireIfExpired if io.survivors(name, cutoff, 0).await?.is_none() => {}
         Review::RetireIfExpired => return retire(io, &[period], Survivors::None).await.map(|()| None),
         Review::Retire { patience } => {
-            let few = io.survivors(name, cutoff, FEW).await?;
+            let few = io.survivors(name, cutoff, if sabotage::removes("direct-copy") { 0 } else { FEW }).await?;
             if few.as_ref().is_some_and(|few| few.is_empty()) {
                 return retire(io, &[period], Survivors::None).await.map(|()| None);
             } else if outlasts_survivors(&layout, period, cutoff.edge, few.as_ref()) {
@@ -77,11 +80,12 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
             // A few survivors leave their period in any case, so that such periods do not pile up.
             let is_spare = few.is_some() && !layout.is_of_survivors(period) && layout.rule.edge_of_any(now).is_some();
             let copy = Copying { layout: &layout, period, forecast: &forecast, are_few: few.is_some() };
+            let other_carry = layout.carry.as_ref().filter(|_| few.is_none());
             match forecast.verdict(layout.period_length().longest(), patience) {
                 Verdict::Wait(time) => return Ok(Some(pause_until(Some(time)))),
                 Verdict::TooMany if !is_spare => {}
                 // One carry goes at a time.
-                _ if few.is_none() && layout.carry.is_some() => return Ok(Some(CARRY_PAUSE)),
+                _ if other_carry.is_some() => return Ok(other_carry.map(|other| CARRY_PAUSE.max((now - other.at) / 4))),
                 _ if copy.run(io, documents).await? => return Ok(None),
                 _ => {}
             }
@@ -120,11 +124,13 @@ impl Copying<'_> {
             |earlier: &&Period| layout.is_of_survivors(earlier) && !layout.is_carried(earlier) && !is_pending(earlier);
         for earlier in layout.periods[..layout.position(period)].iter().rev().take_while(is_mergeable) {
             let count = io.count(&earlier.name).await?;
+            let is_worth_it = forecast.takes_along(count, copied);
             (documents, copied) = (documents + count, copied + count);
             let stay_few = are_few
+                && (is_worth_it || count <= ALWAYS_MERGED)
                 && copied <= FEW as i64
                 && io.survivors(&earlier.name, layout.cutoff(earlier, at), FEW).await?.is_some();
-            let is_worth_a_carry = is_free && may_carry(layout, earlier) && forecast.takes_along(count, copied - count);
+            let is_worth_a_carry = is_free && may_carry(layout, earlier) && is_worth_it;
             if !(stay_few || (is_worth_a_carry && io.can_carry(documents).await)) {
                 break;
             }
@@ -134,8 +140,9 @@ impl Copying<'_> {
         if are_few {
             return retire(io, &leaving, Survivors::Copied).await.map(|()| true);
         }
-        let (into, from) =
-            (create_for_survivors(io).await?, leaving.iter().map(|period| period.name.clone()).collect());
+        // No two carries have one name, so a copy that a stalled proxy sends late cannot reach another's period.
+        let into = create_for_survivors(io, &format!("{}_{}", layout.helper_name("kept"), layout.version)).await?;
+        let from = leaving.iter().map(|period| period.name.clone()).collect();
         let carry = layout.owner.map(|proxy| Carry { proxy, from, into: into.clone(), at });
         let begin = |layout: &mut Layout| {
             layout.retired.retain(|reserved| reserved.name != into.name);

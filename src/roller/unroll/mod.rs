@@ -98,6 +98,7 @@ impl Unroller<'_> {
                 }
                 layout.edit(base, Period::forget_earlier_expiry);
                 layout.forget_zones(|period| period.name == base);
+                layout.abandon_carry();
                 layout.unroll = Unroll::Running;
             })
             .await?;

@@ -8,5 +8,5 @@ mod measure;
 mod ownership;
 mod parquet;
 mod restore;
-mod site;
+pub mod site;
 mod stream;

@@ -59,6 +59,9 @@ async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
         if step == steps / 2 {
             generator.timeline.reach_the_present();
         }
+        if let Some(classes) = profile.classes {
+            classes.before_step(scene, step, steps).await;
+        }
         let (operation, turn) = match step % roll_every {
             0 => (generator.roll().await, step / roll_every),
             _ => (generator.operation(), step),
@@ -72,10 +75,12 @@ async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
 
     let refused = scene.gateway.iter().flat_map(Gateway::refusals).collect::<Vec<_>>();
     assert!(refused.is_empty(), "the proxy sent what Amazon DocumentDB refuses: {refused:?}");
-    let holders = scene.holders(doc! {}).await;
-    if profile.classes == Some(classes::Classes::Retiring) {
-        return assert!(holders.iter().any(|name| name.contains("_pkept")), "no survivor was copied: {holders:?}");
+    if let Some(classes) = profile.classes
+        && classes.assert_exercised(scene).await
+    {
+        return;
     }
+    let holders = scene.holders(doc! {}).await;
     assert!(holders.len() >= 5, "the documents lie in too few periods to prove anything: {holders:?}");
 }
 

@@ -119,6 +119,8 @@ impl Profile {
         }
         let mut scene = Scene::configured(self.server, |config, database| {
             let config = if self.beside_last_release { config.for_last_release() } else { config };
+            let is_carried = self.classes == Some(Classes::Carried);
+            let config = if is_carried { config.env("MONGOROLL_SABOTAGE", "direct-copy") } else { config };
             if self.adopted { config } else { config.rule(&format!("{database}.{EVENTS}"), &self.rule()) }
         })
         .await;

@@ -1,13 +1,17 @@
 //! More survivors than one command can copy are carried to a period of their own, while clients change them.
 
+use std::time::Duration;
+
 use bson::{DateTime, Document, doc};
 use futures_util::StreamExt;
 
-use crate::fixture::{Commands, DAY, EVENTS, HOURLY, Reply, SHORT_LEASE, Scene, Server, code, from_now};
+use crate::fixture::{
+    Commands, DAY, EVENTS, HOURLY, Reply, SECOND, Scene, Server, code, expiring_after, from_now, setting,
+};
+use crate::support::eventually;
 use crate::support::gateway::Version;
-use crate::support::{Signal, eventually};
 
-const AUDITS: [(&str, &str); 1] = [("retention_for", r#"[{ match.audit = true, retention = "forever" }]"#)];
+pub const AUDITS: [(&str, &str); 1] = [("retention_for", r#"[{ match.audit = true, retention = "forever" }]"#)];
 const SURVIVORS: i32 = 10_500;
 
 /// Stores a period in which over half has expired, and its survivors in a plain collection too. Gives its name.
@@ -28,9 +32,10 @@ fn oracle(scene: &Scene) -> String {
     format!("{}_oracle", scene.name())
 }
 
-async fn is_carrying(scene: &Scene) -> bool {
-    let count = doc! { "count": "collections", "query": { "carry": { "$exists": true } } };
-    scene.catalog().ok(count).await.number("n") == Some(1)
+/// The new period of the carry that is under way.
+pub async fn carried_into(scene: &Scene) -> Option<String> {
+    let layouts = scene.catalog().rows(doc! { "find": "collections", "filter": { "_id": scene.namespace() } }).await;
+    layouts[0].text("carry.into.name").map(String::from)
 }
 
 async fn assert_as_the_oracle(scene: &Scene) {
@@ -56,21 +61,22 @@ async fn writes_during_a_carry_are_kept(server: Server) {
             assert_eq!(reply.number("n"), Some(1), "{filter}");
             plain.ok(if change.contains_key("$inc") { update } else { delete }).await;
         }
-        overlaps += usize::from(is_carrying(&scene).await);
+        overlaps += usize::from(carried_into(&scene).await.is_some());
         !scene.periods().await.contains(&period)
     });
-    tokio::join!(write_until_dropped, scene.operate("resume"));
+    tokio::join!(write_until_dropped, scene.operate("resume --yes"));
 
     assert!(overlaps > 0, "no write met the carry");
     assert_as_the_oracle(&scene).await;
     assert_eq!(scene.app.insert(doc! { "_id": 1 }).await.code(), Some(code::DUPLICATE_KEY));
     let metrics = scene.proxy.metrics().await;
-    let totals =
-        ["swept_documents", "maintenance_failures"].map(|name| metrics.total(&format!("mongoroll_{name}_total")));
-    assert_eq!(totals, [0.0; 2]);
+    assert_eq!(metrics.total("mongoroll_maintenance_failures_total"), 0.0);
+    // The few that the client has made expire in their new period are swept.
+    assert!(metrics.total("mongoroll_swept_documents_total") < 100.0);
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn writes_during_a_carry_are_kept_on_a_replica_set() {
     writes_during_a_carry_are_kept(Server::Authenticated).await;
 }
@@ -92,7 +98,7 @@ async fn carries_merge_their_periods_and_show_no_insert() {
     let mut stream = scene.events().watch().pipeline([inserts]).await.expect("a stream").with_type::<Document>();
     scene.app.insert(doc! { "_id": -1, "ts": DateTime::now() }).await.succeeded();
 
-    scene.operate("resume").await;
+    scene.operate("resume --yes").await;
     eventually("one period has all survivors", async || {
         scene.holders(doc! { "n": 0 }).await.len() == 1 && scene.holders(doc! { "audit": false }).await.is_empty()
     })
@@ -104,24 +110,19 @@ async fn carries_merge_their_periods_and_show_no_insert() {
     }
 }
 
+/// Lifetimes run from a second to 194 days, with as many in each doubling. Most documents outlive their period.
 #[tokio::test]
 #[ignore = "runs from tests/full"]
-async fn carry_of_a_dead_proxy_is_begun_again() {
-    let rule = [HOURLY, &AUDITS].concat();
-    let mut scene = Scene::configured(Server::ReplicaSet, |config, database| {
-        config.set("lease", SHORT_LEASE).rule(&format!("{database}.{EVENTS}"), &rule)
-    })
-    .await;
-    let period = load(&scene, 0, 40).await;
-    scene.app.insert(doc! { "ts": DateTime::now() }).await.succeeded();
-    let kill = async {
-        eventually("the carry has begun", async || is_carrying(&scene).await).await;
-        scene.proxy.process().signal(Signal::KILL);
-    };
-    tokio::join!(kill, scene.operate("resume"));
-    scene.replace_proxy(scene.config.clone()).await;
-
-    eventually("the period is dropped", async || !scene.periods().await.contains(&period)).await;
-    assert_as_the_oracle(&scene).await;
-    assert_eq!(scene.holders(doc! { "n": 0 }).await.len(), 1);
+async fn spread_lifetimes_leave_few_collections() {
+    let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("0s")).await;
+    let (mut lasting, mut most) = (0, 0);
+    while scene.proxy.metrics().await.total("mongoroll_rolls_total") < setting("SPREAD_ROLLS", 91) as f64 {
+        let document = |at: i64| doc! { "ts": from_now(SECOND << (at % 25)), "lasts": at % 25 >= 12 };
+        scene.app.ok(doc! { "insert": EVENTS, "documents": (0..125).map(document).collect::<Vec<_>>() }).await;
+        (lasting, most) = (lasting + 65, most.max(scene.periods().await.len()));
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    println!("at most {most} collections, and {} at the end", scene.periods().await.len());
+    assert!(most <= 12, "{most} collections");
+    assert_eq!(scene.app.ok(doc! { "count": EVENTS, "query": { "lasts": true } }).await.number("n"), Some(lasting));
 }

@@ -4,6 +4,7 @@ mod by_class;
 mod by_hand;
 mod by_name;
 mod by_size;
+mod interrupted_carry;
 mod lookups;
 mod many_survivors;
 mod per_document;

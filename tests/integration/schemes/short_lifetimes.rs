@@ -1,5 +1,7 @@
 //! Where `period` is left out, it follows the lifetimes that are written.
 
+use std::time::{Duration, Instant};
+
 use bson::{Document, doc};
 
 use crate::fixture::{Commands, DAY, EVENTS, Reply, SECOND, Scene, Server, from_now};
@@ -33,4 +35,27 @@ async fn own_retention_sets_the_period_too() {
 
     eventually("they are gone", async || scene.holders(doc! { "ttl": 1 }).await.is_empty()).await;
     assert_eq!(scene.app.ids(doc! {}).await, [0]);
+}
+
+/// The first documents live for an hour and the later ones for seconds, so the length is chosen twice.
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn what_is_stored_stays_within_twice_what_is_live() {
+    const LIFETIME: Duration = Duration::from_secs(8);
+    let scene = Scene::with_rule(Server::ReplicaSet, &[]).await;
+    scene.app.create_index("ttl", doc! { "key": { "expires": 1 }, "expireAfterSeconds": 0 }).await.succeeded();
+    write(&scene, doc! { "expires": from_now(3600 * SECOND) }).await;
+    eventually("a length is chosen", async || scene.operate("status").await.contains("New periods are 5min")).await;
+
+    let (started, mut highest) = (Instant::now(), 0.0_f64);
+    while started.elapsed() < 5 * LIFETIME {
+        write(&scene, doc! { "expires": from_now(LIFETIME.as_millis() as i64) }).await;
+        let live = scene.app.ok(doc! { "count": EVENTS, "query": { "expires": { "$exists": true } } }).await;
+        let stored = scene.direct.ok(doc! { "dbStats": 1 }).await;
+        highest =
+            highest.max(stored.number("objects").expect("a count") as f64 / live.number("n").expect("a count") as f64);
+        tokio::time::sleep(Duration::from_millis(250)).await;
+    }
+    println!("stored ÷ live: at most {highest:.2}");
+    assert!(highest <= 2.0, "{highest:.2} times as many documents were stored as were live");
 }
