@@ -1,6 +1,6 @@
 //! The connection string of the upstream.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use mongodb::options::{ClientOptions, ConnectionString, ServerAddress};
 
 /// Options of other drivers that mean nothing to the proxy.
@@ -32,7 +32,20 @@ pub fn parse_address(text: &str) -> Result<ConnectionString> {
         kept.extend((!IGNORED.iter().any(|ignored| key.eq_ignore_ascii_case(ignored))).then_some(option));
     }
     let text = if kept.is_empty() { address.to_owned() } else { format!("{address}?{}", kept.join("&")) };
-    ConnectionString::parse(text).map_err(|error| *error.kind).context("`upstream` is not a MongoDB connection string")
+    let cause = |error: mongodb::error::Error| match may_hold_secret(options) {
+        true => anyhow!(
+            "the cause is not shown, since it could quote a secret; check the options, and percent-encode each password and token"
+        ),
+        false => anyhow!(*error.kind),
+    };
+    ConnectionString::parse(text).map_err(cause).context("`upstream` is not a MongoDB connection string")
+}
+
+/// The driver quotes what it cannot read, other than the user and password. But a `?` in that password makes the rest
+/// of it pass for `options`, and a `&` does so in an option's own secret.
+fn may_hold_secret(options: &str) -> bool {
+    let options = options.to_ascii_lowercase();
+    ["@", "password", "authmechanismproperties"].iter().any(|sign| options.contains(sign))
 }
 
 /// The driver's options, with the hosts of a `mongodb+srv://` address looked up.
@@ -47,6 +60,23 @@ pub(super) async fn options_of(text: &str) -> Result<ClientOptions> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn malformed_string_is_never_quoted_where_it_has_a_secret() {
+        for rest in [
+            "u:secret?secret@h/",
+            "u:1?secret=secret@h/",
+            "u:secret@secret?secret@h/",
+            "u:secret/secret@h/",
+            "h/?tlsCertificateKeyFilePassword=a&secret",
+            "h/?authMechanism=MONGODB-AWS&authMechanismProperties=AWS_SESSION_TOKEN=secret",
+        ] {
+            let error = format!("{:#}", parse_address(&format!("mongodb://{rest}")).unwrap_err());
+            assert!(!error.replace("quote a secret", "").contains("secret"), "{rest}: {error}");
+        }
+        let error = parse_address("mongodb://u:secret@h/?tsl=true").unwrap_err();
+        assert!(format!("{error:#}").contains("tsl"), "{error:#}");
+    }
 
     #[test]
     fn what_is_unsupported_is_refused_by_name_and_without_the_password() {
