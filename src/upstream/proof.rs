@@ -75,7 +75,7 @@ impl Upstream {
     }
 
     /// A collection that stays does no harm.
-    async fn discard(&self, db: &str, names: &[&str]) {
+    pub(super) async fn discard(&self, db: &str, names: &[&str]) {
         for name in names {
             self.run(db, self.can().await.without_replication_wait(doc! { "drop": *name })).await.ok();
         }

@@ -24,19 +24,23 @@ pub(super) struct RetryProof {
 enum Expected {
     Count(usize),
     ErrorsAt(&'static [usize]),
+    UpsertsAt(&'static [usize]),
 }
 
 /// The commands of each retryable write, on the collections `a` and `b`.
 fn trials(a: &str, b: &str) -> [Vec<(DocBuf, Expected)>; 4] {
-    use Expected::{Count, ErrorsAt};
+    use Expected::{Count, ErrorsAt, UpsertsAt};
     let (id, refused) = (|id: i32| doc! { "_id": id }, refused_document);
     let insert =
         |into: &str, ordered: bool, docs: ArrayBuf| doc! { "insert": into, "documents": docs, "ordered": ordered };
+    let question = doc! { "q": no_match(), "u": doc! { "$unset": doc! { "none": 1 } } };
     let inserts = vec![
         // A position that has failed can be used again, and one that has succeeded is skipped, in any collection.
         (insert(a, false, array![refused(), id(1)]), ErrorsAt(&[0])),
-        (insert(b, false, array![id(0), refused(), refused()]), ErrorsAt(&[2])),
-        (insert(a, true, array![refused(), refused(), id(2)]), ErrorsAt(&[])),
+        (insert(b, false, array![id(0), id(1)]), ErrorsAt(&[])),
+        (insert(a, true, array![id(2), id(2), id(2)]), ErrorsAt(&[])),
+        // An update gets the record of an insert, as if that had been an upsert.
+        (doc! { "update": b, "updates": array![].and([&question; 4]) }, UpsertsAt(&[0, 1, 2])),
     ];
     // A miss leaves no record, and a match answers for any collection.
     let tries = |write: &dyn Fn(&str, DocBuf) -> DocBuf, wanted: i32| {
@@ -62,10 +66,7 @@ impl Upstream {
         let try_out = async || {
             let names = ["a", "b"].map(|which| format!("retry_proof_{}_{which}", ObjectId::new()));
             let holds = self.passes_trials(db, &names[0], &names[1]).await;
-            for name in &names {
-                // A collection that stays does no harm.
-                self.run(db, doc! { "drop": name }).await.ok();
-            }
+            self.discard(db, &[&names[0], &names[1]]).await;
             holds
         };
         self.retry_proof.holds.get_or_try_init(try_out).await.copied()
@@ -89,9 +90,11 @@ impl Upstream {
                 let reply = WriteReply(reply.as_doc());
                 let holds = match expected {
                     Expected::Count(count) => reply.count() == count && reply.first_error().is_none(),
+                    Expected::UpsertsAt(positions) => reply.upserted().map(|(at, _)| at).eq(positions.iter().copied()),
                     Expected::ErrorsAt(positions) => reply.errors().map(|(at, _)| at).eq(positions.iter().copied()),
                 };
                 if !holds {
+                    tracing::warn!("the database does not record retryable writes as MongoDB does: {}", reply.0);
                     return Ok(false);
                 }
             }

@@ -1,7 +1,7 @@
 //! Retryable writes on a server that takes no `stmtIds`, and knows a statement only by its position in the command.
 //!
-//! An insert keeps each document at the client's position, and fills the other positions with a document that is always
-//! refused. Where the session has such a position on record, the server skips it instead, which also tells a retry.
+//! An insert keeps each document at the client's position, and fills the other positions with a document that is not
+//! stored. The question whether an insert is a retry keeps its positions too, among updates that match nothing.
 //! An update or delete has no such filler, since a reply gives only sums. So each statement goes alone, in a session
 //! that is derived from the client's and from the statement's id.
 
@@ -61,7 +61,7 @@ impl Exchange<'_> {
         docs: Attached<'_>,
     ) -> Result<Reply, Fault> {
         let fields = command.as_doc();
-        let (name, target) = fields.first().unwrap_or((b"", Value::NULL));
+        let name = fields.first().map_or(&b""[..], |(name, _)| name);
         let list = match name {
             b"insert" if fields.has("stmtIds") => "documents",
             b"update" => "updates",
@@ -73,29 +73,27 @@ impl Exchange<'_> {
             true => fields.array("stmtIds").values().filter_map(|id| id.as_int()?.try_into().ok()).collect(),
             false => (0..entries.len()).collect(),
         };
-        let bare = fields.without(&["stmtIds", list]);
-        let (ordered, filler) = (fields.get("ordered").is_none_or(|ordered| ordered.is_truthy()), refused_document());
+        let (bare, ordered) = (fields.without(&["stmtIds", list]), fields.get("ordered").is_none_or(Value::is_truthy));
         if name != b"insert" && role != Role::RetryLookup {
             return self.send_singly(role, bare, list, entries.into_iter().zip(ids).collect(), ordered).await;
         }
-        let (command, entries, ordered) = match role {
-            Role::RetryLookup => (doc! { "insert": target, "ordered": false }, Vec::new(), false),
-            _ => (bare, entries, ordered),
-        };
-        let padded = padded(&entries, &ids, filler.as_doc());
-        let reply = self.send_as(role, command, Some(("documents", &padded)), None).await?;
+        // A refused document would end an ordered insert, even at a position that is on record. But there every earlier
+        // position is on record, so the server skips whatever valid document stands in it.
+        let refused = refused_document();
+        let filler = entries.first().copied().filter(|_| ordered).unwrap_or(refused.as_doc());
+        let reply = self.send_as(role, bare, Some((list, &padded(&entries, &ids, filler))), None).await?;
         if !reply.is_ok() {
             return Ok(reply);
         }
+        let (written, is_lookup) = (WriteReply(reply.body()), role == Role::RetryLookup);
         let cause = "the database has lost its record of the first part of this retryable insert; read the documents";
-        let result = unpadded(WriteReply(reply.body()), &ids, ordered).ok_or(Code::InternalError.refuse(cause))?;
-        if role != Role::RetryLookup {
-            return Ok(reworded(&reply, &result, false));
+        let mut result = unpadded(written, &ids, ordered).ok_or(Code::InternalError.refuse(cause))?;
+        if is_lookup {
+            let own = |(at, id)| Some((ids.iter().position(|own| *own == at)?, ValueBuf::new(id)));
+            result.upserted.extend(written.upserted().filter_map(own));
+            result.count = result.upserted.len();
         }
-        // MongoDB answers the question with the record of each insert, as if that had been an upsert.
-        let recorded = (0..ids.len()).filter(|at| !result.errors.contains_key(at));
-        let upserted = recorded.map(|at| (at, ValueBuf::new(0))).collect();
-        Ok(reworded(&reply, &BatchResult { count: result.count, upserted, ..BatchResult::default() }, true))
+        Ok(reworded(&reply, &result, is_lookup))
     }
 
     async fn send_singly(

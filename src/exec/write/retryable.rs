@@ -6,6 +6,9 @@ use crate::exec::{Call, Result, unavailable, unsupported};
 pub async fn check_retryable(call: &mut Call<'_>) -> Result<()> {
     let catalog = call.proxy.catalog.clone();
     if call.exchange.can().may_record_by_position() {
+        if ["stmtId", "stmtIds"].iter().any(|field| call.request().body().has(field)) {
+            return Err(unsupported("`stmtId` or `stmtIds` on Amazon DocumentDB; leave them out").into());
+        }
         if !catalog.upstream.has_tried_retry_records() {
             call.authorise_write().await?;
             let own = catalog.clone();
@@ -15,7 +18,7 @@ pub async fn check_retryable(call: &mut Call<'_>) -> Result<()> {
             return Ok(());
         }
     }
-    let cause = "a retryable write on this release of Amazon DocumentDB, where one write cannot be spread over \
+    let cause = "a retryable write on this database, which cannot keep the record of one that is spread over \
                  periods; add retryWrites=false to the connection string";
     Err(unsupported(cause).into())
 }
