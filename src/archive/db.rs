@@ -27,8 +27,9 @@ use crate::{
 const BATCH_BYTES: usize = 2 << 20;
 /// From how many documents the typical size is estimated.
 const SAMPLE: usize = 32;
-/// A document has no sort key, as with ambiguous field names in an array.
-const NO_SORT_KEY: [i32; 2] = [2, 16746];
+/// A document has no sort key, as with ambiguous field names in an array; or the sort needs the disk and may not use it,
+/// as on Atlas's free and Flex clusters.
+const CANNOT_SORT: [i32; 3] = [2, 16746, 292];
 
 /// The driver's error without the server's whole reply, which may hold documents.
 pub fn driver_error(error: mongodb::error::Error) -> anyhow::Error {
@@ -125,17 +126,17 @@ impl Scan {
         Ok(Scan { cursor, bytes_per_second: None, due: Instant::now() })
     }
 
-    /// Reads a whole collection, or what `filter` matches of it, as a majority has it. It is sorted by the field `order`
-    /// if the server can do that.
+    /// Reads a whole collection, or what `filter` matches of it, as a majority has it. It is sorted as the arguments in
+    /// `order` say, if the server can do that.
     pub async fn whole(
         db: &Database,
         name: &str,
         filter: Doc<'_>,
-        order: Option<&str>,
+        order: Option<DocBuf>,
         mb_per_second: Option<NonZeroU32>,
     ) -> Result<Self> {
         let natural = (!filter.is_empty()).then(|| doc! { "$natural": 1 });
-        let sorted = order.map(|field| find(name, filter).with("sort", doc! { field: 1 }).with("allowDiskUse", true));
+        let sorted = order.map(|order| find(name, filter).and(order.as_doc()));
         let find = find(name, filter).with("hint", natural);
         let mut sampling =
             Self::open(db, find.clone().with("limit", SAMPLE).with("singleBatch", true), 1, None).await?;
@@ -148,7 +149,7 @@ impl Scan {
         let scan = match sorted {
             None => open(find).await,
             Some(sorted) => match open(sorted).await {
-                Err(error) if code_of(&error).is_some_and(|code| NO_SORT_KEY.contains(&code)) => open(find).await,
+                Err(error) if code_of(&error).is_some_and(|code| CANNOT_SORT.contains(&code)) => open(find).await,
                 outcome => outcome,
             },
         };

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     catalog::Level,
+    doc,
     model::{Archive, Layout, Retired},
 };
 
@@ -211,10 +212,12 @@ impl PeriodDump<'_> {
     async fn copy(&self, writer: &mut Writer<'_>) -> Result<()> {
         let (db, expired) = (self.archiver.db(), expired_in(self.retired));
         // The Parquet copy is made from the dump, and its rows are to be in the order of time.
-        let by_time = self.archive.parquet.then(|| expired.path_to(&self.layout.rule.time_field));
+        let on_disk = self.archiver.catalog.upstream.can().await.takes_disk_use_in_find().then_some(true);
+        let sort = doc! { (expired.path_to(&self.layout.rule.time_field)): 1 };
+        let by_time = self.archive.parquet.then(|| doc! { "sort": sort, "allowDiskUse": on_disk });
         let (name, is_base) = (&self.retired.name, self.retired.name == self.layout.namespace.collection());
         let cap = self.archive.max_mb_per_s.or(NonZeroU32::new(BASE_MB_PER_S).filter(|_| is_base));
-        let mut scan = Scan::whole(&db, name, expired.filter(), by_time.as_deref(), cap).await?;
+        let mut scan = Scan::whole(&db, name, expired.filter(), by_time, cap).await?;
         let mut next = scan.next().await?;
         while let Some(batch) = next {
             let docs = batch.docs().map(|row| expired.document(row));

@@ -309,12 +309,7 @@ fn check_periods(rule: &Rule, is_pattern: bool) -> Result<()> {
     if let Some(name) = &rule.name {
         names::check(name, period, rule.split_by.is_some(), is_pattern).map_err(Error::msg)?;
     }
-    let whole = match retention {
-        Retention::For(span) => (span.longest() / period.shortest()) as usize,
-        Retention::Forever => 0,
-    };
-    // The retention also overlaps part of a period at each end, and the base and a spare for survivors count too.
-    let needed = (whole + 2) * rule.split_by.as_ref().map_or(1, |split| split.values.len() + 1) + 2;
+    let needed = rule.periods_needed();
     ensure!(
         needed <= max_periods,
         "a retention of {retention} needs {needed} periods of {period}, and `max_periods` is {max_periods}; \

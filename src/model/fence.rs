@@ -25,6 +25,17 @@ pub fn open_validator() -> DocBuf {
     doc! { "$jsonSchema": doc! { "bsonType": "object" } }
 }
 
+/// What stands for no validation where a validator cannot be removed, and even an empty one changes how writes run.
+pub fn idle_validation() -> DocBuf {
+    let always = doc! { SIGN: doc! { "$exists": false } };
+    doc! { "validator": always, "validationLevel": "strict", "validationAction": "warn" }
+}
+
+/// Whether a collection with these options has [`idle_validation`].
+pub fn is_idle(options: Doc) -> bool {
+    options.get("validator") == idle_validation().as_doc().get("validator")
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fence {
     /// It refuses inserts and updates.

@@ -33,7 +33,9 @@ pub use class::{Class, FormerRule};
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use distance::Distance;
 pub use expiry::{Cutoff, OLD_VERSION};
-pub use fence::{Fence, SIGN as FENCE_SIGN, fence_as_filter, is_fence, is_fence_error, open_validator};
+pub use fence::{
+    Fence, SIGN as FENCE_SIGN, fence_as_filter, idle_validation, is_fence, is_fence_error, is_idle, open_validator,
+};
 pub use format::Format;
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{

@@ -117,6 +117,12 @@ impl Layout {
         name
     }
 
+    /// The most bytes in a name that [`Layout::period_name`] gives.
+    pub fn longest_period_name(&self) -> usize {
+        let slots = self.parts().zip(0..).filter_map(|(_, part)| Some(Slot { part, ..self.period_length().slot(0)? }));
+        slots.map(|slot| self.period_name(slot).len()).max().unwrap_or(0)
+    }
+
     /// The name of a collection of this kind that the proxy needs beside the periods.
     pub fn helper_name(&self, kind: &str) -> String {
         format!("{}_p{kind}", self.prefix)

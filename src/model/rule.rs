@@ -107,6 +107,16 @@ impl Retention {
 }
 
 impl Rule {
+    /// How many collections it takes to keep documents for `retention`.
+    pub fn periods_needed(&self) -> usize {
+        let whole = match self.retention {
+            Retention::For(span) => (span.longest() / self.period.shortest()) as usize,
+            Retention::Forever => 0,
+        };
+        // The retention also overlaps part of a period at each end, and the base and a spare for survivors count too.
+        (whole + 2) * self.split_by.as_ref().map_or(1, |split| split.values.len() + 1) + 2
+    }
+
     /// Whether writes go to one open period and the others are closed. Only then do unique keys hold across periods.
     pub fn closes_periods(&self) -> bool {
         self.placement == Placement::Current

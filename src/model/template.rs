@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Layout, UniqueIndex, is_fence, open_validator};
+use super::{Layout, UniqueIndex, is_fence, is_idle, open_validator};
 use crate::{
     doc,
     value::{Doc, DocBuf, Value, path},
@@ -40,6 +40,7 @@ pub fn collation_or_simple(collation: Option<Doc>) -> DocBuf {
 pub const VALIDATION: [&str; 3] = ["validator", "validationLevel", "validationAction"];
 
 fn validation_of(options: Doc) -> DocBuf {
+    let options = if is_idle(options) { Doc::EMPTY } else { options };
     doc! {
         "validator": options.doc("validator").filter(|own| *own != open_validator().as_doc()).unwrap_or(Doc::EMPTY),
         "validationLevel": options.str("validationLevel").unwrap_or("strict"),

@@ -7,7 +7,7 @@ use bson::Uuid;
 use crate::{
     doc,
     model::{
-        Aside, Layout, Period, is_fence,
+        Aside, Layout, Period, is_fence, is_idle,
         names::{escaped, split_period_name},
     },
     value::{DocBuf, Millis},
@@ -44,7 +44,7 @@ fn as_period(layout: &Layout, name: &str, found: &Described, lacks_periods: bool
     // Under a `name` template, a table that was never attached can have such a name. If it has a validator, it has a
     // validation level too, and cannot be told from a period.
     let is_certain = split_period_name(name).is_some()
-        || options.doc("validator").is_none_or(|own| own.is_empty() || is_fence(options));
+        || options.doc("validator").is_none_or(|own| own.is_empty() || is_fence(options) || is_idle(options));
     (is_named_so && is_certain).then(|| Period::new(name.to_owned(), found.uuid, slot))
 }
 

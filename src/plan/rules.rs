@@ -4,8 +4,12 @@ use std::fmt;
 
 use crate::{
     model::{Layout, Namespace, Rule},
+    upstream::Capabilities,
     value::Millis,
 };
+
+/// Of a limit on collections, rolls leave so many for the application's own, for survivors and for the catalog.
+const SPARE_COLLECTIONS: usize = 20;
 
 pub struct Proposal {
     pub namespace: Namespace,
@@ -69,6 +73,23 @@ impl Action {
             None => Action::Change,
         }
     }
+}
+
+/// The number of collections in the deployment at which no further period is made, if there is one.
+pub fn most_periods(can: &Capabilities) -> Option<usize> {
+    can.most_collections().map(|most| most - SPARE_COLLECTIONS)
+}
+
+/// Why the upstream's limits would keep a collection from rolling under `rule`. `first` is its layout if it is new.
+pub fn exceeded_limit(rule: &Rule, first: Option<&Layout>, can: &Capabilities) -> Option<String> {
+    let needed = rule.periods_needed();
+    if let Some(most) = most_periods(can).filter(|most| needed > *most) {
+        return Some(format!("it needs {needed} periods, and this cluster has room for {most}; lengthen `period`"));
+    }
+    let (length, most) = first.map(|layout| (layout.longest_period_name(), can.longest_name(layout.namespace.db())))?;
+    (length > most).then(|| {
+        format!("its periods would have names of {length} bytes, and the database allows {most}; give a shorter `name`")
+    })
 }
 
 /// The first key that differs between the rules, of those on which the stored documents depend.
@@ -196,6 +217,25 @@ mod tests {
             assert_eq!(action(keys, rolls, facts), expected, "{keys}");
         }
         assert!(matches!(action("time_field = 'at'", true, data()), Action::Refuse(_)));
+    }
+
+    #[test]
+    fn rule_that_cannot_fit_a_shared_cluster_is_refused_only_there() {
+        for (keys, cause) in [
+            (String::new(), None),
+            ("period = '1h'".into(), Some("724 periods")),
+            (format!("name = '{}%Y%m%d'", "n".repeat(83)), None),
+            (format!("name = '{}%Y%m%d'", "n".repeat(84)), Some("92 bytes")),
+        ] {
+            let layout = layout(&keys, Vec::new(), 1);
+            let exceeded = |can| exceeded_limit(&layout.rule, Some(&layout), &can);
+            let found = exceeded(Capabilities::atlas_free_cluster());
+            assert_eq!(
+                found.as_ref().map(|found| cause.is_some_and(|cause| found.contains(cause))),
+                cause.map(|_| true)
+            );
+            assert_eq!(exceeded(Capabilities::replica_set()), None, "{keys}");
+        }
     }
 
     #[test]

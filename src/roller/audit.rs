@@ -24,8 +24,7 @@ fn unclaimed<'a>(catalog: &Catalog, db: &str, listing: &'a Listing) -> Vec<&'a S
 pub(super) async fn corrected(catalog: &Catalog, layout: &Layout) -> Result<Option<Layout>> {
     let db = Collections::new(&catalog.upstream, layout.namespace.db());
     // Names alone are quick to list, and a collection that is about to start mostly has no periods.
-    let names = doc! { "listCollections": 1, "nameOnly": true, "filter": filter(layout) };
-    if layout.is_base_only() && db.rows(names).await?.is_empty() {
+    if layout.is_base_only() && db.entries(filter(layout).as_doc(), true).await?.is_empty() {
         return Ok(None);
     }
     let listing = db.list(filter(layout)).await?;

@@ -84,9 +84,16 @@ impl<'a> Collections<'a> {
         }
     }
 
-    /// The collections that match `filter`, by name.
+    /// The entries of `listCollections` that match `filter`. Where its `name` cannot have an operator, others come too.
+    pub async fn entries(self, filter: Doc<'_>, name_only: bool) -> Result<Vec<DocBuf>> {
+        let is_taken = filter.doc("name").is_none() || self.upstream.can().await.filters_listings_by_name_operators();
+        let filter = filter.without(if is_taken { &[] } else { &["name"] });
+        self.rows(doc! { "listCollections": 1, "nameOnly": name_only.then_some(true), "filter": filter }).await
+    }
+
+    /// [`Self::entries`] by name.
     pub async fn list(self, filter: DocBuf) -> Result<Listing> {
-        let listed = self.rows(doc! { "listCollections": 1, "filter": filter }).await?;
+        let listed = self.entries(filter.as_doc(), false).await?;
         let has_uuids = self.upstream.can().await.has_collection_uuids();
         let described = |entry: Doc| {
             let uuid = entry.doc("info").and_then(|info| info.get("uuid")?.bytes.last_chunk().copied());
@@ -104,19 +111,14 @@ impl<'a> Collections<'a> {
     /// The entries of `listCollections` of one `type`, whole or with names only.
     pub async fn of_type(self, kind: &str, name_only: bool) -> Result<Vec<DocBuf>> {
         let filter = doc! { "type": self.upstream.can().await.filters_listings_by_type().then_some(kind) };
-        let mut listed = self.rows(doc! { "listCollections": 1, "nameOnly": name_only, "filter": filter }).await?;
+        let mut listed = self.entries(filter.as_doc(), name_only).await?;
         listed.retain(|entry| entry.as_doc().str("type").unwrap_or("collection") == kind);
         Ok(listed)
     }
 
-    /// Gives a collection these options, of which an empty validator lifts a fence.
-    pub async fn modification(self, name: &str, options: Doc<'_>) -> DocBuf {
-        doc! { "collMod": name }.and(self.upstream.can().await.validation(options).as_doc())
-    }
-
     /// Whether change streams have been switched on for the collection, or for all around it, where they must be. That
     /// shows when one is opened. `$listChangeStreams` would need a right on the whole cluster.
-    async fn is_watched(self, name: &str) -> Result<bool> {
+    pub async fn is_watched(self, name: &str) -> Result<bool> {
         if self.upstream.can().await.watches_all_collections() {
             return Ok(false);
         }
@@ -244,7 +246,9 @@ impl<'a> Collections<'a> {
             None => self.indexes(name).await?,
         };
         let mut template = Template::new(options, indexes);
-        (template.sharding, template.is_watched) = (self.sharding(name).await?, self.is_watched(name).await?);
+        template.sharding = self.sharding(name).await?;
+        // No stream can be opened on a view.
+        template.is_watched = template.can_roll() && self.is_watched(name).await?;
         Ok(Some(template))
     }
 

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use bson::Uuid;
 
 use super::{
-    Job, aside, audit,
+    Collections, Job, aside, audit,
     collections::code_of,
     delete_events, measure, schema,
     steps::{self, Io},
@@ -21,7 +21,7 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cause, Cutoff, DelayCause, Layout, READER_GRACE, Retired, Rule, Template, Zone},
-    plan::{audit::Described, maintenance::Now, schema::base::has_longer_ttl},
+    plan::{audit::Described, maintenance::Now, rules::most_periods, schema::base::has_longer_ttl},
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf, path},
 };
 
@@ -32,6 +32,15 @@ const MOST_COMPARED: i64 = 1_000_000;
 
 /// How the server refuses to change a collection while it builds an index on it.
 const BUILDING: [i64; 2] = [12586, 12587];
+
+impl Job<'_> {
+    /// The command that gives a collection these options, of which an empty validator lifts a fence.
+    pub(super) fn modification(&self, name: &str, options: Doc) -> DocBuf {
+        let is_base = name == self.namespace.collection();
+        let options = if is_base { self.can.validation(options) } else { self.can.period_validation(options) };
+        doc! { "collMod": name }.and(options.as_doc())
+    }
+}
 
 impl Io for Job<'_> {
     fn clock(&self) -> Now {
@@ -74,6 +83,17 @@ impl Io for Job<'_> {
         self.catalog.upstream.can().await.delays_majority_reads()
     }
 
+    async fn has_room_for_period(&self) -> Result<bool> {
+        let (upstream, mut count) = (&self.catalog.upstream, 0);
+        let Some(most) = most_periods(&self.can) else { return Ok(true) };
+        for db in upstream.client().list_database_names().authorized_databases(true).await? {
+            if !matches!(db.as_str(), "admin" | "local" | "config") {
+                count += Collections::new(upstream, &db).entries(Doc::EMPTY, true).await?.len();
+            }
+        }
+        Ok(count < most)
+    }
+
     async fn describe(&self, name: &str) -> Result<Option<Described>> {
         self.db()?.describe(name).await
     }
@@ -92,7 +112,7 @@ impl Io for Job<'_> {
     }
 
     async fn set_validation(&self, name: &str, options: DocBuf) -> Result<bool> {
-        let modification = self.db()?.modification(name, options.as_doc()).await;
+        let modification = self.modification(name, options.as_doc());
         let modify = || async {
             match self.db()?.run_briefly(modification.clone()).await {
                 Err(error) if code_of(&error).is_some_and(|code| BUILDING.contains(&code)) => Ok(None),
@@ -145,7 +165,9 @@ impl Io for Job<'_> {
     }
 
     async fn can_carry(&self, documents: i64) -> bool {
-        self.can.has_one_oplog() || documents <= MOST_COMPARED
+        // Amazon DocumentDB's streams would show the delete of a copy, though its `_id` may be in use again by then.
+        let shows_copies = self.layout().is_ok_and(|layout| layout.template.is_watched);
+        self.can.has_one_oplog() || (documents <= MOST_COMPARED && !shows_copies)
     }
 
     async fn insert(&self, name: &str, documents: ArrayBuf) -> Result<Option<ValueBuf>> {
@@ -242,7 +264,7 @@ async fn empty_base(job: &Job<'_>) -> Result<bool> {
     let from = base.sibling(&twin);
     let rename = doc! { "renameCollection": from.as_str(), "to": base.as_str(), "dropTarget": true };
     let is_replaced = job.db()?.run_briefly(rename).await?;
-    if is_replaced && template.is_watched {
+    if is_replaced && template.is_watched && !job.db()?.is_watched(base.collection()).await? {
         // Amazon DocumentDB keeps the switch of change streams by name, and may have dropped it with the old base.
         job.db()?.register(base.collection(), &template).await?;
     }

@@ -21,6 +21,7 @@ use crate::{
 struct Failure(&'static str);
 
 const IS_TAKEN: Failure = Failure("another collection or view has that name");
+const IS_UNSUPPORTED: Failure = Failure("the database has no views with `$unionWith` and `$$NOW`");
 const IS_LOCKED: Failure = Failure("the database's views were locked");
 
 pub(super) async fn update(job: &Job<'_>) -> Result<()> {
@@ -54,6 +55,7 @@ pub(super) async fn update(job: &Job<'_>) -> Result<()> {
 }
 
 async fn define(job: &Job<'_>, layout: &Layout, view: &mut LiveView) -> Result<()> {
+    ensure!(job.can.has_live_views(), IS_UNSUPPORTED);
     let (change, definition) = change_for(job.db()?, layout, view).await?;
     let (name, create) = (&view.name, doc! { "create": &view.name }.and(definition.as_doc()));
     view.is_made = matches!(change, Change::None | Change::Modify | Change::Recreate);
@@ -81,7 +83,8 @@ async fn change_for(db: Collections<'_>, layout: &Layout, view: &LiveView) -> Re
 
 /// Has those views defined again that somebody has dropped or changed, and those that failed and may not again.
 pub(super) async fn check(roller: &Roller, layout: &Layout) -> Result<()> {
-    for view in layout.live_views.iter().filter(|_| !layout.has_outdated_views()) {
+    let is_checked = !layout.has_outdated_views() && roller.catalog.upstream.can().await.has_live_views();
+    for view in layout.live_views.iter().filter(|_| is_checked) {
         let is_due = match change_for(roller.collections(&layout.namespace), layout, view).await?.0 {
             Change::None => view.failure.is_some(),
             Change::Refuse => view.is_made,

@@ -1,7 +1,8 @@
 //! What the upstream can do. The rest of the proxy asks this, and never for a product or version.
 
+use super::stage_limit::within_stage_limit;
 use crate::{
-    model::{fence_as_filter, is_fence, open_validator},
+    model::{Template, VALIDATION, fence_as_filter, idle_validation, is_fence, open_validator},
     value::{Doc, DocBuf},
 };
 
@@ -38,13 +39,27 @@ pub struct Probed {
     pub zero_counts: bool,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+/// How much of MongoDB a deployment offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Tier {
+    /// All of it, as a server of one's own or a dedicated Atlas cluster does.
+    Dedicated,
+    /// A free or Flex cluster of Atlas, which has lower limits and refuses some commands.
+    Shared,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
-    #[default]
-    MongoDb,
+    MongoDb(Tier),
     Amazon(DocumentDb),
     /// Any other, such as the open-source DocumentDB. It is taken to lack whatever was not probed.
     Other(Probed),
+}
+
+impl Default for Engine {
+    fn default() -> Self {
+        Engine::MongoDb(Tier::Dedicated)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,7 +79,7 @@ macro_rules! only_on {
 }
 
 impl Capabilities {
-    only_on! { Engine::MongoDb =>
+    only_on! { Engine::MongoDb(_) =>
         /// Whether `{$meta: "sortKey"}` gives the key by which the server sorted a row.
         has_sort_keys,
         /// Whether `{$meta: "recordId"}` gives a row's place in the order of storage.
@@ -97,22 +112,29 @@ impl Capabilities {
         takes_variables,
         /// Whether `validationLevel` can be `moderate`.
         has_moderate_validation,
-        /// Whether `$currentOp` shows the open transactions of idle sessions.
-        lists_idle_sessions,
         /// Whether index builds beyond a few wait in the server for their turn.
         queues_index_builds,
         /// Whether `listCollections` takes a filter on `type`.
         filters_listings_by_type,
+        /// Whether a scan can go backwards, by `$natural: -1`.
+        scans_backwards,
+        /// Whether a `find` is known to take `allowDiskUse`.
+        takes_disk_use_in_find,
+    }
+
+    only_on! { Engine::MongoDb(Tier::Dedicated) =>
+        /// Whether `$currentOp` shows the open transactions of idle sessions.
+        lists_idle_sessions,
         /// Whether it has index filters, as `planCacheSetFilter` sets them.
         has_index_filters,
     }
 
-    only_on! { Engine::MongoDb | Engine::Other(_) =>
+    only_on! { Engine::MongoDb(_) | Engine::Other(_) =>
         /// Whether change streams, if it has them, work without being switched on for each collection.
         watches_all_collections,
     }
 
-    only_on! { Engine::MongoDb | Engine::Other(Probed { facets: true, .. }) =>
+    only_on! { Engine::MongoDb(_) | Engine::Other(Probed { facets: true, .. }) =>
         /// Whether it has `$facet`, which can make a row out of an empty or missing collection.
         has_facets,
     }
@@ -122,7 +144,7 @@ impl Capabilities {
         gives_zero_counts,
     }
 
-    only_on! { Engine::MongoDb | Engine::Amazon(_) =>
+    only_on! { Engine::MongoDb(_) | Engine::Amazon(_) =>
         /// Whether an empty array and `undefined` sort before null. On the open-source DocumentDB they tie with it.
         sorts_undefined_first,
         /// Whether a fence also refuses the writes that were waiting for the collection while it rose. The open-source
@@ -148,7 +170,11 @@ impl Capabilities {
     }
 
     fn is_mongodb(&self) -> bool {
-        self.engine == Engine::MongoDb
+        matches!(self.engine, Engine::MongoDb(_))
+    }
+
+    fn is_shared_tier(&self) -> bool {
+        self.engine == Engine::MongoDb(Tier::Shared)
     }
 
     /// Whether it is MongoDB's own router. Other engines only present themselves as one.
@@ -204,15 +230,40 @@ impl Capabilities {
     /// Whether it has `$unionWith`, and `$lookup` with both a join and a pipeline.
     pub fn has_unions(&self) -> bool {
         match self.engine {
-            Engine::MongoDb => true,
+            Engine::MongoDb(_) => true,
             Engine::Amazon(release) => release.has_unions,
             Engine::Other(probed) => probed.unions,
         }
     }
 
+    /// Whether a view can unite periods, and judge their documents by `$$NOW`.
+    pub fn has_live_views(&self) -> bool {
+        self.has_unions() && !matches!(self.engine, Engine::Amazon(_))
+    }
+
+    /// Whether a filter of `listCollections` can have operators on `name`.
+    pub fn filters_listings_by_name_operators(&self) -> bool {
+        !self.is_shared_tier()
+    }
+
     /// The most bytes in the name of a collection of `db`.
     pub fn longest_name(&self, db: &str) -> usize {
-        (if self.is_router() { 235_usize } else { 255 }).saturating_sub(db.len() + 1)
+        let longest_namespace: usize = match self.topology {
+            _ if self.is_shared_tier() => 95,
+            Topology::Router => 235,
+            _ => 255,
+        };
+        longest_namespace.saturating_sub(db.len() + 1)
+    }
+
+    /// The most collections in all databases together, if there is a limit that periods could reach.
+    pub fn most_collections(&self) -> Option<usize> {
+        self.is_shared_tier().then_some(500)
+    }
+
+    /// The most stages in one pipeline.
+    fn most_stages(&self) -> usize {
+        if self.is_shared_tier() { 50 } else { 1000 }
     }
 
     /// Whether it has retryable writes without `stmtIds`, so that a statement's position may do for its id.
@@ -237,7 +288,7 @@ impl Capabilities {
 
     /// Whether a `find` can start at a record id, by `$_resumeAfter`.
     pub fn seeks_record_ids(&self) -> bool {
-        self.is_mongodb() && !self.is_router()
+        self.is_mongodb() && !self.is_router() && !self.is_shared_tier()
     }
 
     /// Whether an `update` statement can have a `sort` (8.0).
@@ -301,6 +352,16 @@ impl Capabilities {
         }
     }
 
+    /// [`Self::validation`] for a period. Under any validator, an empty one too, the open-source DocumentDB runs an
+    /// `updateMany` on its first reading of each document, which overwrites a concurrent update. The base keeps that risk,
+    /// since a validator that the application gives it later would inherit the action `warn`.
+    pub fn period_validation(&self, options: Doc) -> DocBuf {
+        match matches!(self.engine, Engine::Other(_)) && options.only(&VALIDATION) == Template::default().validation() {
+            true => idle_validation().and(options.without(&VALIDATION).as_doc()),
+            false => self.validation(options),
+        }
+    }
+
     /// Whether a command may name a collation. Amazon DocumentDB 5.0 refuses even the simple one.
     pub fn has_collations(&self) -> bool {
         !matches!(self.engine, Engine::Amazon(_)) || self.wire_version >= 25
@@ -308,6 +369,7 @@ impl Capabilities {
 
     /// `command` as this upstream takes it.
     pub(super) fn adapt(&self, command: DocBuf) -> DocBuf {
+        let command = within_stage_limit(command, self.most_stages());
         let is_simple = |collation: Doc| collation.str("locale") == Some("simple");
         match !self.has_collations() && command.as_doc().doc("collation").is_some_and(is_simple) {
             true => command.as_doc().without(&["collation"]),
@@ -323,7 +385,7 @@ mod tests {
     impl Capabilities {
         /// MongoDB 7.0.
         pub fn mongodb(topology: Topology) -> Self {
-            Capabilities { topology, wire_version: 21, engine: Engine::MongoDb }
+            Capabilities { topology, wire_version: 21, engine: Engine::default() }
         }
 
         pub fn replica_set() -> Self {
@@ -332,6 +394,10 @@ mod tests {
 
         pub fn documentdb(engine: &str) -> Self {
             Capabilities { engine: Engine::Amazon(DocumentDb::of_engine(engine)), ..Self::replica_set() }
+        }
+
+        pub fn atlas_free_cluster() -> Self {
+            Capabilities { engine: Engine::MongoDb(Tier::Shared), ..Self::replica_set() }
         }
 
         pub fn open_source_documentdb() -> Self {
@@ -351,6 +417,16 @@ mod tests {
             let options = can.validation(fence.as_doc());
             assert!(is_fence(options.as_doc()), "{can:?}");
             assert_eq!(options.as_doc().doc("validator").unwrap().has("$jsonSchema"), is_schema, "{can:?}");
+        }
+    }
+
+    #[test]
+    fn lifted_fence_leaves_no_validator_in_force_on_the_open_source_documentdb() {
+        let own = Template::new(crate::doc! { "validator": crate::doc! { "n": 1 } }, Vec::new());
+        for (template, action) in [(Template::default(), "warn"), (own, "error")] {
+            let lifted = Capabilities::open_source_documentdb().period_validation(template.validation().as_doc());
+            assert_eq!(lifted.as_doc().str("validationAction"), Some(action));
+            assert_eq!(Template::new(lifted, Vec::new()).validation(), template.validation());
         }
     }
 

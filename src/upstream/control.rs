@@ -82,15 +82,23 @@ impl Upstream {
         };
         *number += 1;
         let transaction = doc! { "txnNumber": *number, "autocommit": false };
-        let mut count = None;
-        for (at, command) in commands.into_iter().enumerate() {
-            let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
-            count = fail_on_write_error(self.run_in(db, command, Some(session)).await?)?.as_doc().int("n");
+        let write_all = async {
+            let mut count = None;
+            for (at, command) in commands.into_iter().enumerate() {
+                let command = command.and(transaction.as_doc()).with("startTransaction", (at == 0).then_some(true));
+                count = fail_on_write_error(self.run_in(db, command, Some(session)).await?)?.as_doc().int("n");
+            }
+            anyhow::Ok(expected.is_none_or(|expected| count == Some(expected as i64)))
+        };
+        let commits = write_all.await;
+        // Elsewhere a transaction that has failed stays open, and keeps its locks.
+        if commits.is_err() && self.can().await.aborts_on_write_errors() {
+            return commits;
         }
-        let commits = expected.is_none_or(|expected| count == Some(expected as i64));
-        let end = if commits { "commitTransaction" } else { "abortTransaction" };
+        let end = if matches!(commits, Ok(true)) { "commitTransaction" } else { "abortTransaction" };
         let end = doc! { end: 1, "writeConcern": self.own_concern().await }.and(transaction.as_doc());
-        fail_on_write_error(self.run_in("admin", end, Some(session)).await?).map(|_| commits)
+        let ended = self.run_in("admin", end, Some(session)).await.and_then(fail_on_write_error);
+        commits.and_then(|commits| ended.map(|_| commits))
     }
 
     /// Runs a command, whose reply may have write errors.

@@ -24,6 +24,7 @@ mod replies;
 pub mod request;
 mod retry_proof;
 mod socket;
+mod stage_limit;
 mod statement_ids;
 pub mod tls;
 mod transactions;

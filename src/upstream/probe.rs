@@ -7,7 +7,7 @@ use futures_util::{TryFutureExt, future::try_join4};
 
 use super::{
     Upstream,
-    capabilities::{DocumentDb, Engine, Probed},
+    capabilities::{DocumentDb, Engine, Probed, Tier},
     link, refusal_of,
 };
 use crate::{
@@ -89,15 +89,29 @@ impl Upstream {
                 Some(version) => return Ok(Engine::Amazon(DocumentDb::of_engine(version))),
                 None => false,
             },
+            Err(error) if refusal_of(&error).is_some_and(|refusal| Code::AtlasError.is_in(refusal)) => {
+                return Ok(Engine::MongoDb(Tier::Shared));
+            }
             // Other engines give MongoDB's version numbers too, but not these fields.
             Err(error) if refusal_of(&error).is_some_and(|refusal| Code::CommandNotFound.is_in(refusal)) => {
+                if self.is_shared_tier().await? {
+                    return Ok(Engine::MongoDb(Tier::Shared));
+                }
                 hello.has("topologyVersion")
                     || self.run("admin", doc! { "buildInfo": 1 }).await?.as_doc().has("javascriptEngine")
             }
             Err(error) if is_lacking(&error) => false,
             Err(error) => return Err(error),
         };
-        Ok(if is_mongodb { Engine::MongoDb } else { Engine::Other(self.probe(db).await?) })
+        Ok(if is_mongodb { Engine::MongoDb(Tier::Dedicated) } else { Engine::Other(self.probe(db).await?) })
+    }
+
+    /// Only the proxy that Atlas puts in front of its free and Flex clusters has this command.
+    async fn is_shared_tier(&self) -> Result<bool> {
+        match self.run("admin", doc! { "atlasVersion": 1 }).await {
+            Err(error) if is_lacking(&error) => Ok(false),
+            reply => reply.map(|_| true),
+        }
     }
 
     async fn probe(&self, db: &str) -> Result<Probed> {

@@ -1,5 +1,7 @@
 //! The proxy behind the gateway that stands in for Amazon DocumentDB. The differential harness has the rest.
 
+mod maintenance;
+
 use std::time::Duration;
 
 use bson::{DateTime, Document, doc};
@@ -130,16 +132,21 @@ async fn write_of_many_changes_every_period_or_none() {
         let changed = scene.app.ok(update(doc! {}, doc! { "$inc": { "key": 1 } })).await;
         assert_eq!(changed.number("nModified"), Some(4));
     }
+    assert_sent_nothing_unsupported(&scene);
+}
 
-    // While it waits for a document of the last period, nobody sees a change in the first.
+#[tokio::test]
+async fn write_of_many_that_waits_for_the_last_period_shows_no_change_in_the_first() {
+    let scene = Scene::hourly(SERVER).await;
+    scene.fill(4).await;
     let mut holder = scene.app.session().await;
     holder.begin();
     holder
         .run(doc! { "update": EVENTS, "updates": [{ "q": { "_id": 3 }, "u": { "$inc": { "n": 1 } } }] })
         .await
         .succeeded();
-    let mut limited = update(doc! {}, doc! { "$set": { "seen": 1 } });
-    limited.insert("maxTimeMS", 300);
+    let see = doc! { "q": {}, "u": { "$set": { "seen": 1 } }, "multi": true };
+    let limited = doc! { "update": EVENTS, "updates": [see], "maxTimeMS": 300 };
     assert_eq!(scene.app.reply(limited).await.code(), Some(code::MAX_TIME_EXPIRED));
     let (deleted, ()) =
         tokio::join!(scene.app.ok(doc! { "delete": EVENTS, "deletes": [{ "q": {}, "limit": 0 }] }), async {
@@ -152,6 +159,7 @@ async fn write_of_many_changes_every_period_or_none() {
 }
 
 #[tokio::test]
+#[ignore = "runs from tests/full"]
 async fn time_limit_starts_again_with_each_batch() {
     let scene = Scene::hourly(SERVER).await;
     for period in 0..5 {
@@ -186,6 +194,8 @@ async fn retried_write_applies_once_although_it_spans_periods_and_a_roll_came_be
     let writes = [
         (doc! { "insert": EVENTS, "documents": [new(2), new(0), new(3)], "ordered": false }, 2),
         (doc! { "insert": EVENTS, "documents": [new(4), new(5), new(1), new(6)] }, 2),
+        // After the roll its first document is found in a closed period, and its last has no `_id` to be known by.
+        (doc! { "insert": EVENTS, "documents": [new(8), { "n": 9 }] }, 2),
         (doc! { "update": EVENTS, "updates": [count_up(3), count_up(9), count_up(0), count_up(3)] }, 3),
         (doc! { "delete": EVENTS, "deletes": [{ "q": { "n": 1 }, "limit": 1 }, { "q": { "_id": 4 }, "limit": 1 }] }, 2),
     ];
@@ -199,10 +209,15 @@ async fn retried_write_applies_once_although_it_spans_periods_and_a_roll_came_be
         assert_eq!(first.number("writeErrors.0.index"), retry.number("writeErrors.0.index"));
     }
 
-    assert_eq!(scene.app.ids(doc! {}).await, [1, 2, 3, 5]);
+    assert_eq!(scene.app.find(doc! { "n": 9 }).await.len(), 1);
+    assert_eq!(scene.app.ids(doc! { "n": { "$ne": 9 } }).await, [1, 2, 3, 5, 8]);
     assert_eq!(scene.app.ids(doc! { "n": 2 }).await, [3]);
     assert!(!scene.catalog().collections().await.iter().any(|name| name.starts_with("retry_proof")));
     assert_sent_nothing_unsupported(&scene);
+
+    let numbered =
+        doc! { "insert": EVENTS, "documents": [new(7)], "stmtIds": [i32::MAX], "txnNumber": session.next_txn_number() };
+    assert_eq!(session.run(numbered).await.code(), Some(code::NOT_SUPPORTED));
 }
 
 #[tokio::test]
@@ -236,7 +251,7 @@ async fn replicas_serve_the_reads_of_amazons_connection_string_and_lag_as_for_a_
             replicas.push(member);
         }
     }
-    let options = "replicaSet=rs0&readPreference=secondaryPreferred&retryWrites=false";
+    let options = "replicaSet=rs0&readPreference=secondaryPreferred&retryWrites=false&authMechanism=SCRAM-SHA-256";
     let uri = format!("mongodb://app:{PASSWORD}@{}/{}?{options}", scene.proxy.address(), scene.name());
     let events =
         mongodb::Client::with_uri_str(uri).await.unwrap().database(scene.name()).collection::<Document>(EVENTS);

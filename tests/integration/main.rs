@@ -8,6 +8,7 @@ mod access;
 mod adoption;
 mod advise;
 mod archive;
+mod atlas;
 mod cache;
 mod cli;
 mod clocks;

@@ -4,6 +4,7 @@
 // Each binary that includes this module uses a different part of it.
 #![allow(dead_code, unused_imports)]
 
+pub mod atlas;
 pub mod gateway;
 pub mod iam;
 mod metrics;

@@ -38,6 +38,9 @@ async fn serve(
             Some(reply) => reply,
             None => {
                 backend.write_all(&request.encode()).await?;
+                if !request.expects_reply {
+                    continue;
+                }
                 Message::read(&mut backend).await?.body.as_doc().without(&["topologyVersion"])
             }
         };

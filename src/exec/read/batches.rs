@@ -34,7 +34,7 @@ impl Batches {
         }
         let command = pipeline::command(&source.target, &source.stages, BATCH).and(source.arguments.as_doc());
         let mut cursor = BackendCursor::default();
-        let rows = fetch(call, &mut cursor, Role::Read, pipeline::within_stage_limit(command)).await?;
+        let rows = fetch(call, &mut cursor, Role::Read, command).await?;
         Ok((Batches::Relayed(cursor), rows))
     }
 

@@ -36,6 +36,8 @@ pub enum DelayCause {
     NoMajority,
     #[error("Rolls and drops wait for an index build. Let it end, or abort it with `dropIndexes`.")]
     IndexBuild,
+    #[error("Rolls wait, since the cluster is near its limit on collections. Drop some, or lengthen `period`.")]
+    CollectionLimit,
     #[error("Maintenance failed and will be tried again. The proxies' logs have the cause.")]
     Failure,
 }

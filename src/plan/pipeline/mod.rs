@@ -5,7 +5,6 @@ mod distinct_scan;
 mod fold;
 mod graph;
 mod group;
-mod length;
 mod output;
 mod partial;
 mod sources;
@@ -13,17 +12,17 @@ mod split;
 
 pub use self::{
     distinct_scan::live_within_bounds,
-    length::within_stage_limit,
     output::{MergeInto, Output},
     partial::{Combine, Partial},
     sources::{Sources, named_in, nested_statistics},
     split::{Divided, Split, divide, first_rows, hoisted, leaves_alone, split},
 };
 use super::Routing;
+pub use crate::value::stages::{from_rows, mentions, parts, with_rows};
 use crate::{
     array, doc,
     model::Period,
-    value::{ArrayBuf, Doc, DocBuf, Put, Value, filter::no_match},
+    value::{ArrayBuf, Doc, DocBuf, Put, Value, stages::read_metadata},
 };
 
 /// A pipeline holds 200 stages on some builds, so larger unions are nested.
@@ -103,16 +102,6 @@ fn is_field_sort(sort: Doc) -> bool {
     !sort.is_empty() && sort.iter().enumerate().all(is_valid)
 }
 
-/// Whether `stages` read metadata, such as a text score, which a document loses when it leaves the server.
-fn read_metadata(stages: &[Doc]) -> bool {
-    stages.iter().any(|stage| mentions((*stage).into(), &|value| value.as_doc().is_some_and(|doc| doc.has("$meta"))))
-}
-
-/// A stage's name and argument. A malformed stage has no name, and goes to the server as it is.
-pub fn parts(stage: Doc<'_>) -> (&[u8], Value<'_>) {
-    stage.first().filter(|_| stage.iter().nth(1).is_none()).unwrap_or((b"", Value::NULL))
-}
-
 /// Whether `stage` gives figures of its collection that add up over the periods.
 pub fn is_statistics(stage: Doc) -> bool {
     matches!(parts(stage).0, b"$collStats" | b"$indexStats")
@@ -183,27 +172,9 @@ pub fn cached_plans(routing: &Routing, stages: &[Doc]) -> Option<ArrayBuf> {
     Some(union_of(&all, &|_| array![first]).and(later))
 }
 
-/// Stages that turn any collection into the documents of the array that `rows` evaluates to.
-/// Unlike `$documents`, they keep the collection's collation.
-pub fn from_rows(rows: impl Put) -> ArrayBuf {
-    let nothing = doc! { "$match": no_match() };
-    with_rows(array![nothing, doc! { "$facet": doc! { "none": array![doc! { "$limit": 1 }] } }], rows)
-}
-
-/// `stages`, which give one document, and then those that replace it by `rows`.
-pub fn with_rows(stages: ArrayBuf, rows: impl Put) -> ArrayBuf {
-    let stages = stages.with(doc! { "$project": doc! { "row": rows } }).with(doc! { "$unwind": "$row" });
-    stages.with(doc! { "$replaceRoot": doc! { "newRoot": "$row" } })
-}
-
 /// The stage that removes `fields`. Amazon DocumentDB 5.0 has no `$unset`.
 pub fn removing(fields: impl IntoIterator<Item = impl AsRef<[u8]>>) -> DocBuf {
     doc! { "$project": fields.into_iter().map(|field| (field, 0)).collect::<DocBuf>() }
-}
-
-/// Whether `found` holds for `value` or anything in it.
-pub fn mentions(value: Value, found: &impl Fn(Value) -> bool) -> bool {
-    found(value) || value.nested().is_some_and(|doc| doc.values().any(|value| mentions(value, found)))
 }
 
 /// Whether an expression in `doc` reads the whole document.

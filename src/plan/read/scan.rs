@@ -84,7 +84,7 @@ impl Scan {
             }
             Selection::Prepared(collection, stages) => pipeline::command(collection, stages, batch),
         };
-        pipeline::within_stage_limit(command.and(self.arguments.as_doc()))
+        command.and(self.arguments.as_doc())
     }
 
     /// The filter of a `distinct` that an index's bounds could decide, but for the condition that hides what has expired.
@@ -148,8 +148,7 @@ impl Scan {
     /// The command that runs `stages`, a union of this scan's branches that starts on `first`.
     pub(super) fn union_command(&self, first: &Period, stages: &ArrayBuf, batch: usize) -> DocBuf {
         let options = self.arguments.as_doc().only(&["collation", "let"]);
-        let command = pipeline::command(&first.name, stages, batch).with("allowDiskUse", true);
-        pipeline::within_stage_limit(command.and(options.as_doc()))
+        pipeline::command(&first.name, stages, batch).with("allowDiskUse", true).and(options.as_doc())
     }
 }
 

@@ -76,7 +76,7 @@ async fn retire(job: &Job<'_>, name: &str) -> Result<()> {
         let layout = job.layout()?;
         let period = droppable(&layout, name)?;
         let would_lose_search = layout.is_base(period) && schema::has_search_indexes(job).await?;
-        ensure!(!would_lose_search, "{name} has Atlas Search indexes, which would go with it; drop them first");
+        ensure!(!would_lose_search, "{name} may have Atlas Search indexes, which would go with it; drop them first");
         let Some(cause) = steps::delay_of(steps::retire(job, &[period], Survivors::Dropped).await)? else {
             return Ok(());
         };

@@ -155,7 +155,9 @@ pub(super) async fn check_definition(
     let Some(layout) = catalog.layout(namespace) else { return Ok(true) };
     let found = roller.collections(namespace).template_of(namespace.collection(), listed).await?;
     let search_has_changed = !conflicts.search_indexes.is_empty()
-        && schema::search_indexes_of(&catalog.upstream, namespace).await? != conflicts.search_indexes;
+        && schema::search_indexes_of(&catalog.upstream, namespace)
+            .await?
+            .is_some_and(|names| names != conflicts.search_indexes);
     if is_in_step(&layout, found.as_ref(), conflicts) && !search_has_changed {
         return Ok(true);
     }

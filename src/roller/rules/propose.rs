@@ -9,7 +9,7 @@ use crate::{
     model::{Format, Namespace, Template},
     plan::{
         Routing,
-        rules::{Action, Facts, Proposal, differing_rule},
+        rules::{Action, Facts, Proposal, differing_rule, exceeded_limit},
     },
     roller::{Collections, Roller, audit, schema},
     value::Doc,
@@ -56,10 +56,13 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
     };
 
     let mut facts = Facts { has_data, ..Facts::default() };
+    let exceeded = exceeded_limit(&rule, from.is_none().then_some(&layout), &catalog.upstream.can().await);
     if !can_roll {
         facts.obstacle = Some("views and capped, time-series and encrypted collections do not roll".into());
     } else if rule.needs_format_2() && format < Format::V2 {
         facts.obstacle = Some("it has a key that needs `mongoroll apply --upgrade` first".into());
+    } else if exceeded.is_some() {
+        facts.obstacle = exceeded;
     } else if from.is_some() {
         facts.is_rule_applied = catalog.has_mark(Mark::AppliedRule, &namespace).await?;
     } else if exists {

@@ -85,7 +85,7 @@ impl<'p> Update<'p> {
         let (old, new) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
         let mut update = Update { period, old, new, refusal: None };
         for change in changes.modify {
-            let command = job.db()?.modification(name, change.as_doc()).await;
+            let command = job.modification(name, change.as_doc());
             update.note(
                 despite_expired(job, period, || async { job.db()?.run(command.clone()).await.map(drop) }).await,
             )?;

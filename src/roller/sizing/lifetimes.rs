@@ -34,9 +34,11 @@ pub async fn watch(roller: &Roller, layout: &Layout, all: &mut HashMap<Namespace
     if arrivals <= 0 {
         return Ok(());
     }
+    // The greatest `_id`s are the latest if they rise, and otherwise a sample of the open period.
+    let order = if roller.catalog.upstream.can().await.scans_backwards() { "$natural" } else { "_id" };
     let latest = doc! {
         "find": &open.name,
-        "hint": doc! { "$natural": -1 },
+        "sort": doc! { order: -1 },
         "projection": path::projection(layout.rule.expiry_paths()),
         "limit": MOST_LIFETIMES.min(arrivals as usize),
     };

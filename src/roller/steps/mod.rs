@@ -61,6 +61,8 @@ pub trait Io {
     /// Whether reads at `majority` would wait for a roll that no majority has.
     async fn delays_majority_reads(&self) -> bool;
 
+    /// Whether the deployment's limit on collections, if it has one, allows another period.
+    async fn has_room_for_period(&self) -> Result<bool>;
     async fn describe(&self, name: &str) -> Result<Option<Described>>;
     /// A name that starts with `prefix`, and that no collection has.
     async fn free_name(&self, prefix: &str) -> Result<String>;

@@ -40,6 +40,7 @@ pub async fn prepare(io: &impl Io, slot: Slot) -> Result<()> {
     if io.layout()?.next().is_some() || !io.follow_direct_changes().await? {
         return Ok(());
     }
+    ensure!(io.has_room_for_period().await?, DelayCause::CollectionLimit);
     let (name, uuid) = reserve_and_create(io, name, &io.layout()?.period_template()).await?;
     let next = Period::new(name, Some(uuid), Some(slot));
     io.change(|layout| layout.list_next(next.clone())).await.map(drop)

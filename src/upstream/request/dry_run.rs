@@ -92,7 +92,10 @@ impl Request<'_> {
 /// not known how the server refuses the name, so only errors of syntax count.
 pub fn verdict(reply: &Reply, exact_errors: bool) -> Result<(), Refusal> {
     let (error, code) = (reply.body(), reply.body().int("code").unwrap_or(0));
-    match !reply.is_ok() && if exact_errors { !NO_COLLECTION.contains(&code) } else { BAD_SYNTAX.contains(&code) } {
+    let is_too_long =
+        Code::AtlasError.is_in(error) && error.str("errmsg").is_some_and(|text| text.contains("too long"));
+    let is_about_name = NO_COLLECTION.contains(&code) || is_too_long;
+    match !reply.is_ok() && if exact_errors { !is_about_name } else { BAD_SYNTAX.contains(&code) } {
         true => Err(Refusal(error.set("errmsg", error.str("errmsg").map(unpadded)))),
         false => Ok(()),
     }

@@ -227,8 +227,13 @@ impl Client {
             && self.oracle.in_transaction()
             && expected.code().is_some()
         {
+            // It also gives the duplicate key of a `findAndModify` the code of a write conflict there.
+            let code = |reply: &Document| match reply.text("errmsg") {
+                Some(message) if message.starts_with("Duplicate key violation") => Some(code::DUPLICATE_KEY),
+                _ => reply.code(),
+            };
             [reply, expected] =
-                [reply, expected].map(|reply| doc! { "code": reply.code(), "errorLabels": reply.list("errorLabels") });
+                [reply, expected].map(|reply| doc! { "code": code(&reply), "errorLabels": reply.list("errorLabels") });
         }
         // A mongos lists upserts shard by shard.
         for reply in [&mut reply, &mut expected].into_iter().filter(|_| matches!(self.profile.server, Server::Sharded))

@@ -15,7 +15,7 @@ mod refusal;
 mod replies;
 mod roles;
 mod streams;
-mod tables;
+pub(super) mod tables;
 mod time_limits;
 
 pub use self::frame::Message;

@@ -115,6 +115,10 @@ impl Io for SimulatedJob {
         Ok(true)
     }
 
+    async fn has_room_for_period(&self) -> Result<bool> {
+        Ok(true)
+    }
+
     async fn await_majority(&self) -> Result<bool> {
         self.operate(|state| Ok(!state.fault(50))).await
     }

@@ -1,44 +1,47 @@
 //! Keeping a pipeline within the server's limit on stages, which the proxy's own stages must not use up.
 
-use super::{from_rows, parts, read_metadata};
 use crate::{
     array, doc,
-    value::{ArrayBuf, Doc, DocBuf},
+    value::{
+        ArrayBuf, Doc, DocBuf,
+        stages::{from_rows, parts, read_metadata},
+    },
 };
 
-/// The most stages in one pipeline. Each pipeline within it may have as many again.
-const MOST_STAGES: usize = 1000;
 /// No stage is smaller than `{$skip: 1}`.
 const LEAST_STAGE_BYTES: usize = 16;
 
-/// `command`, with the first stages of any pipeline that is too long nested in a stage of their own. It stays as it is
-/// if it has a hint, which would not reach them there.
-pub fn within_stage_limit(command: DocBuf) -> DocBuf {
+/// `command`, with the first stages of any pipeline that has more than `most` nested in a stage of their own, where as
+/// many are allowed again. It stays as it is if it has a hint, which would not reach them there.
+pub(super) fn within_stage_limit(command: DocBuf, most: usize) -> DocBuf {
     let fields = command.as_doc();
-    if command.size() <= MOST_STAGES * LEAST_STAGE_BYTES || fields.has("hint") {
+    if command.size() <= most * LEAST_STAGE_BYTES || fields.has("hint") {
         return command;
     }
-    match fields.str("aggregate").and_then(|collection| shortened(collection, fields.array("pipeline"))) {
+    if let Some(explained) = fields.doc("explain") {
+        return fields.set("explain", within_stage_limit(explained.to_buf(), most));
+    }
+    match fields.str("aggregate").and_then(|collection| shortened(collection, fields.array("pipeline"), most)) {
         Some(stages) => fields.set("pipeline", stages),
         None => command,
     }
 }
 
 /// `pipeline`, which runs on `collection`; none if it needs no change.
-fn shortened(collection: &str, pipeline: Doc) -> Option<ArrayBuf> {
-    if pipeline.bytes().len() <= MOST_STAGES * LEAST_STAGE_BYTES {
+fn shortened(collection: &str, pipeline: Doc, most: usize) -> Option<ArrayBuf> {
+    if pipeline.bytes().len() <= most * LEAST_STAGE_BYTES {
         return None;
     }
-    let inner: Vec<_> = pipeline.docs().map(with_shortened_pipeline).collect();
+    let inner: Vec<_> = pipeline.docs().map(|stage| with_shortened_pipeline(stage, most)).collect();
     let stages = pipeline.docs().zip(&inner).map(|(stage, changed)| changed.as_ref().map_or(stage, DocBuf::as_doc));
     let stages: Vec<_> = stages.collect();
     // A row loses its metadata on the way out of a nested pipeline.
-    if stages.len() <= MOST_STAGES || read_metadata(&stages[MOST_STAGES..]) {
+    if stages.len() <= most || read_metadata(&stages[most..]) {
         return inner.iter().any(Option::is_some).then(|| stages.iter().collect());
     }
     let mut fitted = ArrayBuf::default();
     for stage in stages {
-        if fitted.len() == MOST_STAGES {
+        if fitted.len() == most {
             fitted = nested(collection, fitted);
         }
         fitted.push(stage);
@@ -47,7 +50,7 @@ fn shortened(collection: &str, pipeline: Doc) -> Option<ArrayBuf> {
 }
 
 /// A `$unionWith` or `$lookup` whose pipeline has been shortened. A `localField` filters what the first stage reads.
-fn with_shortened_pipeline(stage: Doc) -> Option<DocBuf> {
+fn with_shortened_pipeline(stage: Doc, most: usize) -> Option<DocBuf> {
     let (name, options) = parts(stage);
     let options = options.as_doc().filter(|options| !options.has("localField"))?;
     let collection = match name {
@@ -55,7 +58,7 @@ fn with_shortened_pipeline(stage: Doc) -> Option<DocBuf> {
         b"$lookup" => options.str("from")?,
         _ => return None,
     };
-    Some(doc! { name: options.set("pipeline", shortened(collection, options.array("pipeline"))?) })
+    Some(doc! { name: options.set("pipeline", shortened(collection, options.array("pipeline"), most)?) })
 }
 
 /// A few stages that give the rows of `stages`. Unlike `$unionWith` they run in a transaction, and the server never holds
@@ -71,7 +74,10 @@ fn nested(collection: &str, stages: ArrayBuf) -> ArrayBuf {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::pipeline::command;
+
+    fn command(stages: &ArrayBuf) -> DocBuf {
+        doc! { "aggregate": "p0", "pipeline": stages }
+    }
 
     /// The most stages in any one pipeline, and the number of `$skip`s in all.
     fn measure(pipeline: Doc) -> (usize, usize) {
@@ -85,16 +91,20 @@ mod tests {
         let skips = |count| (0..count).map(|_| doc! { "$skip": 1 }).collect::<ArrayBuf>();
         let inside = |stages| array![doc! { "$unionWith": doc! { "coll": "p1", "pipeline": stages } }];
         let score = doc! { "$sort": doc! { "score": doc! { "$meta": "textScore" } } };
-        for (stages, expected) in [
-            (skips(1001), (1000, 1001)),
-            (skips(2500), (1000, 2500)),
-            (inside(skips(1001)), (1000, 1001)),
-            (skips(1000).with(score), (1001, 1000)),
+        for (stages, most, expected) in [
+            (skips(1001), 1000, (1000, 1001)),
+            (skips(2500), 1000, (1000, 2500)),
+            (inside(skips(1001)), 1000, (1000, 1001)),
+            (skips(1000).with(score), 1000, (1001, 1000)),
+            (skips(51), 50, (50, 51)),
+            (inside(skips(500)), 50, (50, 500)),
         ] {
-            assert_eq!(measure(within_stage_limit(command("p0", &stages, 1)).as_doc().array("pipeline")), expected);
+            let (fitted, explain) = (within_stage_limit(command(&stages), most), |command| doc! { "explain": command });
+            assert_eq!(measure(fitted.as_doc().array("pipeline")), expected);
+            assert_eq!(within_stage_limit(explain(command(&stages)), most), explain(fitted));
         }
-        for same in [command("p0", &skips(1000), 1), command("p0", &skips(1001), 1).with("hint", "a")] {
-            assert_eq!(within_stage_limit(same.clone()), same);
+        for same in [command(&skips(1000)), command(&skips(1001)).with("hint", "a")] {
+            assert_eq!(within_stage_limit(same.clone(), 1000), same);
         }
     }
 }
