@@ -42,14 +42,18 @@ pub enum Command {
     /// Run the proxy
     #[command(after_help = "SIGHUP reloads the rules and the certificate. SIGTERM lets requests finish first.")]
     Serve,
-    /// Show what the config would change
-    Check,
-    /// Make those changes, including the ones that put existing data at risk
+    /// Show what the config would change, and warn of rules that do not fit the data
+    Check {
+        /// Fail if there is a warning
+        #[arg(long)]
+        strict: bool,
+    },
+    /// Make the config's changes, including those that put existing data at risk
     Apply {
         /// Do not ask first
         #[arg(long)]
         yes: bool,
-        /// Only give the catalog this version's format, after which older proxies cannot use it
+        /// Instead, upgrade the catalog to this version's format. Older proxies can then no longer use it
         #[arg(long)]
         upgrade: bool,
     },
@@ -59,9 +63,9 @@ pub enum Command {
     Advise(advise::Arguments),
     #[command(flatten)]
     Operate(operate::Command),
-    /// Declare the database's clock right after it has jumped, so that expiry goes on
+    /// After the database's clock has jumped, confirm that it is correct, so that expiry goes on
     AcceptClock(operate::Consent),
-    /// List, verify or restore archives
+    /// List, verify or restore archives, or erase documents from them
     Archive(archive::Arguments),
     /// Print completions for a shell
     #[command(after_help = "Example:\n  source <(mongoroll completions bash)")]

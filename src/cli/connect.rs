@@ -27,7 +27,9 @@ pub async fn prove(catalog: &Catalog) -> Result<()> {
     let mut pause = Duration::from_millis(250);
     loop {
         match catalog.upstream.prove(catalog.name()).await {
-            Err(error) if !error.is::<Unsupported>() => tracing::info!("cannot try a fence out yet: {error:#}"),
+            Err(error) if !error.is::<Unsupported>() => {
+                tracing::info!("cannot yet test that the database enforces validators: {error:#}")
+            }
             outcome => return outcome,
         }
         tokio::time::sleep(pause).await;

@@ -37,10 +37,10 @@ impl LogFormat {
     }
 
     /// Prints the error that ends the process.
-    pub fn report(self, error: &anyhow::Error) {
+    pub fn report(self, message: &str) {
         match self {
-            LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{error:#}"),
-            _ => eprintln!("mongoroll: {error:#}"),
+            LogFormat::Json if tracing::enabled!(tracing::Level::ERROR) => tracing::error!("{message}"),
+            _ => eprintln!("mongoroll: {message}"),
         }
     }
 }

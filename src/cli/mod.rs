@@ -6,9 +6,11 @@ mod archive;
 mod arguments;
 mod connect;
 mod exit;
+mod failure;
 mod logging;
 mod operate;
 mod output;
+mod sample;
 mod serve;
 mod status;
 mod values;
@@ -30,7 +32,7 @@ pub fn main() -> ExitCode {
     let Cli { config, log_format, command } = Cli::parse();
     log_format.install(matches!(command, Command::Serve));
     let Err(error) = run(&config, command) else { return ExitCode::SUCCESS };
-    log_format.report(&error);
+    log_format.report(&exit::message_of(&error));
     exit::code_of(&error)
 }
 
@@ -41,7 +43,7 @@ fn run(path: &Path, command: Command) -> Result<()> {
             let config = load()?;
             block_on(config.threads, serve::serve(path, &config))
         }
-        Command::Check => with_roller(&load()?, apply::check),
+        Command::Check { strict } => with_roller(&load()?, async |roller| apply::check(roller, strict).await),
         Command::Apply { upgrade: true, .. } => with_roller(&load()?, apply::upgrade),
         Command::Apply { yes, .. } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
         Command::Status(arguments) => {

@@ -10,7 +10,10 @@ use tokio::{
 };
 use tokio_rustls::TlsAcceptor;
 
-use super::{connect, exit::BadConfig};
+use super::{
+    connect,
+    exit::{BadConfig, message_of},
+};
 use crate::{
     admin::Admin,
     catalog::NewerFormat,
@@ -33,7 +36,7 @@ async fn await_database(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<
     loop {
         match connect::roller(config, upstream.clone()).await {
             Err(error) if !error.is::<NewerFormat>() && !error.is::<Unsupported>() => {
-                tracing::warn!("waiting for the database: {error:#}")
+                tracing::warn!("waiting for the database: {}", message_of(&error))
             }
             outcome => return outcome,
         }

@@ -1,9 +1,12 @@
 //! `proxy.toml`, read into validated settings and rules.
 
+mod errors;
 mod rules;
+mod spelling;
 
 use std::{
     fmt::Display,
+    io::ErrorKind,
     net::SocketAddr,
     path::{Path, PathBuf},
     str::FromStr,
@@ -13,7 +16,8 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 
-pub use self::rules::Rules;
+use self::errors::Levels;
+pub use self::{rules::Rules, spelling::closest};
 use crate::model::Span;
 
 /// Sets a top-level key from the text of its environment variable.
@@ -111,34 +115,38 @@ impl Default for Config {
     }
 }
 
-/// The name of a character that comes along with text copied from a page, and that TOML refuses.
-fn pasted_character(character: char) -> Option<&'static str> {
-    match character {
-        '`' => Some("a backtick, as of a code fence"),
-        '‘' | '’' | '“' | '”' => Some("a curly quote"),
-        '\u{200b}' => Some("a zero-width space"),
-        _ => (character.is_whitespace() && !character.is_ascii()).then_some("a non-breaking or other special space"),
-    }
+/// Whether the parser takes `key` after `text`.
+fn has_key(text: &str, key: &str) -> bool {
+    let error = toml::from_str::<Config>(&format!("{text}{} = []", toml::Value::from(key))).err();
+    error.is_none_or(|error| !error.message().starts_with("unknown field"))
+}
+
+fn read(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => {
+            anyhow!("there is no such file; name one with --config, or have `mongoroll advise` write one")
+        }
+        ErrorKind::InvalidData => anyhow!("it is not UTF-8 text; save it as UTF-8"),
+        _ => error.into(),
+    })
 }
 
 impl Config {
     /// Reads the file, then lets `MONGOROLL_*` variables override its top-level keys.
     pub fn load(path: &Path) -> Result<Self> {
-        let read = || Self::parse(&std::fs::read_to_string(path)?, |name| std::env::var(name).ok());
-        read().with_context(|| format!("cannot use {}", path.display()))
+        let config = read(path).and_then(|text| Self::parse(&text, |name| std::env::var(name).ok()));
+        config.with_context(|| format!("cannot use {}", path.display()))
     }
 
     pub fn parse(text: &str, environment: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        // The parser's own message quotes the line, which may hold the password.
-        let mut config: Config = toml::from_str(text).map_err(|error| {
-            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
-            let line = before.matches('\n').count();
-            let pasted = text.lines().nth(line).and_then(|line| line.chars().find_map(pasted_character));
-            let hint = pasted.map(|what| format!("; the line has {what}")).unwrap_or_default();
-            anyhow!("line {}: {}{hint}", line + 1, error.message())
-        })?;
+        let levels =
+            Levels { is_top_level_key: |key| has_key("", key), is_rule_key: |key| has_key("[[collection]]\n", key) };
+        let mut config: Config =
+            toml::from_str(text).map_err(|error| anyhow!(errors::explain(text, &error, levels)))?;
         for (name, set) in OVERRIDES {
-            environment(name).map(|text| set(&mut config, &text).context(*name)).transpose()?;
+            environment(name)
+                .map(|text| set(&mut config, &text).with_context(|| format!("cannot use {name}")))
+                .transpose()?;
         }
         let has_upstream = !config.upstream.is_empty();
         ensure!(has_upstream, "no upstream: set `upstream` or MONGOROLL_UPSTREAM to the database's connection string");
@@ -153,8 +161,8 @@ impl Config {
         ensure!(config.max_connections > 0, "`max_connections` must be at least 1");
         ensure!(config.tls_cert.is_some() || config.tls_key.is_none(), "`tls_key` needs `tls_cert`");
         let has_port = |address: &str| address.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok());
-        ensure!(has_port(&config.listen), "`listen` must be host:port");
-        ensure!(has_port(&config.metrics), "`metrics` must be host:port");
+        ensure!(has_port(&config.listen), "`listen` must be host:port, as in \"127.0.0.1:27018\"");
+        ensure!(has_port(&config.metrics), "`metrics` must be host:port, as in \"127.0.0.1:9218\"");
         ensure!(config.advertise.as_deref().is_none_or(has_port), "`advertise` must be host:port");
         ensure!(!config.member_ports.contains(&0), "each of `member_ports` must be from 1 to 65535");
         Ok(config)
@@ -218,9 +226,53 @@ retention = "30d"
 
     #[test]
     fn errors_name_the_line_and_the_cause() {
-        assert!(error(&format!("{FILE}retension = 1\n")).starts_with("line 7: unknown field `retension`"));
+        assert!(error(&format!("{FILE}retension = 1\n")).starts_with("line 7: unknown key `retension`"));
         assert!(error(&FILE.replace("30d", "30m")).starts_with("line 6: \"30m\" is ambiguous"));
         assert!(error(&format!("{FILE}period = \"1s\"\n")).contains("max_periods"));
+    }
+
+    #[test]
+    fn common_slips_get_their_mend() {
+        let (with, plus) = (|old, new| FILE.replace(old, new), |line| format!("{FILE}{line}"));
+        for (text, expected) in [
+            (
+                with("\"30d\"", "2592000"),
+                "line 6: `retention` must be a number with a unit, in quotes; for 2592000 seconds, write \"30d\"",
+            ),
+            (with("\"30d\"", "30d"), "line 6: the value of `retention` needs double quotes"),
+            (with("[[collection]]", "[collection]"), "line 3: each rule starts with [[collection]]"),
+            (
+                with("[[collection]]", "[[collections]]"),
+                "line 3: unknown key `collections`; did you mean `collection`?",
+            ),
+            (with("[[collection]]", ""), "line 4: `namespace` is a key of a rule"),
+            (with("namespace = \"app.e*\"", ""), "line 3: [[collection]] needs the key `namespace`"),
+            (with("time_field", "timeField"), "line 5: unknown key `timeField`; did you mean `time_field`?"),
+            (
+                with("retention", "expireAfterSeconds"),
+                "line 6: unknown key `expireAfterSeconds`; did you mean `retention`?",
+            ),
+            (with("retention =", "retention:"), "line 6: write key = value"),
+            (plus("cache_mb = 1"), "line 7: `cache_mb` is not a key of a rule; move it above"),
+            (plus("namespace = 'a.b'"), "line 7: `namespace` is set twice"),
+            (plus("stamp = 'true'"), "line 7: `stamp` must be true or false"),
+            (plus("max_size = 50"), "line 7: `max_size` must be a size with a unit"),
+            (plus("archive = 's3://cold'"), "line 7: `archive` must be a table"),
+            (plus("time_format = 'unix'"), "line 7: `time_format` must be one of \"date\", "),
+            (plus("[[collection]]\nnamespace = 'a.b'\nmax_size = 'x'"), "line 9: in the rule for \"a.b\": `max_size`"),
+        ] {
+            assert!(error(&text).starts_with(expected), "{}\nis not\n{expected}", error(&text));
+        }
+    }
+
+    #[test]
+    fn rule_is_shadowed_only_by_an_earlier_one_that_matches_all_of_it() {
+        let tables =
+            ["app.e*", "app.events", "app.*", "app.x*y", "*.log"].map(|name| format!("{{ namespace = '{name}' }}"));
+        let rules =
+            Config::parse(&format!("upstream = 'x'\ncollection = [{}]", tables.join(",")), |_| None).unwrap().rules;
+        let shadows = [0, 1, 2, 3, 4].map(|at| rules.shadowing(at).map(|name| name.to_string()).unwrap_or_default());
+        assert_eq!(shadows, ["", "app.e*", "", "app.*", ""]);
     }
 
     #[test]
@@ -271,6 +323,6 @@ retention = "30d"
         let with = |key: &str, text: &str| Config::parse(FILE, |name| (name == key).then(|| text.to_owned()));
         assert_eq!(with("MONGOROLL_UPSTREAM", "mongodb://localhost:1").unwrap().upstream, "mongodb://localhost:1");
         assert!(with("MONGOROLL_PRESENT_AS", "router").unwrap().present_as == Some(PresentAs::Router));
-        assert!(with("MONGOROLL_LEASE", "5m").is_err_and(|error| error.to_string() == "MONGOROLL_LEASE"));
+        assert!(with("MONGOROLL_LEASE", "5m").is_err_and(|error| error.to_string() == "cannot use MONGOROLL_LEASE"));
     }
 }

@@ -32,7 +32,7 @@ struct Entry {
     has_period: bool,
 }
 
-#[derive(Deserialize)]
+#[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Table {
     namespace: String,
@@ -82,9 +82,31 @@ impl Rules {
     }
 
     fn entry(&self, namespace: &Namespace) -> Option<&Entry> {
+        self.0.get(self.position(namespace)?)
+    }
+
+    /// The place in the file of the first rule that matches, counted from zero.
+    pub fn position(&self, namespace: &Namespace) -> Option<usize> {
         let matches =
-            |entry: &&Entry| entry.db.matches(namespace.db()) && entry.collection.matches(namespace.collection());
-        self.0.iter().find(matches).filter(|_| !namespace.is_internal())
+            |entry: &Entry| entry.db.matches(namespace.db()) && entry.collection.matches(namespace.collection());
+        self.0.iter().position(matches).filter(|_| !namespace.is_internal())
+    }
+
+    /// The `namespace` of each rule.
+    pub fn patterns(&self) -> impl Iterator<Item = Namespace> {
+        self.0.iter().map(|entry| Namespace::new(&entry.db.pattern(), &entry.collection.pattern()))
+    }
+
+    /// The `namespace` of an earlier rule that matches all that the one `at` this place does.
+    pub fn shadowing(&self, at: usize) -> Option<Namespace> {
+        // Only a wildcard matches the `*` in a pattern, and so it matches whatever that stands for.
+        let first = self.position(&self.patterns().nth(at)?).filter(|first| *first < at)?;
+        self.patterns().nth(first)
+    }
+
+    /// The rule of a table that has only a `namespace`, and so leaves everything to the collection's TTL indexes.
+    pub fn blank() -> Rule {
+        Table::default().into_rule().expect("no key is set, so none is wrong")
     }
 
     pub fn is_empty(&self) -> bool {
@@ -123,8 +145,7 @@ impl Rules {
 
     /// The namespaces that rules name without a wildcard.
     pub fn named(&self) -> impl Iterator<Item = Namespace> {
-        let names = self.0.iter().map(|entry| Namespace::new(&entry.db.pattern(), &entry.collection.pattern()));
-        names.filter(|namespace| !namespace.as_str().contains('*'))
+        self.patterns().filter(|namespace| !namespace.as_str().contains('*'))
     }
 }
 
@@ -134,8 +155,9 @@ impl TryFrom<Table> for Entry {
     fn try_from(table: Table) -> Result<Self> {
         let text = table.namespace.clone();
         let entry = || {
-            let namespace = Namespace::parse(&text).filter(|namespace| !namespace.is_internal());
-            let namespace = namespace.context("`namespace` must be db.collection, and none of the server's own")?;
+            let namespace = Namespace::parse(&text)
+                .context("`namespace` must name the database and the collection, as in \"app.events\"")?;
+            ensure!(!namespace.is_internal(), "`namespace` is one of the server's own collections, which cannot roll");
             ensure!(text.trim() == text, "`namespace` starts or ends with a space; remove it");
             let (has_period, rule) = (table.period.is_some(), table.into_rule()?);
             check_size(&rule)?;
@@ -163,7 +185,9 @@ fn bson_of(value: &toml::Value) -> Result<ValueBuf> {
         toml::Value::Float(number) => ValueBuf::new(number),
         toml::Value::Boolean(flag) => ValueBuf::new(flag),
         toml::Value::Datetime(date) => {
-            ValueBuf::new(Date(date.to_string().parse::<jiff::Timestamp>()?.as_millisecond()))
+            let time = date.to_string().parse::<jiff::Timestamp>();
+            let time = time.map_err(|_| anyhow!("a date needs its time and offset, as in 2027-01-02T00:00:00Z"))?;
+            ValueBuf::new(Date(time.as_millisecond()))
         }
         toml::Value::Array(values) => ValueBuf::new(values.iter().map(bson_of).collect::<Result<ArrayBuf>>()?),
         toml::Value::Table(table) => ValueBuf::new(document_of(table)?),
@@ -292,7 +316,7 @@ fn check_pairs(rule: &Rule) -> Result<()> {
 fn check_size(rule: &Rule) -> Result<()> {
     let Some(max_size) = rule.max_size else { return Ok(()) };
     // An empty period takes some tens of kB for each index.
-    ensure!(max_size >= 10_000_000, "`max_size` must be at least \"10MB\"");
+    ensure!(max_size >= 10_000_000, "`max_size` must be at least \"10MB\"; without a unit it counts bytes");
     ensure!(rule.closes_periods(), "`max_size` cannot go with `placement = \"time\"`, whose periods never close");
     let needed = 2 * PERIODS_IN_A_CAP as usize;
     ensure!(rule.max_periods >= needed, "`max_size` needs a `max_periods` of at least {needed}");

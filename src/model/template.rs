@@ -67,8 +67,18 @@ impl Template {
 
     /// Views, and capped, time-series and encrypted collections, are served as they are.
     pub fn can_roll(&self) -> bool {
-        let options = self.options.as_doc();
-        !["viewOn", "capped", "timeseries", "encryptedFields"].iter().any(|option| options.flag(option))
+        self.unrollable_kind().is_none()
+    }
+
+    /// What it is, if it is not an ordinary collection.
+    pub fn unrollable_kind(&self) -> Option<&'static str> {
+        let kinds = [
+            ("timeseries", "a time-series collection"),
+            ("viewOn", "a view"),
+            ("capped", "a capped collection"),
+            ("encryptedFields", "an encrypted collection"),
+        ];
+        kinds.into_iter().find_map(|(option, kind)| self.options.as_doc().flag(option).then_some(kind))
     }
 
     pub fn indexes(&self) -> impl Iterator<Item = Doc<'_>> {

@@ -149,7 +149,8 @@ impl fmt::Display for Proposal {
             _ => write!(f, "{namespace}: keep {rule}, from the first write"),
         }?;
         let beyond = if rule.max_size.is_some() { ", and then the oldest periods beyond `max_size`" } else { "" };
-        if self.risks_data() { write!(f, "; {expiring} documents expire at once{beyond}") } else { Ok(()) }
+        let subject = if *expiring == 1 { "document expires" } else { "documents expire" };
+        if self.risks_data() { write!(f, "; {expiring} {subject} at once{beyond}") } else { Ok(()) }
     }
 }
 

@@ -39,7 +39,7 @@ pub use self::{
     aside::purge,
     collections::Collections,
     job::Job,
-    unroll::{Progress, Unroller},
+    unroll::{Progress, Unroller, Wait},
 };
 use self::{automatic_filters::AutomaticFilters, scheduler::Scheduler};
 use crate::{

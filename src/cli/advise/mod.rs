@@ -1,23 +1,30 @@
 //! `mongoroll advise`: which of a deployment's TTL collections would gain from rolling. It only reads.
 
+mod history;
+mod queries;
+mod rate;
 mod report;
 mod verdict;
 
 use anyhow::{Context, Result};
+use futures_util::{StreamExt, stream};
 
-use self::verdict::Candidate;
+use self::{history::History, report::Findings, verdict::Candidate};
+use super::{
+    failure::describe,
+    sample::{SAMPLE, sample},
+};
 use crate::{
-    array,
     catalog::{Catalog, Snapshot},
-    config::Config,
+    config::{Config, Rules},
     doc,
-    model::{Namespace, Template, TtlIndex},
+    model::{DISABLED_TTL, Format, Namespace, Rule, Template, TtlIndex, stored_ttl},
     upstream::Upstream,
-    value::{Doc, DocBuf, Millis, TimeFormat, path},
+    value::{Doc, path},
 };
 
-/// How many documents are sampled: enough for a rate to within a few percent, and few enough to need no scan.
-const SAMPLE: usize = 1000;
+/// Each takes one small count a second while it is watched.
+const CONCURRENT_COLLECTIONS: usize = 64;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -25,17 +32,21 @@ Examples:
   mongoroll advise mongodb://127.0.0.1:27017/app
   MONGOROLL_UPSTREAM=mongodb://user:password@db/?replicaSet=rs0 mongoroll advise > proxy.toml
 
-It needs no config file and only the read role. It samples 1,000 documents of each TTL collection.")]
+It needs no config file and only the read role. With clusterMonitor too, it judges the queries that
+$queryStats or the profiler has recorded.")]
 pub struct Arguments {
     /// The connection string. If it names no database, all that its user can read are examined
     #[arg(env = "MONGOROLL_UPSTREAM", hide_env_values = true)]
     uri: String,
+    /// How long to count the documents that expire
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..=3600))]
+    seconds: u32,
     /// The catalog that lists the collections that roll already
     #[arg(long, value_name = "DATABASE", env = "MONGOROLL_CATALOG", default_value_t = Config::default().catalog)]
     catalog: String,
 }
 
-pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
+pub async fn run(Arguments { uri, seconds, catalog }: Arguments) -> Result<()> {
     let mut config = Config::default();
     config.upstream.clone_from(&uri);
     let upstream = super::connect::upstream(&config).await?;
@@ -43,81 +54,111 @@ pub async fn run(Arguments { uri, catalog }: Arguments) -> Result<()> {
     let is_own = |db: &String| !Namespace::new(db, "any").is_internal() && *db != catalog;
     let mut databases = match crate::upstream::parse_address(&uri)?.default_database.filter(is_own) {
         Some(named) => vec![named],
-        None => upstream.client().list_database_names().authorized_databases(true).await?,
+        None => {
+            let listing = upstream.client().list_database_names().authorized_databases(true);
+            listing.await.context("cannot list the databases")?
+        }
     };
     databases.retain(is_own);
     upstream.examine(databases.first().unwrap_or(&catalog)).await?;
     // A user who may not read the catalog still gets advice.
     let catalog = Catalog::open(upstream.clone(), &catalog, config.lease()).await;
     let snapshot = catalog.map(|catalog| catalog.snapshot()).unwrap_or_default();
-    let mut found = Vec::new();
+
+    let (mut findings, mut listed) = (Findings { seconds, ..Findings::default() }, Vec::new());
     for db in &databases {
-        found.extend(ttl_collections(&upstream, &snapshot, db).await.with_context(|| format!("cannot read {db}"))?);
-    }
-    found.sort_by_key(|candidate| candidate.namespace.clone());
-    super::output::print(&report::config(&uri, &found, upstream.now())).map(drop)
-}
-
-async fn ttl_collections(upstream: &Upstream, catalog: &Snapshot, db: &str) -> Result<Vec<Candidate>> {
-    let mut found = Vec::new();
-    for entry in upstream.rows(db, doc! { "listCollections": 1 }).await? {
-        let (entry, name) = (entry.as_doc(), entry.as_doc().str("name").unwrap_or_default());
-        let namespace = Namespace::new(db, name);
-        let options = entry.doc("options").unwrap_or(Doc::EMPTY).to_buf();
-        let is_hidden = namespace.is_internal() || catalog.owner_of(&namespace).is_some();
-        if is_hidden || !Template::new(options, Vec::new()).can_roll() {
-            continue;
+        match upstream.rows(db, doc! { "listCollections": 1 }).await {
+            Ok(entries) => listed.extend(entries.iter().map(|entry| {
+                let (name, options) = (entry.as_doc().str("name"), entry.as_doc().doc("options"));
+                (Namespace::new(db, name.unwrap_or_default()), options.unwrap_or(Doc::EMPTY).to_buf())
+            })),
+            Err(error) if databases.len() == 1 => return Err(error.context(format!("cannot read {db}"))),
+            Err(error) => findings.leave_out(format!("{db}.*"), unreadable(&error)),
         }
-        // The TTL index of a rolling collection may be disabled, and its base says nothing of its size.
-        let rolling = catalog.rolling(&namespace);
-        let indexes = match rolling {
-            Some(layout) => layout.template.indexes().map(Doc::to_buf).collect(),
-            None => upstream.rows(db, doc! { "listIndexes": name }).await?,
-        };
-        let ttls: Vec<_> = indexes.iter().map(DocBuf::as_doc).filter_map(ttl_of).collect();
-        let Some(&(_, seconds, field)) = ttls.iter().min() else { continue };
-        let obstacle = [
-            (rolling.is_some(), "it rolls already"),
-            (
-                indexes.iter().any(|index| is_left_to_the_server(index.as_doc())),
-                "no rule can follow its partial TTL index",
-            ),
-            (ttls.iter().any(|(.., other)| *other != field), "a second TTL index would go on deleting"),
-            (name.contains('*') || name.trim() != name, "no rule can name it"),
-            (path::has_position(field), "its TTL index is on a position in an array"),
-        ];
-        let (size, times) = match rolling {
-            Some(_) => (None, Vec::new()),
-            None => (Some(upstream.size_of(db, name).await?), sample(upstream, &namespace, field).await?),
-        };
-        let obstacle = obstacle.into_iter().find_map(|(applies, cause)| applies.then_some(cause));
-        found.push(Candidate { namespace, field: field.to_owned(), seconds, size, times, obstacle });
     }
-    Ok(found)
+    listed.retain(|(namespace, _)| !namespace.is_internal() && snapshot.owner_of(namespace).is_none());
+    listed.sort_by_key(|(namespace, _)| namespace.clone());
+
+    let history = History::open(&upstream).await;
+    let survey = Survey { upstream: &upstream, catalog: &snapshot, history: &history, seconds };
+    let examined = listed.iter().map(|(namespace, options)| survey.examine(namespace, options.as_doc()));
+    let outcomes: Vec<_> = stream::iter(examined).buffer_unordered(CONCURRENT_COLLECTIONS).collect().await;
+    for (namespace, outcome) in outcomes {
+        match outcome {
+            Outcome::Candidate(candidate) => findings.candidates.push(*candidate),
+            Outcome::LeftOut(reason) => findings.leave_out(namespace.to_string(), reason),
+        }
+    }
+    findings.candidates.sort_by_key(|candidate| candidate.namespace.clone());
+    super::output::print(&findings.config(&uri, upstream.now())).map(drop)
 }
 
-fn is_left_to_the_server(index: Doc) -> bool {
-    ttl_of(index).is_some() && TtlIndex::of(index).is_none()
+fn unreadable(error: &anyhow::Error) -> String {
+    format!("cannot be read ({})", describe(error))
 }
 
-/// Whether a TTL index is partial, its seconds and its field. A rule follows the index for which this sorts first.
-fn ttl_of(index: Doc<'_>) -> Option<(bool, i64, &str)> {
-    let field = str::from_utf8(index.doc("key")?.first()?.0).ok()?;
-    let seconds = index.int("expireAfterSeconds")?.clamp(0, i32::MAX.into());
-    Some((index.has("partialFilterExpression"), seconds, field))
+enum Outcome {
+    Candidate(Box<Candidate>),
+    /// For this reason, which follows "it".
+    LeftOut(String),
 }
 
-/// The times by which some documents, picked at random, expire.
-async fn sample(upstream: &Upstream, namespace: &Namespace, field: &str) -> Result<Vec<Option<Millis>>> {
-    let pipeline = array![
-        doc! { "$sample": doc! { "size": SAMPLE } },
-        doc! { "$project": doc! { "_id": 0, "time": format!("${field}") } },
+struct Survey<'a> {
+    upstream: &'a Upstream,
+    catalog: &'a Snapshot,
+    history: &'a History<'a>,
+    seconds: u32,
+}
+
+impl Survey<'_> {
+    async fn examine<'n>(&self, namespace: &'n Namespace, options: Doc<'_>) -> (&'n Namespace, Outcome) {
+        let outcome = self.outcome(namespace, options).await;
+        (namespace, outcome.unwrap_or_else(|error| Outcome::LeftOut(unreadable(&error))))
+    }
+
+    async fn outcome(&self, namespace: &Namespace, options: Doc<'_>) -> Result<Outcome> {
+        let (upstream, db, name) = (self.upstream, namespace.db(), namespace.collection());
+        if self.catalog.rolling(namespace).is_some() {
+            return Ok(Outcome::LeftOut("rolls already".into()));
+        }
+        if let Some(kind) = Template::new(options.to_buf(), Vec::new()).unrollable_kind() {
+            return Ok(Outcome::LeftOut(format!("is {kind}, which cannot roll")));
+        }
+        let template = Template::new(options.to_buf(), upstream.rows(db, doc! { "listIndexes": name }).await?);
+        let rule = match rule_for(namespace, &template) {
+            Ok(rule) => rule,
+            Err(reason) => return Ok(Outcome::LeftOut(reason.into())),
+        };
+        let fields = path::projection(rule.expiry_paths());
+        let sampled = sample(upstream, namespace, SAMPLE, Some(fields.as_doc())).await?;
+        Ok(Outcome::Candidate(Box::new(Candidate {
+            namespace: namespace.clone(),
+            size: upstream.size_of(db, name).await?,
+            expiries: sampled.iter().map(|doc| rule.end_of(doc.as_doc())).collect(),
+            measured_rate: rate::measure(upstream, namespace, &template, self.seconds).await,
+            queries: queries::judge(&self.history.of(namespace).await, &rule.time_field, &template),
+            rule,
+        })))
+    }
+}
+
+/// The rule that does the work of a collection's TTL indexes, or why there is none.
+fn rule_for(namespace: &Namespace, template: &Template) -> Result<Rule, &'static str> {
+    let runs = |definition: &Doc| stored_ttl(*definition).is_some_and(|seconds| seconds != i64::from(DISABLED_TTL));
+    let ttls: Vec<_> = template.indexes().filter(runs).map(TtlIndex::of).collect();
+    let name = namespace.collection();
+    let obstacles = [
+        (runs(&template.options.as_doc()), "is clustered, so its rule needs `time_field = \"_id\"` and a `retention`"),
+        (template.indexes().all(|index| stored_ttl(index).is_none()), "has no TTL index"),
+        (ttls.is_empty(), "has a TTL index that is switched off"),
+        (ttls.iter().any(Option::is_none), "has a partial TTL index whose filter no rule can follow"),
+        (ttls.iter().flatten().any(|ttl| path::has_position(ttl.field)), "has a TTL index on a position in an array"),
+        (name.contains('*') || name.trim() != name, "has a name that no rule can match exactly"),
     ];
-    let command = doc! { "aggregate": namespace.collection(), "pipeline": pipeline, "cursor": doc! {} };
-    let earliest = |row: &DocBuf| {
-        let mut times = Vec::new();
-        path::visit(row.as_doc(), b"time", &mut |value| times.extend(TimeFormat::Date.read(value)));
-        times.into_iter().min()
-    };
-    Ok(upstream.rows(namespace.db(), command).await?.iter().map(earliest).collect())
+    if let Some((_, reason)) = obstacles.into_iter().find(|(applies, _)| *applies) {
+        return Err(reason);
+    }
+    let rule = Rules::blank().following(template, None, true, Format::NEWEST).ok_or("has no TTL index")?;
+    let is_on_one_field = ttls.iter().flatten().all(|ttl| ttl.field == rule.time_field);
+    is_on_one_field.then_some(rule).ok_or("has TTL indexes on two fields, and a rule replaces only one")
 }

@@ -1,10 +1,15 @@
 //! The advice, as a `proxy.toml` whose comments hold the findings. Pure.
 
-use super::verdict::{Candidate, Verdict};
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{
+    queries::Speed,
+    verdict::{Candidate, Verdict},
+};
 use crate::{
-    admin::status::units,
-    cli::output::{table, tame},
-    model::Span,
+    admin::status::{Time, units},
+    cli::output::{counted, table, tame},
+    model::Retention,
     value::Millis,
 };
 
@@ -16,48 +21,119 @@ const COLUMNS: [(&str, bool); 6] = [
     ("deletes/s", true),
     ("would it gain?", false),
 ];
+const QUERY_COLUMNS: [(&str, bool); 4] = [("query", false), ("runs", true), ("speed", false), ("why", false)];
 
-const NOTES: &str = "
-deletes/s is estimated from a sample. Adopting copies nothing, so what a collection holds then is still
-deleted one by one; the gain starts when that has expired. A query that neither the time, _id nor a unique
-key narrows asks every period: if most are such, keep the TTL index.
+/// How many shapes of queries are listed for a collection.
+const MOST_SHAPES: usize = 15;
 
-Next: `mongoroll check`, `mongoroll serve`, point every client at the proxy, and `mongoroll apply`.";
+const GAIN_STARTS: &str = "\
+The gain starts once the documents that a collection holds today have expired.
+Until then its TTL index goes on deleting them.";
+const NO_QUERIES: &str = "\
+To learn which queries would get faster or slower, turn the profiler on for a while with
+db.setProfilingLevel(2), and run this again as a user who also has the clusterMonitor role.";
+const NEXT: &str = "Next: `mongoroll check`, `mongoroll serve`, point every client at the proxy, `mongoroll apply`.";
 
-pub fn config(uri: &str, found: &[Candidate], now: Millis) -> String {
-    let findings = match found {
-        [] => "No collection that could roll has a TTL index.".to_owned(),
-        _ => format!("{}\n{NOTES}", table(COLUMNS, found.iter().map(|candidate| row(candidate, now)))),
-    };
-    let mut sections = vec![comment(&findings), upstream(uri)];
-    for candidate in found {
-        let rule = format!("[[collection]]\n{}\n", key("namespace", candidate.namespace.as_str()));
-        match candidate.verdict(now) {
-            Verdict::Gains { .. } => sections.push(rule),
-            Verdict::Little => sections.push(comment(&rule)),
-            Verdict::No(_) => {}
-        }
+#[derive(Default)]
+pub struct Findings {
+    /// How long each candidate was watched.
+    pub seconds: u32,
+    pub candidates: Vec<Candidate>,
+    /// For each reason, the other collections.
+    pub left_out: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Findings {
+    pub fn leave_out(&mut self, name: String, reason: String) {
+        self.left_out.entry(reason).or_default().insert(name);
     }
-    sections.join("\n")
+
+    pub fn config(&self, uri: &str, now: Millis) -> String {
+        let mut sections = vec![comment(&self.paragraphs(now).join("\n\n")), upstream(uri)];
+        for candidate in &self.candidates {
+            let rule = format!("[[collection]]\n{}\n", key("namespace", candidate.namespace.as_str()));
+            match candidate.verdict(now) {
+                Verdict::Gains { .. } => sections.push(rule),
+                Verdict::Little => sections.push(comment(&rule)),
+                Verdict::MostNeverExpire => {}
+            }
+        }
+        sections.join("\n")
+    }
+
+    fn paragraphs(&self, now: Millis) -> Vec<String> {
+        let Findings { seconds, candidates, left_out } = self;
+        let any_gains = candidates.iter().any(|candidate| matches!(candidate.verdict(now), Verdict::Gains { .. }));
+        let mut paragraphs = Vec::new();
+        if candidates.is_empty() {
+            paragraphs.push("Found no collection with a TTL index that a rule could replace.".into());
+        } else {
+            paragraphs.push(table(COLUMNS, candidates.iter().map(|candidate| row(candidate, now))));
+            let mut notes = vec![format!("deletes/s was measured over {}.", counted(*seconds, "second"))];
+            if candidates.iter().any(|candidate| candidate.later_rate().is_some()) {
+                notes.push("A later rate is the average at which the stored documents will expire.".into());
+            }
+            notes.extend(any_gains.then(|| GAIN_STARTS.into()));
+            paragraphs.push(notes.join("\n"));
+            paragraphs.extend(candidates.iter().filter_map(queries));
+            paragraphs
+                .extend(candidates.iter().all(|candidate| candidate.queries.is_empty()).then(|| NO_QUERIES.into()));
+        }
+        if !left_out.is_empty() {
+            let reasons = left_out.iter().flat_map(|(reason, names)| names.iter().map(move |name| (name, reason)));
+            let lines = reasons.map(|(name, reason)| tame(&format!(" {name} {reason}.")));
+            paragraphs.push(format!("Left out:\n{}", lines.collect::<Vec<_>>().join("\n")));
+        }
+        paragraphs.extend(any_gains.then(|| NEXT.into()));
+        paragraphs
+    }
 }
 
 fn row(candidate: &Candidate, now: Millis) -> [String; COLUMNS.len()] {
+    let Candidate { namespace, rule, size, measured_rate, .. } = candidate;
     let verdict = match candidate.verdict(now) {
         Verdict::Gains { from, is_behind } => {
             let behind = if is_behind { "; its TTL index is behind" } else { "" };
-            format!("yes, from {} UTC{behind}", from.format("%F %R"))
+            format!("yes, from {} UTC{behind}", Time(from).format("%F %R"))
         }
         Verdict::Little => "little: it deletes few".into(),
-        Verdict::No(cause) => format!("no: {cause}"),
+        Verdict::MostNeverExpire => "no: most of its documents never expire".into(),
     };
+    let ttls = rule.retentions().filter(|retention| *retention != Retention::Forever).map(String::from);
+    let partial = if rule.retention_for.is_empty() { "" } else { " (partial)" };
+    let measured = measured_rate.map_or("unknown".into(), |rate| format!("{rate:.1}"));
     [
-        candidate.namespace.to_string(),
-        format!("{} on {}", Span::Seconds(candidate.seconds), candidate.field),
-        candidate.size.map(|size| units::count(size.documents)).unwrap_or_default(),
-        candidate.size.map(|size| units::bytes(size.disk_bytes)).unwrap_or_default(),
-        candidate.deletes_per_second().map(|rate| format!("{rate:.1}")).unwrap_or_default(),
+        namespace.to_string(),
+        format!("{} on {}{partial}", ttls.collect::<Vec<_>>().join(", "), rule.time_field),
+        units::count(size.documents),
+        units::bytes(size.disk_bytes),
+        candidate.later_rate().map_or(measured.clone(), |later| format!("{measured}, later {later:.1}")),
         verdict,
     ]
+}
+
+fn queries(Candidate { namespace, queries, .. }: &Candidate) -> Option<String> {
+    let total = Some(queries.iter().map(|query| query.runs).sum::<i64>()).filter(|total| *total > 0)?;
+    let share = |speed| {
+        let runs: i64 = queries.iter().filter(|query| query.speed == speed).map(|query| query.runs).sum();
+        runs as f64 * 100.0 / total as f64
+    };
+    let (faster, slower) = (share(Speed::Faster), share(Speed::Slower));
+    let rows = queries.iter().take(MOST_SHAPES);
+    let rows =
+        rows.map(|query| [query.shape.clone(), units::count(query.runs), query.speed.to_string(), query.reason.into()]);
+    let mut lines = vec![
+        tame(&format!(
+            "Of the recorded queries on {namespace}, {faster:.0}% would get faster and {slower:.0}% slower:"
+        )),
+        table(QUERY_COLUMNS, rows),
+    ];
+    let unlisted = queries.len().saturating_sub(MOST_SHAPES);
+    lines.extend((unlisted > 0).then(|| format!("Not listed: {}.", counted(unlisted, "rarer kind"))));
+    lines.extend(
+        (slower > 50.0).then(|| "Most would get slower. Unless deletes cost you more, keep its TTL index.".into()),
+    );
+    Some(lines.join("\n"))
 }
 
 /// Secrets can be in the user info and in several options, so a connection string that may hold one is left out.
@@ -86,7 +162,10 @@ mod tests {
     #[test]
     fn odd_names_stay_in_their_strings_and_comments() {
         let name = "a\"\\\n\x1b\x7f\nlisten = 'x'";
-        let text = config("mongodb://db", &[written(name, 1 << 30, 1), written(name, 1, 1)], NOW);
+        let candidates = vec![written(name, 1 << 30, 1), written(name, 1, 1)];
+        let mut findings = Findings { candidates, ..Findings::default() };
+        findings.leave_out(name.into(), name.into());
+        let text = findings.config("mongodb://db", NOW);
         let namespace = format!("app.{name}");
         let expected = toml::toml! { upstream = "mongodb://db" [[collection]] namespace = namespace };
         assert_eq!(text.parse::<toml::Table>().unwrap(), expected);
@@ -99,7 +178,7 @@ mod tests {
             "mongodb://db/?tlsCertificateKeyFilePassword=hunter2",
             "mongodb://db/?authMechanismProperties=AWS_SESSION_TOKEN:hunter2",
         ] {
-            assert!(!config(uri, &[], NOW).contains("hunter2"), "{uri}");
+            assert!(!Findings::default().config(uri, NOW).contains("hunter2"), "{uri}");
         }
     }
 }

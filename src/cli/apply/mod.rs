@@ -1,81 +1,133 @@
 //! `mongoroll check` and `mongoroll apply`.
 
 mod preflight;
+mod review;
+mod times;
 
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use self::review::Finding;
 use super::{
     connect::{once_leased, prove_if_possible},
-    operate::Consent,
+    operate::{Consent, fate},
+    output::{counted, tame},
 };
 use crate::{
-    model::{Format, Retention, Rule},
-    plan::{
-        maintenance::PATIENCE_IN_PERIODS,
-        rules::{Action, Proposal},
-    },
+    model::Format,
+    plan::rules::{Action, Proposal},
     roller::{Roller, rules},
 };
 
-/// Tells the operator how long an expired document can stay on disk.
-fn on_disk(rule: &Rule) -> Option<String> {
-    let (Some(Retention::For(retention)), period) =
-        (rule.retentions().filter(|kept| *kept != Retention::Forever).last(), rule.period)
-    else {
-        return None;
-    };
-    let local = if rule.time_format.slack().1 > 0 { " + 36h" } else { "" };
-    Some(format!(
-        "Expired documents are hidden at once, and leave the disk within {period}{local}. One that arrives late or is \
-         adopted can stay {retention} longer, and any {PATIENCE_IN_PERIODS} periods longer if very many around it are still live."
-    ))
+/// What the config would change, and what looks wrong with it.
+struct Report {
+    proposals: Vec<Proposal>,
+    findings: Vec<Finding>,
 }
 
-/// Prints what `apply` would do, and fails if it could not.
-async fn show(roller: &Roller) -> Result<Vec<Proposal>> {
-    preflight::check_rights(roller).await?;
-    let proposals = rules::proposals(roller, true).await?;
-    for proposal in &proposals {
-        println!("{proposal}{}", if proposal.needs_apply() { " (needs `mongoroll apply`)" } else { "" });
-        if !matches!(proposal.action, Action::Refuse(_)) {
-            on_disk(&proposal.rule).inspect(|limit| println!("  {limit}"));
+fn is_refused(proposal: &Proposal) -> bool {
+    matches!(proposal.action, Action::Refuse(_))
+}
+
+/// What follows from a proposal that its own line does not say.
+fn consequences(proposal: &Proposal) -> Vec<String> {
+    let Proposal { rule, from, action, .. } = proposal;
+    let mut lines = Vec::new();
+    if *action == Action::Adopt {
+        lines.push("Nothing is copied: the documents that it has now become its first period.".into());
+    }
+    if !rule.keeps_forever() {
+        let local = if rule.time_format.slack().1 > 0 { ", plus 36h for a time without an offset" } else { "" };
+        lines.push(format!("Expired documents are hidden at once, and leave the disk within {}{local}.", rule.period));
+        lines.push("Those that share a period with much newer ones stay until most of that period has expired.".into());
+    }
+    match (from.as_ref().and_then(|from| from.archive.as_ref()), &rule.archive) {
+        (Some(_), None) => lines.push("Expired documents will no longer be archived.".into()),
+        (Some(old), Some(new)) if !new.keeps_all_of(old) => {
+            lines.push(format!("Archives older than {} will be deleted from {}.", new.retention, new.url));
+        }
+        _ => {}
+    }
+    lines
+}
+
+impl Report {
+    /// Fails if the proxy's user lacks a right.
+    async fn of(roller: &Roller) -> Result<Self> {
+        preflight::check_rights(roller).await?;
+        let proposals = rules::proposals(roller, true).await?;
+        Ok(Report { findings: review::findings(roller, &proposals).await?, proposals })
+    }
+
+    fn warnings(&self) -> usize {
+        self.findings.iter().filter(|finding| matches!(finding, Finding::Warning(_))).count()
+    }
+
+    /// `last_line` may add a line to each proposal.
+    fn print(&self, last_line: impl Fn(&Proposal) -> Option<&'static str>) {
+        for proposal in &self.proposals {
+            println!("{}", tame(&proposal.to_string()));
+            if !is_refused(proposal) {
+                let lines = consequences(proposal).into_iter().chain(last_line(proposal).map(String::from));
+                lines.for_each(|line| println!("  {}", tame(&line)));
+            }
+        }
+        self.findings.iter().for_each(|finding| println!("{finding}"));
+        match self.warnings() {
+            _ if !self.proposals.is_empty() => {}
+            0 => println!("The catalog matches the config, so there is nothing to change."),
+            _ => println!("As it stands, the config changes nothing."),
         }
     }
-    if proposals.is_empty() {
-        println!("The catalog matches the config.");
+
+    fn ensure_usable(&self) -> Result<()> {
+        let refused = self.proposals.iter().filter(|proposal| is_refused(proposal));
+        let names: Vec<_> = refused.map(|proposal| proposal.namespace.as_str()).collect();
+        ensure!(names.is_empty(), "the rule cannot be used for {}; the cause is above", names.join(", "));
+        Ok(())
     }
-    preflight::show_clients(&roller.catalog.upstream).await;
-    Ok(proposals)
 }
 
-fn ensure_usable(proposals: &[Proposal]) -> Result<()> {
-    ensure!(!proposals.iter().any(|proposal| matches!(proposal.action, Action::Refuse(_))), "a rule cannot be used");
-    Ok(())
-}
-
-pub async fn check(roller: &Roller) -> Result<()> {
+pub async fn check(roller: &Roller, is_strict: bool) -> Result<()> {
     prove_if_possible(&roller.catalog).await?;
-    ensure_usable(&show(roller).await?)
+    let report = Report::of(roller).await?;
+    report.print(|proposal| match proposal.needs_apply() {
+        true => Some("This needs `mongoroll apply`."),
+        false => Some("A proxy does this by itself when it loads the config."),
+    });
+    preflight::show_clients(&roller.catalog.upstream).await;
+    report.ensure_usable()?;
+    let warnings = report.warnings();
+    ensure!(!is_strict || warnings == 0, "the config has {}, and --strict allows none", counted(warnings, "warning"));
+    Ok(())
 }
 
 pub async fn apply(roller: &Roller, yes: bool) -> Result<()> {
     roller.catalog.upstream.ensure_trusted_clock()?;
-    let proposals = show(roller).await?;
-    if proposals.iter().any(Proposal::risks_data) {
-        Consent { yes }.ask("Expired documents will be destroyed").await?;
+    let report = Report::of(roller).await?;
+    report.print(|_| None);
+    preflight::show_clients(&roller.catalog.upstream).await;
+    let risky: Vec<_> = report.proposals.iter().filter(|proposal| proposal.risks_data()).collect();
+    if !risky.is_empty() {
+        let fate = fate(risky.iter().map(|proposal| &proposal.rule));
+        Consent { yes }.ask(&format!("Documents that expire under the new rules will be {fate}")).await?;
     }
-    let is_to_do = |proposal: &&Proposal| !matches!(proposal.action, Action::Start | Action::Refuse(_));
     let work = async {
-        for proposal in proposals.iter().filter(is_to_do) {
+        for proposal in report.proposals.iter().filter(|proposal| !is_refused(proposal)) {
             rules::apply(roller, proposal).await?;
-            println!("{}: done", proposal.namespace);
+            let outcome = match proposal.action {
+                Action::Start => "will roll from its first write through a proxy that has this config",
+                Action::Adopt => "is adopted, and rolls from now on",
+                Action::Recover => "is in the catalog again; run `mongoroll repair` to let its expiry go on",
+                _ => "has its new rule",
+            };
+            println!("{} {outcome}.", tame(proposal.namespace.as_str()));
         }
         Ok(())
     };
     once_leased(&roller.catalog, work).await?;
-    ensure_usable(&proposals)
+    report.ensure_usable()
 }
 
 pub async fn upgrade(Roller { catalog, .. }: &Roller) -> Result<()> {

@@ -6,7 +6,11 @@ use anyhow::{Result, ensure};
 
 use crate::{
     array,
-    cli::output::tame,
+    cli::{
+        exit::{LackingRights, is_denied},
+        failure::describe,
+        output::{counted, tame},
+    },
     doc,
     roller::Roller,
     upstream::{Upstream, VIA},
@@ -57,7 +61,11 @@ pub async fn check_rights(roller: &Roller) -> Result<()> {
     for (db, needed) in dbs.iter().map(|db| (db.as_str(), &ON_DATA[..])).chain([(catalog.name(), &ON_CATALOG[..])]) {
         let lacking: Vec<_> = needed.iter().copied().filter(|action| !allows(privileges, db, action)).collect();
         let lacking = lacking.join(", ");
-        ensure!(lacking.is_empty(), "the proxy's user may not {lacking} on {db}; give it readWrite and dbAdmin there");
+        let roles = if needed == ON_CATALOG { "the role readWrite" } else { "the roles readWrite and dbAdmin" };
+        ensure!(
+            lacking.is_empty(),
+            LackingRights(format!("the proxy's user may not {lacking} on {db}; give it {roles} there"))
+        );
     }
     Ok(())
 }
@@ -88,11 +96,12 @@ pub async fn show_clients(upstream: &Upstream) {
     match direct_clients(upstream).await {
         Ok(clients) if clients.is_empty() => println!("No client is connected directly."),
         Ok(clients) => {
-            println!("Connected directly, and so unable to read a rolling collection:");
-            clients.iter().for_each(|(client, connections)| println!("  {client}: {connections} connections"));
+            println!("These clients are connected directly. Any that uses a rolling collection must move to a proxy:");
+            clients.iter().for_each(|(client, count)| println!("  {client}: {}", counted(*count, "connection")));
         }
-        Err(error) => {
-            println!("Cannot see which clients are connected directly, which takes the `inprog` action: {error:#}")
-        }
+        Err(error) if is_denied(&error) => println!(
+            "Cannot list the clients that are connected directly. For that, give the proxy's user the `inprog` action."
+        ),
+        Err(error) => println!("Cannot list the clients that are connected directly: {}", describe(&error)),
     }
 }

@@ -8,7 +8,7 @@ use super::progress::Bar;
 use crate::{
     archive::{Erasure, Matches, Store},
     catalog::Catalog,
-    cli::{connect::once_leased, operate::Consent, values::filter},
+    cli::{connect::once_leased, operate::Consent, output::counted, values::filter},
     model::Namespace,
     value::DocBuf,
 };
@@ -25,9 +25,8 @@ pub struct Arguments {
 }
 
 fn in_words(Matches { archived, changes, expired }: Matches) -> String {
-    format!(
-        "{archived} archived documents, {changes} lines of change files and {expired} expired documents in the database"
-    )
+    let (archived, changes) = (counted(archived, "archived document"), counted(changes, "line"));
+    format!("{archived}, {changes} of change files and {} in the database", counted(expired, "expired document"))
 }
 
 pub async fn run(store: &Store, catalog: &Arc<Catalog>, arguments: Arguments) -> Result<()> {
@@ -40,15 +39,19 @@ pub async fn run(store: &Store, catalog: &Arc<Catalog>, arguments: Arguments) ->
     let work = async {
         match erasure.run(agree).await? {
             erased if erased == Matches::default() => {
-                println!("Nothing that has expired or is in {} matches.", store.url)
+                println!(
+                    "Nothing was erased: no document in {} matches, and no expired one in the database.",
+                    store.url
+                )
             }
             erased => println!("Erased {}.", in_words(erased)),
         }
         match erasure.live_matches().await? {
             0 => {}
             live => println!(
-                "{live} documents that match have not expired. They stay in {namespace}, and will be archived. To \
-                 erase them too, delete them with deleteMany and run this again."
+                "The filter also matches {} in {namespace}, which will be archived on expiry. To erase those too, \
+                 delete them with deleteMany and run this again.",
+                counted(live, "live document")
             ),
         }
         if store.url.starts_with("s3:") {

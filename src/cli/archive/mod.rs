@@ -5,14 +5,15 @@ mod progress;
 
 use std::{path::Path, sync::Arc};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 
 use self::progress::Bar;
 use super::{
     connect,
-    exit::BadConfig,
-    output::{table, tame},
+    exit::{BadConfig, LackingRights, is_denied},
+    failure::describe,
+    output::{counted, table, tame},
     values::{filter, time},
 };
 use crate::{
@@ -62,7 +63,7 @@ enum Command {
     Restore(RestoreArguments),
     /// Erase the documents that match a filter from the store, and from what has expired in the database
     Erase(erase::Arguments),
-    /// Go on with the store as it is now: one that replaces another, or that was another deployment's
+    /// Let this deployment use a store that has been replaced, or that belonged to another deployment
     TakeOver {
         /// A db.collection whose rule names the store
         namespace: Option<Namespace>,
@@ -121,7 +122,10 @@ pub async fn run(config: &Path, Arguments { url, command }: Arguments) -> Result
             let catalog = match open_catalog(config).await {
                 // With --url, neither the config nor the catalog need exist.
                 Err(error) if has_url => {
-                    eprintln!("Without the catalog, archives that are missing altogether go unnoticed: {error:#}");
+                    eprintln!(
+                        "Without the catalog, archives that are missing altogether go unnoticed: {}",
+                        describe(&error)
+                    );
                     None
                 }
                 catalog => Some(catalog.context("cannot read the catalog; to verify without it, give --url")?),
@@ -189,7 +193,7 @@ async fn list(store: &Store, namespace: Option<&Namespace>, range: Range, json: 
         let table = table(columns.map(|name| (name, matches!(name, "documents" | "size"))), manifests.iter().map(row));
         println!("{table}\nArchives: {}.", manifests.len());
     }
-    ensure!(unreadable == 0, "manifests that cannot be read: {unreadable}");
+    ensure!(unreadable == 0, "cannot read {}; the causes are above", counted(unreadable, "manifest"));
     Ok(())
 }
 
@@ -201,7 +205,7 @@ async fn verify(store: &Store, catalog: Option<&Catalog>, namespace: Option<&Nam
             println!("FAILED  {namespace} {id}: {error:#}");
             failed += 1;
         } else {
-            println!("ok      {namespace} {id}: {} documents", manifest.documents());
+            println!("ok      {namespace} {id}: {}", counted(manifest.documents(), "document"));
             intact += 1;
         }
     }
@@ -257,7 +261,16 @@ async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Res
     let newest =
         manifests.last().with_context(|| format!("{} has no archive of {namespace} for those times", store.url))?;
     let restore = Restore::new(store, range, filter.as_ref().map(DocBuf::as_doc), &upstream, &into);
-    restore.begin(&namespace).await?;
+    match restore.begin(&namespace).await {
+        Err(error) if is_denied(&error) => {
+            let (cause, db) = (describe(&error), into.db());
+            bail!(LackingRights(format!(
+                "cannot restore into {into}: {cause}. Give the user the role readWrite on {db}, or name one who has it \
+                 with --upstream"
+            )));
+        }
+        begun => begun?,
+    }
 
     let bar = Bar::new();
     bar.begin("Reading archived documents", manifests.iter().map(Manifest::documents).sum());
@@ -270,9 +283,10 @@ async fn restore(store: &Store, config: &Path, request: RestoreArguments) -> Res
         restore.index_like(newest).await?;
     }
     let (documents, versions) = restore.finish().await?;
-    println!("Restored {documents} documents into {into}.");
+    println!("Restored {} into {into}.", counted(documents, "document"));
     if versions > 0 {
-        println!("{versions} more share an _id with one of those, and are in {}.", restore.versions.namespace());
+        let (versions, place) = (counted(versions, "older document"), restore.versions.namespace());
+        println!("Restored {versions} into {place}, because a newer one has the same _id.");
     }
     Ok(())
 }

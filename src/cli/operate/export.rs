@@ -9,10 +9,11 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use futures_util::TryStreamExt;
 
-use crate::{archive::Expired, doc, model::Namespace, plan::Routing, roller::Roller};
+use crate::{archive::Expired, cli::output::counted, doc, model::Namespace, plan::Routing, roller::Roller};
 
 #[derive(clap::Args)]
 pub struct Arguments {
+    /// db.collection, whose expiry must be paused
     namespace: Namespace,
     /// A new file, such as expired.bson
     file: PathBuf,
@@ -35,6 +36,6 @@ pub async fn run(roller: &Roller, Arguments { namespace, file }: Arguments) -> R
         }
     }
     output.into_inner()?.sync_all()?;
-    println!("{namespace}: wrote {count} expired documents to {}", file.display());
+    println!("{namespace}: wrote {} to {}", counted(count, "expired document"), file.display());
     Ok(())
 }

@@ -7,8 +7,11 @@ mod unroll;
 
 use anyhow::{Result, bail};
 
-pub use self::consent::Consent;
-use super::{connect::once_leased, output::tame};
+pub use self::consent::{Consent, fate};
+use super::{
+    connect::once_leased,
+    output::{counted, tame},
+};
 use crate::{
     model::Namespace,
     plan::rules::Action,
@@ -26,12 +29,12 @@ pub enum Command {
     /// List, add, attach or drop periods
     #[command(subcommand)]
     Period(period::Command),
-    /// Stop all destruction by expiry, on every proxy
+    /// Stop deleting expired documents, on every proxy. They stay hidden
     Pause {
         /// db.collection; by default all, and those that start to roll later
         namespace: Option<Namespace>,
     },
-    /// Let expiry destroy again
+    /// Go on deleting expired documents after a pause
     Resume {
         /// db.collection; by default all
         namespace: Option<Namespace>,
@@ -61,13 +64,23 @@ fn chosen(roller: &Roller, namespace: Option<&Namespace>) -> Result<Vec<Namespac
     Ok(all)
 }
 
+/// What becomes of the expired documents of the [`chosen`] collections.
+fn fate_in(roller: &Roller, namespace: Option<&Namespace>) -> Result<&'static str> {
+    let layouts = chosen(roller, namespace)?.iter().map(|name| roller.rolling(name)).collect::<Result<Vec<_>>>()?;
+    Ok(fate(layouts.iter().map(|layout| &layout.rule)))
+}
+
 async fn set_paused(roller: &Roller, namespace: Option<Namespace>, paused: bool) -> Result<()> {
     if namespace.is_none() {
         roller.catalog.pause_all(paused).await?;
     }
     let namespaces = chosen(roller, namespace.as_ref())?;
     operator::set_paused(roller, &namespaces, paused).await?;
-    namespaces.iter().for_each(|namespace| println!("{namespace}: {}", if paused { "paused" } else { "resumed" }));
+    let state = if paused { "is paused until you run `mongoroll resume`" } else { "goes on" };
+    namespaces.iter().for_each(|namespace| println!("{namespace}: expiry {state}."));
+    if namespace.is_none() {
+        println!("For any collection that starts to roll later, expiry {state}.");
+    }
     Ok(())
 }
 
@@ -78,14 +91,25 @@ async fn repair(roller: &Roller, namespace: Option<Namespace>, consent: Consent)
         }
     }
     let namespaces = chosen(roller, namespace.as_ref())?;
+    if namespaces.is_empty() {
+        println!("No collection rolls, so there is nothing to repair.");
+        return Ok(());
+    }
     for namespace in &namespaces {
         let findings = repair::examine(roller, namespace).await?;
         let layout = roller.rolling(namespace)?;
         let state = layout.mismatch.as_deref().unwrap_or("the catalog matches the database");
-        println!("{namespace}: {state}. It has {} periods, and keeps {}.", layout.periods.len(), layout.rule);
+        println!(
+            "{namespace}: {state}. It has {}, and keeps {}.",
+            counted(layout.periods.len(), "period"),
+            layout.rule
+        );
         findings.iter().for_each(|line| println!("  {}", tame(line)));
     }
-    consent.ask("Missing periods will be forgotten, and what has expired will be destroyed").await?;
+    let fate = fate_in(roller, namespace.as_ref())?;
+    consent
+        .ask(&format!("Any missing period will be taken out of the catalog. Expired documents will be {fate}"))
+        .await?;
     for namespace in &namespaces {
         repair::accept(roller, namespace).await?;
         println!("{namespace}: repaired");
@@ -101,7 +125,8 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
             Command::Period(command) => period::run(roller, command).await,
             Command::Pause { namespace } => set_paused(roller, namespace, true).await,
             Command::Resume { namespace, consent } => {
-                consent.ask("What has expired during the pause will be destroyed").await?;
+                let fate = fate_in(roller, namespace.as_ref())?;
+                consent.ask(&format!("Documents that have expired during the pause will be {fate}")).await?;
                 set_paused(roller, namespace, false).await
             }
             Command::Export(arguments) => export::run(roller, arguments).await,
@@ -112,14 +137,18 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
     if only_reads { work.await } else { once_leased(&roller.catalog, work).await }
 }
 
-pub async fn accept_clock(Roller { catalog, .. }: &Roller, consent: Consent) -> Result<()> {
+pub async fn accept_clock(roller: &Roller, consent: Consent) -> Result<()> {
+    let catalog = &roller.catalog;
     let jump = match catalog.upstream.clock_doubt() {
         Some(ClockDoubt::Jumped(jump)) => jump,
-        Some(doubt) => bail!("no jump is on record, but {doubt}"),
+        Some(doubt) => bail!("there is no jump of the clock to accept, but {doubt}"),
         None => bail!("no proxy has recorded a jump of the database's clock, so there is nothing to accept"),
     };
     let shown = instant(catalog.upstream.moment().shown);
-    consent.ask(&format!("The database's clock shows {shown}. What has expired by then will be destroyed")).await?;
+    let fate = fate_in(roller, None)?;
+    consent
+        .ask(&format!("The database's clock shows {shown}. Documents that have expired by then will be {fate}"))
+        .await?;
     catalog.accept_jump(jump).await?;
     println!("The proxies now go by the database's clock, which shows {shown}.");
     Ok(())

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, ensure};
 
 use super::Consent;
 use crate::{
-    cli::{output, values::time},
+    cli::{
+        output::{self, counted},
+        values::time,
+    },
     model::{Layout, Namespace},
     plan::{operator::droppable, rules::Action},
     roller::{
@@ -20,9 +23,13 @@ use crate::{
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show a collection's periods, oldest first
-    List { namespace: Namespace },
+    List {
+        /// db.collection
+        namespace: Namespace,
+    },
     /// Close the open period and start another; under placement = "time", make a period ahead
     Add {
+        /// db.collection
         namespace: Namespace,
         /// A time in the period, such as 2027-03-01; only under placement = "time"
         #[arg(long, value_parser = time)]
@@ -31,9 +38,11 @@ pub enum Command {
         #[arg(long)]
         value: Option<String>,
     },
-    /// Make existing collections of the same database periods, by the times that they hold
+    /// Turn existing collections of the same database into periods
     Attach {
+        /// db.collection
         namespace: Namespace,
+        /// The collections to attach, without their database
         #[arg(required = true)]
         collections: Vec<String>,
         #[command(flatten)]
@@ -41,7 +50,9 @@ pub enum Command {
     },
     /// Drop a period with all its documents
     Drop {
+        /// db.collection
         namespace: Namespace,
+        /// Its name, as `mongoroll period list` shows it
         period: String,
         #[command(flatten)]
         consent: Consent,
@@ -92,10 +103,14 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
             for name in &collections {
                 let found = Attachment::measure(roller, &layout, name).await?;
                 let [from, until] = [found.slot.start, found.slot.end].map(instant);
-                println!("{name}: from {from} until {until}; {} documents expire at once", found.expiring);
+                println!(
+                    "{name}: from {from} until {until}; {} will expire at once",
+                    counted(found.expiring, "document")
+                );
                 attachments.push(found);
             }
-            let effect = format!("They will get the indexes of {namespace}, and be dropped when they have expired");
+            let effect =
+                format!("These collections will get the indexes of {namespace}, and be dropped when they have expired");
             consent.ask(&effect).await?;
             for attachment in &attachments {
                 attachment.attach(roller, &namespace).await?;
@@ -105,7 +120,11 @@ pub async fn run(roller: &Roller, command: Command) -> Result<()> {
         Command::Drop { namespace, period, consent } => {
             droppable(&*roller.rolling(&namespace)?, &period)?;
             let documents = roller.collections(&namespace).estimate(&period).await?;
-            consent.ask(&format!("{period} will be dropped with its {documents} documents")).await?;
+            let fate = super::fate_in(roller, Some(&namespace))?;
+            let documents = counted(documents, "document");
+            consent
+                .ask(&format!("{period} will be dropped, and its {documents}, expired or not, will be {fate}"))
+                .await?;
             operator::drop_period(roller, &namespace, &period).await?;
             println!("{namespace}: dropped {period}");
         }

@@ -42,11 +42,11 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
         return Ok(None);
     }
     let (found, from) = (db.template(base).await?, listed.as_ref().map(|layout| layout.coming_rule().clone()));
-    let (exists, can_roll) = (found.is_some(), found.as_ref().is_none_or(Template::can_roll));
+    let (exists, unrollable_kind) = (found.is_some(), found.as_ref().and_then(Template::unrollable_kind));
     // The catalog's template has a disabled TTL as the application declared it.
     let template = listed.as_ref().map_or(found.unwrap_or_default(), |layout| layout.template.clone());
     let has_data = listed.as_ref().is_some_and(|layout| !layout.is_base_only())
-        || (exists && can_roll && db.has_match(base, Doc::EMPTY).await?);
+        || (exists && unrollable_kind.is_none() && db.has_match(base, Doc::EMPTY).await?);
     let format = listed.as_ref().map_or(catalog.snapshot().format(), |layout| layout.format);
     let rule = configured.following(&template, from.as_ref(), has_data, format);
     let Some(rule) = rule.filter(|rule| Some(rule) != from.as_ref()) else { return Ok(None) };
@@ -57,8 +57,8 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
 
     let mut facts = Facts { has_data, ..Facts::default() };
     let exceeded = exceeded_limit(&rule, from.is_none().then_some(&layout), &catalog.upstream.can().await);
-    if !can_roll {
-        facts.obstacle = Some("views and capped, time-series and encrypted collections do not roll".into());
+    if let Some(kind) = unrollable_kind {
+        facts.obstacle = Some(format!("it is {kind}, and only ordinary collections roll"));
     } else if rule.needs_format_2() && format < Format::V2 {
         facts.obstacle = Some("it has a key that needs `mongoroll apply --upgrade` first".into());
     } else if exceeded.is_some() {

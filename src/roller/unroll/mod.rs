@@ -26,8 +26,21 @@ const FREEZE_WAIT: Duration = Duration::from_millis(250);
 
 pub enum Progress {
     Moved(usize),
+    Waiting(Wait),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Wait {
     /// A cursor or a transaction is open, and nothing can move under it. The proxies close cursors that stay idle.
-    Waiting,
+    Readers,
+    /// A retired period cannot be dropped until a proxy has archived it.
+    Archive,
+}
+
+impl Wait {
+    fn for_retired(layout: &Layout) -> Self {
+        if layout.retired.iter().any(|retired| retired.unarchived) { Wait::Archive } else { Wait::Readers }
+    }
 }
 
 pub struct Unroller<'a> {
@@ -74,7 +87,10 @@ impl Unroller<'_> {
     async fn begin(&self) -> Result<()> {
         let Unroller { roller, namespace, .. } = *self;
         let base = namespace.collection();
-        ensure!(!roller.rolling(namespace)?.is_halted(), "{namespace} is paused, or waits for `mongoroll repair`");
+        ensure!(
+            !roller.rolling(namespace)?.is_halted(),
+            "the expiry of {namespace} is stopped; run `mongoroll resume` or `mongoroll repair` first, as `mongoroll status` says"
+        );
         loop {
             roller.finish(namespace, None).await?;
             let job = self.take_up_to_date().await?;
@@ -82,6 +98,7 @@ impl Unroller<'_> {
             // A base that has been retired must be emptied before it takes anything.
             if layout.has_retired_base() || layout.next().is_some() {
                 job.release().await?;
+                (self.report)(Progress::Waiting(Wait::for_retired(&layout)));
                 tokio::time::sleep(TICK).await;
                 continue;
             }
@@ -134,7 +151,7 @@ impl Unroller<'_> {
             job.release().await?;
             match outcome {
                 Some(outcome) => return outcome,
-                None => (self.report)(Progress::Waiting),
+                None => (self.report)(Progress::Waiting(Wait::Readers)),
             }
             let version = roller.catalog.snapshot().version(namespace);
             roller.catalog.settle(namespace, version, Level::Read, Duration::MAX).await?;
@@ -192,8 +209,8 @@ impl Unroller<'_> {
             // The periods are dropped, after they have been archived if the rule says so.
             roller.finish(namespace, None).await?;
             let waits = |layout: &Layout| layout.is_unrolling() && !layout.is_halted() && !layout.retired.is_empty();
-            while roller.rolling(namespace).is_ok_and(|layout| waits(&layout)) {
-                (self.report)(Progress::Waiting);
+            while let Some(layout) = roller.rolling(namespace).ok().filter(|layout| waits(layout)) {
+                (self.report)(Progress::Waiting(Wait::for_retired(&layout)));
                 tokio::time::sleep(TICK).await;
                 roller.catalog.refresh().await?;
                 roller.finish(namespace, None).await?;

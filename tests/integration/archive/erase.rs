@@ -115,7 +115,7 @@ async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
     let (before, mut events) = (in_directory(directory.path()), site.events().watch().await.unwrap());
     let said = succeeded(erase(&site, BY_ADDRESS, &["--yes"]).await);
 
-    assert!(said.contains("Erased 5 archived") && said.contains("1 documents that match have not expired"), "{said}");
+    assert!(said.contains("Erased 5 archived") && said.contains("also matches 1 live document"), "{said}");
     let after = in_directory(directory.path());
     assert_erased(&site, &after, &others).await;
     let kept = before.iter().filter(|(key, bytes)| !key.starts_with("changes/") && after.get(*key) == Some(bytes));

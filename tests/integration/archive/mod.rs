@@ -5,6 +5,7 @@ mod faults;
 mod format;
 mod identity;
 mod measure;
+mod operating;
 mod ownership;
 mod parquet;
 mod restore;

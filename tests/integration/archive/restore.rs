@@ -77,7 +77,7 @@ async fn restore_takes_a_range_and_keeps_every_holder_of_an_id() {
     succeeded(site.restore("part", &["--from", &from, "--to", &to]).await);
     site.assert_holds("part", &first[1..3]).await;
 
-    assert!(succeeded(site.restore("all", &[]).await).contains("1 more share an _id"));
+    assert!(succeeded(site.restore("all", &[]).await).contains("Restored 1 older document into"));
     site.assert_holds("all", &[&second, &first[1..]].concat()).await;
     let versions = site.direct.rows(doc! { "find": "all_versions" }).await;
     assert_eq!(versions.iter().map(|row| row.at("document")).collect::<Vec<_>>(), [Some(&first[0].clone().into())]);
@@ -95,7 +95,7 @@ async fn swept_documents_and_expired_holders_of_a_key_are_archived_too() {
         site.events().insert_one(document).await.unwrap();
     }
     eventually("all four are archived", async || site.archived().await == 4).await;
-    assert!(succeeded(site.restore("back", &[]).await).contains("2 more share an _id"));
+    assert!(succeeded(site.restore("back", &[]).await).contains("Restored 2 older documents into"));
     let mut found = site.direct.rows(doc! { "find": "back" }).await;
     let versions = site.direct.rows(doc! { "find": "back_versions" }).await;
     found.extend(versions.iter().map(|row| row.get_document("document").unwrap().clone()));

@@ -149,7 +149,7 @@ impl Loaded {
         assert_eq!(restored("before", r#"{"_id": {"$lt": 2}}"#).await, [0, 1]);
         let erase = ["archive", "erase", "released.audit", "--filter", r#"{"_id": 1}"#, "--yes"];
         let said = self.config.run_ok(&erase).await;
-        assert!(said.contains("Erased 1 archived documents, 2 lines of change files"), "{said}");
+        assert!(said.contains("Erased 1 archived document, 2 lines of change files"), "{said}");
         self.config.run_ok(&["archive", "verify", "released.audit"]).await;
         assert_eq!(restored("after", r#"{"_id": {"$lt": 3}}"#).await, [0, 2]);
     }
