@@ -27,6 +27,7 @@ fn of_driver(kind: &ErrorKind) -> String {
         ErrorKind::Command(refusal) => without_command(&refusal.message).to_owned(),
         ErrorKind::Write(WriteFailure::WriteError(error)) => error.message.clone(),
         ErrorKind::Write(WriteFailure::WriteConcernError(error)) => error.message.clone(),
+        ErrorKind::InvalidArgument { message, .. } => message.clone(),
         ErrorKind::ServerSelection { message, .. } => no_server(message),
         _ => without_dump(&kind.to_string()),
     }

@@ -43,7 +43,10 @@ fn run(path: &Path, command: Command) -> Result<()> {
             let config = load()?;
             block_on(config.threads, serve::serve(path, &config))
         }
-        Command::Check { strict } => with_roller(&load()?, async |roller| apply::check(roller, strict).await),
+        Command::Check { strict } => {
+            let config = load()?;
+            with_roller(&config, async |roller| apply::check(roller, &config, strict).await)
+        }
         Command::Apply { upgrade: true, .. } => with_roller(&load()?, apply::upgrade),
         Command::Apply { yes, .. } => with_roller(&load()?, async |roller| apply::apply(roller, yes).await),
         Command::Status(arguments) => {

@@ -5,7 +5,7 @@ use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 use anyhow::{Context, Result, ensure};
 use futures_util::FutureExt;
 use tokio::{
-    net::TcpListener,
+    net::{TcpListener, lookup_host},
     signal::unix::{SignalKind, signal},
 };
 use tokio_rustls::TlsAcceptor;
@@ -46,6 +46,14 @@ async fn await_database(config: &Config, upstream: Arc<Upstream>) -> Result<Arc<
 
 fn acceptor(config: &Config) -> Result<Option<TlsAcceptor>> {
     config.tls_cert.as_ref().map(|chain| tls::acceptor(chain, config.tls_key.as_ref().unwrap_or(chain))).transpose()
+}
+
+/// The errors with which [`serve`] would refuse the listener's settings, on this host.
+pub async fn listener_faults(config: &Config, upstream: &Upstream) -> Vec<anyhow::Error> {
+    let (topology, addresses) = (upstream.can().await.topology, lookup_host(&config.listen).await);
+    let address = addresses.ok().and_then(|mut addresses| addresses.next());
+    let presentation = address.and_then(|address| Presentation::new(config, address, &topology).err());
+    presentation.into_iter().chain(acceptor(config).err()).collect()
 }
 
 /// Reloads the rules and the certificate from the file. If either cannot be used, both stay as they are.

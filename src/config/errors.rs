@@ -123,11 +123,13 @@ fn misused(keys: &[&str], value: &DeValue, message: &str, levels: Levels) -> Opt
 }
 
 fn length_of_time(value: &DeValue) -> String {
-    let seconds = value.as_integer().and_then(|number| format!("{number}s").parse::<Span>().ok());
-    match seconds.zip(value.as_integer()) {
-        Some((span, number)) => format!("a number with a unit, in quotes; for {number} seconds, write \"{span}\""),
-        None => "a number with a unit, in quotes, such as \"30d\"".into(),
-    }
+    let example = match value.as_integer().and_then(|number| number.to_string().parse::<i64>().ok()) {
+        // So large a number is probably an `expireAfterSeconds`.
+        Some(seconds @ 600..) => format!("; for {seconds} seconds, write \"{}\"", Span::Seconds(seconds)),
+        Some(number @ 0..) => format!(", such as \"{number}s\" or \"{number}d\""),
+        _ => ", such as \"30d\"".into(),
+    };
+    format!("a number with a unit, in quotes{example}")
 }
 
 /// `known` are the keys of the table that has the unknown one.
@@ -163,6 +165,12 @@ fn malformed(line: &str, message: &str) -> String {
             format!("the value of `{key}` needs double quotes, unless it is true, false or a whole number")
         }
         None if value.is_empty() && !key.starts_with('[') => "write key = value, or start a comment with #".into(),
+        None if message.starts_with("invalid unquoted key") && line.contains('$') => {
+            "an operator needs quotes, as in { \"$gte\" = 500 }".into()
+        }
+        None if message.starts_with("missing assignment") && line.contains(':') => {
+            "a table has = where JSON has a colon, as in { level = \"error\" }".into()
+        }
         None => format!("this is not TOML: {message}"),
     }
 }

@@ -295,6 +295,10 @@ retention = "30d"
             ("max_size = '50'", "`max_size` must be at least"),
             ("max_size = '1GB'\nmax_periods = 20", "`max_size` needs a `max_periods`"),
             ("max_size = '1GB'\nplacement = 'time'", "`max_size` cannot go"),
+            ("direct_view = 'app.{collection}_live'", "without the database"),
+            ("direct_view = '{collection}_live '", "with a space"),
+            ("retention_for = [{ match.n = { $gte = 1 }, retention = '1d' }]", "an operator needs quotes"),
+            ("retention_for = [{ match = { 'n': 1 }, retention = '1d' }]", "where JSON has a colon"),
             ("ttl_field = 'ts'", "`ttl_field` names \"ts\""),
             ("stamp = true\ntime_format = 'object_id'", "`stamp` needs"),
         ] {

@@ -253,7 +253,10 @@ fn check_fields(rule: &Rule) -> Result<()> {
     let single = single.into_iter().filter_map(|(key, field)| Some((key, field?)));
     let mut taken = HashSet::from([if rule.lineage { OLD_VERSION } else { "" }]);
     for (key, field) in single.chain(rule.lookup_keys.iter().map(|field| ("lookup_keys", field))) {
-        ensure!(path::is_of_names(field), "`{key}` must be a dotted path of field names");
+        ensure!(
+            path::is_of_names(field),
+            "`{key}` must name a field, as in \"ts\" or \"meta.ts\", with no $ and no position in an array"
+        );
         ensure!(field.trim() == field, "`{key}` starts or ends with a space; remove it");
         ensure!(taken.insert(field), "`{key}` names \"{field}\", which the rule uses already");
     }
@@ -274,6 +277,9 @@ fn check_view(name: &str, namespace: &Namespace) -> Result<()> {
         is_name && !example.contains(['{', '}']),
         "`direct_view` must be a name that a view can have, and may hold {{collection}}"
     );
+    ensure!(name.trim() == name, "`direct_view` starts or ends with a space; remove it");
+    let has_db = name.split_once('.').is_some_and(|(db, _)| db == namespace.db() && db != namespace.collection());
+    ensure!(!has_db, "`direct_view` is always in the collection's database; give its name without the database");
     ensure!(example != namespace.collection(), "`direct_view` must differ from the collection's name");
     let is_pattern = namespace.collection().contains('*');
     ensure!(!is_pattern || example != name, "`direct_view` needs {{collection}}, since `namespace` matches several");
@@ -316,7 +322,7 @@ fn check_pairs(rule: &Rule) -> Result<()> {
 fn check_size(rule: &Rule) -> Result<()> {
     let Some(max_size) = rule.max_size else { return Ok(()) };
     // An empty period takes some tens of kB for each index.
-    ensure!(max_size >= 10_000_000, "`max_size` must be at least \"10MB\"; without a unit it counts bytes");
+    ensure!(max_size >= 10_000_000, "`max_size` must be at least \"10MB\"");
     ensure!(rule.closes_periods(), "`max_size` cannot go with `placement = \"time\"`, whose periods never close");
     let needed = 2 * PERIODS_IN_A_CAP as usize;
     ensure!(rule.max_periods >= needed, "`max_size` needs a `max_periods` of at least {needed}");

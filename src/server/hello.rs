@@ -62,7 +62,8 @@ impl Presentation {
         };
         ensure!(
             config.member_ports.is_empty() || matches!(topology, Topology::ReplicaSet(_)),
-            "`member_ports` is for a proxy that presents itself as a replica set; set `advertise`, or remove it"
+            "`member_ports` needs a replica set as the upstream, and a proxy that presents itself as one; set \
+             `advertise`, or remove `member_ports`"
         );
         Ok(Presentation {
             address: config.own_address(listener),

@@ -37,8 +37,8 @@ async fn check_says_what_it_found_and_the_likely_mend() {
         ("strings", by("day"), "Set `time_format = \"iso8601\"`."),
         ("Orders", by("createdAt"), &format!("Did you mean \"{db}.orders\"?")),
         ("to_be_made_later", by("createdAt"), "later\" yet"),
-        ("plain", vec![], "plain: it will not roll, because it has no TTL index to follow"),
-        ("series", vec![], "series: it will not roll, because it is a time-series collection"),
+        ("plain", vec![], "plain will not roll, because it has no TTL index to follow"),
+        ("series", vec![], "series will not roll, because it is a time-series collection"),
         ("held", by("createdAt"), "will expire 1 document that the partial TTL index ttl spares"),
         ("other", vec![("time_field", "day")], "its TTL index is on \"createdAt\", not on \"day\""),
         ("typo", vec![], "is never used"),
@@ -52,6 +52,17 @@ async fn check_says_what_it_found_and_the_likely_mend() {
     assert_eq!(strict.status.code(), Some(1));
     // A rule that follows the partial index spares the same documents.
     scene.bare_config().rule(&format!("{db}.held"), &[]).run_ok(&["check", "--strict"]).await;
+}
+
+#[tokio::test]
+async fn check_warns_of_what_serve_would_refuse() {
+    let scene = Scene::without_rules(Server::Standalone).await;
+    let config = scene.bare_config().set("present_as", "router").set("tls_cert", "absent.pem");
+
+    let said = config.run_ok(&["check"]).await;
+
+    assert_says(&said, "remove `present_as`");
+    assert_says(&said, "absent.pem");
 }
 
 #[tokio::test]

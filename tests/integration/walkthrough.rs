@@ -18,7 +18,7 @@ const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/walkthrough.md");
 const OPENING: &str = "```console\n";
 
 /// What differs from run to run, and what stands for it.
-const MASKS: [(&str, &str); 8] = [
+const MASKS: [(&str, &str); 9] = [
     (r"(?:\d{4}-\d\d-\d\d[ T])?\b\d\d:\d\d(?::\d\d)?Z?\b", "TIME"),
     (r"_p\d{8}\w*", "_PERIOD"),
     (r"\bin(?: \d+(?:d|h|min|s))+|(?:\d+(?:d|h|min|s) )+ago|\bnow\b", "WHEN"),
@@ -26,6 +26,7 @@ const MASKS: [(&str, &str); 8] = [
     (r"\b\d\d,\d{3}\b", "MANY"),
     (r"\d+ documents? expires? at once", "SOME expire at once"),
     (r"\d+ connections?", "CONNECTIONS"),
+    (r" Measured WHEN\.", ""),
     (r"[ \t]+", " "),
 ];
 
@@ -39,6 +40,8 @@ struct Machine {
     dir: TempDir,
     /// The page's addresses of the database, the proxy and its status page, each with the real one.
     addresses: [(&'static str, String); 3],
+    /// Its name, for which the page has `app-1`.
+    host: String,
     proxy: Option<Process>,
 }
 
@@ -65,6 +68,7 @@ impl Machine {
             assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
             String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
         };
+        let printed = printed.replace(&format!("\n {:<5} ", self.host), "\n app-1 ");
         self.addresses.iter().fold(printed, |text, (shown, real)| text.replace(real, shown))
     }
 }
@@ -76,16 +80,17 @@ async fn application(address: &str) -> Client {
 /// Fills `shop` as the page describes it, with the profiler's record of some queries.
 async fn open_shop(client: &Client) {
     let (shop, now) = (client.database("shop"), now_millis());
-    let click = |n: i64| doc! { "at": DateTime::from_millis(now - HOUR + n * 50), "user": n % 500, "page": n % 7 };
+    let click =
+        |n: i64| doc! { "createdAt": DateTime::from_millis(now - HOUR + n * 50), "user": n % 500, "page": n % 7 };
     shop.collection("clicks").insert_many((0..72_000).map(click)).await.unwrap();
-    let ttl = doc! { "name": "at_1", "key": { "at": 1 }, "expireAfterSeconds": 3600 };
+    let ttl = doc! { "name": "createdAt_1", "key": { "createdAt": 1 }, "expireAfterSeconds": 3600 };
     shop.ok(doc! { "createIndexes": "clicks", "indexes": [ttl, { "name": "user_1", "key": { "user": 1 } }] }).await;
     shop.ok(doc! { "insert": "orders", "documents": [{ "total": 12 }] }).await;
 
-    let recent = doc! { "$match": { "at": { "$gte": DateTime::from_millis(now - HOUR / 6) } } };
+    let recent = doc! { "$match": { "createdAt": { "$gte": DateTime::from_millis(now - HOUR / 6) } } };
     shop.ok(doc! { "profile": 2 }).await;
     for (runs, query) in [
-        (12, doc! { "find": "clicks", "filter": { "user": 7 }, "sort": { "at": -1 }, "limit": 20 }),
+        (12, doc! { "find": "clicks", "filter": { "user": 7 }, "sort": { "createdAt": -1 }, "limit": 20 }),
         (6, doc! { "aggregate": "clicks", "pipeline": [recent, { "$sortByCount": "$page" }], "cursor": {} }),
         (2, doc! { "find": "clicks", "filter": { "user": 7 }, "singleBatch": true }),
     ] {
@@ -101,14 +106,23 @@ async fn open_shop(client: &Client) {
 async fn commands_print_what_the_page_shows() {
     let upstream = Upstream::start(Spec::replica_set(1)).await;
     let mut shop = application(upstream.address()).await;
+    // Nothing but the application may show among the direct clients.
+    let unnamed = doc! { "clientMetadata.driver.name": "mongo-rust-driver", "appName": { "$exists": false } };
+    let pipeline = vec![doc! { "$currentOp": { "idleConnections": true } }, doc! { "$match": unnamed }];
+    let listing = doc! { "aggregate": 1, "pipeline": pipeline, "cursor": {} };
     open_shop(&shop).await;
+    eventually("the clients that set the server up have gone", async || {
+        shop.database("admin").rows(listing.clone()).await.is_empty()
+    })
+    .await;
     let [listen, metrics] = [free_port(), free_port()].map(|port| format!("127.0.0.1:{port}"));
     let addresses = [
         ("127.0.0.1:27017", upstream.address().into()),
         ("127.0.0.1:27018", listen.clone()),
         ("127.0.0.1:9218", metrics),
     ];
-    let mut machine = Machine { dir: tempfile::tempdir().unwrap(), addresses, proxy: None };
+    let host = String::from_utf8(Command::new("uname").arg("-n").output().unwrap().stdout).unwrap().trim().to_owned();
+    let mut machine = Machine { dir: tempfile::tempdir().unwrap(), addresses, host, proxy: None };
 
     let page = fs::read_to_string(PAGE).unwrap();
     let mut parts = page.split(OPENING);
@@ -120,6 +134,14 @@ async fn commands_print_what_the_page_shows() {
             if line.starts_with("mongoroll apply") {
                 std::mem::replace(&mut shop, application(&listen).await).shutdown().await;
                 shop.database("shop").ok(doc! { "count": "clicks" }).await;
+            }
+            if line == "mongoroll status" {
+                eventually("the proxy has reported that the collection rolls", async || {
+                    let status: serde_json::Value =
+                        serde_json::from_str(&machine.run("mongoroll status --json").await).unwrap();
+                    status["rules"][0]["collections"] == 1
+                })
+                .await;
             }
             actual += &format!("$ {line}\n{}", machine.run(line).await);
         }

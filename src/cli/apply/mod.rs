@@ -13,8 +13,10 @@ use super::{
     connect::{once_leased, prove_if_possible},
     operate::{Consent, fate},
     output::{counted, tame},
+    serve::listener_faults,
 };
 use crate::{
+    config::Config,
     model::Format,
     plan::rules::{Action, Proposal},
     roller::{Roller, rules},
@@ -89,9 +91,12 @@ impl Report {
     }
 }
 
-pub async fn check(roller: &Roller, is_strict: bool) -> Result<()> {
+pub async fn check(roller: &Roller, config: &Config, is_strict: bool) -> Result<()> {
     prove_if_possible(&roller.catalog).await?;
-    let report = Report::of(roller).await?;
+    let mut report = Report::of(roller).await?;
+    let faults = listener_faults(config, &roller.catalog.upstream).await;
+    let warning = |fault| Finding::Warning(format!("`mongoroll serve` would not start here: {fault:#}"));
+    report.findings.extend(faults.iter().map(warning));
     report.print(|proposal| match proposal.needs_apply() {
         true => Some("This needs `mongoroll apply`."),
         false => Some("A proxy does this by itself when it loads the config."),

@@ -63,13 +63,16 @@ pub async fn findings(roller: &Roller, proposals: &[Proposal]) -> Result<Vec<Fin
         // A wildcard is meant to pass some collections over, but not all.
         let is_used = outcomes.iter().any(|(_, outcome)| matches!(outcome, Ok(Outcome::Rolls(_))));
         for (namespace, outcome) in outcomes {
-            let warnings = match outcome {
-                Ok(Outcome::Rolls(warnings)) => warnings,
-                Ok(Outcome::PassedOver(_)) if is_used => Vec::new(),
-                Ok(Outcome::PassedOver(cause)) => vec![format!("it will not roll, because {cause}")],
-                Err(error) => vec![format!("cannot examine it: {}", describe(&error))],
-            };
-            findings.extend(warnings.into_iter().map(|text| Finding::Warning(format!("{namespace}: {text}"))));
+            match outcome {
+                Ok(Outcome::Rolls(found)) => findings.extend(found),
+                Ok(Outcome::PassedOver(_)) if is_used => {}
+                Ok(Outcome::PassedOver(cause)) => {
+                    findings.push(Finding::Warning(format!("{namespace} will not roll, because {cause}")));
+                }
+                Err(error) => {
+                    findings.push(Finding::Warning(format!("cannot examine {namespace}: {}", describe(&error))))
+                }
+            }
         }
     }
     let unruled = existing.iter().filter(|name| snapshot.rolling(name).is_some() && rules.find(name).is_none());
@@ -121,8 +124,7 @@ fn unmatched(pattern: &Namespace, free: &[&Namespace]) -> Finding {
 }
 
 enum Outcome {
-    /// With these warnings.
-    Rolls(Vec<String>),
+    Rolls(Vec<Finding>),
     /// For this reason, although a rule matches it.
     PassedOver(String),
 }
@@ -158,7 +160,9 @@ impl Review<'_> {
         };
         let sample = self.sample_of_newest(rule, &stored).await?;
         let mut warnings = times::warnings(rule, &sample);
-        warnings.extend(index_warnings(rule, &template, warnings.is_empty() && !sample.projected.is_empty()));
+        let has_times = warnings.is_empty() && !sample.projected.is_empty();
+        let note = missing_index(rule, &template).filter(|_| has_times);
+        warnings.extend(other_ttl_indexes(rule, &template));
         if proposal.is_some_and(Proposal::risks_data) {
             warnings.extend(self.spared_by_partial_indexes(rule, &template, &stored).await?);
         }
@@ -166,7 +170,8 @@ impl Review<'_> {
             let error = Store::open(&archive.url).err();
             warnings.extend(error.map(|error| format!("its archive cannot be written on this host: {error:#}.")));
         }
-        Ok(Outcome::Rolls(warnings))
+        let warnings = warnings.into_iter().map(|text| Finding::Warning(format!("{namespace}: {text}")));
+        Ok(Outcome::Rolls(warnings.chain(note.map(|text| Finding::Note(format!("{namespace}: {text}")))).collect()))
     }
 
     /// Samples the last of the `stored` collections that has documents, which shows what is being written now.
@@ -247,23 +252,21 @@ fn why_no_rule(time_field: Option<String>, template: &Template) -> String {
     }
 }
 
-/// `has_times` is whether there are documents, and the rule can read their times.
-fn index_warnings(rule: &Rule, template: &Template, has_times: bool) -> Vec<String> {
-    let is_own = |index: Doc| index.flag("clustered") && rule.time_field == "_id";
-    let others = running_ttls(template).filter(|(index, _)| rule.ttl_of(*index).is_none() && !is_own(*index));
-    let mut warnings = Vec::from_iter(others.map(|(index, _)| {
+fn other_ttl_indexes(rule: &Rule, template: &Template) -> impl Iterator<Item = String> {
+    let is_replaced =
+        |index: Doc| rule.ttl_of(index).is_some() || (index.flag("clustered") && rule.time_field == "_id");
+    running_ttls(template).filter(move |(index, _)| !is_replaced(*index)).map(|(index, _)| {
         format!(
             "its TTL index {} goes on deleting documents one by one, since the rule does not replace it. Drop the \
              index, or leave `time_field` and `retention` out to follow it.",
             index.str("name").unwrap_or_default()
         )
-    }));
+    })
+}
+
+fn missing_index(rule: &Rule, template: &Template) -> Option<String> {
     let field = &rule.time_field;
-    if has_times && !rule.keeps_forever() && template.indexes().all(|index| first_field(index) != *field) {
-        warnings.push(format!(
-            "it has no index on \"{field}\", so each period is scanned when it closes and before it is dropped. \
-             Create one."
-        ));
-    }
-    warnings
+    (!rule.keeps_forever() && template.indexes().all(|index| first_field(index) != *field)).then(|| {
+        format!("without an index on \"{field}\", each period is scanned when it closes and before it is dropped.")
+    })
 }
