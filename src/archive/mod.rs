@@ -42,7 +42,7 @@ mod task;
 
 pub use self::{
     db::Scan,
-    erase::{Erasure, Matches},
+    erase::{Erasure, Matches, Outcome},
     expired::Expired,
     inventory::{Inventory, confirm_before_drop},
     progress::Progress,

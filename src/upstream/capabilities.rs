@@ -127,6 +127,10 @@ impl Capabilities {
         lists_idle_sessions,
         /// Whether it has index filters, as `planCacheSetFilter` sets them.
         has_index_filters,
+        /// Whether an index can be hidden from the query planner.
+        has_hidden_indexes,
+        /// Whether a collection can name one of WiredTiger's block compressors.
+        has_block_compressors,
     }
 
     only_on! { Engine::MongoDb(_) | Engine::Other(_) =>

@@ -94,6 +94,11 @@ impl ParquetKeys {
         Ok(ParquetKeys(by_archive))
     }
 
+    pub fn of_others_than(mut self, archives: &[Manifest]) -> impl Iterator<Item = Path> + use<> {
+        archives.iter().for_each(|manifest| _ = self.0.remove(&manifest.id));
+        self.0.into_values().flatten()
+    }
+
     fn of(&self, id: &str) -> &[Path] {
         self.0.get(id).map_or(&[], Vec::as_slice)
     }

@@ -46,6 +46,10 @@ impl Archives<'_> {
                 Err(error) => unsearched.push(error),
             }
         }
+        // The filter can be tried only on a dump, which somebody may have deleted because it was damaged.
+        for key in ParquetKeys::list(store, namespace).await?.of_others_than(&manifests) {
+            unsearched.push(anyhow!("{key} is the Parquet copy of an archive that cannot be read"));
+        }
         self.progress.begin("Searching archived documents", manifests.iter().map(Manifest::documents).sum());
         let mut searched = Vec::new();
         for manifest in manifests {

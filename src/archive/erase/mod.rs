@@ -36,6 +36,12 @@ pub struct Matches {
     pub expired: u64,
 }
 
+pub struct Outcome {
+    pub erased: Matches,
+    /// How many matches had not expired. An erasure leaves those, and they will be archived in their turn.
+    pub live: u64,
+}
+
 pub struct Erasure<'a> {
     archiver: Archiver,
     store: &'a Store,
@@ -56,17 +62,12 @@ impl<'a> Erasure<'a> {
         Erasure { archiver: Archiver::new(catalog, &Rc::new(Shared::new()), namespace), store, filter, progress }
     }
 
-    /// How many matches have not expired. An erasure leaves those, and they will be archived in their turn.
-    pub async fn live_matches(&self) -> Result<u64> {
-        self.database().count_live().await
-    }
-
     fn database(&self) -> Database<'_> {
         Database { archiver: &self.archiver, filter: &self.filter }
     }
 
-    /// Searches, and erases if `agree` allows it. Gives what it erased. It also finishes an erasure that was cut short.
-    pub async fn run(&self, agree: impl AsyncFnOnce(Matches) -> Result<()>) -> Result<Matches> {
+    /// Searches, and erases if `agree` allows it. It also finishes an erasure that was cut short.
+    pub async fn run(&self, agree: impl AsyncFnOnce(Matches) -> Result<()>) -> Result<Outcome> {
         let archiver = &self.archiver;
         self.filter.check().await?;
         archiver.catalog.upstream.ensure_trusted_clock()?;
@@ -87,7 +88,7 @@ impl<'a> Erasure<'a> {
         &self,
         lock: &period::Lock,
         agree: impl AsyncFnOnce(Matches) -> Result<()>,
-    ) -> Result<Matches> {
+    ) -> Result<Outcome> {
         let Erasure { archiver, store, filter, progress } = self;
         let archives = Archives { archiver, store, lock, progress: *progress };
         let change_files = ChangeFiles { archiver, store, lock, progress: *progress };
@@ -96,6 +97,8 @@ impl<'a> Erasure<'a> {
         let mut unsearched = Vec::new();
         let in_archives = archives.search(filter, &mut unsearched).await?;
         let plan = change_files.search(filter, &mut unsearched).await?;
+        // The live matches are counted first, so that one which expires meanwhile is in one count or the other.
+        let live = self.database().count_live().await?;
         let mut matches = Matches {
             archived: in_archives.iter().map(|found| found.matches()).sum(),
             changes: plan.lines(),
@@ -115,6 +118,6 @@ impl<'a> Erasure<'a> {
                 "the erasure is not complete. Repair or delete what could not be searched, and run it again:{causes}"
             );
         }
-        Ok(matches)
+        Ok(Outcome { erased: matches, live })
     }
 }

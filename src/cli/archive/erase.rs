@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::progress::Bar;
 use crate::{
-    archive::{Erasure, Matches, Store},
+    archive::{Erasure, Matches, Outcome, Store},
     catalog::Catalog,
     cli::{connect::once_leased, operate::Consent, output::counted, values::filter},
     model::Namespace,
@@ -37,22 +37,18 @@ pub async fn run(store: &Store, catalog: &Arc<Catalog>, arguments: Arguments) ->
         consent.ask("They will be erased for good").await
     };
     let work = async {
-        match erasure.run(agree).await? {
-            erased if erased == Matches::default() => {
-                println!(
-                    "Nothing was erased: no document in {} matches, and no expired one in the database.",
-                    store.url
-                )
-            }
-            erased => println!("Erased {}.", in_words(erased)),
+        let Outcome { erased, live } = erasure.run(agree).await?;
+        if erased == Matches::default() {
+            println!("Nothing was erased: no document in {} matches, and no expired one in the database.", store.url);
+        } else {
+            println!("Erased {}.", in_words(erased));
         }
-        match erasure.live_matches().await? {
-            0 => {}
-            live => println!(
+        if live > 0 {
+            println!(
                 "The filter also matches {} in {namespace}, which will be archived on expiry. To erase those too, \
                  delete them with deleteMany and run this again.",
                 counted(live, "live document")
-            ),
+            );
         }
         if store.url.starts_with("s3:") {
             println!("A bucket with versioning keeps the earlier objects until their noncurrent versions are deleted.");

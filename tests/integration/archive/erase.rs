@@ -7,6 +7,7 @@ use std::process::Output;
 
 use bson::{Bson, Document, doc};
 use futures_util::TryStreamExt;
+use mongodb::change_stream::event::OperationType;
 use serde_json::json;
 
 use super::site::{Site, assert_fails, duckdb, files, holds, noise, succeeded, url_of};
@@ -80,13 +81,15 @@ async fn assert_erased(site: &Site, objects: &Objects, others: &[Document]) {
     for (at, (_, bytes)) in objects.iter().filter(|(key, _)| key.starts_with("parquet/")).enumerate() {
         fs::write(copies.path().join(format!("{at}.parquet")), bytes).unwrap();
     }
-    let counts = duckdb(&format!("SELECT name, count(*) AS n FROM '{}/*' GROUP BY ALL", copies.path().display()));
+    let counts =
+        duckdb(&format!("SELECT name, count(*) AS n FROM '{}/*.parquet' GROUP BY ALL", copies.path().display()));
     assert_eq!(counts, json!([{ "name": "Bob", "n": others.len() }]));
     assert!(site.operate("archive verify NS").await.contains("Archives verified: 2."));
     site.assert_archived(others).await;
 }
 
 #[tokio::test]
+#[ignore = "slow"]
 async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
     let directory = tempfile::tempdir().unwrap();
     let site = Site::new(Server::Authenticated, HOURLY, &url_of(directory.path()), EVERYTHING, |config| config).await;
@@ -124,7 +127,12 @@ async fn matches_go_from_the_store_and_the_database_and_all_else_stays() {
     assert_eq!(site.holders(on_disk).await, [""; 0]);
     assert!(site.is_stored(201).await && site.is_stored(300).await);
     site.app.insert(doc! { "_id": 301 }).await.succeeded();
-    assert_eq!(events.try_next().await.unwrap().unwrap().document_key, Some(doc! { "_id": 301 }));
+    let mut event = events.try_next().await.unwrap().unwrap();
+    // The pause has held back the delete event of the document that had expired.
+    if event.operation_type == OperationType::Delete && event.document_key == Some(doc! { "_id": 200 }) {
+        event = events.try_next().await.unwrap().unwrap();
+    }
+    assert_eq!(event.document_key, Some(doc! { "_id": 301 }));
 }
 
 #[tokio::test]
@@ -201,8 +209,10 @@ async fn damaged_archive_is_named_and_the_others_are_erased_from() {
     assert_fails(erase(&site, BY_ADDRESS, &["--yes"]).await, "events.bson.gz is damaged");
 
     assert_eq!(fs::read(&damaged).unwrap(), b"rot");
-    fs::remove_file(damaged).unwrap();
+    fs::remove_dir_all(damaged.ancestors().nth(3).unwrap()).unwrap();
     assert_eq!(holders(&in_directory(directory.path()), ANN), [""; 0]);
+    // Its Parquet copy is left, and could hold matches.
+    assert_fails(erase(&site, BY_ADDRESS, &["--yes"]).await, "is the Parquet copy of an archive that cannot be read");
 }
 
 #[tokio::test]

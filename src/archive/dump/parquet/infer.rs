@@ -174,14 +174,39 @@ impl Inference {
     }
 }
 
+fn path_of(column: &str, parent: u64) -> u64 {
+    xxh3_64_with_seed(column.to_lowercase().as_bytes(), parent)
+}
+
+fn key_of(column: &str, parent: u64) -> String {
+    format!("{:016x}", path_of(column, parent))
+}
+
+/// Those of the columns in `fields` that `types` has. `parent` is the hash of the path to them.
+pub fn known_columns(fields: Struct, parent: u64, types: &ColumnTypes) -> Struct {
+    fn known(shape: Shape, path: u64, types: &ColumnTypes) -> Option<Shape> {
+        match shape {
+            Shape::Scalar { .. } => Some(shape),
+            Shape::List(element) => Some(Shape::List(known(*element, path, types)?.into())),
+            Shape::Struct(inner) => {
+                Some(known_columns(inner, path, types)).filter(|inner| !inner.fields.is_empty()).map(Shape::Struct)
+            }
+        }
+    }
+    let listed = fields.fields.into_iter().filter(|field| types.contains_key(&key_of(&field.column, parent)));
+    let known_part = |Field { name, column, shape }| {
+        Some(Field { shape: known(shape, path_of(&column, parent), types)?, name, column })
+    };
+    Struct::new(listed.filter_map(known_part).collect())
+}
+
 /// Readers take columns of one name for the same, in any case and any file. So a field whose name is taken, or has had
 /// another type, gets its type as a suffix. `parent` is the hash of the path to `fields`.
 fn name_columns(fields: &mut Struct, parent: u64, reserved: &[&str], types: &mut ColumnTypes) {
     let mut taken: HashSet<_> = reserved.iter().map(|name| name.to_string()).collect();
     for Field { name, column, shape } in &mut fields.fields {
         let type_name = shape.type_name();
-        let path_of = |column: &str| xxh3_64_with_seed(column.to_lowercase().as_bytes(), parent);
-        let key_of = |column: &str| format!("{:016x}", path_of(column));
+        let key_of = |column: &str| key_of(column, parent);
         let mut tries = 0;
         while taken.contains(&column.to_lowercase()) || types.get(&key_of(column)).is_some_and(|had| *had != type_name)
         {
@@ -197,7 +222,7 @@ fn name_columns(fields: &mut Struct, parent: u64, reserved: &[&str], types: &mut
             inner = element;
         }
         if let Shape::Struct(inner) = inner {
-            name_columns(inner, path_of(column), &[], types);
+            name_columns(inner, path_of(column, parent), &[], types);
         }
     }
 }
@@ -267,6 +292,14 @@ mod tests {
         ] {
             assert_eq!(columns(parsed(docs), &mut types), expected, "{docs}");
         }
+    }
+
+    #[test]
+    fn erasure_gives_no_field_a_column_that_later_archives_do_not_know_of() {
+        let (mut types, kept) = (ColumnTypes::new(), "{'a': 1, 'b': [{'c': 1, 'd': 1}], 'e': {'f': 1}}");
+        infer(parsed(kept).chain(parsed("{'a': 'x', 'b': [{'d': 'x'}], 'e': {'f': 'x', 'g': 1}}")), &mut types);
+        let left = known_columns(infer(parsed(kept), &mut types.clone()), 0, &types);
+        assert_eq!(describe(&Shape::Struct(left)), "{b: [{c: Int}]}");
     }
 
     #[test]

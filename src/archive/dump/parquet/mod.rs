@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use self::{
     encode::{Encoder, FileFormat, Row},
-    infer::Inference,
-    schema::TIMES,
+    infer::{Inference, known_columns},
+    schema::{Struct, TIMES},
 };
 use super::{
     manifest::{ColumnTypes, Manifest, Parquet, ParquetFile},
@@ -44,7 +44,7 @@ pub fn partition_of(manifest: &Manifest, doc: Doc) -> String {
 
 /// Writes the copy of an archive. `types` are those of the columns of earlier archives.
 pub async fn write(store: &Store, manifest: &Manifest, mut types: ColumnTypes) -> Result<Parquet> {
-    let format = infer(store, manifest, &mut types).await?;
+    let format = Arc::new(FileFormat::new(infer(store, manifest, &mut types).await?)?);
     let files = write_files(store, manifest, &format, &HashSet::new()).await?;
     Ok(Parquet { files, schema: hash_of(&format), types })
 }
@@ -56,8 +56,9 @@ pub async fn rewrite(
     old: &Parquet,
     mut changed: HashSet<String>,
 ) -> Result<Parquet> {
-    let mut types = old.types.clone();
-    let format = infer(store, manifest, &mut types).await?;
+    // A field that is left with one type gets no new column, since a later archive may have given it another.
+    let (columns, types) = (infer(store, manifest, &mut old.types.clone()).await?, old.types.clone());
+    let format = Arc::new(FileFormat::new(known_columns(columns, 0, &types))?);
     let schema = hash_of(&format);
     for ParquetFile { file, .. } in &old.files {
         // The name of a column that has gone may be what was to be erased.
@@ -82,14 +83,14 @@ fn hash_of(format: &FileFormat) -> String {
     format!("{:016x}", xxh3_64(&text))
 }
 
-async fn infer(store: &Store, manifest: &Manifest, types: &mut ColumnTypes) -> Result<Arc<FileFormat>> {
+async fn infer(store: &Store, manifest: &Manifest, types: &mut ColumnTypes) -> Result<Struct> {
     let mut inference = Inference::default();
     let add = async |batch: Vec<DocBuf>| {
         batch.iter().for_each(|doc| inference.add(doc.as_doc()));
         Ok(())
     };
     read(store, manifest, add).await?;
-    FileFormat::new(inference.finish(types)).map(Arc::new)
+    Ok(inference.finish(types))
 }
 
 async fn write_files(
