@@ -1,6 +1,6 @@
 //! The `[[collection]]` tables.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use anyhow::{Context, Error, Result, anyhow, ensure};
 use bytesize::ByteSize;
@@ -9,7 +9,8 @@ use wildmatch::WildMatchPattern;
 
 use crate::{
     model::{
-        Archive, Class, Follows, LoadedRule, Namespace, OLD_VERSION, Placement, Retention, Rule, Span, SplitBy, names,
+        Archive, Class, Compression, Follows, IndexRetention, LoadedRule, Namespace, OLD_VERSION, Placement, Retention,
+        Rule, Span, SplitBy, names,
     },
     plan::sizing::PERIODS_IN_A_CAP,
     value::{ArrayBuf, Date, DocBuf, Matcher, TimeFormat, ValueBuf, path},
@@ -44,6 +45,9 @@ struct Table {
     period: Option<Span>,
     max_periods: Option<usize>,
     max_size: Option<String>,
+    compression: Option<Compression>,
+    #[serde(default)]
+    index_retention: BTreeMap<String, Span>,
     #[serde(default)]
     placement: Placement,
     name: Option<String>,
@@ -217,6 +221,7 @@ impl Table {
         let max_size = max_size.transpose()?.map(|size| i64::try_from(size.as_u64()).unwrap_or(i64::MAX));
         let (retention, by_id) =
             (self.retention.unwrap_or(Retention::Forever), self.time_field.as_deref() == Some("_id"));
+        let indexes = self.index_retention.into_iter();
         let rule = Rule {
             follows: Follows {
                 field: self.time_field.is_none(),
@@ -230,6 +235,8 @@ impl Table {
             period: Span::Seconds(0),
             max_periods: self.max_periods.unwrap_or(1000),
             max_size,
+            compression: self.compression,
+            index_retention: indexes.map(|(index, retention)| IndexRetention { index, retention }).collect(),
             placement: self.placement,
             name: self.name,
             split_by: self.split_by,
@@ -294,6 +301,7 @@ fn check_pairs(rule: &Rule) -> Result<()> {
     ensure!(rule.retention_for.len() <= MOST_CLASSES, "`retention_for` can have {MOST_CLASSES} classes at most");
     let needs_current = [
         ("retention_for", has_classes),
+        ("index_retention", !rule.index_retention.is_empty()),
         ("stamp", rule.stamp),
         ("lineage", rule.lineage),
         ("lookup_keys", !rule.lookup_keys.is_empty()),
@@ -301,6 +309,7 @@ fn check_pairs(rule: &Rule) -> Result<()> {
     for (key, is_set) in needs_current {
         ensure!(!(is_set && by_time), "`{key}` cannot go with `placement = \"time\"`, whose periods never close");
     }
+    ensure!(rule.index_retention.iter().all(|entry| entry.index != "_id_"), "`index_retention` cannot name _id_");
     ensure!(rule.split_by.is_none() || by_time, "`split_by` needs `placement = \"time\"`");
     if rule.stamp {
         ensure!(

@@ -3,11 +3,13 @@
 mod archive;
 mod automatic_filter;
 mod class;
+mod compression;
 mod conflicts;
 mod distance;
 mod expiry;
 mod fence;
 mod format;
+mod index_retention;
 mod key_filter;
 mod layout;
 pub mod names;
@@ -30,6 +32,7 @@ mod zone;
 pub use archive::Archive;
 pub use automatic_filter::{AutomaticFilter, FilterState, Withdrawal, searchable_fields};
 pub use class::{Class, FormerRule};
+pub use compression::Compression;
 pub use conflicts::{RefusedIndex, SchemaConflicts, UnlikePeriod};
 pub use distance::Distance;
 pub use expiry::{Cutoff, OLD_VERSION};
@@ -37,6 +40,7 @@ pub use fence::{
     Fence, SIGN as FENCE_SIGN, fence_as_filter, idle_validation, is_fence, is_fence_error, is_idle, open_validator,
 };
 pub use format::Format;
+pub use index_retention::{IndexDrop, IndexRetention};
 pub use key_filter::{Bits, KeyCollector, KeyFilter, bits_for, bytes_for, hash_key};
 pub use layout::{
     Alteration, Announcement, Aside, BatchRun, CLOCK_MARGIN, Carry, Delay, DelayCause, END_OF_TIME, GroupingPhase,

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use bson::Uuid;
 use serde::{Deserialize, Serialize};
 
-use super::{AutomaticFilter, FormerRule, Namespace, Placement, Zone};
+use super::{AutomaticFilter, FormerRule, IndexDrop, Namespace, Placement, Zone};
 use crate::value::{DocBuf, Millis};
 
 /// The stretch of time that a period is named for, `start` included.
@@ -39,7 +39,7 @@ pub struct Period {
     /// The collection's name.
     pub name: String,
     pub uuid: Option<Uuid>,
-    /// None for the base, and for a period of survivors.
+    /// None for the base, and for a period of survivors unless those are the live documents of an adopted base.
     pub slot: Option<Slot>,
     state: State,
     pub closed_at: Option<Millis>,
@@ -67,6 +67,15 @@ pub struct Period {
     pub unbounded_since: Option<i64>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub automatic_filters: Vec<AutomaticFilter>,
+    /// The names of the template's indexes that it does without, by `index_retention`. From format 2 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped_indexes: Vec<String>,
+    /// Set while its collection may still have some of those.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub index_drop: Option<IndexDrop>,
+    /// It is the base, and what had expired in it at its adoption needs no further review. From format 2 on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_backlog_reviewed: bool,
     /// When to look again at a period that was due but could not be retired.
     pub review_at: Option<Millis>,
     /// How often a carry of its survivors has failed. From format 2 on.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Archive, Class, Span};
+use super::{Archive, Class, Compression, IndexRetention, Span};
 use crate::value::{Doc, Millis, Tag, TimeFormat, Value, path};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -21,6 +21,12 @@ pub struct Rule {
     /// The bytes of data and indexes on disk beyond which the oldest periods expire early. From format 2 on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub max_size: Option<i64>,
+    /// That of new periods, in place of the base's. From format 2 on.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub compression: Option<Compression>,
+    /// The indexes that periods do without from some age on. From format 2 on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub index_retention: Vec<IndexRetention>,
     pub placement: Placement,
     /// The template for the names of periods.
     pub name: Option<String>,
@@ -125,7 +131,12 @@ impl Rule {
     /// Whether it has a key that a proxy of 0.1.0 would erase.
     pub fn needs_format_2(&self) -> bool {
         let has_parquet = self.archive.as_ref().is_some_and(|archive| archive.parquet);
-        has_parquet || self.direct_view.is_some() || !self.retention_for.is_empty() || self.max_size.is_some()
+        let saves_disk = self.compression.is_some() || !self.index_retention.is_empty();
+        has_parquet
+            || saves_disk
+            || self.direct_view.is_some()
+            || !self.retention_for.is_empty()
+            || self.max_size.is_some()
     }
 
     /// The period length that suits `retention`, or if that is forever, the longest class that expires.
@@ -186,9 +197,13 @@ impl fmt::Display for Rule {
         self.retention_for
             .iter()
             .try_for_each(|class| write!(f, ", {} for {}", class.retention, class.members.source()))?;
+        self.index_retention
+            .iter()
+            .try_for_each(|entry| write!(f, ", the index {} for {}", entry.index, entry.retention))?;
         let further = [
             self.follows.retention.then(|| "following its TTL index".to_owned()),
             self.max_size.map(|bytes| format!("within {}", bytesize::ByteSize(bytes.unsigned_abs()).display().si())),
+            self.compression.map(|compressor| format!("compressed with {compressor}")),
             self.name.as_ref().map(|name| format!("named {name}")),
             self.split_by.as_ref().map(|split| format!("split by {}", split.field)),
             self.ttl_field.as_ref().map(|field| format!("unless {field} says otherwise")),

@@ -3,7 +3,7 @@
 use crate::{
     model::Layout,
     upstream::Capabilities,
-    value::{Doc, compare},
+    value::{Doc, DocBuf, compare},
     wire::MAX_DOCUMENT,
 };
 
@@ -35,6 +35,12 @@ impl Context<'_> {
             UnionFor::Rows => !options.has("hint") && self.can.has_cheap_unions(),
         };
         if suits && self.can.has_unions() && !self.in_transaction { most_branches(branch_size) } else { 1 }
+    }
+
+    /// The `options` of a read that may sort. A period that does without the index for the sort may need the disk for it.
+    pub fn allowing_large_sorts(self, layout: &Layout, options: DocBuf) -> DocBuf {
+        let is_needed = self.can.takes_disk_use_in_find() && layout.has_dropped_index(|_| true);
+        if is_needed { options.as_doc().set("allowDiskUse", true) } else { options }
     }
 }
 

@@ -175,7 +175,7 @@ pub fn set_rule(layout: &mut Layout, rule: &Rule, takeover: Takeover) {
     // An open period that hides old times needs a roll before late documents can be kept. A next rule that is the
     // present one asks for that roll, and changes nothing else.
     let mut needs_roll = layout.next_rule.as_ref() == Some(&layout.rule);
-    layout.periods.iter_mut().for_each(|period| period.review_at = None);
+    layout.periods.iter_mut().for_each(|period| (period.review_at, period.is_backlog_reviewed) = (None, false));
     match takeover {
         Takeover::Now => layout.take_rule(rule.clone()),
         Takeover::AtRoll(_) if rule.closes_periods() => needs_roll = true,

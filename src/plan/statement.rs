@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{
     array, doc,
+    model::{Layout, Period},
     value::filter::{both, by_id},
     value::{ArrayBuf, Date, Doc, DocBuf, Millis, Tag, Value, ValueBuf},
     wire::Code,
@@ -169,6 +170,11 @@ impl<'a> Statement<'a> {
             entry
         };
         if self.is_part && !self.multi { entry.as_doc().without(&["multi"]) } else { entry }
+    }
+
+    /// [`Statement::entry`] for a `period` that may do without the hinted index.
+    pub fn entry_in(&self, layout: &Layout, period: &Period, filter: Doc, upsert: bool) -> DocBuf {
+        layout.with_usable_hint(period, self.entry(filter, upsert))
     }
 
     /// The command that runs `entries` on `collection`, and the sequence that goes with it. `ids` is their [`numbering`].

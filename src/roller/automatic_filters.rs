@@ -121,9 +121,9 @@ impl Build<'_> {
         let (mut batch, mut documents) = (Vec::new(), 0);
         for name in &self.wanted.periods {
             let Some(layout) = self.catalog.layout(self.namespace) else { return Ok(()) };
-            let Some(zone) = layout.period(name).and_then(|period| period.zone.as_ref()) else { continue };
+            let Some(period @ Period { zone: Some(zone), .. }) = layout.period(name) else { continue };
             if self.catalog.has_room_for_automatic_filters(documents + zone.documents)
-                && self.lacks_most_keys(name).await?
+                && self.lacks_most_keys(&layout, period).await?
             {
                 batch.push((name.as_str(), ObjectId::new()));
                 documents += zone.documents;
@@ -137,11 +137,11 @@ impl Build<'_> {
     }
 
     /// Whether at least half of the latest lookups find nothing in the period.
-    async fn lacks_most_keys(&self, period: &str) -> Result<bool> {
+    async fn lacks_most_keys(&self, layout: &Layout, period: &Period) -> Result<bool> {
         let (samples, mut found) = (&self.wanted.samples, 0);
         for (tried, sample) in (1..).zip(samples) {
-            let find = doc! { "find": period, "limit": 1, "projection": doc! { "_id": 1 }, "maxTimeMS": 5000 };
-            found += self.db.rows(find.and(sample.as_doc())).await?.len();
+            let find = doc! { "find": &period.name, "limit": 1, "projection": doc! { "_id": 1 }, "maxTimeMS": 5000 };
+            found += self.db.rows(layout.with_usable_hint(period, find.and(sample.as_doc()))).await?.len();
             if 2 * found > samples.len() || 2 * (tried - found) >= samples.len() {
                 break;
             }

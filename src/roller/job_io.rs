@@ -11,7 +11,7 @@ use bson::Uuid;
 use super::{
     Collections, Job, aside, audit,
     collections::code_of,
-    delete_events, measure, schema,
+    delete_events, index_retention, measure, schema,
     steps::{self, Io},
     survivors::survivors,
     unroll,
@@ -21,7 +21,12 @@ use crate::{
     catalog::Level,
     doc,
     model::{Cause, Cutoff, DelayCause, Layout, READER_GRACE, Retired, Rule, Template, Zone},
-    plan::{audit::Described, maintenance::Now, rules::most_periods, schema::base::has_longer_ttl},
+    plan::{
+        audit::Described,
+        maintenance::{IndexStep, Now},
+        rules::most_periods,
+        schema::base::has_longer_ttl,
+    },
     value::{ArrayBuf, Doc, DocBuf, Millis, ValueBuf, path},
 };
 
@@ -215,6 +220,10 @@ impl Io for Job<'_> {
 
     async fn conform(&self) -> Result<()> {
         schema::conform(self).await
+    }
+
+    async fn drop_indexes(&self, step: &IndexStep) -> Result<()> {
+        index_retention::take(self, step).await
     }
 
     async fn update_views(&self) -> Result<()> {

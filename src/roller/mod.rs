@@ -11,6 +11,7 @@ mod carry;
 mod collections;
 mod concurrently;
 mod delete_events;
+mod index_retention;
 mod job;
 mod job_io;
 mod live_views;

@@ -100,9 +100,8 @@ impl Roller {
         let Ok(_permit) = self.jobs.acquire().await else { return Ok(()) };
         let (scheduler, Some(first)) = (self.scheduler(namespace), self.next_step(namespace)) else { return Ok(()) };
         // A cursor can hold a drop back for minutes, which is no reason to keep taking the collection.
-        if let Step::Drop(retired) = &first
-            && retired.awaits_readers(self.catalog.upstream.now())
-            && self.catalog.is_awaited(namespace, retired.since, Level::Read, 0).await?
+        if let Some(version) = first.awaits_readers_before(self.catalog.upstream.now())
+            && self.catalog.is_awaited(namespace, version, Level::Read, 0).await?
         {
             scheduler.schedule.lock().delayed(&first, DelayCause::Readers, Instant::now());
             return Ok(());

@@ -1,5 +1,6 @@
 //! A module per group of measurements.
 
+mod aging;
 mod dashboards;
 mod driver;
 mod expiry;
@@ -41,6 +42,7 @@ pub enum Group {
     Idle,
     Expiry,
     Survivors,
+    Aging,
     Sessions,
     Growth,
     Memory,
@@ -83,6 +85,7 @@ impl Group {
             Self::Idle => idle::run(selection, summary).await,
             Self::Expiry => expiry::run(selection, summary).await,
             Self::Survivors => survivors::run(selection, summary).await,
+            Self::Aging => aging::run(selection).await,
             Self::Sessions => sessions::run(selection, summary).await,
             Self::Growth => driver::run_growth(selection, summary).await,
             Self::Memory => memory::run(selection).await,

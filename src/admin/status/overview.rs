@@ -157,8 +157,8 @@ impl Overview {
 fn format_notice(format: Format) -> String {
     format!(
         "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it. \
-         Delete events for expiry, retention by class, `max_size`, `direct_view`, Parquet copies, grouped retryable \
-         inserts, the cache and automatic key filters are off. Once no older proxy is left, run \
-         `mongoroll apply --upgrade`."
+         Delete events for expiry, retention by class, `max_size`, `compression`, `index_retention`, `direct_view`, \
+         Parquet copies, grouped retryable inserts, the cache and automatic key filters are off. Once no older proxy \
+         is left, run `mongoroll apply --upgrade`."
     )
 }

@@ -66,6 +66,7 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     for period in routing.periods(&explained) {
         let bounded = cached_part(&plan).and_then(|parts| parts.scan.distinct_within_bounds(routing, period));
         let statement = statement.set(key, bounded.unwrap_or_else(|| routing.live(period, filter)));
+        let statement = routing.layout.with_usable_hint(period, statement);
         let command = list.map_or_else(|| statement.clone(), |list| inner.set(list, array![&statement]));
         commands.push(doc! { "explain": command.as_doc().set(name, &period.name) }.and(options.as_doc()));
     }

@@ -70,12 +70,13 @@ pub async fn apply(
     let live = attempt.cx.routing.live_under(period, filter, statement.fields.doc("collation"));
     // The server takes no `$expr` in an upsert, so then the search and the insert are two commands.
     let is_split = statement.upsert && attempt.cx.layout().rule.computes_expiry();
-    let (alone, entry) = (std::slice::from_ref(statement), statement.entry(live.as_doc(), upsert && !is_split));
+    let (alone, layout) = (std::slice::from_ref(statement), attempt.cx.layout());
+    let entry = statement.entry_in(layout, period, live.as_doc(), upsert && !is_split);
     let mut outcome = Outcome::read(statement.form, send(attempt, alone, period, &[entry.as_doc()]).await?)?;
     // For a retry the server has the first result on record, and writes nothing.
     let is_retry = outcome.error.as_ref().is_some_and(|error| error.as_doc().int("code") == Some(RETRY_WITHOUT_UPSERT));
     if (is_retry && statement.upsert) || (upsert && is_split && !outcome.is_final()) {
-        let entry = statement.entry(seeding(filter).as_doc(), true);
+        let entry = statement.entry_in(layout, period, seeding(filter).as_doc(), true);
         outcome = Outcome::read(statement.form, Box::pin(send(attempt, alone, period, &[entry.as_doc()])).await?)?;
     }
     if let Some(error) = outcome.error.as_ref().map(DocBuf::as_doc) {

@@ -171,7 +171,8 @@ pub async fn recorded(
     holders: &[&Period],
 ) -> Attempted<Option<Outcome>> {
     let nothing = seeding(statement.filter);
-    let entry = statement.entry(nothing.as_doc(), false);
+    // Nothing is searched, and not every holder need have the hinted index.
+    let entry = statement.entry(nothing.as_doc(), false).as_doc().without(&["hint"]);
     let (entries, ids) = ([entry.as_doc()], numbering(true, [statement.id].into_iter()));
     let question = |period: &&Period| {
         let (command, sequence) = statement.command(&period.name, &entries, ids.clone());

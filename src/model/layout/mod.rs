@@ -349,6 +349,7 @@ impl Layout {
     pub fn period_options(&self) -> DocBuf {
         let options = self.template.options.as_doc();
         let own = options.without(if self.rule.time_field == "_id" { &["expireAfterSeconds"] } else { &[] });
+        let own = if let Some(compression) = self.rule.compression { compression.added_to(own.as_doc()) } else { own };
         own.with("validationLevel", (!options.has("validationLevel")).then_some("strict"))
     }
 

@@ -55,7 +55,9 @@ pub struct Wanted {
 
 impl PeriodDemand {
     fn is_due(&self, period: &Period) -> bool {
-        let scan = period.zone.as_ref().map_or(0, |zone| zone.documents / KEYS_PER_SEARCH);
+        // Without its index, each lookup costs a scan itself.
+        let zone = period.zone.as_ref().filter(|_| period.dropped_indexes.is_empty());
+        let scan = zone.map_or(0, |zone| zone.documents / KEYS_PER_SEARCH);
         self.lookups >= scan.max(FEWEST_LOOKUPS) * BACKOFF.pow(self.rounds.min(10))
     }
 }

@@ -7,7 +7,9 @@
 //!            -> Review -> retired -> Drop
 //! ```
 
+mod backlog;
 mod forecast;
+mod indexes;
 mod obstacle;
 mod review;
 mod schedule;
@@ -18,7 +20,9 @@ mod tests;
 use std::collections::BTreeSet;
 
 pub use self::{
+    backlog::Backlog,
     forecast::{Forecast, Verdict},
+    indexes::IndexStep,
     obstacle::Obstacle,
     review::{PATIENCE_IN_PERIODS, Review, may_be_emptied, may_carry},
     schedule::Schedule,
@@ -70,6 +74,8 @@ pub enum Step {
     /// Set the moment at which the periods that are beyond `max_size` expire.
     ExpireEarly,
     Drop(Retired),
+    /// Take from old periods the indexes that they have outlived.
+    DropIndexes(IndexStep),
     /// Retire the collection in which expired documents have been set aside.
     CloseAside,
     /// Give the periods the base's options and indexes.
@@ -80,6 +86,17 @@ pub enum Step {
     Unfreeze,
     /// Nothing is due, but the collection has an owner, who may be dead.
     Release,
+}
+
+impl Step {
+    /// The version whose earlier cursors and transactions hold this step back at `now`, if any do.
+    pub fn awaits_readers_before(&self, now: Millis) -> Option<i64> {
+        match self {
+            Step::Drop(retired) if retired.awaits_readers(now) => Some(retired.since),
+            Step::DropIndexes(IndexStep::Advance { drop, .. }) if drop.grace_until > now => Some(drop.since),
+            _ => None,
+        }
+    }
 }
 
 /// The one account of a collection's maintenance, which the roller runs and `status` prints.
@@ -147,7 +164,7 @@ pub fn may_destroy(layout: &Layout, clock: &Now) -> bool {
 }
 
 /// The most pressing step of each kind, the most pressing kind first.
-fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 8] {
+fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -> [Option<Step>; 9] {
     let (now, is_trusted) = (clock.now, clock.doubt.is_none());
     let is_in_use = |name: &str| is_building && name == layout.namespace.collection();
     // A period that is being restored or written to directly may still gain documents.
@@ -179,6 +196,7 @@ fn due(layout: &Layout, requested: &Requested, clock: &Now, is_building: bool) -
         (may_review && !layout.trimming.surplus.is_empty()).then_some(Step::ExpireEarly),
         // A period that has been reviewed before comes after those that have not.
         reviews.min_by_key(|period| period.review_at).map(|period| Step::Review(period.name.clone())),
+        (may_review && !is_building).then(|| IndexStep::due(layout, now)).flatten().map(Step::DropIndexes),
     ]
 }
 

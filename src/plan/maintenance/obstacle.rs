@@ -48,6 +48,8 @@ pub enum Obstacle {
     Delayed(DelayCause),
     #[error(transparent)]
     MaxSize(Overflow),
+    #[error("An index is not dropped with age: {0}.")]
+    IndexRetention(String),
     #[error(
         "Expired periods that wait for the archive: {0}. Each is dropped once its archive is written and verified, \
          which needs the store and a majority of the replica set."
@@ -83,6 +85,7 @@ impl Obstacle {
             (layout.base_gains(now) && !layout.is_unrolling()).then_some(Obstacle::StrayWrites),
             delay.map(|delay| delay.cause).or(is_read.then_some(DelayCause::Readers)).map(Obstacle::Delayed),
             layout.trimming.overflow.map(Obstacle::MaxSize),
+            layout.needed_index().or_else(|| layout.unknown_index(now)).map(Obstacle::IndexRetention),
             (unarchived > 0).then_some(Obstacle::Archive(unarchived)),
             layout
                 .live_views

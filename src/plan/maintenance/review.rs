@@ -1,5 +1,6 @@
 //! When to look at what has expired in a period, and what may then be done with it.
 
+use super::Backlog;
 use crate::{
     model::{CLOCK_MARGIN, Cutoff, Format, FormerRule, Layout, Period, Retention, Slot},
     value::{DAY, Millis},
@@ -23,6 +24,8 @@ pub enum Review {
     RetireIfExpired,
     /// Retire it, wait, or sweep it, as its [`super::Forecast`] says. It need not wait beyond the time `patience`.
     Retire { patience: Millis },
+    /// It is an adopted base that is not due yet. Retire it, sweep its backlog, or leave it, as that says.
+    Backlog(Backlog),
 }
 
 impl Review {
@@ -34,6 +37,9 @@ impl Review {
             let time = if has_short_own_retentions(layout) { Some(now) } else { edge };
             let slot = time.and_then(|time| layout.period_length().slot(time)).filter(|_| closes && layout.has_room());
             return slot.map_or(Review::Sweep, Review::Close);
+        }
+        if let Some(backlog) = Backlog::of(layout, period, now) {
+            return Review::Backlog(backlog);
         }
         if !closes || layout.room() == 0 || (rule.keeps_forever() && !period.has_earlier_expiry()) {
             return Review::RetireIfExpired;
@@ -99,8 +105,9 @@ pub(super) fn is_due(layout: &Layout, period: &Period, now: Millis) -> bool {
             let has_ended = period.is_closed() || period.slot.is_none_or(|slot| slot.end <= now);
             let is_timeless =
                 has_ended && ((edge.is_none() && layout.rule.ttl_field.is_some()) || has_short_own_retentions(layout));
+            let has_backlog = Backlog::of(layout, period, now).is_some();
             let has_expired = layout.review_time(period).is_some_and(|time| Some(time) <= edge);
-            is_empty || is_timeless || has_expired || had_expired_formerly(layout, period)
+            is_empty || is_timeless || has_expired || has_backlog || had_expired_formerly(layout, period)
         }
     }
 }

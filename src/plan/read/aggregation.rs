@@ -49,6 +49,9 @@ impl Aggregation {
             // A view has its own collation, and does not inherit its collection's.
             arguments = arguments.as_doc().set("collation", collation_or_simple(view.as_doc().doc("collation")));
         }
+        for routing in sources.rolling.values() {
+            arguments = context.allowing_large_sorts(&routing.layout, arguments);
+        }
         let pipeline = Aggregation { target, stages: sources.rewrite(root, &stages, context)?, arguments };
         Ok(Expanded { pipeline, routing: sources.rolling.get(root), context, is_on_view: view.is_some() })
     }

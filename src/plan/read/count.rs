@@ -56,7 +56,7 @@ impl CountPlan {
     pub fn expired(&self, routing: &Routing) -> Vec<DocBuf> {
         let count = |period: &Period| {
             let count = doc! { "count": &period.name, "query": routing.expired(period)? };
-            Some(count.and(self.parts.scan.arguments.as_doc()))
+            Some(routing.layout.with_usable_hint(period, count.and(self.parts.scan.arguments.as_doc())))
         };
         routing.periods(&self.parts.periods).into_iter().filter_map(count).collect()
     }

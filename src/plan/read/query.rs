@@ -81,7 +81,11 @@ impl<'a> Query<'a> {
             let sorts = |sort: Doc| {
                 sort.iter().map(|(field, _)| field).zip(0..).all(|(field, at)| fields().nth(fixed + at) == Some(field))
             };
-            fixed > 0 && self.sort().is_none_or(sorts) && !index.has("partialFilterExpression") && !index.flag("hidden")
+            let is_whole = || {
+                let is_dropped = routing.layout.has_dropped_index(|name| index.str("name") == Some(name));
+                !(index.has("partialFilterExpression") || index.flag("hidden") || is_dropped)
+            };
+            fixed > 0 && self.sort().is_none_or(sorts) && is_whole()
         };
         is_simple && !self.filter.is_empty() && routing.layout.template.indexes().any(serves)
     }
@@ -100,6 +104,25 @@ impl<'a> Query<'a> {
         let keeps_them = || widened(self.projection, sort).is_some_and(|(_, hidden)| hidden.is_empty());
         !self.arguments.as_doc().flag("returnKey")
             && (self.projection.is_empty() || (only_picks(self.projection) && keeps_them()))
+    }
+
+    /// Refuses a `find` whose result is defined by an index that one of `periods` does without.
+    fn check_index_keys(&self, routing: &Routing, periods: &[&Period]) -> Planned<()> {
+        let (layout, arguments) = (&routing.layout, self.arguments.as_doc());
+        let has_bound = |option| arguments.doc(option).is_some_and(|bound| !bound.is_empty());
+        if !(arguments.flag("returnKey") || has_bound("min") || has_bound("max")) {
+            return Ok(());
+        }
+        let lacking = periods.iter().find_map(|period| match arguments.has("hint") {
+            true => layout.dropped_hint(period, arguments),
+            false => period.dropped_indexes.first().map(String::as_str).filter(|_| arguments.flag("returnKey")),
+        });
+        lacking.map_or(Ok(()), |index| {
+            Err(format!(
+                "`min`, `max` or `returnKey` on periods that do without the index {index}; filter by a later time, hint \
+                 another index, or take this one out of `index_retention`"
+            ))
+        })
     }
 
     fn scan(&self, projection: DocBuf) -> Scan {
@@ -121,6 +144,7 @@ impl<'a> Query<'a> {
         let is_single = selector.is_point || (recent && !self.is_ordered());
         let mut periods =
             if is_single { routing.search_order(&selector, recent) } else { routing.candidates(&selector) };
+        self.check_index_keys(routing, &periods)?;
         let (is_spread, gives_keys) = (periods.len() > 1 && !is_single, arguments.flag("returnKey"));
         let (mut projection, mut order, mut hidden) = (self.projection.to_buf(), None, Vec::new());
         match self.sort() {
@@ -150,8 +174,11 @@ impl<'a> Query<'a> {
             true if !(moves && self.sort().is_some()) => Matches::Few,
             _ => Matches::Many,
         };
-        let mut plan = MergePlan::new(routing, &periods, self.scan(projection), order, self.window)
-            .expecting(matches, routing, context);
+        let mut scan = self.scan(projection);
+        if self.sort().is_some() {
+            scan.arguments = context.allowing_large_sorts(&routing.layout, scan.arguments);
+        }
+        let mut plan = MergePlan::new(routing, &periods, scan, order, self.window).expecting(matches, routing, context);
         plan.hidden.extend(hidden);
         plan.is_indexed = periods.len() > 1 && (selector.is_point || self.is_indexed(routing));
         plan.shape = (plan.is_indexed && is_spread).then(|| self.shape(routing)).flatten();

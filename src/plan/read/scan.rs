@@ -84,7 +84,15 @@ impl Scan {
             }
             Selection::Prepared(collection, stages) => pipeline::command(collection, stages, batch),
         };
-        command.and(self.arguments.as_doc())
+        let command = command.and(self.arguments.as_doc());
+        let target = match &self.selection {
+            Selection::Prepared(name, _) => name.as_value().as_str().and_then(|name| routing.layout.period(name)),
+            _ => Some(period),
+        };
+        match target {
+            Some(target) => routing.layout.with_usable_hint(target, command),
+            None => command,
+        }
     }
 
     /// The filter of a `distinct` that an index's bounds could decide, but for the condition that hides what has expired.

@@ -38,12 +38,14 @@ pub(super) fn is_leaving(layout: &Layout, name: &str) -> bool {
         && layout.template.index(name).is_none()
 }
 
-/// What to do to a period that has the options and indexes of `found`.
-pub fn changes(layout: &Layout, found: &Template) -> Changes {
+/// What to do to a period that has the options and indexes of `found`. It is to do `without` the indexes of these
+/// names, which are left as they are.
+pub fn changes(layout: &Layout, found: &Template, without: &[String]) -> Changes {
     let (rule, template) = (&layout.rule, &layout.template);
-    let build = template.secondary().map(|index| rule.period_index(index)).collect();
+    let is_wanted = |index: &Doc| without.iter().all(|name| index.str("name") != Some(name.as_str()));
+    let build = template.secondary().filter(is_wanted).map(|index| rule.period_index(index)).collect();
     let mut changes = Changes { drop: Vec::new(), modify: Vec::from_iter(option_change(template, found)), build };
-    for index in found.secondary() {
+    for index in found.secondary().filter(is_wanted) {
         let name = index.str("name").unwrap_or_default();
         if is_leaving(layout, name) {
             changes.drop.push(name.to_owned());

@@ -120,7 +120,7 @@ fn period_loses_only_the_indexes_that_the_template_had() {
     let mut layout = layout(&[index("old"), index("a"), ttl(60)]);
     base::set_template(&mut layout, &template(&[index("a").with("hidden", true), ttl(60), index("new")]));
 
-    let changes = periods::changes(&layout, &template(&[index("old"), index("a"), ttl(5), index("foreign")]));
+    let changes = periods::changes(&layout, &template(&[index("old"), index("a"), ttl(5), index("foreign")]), &[]);
 
     let modify = [doc! { "name": "a", "hidden": true }, doc! { "name": "ts", TTL: i64::from(DISABLED_TTL) }];
     let modify = modify.map(|index| doc! { "index": index }).to_vec();
@@ -130,10 +130,10 @@ fn period_loses_only_the_indexes_that_the_template_had() {
 #[test]
 fn fence_against_late_inserts_gives_way_only_to_a_validator() {
     let (mut layout, fenced) = (layout(&[]), Template::new(Fence::Inserts.options(), Vec::new()));
-    assert_eq!(periods::changes(&layout, &fenced), periods::Changes::default());
+    assert_eq!(periods::changes(&layout, &fenced, &[]), periods::Changes::default());
 
     layout.template = Template::new(doc! { "validator": doc! { "n": 1 } }, Vec::new());
-    assert_eq!(periods::changes(&layout, &fenced).modify, [layout.template.validation()]);
+    assert_eq!(periods::changes(&layout, &fenced, &[]).modify, [layout.template.validation()]);
 }
 
 #[test]

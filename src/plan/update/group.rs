@@ -292,7 +292,11 @@ impl<'a, 's> Group<'a, 's> {
         let expects =
             if cx.in_transaction && *is_point && !statement.upsert { Expects::Anything } else { Expects::Match };
         let route = |period, filter: Doc| {
-            Route::new(period, statement.entry(cx.routing.live(period, filter).as_doc(), false), expects)
+            Route::new(
+                period,
+                statement.entry_in(cx.layout(), period, cx.routing.live(period, filter).as_doc(), false),
+                expects,
+            )
         };
         if !(*writes_time || *is_strict) {
             return Some(route(period, statement.filter));

@@ -182,7 +182,7 @@ impl<'a> IdSearch<'a> {
 pub fn find_ids(cx: WriteContext, statement: &Statement, period: &Period, limit: usize) -> DocBuf {
     let filter = cx.routing.live_under(period, statement.filter, statement.fields.doc("collation"));
     let find = doc! { "find": &period.name, "filter": filter, "projection": doc! { "_id": 1 }, "limit": limit };
-    find.with("batchSize", limit + 1).and(statement.query().arguments.as_doc())
+    cx.layout().with_usable_hint(period, find.with("batchSize", limit + 1).and(statement.query().arguments.as_doc()))
 }
 
 /// The `_id`s of `rows`.
@@ -220,8 +220,9 @@ pub fn parts_of<'a>(
 /// only those that `ids` names. Those are fetched by `_id`, which also saves the server the choice of an index.
 pub fn entry_for(cx: WriteContext, statement: &Statement, period: &Period, ids: Option<Doc>) -> DocBuf {
     let live = |filter: Doc| cx.routing.live_under(period, filter, statement.fields.doc("collation"));
-    let Some(ids) = ids else { return statement.entry(live(statement.filter).as_doc(), false) };
-    let entry = statement.entry(live(statement.narrowed(ids).as_doc()).as_doc(), false);
+    let entry = |filter: Doc| statement.entry_in(cx.layout(), period, live(filter).as_doc(), false);
+    let Some(ids) = ids else { return entry(statement.filter) };
+    let entry = entry(statement.narrowed(ids).as_doc());
     let can_hint = cx.can.takes_delete_hints() && can_go_by_id(statement.filter, statement.fields);
     if can_hint { entry.as_doc().set("hint", doc! { "_id": 1 }) } else { entry }
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use crate::{
     catalog::Mark,
-    model::{Format, Namespace, Template},
+    model::{Format, Layout, Namespace, Template},
     plan::{
         Routing,
         rules::{Action, Facts, Proposal, differing_rule, exceeded_limit},
@@ -63,11 +63,16 @@ pub async fn propose(roller: &Roller, namespace: Namespace, count: bool) -> Resu
         facts.obstacle = Some("it has a key that needs `mongoroll apply --upgrade` first".into());
     } else if exceeded.is_some() {
         facts.obstacle = exceeded;
+    } else if rule.compression.is_some() && !catalog.upstream.can().await.has_block_compressors() {
+        facts.obstacle = Some("`compression` needs MongoDB's own storage engine; take it out of the rule".into());
     } else if from.is_some() {
         facts.is_rule_applied = catalog.has_mark(Mark::AppliedRule, &namespace).await?;
     } else if exists {
         facts.has_unlisted_periods = audit::corrected(catalog, &layout).await?.is_some();
         facts.obstacle = schema::search_obstacle(&catalog.upstream, &namespace).await;
+    }
+    if facts.obstacle.is_none() && !rule.index_retention.is_empty() {
+        facts.obstacle = Layout { rule: rule.clone(), ..Layout::clone(&layout) }.needed_index();
     }
     let (mut expiring, routing) = (0, Routing::new(layout.clone(), catalog.upstream.now()));
     if let Some(expired) = rule.expired(rule.cutoff(routing.now)).filter(|_| count && has_data) {

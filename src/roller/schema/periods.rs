@@ -66,6 +66,8 @@ struct Update<'p> {
     /// The indexes that it lacks: those that the other periods have, and the template's new ones.
     old: Vec<DocBuf>,
     new: Vec<DocBuf>,
+    /// The names of the indexes that it goes on doing without.
+    without: Vec<String>,
     refusal: Option<Refusal>,
 }
 
@@ -78,12 +80,15 @@ impl<'p> Update<'p> {
         found: Option<&Described>,
     ) -> Result<Option<Self>> {
         let (name, Some(found)) = (&period.name, found) else { return Ok(None) };
-        let changes = plan::changes(layout, &Template::new(found.options.clone(), job.db()?.indexes(name).await?));
+        let outlived = layout.outlived_indexes(period, job.catalog.upstream.now());
+        let without: Vec<_> = outlived.filter(|index| period.dropped_indexes.contains(*index)).cloned().collect();
+        let found = Template::new(found.options.clone(), job.db()?.indexes(name).await?);
+        let changes = plan::changes(layout, &found, &without);
         for index in changes.drop {
             job.db()?.run(doc! { "dropIndexes": name, "index": index }).await?;
         }
         let (old, new) = changes.build.into_iter().partition(|index| layout.has_built(name_of(index)));
-        let mut update = Update { period, old, new, refusal: None };
+        let mut update = Update { period, old, new, without, refusal: None };
         for change in changes.modify {
             let command = job.modification(name, change.as_doc());
             update.note(
@@ -107,6 +112,27 @@ impl<'p> Update<'p> {
         // Sharding needs an index on the shard key, which may be among the new ones.
         if self.new.is_empty() { job.db()?.register(&self.period.name, &layout.template).await } else { Ok(()) }
     }
+}
+
+/// Lets requests hint the indexes that periods have got back, and forgets those that the template has lost.
+async fn update_dropped_indexes(job: &Job<'_>, updates: &[Update<'_>]) -> Result<()> {
+    let is_changed = |update: &&Update| update.without.len() != update.period.dropped_indexes.len();
+    let changed: Vec<_> = updates.iter().filter(is_changed).collect();
+    if changed.is_empty() {
+        return Ok(());
+    }
+    let edit = |layout: &mut Layout| {
+        let template = layout.template.clone();
+        for Update { period, without, refusal, .. } in &changed {
+            let is_lacking =
+                |name: &String| without.contains(name) || (refusal.is_some() && template.index(name).is_some());
+            layout.edit(&period.name, |period| {
+                period.dropped_indexes.retain(is_lacking);
+                period.index_drop.take_if(|_| without.is_empty());
+            });
+        }
+    };
+    job.change(edit).await.map(drop)
 }
 
 /// Makes a collection that is about to be listed like the template. Gives what it refused.
@@ -155,6 +181,7 @@ async fn update_all(job: &Job<'_>, client: Option<&ClientChange>, retried: &[Str
     let mut updates: Vec<_> = concurrently::try_all(job, begun.collect()).await?.into_iter().flatten().collect();
     let old = updates.iter_mut().map(|update| update.build_old(job, &layout).boxed()).collect();
     job.maintaining(concurrently::try_all(job, old)).await??;
+    update_dropped_indexes(job, &updates).await?;
 
     let unlike = |update: &Update| {
         Some(UnlikePeriod { name: update.period.name.clone(), cause: update.refusal.as_ref()?.to_string() })

@@ -48,6 +48,7 @@ pub(super) async fn follow(job: &Job<'_>, to: &Namespace) -> Result<()> {
         period.automatic_filters.clear();
         period.reported = None;
         period.unbounded_since = period.unbounded_since.map(|_| target.version);
+        period.index_drop.iter_mut().for_each(|drop| drop.since = target.version);
         periods.push(period);
     }
     let retired_base = from.retired.iter().find(|retired| retired.name == job.namespace.collection());

@@ -8,18 +8,25 @@ use super::{Io, replicated};
 use crate::{
     catalog::Level,
     model::{DelayCause, Retired},
+    value::Millis,
 };
 
 const READER_WAIT: Duration = Duration::from_millis(250);
 
-/// Drops `retired`, or empties it if it is the base, once nothing reads it. Does nothing if it must stay for now.
-pub async fn drop_retired(io: &impl Io, retired: &Retired) -> Result<()> {
-    let (level, cause) = match retired.awaits_readers(io.clock().now) {
+/// Waits a moment for the writes that began before `version`, and until `grace_until` for cursors and transactions too.
+pub async fn await_requests(io: &impl Io, version: i64, grace_until: Option<Millis>) -> Result<()> {
+    let (level, cause) = match grace_until > Some(io.clock().now) {
         true => (Level::Read, DelayCause::Readers),
         false => (Level::Write, DelayCause::SlowProxy),
     };
-    ensure!(retired.is_reserved() || io.settle_within(retired.since, level, READER_WAIT).await?, cause);
+    ensure!(io.settle_within(version, level, READER_WAIT).await?, cause);
+    Ok(())
+}
+
+/// Drops `retired`, or empties it if it is the base, once nothing reads it. Does nothing if it must stay for now.
+pub async fn drop_retired(io: &impl Io, retired: &Retired) -> Result<()> {
     if !retired.is_reserved() {
+        await_requests(io, retired.since, retired.grace_until()).await?;
         replicated(io).await?;
     }
     if (retired.has_expired() && !io.follow_direct_changes().await?) || !io.layout()?.may_drop(retired) {

@@ -19,7 +19,7 @@ use bson::Uuid;
 use parking_lot::Mutex;
 
 pub use self::{
-    drop::{destroy, drop_retired, unlist},
+    drop::{await_requests, destroy, drop_retired, unlist},
     fence::{fence_on, lower_fence, raise_fence},
     retire::{Survivors, close_aside, finish_events, hold, replace, retire},
     roll::{create_reserved, prepare},
@@ -29,7 +29,7 @@ use crate::{
     model::{Cutoff, Delay, DelayCause, Layout, Retired, Template, Zone},
     plan::{
         audit::Described,
-        maintenance::{Now, Schedule, Step},
+        maintenance::{IndexStep, Now, Schedule, Step},
     },
     value::{ArrayBuf, DocBuf, Millis, ValueBuf},
 };
@@ -95,6 +95,7 @@ pub trait Io {
     /// Takes in how the database's collections differ from the layout.
     async fn audit(&self) -> Result<()>;
     async fn conform(&self) -> Result<()>;
+    async fn drop_indexes(&self, step: &IndexStep) -> Result<()>;
     async fn unfreeze(&self) -> Result<()>;
     async fn update_views(&self) -> Result<()>;
 
@@ -162,6 +163,7 @@ pub async fn perform(io: &impl Io, step: &Step) -> Result<()> {
         Step::Review(name) => review::review(io, name).await,
         Step::ExpireEarly => retire::expire_early(io).await,
         Step::Drop(retired) => drop_retired(io, retired).await,
+        Step::DropIndexes(step) => io.drop_indexes(step).await,
         Step::CloseAside => close_aside(io).await?.then_some(()).ok_or(DelayCause::Transactions.into()),
         Step::Conform => io.conform().await,
         Step::Unfreeze => io.unfreeze().await,

@@ -6,7 +6,8 @@ use super::{BRIEF_WAIT, Io, acknowledged, fence::raise_fence, replicated, roll};
 use crate::{
     doc,
     model::{CLOCK_MARGIN, Contents, DelayCause, Layout, Level, Period, READER_GRACE},
-    value::{DocBuf, Millis, ValueBuf, filter::no_match},
+    plan::maintenance::Backlog,
+    value::{Doc, DocBuf, Millis, ValueBuf, filter::no_match},
 };
 
 /// More survivors than this are not worth holding writes back for.
@@ -42,7 +43,7 @@ pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Resul
         return Ok(());
     }
     let mut kept = match copies_survivors {
-        true => Some(create_for_survivors(io, &layout.helper_name("kept")).await?),
+        true => Some(create_for_survivors(io, leaving, &layout.helper_name("kept")).await?),
         false => None,
     };
     let mut copied_at = None;
@@ -185,9 +186,20 @@ pub async fn close_aside(io: &impl Io) -> Result<bool> {
     io.announce().await.map(|()| true)
 }
 
-/// A period for survivors, not yet listed. It validates nothing for now, since they may be older than the validator.
-pub(super) async fn create_for_survivors(io: &impl Io, prefix: &str) -> Result<Period> {
-    let (name, uuid) = roll::create_reserved(io, prefix, &io.layout()?.period_template()).await?;
+/// A period for the survivors of the `leaving` ones, not yet listed. It validates nothing for now, since they may be older
+/// than the validator. It does without the indexes that they all do without.
+pub(super) async fn create_for_survivors(io: &impl Io, leaving: &[&Period], prefix: &str) -> Result<Period> {
+    let (layout, now) = (io.layout()?, io.clock().now);
+    let is_dropped = |name: &String| {
+        layout.retention_of_index(name).is_some() && leaving.iter().all(|period| period.dropped_indexes.contains(name))
+    };
+    let dropped: Vec<_> = layout.template.index_names().map(str::to_owned).filter(is_dropped).collect();
+    let is_kept = |index: Doc| dropped.iter().all(|name| index.str("name") != Some(name.as_str()));
+    let template = layout.period_template().retaining(is_kept);
+    let (name, uuid) = roll::create_reserved(io, prefix, &template).await?;
     ensure!(io.set_validation(&name, doc! { "validationLevel": "off" }).await?, DelayCause::Transactions);
-    Ok(Period::new(name, Some(uuid), None).closed(io.clock().now))
+    let slot = leaving.iter().find_map(|period| Backlog::of(&layout, period, now)).map(|backlog| backlog.live);
+    let mut period = Period::new(name, Some(uuid), slot).closed(io.clock().now);
+    period.dropped_indexes = dropped;
+    Ok(period)
 }

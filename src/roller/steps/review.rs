@@ -1,16 +1,16 @@
 //! Looking at what has expired in a period: whether to retire it, carry its survivors, wait, or sweep it.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 
 use super::{
     Io, replicated,
-    retire::{FEW, Survivors, create_for_survivors, retire},
+    retire::{FEW, Survivors, close_aside, create_for_survivors, retire},
     roll,
 };
 use crate::{
-    model::{CLOCK_MARGIN, Carry, Layout, Period},
+    model::{CLOCK_MARGIN, Carry, DelayCause, Layout, Period},
     plan::{
-        maintenance::{Forecast, Review, Verdict, may_carry},
+        maintenance::{Backlog, Forecast, Review, Verdict, may_carry},
         moves::outlasts_survivors,
     },
     sabotage,
@@ -24,6 +24,8 @@ const SWEEP_PAUSE: Millis = 1000;
 const CARRY_PAUSE: Millis = 2000;
 /// A period of so few survivors is copied along with any others, unless that takes a carry.
 const ALWAYS_MERGED: i64 = 1000;
+/// `mongoroll apply` takes the first steps after an adoption, and would not stay for a carry. It has ended by then.
+const ADOPTION_PAUSE: Millis = 1000;
 /// The longest pause after a review that failed, short enough to keep the alert on failures firing.
 const FAILURE_PAUSE: Millis = 60_000;
 
@@ -61,6 +63,7 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
         Review::Close(_) if io.is_empty(name).await? => return Ok(Some(pause)),
         Review::Close(slot) => return roll::prepare(io, slot).await.map(|()| None),
         Review::Sweep => {}
+        Review::Backlog(backlog) => return clear_backlog(io, &layout, period, backlog).await,
         _ if layout.is_base(period) && !io.may_replace_base().await? => {}
         Review::RetireIfExpired if io.survivors(name, cutoff, 0).await?.is_none() => {}
         Review::RetireIfExpired => return retire(io, &[period], Survivors::None).await.map(|()| None),
@@ -98,6 +101,31 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
         tracing::warn!(%namespace, period = name, "too many documents outlive this period, so it is swept and not dropped");
     }
     Ok(Some(if has_more { SWEEP_PAUSE.max(swept as Millis) } else { pause }))
+}
+
+/// [`retire_or_sweep`] for the `base`, which is not due yet.
+async fn clear_backlog(io: &impl Io, layout: &Layout, base: &Period, backlog: Backlog) -> Result<Option<Millis>> {
+    if base.review_at.is_none() {
+        return Ok(Some(ADOPTION_PAUSE));
+    }
+    let (name, now) = (&base.name, io.clock().now);
+    let (cutoff, documents) = (Review::cutoff(layout, base, now), io.count(name).await?);
+    let forecast = Forecast::sampled(&layout.rule, cutoff, io.sample(name, cutoff).await?.as_doc(), documents);
+    if backlog.is_worth_a_copy(forecast.survivors(), documents) && layout.room() > 0 && io.may_replace_base().await? {
+        // The search is costly, and is repeated between the batches of a sweep.
+        let are_few = forecast.survivors() <= 2 * FEW as i64 && io.survivors(name, cutoff, FEW).await?.is_some();
+        if (Copying { layout, period: base, forecast: &forecast, are_few }).run(io, documents).await? {
+            return Ok(None);
+        }
+    }
+    if backlog.is_archived {
+        if let (swept, true) = io.sweep(name, backlog.cutoff(layout, base, now)).await? {
+            return Ok(Some(SWEEP_PAUSE.max(swept as Millis)));
+        }
+        ensure!(close_aside(io).await?, DelayCause::Transactions);
+    }
+    let finish = |base: &mut Period| (base.is_backlog_reviewed, base.review_at) = (true, None);
+    io.change(|layout| layout.edit(name, finish)).await.map(|_| None)
 }
 
 /// The copying of the survivors of `period`, and of those in the periods of survivors that come just before it.
@@ -141,7 +169,8 @@ impl Copying<'_> {
             return retire(io, &leaving, Survivors::Copied).await.map(|()| true);
         }
         // No two carries have one name, so a copy that a stalled proxy sends late cannot reach another's period.
-        let into = create_for_survivors(io, &format!("{}_{}", layout.helper_name("kept"), layout.version)).await?;
+        let into =
+            create_for_survivors(io, &leaving, &format!("{}_{}", layout.helper_name("kept"), layout.version)).await?;
         let from = leaving.iter().map(|period| period.name.clone()).collect();
         let carry = layout.owner.map(|proxy| Carry { proxy, from, into: into.clone(), at });
         let begin = |layout: &mut Layout| {

@@ -1,5 +1,6 @@
 //! Archives, in a real S3 server and in directories.
 
+mod adopted;
 mod erase;
 mod faults;
 mod format;

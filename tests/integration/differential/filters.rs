@@ -92,7 +92,9 @@ impl Generator {
     pub fn hint(&mut self, target: &mut Document) {
         let hints: [Bson; 4] =
             ["time".into(), "_id_".into(), doc! { "g": 1, "n": -1 }.into(), doc! { "$natural": 1 }.into()];
-        if self.dice.percent(12) {
+        if self.profile.drops_indexes && self.dice.percent(50) {
+            target.insert("hint", self.dice.pick(&["group".into(), hints[2].clone()]));
+        } else if self.dice.percent(12) {
             target.insert("hint", self.dice.pick(&hints));
         }
     }

@@ -29,7 +29,7 @@ mod writes;
 
 use bson::doc;
 
-use crate::fixture::{Scene, Server, setting};
+use crate::fixture::{Commands, Reply, Scene, Server, setting};
 use crate::support::gateway::{Gateway, Version};
 use generator::Generator;
 use pair::Pair;
@@ -75,6 +75,10 @@ async fn compare(scene: &Scene, mut generator: Generator, pairs: &mut [Pair]) {
 
     let refused = scene.gateway.iter().flat_map(Gateway::refusals).collect::<Vec<_>>();
     assert!(refused.is_empty(), "the proxy sent what Amazon DocumentDB refuses: {refused:?}");
+    if profile.drops_indexes {
+        let oldest = scene.direct.rows(doc! { "listIndexes": &scene.periods().await[0] }).await;
+        assert!(oldest.iter().all(|index| index.text("name") != Some("group")), "no index was dropped");
+    }
     if let Some(classes) = profile.classes
         && classes.assert_exercised(scene).await
     {
@@ -110,6 +114,26 @@ async fn as_an_ordinary_user_with_unique_indexes() {
 async fn on_an_adopted_collection() {
     let profile = Profile { adopted: true, constrained: true, ..Profile::on(Server::Authenticated) };
     agrees_with_the_oracle(profile).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn while_periods_drop_indexes() {
+    for server in [Server::Authenticated, Server::Standalone] {
+        agrees_with_the_oracle(Profile { drops_indexes: true, constrained: true, ..Profile::on(server) }).await;
+    }
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn while_periods_drop_indexes_on_documentdb_5() {
+    agrees_with_the_oracle(Profile { drops_indexes: true, ..Profile::on(Server::DocumentDb(Version::V5_0)) }).await;
+}
+
+#[tokio::test]
+#[ignore = "runs from tests/full"]
+async fn while_periods_drop_indexes_on_shards() {
+    agrees_with_the_oracle(Profile { drops_indexes: true, ..Profile::on(Server::Sharded) }).await;
 }
 
 #[tokio::test]

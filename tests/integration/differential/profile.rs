@@ -48,6 +48,8 @@ pub struct Profile {
     pub classes: Option<Classes>,
     /// Has a validator and a unique index of each kind.
     pub constrained: bool,
+    /// Its closed periods do without the indexes `group` and `value`, and are compressed.
+    pub drops_indexes: bool,
     /// Had documents before it had a rule.
     pub adopted: bool,
     /// Gives up uniqueness between periods and updates of the time, so the run tries neither.
@@ -63,6 +65,7 @@ impl Profile {
             time: Time::Hours,
             classes: None,
             constrained: false,
+            drops_indexes: false,
             adopted: false,
             placed_by_time: false,
             beside_last_release: false,
@@ -150,6 +153,10 @@ impl Profile {
             Time::ObjectIds => [HOURLY, &[("time_field", "_id")]].concat(),
         };
         rule.extend(self.placed_by_time.then_some(("placement", "time")));
+        if self.drops_indexes {
+            rule.push(("index_retention", r#"{ group = "0s", value = "0s" }"#));
+            rule.extend((!matches!(self.server, Server::DocumentDb(_))).then_some(("compression", "zstd")));
+        }
         rule
     }
 

@@ -4,6 +4,7 @@ mod by_class;
 mod by_hand;
 mod by_name;
 mod by_size;
+mod cheaper_with_age;
 mod interrupted_carry;
 mod lookups;
 mod many_survivors;

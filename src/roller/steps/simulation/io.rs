@@ -231,6 +231,10 @@ impl Io for SimulatedJob {
         unreachable!("nothing alters the collection")
     }
 
+    async fn drop_indexes(&self, _: &crate::plan::maintenance::IndexStep) -> Result<()> {
+        unreachable!("its rules have no `index_retention`")
+    }
+
     /// Its rules have no views.
     async fn update_views(&self) -> Result<()> {
         Ok(())
