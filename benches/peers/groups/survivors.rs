@@ -54,19 +54,14 @@ pub async fn run(selection: &Selection, summary: &Summary) {
     let by_proxy = bill(&lab.mongod, async {
         rolling.connect().run(Command::insert(&rolling.collection, dataset.new_documents(1)));
         lab.config.run_ok(&["resume", "--yes"]).await;
-        let dropped = async || lab.proxy.metric("periods_dropped_total").await > 0.0;
-        eventually_within(PATIENCE, "the period is dropped", dropped).await;
+        until_stored(&lab.mongod, survivors + 1).await;
     })
     .await;
-    assert_eq!(lab.mongod.stored().await, survivors + 1, "documents after expiry");
+    assert!(lab.proxy.metric("swept_documents_total").await == 0.0, "documents were deleted one by one");
     let by_ttl = bill(&plain.mongod, async {
         let index = doc! { "name": "expiry", "expireAfterSeconds": 86_400 };
         ttl.connect().run(Command::new(doc! { "collMod": &ttl.collection, "index": index }));
-        let deleted = async || {
-            tokio::time::sleep(Duration::from_millis(250)).await;
-            plain.mongod.stored().await == survivors
-        };
-        eventually_within(PATIENCE, "the documents are deleted", deleted).await;
+        until_stored(&plain.mongod, survivors).await;
     })
     .await;
 
@@ -78,4 +73,13 @@ pub async fn run(selection: &Selection, summary: &Summary) {
     table.row(&format!("{WORK}: partial TTL index"), &by_ttl);
     table.row(&format!("{WORK}: mongoroll"), &by_proxy);
     summary.judge(WORK, "server CPU ÷ a TTL index's", by_proxy[0] / by_ttl[0], Target::AtMost(0.2));
+}
+
+/// The server is charged for being asked, so it is asked seldom.
+async fn until_stored(mongod: &Mongod, documents: u64) {
+    let are_left = async || {
+        tokio::time::sleep(Duration::from_millis(250)).await;
+        mongod.stored().await == documents
+    };
+    eventually_within(PATIENCE, "only the survivors are left", are_left).await;
 }

@@ -15,10 +15,10 @@ pub enum Classes {
     Indexed,
     /// Half of the history arrives expired, so periods are retired and their survivors merged throughout the run.
     Retiring,
-    /// The same, but a carry copies them, however few they are. That takes a build with the feature `sabotage`.
-    Carried,
     /// Most documents live for seconds and the rule has no `period`, so the length of periods changes during the run.
     ShortLived,
+    /// The same, but a carry copies the survivors, however few they are. That takes a build with the feature `sabotage`.
+    Carried,
     /// As `Configured`, and half way through the run the oldest periods expire early.
     Capped,
 }
@@ -42,16 +42,18 @@ impl Classes {
                 vec![("time_field", "ts"), ("retention", "30d"), ("period", "1h"), ("retention_for", CONFIGURED)]
             }
             Self::Indexed => vec![("period", "1h")],
-            Self::Retiring | Self::Carried => vec![("period", "1h"), ("max_size", "1GB")],
-            Self::ShortLived => vec![("time_field", "ts"), ("retention", "30d"), ("retention_for", SHORT_LIVED)],
+            Self::Retiring => vec![("period", "1h"), ("max_size", "1GB")],
+            Self::ShortLived | Self::Carried => {
+                vec![("time_field", "ts"), ("retention", "30d"), ("retention_for", SHORT_LIVED)]
+            }
             Self::Capped => [Self::Configured.rule(), vec![("max_size", "1GB")]].concat(),
         }
     }
 
     fn partial_ttls(self) -> Vec<(i64, Document)> {
         match self {
-            Self::Configured | Self::ShortLived | Self::Capped => Vec::new(),
-            Self::Retiring | Self::Carried => vec![(1, doc! { "g": { "$lt": 3 } }), (30, doc! { "g": { "$lt": 5 } })],
+            Self::Configured | Self::ShortLived | Self::Carried | Self::Capped => Vec::new(),
+            Self::Retiring => vec![(1, doc! { "g": { "$lt": 3 } }), (30, doc! { "g": { "$lt": 5 } })],
             Self::Indexed => vec![(100, doc! { "g": { "$gte": 2 } }), (30, doc! { "s": { "$lte": "a" } })],
         }
     }
@@ -81,7 +83,9 @@ impl Classes {
                 older_than(30 * DAY, doc! { "$nor": [&first], "$and": [&second] }),
                 older_than(30 * DAY, doc! { "$nor": [first, second, third] }),
             ],
-            Self::ShortLived => vec![older_than(5 * SECOND, doc! { "g": { "$lt": 5 } }), older_than(30 * DAY, doc! {})],
+            Self::ShortLived | Self::Carried => {
+                vec![older_than(5 * SECOND, doc! { "g": { "$lt": 5 } }), older_than(30 * DAY, doc! {})]
+            }
             _ => self.partial_ttls().into_iter().map(|(days, filter)| older_than(days * DAY, filter)).collect(),
         };
         doc! { "$or": clauses }
