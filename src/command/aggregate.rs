@@ -1,6 +1,7 @@
 //! `aggregate`: on a rolling collection, on a view of one, or reading or writing one from elsewhere.
 
 use super::{
+    query_settings,
     read::{cursors, explain, parse},
     schema::replace::replace,
     write,
@@ -42,9 +43,12 @@ pub async fn aggregate(call: &mut Call<'_>) -> Result<Answer> {
     if !sources(&namespace, stages).any(|source| is_rolling_or_view(&snapshot, &source)) {
         return Ok(Answer::Relay(output_pin));
     }
-    let (aggregation, first) = parse::aggregate(call, command, request.arguments(&[])).await?;
+    let (mut aggregation, first) = parse::aggregate(call, command, request.arguments(&[])).await?;
     if command.flag("explain") {
         return explain::pipeline(call, &aggregation, doc! { "verbosity": "queryPlanner" }).await.map(Answer::Body);
+    }
+    if query_settings::may_apply(call) {
+        aggregation.arguments = Box::pin(query_settings::of_request(call)).await?.apply(aggregation.arguments);
     }
     let batch = read::run(call, &Read::Aggregate(aggregation), &first).await?;
     Ok(Answer::Body(cursors::reply(call, "firstBatch", &batch)))

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    aggregate, each_period,
+    aggregate, each_period, query_settings,
     read::{cursors, explain, parse, query, stats},
     schema::{define, drop, forwarded, listing, rename},
     stream, write,
@@ -51,6 +51,7 @@ pub async fn dispatch(call: &mut Call<'_>) -> Result<Answer> {
         Kind::Administer => return Box::pin(forwarded::administer(call)).await,
         Kind::DbStats => return Box::pin(stats::database(call)).await,
         Kind::Other if forwarded::is_search_command(request.name) => return Box::pin(forwarded::search(call)).await,
+        Kind::Other if query_settings::is_command(request.name) => return Box::pin(query_settings::change(call)).await,
         Kind::Other => match request.name.parse() {
             Ok(command) => return Box::pin(each_period::run(call, command)).await,
             Err(_) => return Box::pin(unknown(call)).await,

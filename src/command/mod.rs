@@ -5,6 +5,7 @@ mod aggregate;
 mod conclude;
 mod dispatch;
 mod each_period;
+mod query_settings;
 mod read;
 mod schema;
 mod serve;

@@ -21,6 +21,7 @@ pub mod operator;
 mod order;
 pub mod pipeline;
 mod prune;
+pub mod query_settings;
 pub mod read;
 pub mod receipt;
 mod removal;

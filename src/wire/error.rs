@@ -47,6 +47,7 @@ pub enum Code {
     CannotConvertIndexToUnique = 359,
     NonConformantBSON = 378,
     ReauthenticationRequired = 391,
+    QueryRejectedBySettings = 411,
     IngressRequestRateLimitExceeded = 462,
     AtlasError = 8000,
     NotWritablePrimary = 10107,

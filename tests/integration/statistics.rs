@@ -93,3 +93,49 @@ async fn plans_index_filters_and_compact_reach_every_period() {
     let compacted = scene.direct.ok(doc! { "distinct": "system.profile", "key": "command.compact" }).await;
     assert_eq!(compacted.list("values").len(), scene.periods().await.len() + 1);
 }
+
+#[tokio::test]
+#[ignore = "needs MongoDB 8.0; tests/full runs it"]
+async fn query_settings_reach_every_period() {
+    let twins = Twins::filled(Server::ReplicaSet).await;
+    let (scene, query) = (&twins.scene, doc! { "user": 1, "n": { "$gt": 0 } });
+    let (admin, (_other, other)) = (scene.app.client().database("admin"), scene.another_proxy(&scene.config).await);
+    let indexes = ["user", "n"].map(|field| doc! { "key": { field: 1 }, "name": field });
+    twins.both(doc! { "createIndexes": EVENTS, "indexes": indexes.to_vec() }).await;
+    let uses_of_user = async || {
+        let stats = doc! { "aggregate": EVENTS, "pipeline": [{ "$indexStats": {} }], "cursor": {} };
+        let indexes = scene.app.rows(stats).await;
+        indexes.iter().find(|index| index.text("name") == Some("user")).and_then(|index| index.number("accesses.ops"))
+    };
+    let pipeline = [doc! { "$match": &query }, doc! { "$sort": { "text": 1 } }];
+    for (at, read) in [
+        doc! { "find": EVENTS, "filter": &query },
+        doc! { "distinct": EVENTS, "key": "text", "query": &query },
+        doc! { "aggregate": EVENTS, "pipeline": pipeline.to_vec(), "cursor": {} },
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let (mut shape, result) = (read.clone(), [if at == 1 { "values" } else { "cursor.firstBatch" }]);
+        shape.insert("$db", scene.name());
+        let hints = doc! { "ns": { "db": scene.name(), "coll": EVENTS }, "allowedIndexes": ["n"] };
+        let set = admin.ok(doc! { "setQuerySettings": shape, "settings": { "indexHints": hints } }).await;
+        scene.roll().await;
+        let before = uses_of_user().await;
+        twins.same_reply(read.clone(), &result).await;
+        assert_eq!(uses_of_user().await, before, "a period has ignored the settings of {read}");
+
+        let explained = scene.app.ok(doc! { "explain": &read, "verbosity": "queryPlanner" }).await;
+        let hash = set.text("queryShapeHash").expect("a hash");
+        assert_eq!(explained.text("queryShapeHash"), Some(hash), "{read}");
+        admin.ok(doc! { "setQuerySettings": hash, "settings": { "reject": true } }).await;
+        let (ours, theirs) = (other.reply(read.clone()).await, scene.direct.reply(read.clone()).await);
+        for field in ["code", "codeName", "errmsg"] {
+            assert!(theirs.contains_key(field) && ours.get(field) == theirs.get(field), "{ours}, not {theirs}");
+        }
+
+        admin.ok(doc! { "removeQuerySettings": hash }).await;
+        twins.same_reply(read, &result).await;
+        assert!(uses_of_user().await > before, "the settings are still there, or have never mattered");
+    }
+}

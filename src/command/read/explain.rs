@@ -12,6 +12,7 @@ use crate::{
         Routing, Selector,
         cache::cached_part,
         pipeline::{Window, leading_filter},
+        query_settings::Settings,
         read::{Aggregation, FIRST_BATCH, Query, Read, ReadPlan, statistics::sum},
     },
     upstream::Role,
@@ -37,11 +38,16 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     }
     call.check_wellformed()?;
     // The command is taken apart below, so the server first checks it as it is.
-    call.exchange.run(Role::Read, doc! { "explain": inner, "verbosity": "queryPlanner" }).await?;
+    let on_base = call.exchange.run(Role::Read, doc! { "explain": inner, "verbosity": "queryPlanner" }).await?;
+    // Query settings are made for the hash of the client's own shape, and for no period's.
+    let with_shape =
+        |reply: DocBuf| Answer::Body(reply.as_doc().set("queryShapeHash", on_base.body().get("queryShapeHash")));
+    let settled = Settings::of(on_base.body()).apply(inner.to_buf());
+    let inner = settled.as_doc();
     let (options, others) = (request.arguments(&[]), |own: &[&str]| inner.without(&[own, &[name]].concat()));
     if kind == Kind::Aggregate {
         let (aggregation, _) = parse::aggregate(call, inner, others(&[])).await?;
-        return pipeline(call, &aggregation, options).await.map(Answer::Body);
+        return pipeline(call, &aggregation, options).await.map(with_shape);
     }
     // Where the statement is, and the name of its filter.
     let (list, key) = match kind {
@@ -82,7 +88,7 @@ pub async fn explain(call: &mut Call<'_>) -> Result<Answer> {
     let stats = newest.doc("executionStats").map(|stats| totals.and(stats.without(&TOTALS).as_doc()));
     let cached = cache_verdicts(call, routing, &plan).await?;
     let summary = summary(routing, filter, statement, method, &kept, &plans, &cached);
-    Ok(Answer::Body(newest.set("executionStats", stats).with("mongoroll", summary)))
+    Ok(with_shape(newest.set("executionStats", stats).with("mongoroll", summary)))
 }
 
 /// The server explains a pipeline as a union, however the proxy would run it.

@@ -2,16 +2,20 @@
 
 use super::{cursors, parse};
 use crate::{
-    command::Kind,
+    command::{Kind, query_settings},
     doc,
     exec::{Call, Result, cursor::dry_run, read},
-    plan::read::Read,
+    plan::{query_settings::Settings, read::Read},
     value::{Doc, DocBuf, Tag, Value, filter::no_match},
 };
 
 pub async fn query(call: &mut Call<'_>, is_on_view: bool) -> Result<DocBuf> {
     let request = call.request();
-    let (mut read, first) = parse::query(request.kind, request.body(), |own| request.arguments(own));
+    let settings = match request.kind != Kind::Count && query_settings::may_apply(call) {
+        true => Box::pin(query_settings::of_request(call)).await?,
+        false => Settings::default(),
+    };
+    let (mut read, first) = parse::query(request.kind, request.body(), |own| settings.apply(request.arguments(own)));
     if is_on_view {
         Box::pin(check_on_view(call)).await?;
         read = Read::Aggregate(read.on_view(request.target));

@@ -126,6 +126,9 @@ pub struct Layout {
     /// Set once a change stream has covered the collection. From format 2 on.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub watch: Option<Watch>,
+    /// The database may have query settings for it. From format 2 on.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_query_settings: bool,
     #[serde(flatten)]
     pub unroll: Unroll,
     #[serde(skip)]
@@ -199,6 +202,7 @@ impl Layout {
             delay: None,
             grouping: Grouping::default(),
             watch: None,
+            has_query_settings: false,
             unroll: Unroll::NotBegun,
             index: RangeIndex::default(),
         }
