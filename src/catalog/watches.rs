@@ -1,7 +1,7 @@
 //! What change streams have watched. The record outlasts a stream, so that a collection which begins to roll while its
 //! consumer is away has delete events too.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bson::{Document, doc};
@@ -9,7 +9,11 @@ use futures_util::future::try_join_all;
 use mongodb::Collection;
 
 use super::{Catalog, Level, with_timeout};
-use crate::model::{Announcement, Format, Namespace, Watched};
+use crate::{
+    model::{Announcement, Events, Format, Layout, Namespace, Watched},
+    plan::{Routing, delete_events::Replacements},
+    value::Doc,
+};
 
 /// No database has an empty name or a dot in it, so the three kinds cannot be confused.
 fn id_of(watched: &Watched) -> &str {
@@ -47,6 +51,30 @@ impl Catalog {
         let snapshot = self.snapshot();
         let lacking = snapshot.layouts().filter(|layout| layout.lacks_delete_events());
         lacking.map(|layout| &layout.namespace).filter(|namespace| watched.covers(namespace)).cloned().collect()
+    }
+
+    /// Splits the expired `rows` of the period `name`, which would give `events`, as [`Replacements::split`] does.
+    pub async fn split_replaced<'d>(
+        &self,
+        layout: Arc<Layout>,
+        name: &str,
+        rows: &[Doc<'d>],
+        events: Events,
+    ) -> Result<Vec<(Vec<Doc<'d>>, Events)>> {
+        if events != Events::Expiry {
+            return Ok(vec![(rows.to_vec(), events)]);
+        }
+        let (routing, mut found) = (Routing::new(layout, self.upstream.now()), Vec::new());
+        let db = routing.layout.namespace.db();
+        for Replacements { first_look, find } in Replacements::searches(&routing, name, rows) {
+            if let Some(look) = first_look
+                && self.upstream.rows(db, look).await?.is_empty()
+            {
+                continue;
+            }
+            found.extend(self.upstream.rows(db, find).await?);
+        }
+        Ok(Replacements::split(rows, found))
     }
 
     /// Does nothing more than announce it, unless every proxy knows within `limit`.

@@ -1,6 +1,6 @@
 //! Which documents have expired: as a filter for the server, and as a test on one document.
 
-use super::{FormerRule, Period, Retention, Rule, Span};
+use super::{END_OF_TIME, FormerRule, Period, Retention, Rule, Span};
 use crate::{
     array, doc,
     value::{
@@ -185,13 +185,17 @@ impl Rule {
         any(by_class.chain(by_own).chain(self.old_versions()))
     }
 
-    /// A filter for the documents of `period` that have expired under earlier rules; none if it can have none.
+    /// A view's filter for the documents of `period` that have expired under earlier rules, or early; none if it can have none.
     pub fn expired_earlier(&self, period: &Period) -> Option<DocBuf> {
         let by_floor = period.hidden_until.and_then(|edge| self.dated_until(edge));
         let by_floor = by_floor.map(|dated| self.in_class(self.retention_for.len(), dated, |_| true));
         let by_former =
             period.former_rules.iter().filter_map(|FormerRule { rule, until }| rule.expired(rule.cutoff(*until)));
-        any(by_floor.into_iter().chain(by_former))
+        let early = period.expires_early_at.and_then(|at| {
+            let has_come = doc! { "$expr": doc! { "$lte": array![at, server_time()] } };
+            Some(both(self.expired(self.cutoff(END_OF_TIME))?.as_doc(), Some(has_come.as_doc())))
+        });
+        any(by_floor.into_iter().chain(by_former).chain(early))
     }
 
     /// An expression for when a document expires by its own retention in `field`; infinity if it has none.

@@ -55,7 +55,7 @@ pub use rule::{Follows, Placement, Retention, Rule, SplitBy};
 pub use size::Size;
 pub use span::Span;
 pub use template::{Template, VALIDATION, collation_or_simple};
-pub use transactions::{EXPIRY_TRANSACTIONS, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
+pub use transactions::{EXPIRY_TRANSACTIONS, Events, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS};
 pub use ttl::{DISABLED_COLLECTION_TTL, DISABLED_TTL, TTL, TtlIndex, stored_ttl, with_valid_ttl};
 pub use unique::{Key, UniqueIndex, compare_keys};
 pub use zone::{Range, Times, Zone};

@@ -164,7 +164,10 @@ impl Layout {
             Piece::Field(at) => format!(r"\d{{{}}}", width(at)),
         };
         let made = self.name_templates().map(|template| pieces(&template).map(piece).collect::<String>());
-        let attached = self.aliases.iter().filter(|name| self.slot_named(name).is_none()).map(|name| escaped(name));
+        // A stream must be resumed when its pattern changes, which a new view is no reason for.
+        let is_attached =
+            |name: &&String| self.slot_named(name).is_none() && self.view_names().all(|view| view != *name);
+        let attached = self.aliases.iter().filter(is_attached).map(|name| escaped(name));
         let all: std::collections::BTreeSet<_> =
             made.chain(attached).chain([escaped(&self.helper_name("kept"))]).collect();
         format!(r"({})(_\d+)*", all.into_iter().collect::<Vec<_>>().join("|"))

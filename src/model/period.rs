@@ -55,7 +55,7 @@ pub struct Period {
     /// The same where one time cannot say it, because of classes or another time field. From format 2 on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub former_rules: Vec<FormerRule>,
-    /// From this time on, every document in it that would ever expire has expired, because of `max_size`.
+    /// From this time on, every document in it that would ever expire has expired, because of `max_size` or `period drop`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_early_at: Option<Millis>,
     pub zone: Option<Zone>,
@@ -136,9 +136,10 @@ impl Period {
         self.hidden_until.is_some() || !self.former_rules.is_empty() || self.expires_early_at.is_some()
     }
 
-    /// To be called once the documents that have expired in those ways have been removed.
+    /// To be called once all its expired documents have been removed.
     pub fn forget_earlier_expiry(&mut self) {
         (self.hidden_until, self.former_rules, self.expires_early_at) = (None, Vec::new(), None);
+        self.reported = None;
     }
 
     /// Whether a write to it must wait.

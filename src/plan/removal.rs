@@ -4,8 +4,8 @@
 use super::{Planned, Selector, WriteContext, delete_events, statement::can_go_by_id, uses_operator};
 use crate::{
     array, doc,
-    model::{Contents, Period},
-    upstream::{Capabilities, Events},
+    model::{Contents, Events, Period},
+    upstream::Capabilities,
     value::filter::{both, by_ids},
     value::{ArrayBuf, Doc, DocBuf, Value},
 };

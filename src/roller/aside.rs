@@ -8,10 +8,9 @@ use super::{Collections, Job, Roller, collections::failed_with, steps};
 use crate::{
     catalog::{Catalog, Marked},
     doc,
-    model::{Aside, Layout, Namespace},
-    plan::{Removal, Routing, delete_events, probes_in},
-    upstream::Events,
-    value::{Doc, DocBuf, compare, filter::by_ids},
+    model::{Aside, Events, Layout, Namespace},
+    plan::{Removal, delete_events},
+    value::{Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT},
 };
 
@@ -125,15 +124,15 @@ pub(super) async fn remove_matching(
             next = rows.try_next().await?;
         }
         found += batch.len();
-        let replaced = if events == Events::Expiry { take_replaced(job, name, &mut batch).await? } else { Vec::new() };
-        let mut parts = vec![(&replaced[..], Events::Hidden), (&batch[..], events)];
+        let batch: Vec<_> = batch.iter().map(DocBuf::as_doc).collect();
+        let mut parts = job.catalog.split_replaced(job.layout()?, name, &batch, events).await?;
         while let Some((rows, events)) = parts.pop() {
-            match remove_batch(job, name, expired, rows, sets_aside, events).await {
+            match remove_batch(job, name, expired, &rows, sets_aside, events).await {
                 // Writes that keep taking single keys must not hold the events of all others back.
                 Err(error) if events == Events::Expiry && failed_with(&error, Code::WriteConflict) => {
                     match rows.len() {
                         1 => is_complete = false,
-                        length => parts.extend(rows.chunks(length.div_ceil(2)).map(|half| (half, events))),
+                        length => parts.extend(rows.chunks(length.div_ceil(2)).map(|half| (half.to_vec(), events))),
                     }
                 }
                 removed => is_complete &= removed?,
@@ -143,38 +142,16 @@ pub(super) async fn remove_matching(
     Ok((found, is_complete))
 }
 
-/// Takes those out of `rows` of the period `name` whose `_id` a live document of another period has, as it can in one that
-/// was attached, or under `placement = "time"`. Their event would take that document from a mirror.
-async fn take_replaced(job: &Job<'_>, name: &str, rows: &mut Vec<DocBuf>) -> Result<Vec<DocBuf>> {
-    let (routing, mut live) = (Routing::new(job.layout()?, job.catalog.upstream.now()), Vec::new());
-    let others = routing.layout.periods.iter().filter(|other| other.name != name && routing.may_hold_live(other));
-    let (others, docs): (Vec<_>, Vec<_>) = (others.collect(), rows.iter().map(DocBuf::as_doc).collect());
-    for probe in probes_in(&routing, &docs, &others).iter().filter(|probe| probe.index_at == 0) {
-        for (period, claims) in probe.asks() {
-            let filter = routing.live(period, by_ids(claims.iter().map(|(_, at)| docs[*at])).as_doc());
-            let find = doc! { "find": &period.name, "filter": filter, "projection": doc! { "_id": 1 } };
-            live.extend(job.db()?.rows(find).await?);
-        }
-    }
-    let has_id_of = |row: &DocBuf, other: &DocBuf| {
-        row.as_doc().get("_id").zip(other.as_doc().get("_id")).is_some_and(|(a, b)| compare(a, b).is_eq())
-    };
-    Ok(rows.extract_if(.., |row| live.iter().any(|other| has_id_of(row, other))).collect())
-}
-
 async fn remove_batch(
     job: &Job<'_>,
     name: &str,
     expired: Doc<'_>,
-    rows: &[DocBuf],
+    rows: &[Doc<'_>],
     sets_aside: bool,
     events: Events,
 ) -> Result<bool> {
-    if rows.is_empty() {
-        return Ok(true);
-    }
     ensure!(sets_aside || !must_set_aside(job)?, "destruction was stopped meanwhile");
-    let docs = rows.iter().map(DocBuf::as_doc);
+    let docs = rows.iter().copied();
     let removal = match sets_aside {
         true => Removal::to_aside(name, docs, &open(job).await?),
         false => Removal::new(name, docs, expired, Doc::EMPTY),

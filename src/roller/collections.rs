@@ -6,14 +6,14 @@ use futures_util::TryStreamExt;
 
 use crate::{
     array, doc,
-    model::{DISABLED_TTL, Layout, TTL, Template, VALIDATION, stored_ttl},
+    model::{DISABLED_TTL, Events, Layout, TTL, Template, VALIDATION, stored_ttl},
     plan::{
         Removal,
         audit::{Described, Listing},
         pipeline,
         schema::command::with_accepted_ttls,
     },
-    upstream::{Events, Upstream, refusal_of},
+    upstream::{Upstream, refusal_of},
     value::{ArrayBuf, Doc, DocBuf},
     wire::Code,
 };

@@ -181,6 +181,9 @@ impl Io for Job<'_> {
     }
 
     async fn sweep(&self, name: &str, cutoff: Cutoff<'_>) -> Result<(usize, bool)> {
+        if !delete_events::remove_outdated(self, name).await? {
+            return Ok((0, true));
+        }
         // Old versions stay for as long as their times do.
         let rule = Rule { lineage: false, ..self.layout()?.rule.clone() };
         let Some(expired) = rule.expired(cutoff) else { return Ok((0, false)) };

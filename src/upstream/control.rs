@@ -5,10 +5,10 @@ use bson::RawDocumentBuf;
 use futures_util::{Stream, TryStreamExt};
 use mongodb::{ClientSession, action::Action};
 
-use super::{Backoff, Events, Member, Upstream, request::without_defaults};
+use super::{Backoff, Member, Upstream, request::without_defaults};
 use crate::{
     doc,
-    model::Size,
+    model::{Events, Size},
     value::{Doc, DocBuf},
     wire::{Code, Refusal, WriteReply},
 };

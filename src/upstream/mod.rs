@@ -58,7 +58,6 @@ pub use self::{
     request::{Kind, Request},
     socket::{Received, Socket},
     statement_ids::refused_document,
-    transactions::Events,
 };
 use self::{backoff::Backoff, capabilities::Engine, clock::Judge, elections::Elections, pool::Pool};
 use crate::value::Millis;
@@ -123,7 +122,7 @@ pub struct Upstream {
     quickest_answers: dashmap::DashMap<ServerAddress, Arc<distance::QuickestAnswer>>,
     pub budget: Arc<Budget>,
     retry_proof: retry_proof::RetryProof,
-    /// The sessions of [`Upstream::transact`] by [`Events`], each with its last transaction's number.
+    /// The sessions of [`Upstream::transact`] by their `Events`, each with its last transaction's number.
     own_sessions: tokio::sync::Mutex<[Option<(mongodb::ClientSession, i64)>; 3]>,
     /// The proxy has no credentials, so it has no right that a client lacks.
     pub is_anonymous: bool,

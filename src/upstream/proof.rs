@@ -5,10 +5,10 @@ use anyhow::{Result, anyhow};
 use bson::oid::ObjectId;
 use futures_util::future::try_join;
 
-use super::{Events, Unsupported, Upstream, probe::is_lacking, refusal_of, with_cause};
+use super::{Unsupported, Upstream, probe::is_lacking, refusal_of, with_cause};
 use crate::{
     array, doc,
-    model::Fence,
+    model::{Events, Fence},
     value::{Doc, DocBuf},
     wire::Code,
 };

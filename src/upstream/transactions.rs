@@ -7,32 +7,10 @@ use bson::Uuid;
 use super::{Exchange, Fault, Role, request::API_FIELDS};
 use crate::{
     doc,
-    model::{EXPIRY_TRANSACTIONS, OWN_TRANSACTIONS, SHOWN_TRANSACTIONS},
+    model::{Events, OWN_TRANSACTIONS},
     value::{Doc, DocBuf},
     wire::{Attached, Refusal, Reply, was_not_run},
 };
-
-/// What change streams make of the events of one of the proxy's own transactions.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Events {
-    /// They are left out, since no client can see a change.
-    Hidden,
-    /// They show as those of a write outside any transaction, which is what the client has sent.
-    Shown,
-    /// They show as the deletes of a TTL index.
-    Expiry,
-}
-
-impl Events {
-    /// Where the numbers of such transactions start. Numbers must rise within a session, so each kind has its own.
-    pub(super) fn first_number(self) -> i64 {
-        match self {
-            Events::Hidden => OWN_TRANSACTIONS,
-            Events::Shown => SHOWN_TRANSACTIONS,
-            Events::Expiry => EXPIRY_TRANSACTIONS,
-        }
-    }
-}
 
 /// The sessions of one socket's own transactions, by [`Events`].
 #[derive(Default)]

@@ -1,9 +1,9 @@
 //! Change streams give one delete event for each document that expires, and none for a live one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
-use bson::{DateTime, Document, doc};
+use bson::{Binary, DateTime, Document, doc, spec::BinarySubtype};
 use futures_util::future::join_all;
 use mongodb::Database;
 
@@ -11,8 +11,9 @@ use crate::fixture::{
     Commands, DAY, Dice, EVENTS, HOUR, HOURLY, Reply, SHORT_LEASE, Scene, Server, Stream, expired, expiring_after,
     from_now, hours_ago, outline, setting, until,
 };
-use crate::support::{Config, Signal, Spec, eventually};
+use crate::support::{Config, Signal, Spec, eventually, eventually_within};
 
+const VIEW: &str = "events_live";
 const BATCHED: &str = "mongoroll_batched_delete_events_total";
 /// The `_id` of a document whose write shows that a stream has given all earlier events. No negative one is looked at.
 const LAST: i64 = -1;
@@ -39,15 +40,58 @@ fn id_of(event: &Document) -> i64 {
     event.number("documentKey._id").expect("a documentKey")
 }
 
-/// Pauses expiry under [`LASTING`], and stores `ids` in a closed period. They expire in `millis`, and the document 0 keeps
-/// the period for minutes longer.
-async fn pause_and_store(scene: &Scene, ids: impl IntoIterator<Item = i64>, millis: i64) {
+/// Makes the collection roll, and pauses its expiry.
+async fn pause(scene: &Scene) {
     scene.app.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
+    scene.app.insert(doc! { "_id": -2 }).await.succeeded();
     scene.operate("pause NS").await;
-    scene.store_apart(&dated([-2], from_now(-LIFE / 2))).await;
-    let documents = [dated([0], from_now(-LIFE / 2)), dated(ids, from_now(millis - LIFE))].concat();
-    scene.app.ok(doc! { "insert": EVENTS, "documents": documents }).await;
+}
+
+/// Stores `documents` under [`LASTING`] in a closed period.
+async fn store_closed(scene: &Scene, documents: &[Document]) {
+    scene.store_apart(documents).await;
     scene.store_apart(&dated([-3], DateTime::now())).await;
+    scene.settled().await;
+}
+
+/// Pauses expiry, and stores `ids` in a closed period. They expire in `millis`, and the document 0 keeps the period for
+/// minutes longer.
+async fn pause_and_store(scene: &Scene, ids: impl IntoIterator<Item = i64>, millis: i64) {
+    pause(scene).await;
+    store_closed(scene, &[dated([0], from_now(-LIFE / 2)), dated(ids, from_now(millis - LIFE))].concat()).await;
+}
+
+/// [`LASTING`] with a direct view, and another retention for audit records.
+async fn with_audits(retention: &str) -> Scene {
+    let classes = format!(r#"[{{ match.audit = true, retention = "{retention}" }}]"#);
+    Scene::with_rule(Server::ReplicaSet, &[LASTING, &[("retention_for", &classes), ("direct_view", VIEW)]].concat())
+        .await
+}
+
+fn audit(id: i64, time: DateTime) -> Document {
+    doc! { "_id": id, "ts": time, "audit": true }
+}
+
+/// The `_id`s from 0 on that show in `collection`, in order.
+async fn shown(database: &Database, collection: &str) -> Vec<i64> {
+    let find = doc! { "find": collection, "filter": { "_id": { "$gte": 0 } }, "projection": { "_id": 1 } };
+    let mut ids: Vec<_> = database.rows(find).await.iter().filter_map(|row| row.number("_id")).collect();
+    ids.sort_unstable();
+    ids
+}
+
+/// The `_id`s that a mirror holds after `events`, each of which must fit what it held before.
+fn mirror_of(events: &[Document]) -> Vec<i64> {
+    let mut mirror = BTreeSet::new();
+    for event in events {
+        let is_in_order = match event.text("operationType") {
+            Some("insert") => mirror.insert(id_of(event)),
+            Some("delete") => mirror.remove(&id_of(event)),
+            _ => mirror.contains(&id_of(event)),
+        };
+        assert!(is_in_order, "{event}");
+    }
+    mirror.into_iter().collect()
 }
 
 /// Reads until `count` deletes have come, and then up to a write made after that.
@@ -145,9 +189,9 @@ async fn reused_key_gives_one_delete_and_then_its_insert() {
     let (app, mut stream) = (&scene.app, Stream::open(&scene.app, EVENTS, doc! {}, &[]).await);
     pause_and_store(&scene, 1..=7, -1000).await;
     read_rest(app, &mut stream).await;
-    let reuse = async |first: i64| {
+    let mut session = app.session().await;
+    let mut reuse = async |first: i64| {
         app.insert(doc! { "_id": first }).await.succeeded();
-        let mut session = app.session().await;
         session.begin();
         session.run(doc! { "insert": EVENTS, "documents": [{ "_id": first + 1 }] }).await.succeeded();
         session.commit().await.succeeded();
@@ -218,8 +262,7 @@ async fn key_that_was_reused_before_the_first_stream_or_in_another_period_stays(
     for placement in ["current", "time"] {
         let rule = [LASTING, &[("placement", placement)]].concat();
         let scene = Scene::with_rule(Server::ReplicaSet, &rule).await;
-        scene.app.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
-        scene.operate("pause NS").await;
+        pause(&scene).await;
         let (app, end) = (&scene.app, from_now(3200));
         scene.store_apart(&dated([1, 2], from_now(3000 - LIFE))).await;
         scene.store_apart(&dated([3], DateTime::now())).await;
@@ -280,6 +323,135 @@ async fn proxy_that_dies_between_two_batches_leaves_one_event_for_each() {
     assert_eq!(deleted(&events), (1..=COUNT).collect::<Vec<_>>());
 }
 
+#[tokio::test]
+async fn document_gets_its_event_when_its_class_expires_or_changes_or_its_period_is_dropped() {
+    let scene = with_audits("1h").await;
+    let (app, old) = (&scene.app, from_now(-2 * LIFE));
+    pause(&scene).await;
+    store_closed(
+        &scene,
+        &[dated([0], from_now(-LIFE / 2)), dated([1], old), vec![audit(2, old), audit(3, old)]].concat(),
+    )
+    .await;
+    let mut stream = Stream::open(app, EVENTS, doc! {}, &[]).await;
+    app.update_one(doc! { "_id": 3 }, doc! { "$set": { "audit": false } }).await.succeeded();
+    scene.operate("resume NS --yes").await;
+    assert_eq!(deleted(&read_deletes(app, &mut stream, 2).await), [1, 3]);
+    assert_eq!(shown(&scene.direct, VIEW).await, [0, 2]);
+
+    scene.operate(&format!("period drop NS {} --yes", scene.home(0).await)).await;
+    assert_eq!(deleted(&read_rest(app, &mut stream).await), [0, 2]);
+    assert_eq!(shown(&scene.direct, VIEW).await, [0; 0]);
+}
+
+#[tokio::test]
+async fn no_way_of_removing_an_expired_document_deletes_the_live_one_that_has_its_id() {
+    let scene = with_audits("1min").await;
+    let app = &scene.app;
+    app.create_index("key", doc! { "key": { "key": 1 }, "unique": true, "sparse": true }).await.succeeded();
+    pause(&scene).await;
+    let old: Vec<_> = (1..=4).map(|id| doc! { "_id": id, "ts": from_now(-2 * LIFE), "key": id }).collect();
+    store_closed(&scene, &old).await;
+    app.ok(doc! { "insert": EVENTS, "documents": dated(1..=3, DateTime::now()) }).await;
+    assert_eq!(scene.holders(doc! { "_id": 1 }).await.len(), 2);
+
+    // A delete erases the first, a write takes the key of the second, and a batch has the others.
+    let mut stream = Stream::open(app, EVENTS, doc! {}, &[]).await;
+    app.ok(doc! { "delete": EVENTS, "deletes": [{ "q": { "key": 1 }, "limit": 0 }] }).await;
+    app.insert(doc! { "_id": 9, "key": 2 }).await.succeeded();
+    scene.operate("resume NS --yes").await;
+    assert_eq!(outline(&read_deletes(app, &mut stream, 1).await), ["insert events 9", "delete events 4"]);
+    assert_eq!(shown(app, EVENTS).await, [1, 2, 3, 9]);
+}
+
+#[tokio::test]
+#[ignore = "runs for many seconds; tests/full runs it"]
+async fn survivors_that_expire_before_during_and_after_their_carry_get_one_event() {
+    const SURVIVORS: i64 = 10_500;
+    const COUNT: i64 = 28_000;
+    let scene =
+        Scene::with_rule(Server::ReplicaSet, &[&expiring_after("15s")[..], &[("direct_view", VIEW)]].concat()).await;
+    let mut stream = Stream::open(&scene.app, EVENTS, doc! {}, &[]).await;
+    scene.app.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
+    let (now, end) = (DateTime::now(), from_now(31_000));
+    let document = |id: i64| match id {
+        ..SURVIVORS => doc! { "_id": id },
+        _ if id < SURVIVORS + 1000 => doc! { "_id": id, "ts": from_now((id - SURVIVORS) * 15) },
+        _ => doc! { "_id": id, "ts": now },
+    };
+    store_closed(&scene, &(0..COUNT).rev().map(document).collect::<Vec<_>>()).await;
+    let period = scene.home(0).await;
+    let is_dropped = async || !scene.periods().await.contains(&period);
+    eventually_within(Duration::from_secs(70), "the period is dropped", is_dropped).await;
+    until(end).await;
+
+    let events = read_deletes(&scene.app, &mut stream, (COUNT - SURVIVORS) as usize).await;
+    let survivors: Vec<_> = (0..SURVIVORS).collect();
+    assert!(mirror_of(&events) == survivors && shown(&scene.direct, VIEW).await == survivors);
+    let metrics = scene.proxy.metrics().await;
+    assert!(metrics.total("mongoroll_carried_documents_total") >= SURVIVORS as f64 && metrics.total(BATCHED) > 0.0);
+}
+
+#[tokio::test]
+#[ignore = "fills a cap; tests/full runs it"]
+async fn mirror_and_direct_view_follow_a_collection_that_max_size_caps() {
+    let classes = r#"[{ match.audit = true, retention = "forever" }]"#;
+    let rule = [
+        ("time_field", "ts"),
+        ("retention", "100y"),
+        ("max_size", "20MB"),
+        ("retention_for", classes),
+        ("direct_view", VIEW),
+    ];
+    let scene = Scene::with_rule(Server::Private(Spec::replica_set(1)), &rule).await;
+    let brief = [doc! { "$unset": "fullDocument.noise" }];
+    let (app, mut stream) = (&scene.app, Stream::open(&scene.app, EVENTS, doc! {}, &brief).await);
+    for batch in 0..70 {
+        let document = |id: i64| {
+            let mut bytes = vec![0; 10_000];
+            rand::fill(&mut bytes[..]);
+            let noise = Binary { subtype: BinarySubtype::Generic, bytes };
+            doc! { "_id": id, "ts": DateTime::now(), "audit": id % 100 == 0, "noise": noise }
+        };
+        app.ok(
+            doc! { "insert": EVENTS, "documents": (batch * 50..(batch + 1) * 50).map(document).collect::<Vec<_>>() },
+        )
+        .await;
+        scene.direct.client().database("admin").ok(doc! { "fsync": 1 }).await;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    let mut events = Vec::new();
+    eventually("all three agree", async || {
+        events.extend(read_rest(app, &mut stream).await);
+        let live = shown(app, EVENTS).await;
+        live.starts_with(&[0, 100]) && mirror_of(&events) == live && shown(&scene.direct, VIEW).await == live
+    })
+    .await;
+    let metrics = scene.proxy.metrics().await;
+    assert!(metrics.total(BATCHED) > 0.0 && metrics.total("mongoroll_swept_documents_total") == 0.0);
+}
+
+#[tokio::test]
+#[ignore = "runs for many seconds; tests/full runs it"]
+async fn unroll_keeps_a_document_that_has_the_id_of_one_reported_from_the_base() {
+    let scene = Scene::with_rule(Server::ReplicaSet, LASTING).await;
+    let (app, ending) = (&scene.app, from_now(10_000 - LIFE));
+    scene.direct.create_index("ts", doc! { "key": { "ts": 1 } }).await.succeeded();
+    scene.direct.ok(doc! { "insert": EVENTS, "documents": dated([0], from_now(-LIFE / 2)) }).await;
+    scene.direct.ok(doc! { "insert": EVENTS, "documents": dated(1..=2, ending) }).await;
+    scene.operate("apply --yes").await;
+    let mut stream = Stream::open(app, EVENTS, doc! {}, &[]).await;
+    scene.store_apart(&dated([-3], DateTime::now())).await;
+    assert_eq!(deleted(&read_deletes(app, &mut stream, 2).await), [1, 2]);
+    assert_eq!(scene.proxy.metrics().await.total(BATCHED), 2.0);
+
+    // The unroll is slow enough for a look for expired documents to come after the first has moved.
+    app.ok(doc! { "insert": EVENTS, "documents": dated([1, 3, 4, 5], DateTime::now()) }).await;
+    scene.operate("unroll NS --yes --rate 1").await;
+    assert_eq!(shown(&scene.direct, EVENTS).await, [0, 1, 3, 4, 5]);
+    assert_eq!(deleted(&read_rest(app, &mut stream).await), [0; 0]);
+}
+
 /// Clients of two proxies insert, extend and delete a few keys at about the time that those expire.
 #[tokio::test]
 #[ignore = "runs for many seconds; tests/full runs it"]
@@ -299,22 +471,12 @@ async fn mirror_follows_keys_that_race_with_their_expiry() {
         let gone = doc! { "ts": { "$lt": from_now(HOUR) } };
         eventually("all that expires has left the disk", async || scene.holders(gone.clone()).await.is_empty()).await;
 
-        let (mut mirror, mut inserted) = (BTreeSet::new(), BTreeMap::new());
-        for event in read_rest(&scene.app, &mut stream).await {
-            let is_in_order = match event.text("operationType") {
-                Some("insert") => {
-                    *inserted.entry(id_of(&event)).or_insert(0) += 1;
-                    mirror.insert(id_of(&event))
-                }
-                Some("delete") => mirror.remove(&id_of(&event)),
-                _ => mirror.contains(&id_of(&event)),
-            };
-            assert!(is_in_order, "{server:?}, {placement}: {event}");
-        }
-        assert_eq!(inserted.values().sum::<usize>(), inserts.iter().sum::<usize>() + 1);
-        assert!(inserted.values().any(|times| *times > 1), "no key was reused");
-        let stored: BTreeSet<_> = scene.app.ids(doc! { "_id": { "$ne": LAST } }).await.into_iter().collect();
-        assert_eq!(mirror, stored, "{server:?}, {placement}");
+        let events = read_rest(&scene.app, &mut stream).await;
+        assert_eq!(mirror_of(&events), shown(&scene.app, EVENTS).await, "{server:?}, {placement}");
+        let inserted: Vec<_> =
+            events.iter().filter(|event| event.text("operationType") == Some("insert")).map(id_of).collect();
+        assert_eq!(inserted.len(), inserts.iter().sum::<usize>() + 1);
+        assert!(inserted.iter().collect::<BTreeSet<_>>().len() < inserted.len(), "no key was reused");
         if moves && matches!(server, Server::ReplicaSet) {
             assert!(scene.proxy.metrics().await.total(BATCHED) + other.metrics().await.total(BATCHED) > 0.0);
         }

@@ -77,6 +77,23 @@ async fn direct_view_agrees_with_the_proxy_under_each_kind_of_rule() {
     assert_eq!(viewed(&scene).await, live);
 }
 
+/// A pause keeps the period, as the copying of many survivors would.
+#[tokio::test]
+async fn direct_view_hides_a_period_that_has_expired_early() {
+    let mut scene = Scene::with_rule(Server::ReplicaSet, &[HOURLY, &[("direct_view", VIEW)]].concat()).await;
+    scene.store_apart(&[doc! { "_id": 0, "ts": hours_ago(300) }, doc! { "_id": 1 }]).await;
+    scene.spread([doc! { "_id": 2 }]).await;
+    scene.operate("pause NS").await;
+    scene.settled().await;
+    let layout = scene.catalog().rows(doc! { "find": "collections", "filter": { "_id": scene.namespace() } }).await;
+    let field = format!("periods.{}.expires_early_at", layout[0].list("periods").len() - 2);
+    scene.edit_layout(doc! { field: from_now(0).timestamp_millis() }).await;
+    scene.restart_proxy(scene.config.clone()).await;
+
+    assert_eq!(scene.app.ids(doc! {}).await, [1, 2]);
+    eventually("the view agrees", async || viewed(&scene).await == scene.app.find(doc! {}).await).await;
+}
+
 #[tokio::test]
 #[ignore = "runs from tests/full"]
 async fn direct_view_takes_no_name_that_is_in_use_and_comes_back_when_dropped() {

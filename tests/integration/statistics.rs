@@ -120,7 +120,9 @@ async fn query_settings_reach_every_period() {
         shape.insert("$db", scene.name());
         let hints = doc! { "ns": { "db": scene.name(), "coll": EVENTS }, "allowedIndexes": ["n"] };
         let set = admin.ok(doc! { "setQuerySettings": shape, "settings": { "indexHints": hints } }).await;
-        scene.roll().await;
+        let later = doc! { "_id": 50 + at as i32, "ts": hours_ago(10 - at as i64), "user": 1, "n": 1, "text": format!("z{at}") };
+        scene.store_apart(std::slice::from_ref(&later)).await;
+        twins.plain.insert(later).await.succeeded();
         let before = uses_of_user().await;
         twins.same_reply(read.clone(), &result).await;
         assert_eq!(uses_of_user().await, before, "a period has ignored the settings of {read}");

@@ -116,14 +116,16 @@ impl Database<'_> {
         // The pin keeps a batch of delete events from beginning meanwhile.
         let (catalog, upstream) = (&self.archiver.catalog, self.filter.upstream);
         let pin = catalog.pin(Some(&layout.namespace), Level::Write).await?;
-        let latest = pin.snapshot.layout(&layout.namespace).map_or(layout, |latest| &**latest);
+        let latest = pin.snapshot.layout(&layout.namespace).cloned().unwrap_or_else(|| layout.clone().into());
         if latest.is_batching(name) {
             bail!(Code::WriteConflict.refuse("delete events are being written"));
         }
         let marks = catalog.mark_for_maintenance(layout, name).await?;
-        for (guard, events) in delete_events::split(latest, name, guard) {
-            let removal = Removal::new(name, rows.iter().copied(), guard.as_doc(), Doc::EMPTY);
-            upstream.transact(layout.namespace.db(), events, removal.commands(&upstream.can().await), None).await?;
+        for (guard, events) in delete_events::split(&latest, name, guard) {
+            for (rows, events) in catalog.split_replaced(latest.clone(), name, &rows, events).await? {
+                let removal = Removal::new(name, rows.into_iter(), guard.as_doc(), Doc::EMPTY);
+                upstream.transact(layout.namespace.db(), events, removal.commands(&upstream.can().await), None).await?;
+            }
         }
         marks.into_iter().for_each(Marked::end);
         Ok(rows.len() as u64)

@@ -12,9 +12,9 @@ use super::{Attempt, Attempted, Executor, Failure, Outcome, Stop, run_statement}
 use crate::{
     doc,
     exec::{Call, Result, transaction},
-    model::Period,
+    model::{Events, Period},
     plan::{Statement, many::find_ids},
-    upstream::{Events, Exchange, Fault, Request, accepted},
+    upstream::{Exchange, Fault, Request, accepted},
     value::{Doc, DocBuf},
     wire::{Code, Message, Refusal, Reply, encode_request},
 };

@@ -7,11 +7,12 @@ use super::{Attempt, Attempted, Executor, Outcome, Stop, WriteStep, in_doubt, mo
 use super::{apply::check_late_delete, apply::command, own_transaction::OwnTransaction, unique::KeyProbe};
 use crate::{
     exec::Result,
+    model::Events,
     plan::{
         Entry, Group, Part, PartResult, PartStop, Route, Rows, Sequencing, Statement, missed_deadline, probes_for,
         with_deadline,
     },
-    upstream::{Events, Role, accepted},
+    upstream::{Role, accepted},
     value::{ArrayBuf, Doc, DocBuf},
     wire::{Code, Refusal, Reply, WriteReply},
 };

@@ -8,10 +8,10 @@ use super::{Attempt, Attempted, Outcome, Retry, Stop, moves::await_moves, unique
 use super::{own_transaction::OwnTransaction, search::search_beside, search::whole_result, snapshot::rows_of};
 use crate::{
     doc,
-    model::Period,
+    model::{Events, Period},
     plan::many::{IdSearch, Row, entry_for, parts_of},
     plan::{KeyChanges, Statement, moves::MovePlan, probes_for},
-    upstream::{Events, Fault},
+    upstream::Fault,
     value::{Doc, DocBuf},
     wire::{Code, MAX_DOCUMENT, WriteReply},
 };

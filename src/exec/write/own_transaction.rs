@@ -3,9 +3,9 @@
 
 use super::{Attempt, Attempted, Retry, Stop};
 use crate::{
-    model::Period,
+    model::{Events, Period},
     plan::Sequence,
-    upstream::{Events, Role},
+    upstream::Role,
     value::{DocBuf, Value},
     wire::{Code, Refusal, Reply, WriteReply, was_not_run},
 };

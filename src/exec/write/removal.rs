@@ -6,10 +6,10 @@ use super::{find, own_transaction::OwnTransaction, pages::matching_ids, search::
 use crate::{
     array, doc,
     exec::{cursor::Source, transaction},
-    model::{Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
-    plan::delete_events::{leaves_transaction, split},
+    model::{Events, Key, Period, UniqueIndex, collation_or_simple, is_fence_error},
+    plan::delete_events::{Replacements, leaves_transaction, split},
     plan::{ERASURE_BATCH, ErasurePlan, Removal, Statement, owner_of, read::Query},
-    upstream::{Events, Role, backend_concern},
+    upstream::{Role, backend_concern},
     value::filter::{among_ids, both, no_match},
     value::{Doc, DocBuf},
     wire::{Code, Reply, WriteReply},
@@ -76,7 +76,7 @@ impl<'e> Erasure<'e> {
 
 async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, source: &mut Source) -> Attempted<usize> {
     let (variables, mut erased) = (plan.search.as_doc().doc("let").unwrap_or(Doc::EMPTY), 0);
-    let within = attempt.cx.in_transaction && !leaves_transaction(attempt.cx.current, plan.events);
+    let (current, in_transaction) = (attempt.cx.current, attempt.cx.in_transaction);
     loop {
         for chunk in source.batch().docs().collect::<Vec<_>>().chunks(ERASURE_BATCH) {
             let mut rows = chunk.to_vec();
@@ -86,9 +86,10 @@ async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, sourc
                 let (live, _) = matching_ids(attempt, Query::new(owners.as_doc(), doc! {}), 2 * ERASURE_BATCH).await?;
                 rows.retain(|row| live.iter().all(|id| Some(id.as_value()) != owner_of(*row)));
             }
-            if !rows.is_empty() {
+            for (rows, events) in split_replaced(attempt, plan.collection, rows, plan.events, in_transaction).await? {
                 let removal = Removal::new(plan.collection, rows.into_iter(), plan.guard.as_doc(), variables);
-                erased += remove(attempt, plan.period, removal, plan.events, within).await?;
+                let within = in_transaction && !leaves_transaction(current, events);
+                erased += remove(attempt, plan.period, removal, events, within).await?;
             }
         }
         if !source.is_open() {
@@ -96,6 +97,30 @@ async fn erase_rows(attempt: &mut Attempt<'_, '_>, plan: &ErasurePlan<'_>, sourc
         }
         source.refill(&mut attempt.call.exchange, Some(ERASURE_BATCH)).await.map_err(Stop::of_read)?;
     }
+}
+
+/// Splits the expired `rows` of the collection `name`, which would give `events`, as [`Replacements::split`] does.
+/// It searches `within` the client's transaction, or outside the session.
+async fn split_replaced<'d>(
+    attempt: &mut Attempt<'_, '_>,
+    name: &str,
+    rows: Vec<Doc<'d>>,
+    events: Events,
+    within: bool,
+) -> Attempted<Vec<(Vec<Doc<'d>>, Events)>> {
+    if events != Events::Expiry {
+        return Ok(if rows.is_empty() { Vec::new() } else { vec![(rows, events)] });
+    }
+    let (role, mut found) = (if within { Role::Read } else { Role::NoSession }, Vec::new());
+    for search in Replacements::searches(attempt.cx.routing, name, &rows) {
+        let reply = attempt.call.exchange.run(role, search.find).await.map_err(Stop::of_read)?;
+        found.extend(first_batch(&reply).docs().map(Doc::to_buf));
+    }
+    Ok(Replacements::split(&rows, found))
+}
+
+fn first_batch(reply: &Reply) -> Doc<'_> {
+    reply.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch")
 }
 
 /// The removal of the expired documents of `period` that match `holders`.
@@ -132,14 +157,19 @@ impl Eviction<'_> {
         let (role, mut any, mut misses) = (if within { Role::Read } else { Role::NoSession }, false, 0);
         while misses < MOST_TRIES {
             let found = attempt.call.exchange.run(role, search.clone()).await.map_err(Stop::of_read)?;
-            let rows = found.body().doc("cursor").unwrap_or(Doc::EMPTY).array("firstBatch");
-            let removal = match &current.aside {
-                _ if rows.is_empty() => return Ok(any),
-                _ if !sets_aside => Removal::new(name, rows.docs(), expired.as_doc(), Doc::EMPTY),
-                Some(aside) => Removal::to_aside(name, rows.docs(), &aside.name),
-                None => return Err(Stop::Retry(Retry::OpenAside)),
-            };
-            let removed = remove(attempt, self.period, removal, events, within).await?;
+            let (rows, mut removed): (Vec<_>, _) = (first_batch(&found).docs().collect(), 0);
+            if rows.is_empty() {
+                return Ok(any);
+            }
+            for (rows, events) in split_replaced(attempt, name, rows, events, within).await? {
+                let removal = match &current.aside {
+                    _ if !sets_aside => Removal::new(name, rows.into_iter(), expired.as_doc(), Doc::EMPTY),
+                    Some(aside) => Removal::to_aside(name, rows.into_iter(), &aside.name),
+                    None => return Err(Stop::Retry(Retry::OpenAside)),
+                };
+                let within = within && !leaves_transaction(current, events);
+                removed += remove(attempt, self.period, removal, events, within).await?;
+            }
             if sets_aside {
                 metrics::counter!("mongoroll_set_aside_documents_total").increment(removed as u64);
             }

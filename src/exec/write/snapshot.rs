@@ -7,9 +7,9 @@
 use super::{Attempt, Attempted, Stop, moves};
 use crate::{
     exec::cursor::Source,
-    model::{CLOCK_MARGIN, Period},
+    model::{CLOCK_MARGIN, Events, Period},
     plan::{Sequence, moves::MovePlan, with_deadline},
-    upstream::{Events, Role, accepted},
+    upstream::{Role, accepted},
     value::{Doc, DocBuf, Millis},
     wire::{Reply, WriteReply},
 };

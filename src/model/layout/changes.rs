@@ -50,10 +50,10 @@ impl Layout {
 
     /// Lists a collection that has documents already, where its slot belongs, and closed if periods close.
     pub fn list(&mut self, period: Period, now: Millis) {
-        let mut period = if self.rule.placement == Placement::Time { period } else { period.closed(now) };
-        period.reported = self.expired_unwatched(&period, now).filter(|_| self.has_delete_events());
+        let period = if self.rule.placement == Placement::Time { period } else { period.closed(now) };
         let at = self.periods.iter().take_while(|other| other.slot <= period.slot).count();
-        self.edit_periods(|periods| periods.insert(at, period));
+        self.edit_periods(|periods| periods.insert(at, period.clone()));
+        self.pass_over_expired(&period, now);
         self.invalidate_reads();
     }
 

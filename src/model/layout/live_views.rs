@@ -78,8 +78,10 @@ impl Layout {
 
     /// A hash of all that the definitions of its live views depend on.
     pub fn view_digest(&self) -> i64 {
-        let periods: Vec<_> =
-            self.periods.iter().map(|period| (&period.name, period.hidden_until, &period.former_rules)).collect();
+        let periods = self.periods.iter();
+        let periods: Vec<_> = periods
+            .map(|period| (&period.name, period.hidden_until, &period.former_rules, period.expires_early_at))
+            .collect();
         let collation = self.template.collation().map(Doc::to_buf);
         let parts = serde_json::to_vec(&(&self.rule, periods, collation)).unwrap_or_default();
         xxhash_rust::xxh3::xxh3_64(&parts) as i64
@@ -135,12 +137,13 @@ mod tests {
         let named = in_step(layout("direct_view = 'live_{collection}'", Vec::new(), 3));
         assert_eq!(named.live_views[0].name, "live_events");
         type Change = fn(&mut Layout);
-        let changes: [(Change, bool); 7] = [
+        let changes: [(Change, bool); 8] = [
             (|layout| layout.forget_zones(|_| true), false),
             (|layout| layout.paused = true, false),
             (|layout| layout.edit_periods(|periods| drop(periods.remove(0))), true),
             (|layout| layout.edit("p0", |period| period.hidden_until = Some(5)), true),
             (|layout| layout.rule.direct_view = Some("other".into()), true),
+            (|layout| layout.expire_early("p0", 5), true),
             (|layout| layout.rule.direct_view = None, true),
             (Layout::clear_all, true),
         ];

@@ -61,15 +61,20 @@ impl Layout {
             let before = self.trimmed.unwrap_or(Trimmed { written_until: Millis::MIN, dated_until: Millis::MIN });
             let (written_until, dated_until) =
                 (closed_at.max(before.written_until), latest.min(closed_at).max(before.dated_until));
-            // Its copies would bring documents back.
-            if self.is_carried(period) {
-                self.abandon_carry();
-            }
             self.trimmed = Some(Trimmed { written_until, dated_until });
-            self.edit(&name, |period| {
-                (period.expires_early_at, period.review_at) = (Some(at), Some(at + CLOCK_MARGIN))
-            });
+            self.expire_early(&name, at);
         }
+    }
+
+    /// Has the period `name` expire at the time `at`, if it is closed and has no such time yet.
+    pub fn expire_early(&mut self, name: &str, at: Millis) {
+        let period = self.period(name).filter(|period| period.is_closed() && period.expires_early_at.is_none());
+        let Some(period) = period else { return };
+        // Its copies would bring documents back.
+        if self.is_carried(period) {
+            self.abandon_carry();
+        }
+        self.edit(name, |period| (period.expires_early_at, period.review_at) = (Some(at), Some(at + CLOCK_MARGIN)));
     }
 
     /// The time since which documents are kept, if `max_size` has made that later than the rule's retention would.

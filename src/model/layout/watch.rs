@@ -40,12 +40,14 @@ impl Watched {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Watch {
     /// The version since which a write removes the expired holder of an `_id` from every period before it reuses that.
     pub since: i64,
     /// The time up to which expired documents were last looked for. None until events have started.
     pub checked_at: Option<Millis>,
+    /// The latest time as of which a [`Period::reported`] was made. What had expired by then must never come back.
+    pub reported_at: Option<Millis>,
     /// The collection to which batches are written.
     pub batches: Option<String>,
     /// The batches that are being written. Until they all are, no write can tell whether a document of their period is
@@ -74,6 +76,14 @@ impl Layout {
         self.watch.as_ref()?.checked_at
     }
 
+    pub fn reported_at(&self) -> Option<Millis> {
+        self.watch.as_ref()?.reported_at
+    }
+
+    pub fn note_reported(&mut self, at: Millis) {
+        self.watch.iter_mut().for_each(|watch| watch.reported_at = watch.reported_at.max(Some(at)));
+    }
+
     pub fn batches(&self) -> Option<&String> {
         self.watch.as_ref()?.batches.as_ref()
     }
@@ -89,20 +99,25 @@ impl Layout {
 
     /// Has writes prepare for delete events, which [`Layout::start_delete_events`] starts once that has settled.
     pub fn announce_watch(&mut self) {
-        self.watch = Some(Watch { since: self.version, checked_at: None, batches: None, unfinished: None });
+        self.watch = Some(Watch { since: self.version, ..Watch::default() });
     }
 
-    /// What has expired in closed periods so far gets no event, since a live document may have taken its `_id`.
     pub fn start_delete_events(&mut self, now: Millis) {
         let Some(watch) = self.watch.as_mut().filter(|watch| watch.checked_at.is_none()) else { return };
         watch.checked_at = Some(now);
-        let reported: Vec<_> = self.periods.iter().map(|period| self.expired_unwatched(period, now)).collect();
-        self.periods.iter_mut().zip(reported).for_each(|(period, reported)| period.reported = reported);
+        for period in self.periods.clone().iter() {
+            self.pass_over_expired(period, now);
+        }
     }
 
-    /// The [`Period::reported`] of a period that nobody has watched until `now`.
-    pub(super) fn expired_unwatched(&self, period: &Period, now: Millis) -> Option<DocBuf> {
-        self.timed_out(period, now + CLOCK_SKEW).filter(|_| self.may_keep_reported(period, now))
+    /// Spares the events of what has expired in a period that nobody has watched until `now`. Under classes no filter can
+    /// do that, since a live document would come to match it by changing its class.
+    pub(super) fn pass_over_expired(&mut self, period: &Period, now: Millis) {
+        if self.has_delete_events() && self.rule.retention_for.is_empty() && self.may_keep_reported(period, now) {
+            let expired = self.timed_out(period, now + CLOCK_SKEW);
+            self.edit(&period.name, |period| period.reported = expired);
+            self.note_reported(now + CLOCK_SKEW);
+        }
     }
 
     /// A filter for the documents of `period` whose time has come at `now`; none if there can be none.
@@ -116,6 +131,11 @@ impl Layout {
         let gains =
             !period.is_closed() || period.unbounded_since.is_some() || (self.is_base(period) && self.base_gains(now));
         !gains && !self.has_running_ttl(period)
+    }
+
+    /// Whether documents that have had no event may have come to match the [`Period::reported`] of `period`.
+    pub fn has_outdated_report(&self, period: &Period, now: Millis) -> bool {
+        period.reported.is_some() && !self.may_keep_reported(period, now)
     }
 
     /// Whether the server deletes from `period` by itself, which would give a reported document a second event.
@@ -156,7 +176,15 @@ mod tests {
         layout.start_delete_events(noon(31));
         let reported: Vec<_> = layout.periods.iter().map(|period| period.reported.clone()).collect();
         assert_eq!(reported, [layout.timed_out(&layout.periods[0], noon(30) + CLOCK_SKEW), None, None]);
-        assert_eq!(layout.events_checked_at(), Some(noon(30)));
+        assert_eq!((layout.events_checked_at(), layout.reported_at()), (Some(noon(30)), Some(noon(30) + CLOCK_SKEW)));
+    }
+
+    #[test]
+    fn nothing_is_passed_over_under_classes() {
+        let mut layout = layout("retention_for = [{ match.audit = true, retention = '90d' }]", Vec::new(), 3);
+        layout.announce_watch();
+        layout.start_delete_events(noon(30));
+        assert!(layout.has_delete_events() && layout.periods.iter().all(|period| period.reported.is_none()));
     }
 
     #[test]

@@ -12,9 +12,9 @@ use crate::{
     array,
     catalog::{Catalog, Level, Pin},
     doc,
-    model::{Carry, Layout, Namespace, Period},
+    model::{Carry, Events, Layout, Namespace, Period},
     roller::{Collections, TICK},
-    upstream::{ElectedPrimary, Events},
+    upstream::ElectedPrimary,
     value::{
         ArrayBuf, Doc, DocBuf, ValueBuf,
         filter::{both, by_id, by_ids},

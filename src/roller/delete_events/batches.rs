@@ -13,15 +13,17 @@ use crate::{
     array,
     catalog::Level,
     doc,
-    model::{BatchRun, Layout},
+    model::{BatchRun, Events, Layout},
     plan::delete_events::{batch, forgetting},
     roller::{
         Job,
         aside::remove_matching,
         steps::{ACKNOWLEDGEMENT_WAIT, Io},
     },
-    upstream::Events,
-    value::{ArrayBuf, Doc, DocBuf, filter::among_ids},
+    value::{
+        ArrayBuf, Doc, DocBuf, Millis,
+        filter::{among_ids, both, no_match},
+    },
 };
 
 /// A stream expands one batch at a time, so these bound its memory.
@@ -32,11 +34,12 @@ const WRITER: &str = "writer";
 /// How long one step removes reported documents.
 const REMOVAL_TIME: Duration = Duration::from_secs(2);
 
-/// Reports the documents of the period `name` that match `filter`, after which it has the filter `reported`.
+/// Reports the documents of the period `name` that match `filter`, after which it has the filter `reported`,
+/// which was made at the time `at`.
 ///
 /// False if that is not safe now, and nothing was sent. A write that began before they expired, or a transaction, could
 /// still give one of them a later time, or give its `_id` to another document.
-pub async fn send(job: &Job<'_>, name: &str, filter: Doc<'_>, reported: &DocBuf) -> Result<bool> {
+pub async fn send(job: &Job<'_>, name: &str, filter: Doc<'_>, reported: &DocBuf, at: Millis) -> Result<bool> {
     if job.late_writes().await?.is_some() {
         return Ok(false);
     }
@@ -46,6 +49,7 @@ pub async fn send(job: &Job<'_>, name: &str, filter: Doc<'_>, reported: &DocBuf)
         None => job.free_name(&layout.helper_name("expired")).await?,
     };
     let begun = job.change(|layout| {
+        layout.note_reported(at);
         if let Some(watch) = &mut layout.watch {
             (watch.batches, watch.unfinished) = (Some(batches.clone()), Some(run.clone()));
         }
@@ -94,16 +98,21 @@ async fn write(job: &Job<'_>, run: &BatchRun, filter: Doc<'_>) -> Result<()> {
         doc! { "find": &run.period, "filter": filter, "projection": doc! { "_id": 1 }, "batchSize": 4 * MOST_IDS };
     let mut rows = std::pin::pin!(job.catalog.upstream.stream(job.namespace.db(), scan).await?);
     loop {
-        let mut ids = ArrayBuf::default();
-        while ids.len() < MOST_IDS
-            && ids.size() < MOST_BYTES
+        let (mut found, mut bytes) = (Vec::new(), 0);
+        while found.len() < MOST_IDS
+            && bytes < MOST_BYTES
             && let Some(row) = rows.try_next().await?
         {
-            ids.push(row.as_doc().get("_id"));
+            bytes += row.size();
+            found.push(row);
         }
-        if ids.is_empty() {
+        if found.is_empty() {
             return Ok(());
         }
+        let found: Vec<_> = found.iter().map(DocBuf::as_doc).collect();
+        let parts = job.catalog.split_replaced(job.layout()?, &run.period, &found, Events::Expiry).await?;
+        let Some((due, _)) = parts.iter().find(|(_, events)| *events == Events::Expiry) else { continue };
+        let ids: ArrayBuf = due.iter().filter_map(|row| row.get("_id")).collect();
         let insert = doc! { "insert": &batches, "documents": array![batch(run, &ids)] };
         let commands = vec![insert, check.clone()];
         let is_written = job.db()?.transact(Events::Hidden, commands, Some(1)).await?;
@@ -114,30 +123,38 @@ async fn write(job: &Job<'_>, run: &BatchRun, filter: Doc<'_>) -> Result<()> {
 
 /// Ends a run of batches that was cut short. The documents that it has reported are removed, and the others are due again.
 pub async fn give_up(job: &Job<'_>) -> Result<()> {
-    let Some(run) = job.layout()?.unfinished_batches().cloned() else { return Ok(()) };
+    let layout = job.layout()?;
+    let Some(run) = layout.unfinished_batches() else { return Ok(()) };
     become_writer(job).await?;
-    if remove_listed(job, &run.period, doc! { "run": run.id }).await? { end_run(job, |_| {}).await } else { Ok(()) }
+    let expired = layout.period(&run.period).and_then(|period| layout.timed_out(period, job.catalog.upstream.now()));
+    let is_done = remove_listed(job, &run.period, doc! { "run": run.id }, expired.unwrap_or_else(no_match)).await?;
+    if is_done { end_run(job, |_| {}).await } else { Ok(()) }
 }
 
-/// Removes the documents of the period `name` that batches have reported, and then its filter. Says whether it is done.
-pub async fn remove_reported(job: &Job<'_>, name: &str) -> Result<bool> {
-    let is_done = remove_listed(job, name, doc! { "period": name }).await?;
+/// If the filter `reported` of the period `name` is outdated, removes the documents that batches have reported, and then
+/// that filter. Until then a document that has been backdated looks like one of them. Says whether it is done.
+pub async fn remove_outdated(job: &Job<'_>, name: &str) -> Result<bool> {
+    let (layout, now) = (job.layout()?, job.catalog.upstream.now());
+    let period = layout.period(name).filter(|period| layout.has_outdated_report(period, now));
+    let Some(reported) = period.and_then(|period| period.reported.clone()) else { return Ok(true) };
+    let is_done = remove_listed(job, name, doc! { "period": name }, reported).await?;
     if is_done {
         job.change(|layout| layout.edit(name, |period| period.reported = None)).await?;
-        // A write that still went by the filter would remove a backdated document with no event.
         job.announce().await?;
     }
     Ok(is_done)
 }
 
 /// Removes the batches that match `which`, each after its documents. Says whether none is left.
-async fn remove_listed(job: &Job<'_>, name: &str, which: DocBuf) -> Result<bool> {
+///
+/// Only documents that are `expired` go. A live one can have taken a listed `_id`, as in the base during an unroll.
+async fn remove_listed(job: &Job<'_>, name: &str, which: DocBuf, expired: DocBuf) -> Result<bool> {
     let (Some(batches), started) = (job.layout()?.batches().cloned(), Instant::now()) else { return Ok(true) };
     while started.elapsed() < REMOVAL_TIME {
         let Some(batch) = job.db()?.rows(doc! { "find": &batches, "filter": &which, "limit": 1 }).await?.pop() else {
             return Ok(true);
         };
-        let listed = among_ids(batch.as_doc().array("ids").values());
+        let listed = both(among_ids(batch.as_doc().array("ids").values()).as_doc(), Some(expired.as_doc()));
         if remove_matching(job, name, listed.as_doc(), None, Events::Hidden).await?.1 {
             forget(job, batch.as_doc().only(&["_id"]).as_doc()).await?;
         }

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::Result;
 
-pub(super) use self::batches::give_up;
+pub(super) use self::batches::{give_up, remove_outdated};
 use super::{
     Job, Roller, TICK,
     aside::{BATCH, remove_matching},
@@ -18,13 +18,12 @@ use super::{
 };
 use crate::{
     doc,
-    model::{Layout, Namespace},
+    model::{Events, Layout, Namespace},
     plan::{
         Routing,
         delete_events::{Due, Way, interval, unreported},
         maintenance::may_destroy,
     },
-    upstream::Events,
     value::{Doc, Millis},
 };
 
@@ -62,7 +61,7 @@ async fn is_due(roller: &Roller, layout: &Arc<Layout>) -> Result<bool> {
     }
     let (routing, can) = (Routing::new(layout.clone(), clock.now), catalog.upstream.can().await);
     for period in layout.periods.iter().filter(|_| may_destroy(layout, &clock)) {
-        let outdated = period.reported.is_some() && !layout.may_keep_reported(period, clock.now);
+        let outdated = layout.has_outdated_report(period, clock.now);
         let Some(due) = Due::of(&routing, period, &can) else { continue };
         // The step reports a failure, which would go unseen here.
         let found = roller.collections(&layout.namespace).has_match(&period.name, due.filter.as_doc());
@@ -96,11 +95,10 @@ fn note_check(layout: &mut Layout, now: Millis) {
 /// Reports what has expired in the period `name` at `now`. Says whether that is complete.
 async fn send_from(job: &Job<'_>, name: &str, now: Millis) -> Result<bool> {
     let layout = job.layout()?;
-    let period = layout.period(name).filter(|_| layout.has_delete_events() && may_destroy(&layout, &job.clock()));
-    let Some(period) = period else { return Ok(true) };
-    // A document that has been backdated looks like a reported one, until those are gone.
-    let is_outdated = period.reported.is_some() && !layout.may_keep_reported(period, now);
-    let is_clean = !is_outdated || batches::remove_reported(job, name).await?;
+    if !layout.has_delete_events() || !may_destroy(&layout, &job.clock()) {
+        return Ok(true);
+    }
+    let is_clean = remove_outdated(job, name).await?;
     let routing = Routing::new(job.layout()?, now);
     let due = routing.layout.period(name).and_then(|period| Due::of(&routing, period, &job.can));
     let Some(Due { filter, way }) = due else { return Ok(is_clean) };
@@ -108,7 +106,9 @@ async fn send_from(job: &Job<'_>, name: &str, now: Millis) -> Result<bool> {
         return Ok(is_clean);
     }
     match way {
-        Way::Batches { reported } if batches::send(job, name, filter.as_doc(), &reported).await? => return Ok(true),
+        Way::Batches { reported } if batches::send(job, name, filter.as_doc(), &reported, now).await? => {
+            return Ok(true);
+        }
         Way::CloseIfMany(slot)
             if has_many(job, name, filter.as_doc()).await?
                 && steps::delay_of(steps::prepare(job, slot).await)?.is_none() =>

@@ -36,8 +36,8 @@ pub async fn set_rule(job: &Job<'_>, rule: &Rule, has_data: bool, since: Option<
     if !has_data || old.rule.covers(rule) {
         return job.change(|layout| plan::set_rule(layout, rule, Takeover::Now)).await.map(drop);
     }
-    // The TTL was still the old one when delete events were last sent, and what they have reported must not come back.
-    let time = since.map_or(now, |since| since.max(old.events_checked_at().unwrap_or(since)).min(now));
+    // The TTL was still the old one when documents were last reported as deleted, and those must not come back.
+    let time = since.map_or(now, |since| since.max(old.reported_at().unwrap_or(since)).min(now));
     // Where the base takes late documents, it cannot hide old times, so those that have expired are removed.
     if let Some(expired) = old.rule.expired(old.rule.cutoff(time)).filter(|_| !rule.closes_periods()) {
         while !remove_expired(job, job.namespace.collection(), expired.as_doc(), None).await?.1 {}

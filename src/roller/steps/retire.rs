@@ -71,13 +71,16 @@ pub async fn retire(io: &impl Io, leaving: &[&Period], fate: Survivors) -> Resul
 /// Hides the documents of a period that an operator drops, since only those that are hidden for good can be reported in
 /// batches.
 async fn hide_for_events(io: &impl Io, period: &Period) -> Result<()> {
-    let layout = io.layout()?;
-    if layout.has_delete_events() && layout.rule.retention_for.is_empty() {
-        let latest = period.zone.as_ref().and_then(|zone| zone.times).map(|times| times.latest);
-        let hide = |period: &mut Period| period.hidden_until = period.hidden_until.max(latest);
-        io.change(|layout| layout.edit(&period.name, hide)).await?;
+    if !io.layout()?.has_delete_events() {
+        return Ok(());
     }
-    Ok(())
+    let latest = period.zone.as_ref().and_then(|zone| zone.times).map(|times| times.latest);
+    let now = io.clock().now - CLOCK_MARGIN;
+    let hide = |layout: &mut Layout| match layout.rule.retention_for.is_empty() {
+        true => layout.edit(&period.name, |period| period.hidden_until = period.hidden_until.max(latest)),
+        false => layout.expire_early(&period.name, now),
+    };
+    io.change(hide).await.map(drop)
 }
 
 /// Gives the last delete events of a period that is held, for what had expired at the time `at`.

@@ -168,6 +168,11 @@ impl Copying<'_> {
         if are_few {
             return retire(io, &leaving, Survivors::Copied).await.map(|()| true);
         }
+        // No batch can report from a period while it is carried. The time is read again, so that nothing reported is copied.
+        for period in &leaving {
+            io.catch_up_events(&period.name).await?;
+        }
+        let at = io.clock().now - CLOCK_MARGIN;
         // No two carries have one name, so a copy that a stalled proxy sends late cannot reach another's period.
         let into =
             create_for_survivors(io, &leaving, &format!("{}_{}", layout.helper_name("kept"), layout.version)).await?;

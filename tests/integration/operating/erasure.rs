@@ -7,7 +7,7 @@ use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, expired};
 use crate::support::in_time;
 
 #[tokio::test]
-async fn expired_matches_go_too_uncounted_and_unseen() {
+async fn expired_matches_go_too_uncounted() {
     let scene = Scene::hourly(Server::Authenticated).await;
     scene.spread([doc! { "_id": 0, "user": "a" }]).await;
     scene.operate("pause NS").await;
@@ -26,10 +26,12 @@ async fn expired_matches_go_too_uncounted_and_unseen() {
     assert_eq!(scene.holders(anywhere).await, [""; 0]);
     assert_eq!(scene.holders(doc! { "user": "b" }).await.len(), 1);
     scene.app.insert(doc! { "_id": -1 }).await.succeeded();
-    for id in [0, -1] {
-        assert_eq!(
-            in_time("an event", stream.try_next()).await.unwrap().unwrap().document_key,
-            Some(doc! { "_id": id })
-        );
+    // The others had expired in a closed period before the stream began.
+    let mut ids = Vec::new();
+    while ids.last() != Some(&-1) {
+        let event = in_time("an event", stream.try_next()).await.unwrap().unwrap();
+        ids.push(event.document_key.unwrap().get_i32("_id").unwrap());
     }
+    ids.sort_unstable();
+    assert_eq!(ids, [-1, 0, 2]);
 }

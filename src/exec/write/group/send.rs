@@ -9,12 +9,13 @@ use super::{GroupKey, sender::Sender, traffic::Flight};
 use crate::{
     doc,
     exec::{Call, Result},
+    model::Events,
     plan::{
         group::GroupPlan,
         receipt::{self, WriteId},
         with_deadline,
     },
-    upstream::{Events, Exchange, Role, backend_concern},
+    upstream::{Exchange, Role, backend_concern},
     value::{ArrayBuf, Doc, DocBuf, Millis},
     wire::{Code, Reply, WriteReply, was_not_run, wrote_nothing},
 };
