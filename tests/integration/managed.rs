@@ -65,6 +65,7 @@ async fn cursors_transactions_and_expiry_work_through_a_load_balancer() {
     let shorter = config.rule(&format!("app.{EVENTS}"), &[HOURLY, &[("retention", "1h")]].concat());
     shorter.run_ok(&["apply", "--yes"]).await;
     assert_eq!(app.ids(doc! {}).await, [0]);
-    eventually("periods are dropped", async || proxy.metrics().await.total("mongoroll_periods_dropped_total") > 0.0)
-        .await;
+    // Either the proxy or `apply` itself drops them.
+    let direct = upstream.client().await.database("app");
+    eventually("only the base and the open period are left", async || direct.collections().await.len() == 2).await;
 }
