@@ -108,6 +108,12 @@ fn misused(keys: &[&str], value: &DeValue, message: &str, levels: Levels) -> Opt
         ("max_size", _) => "a size with a unit, in quotes, such as \"50GB\"".into(),
         ("archive", _) => "a table, such as { url = \"s3://bucket/prefix\" }".into(),
         ("retention_for", _) => "a list, such as [{ match = { level = \"error\" }, retention = \"90d\" }]".into(),
+        ("index_retention", _) => "a table of index names, such as { user_1 = \"7d\" }".into(),
+        _ if keys.contains(&"index_retention") && value.is_table() => {
+            return Some(
+                "the name of an index needs quotes if it has a dot, as in { \"meta.user_1\" = \"7d\" }".into(),
+            );
+        }
         (_, "a string") if is_length => length_of_time(value),
         (_, "a string" | "path string") => "text in quotes".into(),
         (_, "a boolean") => "true or false, without quotes".into(),

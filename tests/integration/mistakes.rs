@@ -17,7 +17,7 @@ fn assert_says(said: &str, expected: &str) {
 async fn check_says_what_it_found_and_the_likely_mend() {
     let scene = Scene::without_rules(Server::Standalone).await;
     let (db, now) = (scene.name(), hours_ago(1));
-    for name in ["typo", "strings", "orders", "plain", "held", "other"] {
+    for name in ["typo", "strings", "orders", "plain", "held", "other", "viewed", "indexed"] {
         let document = |hold| doc! { "createdAt": now, "day": "2027-01-02", "hold": hold };
         scene.direct.ok(doc! { "insert": name, "documents": [document(true), document(false)] }).await;
     }
@@ -41,6 +41,12 @@ async fn check_says_what_it_found_and_the_likely_mend() {
         ("series", vec![], "series will not roll, because it is a time-series collection"),
         ("held", by("createdAt"), "will expire 1 document that the partial TTL index ttl spares"),
         ("other", vec![("time_field", "day")], "its TTL index is on \"createdAt\", not on \"day\""),
+        ("viewed", [by("createdAt"), vec![("direct_view", "plain")]].concat(), "cannot be made, because plain exists"),
+        (
+            "indexed",
+            [by("createdAt"), vec![("index_retention", "{ day = '1d' }")]].concat(),
+            "but its indexes are _id_.",
+        ),
         ("typo", vec![], "is never used"),
     ];
     let config =

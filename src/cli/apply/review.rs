@@ -162,9 +162,12 @@ impl Review<'_> {
         let mut warnings = times::warnings(rule, &sample);
         let has_times = warnings.is_empty() && !sample.projected.is_empty();
         let note = missing_index(rule, &template).filter(|_| has_times);
-        warnings.extend(other_ttl_indexes(rule, &template));
+        warnings.extend(other_ttl_indexes(rule, &template).chain(unknown_indexes(rule, &template)));
         if proposal.is_some_and(Proposal::risks_data) {
             warnings.extend(self.spared_by_partial_indexes(rule, &template, &stored).await?);
+        }
+        if let Some(proposal) = proposal.filter(|proposal| proposal.action != Action::Recover) {
+            warnings.extend(self.taken_view_name(proposal).await?);
         }
         if let Some(archive) = rule.archive.as_ref().filter(|archive| archive.url.starts_with("file:")) {
             let error = Store::open(&archive.url).err();
@@ -172,6 +175,15 @@ impl Review<'_> {
         }
         let warnings = warnings.into_iter().map(|text| Finding::Warning(format!("{namespace}: {text}")));
         Ok(Outcome::Rolls(warnings.chain(note.map(|text| Finding::Note(format!("{namespace}: {text}")))).collect()))
+    }
+
+    async fn taken_view_name(&self, Proposal { rule, from, .. }: &Proposal) -> Result<Option<String>> {
+        let name_by = |rule: &Rule| rule.direct_view_of(self.namespace);
+        let Some(name) = name_by(rule).filter(|name| from.as_ref().and_then(name_by).as_ref() != Some(name)) else {
+            return Ok(None);
+        };
+        let holder = self.roller.collections(self.namespace).describe(&name).await?;
+        Ok(holder.map(|_| format!("`direct_view` cannot be made, because {name} exists. Choose another name.")))
     }
 
     /// Samples the last of the `stored` collections that has documents, which shows what is being written now.
@@ -261,6 +273,13 @@ fn other_ttl_indexes(rule: &Rule, template: &Template) -> impl Iterator<Item = S
              index, or leave `time_field` and `retention` out to follow it.",
             index.str("name").unwrap_or_default()
         )
+    })
+}
+
+fn unknown_indexes(rule: &Rule, template: &Template) -> impl Iterator<Item = String> {
+    rule.index_retention.iter().filter(|entry| template.index(&entry.index).is_none()).map(|entry| {
+        let names = template.index_names().collect::<Vec<_>>().join(", ");
+        format!("`index_retention` names the index \"{}\", but its indexes are {names}.", entry.index)
     })
 }
 

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Layout;
 use crate::{
     doc,
-    model::Rule,
+    model::{Namespace, Rule},
     value::{ArrayBuf, Doc, DocBuf},
 };
 
@@ -46,6 +46,11 @@ impl LiveView {
 }
 
 impl Rule {
+    /// The name of the `direct_view` that this rule gives a collection.
+    pub fn direct_view_of(&self, namespace: &Namespace) -> Option<String> {
+        Some(self.direct_view.as_ref()?.replace(COLLECTION, namespace.collection()))
+    }
+
     /// This rule as a renamed collection takes it along. A `direct_view` with a fixed name stays with the old name.
     pub fn renamed(&self) -> Rule {
         Rule { direct_view: self.direct_view.clone().filter(|name| name.contains(COLLECTION)), ..self.clone() }
@@ -54,7 +59,7 @@ impl Rule {
 
 impl Layout {
     fn direct_view_name(&self) -> Option<String> {
-        Some(self.coming_rule().direct_view.as_ref()?.replace(COLLECTION, self.namespace.collection()))
+        self.coming_rule().direct_view_of(&self.namespace)
     }
 
     /// Those of the live views that have been made.
