@@ -180,8 +180,11 @@ impl Io for SimulatedJob {
         self.on(name, |collection, _| collection.documents.len() as i64).await
     }
 
-    async fn sample(&self, _: &str, _: Cutoff<'_>) -> Result<ArrayBuf> {
-        unreachable!("survivors are few")
+    /// Its collections are smaller than a sample.
+    async fn sample(&self, name: &str, _: Cutoff<'_>) -> Result<ArrayBuf> {
+        let rows =
+            |collection: &mut Collection, _| collection.documents.values().map(|ts| doc! { "ts": Date(*ts) }).collect();
+        self.on(name, rows).await
     }
 
     async fn can_carry(&self, _: i64) -> bool {
