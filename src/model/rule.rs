@@ -211,7 +211,10 @@ impl fmt::Display for Rule {
             self.lineage.then(|| "with old versions".into()),
             (!self.lookup_keys.is_empty()).then(|| format!("looked up by {}", self.lookup_keys.join(" and "))),
             self.direct_view.as_ref().map(|name| format!("with the direct view {name}")),
-            self.archive.as_ref().map(|archive| format!("archived for {}", archive.retention)),
+            self.archive.as_ref().map(|archive| match archive.retention {
+                Retention::For(span) => format!("archived for {span}"),
+                Retention::Forever => "archived forever".into(),
+            }),
         ];
         further.iter().flatten().try_for_each(|term| write!(f, ", {term}"))
     }
