@@ -107,7 +107,7 @@ async fn write_output(call: &mut Call<'_>, output: &Output<'_>, layout: &Layout)
 async fn check_output(call: &mut Call<'_>, whole: &Aggregation, is_merge: bool) -> Result<(), Fault> {
     let stage = if is_merge { "$merge" } else { "$out" };
     if !call.exchange.can().has_exact_errors() {
-        let cause = format!("{stage} into it on Amazon DocumentDB; read the rows, and write them with `update`");
+        let cause = format!("{stage} into it on an engine other than MongoDB; write the rows with `update`");
         return Err(unsupported(cause).into());
     }
     let level = call.request().read_concern.and_then(Value::as_doc).and_then(|concern| concern.str("level"));

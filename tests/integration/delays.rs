@@ -73,6 +73,7 @@ async fn catalog_with_several_open_periods_is_repaired() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn transactions_without_a_gap_are_drained_for_rolls_and_drops() {
     let scene = Scene::with_rule(Server::ReplicaSet, &expiring_after("1s")).await;
     scene.app.insert(doc! { "_id": "first", "ts": from_now(0) }).await.succeeded();
@@ -123,6 +124,7 @@ async fn with_short_lease() -> Scene {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn insert_of_a_dead_proxy_does_not_land_after_the_roll() {
     let scene = with_short_lease().await;
     scene.fill(1).await;
@@ -152,6 +154,7 @@ async fn insert_of_a_dead_proxy_does_not_land_after_the_roll() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn collection_with_a_validator_stays_open_for_a_dead_proxys_insert() {
     let scene = with_short_lease().await;
     scene.app.ok(doc! { "create": EVENTS, "validator": { "n": { "$ne": "invalid" } } }).await;

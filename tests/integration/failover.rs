@@ -29,6 +29,7 @@ async fn work(collection: Collection<Document>, stop: &AtomicBool) -> Duration {
 
 /// Run with `--nocapture`, it prints how long each client waited.
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn driver_sees_no_error_across_a_step_down_and_a_killed_primary() {
     let rule = [HOURLY, &[("period", "2s"), ("retention", "10min")]].concat();
     let scene = Scene::with_rule(Server::Private(Spec::replica_set(3)), &rule).await;

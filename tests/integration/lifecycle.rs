@@ -22,7 +22,7 @@ async fn sighup_takes_new_rules_and_keeps_them_when_the_file_goes_bad() {
         process.signal(Signal::HUP);
         eventually(said, async || process.stderr().contains(said)).await;
     }
-    assert!(process.stderr().contains("unknown field `retension`"));
+    assert!(process.stderr().contains("unknown key `retension`"));
     scene.fill(2).await;
 }
 

@@ -118,6 +118,7 @@ async fn key_with_a_misnumbered_array_is_a_duplicate_of_the_proper_one() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn clients_that_stall_hold_bounded_memory_and_are_dropped_for_others() {
     let scene = capped(Server::Standalone).await;
     scene.app.insert(padded(0, 15 * MB, 1)).await.succeeded();

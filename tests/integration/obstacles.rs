@@ -195,7 +195,7 @@ async fn rule_that_cannot_be_used_is_told() {
     scene.direct.ok(doc! { "create": EVENTS, "capped": true, "size": 4096 }).await;
     scene.restart_proxy(scene.config_with(HOURLY)).await;
 
-    told(&scene, "rule_refused", "encrypted collections do not roll").await;
+    told(&scene, "rule_refused", "it is a capped collection").await;
     assert_eq!(scene.proxy.metrics().await.total("mongoroll_changes_waiting"), 0.0);
 }
 

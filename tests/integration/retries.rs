@@ -68,6 +68,7 @@ fn fail_command(mut data: Document) -> Document {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn write_applies_once_when_the_connection_is_cut_after_each_statement() {
     let data = doc! { "closeConnection": true };
     write_through(doc! { "configureFailPoint": "onPrimaryTransactionalWrite", "mode": "alwaysOn", "data": data }).await;
@@ -84,6 +85,7 @@ async fn write_applies_once_after_a_retryable_error() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn write_applies_once_after_a_retryable_write_concern_error() {
     let error = doc! { "code": 91, "errmsg": "shutting down" };
     write_through(fail_command(doc! { "writeConcernError": error, "errorLabels": ["RetryableWriteError"] })).await;

@@ -57,6 +57,7 @@ async fn statistics_are_those_of_one_collection() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn plans_index_filters_and_compact_reach_every_period() {
     let twins = Twins::filled(Server::ReplicaSet).await;
     let (scene, query) = (&twins.scene, doc! { "user": 1, "n": { "$gt": 0 } });

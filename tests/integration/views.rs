@@ -43,6 +43,7 @@ async fn views_made_before_and_after_the_first_roll_read_every_period() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn every_proxy_follows_a_view_as_it_changes() {
     let twins = Twins::filled(Server::Standalone).await;
     let (_proxy, other) = twins.scene.another_proxy(&twins.scene.bare_config()).await;

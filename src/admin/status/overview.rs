@@ -158,7 +158,7 @@ fn format_notice(format: Format) -> String {
     format!(
         "The catalog has {format}, so older proxies, which lack this version's safeguards, can still use it. \
          Delete events for expiry, retention by class, `max_size`, `compression`, `index_retention`, `direct_view`, \
-         Parquet copies, grouped retryable inserts, the cache and automatic key filters are off. Once no older proxy \
-         is left, run `mongoroll apply --upgrade`."
+         Parquet copies, grouped inserts, the cache, automatic key filters and whatever else the changelog marks \
+         for format 2 are off. Once no older proxy is left, run `mongoroll apply --upgrade`."
     )
 }

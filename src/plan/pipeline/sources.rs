@@ -13,7 +13,7 @@ use crate::{
 
 /// The server's own limit on views and on pipelines within pipelines.
 const MAX_NESTING: usize = 20;
-const TOO_LARGE: &str = "a pipeline that exceeds 16 MB once it is repeated for each period; nest it less deeply, or \
+const TOO_LARGE: &str = "a pipeline that exceeds 12 MB once it is repeated for each period; nest it less deeply, or \
                          narrow it by time";
 const LOOKUP_IN_FACET: &str =
     "a $lookup that sorts, limits or groups, inside $facet in a transaction; move it out of the $facet";

@@ -163,7 +163,7 @@ fn stage_that_cannot_read_periods_is_refused_by_name() {
     for (context, stage, cause) in [
         (mongodb(), inside(doc! { "$vectorSearch": {} }), "$vectorSearch"),
         (transaction(), doc! { "$graphLookup": { "from": "events" } }, "$graphLookup from it in a transaction"),
-        (mongodb(), (0..18).fold(doc! { "$limit": 1 }, nest), "a pipeline that exceeds 16 MB"),
+        (mongodb(), (0..18).fold(doc! { "$limit": 1 }, nest), "a pipeline that exceeds 12 MB"),
         (documentdb_5(), doc! { "$lookup": { "from": "events", "as": "a", "pipeline": [] } }, "a $lookup"),
     ] {
         let refusal = rewritten(context, &[stage]).unwrap_err();

@@ -21,6 +21,7 @@ async fn until_one_archive_is_left(bucket: &Bucket) {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn period_stays_while_the_store_is_down_refuses_or_corrupts() {
     let (mut site, bucket) = Site::in_bucket().await;
     bucket.set(Fault::Down);

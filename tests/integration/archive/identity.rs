@@ -82,6 +82,7 @@ async fn unmounted_volume_is_not_made_again_and_nothing_is_dropped_meanwhile() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn older_copy_of_the_store_is_refused_until_it_is_taken_over() {
     let volume = Volume::new();
     let site = volume.site(&expiring_after("1s"), "", SHORT_LEASE).await;

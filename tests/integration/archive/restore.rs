@@ -10,6 +10,7 @@ use crate::fixture::{Commands, EVENTS, Reply, Server, expired, expiring_after, f
 use crate::support::{Spec, eventually};
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn restore_refuses_damage_and_resumes_where_it_stopped() {
     let (site, directory) = Site::in_directory(", max_mb_per_s = 1").await;
     let documents = site.write((0..6000).map(|id| doc! { "_id": id, "pad": "x".repeat(300) })).await;
@@ -104,6 +105,7 @@ async fn swept_documents_and_expired_holders_of_a_key_are_archived_too() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn holder_that_takes_an_id_while_the_last_one_is_swept_is_archived_too() {
     for spec in [Spec::STANDALONE, Spec::replica_set(1)] {
         let directory = tempfile::tempdir().unwrap();

@@ -55,6 +55,7 @@ async fn until_rebuilt(site: &Site, root: &Path, fetch: impl AsyncFn()) {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn changes_have_no_gap_across_rolls_restarts_and_elections_and_a_lost_position_is_repaired() {
     let (bucket, mirror) = (Bucket::new().await, tempfile::tempdir().unwrap());
     let server = Server::Private(Spec::replica_set(1));

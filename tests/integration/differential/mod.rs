@@ -111,6 +111,7 @@ async fn as_an_ordinary_user_with_unique_indexes() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn on_an_adopted_collection() {
     let profile = Profile { adopted: true, constrained: true, ..Profile::on(Server::Authenticated) };
     agrees_with_the_oracle(profile).await;
@@ -142,16 +143,19 @@ async fn rolling_with_the_clock() {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn with_the_time_in_the_id() {
     agrees_with_the_oracle(Profile { time: Time::ObjectIds, ..Profile::on(Server::Authenticated) }).await;
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn placed_by_time() {
     agrees_with_the_oracle(Profile { placed_by_time: true, ..Profile::on(Server::Authenticated) }).await;
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn on_documentdb_5() {
     agrees_with_the_oracle(Profile { constrained: true, ..Profile::on(Server::DocumentDb(Version::V5_0)) }).await;
 }

@@ -35,6 +35,7 @@ async fn holds(server: Server, faults: &'static [Fault]) {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn survives_kills_pauses_and_elections_on_a_replica_set() {
     let faults = &[Fault::Kill, Fault::PauseBeyondLease, Fault::StepDown, Fault::Pause];
     holds(Server::Private(Spec::replica_set(3)), faults).await;
@@ -42,6 +43,7 @@ async fn survives_kills_pauses_and_elections_on_a_replica_set() {
 
 /// No kills: without retryable writes, a client could not learn what became of its write.
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn survives_pauses_on_a_standalone() {
     holds(Server::Standalone, &[Fault::PauseBeyondLease, Fault::Pause]).await;
 }

@@ -46,9 +46,11 @@ async fn asks_for_upgrade(scene: &Scene) -> [bool; 2] {
     })
 }
 
-/// The layouts, without the fields that an upgrade changes.
+/// The layouts, without the fields that an upgrade changes. The running proxy notes a new collection's `_id` index at a
+/// time of its own.
 async fn layouts(scene: &Scene) -> Vec<Document> {
-    let (filter, projection) = (doc! { "_id": { "$ne": "*" } }, doc! { "format": 0, "version": 0, "revision": 0 });
+    let filter = doc! { "_id": { "$ne": "*" } };
+    let projection = doc! { "format": 0, "version": 0, "revision": 0, "template.indexes": 0 };
     scene.catalog().rows(doc! { "find": "collections", "filter": filter, "projection": projection }).await
 }
 

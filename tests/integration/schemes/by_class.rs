@@ -56,6 +56,7 @@ async fn first_class_that_matches_gives_the_retention() {
 
 /// A lookup by `_id` is judged by the proxy, and a scan by the server, here under a collation that must not count.
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn partial_filter_matches_what_it_does_on_the_server() {
     let scene = Scene::with_rule(Server::Standalone, &[("period", "1h")]).await;
     let values = bson!([

@@ -166,6 +166,7 @@ async fn each_read_goes_where_its_preference_says_and_a_lagging_member_answers_a
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn causal_read_sees_a_period_that_the_member_replays_while_the_read_waits() {
     let set = Set::start(|config| config).await;
     let (reader, lagging) = (set.connect(ANALYTICS).await, set.member(2).await.client().database("admin"));

@@ -20,6 +20,7 @@ fn random_below(limit: i32) -> Document {
 }
 
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn random_key_never_doubles_one_of_a_closed_period() {
     let scene = three_keys_taken().await;
     let set = |key: Bson| bson!([{ "$set": { "key": key } }, { "$set": { "copy": "$key" } }]);

@@ -48,6 +48,7 @@ async fn sweep_examines_each_expired_document_once() {
 
 /// The ids are so long that they take several pages, and are of two types.
 #[tokio::test]
+#[ignore = "runs from .ci/run"]
 async fn update_many_of_a_key_changes_each_document_once_over_several_pages() {
     const DOCUMENTS: i64 = 50;
     let scene = Scene::hourly(Server::ReplicaSet).await;
