@@ -58,6 +58,9 @@ pub struct Period {
     /// From this time on, every document in it that would ever expire has expired, because of `max_size` or `period drop`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_early_at: Option<Millis>,
+    /// It has expired early but could not be retired, so it is swept and keeps its disk.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_swept_early: bool,
     pub zone: Option<Zone>,
     /// The last version that discarded the zone. A measurement that began before it is out of date.
     #[serde(rename = "disturbed")]
@@ -139,7 +142,7 @@ impl Period {
     /// To be called once all its expired documents have been removed.
     pub fn forget_earlier_expiry(&mut self) {
         (self.hidden_until, self.former_rules, self.expires_early_at) = (None, Vec::new(), None);
-        self.reported = None;
+        (self.is_swept_early, self.reported) = (false, None);
     }
 
     /// Whether a write to it must wait.

@@ -29,8 +29,10 @@ pub fn prefers_in_place(cx: WriteContext, period: &Period) -> bool {
         .and(period.closed_at)
         .map(|closed| closed + IN_PLACE_PERIODS * cx.layout().period_length().longest());
     // `lineage` needs the old versions that moves leave, and `lookup_keys` the filters that unbounded times cost.
+    // Under `max_size`, a document that stayed would expire early with its period, however new its time.
     until.is_some_and(|until| cx.routing.now < until)
         && !rule.lineage
+        && rule.max_size.is_none()
         && rule.lookup_keys.is_empty()
         && !period.has_earlier_expiry()
         && has_room_to_linger(cx.layout())
@@ -140,6 +142,7 @@ mod tests {
             ("", 100, 2),
             ("", 4000, 9),
             ("lineage = true", 4000, 2),
+            ("max_size = '1GB'", 4000, 2),
             ("lookup_keys = ['k']", 4000, 2),
             ("retention = '5d'\nmax_periods = 16", 4000, 2),
         ] {

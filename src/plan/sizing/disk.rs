@@ -37,9 +37,9 @@ fn ratio(periods: &[(&Period, &Measured)], share: i64) -> Option<f64> {
     (total.data_bytes > 0).then(|| total.disk_bytes as f64 / total.data_bytes as f64)
 }
 
-/// Whether `period` has expired early and is about to be dropped. One that has too many survivors is swept and stays.
+/// Whether `period` has expired early and will be dropped, even if it must first wait its turn for a carry.
 fn is_leaving(layout: &Layout, period: &Period) -> bool {
-    period.expires_early_at.is_some_and(|at| period.review_at <= Some(at + CLOCK_MARGIN) || layout.is_carried(period))
+    period.expires_early_at.is_some() && (!period.is_swept_early || layout.is_carried(period))
 }
 
 /// `measured` has an entry for each period of `layout`. Retired collections do not count: dropping them is under way,
@@ -61,18 +61,26 @@ pub fn trimming(layout: &Layout, cap: i64, measured: &[Measured], now: Millis) -
     let can_go = |(period, measured): &&(&Period, &Measured)| measured.can_expire && period.expires_early_at.is_none();
     let mut total: f64 = periods.iter().map(|(_, measured)| on_disk(measured)).sum();
     let permanent = total - periods.iter().filter(can_go).map(|(_, measured)| on_disk(measured)).sum::<f64>();
+    // A sweep frees no disk, so what it deletes must not pass for documents that are kept.
+    let dead = |Measured { size, can_expire, .. }: &Measured| {
+        let live = if *can_expire { 0.0 } else { size.data_bytes as f64 * ratio.unwrap_or(0.0) };
+        (size.disk_bytes as f64 - live).max(0.0)
+    };
+    let swept: f64 = periods.iter().filter(|(period, _)| period.is_swept_early).map(|(_, it)| dead(it)).sum();
     let mut surplus = Vec::new();
     for (period, measured) in
         periods.iter().filter(can_go).filter(|(period, _)| period.is_closed() && !layout.is_halted())
     {
-        if total + growth.min(cap / 4.0) <= cap || total - on_disk(measured) < LEAST_KEPT * cap {
+        if total + growth.min(cap / 4.0) <= cap || total - swept - on_disk(measured) < LEAST_KEPT * cap {
             break;
         }
         total -= on_disk(measured);
         surplus.push(period.name.clone());
     }
     let overflow = match () {
-        _ if permanent > LEAST_KEPT * cap => Some(Overflow::Permanent),
+        _ if permanent > LEAST_KEPT * cap || (total > MOST_KEPT * cap && total - swept <= cap) => {
+            Some(Overflow::Permanent)
+        }
         _ if total > MOST_KEPT * cap && !layout.is_halted() && !is_full => Some(Overflow::LargePeriod),
         _ => None,
     };
@@ -115,6 +123,18 @@ mod tests {
                 "400 200 800 800 800 400 100?",
                 |layout| layout.edit("p0", |p0| p0.expires_early_at = Some(1)),
                 (false, 0, None),
+            ),
+            // The oldest waits for the carry of another period.
+            (
+                "800 400 400 400 400 400 400 400 100?",
+                |layout| layout.edit("p0", |p0| (p0.expires_early_at, p0.review_at) = (Some(1), Some(noon(9)))),
+                (false, 0, None),
+            ),
+            // The oldest is being swept. The next goes, but no more, since 70% of the cap stays live.
+            (
+                "1600 400 400 400 400 400 400 400 100?",
+                |layout| layout.edit("p0", |p0| (p0.expires_early_at, p0.is_swept_early) = (Some(1), true)),
+                (false, 1, Some(Overflow::Permanent)),
             ),
         ] {
             assert_eq!(trim(sizes, edit), expected, "{sizes}");

@@ -95,6 +95,9 @@ async fn retire_or_sweep(io: &impl Io, name: &str) -> Result<Option<Millis>> {
             pause = pause.max(pause_until(forecast.next_end()));
         }
     }
+    if period.expires_early_at.is_some() && !period.is_swept_early {
+        io.change(|layout| layout.edit(name, |period| period.is_swept_early = true)).await?;
+    }
     let (swept, has_more) = io.sweep(name, cutoff).await?;
     if has_more && matches!(review, Review::Retire { .. }) && period.review_at.is_none() {
         let namespace = &layout.namespace;
