@@ -145,6 +145,12 @@ impl Layout {
         self.has_other_ttl() || (self.is_base(period) && (on_base.any(runs) || self.base_expiry().is_some_and(runs)))
     }
 
+    /// Whether `period` may stay for its cursors once its survivors have been copied. A TTL index would delete some of
+    /// the originals meanwhile, and so give their live copies a delete event.
+    pub fn may_keep_originals(&self, period: &Period) -> bool {
+        !(self.has_delete_events() && self.has_running_ttl(period))
+    }
+
     /// Marks the collection of batches to be dropped.
     pub fn discard_batches(&mut self) {
         let Some(watch) = &mut self.watch else { return };
@@ -188,15 +194,19 @@ mod tests {
     }
 
     #[test]
-    fn reported_documents_stay_only_where_no_ttl_index_will_delete_them() {
+    fn reported_and_copied_documents_stay_only_where_no_ttl_index_will_delete_them() {
         let ttl = |field: &str, days: i32| doc! { "name": "ttl", "key": doc! { field: 1 }, TTL: days * 86_400 };
         // For the base and for a period. The rule keeps 30 days, so it disables the second index.
         for (index, expected) in
             [(ttl("ts", 30), [false, true]), (ttl("ts", 1), [true, true]), (ttl("other", 30), [false, false])]
         {
-            let layout = layout("", vec![index], 2);
-            let periods = [&Period::base(&layout.namespace).closed(0), &layout.periods[0]];
+            let mut layout = layout("", vec![index], 2);
+            let periods = [&Period::base(&layout.namespace).closed(0), &layout.periods[0].clone()];
             assert_eq!(periods.map(|period| layout.may_keep_reported(period, noon(2))), expected);
+            assert_eq!(periods.map(|period| layout.may_keep_originals(period)), [true, true], "nobody watches");
+            layout.announce_watch();
+            layout.start_delete_events(noon(2));
+            assert_eq!(periods.map(|period| layout.may_keep_originals(period)), expected);
         }
     }
 

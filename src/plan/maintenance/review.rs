@@ -78,8 +78,9 @@ fn age(period: &Period, now: Millis) -> Millis {
 }
 
 /// Whether the survivors of `period` may be copied by a [`crate::model::Carry`], if they are too many to copy at once.
+/// A TTL index on another field would delete an outdated copy, and so give a live document a delete event.
 pub fn may_carry(layout: &Layout, period: &Period) -> bool {
-    layout.format >= Format::V2 && period.failed_carries < CARRY_TRIES
+    layout.format >= Format::V2 && period.failed_carries < CARRY_TRIES && !layout.has_other_ttl()
 }
 
 /// Times of `period` at or before this have expired in some class, by every proxy's idea of the time.
@@ -127,4 +128,21 @@ fn had_expired_formerly(layout: &Layout, period: &Period) -> bool {
 pub fn may_be_emptied(layout: &Layout, period: &Period) -> bool {
     let is_unreviewed = layout.rule.retentions().all(|kept| kept == Retention::Forever) && period.review_at.is_none();
     is_unreviewed && period.is_closed() && !layout.is_base(period)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        doc,
+        model::{TTL, testing::layout},
+    };
+
+    #[test]
+    fn no_carry_begins_where_a_ttl_index_would_delete_copies() {
+        for (field, expected) in [("ts", true), ("other", false)] {
+            let layout = layout("", vec![doc! { "name": "ttl", "key": doc! { field: 1 }, TTL: 30 * 86_400 }], 2);
+            assert_eq!(may_carry(&layout, &layout.periods[0]), expected, "{field}");
+        }
+    }
 }

@@ -135,7 +135,8 @@ pub async fn replace(
         ensure!(io.set_validation(&kept.name, layout.template.validation()).await?, DelayCause::Transactions);
     }
     replicated(io).await?;
-    let grace_until = (!layout.is_unrolling()).then(|| io.clock().now - CLOCK_MARGIN + READER_GRACE);
+    let is_urgent = kept.is_some() && !leaving.iter().all(|period| layout.may_keep_originals(period));
+    let grace_until = (!layout.is_unrolling() && !is_urgent).then(|| io.clock().now - CLOCK_MARGIN + READER_GRACE);
     let replace = |layout: &mut Layout| {
         if let Some((kept, copied_at)) = &kept {
             layout.retired.retain(|reserved| reserved.name != kept.name);
