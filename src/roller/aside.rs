@@ -6,7 +6,7 @@ use futures_util::TryStreamExt;
 
 use super::{Collections, Job, Roller, collections::failed_with, steps};
 use crate::{
-    catalog::{Catalog, Marked},
+    catalog::{Catalog, Level, Marked},
     doc,
     model::{Aside, Events, Layout, Namespace},
     plan::{Removal, delete_events},
@@ -157,6 +157,8 @@ async fn remove_batch(
         false => Removal::new(name, docs, expired, Doc::EMPTY),
     };
     let set_aside = removal.copies.unwrap_or(0);
+    // The pin keeps caching from beginning between the test for a mark and the delete.
+    let _pin = job.catalog.pin(Some(&job.namespace), Level::Write).await?;
     let marks = job.catalog.mark_for_maintenance(&*job.layout()?, name).await?;
     let is_done = job.db()?.remove_with(events, removal).await;
     // The server has aborted a transaction that it refuses.

@@ -70,7 +70,10 @@ impl Database<'_> {
                 Err(error) => return Err(error),
             }
         }
-        bail!("expired documents that match keep arriving or changing; stop what writes them, and run this again")
+        bail!(
+            "expired documents that match keep arriving or changing, or their period is being retired; \
+             stop what writes them, keep a proxy running, and run this again"
+        )
     }
 
     async fn pass(&self, routing: &Routing, erased: &mut u64) -> Result<()> {
@@ -120,7 +123,11 @@ impl Database<'_> {
         if latest.is_batching(name) {
             bail!(Code::WriteConflict.refuse("delete events are being written"));
         }
-        let marks = catalog.mark_for_maintenance(layout, name).await?;
+        // A carry has made its last copies by now, and would not see this delete.
+        if latest.period(name).is_some_and(|period| period.retiring) {
+            bail!(Code::WriteConflict.refuse("the period is being retired"));
+        }
+        let marks = catalog.mark_for_maintenance(&latest, name).await?;
         for (guard, events) in delete_events::split(&latest, name, guard) {
             for (rows, events) in catalog.split_replaced(latest.clone(), name, &rows, events).await? {
                 let removal = Removal::new(name, rows.into_iter(), guard.as_doc(), Doc::EMPTY);
