@@ -73,7 +73,9 @@ async fn pin_target(call: &mut Call<'_>, target: &Namespace) -> Result<Pin> {
 fn takes_output_in_base(layout: &Layout, output: &Output) -> bool {
     let rule = &layout.rule;
     let expires = !rule.keeps_forever() || rule.lineage;
-    layout.is_base_only() && !rule.stamp && !(output.is_merge && expires)
+    // `$out` removes documents, which the retry of a grouped insert must not bring back.
+    let needs_proxy = if output.is_merge { expires } else { layout.grouping.receipts.is_some() };
+    layout.is_base_only() && !rule.stamp && !needs_proxy
 }
 
 /// Runs a pipeline that ends in `output`, whose target has `layout`.

@@ -51,7 +51,7 @@ impl Roller {
         job.release().await
     }
 
-    /// Ends grouping before a drop or a rename takes the documents of `namespace` away. False if `limit` ran out.
+    /// Ends grouping before a drop or a rename takes documents of `namespace` away. False if `limit` ran out.
     pub async fn end_grouping(&self, namespace: &Namespace, limit: Duration) -> Result<bool> {
         let catalog = &self.catalog;
         while let Some(layout) = catalog.layout(namespace)

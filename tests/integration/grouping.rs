@@ -168,6 +168,22 @@ async fn retry_brings_nothing_back_after_a_drop_or_an_update_that_made_it_expire
 }
 
 #[tokio::test]
+async fn retry_brings_nothing_back_after_its_period_was_dropped_by_hand() {
+    let scene = begun(Server::ReplicaSet).await;
+    let mut crowd = Crowd::at(&scene.proxy, scene.name(), true).await;
+    let (inserts, _) = crowd.grouped().await;
+    let homes = scene.holders(among(&inserts)).await;
+    scene.keep_rolling(2).await;
+    scene.settled().await;
+    for period in homes {
+        scene.operate(&format!("period drop NS {period} --yes")).await;
+    }
+    scene.settled().await;
+    crowd.retry(&inserts).await;
+    assert_eq!(scene.app.find(among(&inserts)).await, []);
+}
+
+#[tokio::test]
 async fn groups_show_as_ordinary_inserts_and_their_receipts_not_at_all() {
     let scene = begun(Server::ReplicaSet).await;
     let mut stream = scene.app.watch().await.expect("a change stream").with_type::<Document>();

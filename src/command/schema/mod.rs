@@ -29,9 +29,13 @@ const COLLECTIONS: usize = 8;
 /// How long a command may outlast its `maxTimeMS` to take its indexes back.
 const ABANDON_WAIT: Duration = Duration::from_millis(250);
 
+fn is_drop(call: &Call) -> bool {
+    matches!(call.request().kind, Kind::Drop | Kind::DropDatabase)
+}
+
 /// Takes the collection and, unless it is to be dropped, its direct changes in. Gives up when the request's time is up.
 async fn take<'a>(call: &Call<'a>, namespace: &Namespace) -> Result<Job<'a>, Refusal> {
-    let (roller, drops) = (&call.proxy.roller, matches!(call.request().kind, Kind::Drop | Kind::DropDatabase));
+    let (roller, drops) = (&call.proxy.roller, is_drop(call));
     let taken = async move {
         let job = roller.take(namespace).await?;
         if drops { Ok(job) } else { schema::catch_up(&job).await.map(|()| job) }
@@ -61,8 +65,11 @@ async fn forward(
     }
     // The rename's own alteration changes its target too, and so is finished first.
     jobs.sort_by_key(|(is_target, _)| *is_target);
-    let mark =
-        |base| Some(renamed.map_or(Alteration::Drop { base }, |[_, to]| Alteration::Rename { to: to.clone(), base }));
+    let is_replaced = !is_drop(call);
+    let mark = |base| match renamed {
+        Some([_, to]) => Some(Alteration::Rename { to: to.clone(), base }),
+        None => Some(Alteration::Drop { base, is_replaced }),
+    };
     let marked: Vec<_> = jobs
         .iter()
         .filter(|(is_target, _)| !is_target)

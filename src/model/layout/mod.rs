@@ -148,8 +148,13 @@ pub struct Aside {
 pub enum Alteration {
     /// Indexes or options. If a period cannot build an index, only those named in `keep` stay.
     Change { keep: Vec<String> },
-    /// The base, which has this UUID, is dropped or has another collection renamed over it.
-    Drop { base: Option<Uuid> },
+    /// The base, which has this UUID, is dropped.
+    Drop {
+        base: Option<Uuid>,
+        /// Another collection is renamed over it.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_replaced: bool,
+    },
     /// Nothing reads or writes either name until the periods have followed the base.
     Rename { to: Namespace, base: Option<Uuid> },
 }
@@ -311,7 +316,20 @@ impl Layout {
 
     /// Whether requests must wait for a later version.
     pub fn is_frozen(&self) -> bool {
-        matches!(self.unroll, Unroll::Frozen(_)) || self.renamed_to().is_some()
+        matches!(self.unroll, Unroll::Frozen(_)) || self.is_swapping_base()
+    }
+
+    /// Whether a rename is under way, during which a read could mix the periods with a base that is not theirs.
+    pub fn is_swapping_base(&self) -> bool {
+        let is_read =
+            |period: &Period| self.is_base(period) && !period.zone.as_ref().is_some_and(|zone| zone.is_empty());
+        match self.altering {
+            Some(Alteration::Rename { .. }) => true,
+            Some(Alteration::Drop { is_replaced: true, .. }) => {
+                !self.is_base_only() && self.periods.iter().any(is_read)
+            }
+            _ => false,
+        }
     }
 
     /// Whether it has periods that close, and every proxy knows how to mark them.
@@ -362,7 +380,7 @@ impl Layout {
         let same = |name: &str, uuid| name == period.name && (self.is_base(period) || uuid == period.uuid);
         let is_listed = |other: &Period| same(&other.name, other.uuid) && other.last_unrolled == period.last_unrolled;
         let is_kept = |other: &Retired| same(&other.name, other.uuid) && other.awaits_readers(now + CLOCK_MARGIN);
-        self.renamed_to().is_none() && (self.periods.iter().any(is_listed) || self.retired.iter().any(is_kept))
+        !self.is_swapping_base() && (self.periods.iter().any(is_listed) || self.retired.iter().any(is_kept))
     }
 
     /// Whether every period is known to have the template's index of that name, and to obey it.

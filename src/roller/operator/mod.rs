@@ -66,7 +66,11 @@ async fn prepare(job: &Job<'_>, time: Millis, part: u16) -> Result<String> {
 /// Retires a period with all that it holds.
 pub async fn drop_period(roller: &Roller, namespace: &Namespace, name: &str) -> Result<()> {
     let job = roller.take(namespace).await?;
-    let outcome = retire(&job, name).await;
+    let outcome = async {
+        roller.end_grouping(namespace, Duration::MAX).await?;
+        retire(&job, name).await
+    };
+    let outcome = outcome.await;
     outcome.and(job.release().await)?;
     roller.finish(namespace, None).await
 }

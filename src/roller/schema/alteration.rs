@@ -26,7 +26,7 @@ pub async fn conform(job: &Job<'_>) -> Result<()> {
 /// undone, and this gives the server's reason.
 pub async fn finish_alteration(job: &Job<'_>, client: Option<&ClientChange>) -> Result<Option<Refusal>> {
     match &job.layout()?.altering {
-        Some(Alteration::Drop { base }) if has_lost_base(job, *base).await? => drop_periods(job).await?,
+        Some(Alteration::Drop { base, .. }) if has_lost_base(job, *base).await? => drop_periods(job).await?,
         Some(Alteration::Rename { to, base }) if base.is_some() && has_lost_base(job, *base).await? => {
             rename::follow(job, to).await?
         }

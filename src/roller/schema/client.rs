@@ -89,7 +89,7 @@ pub async fn begin_alteration(
     if mark(None).is_some() {
         let mark = mark(uuid.await?);
         let marked = job.change(|layout| layout.altering.clone_from(&mark)).await?;
-        return if marked.renamed_to().is_some() { job.settle().await } else { Ok(()) };
+        return if marked.is_swapping_base() { job.settle().await } else { Ok(()) };
     }
     let indexes = layout.template.indexes().chain(disabled.iter().copied()).map(Doc::to_buf);
     let template = layout.template.with(layout.template.options.clone(), indexes.collect());

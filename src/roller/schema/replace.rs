@@ -22,7 +22,7 @@ pub async fn begin_replacement(job: &Job<'_>) -> Result<String> {
 /// Renames `twin` over the base, under a mark that has the periods dropped if that succeeds. Says whether it did before
 /// the `deadline`; open transactions can keep it waiting.
 pub async fn replace_base(job: &Job<'_>, twin: &str, deadline: Option<Instant>) -> Result<bool> {
-    begin_alteration(job, &[], |base| Some(Alteration::Drop { base })).await?;
+    begin_alteration(job, &[], |base| Some(Alteration::Drop { base, is_replaced: true })).await?;
     let (from, to) = (job.namespace.sibling(twin), &job.namespace);
     let rename = doc! { "renameCollection": from.as_str(), "to": to.as_str(), "dropTarget": true };
     while !job.db()?.run_briefly(rename.clone()).await? {

@@ -1,5 +1,7 @@
 //! `$merge` and `$out` into a rolling collection. The differential harness covers their modes.
 
+use std::cell::Cell;
+
 use bson::{Document, doc};
 
 use crate::fixture::{Commands, EVENTS, HOURLY, Reply, Scene, Server, Twins, code, hours_ago};
@@ -117,6 +119,39 @@ async fn out_keeps_the_definition_and_changes_nothing_if_it_fails() {
 
     scene.store_apart(&[doc! { "_id": 50, "n": 50, "ts": hours_ago(2) }]).await;
     assert_eq!(app.insert(doc! { "n": 1 }).await.code(), Some(code::DUPLICATE_KEY));
+}
+
+#[tokio::test]
+async fn no_read_mixes_the_periods_with_the_collection_that_replaces_an_adopted_base() {
+    let check = async |is_rename: bool| {
+        let mut scene = Scene::without_rules(Server::ReplicaSet).await;
+        scene.app.insert(doc! { "_id": 0, "ts": hours_ago(1) }).await.succeeded();
+        let config = scene.config_with(HOURLY);
+        config.run_ok(&["apply", "--yes"]).await;
+        scene.restart_proxy(config).await;
+        scene.store_apart(&[1, 2].map(|id| doc! { "_id": id, "ts": hours_ago(0) })).await;
+        let (_proxy, other) = scene.another_proxy(&scene.config).await;
+
+        let is_replaced = Cell::new(false);
+        let replace = async {
+            scene.app.ok(aggregate(EVENTS, [doc! { "$out": if is_rename { "copy" } else { EVENTS } }])).await;
+            if is_rename {
+                let (from, to) = (format!("{}.copy", scene.name()), scene.namespace());
+                let admin = scene.app.client().database("admin");
+                admin.ok(doc! { "renameCollection": from, "to": to, "dropTarget": true }).await;
+            }
+            is_replaced.set(true);
+        };
+        let read = async {
+            while !is_replaced.get() {
+                // A plain collection, too, can fail a read that its replacement overtakes.
+                let reply = other.reply(doc! { "find": EVENTS }).await;
+                assert!(reply.code() == Some(175) || reply.batch().len() == 3, "{reply}");
+            }
+        };
+        tokio::join!(replace, read);
+    };
+    tokio::join!(check(false), check(true));
 }
 
 #[tokio::test]
