@@ -27,6 +27,9 @@ use crate::support::{Spec, eventually_within};
 const USER: &str = "viewer";
 const TIME_SERIES: &str = "series";
 const WRITER: &str = "A writer to a closed period, beside a dashboard";
+/// The panels whose repeated runs the chart shows.
+const HEADLINES: [&str; 4] =
+    ["`$group` over 20 days", "`$group` over 7 days", "Find by a trace id", "A rare user's events"];
 
 pub async fn run(selection: &Selection, summary: &Summary) {
     let events = Events::new();
@@ -100,6 +103,9 @@ async fn measure_panels(lab: &Lab, dataset: &Dataset, panels: &[Panel<'_>], summ
         summary.judge(&panel.name, "repeated, speed ÷ plain", plain / proxy, Target::AtLeast(panel.target));
         if let Some(least) = panel.time_series_target {
             summary.judge(&panel.name, "repeated, speed ÷ time-series", series / proxy, Target::AtLeast(least));
+        }
+        if HEADLINES.contains(&panel.name.as_str()) {
+            summary.headline(&format!("{}, repeated", panel.name), "plain", plain / proxy);
         }
     }
 }
