@@ -64,7 +64,8 @@ impl Load {
         if !is_log {
             site.create(store, &collection);
             // The first insert waits for the first period.
-            Connection::open(site.address(store)).run(Command::insert(&collection, events.new_documents(1)));
+            let first = Command { role: Role::Plain, ..Command::insert(&collection, events.new_documents(1)) };
+            Connection::open(site.address(store)).run(first);
         }
         let groups = async || {
             (site.proxy.metric("insert_group_size_sum").await, site.proxy.metric("insert_group_size_count").await)
