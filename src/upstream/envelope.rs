@@ -21,7 +21,7 @@ pub const CONCERN_WAIT: Duration = Duration::from_millis(500);
 pub fn shortened_concern(request: &Request, can: &Capabilities) -> Option<DocBuf> {
     let (concern, most) = (request.write_concern?.as_doc()?, CONCERN_WAIT.as_millis() as i64);
     let needs_secondaries =
-        concern.get("w").is_some_and(|w| w.as_str().is_some_and(|w| !w.is_empty()) || w.as_int() > Some(1));
+        concern.get("w").is_some_and(|w| w.as_str().is_some_and(|w| !w.is_empty()) || w.as_f64() > Some(1.0));
     let is_long = concern.get("wtimeout").is_none_or(|own| own.as_int().is_some_and(|own| own == 0 || own > most));
     let writes_documents =
         matches!(request.kind, Kind::Insert | Kind::Update | Kind::Delete | Kind::FindAndModify | Kind::BulkWrite);

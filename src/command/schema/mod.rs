@@ -20,7 +20,7 @@ use crate::{
     model::{Alteration, Namespace},
     roller::{Job, schema},
     upstream::{Kind, Role},
-    value::{DocBuf, Value},
+    value::{Doc, DocBuf, Value},
     wire::Refusal,
 };
 
@@ -120,9 +120,10 @@ fn role_for_base(call: &Call) -> Role {
 /// The base's `reply`, once its changes and those of the periods meet the request's write concern.
 async fn replicated(call: &Call<'_>, reply: DocBuf) -> Result<DocBuf, Refusal> {
     let (concern, exchange) = (call.request().write_concern, &call.exchange);
-    let is_local = concern
-        .and_then(Value::as_doc)
-        .is_some_and(|own| own.int("w").is_some_and(|w| w <= 1) && !own.flag("j") && !own.flag("fsync"));
+    // Some versions of the server round a fraction up.
+    let needs_one = |own: Doc| own.get("w").and_then(Value::as_f64).is_some_and(|w| w <= 1.0);
+    let is_local =
+        concern.and_then(Value::as_doc).is_some_and(|own| needs_one(own) && !own.flag("j") && !own.flag("fsync"));
     if is_local
         || !exchange.can().has_one_oplog()
         || !reply.as_doc().flag("ok")

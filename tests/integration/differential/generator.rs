@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use bson::{Bson, doc};
 
 use super::operation::{Operation, Statement, Write};
-use super::profile::Profile;
+use super::profile::{Profile, WIRE_8_0, wire_version};
 use super::timeline::Timeline;
-use crate::fixture::{Commands, Dice, EVENTS, Reply, Scene, Server};
+use crate::fixture::{Dice, EVENTS, Scene, Server};
 
 pub struct Generator {
     pub dice: Dice,
@@ -17,9 +17,9 @@ pub struct Generator {
     pub ids: Vec<Bson>,
     /// Likewise the serial numbers from which each unique field has had a value.
     pub keys: HashMap<&'static str, Vec<i32>>,
-    /// The server is 8.0 or later.
-    pub is_8_0: bool,
-    /// It also has `bulkWrite` and a sort in `update`, with the oracle's errors.
+    /// The server's `maxWireVersion`.
+    pub wire_version: i64,
+    /// It has `bulkWrite` and a sort in `update`, with the oracle's errors.
     pub has_8_0_writes: bool,
     serial: i32,
 }
@@ -32,7 +32,7 @@ impl Generator {
             timeline: Timeline::new(profile.time),
             ids: Vec::new(),
             keys: HashMap::new(),
-            is_8_0: false,
+            wire_version: 0,
             has_8_0_writes: false,
             serial: 0,
         }
@@ -40,8 +40,8 @@ impl Generator {
 
     /// Takes note of the version of the scene's server.
     pub async fn adapt_to(&mut self, scene: &Scene) {
-        self.is_8_0 = scene.direct.ok(doc! { "hello": 1 }).await.number("maxWireVersion") >= Some(25);
-        self.has_8_0_writes = self.is_8_0 && self.profile.has_exact_errors();
+        self.wire_version = wire_version(scene).await;
+        self.has_8_0_writes = self.wire_version >= WIRE_8_0 && self.profile.has_exact_errors();
     }
 
     /// A number not given before.

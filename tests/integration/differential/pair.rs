@@ -5,7 +5,7 @@ use mongodb::Database;
 
 use super::compare::{Mismatch, Verdict, difference, listed, same_multiset, same_reply, same_sequence};
 use super::operation::{Operation, Statement, Write};
-use super::profile::{Profile, oracle};
+use super::profile::{Profile, WIRE_6_0, oracle, wire_version};
 use super::ranking::Ranking;
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Session, code};
 
@@ -55,6 +55,7 @@ struct Client {
     atomic_oracle: Option<Database>,
     namespace: String,
     profile: Profile,
+    wire_version: i64,
 }
 
 /// A write as each side got it.
@@ -75,6 +76,7 @@ impl Client {
             proxy: app.session().await,
             oracle: oracle(scene).session().await,
             namespace: scene.namespace(),
+            wire_version: wire_version(scene).await,
             profile,
         }
     }
@@ -241,6 +243,14 @@ impl Client {
             if let Ok(upserted) = reply.get_array_mut("upserted") {
                 upserted.sort_by_key(|entry| entry.as_document().and_then(|entry| entry.number("index")));
             }
+        }
+        // MongoDB 5.0 does not explain the duplicate key of a `$merge`, as later versions and the proxy do.
+        if let Some(Bson::String(message)) = reply.get_mut("errmsg").filter(|_| self.wire_version < WIRE_6_0) {
+            let is_explanation = |part: &str| {
+                part.starts_with("$merge") && !expected.text("errmsg").is_some_and(|own| own.contains(part))
+            };
+            let parts: Vec<_> = message.split(" :: caused by :: ").filter(|part| !is_explanation(part)).collect();
+            *message = parts.join(" :: caused by :: ");
         }
         same_reply(self.profile, &reply, &expected)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {

@@ -5,7 +5,7 @@ use bson::{Bson, Document, bson, doc};
 use super::generator::Generator;
 use super::operation::{Operation, Statement, Write};
 use super::pair::Pair;
-use super::profile::Profile;
+use super::profile::{Profile, WIRE_6_0, WIRE_8_0};
 use super::seed;
 use crate::fixture::{EVENTS, Server, setting};
 
@@ -42,7 +42,7 @@ impl Generator {
             pipeline.push(doc! { "$match": self.filter() });
         }
         // A `$group` of MongoDB 8.0 can turn MinKey into `{"": MinKey}`, depending on the stage after it.
-        if self.is_8_0 {
+        if self.wire_version >= WIRE_8_0 {
             pipeline.push(doc! { "$match": { "v": { "$not": { "$type": "minKey" } } } });
         }
         for _ in 0..self.dice.pick(&[0, 0, 0, 1, 1, 2]) {
@@ -198,7 +198,9 @@ impl Generator {
 
     /// Accumulators, and the stages that settle what MongoDB leaves open in their results.
     fn outputs(&mut self, is_sorted: bool) -> (Document, Vec<Document>) {
-        let (value, n) = (self.dice.pick(&["$v", "$s", "$$ROOT", "$none"]), self.dice.pick(&[1, 3, 100]));
+        // The accumulators of MongoDB 6.0 can turn MinKey into a document, and a symbol or code into a string.
+        let any = if self.wire_version == WIRE_6_0 { "$x" } else { "$v" };
+        let (value, n) = (self.dice.pick(&[any, "$s", "$$ROOT", "$none"]), self.dice.pick(&[1, 3, 100]));
         let ranked = doc! { "sortBy": self.total_sort(), "output": value };
         let ranked_n = doc! { "sortBy": self.total_sort(), "output": value, "n": n };
         let number = self.dice.pick(&["$x", "$n", "$s"]);

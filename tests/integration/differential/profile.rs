@@ -207,3 +207,11 @@ impl Profile {
 pub fn oracle(scene: &Scene) -> Database {
     scene.direct.client().database(&format!("{}{ORACLE_SUFFIX}", scene.name()))
 }
+
+/// The `maxWireVersion` of MongoDB 6.0, and that of 8.0.
+pub const WIRE_6_0: i64 = 17;
+pub const WIRE_8_0: i64 = 25;
+
+pub async fn wire_version(scene: &Scene) -> i64 {
+    scene.direct.ok(doc! { "hello": 1 }).await.number("maxWireVersion").expect("a wire version")
+}
