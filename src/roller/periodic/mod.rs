@@ -87,7 +87,7 @@ struct Pass {
     checked: BasesChecked,
     /// The collections whose disabled TTL this proxy has marked. An older proxy disables one with no mark.
     marked: HashSet<Namespace>,
-    counts: HashMap<Namespace, i64>,
+    counts: HashMap<Namespace, strays::LastCount>,
 }
 
 impl Pass {

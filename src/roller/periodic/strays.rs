@@ -15,18 +15,32 @@ use crate::{
 /// How seldom the catalog is told that such writes go on.
 const RENEWAL: Millis = 60_000;
 
+/// The number of documents that a base had at the last check.
+#[derive(Clone, Copy)]
+pub(super) struct LastCount {
+    documents: i64,
+    /// Tells it from a base that has replaced it since, as after `$out`.
+    closed_at: Option<Millis>,
+}
+
 /// If the base has gained documents, has every proxy read it again and trust nothing that was measured of it.
-/// `counts` has the number of documents that each base had at the last check.
-pub(super) async fn check(roller: &Roller, namespace: &Namespace, counts: &mut HashMap<Namespace, i64>) -> Result<()> {
+pub(super) async fn check(
+    roller: &Roller,
+    namespace: &Namespace,
+    counts: &mut HashMap<Namespace, LastCount>,
+) -> Result<()> {
     let (catalog, db, base) = (&roller.catalog, roller.collections(namespace), namespace.collection());
     let watched = || catalog.layout(namespace).filter(|layout| has_closed_base(layout));
     let Some(layout) = watched() else { return Ok(()) };
     let (listed, count) = (layout.period(base), db.estimate(base).await?);
-    let (zone, last) = (listed.and_then(|base| base.zone.as_ref()), counts.insert(namespace.clone(), count));
+    let (zone, closed_at) = (listed.and_then(|base| base.zone.as_ref()), listed.and_then(|base| base.closed_at));
+    let last = counts.insert(namespace.clone(), LastCount { documents: count, closed_at });
     let before = match (listed, zone) {
         (None, _) => 0,
-        (_, Some(zone)) => last.map_or(zone.documents, |last| last.min(zone.documents)),
-        (_, None) if layout.stray_at.is_some() => last.unwrap_or(count),
+        (_, Some(zone)) => last
+            .filter(|last| last.closed_at == closed_at)
+            .map_or(zone.documents, |last| last.documents.min(zone.documents)),
+        (_, None) if layout.stray_at.is_some() => last.map_or(count, |last| last.documents),
         (_, None) => return Ok(()),
     };
     // Deletes can hide inserts from the count, and an update of the time does not show in it.

@@ -77,3 +77,18 @@ async fn what_is_written_around_the_proxy_shows_up_and_is_counted() {
         assert_eq!(scene.app.ids(doc! { "_id": 9 }).await, [9]);
     }
 }
+
+#[tokio::test]
+async fn output_that_replaces_the_base_is_not_taken_for_writes_around_the_proxy() {
+    let scene = Scene::hourly(Server::ReplicaSet).await;
+    let strays = async || scene.proxy.metrics().await.total("mongoroll_stray_documents_total");
+    scene.fill(2).await;
+    for (id, expected) in [(7, 1.0), (8, 2.0)] {
+        scene.settled().await;
+        scene.direct.insert(doc! { "_id": id }).await.succeeded();
+        eventually("the write is noticed", async || strays().await >= expected).await;
+        assert_eq!(strays().await, expected);
+        scene.app.ok(doc! { "aggregate": EVENTS, "pipeline": [{ "$out": EVENTS }], "cursor": {} }).await;
+        scene.roll().await;
+    }
+}
