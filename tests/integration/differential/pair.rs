@@ -9,6 +9,8 @@ use super::profile::{Profile, WIRE_6_0, oracle, wire_version};
 use super::ranking::Ranking;
 use crate::fixture::{Commands, EVENTS, Reply, Scene, Server, Session, code};
 
+const CAUSED_BY: &str = " :: caused by :: ";
+
 /// Two clients, so that one can write between the other's write and its retry.
 pub struct Pair {
     client: Client,
@@ -142,7 +144,16 @@ impl Client {
         let oracle = self.oracle.drain(command.clone()).await;
         let (proxy_end, oracle_end) = (&proxy[proxy.len() - 1], &oracle[oracle.len() - 1]);
         if proxy_end.code().is_some() || oracle_end.code().is_some() {
-            return same_reply(self.profile, proxy_end, oracle_end).map(|()| true);
+            let mut ends = [proxy_end.clone(), oracle_end.clone()];
+            // Whether the server meets a bad value while it still tries plans depends on what a collection holds.
+            if ends.iter().any(|end| end.text("errmsg").is_some_and(|message| message.contains("multiplanner"))) {
+                for end in &mut ends {
+                    let cause =
+                        end.text("errmsg").and_then(|message| message.rsplit(CAUSED_BY).next()).map(str::to_owned);
+                    end.insert("errmsg", cause);
+                }
+            }
+            return same_reply(self.profile, &ends[0], &ends[1]).map(|()| true);
         }
         let expected: Vec<_> = oracle.iter().flat_map(Reply::batch).collect();
         match statement {
@@ -249,8 +260,8 @@ impl Client {
             let is_explanation = |part: &str| {
                 part.starts_with("$merge") && !expected.text("errmsg").is_some_and(|own| own.contains(part))
             };
-            let parts: Vec<_> = message.split(" :: caused by :: ").filter(|part| !is_explanation(part)).collect();
-            *message = parts.join(" :: caused by :: ");
+            let parts: Vec<_> = message.split(CAUSED_BY).filter(|part| !is_explanation(part)).collect();
+            *message = parts.join(CAUSED_BY);
         }
         same_reply(self.profile, &reply, &expected)?;
         if reply.code().is_none() || !self.oracle.in_transaction() {

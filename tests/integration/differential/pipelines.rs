@@ -198,8 +198,8 @@ impl Generator {
 
     /// Accumulators, and the stages that settle what MongoDB leaves open in their results.
     fn outputs(&mut self, is_sorted: bool) -> (Document, Vec<Document>) {
-        // The accumulators of MongoDB 6.0 can turn MinKey into a document, and a symbol or code into a string.
-        let any = if self.wire_version == WIRE_6_0 { "$x" } else { "$v" };
+        // Depending on the plan, these versions turn MinKey into a document, and a symbol or code into a string.
+        let any = if [WIRE_6_0, WIRE_8_0].contains(&self.wire_version) { "$x" } else { "$v" };
         let (value, n) = (self.dice.pick(&[any, "$s", "$$ROOT", "$none"]), self.dice.pick(&[1, 3, 100]));
         let ranked = doc! { "sortBy": self.total_sort(), "output": value };
         let ranked_n = doc! { "sortBy": self.total_sort(), "output": value, "n": n };
