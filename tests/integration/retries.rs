@@ -150,7 +150,7 @@ async fn retry_returns_the_first_result_when_nothing_matches_any_more() {
 }
 
 #[tokio::test]
-async fn unmet_write_concern_is_reported_for_a_split_batch() {
+async fn unmet_write_concern_is_reported_for_a_split_batch_and_a_failed_rename() {
     const UNSATISFIABLE_WRITE_CONCERN: i64 = 100;
     let scene = Scene::hourly(Server::ReplicaSet).await;
     scene.fill(3).await;
@@ -160,4 +160,10 @@ async fn unmet_write_concern_is_reported_for_a_split_batch() {
 
     assert_eq!(reply.number("writeConcernError.code"), Some(UNSATISFIABLE_WRITE_CONCERN), "{reply}");
     assert_eq!(reply.number("nModified"), Some(3));
+
+    scene.app.ok(doc! { "create": "taken" }).await;
+    let (admin, to) = (scene.app.client().database("admin"), format!("{}.taken", scene.name()));
+    let reply = admin.reply(doc! { "renameCollection": scene.namespace(), "to": to, "writeConcern": { "w": 2 } }).await;
+    assert_eq!(reply.text("codeName"), Some("NamespaceExists"));
+    assert_eq!(reply.number("writeConcernError.code"), Some(UNSATISFIABLE_WRITE_CONCERN), "{reply}");
 }

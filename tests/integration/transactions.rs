@@ -51,6 +51,16 @@ async fn transaction_reads_its_writes_and_shows_all_or_none() {
 }
 
 #[tokio::test]
+async fn cursor_that_begins_a_transaction_with_a_read_concern_reaches_every_period() {
+    let scene = three_periods().await;
+    let mut session = scene.app.session().await;
+    session.begin();
+    let find = doc! { "find": EVENTS, "batchSize": 1, "readConcern": { "level": "majority" } };
+    assert_eq!(session.rows(find).await.len(), 3);
+    session.commit().await.succeeded();
+}
+
+#[tokio::test]
 async fn conflict_in_a_closed_period_is_transient() {
     let scene = three_periods().await;
     let mut first = started(&scene, increment(0)).await;

@@ -21,13 +21,14 @@ use crate::{
     roller::{Job, schema},
     upstream::{Kind, Role},
     value::{Doc, DocBuf, Value},
-    wire::Refusal,
+    wire::{Code, Refusal},
 };
 
 /// How many collections of a database are dropped at once.
 const COLLECTIONS: usize = 8;
 /// How long a command may outlast its `maxTimeMS` to take its indexes back.
 const ABANDON_WAIT: Duration = Duration::from_millis(250);
+const ERRORS_OF_STATE: [Code; 3] = [Code::NamespaceNotFound, Code::NamespaceExists, Code::IndexNotFound];
 
 fn is_drop(call: &Call) -> bool {
     matches!(call.request().kind, Kind::Drop | Kind::DropDatabase)
@@ -124,11 +125,9 @@ async fn replicated(call: &Call<'_>, reply: DocBuf) -> Result<DocBuf, Refusal> {
     let needs_one = |own: Doc| own.get("w").and_then(Value::as_f64).is_some_and(|w| w <= 1.0);
     let is_local =
         concern.and_then(Value::as_doc).is_some_and(|own| needs_one(own) && !own.flag("j") && !own.flag("fsync"));
-    if is_local
-        || !exchange.can().has_one_oplog()
-        || !reply.as_doc().flag("ok")
-        || reply.as_doc().has("writeConcernError")
-    {
+    // The server also waits before it says what exists, since a rollback could make that untrue.
+    let has_run = reply.as_doc().flag("ok") || ERRORS_OF_STATE.iter().any(|code| code.is_in(reply.as_doc()));
+    if is_local || !exchange.can().has_one_oplog() || !has_run || reply.as_doc().has("writeConcernError") {
         return Ok(reply);
     }
     let limit = exchange.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));

@@ -53,7 +53,8 @@ pub async fn keep(call: &mut Call<'_>, batch: CursorBatch, mut rows: Rows, scope
         client: call.exchange.link.client,
         session: call.request().session.map(ValueBuf::new),
         transaction: transaction_of(call),
-        read_concern: call.exchange.read_concern.clone(),
+        // Only the first command of a transaction may have one.
+        read_concern: call.exchange.read_concern.clone().filter(|_| !call.request().in_transaction()),
         read_preference: call.request().read_preference.map(Doc::to_buf),
         budget: next_budget(&call.exchange),
         never_times_out: call.request().body().flag("noCursorTimeout"),
