@@ -118,7 +118,7 @@ async fn proxies_whose_clocks_are_years_off_keep_the_upstreams_time() {
         app.insert(doc! { "ts": from_now(-31 * DAY) }).await.succeeded();
 
         assert_eq!(app.ids(doc! {}).await, Vec::from_iter(0..=id));
-        assert_eq!(scene.periods().await.len() as i64, id + 1);
+        eventually("the insert has caused a roll", async || scene.periods().await.len() as i64 == id + 1).await;
         let this_year = &DateTime::now().try_to_rfc3339_string().unwrap()[..4];
         assert!(!proxy.process().stderr().contains(&format!("{this_year}-")), "its clock was not faked");
     }

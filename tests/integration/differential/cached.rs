@@ -39,6 +39,7 @@ async fn check(pair: &mut Pair, operation: &Operation, context: &str) {
 async fn repeated_reads_agree_with_the_oracle(profile: Profile, steps: u64) {
     let (mut generator, steps) = (Generator::new(seed(), profile), setting("DIFFERENTIAL_STEPS", steps));
     let mut scene = profile.scene(&mut generator).await;
+    generator.adapt_to(&scene).await;
     // Marks linger for a quarter of the writer's lease, and the reader does without a marked period for as long.
     let config = scene.config.clone().set("lease", "1s");
     scene.restart_proxy(config.clone()).await;
