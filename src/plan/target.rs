@@ -113,14 +113,15 @@ pub(super) mod testing {
     }
 
     impl Scene {
-        /// `words` may hold `key` for a unique index on `k`, `time`, `lineage`, `sharded`, `moves`, `standalone`,
-        /// `documentdb`, `retryable`, `transaction`, `limited` in time, `watched`, and
+        /// `words` may hold `key` for a unique index on `k`, `ttl` for a TTL index on `t`, `time`, `lineage`, `sharded`,
+        /// `moves`, `standalone`, `documentdb`, `retryable`, `transaction`, `limited` in time, `watched`, and
         /// `tomorrow` or `expired` for a later time.
         pub fn new(words: &str) -> Self {
             let has = |word| words.split(' ').any(|given| given == word);
             let keys = if has("time") { "placement = 'time'".into() } else { format!("lineage = {}", has("lineage")) };
             let index = has("key").then(|| doc! { "name": "k", "key": doc! { "k": 1 }, "unique": true });
-            let mut layout = layout(&keys, index.into_iter().collect(), 3);
+            let ttl = has("ttl").then(|| doc! { "name": "t", "key": doc! { "t": 1 }, "expireAfterSeconds": 1 });
+            let mut layout = layout(&keys, index.into_iter().chain(ttl).collect(), 3);
             layout.moves_since = has("moves").then_some(1);
             layout.template.sharding = has("sharded").then(|| doc! { "key": doc! { "_id": "hashed" } });
             if has("watched") {

@@ -136,8 +136,11 @@ fn unguarded<'a>(
     target: &'a Period,
 ) -> impl Iterator<Item = &'a Period> {
     let is_on = !cx.places_by_time() && cx.probes_keys;
-    // The delete event of an expired holder must come before the write, wherever that holder is.
-    let matters = move |period: &Period| cx.current.watch.is_some() || cx.routing.may_hold_live(period);
+    // The delete event of an expired holder must come before the write, wherever that holder is. A TTL index would give
+    // that event even to a stream that is opened only after the write.
+    let matters = move |period: &Period| {
+        cx.current.watch.is_some() || cx.routing.may_hold_live(period) || cx.layout().has_running_ttl(period)
+    };
     let closed = periods.filter(move |period| is_on && period.is_closed() && matters(period));
     closed.chain((cx.in_transaction && cx.routing.expired(target).is_some()).then_some(target))
 }
@@ -151,7 +154,7 @@ mod tests {
     fn period_is_probed_only_for_the_keys_that_its_zone_allows() {
         let id = |id: i32| doc! { "_id": id };
         // Each probe is the index's position, the period, and the documents whose keys are asked for.
-        let cases: [(&str, Vec<DocBuf>, &[&str]); 12] = [
+        let cases: [(&str, Vec<DocBuf>, &[&str]); 13] = [
             ("", vec![id(500)], &[]),
             ("", vec![doc! { "n": 1 }], &[]),
             ("", vec![id(150), id(500), id(7), id(5)], &["0 p0 [3, 2]", "0 p1 [0]"]),
@@ -161,6 +164,7 @@ mod tests {
             ("key time", vec![id(5).with("k", 1)], &[]),
             ("transaction", vec![id(500)], &["0 p2 [0]"]),
             ("expired watched", vec![id(5), id(500)], &["0 p0 [0]"]),
+            ("expired ttl", vec![id(5), id(500)], &["0 p0 [0]"]),
             ("key time expired watched", vec![id(5).with("k", 1)], &["0 events [0]", "0 p0 [0]", "0 p1 [0]"]),
             ("time watched", vec![id(5)], &["0 events [0]"]),
             ("time watched", vec![doc! { "_id": bson::oid::ObjectId::from_bytes([0x60; 12]) }], &[]),

@@ -283,6 +283,19 @@ async fn key_that_was_reused_before_the_first_stream_or_in_another_period_stays(
 
 #[tokio::test]
 #[ignore = "waits for expiry; tests/full runs it"]
+async fn reused_id_is_not_left_for_a_ttl_index_to_delete_before_a_later_stream() {
+    let scene = Scene::with_rule(Server::ReplicaSet, LASTING).await;
+    pause(&scene).await;
+    scene.app.create_index("seen", doc! { "key": { "seen": 1 }, "expireAfterSeconds": 3600 }).await.succeeded();
+    let end = from_now(3200);
+    store_closed(&scene, &dated([1], from_now(3000 - LIFE))).await;
+    until(end).await;
+    scene.app.insert(doc! { "_id": 1, "ts": DateTime::now() }).await.succeeded();
+    assert_eq!(scene.holders(doc! { "_id": 1 }).await.len(), 1);
+}
+
+#[tokio::test]
+#[ignore = "waits for expiry; tests/full runs it"]
 async fn transaction_that_outlasts_a_documents_time_comes_before_its_event() {
     let scene = Scene::with_rule(Server::ReplicaSet, LASTING).await;
     let mut stream = Stream::open(&scene.app, EVENTS, doc! {}, &[]).await;
