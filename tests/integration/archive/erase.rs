@@ -197,6 +197,27 @@ async fn erasure_waits_for_an_archive_that_is_being_written() {
     site.assert_archived(&written[..1]).await;
 }
 
+/// The survivors of such a period have been copied, so a copy could outlive the erasure of its original.
+#[tokio::test]
+#[ignore = "slow"]
+async fn erasure_does_not_end_while_a_match_is_in_a_retiring_period() {
+    let directory = tempfile::tempdir().unwrap();
+    let site = Site::new(Server::ReplicaSet, HOURLY, &url_of(directory.path()), "", |config| config).await;
+    site.app.insert(doc! { "_id": 0 }).await.succeeded();
+    site.operate("pause NS").await;
+    site.app.insert(doc! { "_id": 1, "ts": expired(), "email": ANN }).await.succeeded();
+    site.roll().await;
+    site.settled().await;
+    site.proxy.process().signal(Signal::TERM);
+    eventually("the proxy has ended", async || site.proxy.process().has_exited()).await;
+
+    site.edit_layout(doc! { "periods.$[].held": true }).await;
+    assert_fails(erase(&site, BY_ADDRESS, &["--yes"]).await, "their period is being retired");
+    site.edit_layout(doc! { "periods.$[].held": false }).await;
+    succeeded(erase(&site, BY_ADDRESS, &["--yes"]).await);
+    assert!(!site.is_stored(1).await);
+}
+
 #[tokio::test]
 #[ignore = "slow"]
 async fn damaged_archive_is_named_and_the_others_are_erased_from() {
