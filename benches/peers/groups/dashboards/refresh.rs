@@ -12,8 +12,9 @@ use crate::rounds::median;
 /// Peers take turns of this length, until each has had [`SHARE`].
 const TURN: Duration = Duration::from_millis(40);
 const SHARE: Duration = Duration::from_millis(240);
-/// The fewest refreshes of the proxy, so that their median does not depend on the first.
-const FEWEST: usize = 3;
+/// The fewest refreshes of the proxy. For the first panel, the first two can go by before the cache is filled, and the
+/// median must not be one of those.
+const FEWEST: usize = 5;
 
 /// A hash of the rows, and their number.
 type Answer = (u64, u64);
