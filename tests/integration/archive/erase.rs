@@ -208,6 +208,7 @@ async fn erasure_does_not_end_while_a_match_is_in_a_retiring_period() {
     site.app.insert(doc! { "_id": 1, "ts": expired(), "email": ANN }).await.succeeded();
     site.roll().await;
     site.settled().await;
+    eventually("the proxy has marked the store", async || directory.path().join("owner.json").exists()).await;
     site.proxy.process().signal(Signal::TERM);
     eventually("the proxy has ended", async || site.proxy.process().has_exited()).await;
 
