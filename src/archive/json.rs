@@ -1,8 +1,10 @@
 //! Extended JSON. It is written straight from the bytes, since the `bson` crate would first build a tree many
 //! times the size of the document. Pure.
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::{display::Base64Display, prelude::BASE64_STANDARD};
 use bson::{Bson, Document};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize, Serializer, ser::Error};
@@ -95,8 +97,11 @@ impl Serialize for Json<'_> {
             Tag::Binary => {
                 let (kind, bytes) = value.bytes[4..].split_at(1);
                 // The old binary subtype repeats its length.
-                let text = BASE64_STANDARD.encode(bytes.get(if kind == [2] { 4 } else { 0 }..).unwrap_or_default());
-                json!({ "$binary": { "base64": text, "subType": format!("{:02x}", kind[0]) } }).serialize(out)
+                let bytes = bytes.get(if kind == [2] { 4 } else { 0 }..).unwrap_or_default();
+                // As `format_args`, the text goes to the output in pieces and is never held whole.
+                let text = Base64Display::new(bytes, &BASE64_STANDARD);
+                let fields = [("base64", format_args!("{text}")), ("subType", format_args!("{:02x}", kind[0]))];
+                out.collect_map([("$binary", BTreeMap::from(fields))])
             }
             // The rest are small, and the `bson` crate writes them as the specification does.
             _ => match bson::Document::from_reader(doc! { "": value }.as_doc().bytes()) {

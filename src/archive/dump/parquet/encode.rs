@@ -1,4 +1,4 @@
-//! Encoding documents as the row groups of a Parquet file, in memory. Pure.
+//! Encoding documents as the row groups of a Parquet file, in memory.
 //!
 //! The columns are written one after another, each by a walk over the documents, so that only one is held at a time.
 
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use parquet::{
     basic::{Compression, Encoding, ZstdLevel},
-    data_type::{BoolType, ByteArray, ByteArrayType, DataType, DoubleType, Int64Type},
+    data_type::{AsBytes, BoolType, ByteArray, ByteArrayType, DataType, DoubleType, Int64Type},
     file::{
         metadata::SortingColumn,
         properties::{EnabledStatistics, WriterProperties},
@@ -17,7 +17,7 @@ use parquet::{
     schema::types::{SchemaDescriptor, TypePtr},
 };
 
-use super::schema::{Scalar, Shape, Struct, as_list};
+use super::schema::{REST, Scalar, Shape, Struct, as_list};
 use crate::{
     archive::json::Json,
     value::{Doc, DocBuf, Millis, TimeFormat, Value, hex},
@@ -26,6 +26,7 @@ use crate::{
 const ZSTD_LEVEL: i32 = 3;
 /// How many values are handed to a column's writer at a time.
 const BATCH: usize = 4096;
+const LARGE_VALUE: usize = 1 << 20;
 
 pub struct Row {
     pub time: Option<Millis>,
@@ -100,7 +101,9 @@ impl FileFormat {
             .set_offset_index_disabled(true)
             .set_sorting_columns(Some(vec![SortingColumn { column_idx: 0, descending: false, nulls_first: true }]))
             // A dictionary of values that seldom repeat only adds to their size.
-            .set_dictionary_page_size_limit(128 << 10);
+            .set_dictionary_page_size_limit(128 << 10)
+            // Ending a page takes three copies of it. This puts that off until a large value's own text has been freed.
+            .set_column_data_page_size_limit(REST.into(), usize::MAX);
         let kinds = columns.iter().map(|column| (column.scalar, column.is_large));
         let kinds = [(Scalar::Time, false)].into_iter().chain(kinds).chain([(Scalar::String, true)]);
         for ((scalar, is_large), column) in kinds.zip(SchemaDescriptor::new(schema.clone()).columns()) {
@@ -175,18 +178,24 @@ impl<T> Batch<T> {
 }
 
 /// Writes what `add` gives for each row.
-fn write_column<T: DataType>(
+fn write_column<T: DataType, R>(
     mut writer: SerializedColumnWriter,
-    rows: &[Row],
-    mut add: impl FnMut(&Row, &mut Batch<T::T>) -> Result<()>,
+    rows: impl IntoIterator<Item = R>,
+    mut add: impl FnMut(R, &mut Batch<T::T>) -> Result<()>,
 ) -> Result<()> {
-    let mut rows = rows.iter().peekable();
+    let mut rows = rows.into_iter().peekable();
     while rows.peek().is_some() {
         let mut batch = Batch { values: Vec::new(), definitions: Vec::new(), repetitions: Vec::new() };
         while let Some(row) = rows.next_if(|_| batch.definitions.len() < BATCH) {
             add(row, &mut batch)?;
         }
+        let is_large = batch.values.iter().any(|value| value.as_bytes().len() > LARGE_VALUE);
+        // The allocator would keep what each copy of such a value has used for a while.
+        let release = || is_large.then(|| mimalloc::collect(true));
+        release();
         writer.typed::<T>().write_batch(&batch.values, Some(&batch.definitions), Some(&batch.repetitions))?;
+        drop(batch);
+        release();
     }
     Ok(writer.close()?)
 }
@@ -220,7 +229,7 @@ impl Column {
         rows: &[Row],
         convert: impl Fn(&Row, Value) -> Option<T::T>,
     ) -> Result<()> {
-        write_column::<T>(writer, rows, |row, batch| {
+        write_column::<T, _>(writer, rows, |row, batch| {
             // The row itself is never null, and so counts for no level.
             shred(row.doc().into(), &self.path, Levels::TOP.defined(-1), &mut |value, levels| {
                 batch.push(
@@ -250,18 +259,19 @@ impl Encoder {
     }
 
     /// `rows` must be in the order of their times.
-    pub fn row_group(&mut self, rows: &[Row]) -> Result<Bytes> {
+    pub fn row_group(&mut self, rows: Vec<Row>) -> Result<Bytes> {
         const NO_COLUMN: &str = "the schema lacks a column";
         let mut group = self.file.next_row_group()?;
-        write_column::<Int64Type>(group.next_column()?.context(NO_COLUMN)?, rows, |row, batch| {
+        write_column::<Int64Type, _>(group.next_column()?.context(NO_COLUMN)?, &rows, |row, batch| {
             batch.push(row.time, Levels::TOP);
             Ok(())
         })?;
         for column in &self.format.columns {
-            column.write(group.next_column()?.context(NO_COLUMN)?, rows)?;
+            column.write(group.next_column()?.context(NO_COLUMN)?, &rows)?;
         }
-        write_column::<ByteArrayType>(group.next_column()?.context(NO_COLUMN)?, rows, |row, batch| {
+        write_column::<ByteArrayType, _>(group.next_column()?.context(NO_COLUMN)?, rows, |row, batch| {
             let rest = self.format.root.rest_of(row.doc());
+            drop(row);
             let json = rest.map(|rest| serde_json::to_vec(&Json::relaxed(rest.as_doc()))).transpose()?;
             batch.push(json.map(ByteArray::from), Levels::TOP);
             Ok(())

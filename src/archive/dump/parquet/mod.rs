@@ -174,8 +174,7 @@ impl Writer<'_> {
         let mut encoder = open.encoder.take().map_or_else(|| Encoder::new(self.format), Ok)?;
         open.rows += rows.len() as u64;
         let encode = move || {
-            let encoded = encoder.row_group(&rows);
-            drop(rows);
+            let encoded = encoder.row_group(rows);
             mimalloc::collect(true);
             encoded.map(|bytes| (bytes, encoder))
         };
