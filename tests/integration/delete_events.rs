@@ -323,12 +323,13 @@ async fn proxy_that_dies_between_two_batches_leaves_one_event_for_each() {
     pause_and_store(&scene, 1..=COUNT, -1000).await;
     let slow = doc! { "failCommands": ["commitTransaction"], "blockConnection": true, "blockTimeMS": 3000 };
     let admin = scene.direct.client().database("admin");
-    admin.ok(doc! { "configureFailPoint": "failCommand", "mode": { "times": 2 }, "data": slow }).await;
+    admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "alwaysOn", "data": slow }).await;
     scene.operate("resume NS --yes").await;
     eventually("a batch has been written", async || scene.proxy.metrics().await.total(BATCHED) > 0.0).await;
     scene.proxy.process().signal(Signal::KILL);
     let unfinished = doc! { "count": "collections", "query": { "watch.unfinished": { "$type": "object" } } };
     assert_eq!(scene.catalog().ok(unfinished).await.number("n"), Some(1));
+    admin.ok(doc! { "configureFailPoint": "failCommand", "mode": "off" }).await;
 
     scene.replace_proxy(scene.config.clone()).await;
     let mut stream = Stream::open(&scene.app, EVENTS, doc! { "resumeAfter": start }, &[]).await;
